@@ -1,0 +1,152 @@
+"""The checks that turn a user's arrays into ours. Nothing here changes its input."""
+
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError, caution
+from .numerics import Array, by_blocks, row_max, row_sum
+
+_LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
+_ZERO_PROBABILITY = 1e-12
+_SUM_TOLERANCE = 0.02
+
+
+def as_numbers(values: Any, name: str) -> Array:
+    """Convert NumPy, lists, pandas or torch to a numeric array."""
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        values = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+    try:
+        array = np.asarray(values)
+        if array.dtype == object:
+            array = np.array(array.tolist(), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers, in rows of equal length: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be numbers, but got values such as {array.flat[:1]}.")
+    return array
+
+
+def _as_matrix(values: Any, name: str, columns: int | None) -> Array:
+    array = as_numbers(values, name)
+    if array.ndim != 2:
+        raise InputError(
+            f"{name} must have one row per example, shape (n, K), but have shape {array.shape}. "
+            "Wrap a single row in a list, and give a binary margin m as [0, m] or a "
+            "probability p as [1 - p, p]."
+        )
+    if columns is not None and array.shape[1] != columns:
+        raise InputError(f"{name} have {array.shape[1]} columns, but the fit saw {columns}.")
+    narrow = array.dtype in (np.float16, np.float32)
+    return np.ascontiguousarray(array, dtype=np.float32 if narrow else np.float64)
+
+
+def _refuse(bad: Array, values: Array, name: str, advice: str) -> None:
+    if bad.any():
+        place = np.unravel_index(np.argmax(bad), bad.shape)
+        where = f"row {place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
+        raise InputError(f"{name} hold {values[place]} at {where}. {advice}")
+
+
+def as_logits(values: Any, classes: int | None = None) -> Array:
+    """Check logits of shape (n, K). A class may be masked with -inf."""
+    logits = _as_matrix(values, "logits", classes)
+    if logits.shape[1] < 2:
+        raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
+    ordinary = by_blocks(
+        lambda rows: np.array([logits[rows].min(initial=0), logits[rows].max(initial=0)]),
+        logits.shape,
+    )
+    if np.abs(ordinary).max() <= _LARGEST_LOGIT:
+        return logits
+    _refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
+    top = row_max(logits)
+    _refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
+    shrink = np.maximum(np.abs(top) / _LARGEST_LOGIT, 1)[:, None]
+    return np.where(logits / shrink < -2 * _LARGEST_LOGIT, -np.inf, logits / shrink)
+
+
+def warn_if_probabilities(logits: Array) -> None:
+    """Warn when every row is non-negative and sums to 1, which logits almost never do."""
+    for rows in (logits[:100], logits):  # the first rows nearly always settle it
+        if not len(rows) or rows.min() < 0 or np.abs(row_sum(rows) - 1).max() > _SUM_TOLERANCE:
+            return
+    caution(
+        "Every row of these logits is non-negative and sums to 1, so they look like "
+        "probabilities. If they are, pass calibrant.logits_from_probabilities(probabilities)."
+    )
+
+
+def as_probabilities(values: Any) -> Array:
+    """Check probabilities of shape (n, K). A flat array is the probability of class 1."""
+    array = as_numbers(values, "probabilities")
+    if array.ndim == 1:
+        array = np.column_stack([1 - array.astype(np.float64), array])
+    array = _as_matrix(array, "probabilities", None)
+    if array.shape[1] < 2:
+        raise InputError("probabilities need a column per class, or a flat array for class 1.")
+    advice = "Probabilities lie in [0, 1] and sum to 1 in each row; apply a softmax to logits."
+    if not array.min(initial=0) >= 0:
+        _refuse(~(array >= 0), array, "probabilities", advice)
+    sums = row_sum(array)
+    _refuse(np.abs(sums - 1) > _SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
+    return array
+
+
+def as_labels(values: Any, rows: int, classes: int) -> Array:
+    """Check one class number, from 0 to K - 1, per row."""
+    labels = _as_column(values, "labels", rows)
+    with np.errstate(invalid="ignore"):
+        whole = labels.astype(np.int64)
+    bad = (whole != labels) | (whole < 0) | (whole >= classes)
+    _refuse(bad, labels, "labels", f"Labels are column numbers, from 0 to {classes - 1}.")
+    return whole
+
+
+def as_weights(values: Any, rows: int) -> Array:
+    """Check sample weights, where a weight of 2 counts as two rows. None weighs all alike."""
+    if values is None:
+        return np.ones(rows)
+    weights = _as_column(values, "sample weights", rows).astype(np.float64)
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    _refuse(bad, weights, "sample weights", "Weights must be finite and not negative.")
+    if not weights.any():
+        raise InputError("Every sample weight is zero. Give at least one row some weight.")
+    return weights
+
+
+def as_features(values: Any, rows: int | None = None, columns: int | None = None) -> Array:
+    """Check finite features of shape (n, D). A flat array is one feature."""
+    array = as_numbers(values, "features")
+    features = _as_matrix(array[:, None] if array.ndim == 1 else array, "features", columns)
+    if rows is not None and len(features) != rows:
+        raise InputError(f"features have {len(features)} rows, but the logits have {rows}.")
+    if not features.shape[1]:
+        raise InputError("features have no columns. Pass None when there are no features.")
+    _refuse(~np.isfinite(features), features, "features", "Fill in or drop missing values.")
+    return features
+
+
+def _as_column(values: Any, name: str, rows: int) -> Array:
+    column = as_numbers(values, name)
+    if column.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"{name} must have one value per row, ({rows},), not {column.shape}.")
+    if not rows:
+        raise InputError("There are no rows. Give at least one.")
+    return column.reshape(rows)
+
+
+def logits_from_probabilities(probabilities: Any) -> Array:
+    """Turn probabilities into logits, of shape (n, K). A flat array is class 1 of two.
+
+    An exact zero is usually a rounded number, so it becomes 1e-12 (or the row's smallest other
+    value, if that is less) and stays within a calibrator's reach.
+
+    >>> logits_from_probabilities([[0.5, 0.5], [1.0, 0.0]]).round(2)
+    array([[ -0.69,  -0.69],
+           [  0.  , -27.63]])
+    """
+    checked = as_probabilities(probabilities).astype(np.float64)
+    floor = checked.min(axis=1, where=checked > 0, initial=_ZERO_PROBABILITY, keepdims=True)
+    return np.log(np.maximum(checked, floor))

@@ -1,0 +1,1 @@
+"""The settings in `params.yaml`, and their validation."""

@@ -1,0 +1,136 @@
+"""Row-wise arithmetic on logits, in blocks that fit the cache."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Result = TypeVar("Result")
+
+_BLOCK_CELLS = 1 << 18
+_NARROW = 12  # NumPy reduces rows this short faster a column at a time
+_WIDEST_GAP = 1e4
+
+
+def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[Result]:
+    """Call `work` on consecutive slices of rows, on several threads when there are many.
+
+    The slices depend on the shape alone, so results do not depend on the number of cores.
+    """
+    step = max(1, _BLOCK_CELLS // shape[1])
+    blocks = [slice(start, start + step) for start in range(0, max(shape[0], 1), step)]
+    if len(blocks) < 4:
+        return [work(block) for block in blocks]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(min(cores or 1, 8)) as pool:
+        return list(pool.map(work, blocks))
+
+
+def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
+    """Join the rows that `work` returns for each block."""
+    parts = map_blocks(work, shape)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _reduce_rows(operation: np.ufunc, values: Array) -> Array:
+    if values.shape[1] > _NARROW:
+        return operation.reduce(values, axis=1)
+    result = values[:, 0].copy()
+    for column in values.T[1:]:
+        operation(result, column, out=result)
+    return result
+
+
+def row_max(values: Array) -> Array:
+    """The largest value of each row."""
+    return _reduce_rows(np.maximum, values)
+
+
+def row_sum(values: Array) -> Array:
+    """The sum of each row."""
+    return _reduce_rows(np.add, values)
+
+
+def at_labels(values: Array, labels: Array) -> Array:
+    """From each row, the value in its label's column."""
+    return values[np.arange(len(labels)), labels]
+
+
+def below_top(logits: Array, dtype: type = np.float64) -> Array:
+    """A copy of the logits with each row's largest moved to zero."""
+    return np.subtract(logits, row_max(logits)[:, None], dtype=dtype)
+
+
+def softmax(logits: Array, temperature: float | Array = 1.0) -> Array:
+    """`softmax(logits / temperature)` in float64, with one temperature or one per row.
+
+    >>> softmax(np.log([[9.0, 1.0]]), temperature=2.0)
+    array([[0.75, 0.25]])
+    """
+    divisor = np.broadcast_to(temperature, len(logits))[:, None]
+    result = np.empty(logits.shape)
+
+    def fill(rows: slice) -> None:
+        block = below_top(logits[rows])
+        block /= divisor[rows]
+        np.exp(block, out=block)
+        np.divide(block, row_sum(block)[:, None], out=result[rows])
+
+    map_blocks(fill, logits.shape)
+    return result
+
+
+def log_softmax(logits: Array, temperature: float = 1.0) -> Array:
+    """The logarithm of `softmax`, which stays finite where that underflows."""
+    shifted = below_top(logits)
+    shifted /= temperature
+    shifted -= np.log(row_sum(np.exp(shifted)))[:, None]
+    return shifted
+
+
+def free_energy(logits: Array, tau: float = 1.0) -> Array:
+    """`-τ·logsumexp(logits / τ)`, which is high for rows unlike the training data."""
+
+    def work(rows: slice) -> Array:
+        block = logits[rows].astype(np.float32)
+        top = row_max(block)
+        block -= top[:, None]
+        block /= tau
+        return -top - tau * np.log(np.exp(block, out=block).sum(axis=1, dtype=np.float64))
+
+    return by_blocks(work, logits.shape)
+
+
+def carries_energy(logits: Array) -> bool:
+    """Whether the logits' overall level says anything that their probabilities do not.
+
+    It does not for log-probabilities, nor for a binary margin stored as `[0, m]`.
+    """
+    head = logits[:2000]
+    if len(head) < 2 or (head == head[0]).all(axis=0).any():
+        return False
+    return bool(np.ptp(free_energy(head)) > 0.05)
+
+
+def largest(logits: Array, count: int) -> Array:
+    """Each row's `count` largest logits in descending order, less the largest of all."""
+
+    def work(rows: slice) -> Array:
+        top = np.sort(logits[rows], axis=1)[:, : -count - 1 : -1].astype(np.float64)
+        return np.maximum(top - top[:, :1], -_WIDEST_GAP)
+
+    return by_blocks(work, logits.shape)
+
+
+def logit_gap(logits: Array) -> Array:
+    """The distance between each row's two largest logits, capped so that it is finite."""
+    return -largest(logits, 2)[:, 1]
+
+
+def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
+    """Quantiles that treat a weight as that many repeats of its value."""
+    return np.quantile(values, levels, weights=weights, method="inverted_cdf")

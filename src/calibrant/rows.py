@@ -1,0 +1,89 @@
+"""A model's outputs on some examples, with all that is known about each example."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import numpy as np
+
+from .numerics import Array
+
+NO_LABEL = -1
+
+ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence"]
+FeatureKind = Literal["values", "shap", "leaves"]
+
+_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the columns mean. It is declared at the source and stored with the rows."""
+
+    classes: tuple[str, ...]
+    """The class of each logit column, in order."""
+    scores: ScoreKind = "logits"
+    """What the source gave. With "confidence", the classes are ("wrong", "right")."""
+    feature_names: tuple[str, ...] = ()
+    """One name per feature column, or none when they are anonymous."""
+    feature_kind: FeatureKind = "values"
+    precision: str = "float32"
+    """The arithmetic that the model ran in."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Aligned arrays, one entry per example."""
+
+    schema: Schema
+    ids: Array
+    """Unique strings."""
+    logits: Array
+    """float32, (n, K), whatever kind of score the source gave."""
+    labels: Array
+    """int64 column numbers, or NO_LABEL."""
+    features: Array | None = None
+    """float32, (n, D)."""
+    weights: Array | None = None
+    """float64."""
+    groups: Array | None = None
+    """Strings. Rows of one group, such as a patient, stay in one split."""
+    times: Array | None = None
+    """float64: seconds since 1970 in UTC, or the source's own numbers."""
+    segments: Mapping[str, Array] = field(default_factory=dict)
+    """Strings to report on, such as country or device, by column name."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, which: slice | Array) -> Self:
+        segments = {name: values[which] for name, values in self.segments.items()}
+        columns = {name: getattr(self, name)[which] for name in self.present()}
+        return replace(self, segments=segments, **columns)
+
+    def present(self) -> list[str]:
+        """The names of the columns that these rows have, segments aside."""
+        return [name for name in _COLUMNS if getattr(self, name) is not None]
+
+    def labelled(self) -> Self:
+        """The rows that have a label."""
+        known = self.labels != NO_LABEL
+        return self if known.all() else self[known]
+
+
+def concatenate(batches: Iterable[Rows]) -> Rows:
+    """Join one or more batches, keeping the columns that all of them have."""
+    parts = list(batches)
+    if len(parts) == 1:
+        return parts[0]
+    columns = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in _COLUMNS
+        if all(name in part.present() for part in parts)
+    }
+    segments = {
+        name: np.concatenate([part.segments[name] for part in parts])
+        for name in parts[0].segments
+        if all(name in part.segments for part in parts)
+    }
+    return Rows(parts[0].schema, segments=segments, **columns)

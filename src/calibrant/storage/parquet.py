@@ -131,7 +131,8 @@ def _read_schema(path: Path, arrow_schema: Any) -> Schema:
         stored = json.loads((arrow_schema.metadata or {})[_KEY])
         version = int(stored.pop("format_version"))
         if version <= FORMAT_VERSION:
-            return Schema(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+            names = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
+            return Schema(**(stored | names))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} was not written by Calibrant, or is damaged.") from error
     raise InputError(

@@ -1,0 +1,175 @@
+"""The `model` and `compute` sections: what makes the logits, and where it runs."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from .base import Settings
+
+IMAGE_KINDS = ("torch", "torchvision", "timm")
+NETWORK_KINDS = (*IMAGE_KINDS, "transformers")
+TREE_KINDS = ("xgboost", "lightgbm")
+
+_PREPROCESSING = ("image_size", "image_crop", "mean", "std")
+_KINDS_THAT_READ = {
+    "name": NETWORK_KINDS,
+    "weights": (*IMAGE_KINDS, *TREE_KINDS),
+    "layer": NETWORK_KINDS,
+    "precision": NETWORK_KINDS,
+    "input": NETWORK_KINDS,
+    "image_mode": IMAGE_KINDS,
+    "transform": IMAGE_KINDS,
+    **dict.fromkeys(_PREPROCESSING, ("torch",)),
+    "max_length": ("transformers",),
+    "features": TREE_KINDS,
+    "columns": TREE_KINDS,
+}
+
+
+class ModelSettings(Settings):
+    """The model that `extract` runs, if any."""
+
+    kind: Literal[
+        "predictions", "torch", "torchvision", "timm", "xgboost", "lightgbm", "transformers"
+    ] = Field(
+        default="predictions",
+        description="The model's library, or `predictions` when the data already holds its scores.",
+    )
+    name: str | None = Field(
+        default=None,
+        description="For `torch`, what builds the model, as `package.module:factory` or "
+        "`path/to/file.py:factory`; otherwise the library's name for the model, or its folder.",
+    )
+    weights: str | None = Field(
+        default=None,
+        description="A safetensors file, a torch state dict, or a tree model's native file.",
+    )
+    version: str = Field(
+        default="",
+        description="Free text to change when the model behind a predictions file changes.",
+    )
+    layer: str | None = Field(
+        default="auto",
+        description="The layer whose pooled activations are the features: `auto` takes what "
+        "enters the last linear layer, and null keeps no features.",
+    )
+    precision: Literal["float32", "bf16", "fp16"] = Field(
+        default="float32",
+        description="The arithmetic that a network runs in; logits are stored as float32.",
+    )
+    input: str | None = Field(
+        default=None,
+        description="The column of images, image paths or texts, when it has no usual name "
+        "such as `image`, `path` or `text`.",
+    )
+    image_mode: Literal["RGB", "L"] = Field(
+        default="RGB", description="Whether the model takes colour (`RGB`) or grey (`L`) images."
+    )
+    image_size: int | list[int] | None = Field(
+        default=None,
+        description="Resize images to `[height, width]`, or to one number for the shorter side, "
+        "followed by a square crop of the centre.",
+    )
+    image_crop: int | None = Field(
+        default=None, ge=1, description="The side of the central square to keep after resizing."
+    )
+    mean: list[float] | None = Field(
+        default=None, description="Subtracted from each channel, after scaling pixels to [0, 1]."
+    )
+    std: list[float] | None = Field(
+        default=None, description="Divides each channel, after subtracting `mean`."
+    )
+    transform: str | None = Field(
+        default=None,
+        description="The import path of your own function from a PIL image to a tensor, "
+        "which replaces all other preprocessing.",
+    )
+    max_length: int | None = Field(
+        default=None,
+        ge=1,
+        description="Texts are cut to this many tokens; null means the model's own limit.",
+    )
+    features: Literal["shap", "leaves", "none"] = Field(
+        default="shap", description="A tree model's features: SHAP values, leaf indices or none."
+    )
+    columns: list[str] | None = Field(
+        default=None,
+        description="The table's columns in a tree model's order, when the model stores no "
+        "names or other ones.",
+    )
+
+    @model_validator(mode="after")
+    def _fits_the_kind(self) -> Self:
+        for setting, kinds in _KINDS_THAT_READ.items():
+            if self.kind not in kinds and self._is_changed(setting):
+                raise ValueError(
+                    f"model.{setting} does not apply to kind {self.kind!r}, only to "
+                    f"{', '.join(kinds)}. Remove it, or change model.kind."
+                )
+        if self.kind in NETWORK_KINDS and not self.name:
+            raise ValueError(f"Kind {self.kind!r} needs model.name, to say which model to run.")
+        if self.kind in TREE_KINDS and not self.weights:
+            raise ValueError(f"Kind {self.kind!r} needs model.weights, the model's saved file.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_import_paths(self) -> Self:
+        paths = {"name": self.name if self.kind == "torch" else None, "transform": self.transform}
+        for setting, path in paths.items():
+            if path is not None and not all(path.rpartition(":")):
+                raise ValueError(
+                    f"model.{setting} is {path!r}, which is not an import path. "
+                    "Write package.module:name or path/to/file.py:name."
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _preprocesses_one_way(self) -> Self:
+        if self.transform and (given := list(filter(self._is_changed, _PREPROCESSING))):
+            raise ValueError(f"model.transform replaces model.{given[0]}. Remove one of them.")
+        size = self.image_size
+        if size is not None:
+            sides = [size, size] if isinstance(size, int) else size
+            if len(sides) != 2 or min(sides) < 1:
+                raise ValueError("model.image_size must be a positive number or [height, width].")
+            if self.image_crop and self.image_crop > min(sides):
+                raise ValueError("model.image_crop must be no larger than model.image_size.")
+        for setting, values in (("mean", self.mean), ("std", self.std)):
+            if values is not None and len(values) not in (1, len(self.image_mode)):
+                raise ValueError(
+                    f"model.{setting} has {len(values)} numbers. Give one, or one for each "
+                    f"channel of model.image_mode {self.image_mode!r}."
+                )
+        if self.std and min(self.std) <= 0:
+            raise ValueError("Every number in model.std must be positive.")
+        return self
+
+    def _is_changed(self, setting: str) -> bool:
+        return getattr(self, setting) != type(self).model_fields[setting].default
+
+
+class ComputeSettings(Settings):
+    """Where and how fast the model runs. None of this changes the result beyond rounding."""
+
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="Where a network runs; `auto` takes CUDA when it is present."
+    )
+    batch_size: int | None = Field(
+        default=None,
+        ge=1,
+        description="Images or texts in one pass of a network; null suits the device and input.",
+    )
+    workers: int | None = Field(
+        default=None, ge=1, description="Threads that decode images; null means one for each core."
+    )
+    shard_rows: int | None = Field(
+        default=None,
+        ge=1,
+        description="Rows in each piece of work that is saved for resuming or sent to a Dask "
+        "worker; null suits the model and device.",
+    )
+    scheduler: str | None = Field(
+        default=None,
+        description="A Dask scheduler's address, such as `tcp://10.0.0.5:8786`, to spread the "
+        "work over its workers.",
+    )

@@ -89,7 +89,9 @@ class CsvFormat:
             pyarrow.csv.ReadOptions(
                 column_names=positions, block_size=len(content) + 1, use_threads=False
             ),
-            pyarrow.csv.ParseOptions(delimiter, '"' if quoted else False, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char='"' if quoted else False, newlines_in_values=True
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
             ),

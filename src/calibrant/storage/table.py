@@ -5,8 +5,9 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pyarrow as pa
@@ -67,6 +68,22 @@ class Table:
             problem = unknown_name("column", name, self.columns)
             raise InputError(f"{self.path}: {problem} Check {option(setting)}.")
         return found
+
+    def glob(self, pattern: str) -> list[str]:
+        """The column of this name, or else those that match it as a pattern such as `shap_*`."""
+        if found := self.find(pattern):
+            return [found]
+        return [name for name in self.columns if fnmatchcase(name.lower(), pattern.lower())]
+
+    def expand(
+        self, patterns: Iterable[str], setting: str, skip: Collection[str] = ()
+    ) -> list[str]:
+        """The columns that a setting's names and patterns give. A pattern never gives `skip`."""
+        columns = []
+        for pattern in patterns:
+            matched = [name for name in self.glob(pattern) if name not in skip]
+            columns += matched or [self.require(pattern, setting)]
+        return list(dict.fromkeys(columns))
 
     def batches(self, columns: Iterable[str] | None = None) -> Iterator[Batch]:
         """Stream these columns, or all. No batch is empty, and a table with no rows is an error."""

@@ -1,0 +1,50 @@
+"""Naming a model's outputs: its classes, and its features."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ..config.data import DataSettings
+from ..config.model import TREE_KINDS, ModelSettings
+from ..errors import ConfigError
+from ..rows import Schema
+from .model import Traits
+
+
+def choose_classes(
+    data: DataSettings, traits: Traits, count: int, labels: Collection[str]
+) -> tuple[str, ...]:
+    """The user's list, or the model's own naming that most labels use, or else numbers."""
+    if data.classes is not None:
+        if len(data.classes) != count:
+            raise ConfigError(
+                f"data.classes lists {len(data.classes)} classes, but the model has {count}. "
+                "List every class, in the order of the model's outputs."
+            )
+        return tuple(data.classes)
+    namings = [made_unique(names) for names in traits.namings if len(names) == count]
+    numbers = tuple(map(str, range(count)))
+    return max(namings, key=lambda names: len(set(names) & set(labels)), default=numbers)
+
+
+def made_unique(names: Sequence[str]) -> tuple[str, ...]:
+    """Add its position to each name that occurs twice, as ImageNet's bird and machine do.
+
+    >>> made_unique(["crane", "stork", "crane"])
+    ('crane (0)', 'stork', 'crane (2)')
+    """
+    counts = Counter(names)
+    return tuple(name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names))
+
+
+def output_schema(
+    model: ModelSettings, traits: Traits, classes: tuple[str, ...], width: int
+) -> Schema:
+    """Describe the outputs of a model that gives `width` features."""
+    if model.kind not in TREE_KINDS or model.features == "none":
+        return Schema(classes, precision=model.precision)
+    if model.features == "leaves":
+        return Schema(classes, feature_kind="leaves")
+    names = [column.name for column in traits.columns]
+    if width > len(names):
+        names = [f"{name} (class {each})" for each in classes for name in names]
+    return Schema(classes, feature_names=tuple(names), feature_kind="shap")

@@ -1,0 +1,63 @@
+"""The files and packages that an extraction needs, found without loading the model."""
+
+from pathlib import Path
+
+from ..config.data import DataSettings
+from ..config.model import IMAGE_KINDS, ModelSettings
+from ..errors import ConfigError, InputError
+from ..extras import require
+from .import_paths import source_file
+
+_IMAGE_PACKAGES = ("torch", "torch", "torchvision", "timm", "safetensors", "PIL")
+_EXTRA_AND_MODULES = {
+    **dict.fromkeys(IMAGE_KINDS, _IMAGE_PACKAGES),
+    "transformers": ("text", "torch", "transformers"),
+    "xgboost": ("trees", "xgboost"),
+    "lightgbm": ("trees", "lightgbm"),
+}
+
+
+def check(data: DataSettings, model: ModelSettings) -> None:
+    """Raise unless the data and the model's files exist, and the model's extra is installed."""
+    if not data.path:
+        raise ConfigError("data.path is not set. Give the path of your data.")
+    if not Path(data.path).exists():
+        raise InputError(f"data.path is {data.path}, which does not exist.")
+    if model.kind == "predictions":
+        return
+    require(*_EXTRA_AND_MODULES[model.kind])
+    if data.features:
+        raise ConfigError(
+            f"data.features names columns of a predictions file, but a model of kind "
+            f"{model.kind!r} makes its own features. Remove data.features."
+        )
+    if model.weights and not Path(model.weights).is_file():
+        raise InputError(f"model.weights is {model.weights}, which is not a file.")
+    model_files(model)  # raises if the user's code is not found
+
+
+def model_files(model: ModelSettings) -> list[Path]:
+    """The local weights, source files and folders that make up the model."""
+    files = [Path(model.weights)] if model.weights else []
+    if model.kind == "torch":
+        files.append(source_file(str(model.name), "model.name"))
+    elif (folder := model_folder(model)) is not None:
+        files.append(folder)
+    if model.transform:
+        files.append(source_file(model.transform, "model.transform"))
+    return list(dict.fromkeys(files))
+
+
+def model_folder(model: ModelSettings) -> Path | None:
+    """The folder that `model.name` names, unless it is a name in the library."""
+    is_folder = model.kind in ("timm", "transformers") and Path(str(model.name)).is_dir()
+    return Path(str(model.name)) if is_folder else None
+
+
+def referenced_files(data: DataSettings, model: ModelSettings) -> list[Path]:
+    """The image files that a table points to, each once."""
+    if model.kind not in IMAGE_KINDS:
+        return []
+    from .image_tables import image_files
+
+    return list(dict.fromkeys(image_files(data, model)))

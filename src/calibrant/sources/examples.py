@@ -1,0 +1,80 @@
+"""A user's data as a table, and the way from its columns to a model's inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from ..config.data import DataSettings
+from ..config.model import IMAGE_KINDS, TREE_KINDS, ModelSettings
+from ..errors import InputError
+from ..storage.table import Batch, Table, open_table
+from . import image_folders, image_tables
+from .input_column import input_column
+from .model import Inputs, Traits
+from .tree_tables import TreeColumns
+
+_USUAL_TEXT_COLUMNS = ("text", "sentence", "content")
+_STRINGS = (pa.string(), pa.large_string())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A table, and what a model reads from it."""
+
+    table: Table
+    data: DataSettings
+    columns: Sequence[str]
+    read: Callable[[Batch], Inputs]
+    subfolders: set[str] | None = None
+    """The labels, if the table lists a folder of images."""
+
+    def where(self, batch: Batch, row: int) -> str:
+        """Say where in the user's files a row's input is."""
+        place, source = batch.where(row), self.read(batch)[row]
+        if not isinstance(source, Path):
+            return place
+        return f"{place} ({source})" if self.subfolders is None else str(source)
+
+
+def open_examples(
+    data: DataSettings, model: ModelSettings, traits: Traits, scratch: Path
+) -> Examples:
+    """Open the data in the way that this kind of model needs."""
+    if model.kind in IMAGE_KINDS:
+        return _open_images(data, model, scratch)
+    table = open_table(Path(data.path), data)
+    if model.kind in TREE_KINDS:
+        columns = TreeColumns(table, traits.columns)
+        return Examples(table, data, columns.names, columns.read)
+    column = input_column(table, model, _USUAL_TEXT_COLUMNS)
+    return Examples(table, data, [column], partial(_read_texts, column=column))
+
+
+def _open_images(data: DataSettings, model: ModelSettings, scratch: Path) -> Examples:
+    root = image_tables.image_root(data)
+    if image_folders.is_image_folder(Path(data.path)):
+        listing = scratch / "images.parquet"
+        subfolders = image_folders.write_listing(data, listing)
+        table, column = open_table(listing, data), "path"
+    else:
+        table, subfolders = open_table(Path(data.path), data), None
+        column = image_tables.image_column(table, model)
+    has_ids = data.id or table.find("id") or table.find("ids")
+    if not has_ids and next(table.batches([column])).column(column).type in _STRINGS:
+        data = data.model_copy(update={"id": column})  # unlike its row number, a path stays put
+    read = partial(image_tables.read_images, column=column, root=root)
+    return Examples(table, data, [column], read, subfolders)
+
+
+def _read_texts(batch: Batch, column: str) -> list[str]:
+    texts = batch.column(column).to_pylist()
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(
+                f"{batch.where(row, column)} holds no text. Remove the row, or name the right "
+                "column with model.input."
+            )
+    return texts

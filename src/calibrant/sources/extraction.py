@@ -1,0 +1,54 @@
+"""Streaming a model's outputs, or a predictions file, into Calibrant's Parquet format."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.data import DataSettings
+from ..config.model import ComputeSettings, ModelSettings
+from ..rows import NO_LABEL, Rows
+from .dependencies import check
+from .status_lines import with_status
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """What was written."""
+
+    rows: int
+    unlabelled: int
+    device: str | None
+    """Where the model ran, `cpu` or `cuda`; None for a predictions file."""
+    has_features: bool
+
+
+def extract(
+    data: DataSettings, model: ModelSettings, compute: ComputeSettings, output: Path, scratch: Path
+) -> Extraction:
+    """Write every example's id, label, logits and features to `output`, in the data's order.
+
+    A model's finished shards wait under `scratch` until the output is complete, so a run that
+    was interrupted, or that stopped at a bad row, picks up where it left off.
+    """
+    check(data, model)
+    if model.kind == "predictions":
+        from ..storage.predictions import stream_predictions
+
+        rows = stream_predictions(Path(data.path), data)
+        return _write(output, with_status(rows, "Reading predictions"), device=None)
+    from .run import model_run
+
+    with model_run(data, model, compute, scratch) as run:
+        return _write(output, with_status(run.rows(), "Running the model", run.total), run.device)
+
+
+def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extraction:
+    from ..storage.parquet import writing_rows
+
+    unlabelled, has_features = 0, False
+    with writing_rows(output) as writer:
+        for rows in batches:
+            writer.add(rows)
+            unlabelled += int((rows.labels == NO_LABEL).sum())
+            has_features = rows.features is not None
+    return Extraction(writer.count, unlabelled, device, has_features)

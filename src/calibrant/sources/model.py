@@ -1,0 +1,71 @@
+"""What every kind of model offers, whichever library it comes from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import InputError
+from ..numerics import Array
+
+Image = bytes | Path
+Inputs = Sequence[Image] | Sequence[str] | Array
+"""Encoded images or their files, texts, or a tree model's matrix."""
+
+
+class BadRowError(InputError):
+    """One input is at fault. Whoever knows where it came from words the message."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+
+@dataclass(frozen=True)
+class Column:
+    """One input of a tree model."""
+
+    name: str
+    categories: tuple[Any, ...] | None = None
+    """The values whose positions are the model's codes, when it stores them."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of a model before it runs."""
+
+    device: str = "cpu"
+    digest: str = ""
+    """A hash of the weights, when they may come from elsewhere than the project's files."""
+    namings: tuple[tuple[str, ...], ...] = ()
+    """The model's own names for its classes, in each form that labels may take."""
+    columns: tuple[Column, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's float32 logits (n, K) and features (n, D) for some inputs."""
+
+    logits: Array
+    features: Array | None = None
+
+
+class Model(Protocol):
+    """A loaded model."""
+
+    traits: Traits
+
+    def predict(self, inputs: Any) -> Outputs:
+        """Run on one shard of `Inputs`."""
+
+
+def as_logits(scores: Array) -> Array:
+    """Turn a binary margin m into `[0, m]`, and leave a score per class as it is.
+
+    >>> as_logits(np.array([2.0, -1.0])).tolist()
+    [[0.0, 2.0], [0.0, -1.0]]
+    """
+    matrix = scores.reshape(len(scores), -1).astype(np.float32, copy=False)
+    return np.hstack([np.zeros_like(matrix), matrix]) if matrix.shape[1] == 1 else matrix

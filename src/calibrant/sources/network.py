@@ -1,0 +1,126 @@
+"""Running a torch network over a shard in batches, on the CPU or a GPU."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config.model import ComputeSettings, ModelSettings
+from ..errors import CalibrantError, ConfigError
+from .activations import Tap, first_tensor
+from .model import Outputs, as_logits
+
+Batch = Tensor | dict[str, Tensor]
+"""A network's one argument, or its keyword arguments."""
+
+_NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(compute: ComputeSettings) -> torch.device:
+    """The device that the settings ask for."""
+    if compute.device == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only ten bits
+        return torch.device("cuda")
+    if compute.device == "cuda":
+        raise ConfigError(
+            "compute.device is 'cuda', but torch finds no CUDA device on this machine. "
+            "Set it to 'auto' or 'cpu'."
+        )
+    return torch.device("cpu")
+
+
+def weights_digest(network: nn.Module) -> str:
+    """Hash the weights as loaded, wherever they came from."""
+    total = hashlib.sha256()
+    for tensor in (*network.parameters(), *network.buffers()):
+        total.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+class Runner:
+    """Feeds a network in evaluation mode, and gathers its logits and features.
+
+    Nothing waits for a GPU until a shard ends, so the next batch is prepared and copied while
+    the last one is computed.
+    """
+
+    def __init__(
+        self, network: nn.Module, settings: ModelSettings, device: torch.device, batch_size: int
+    ) -> None:
+        self._network = network.to(device).eval()
+        self._settings, self._device, self._batch_size = settings, device, batch_size
+        self._tap = None if settings.layer is None else Tap(network, settings.layer)
+        self._copies = torch.cuda.Stream() if device.type == "cuda" else None
+
+    @torch.inference_mode()
+    def run(self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]) -> Outputs:
+        """Run on the batches that `prepare` makes of these row numbers, in the order given."""
+        results = []
+        done = 0
+        while done < len(rows):
+            batch_rows = rows[done : done + self._batch_size]
+            try:
+                results.append(self._forward(prepare(batch_rows), len(batch_rows)))
+                done += len(batch_rows)
+            except torch.OutOfMemoryError as error:
+                self._halve_batches(len(batch_rows), error)
+        logits, *features = (torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True))
+        return Outputs(as_logits(logits), *features)
+
+    def _halve_batches(self, failed_size: int, error: Exception) -> None:
+        if failed_size == 1:
+            raise CalibrantError(
+                f"The model runs out of {self._device.type} memory on a single row. Try "
+                "model.precision: bf16, smaller inputs or compute.device: cpu."
+            ) from error
+        self._batch_size = failed_size // 2
+
+    def _forward(self, batch: Batch, rows: int) -> tuple[Tensor, ...]:
+        narrow = _NARROW_TYPES.get(self._settings.precision)
+        mask = None
+        with torch.autocast(self._device.type, narrow, enabled=narrow is not None):
+            if isinstance(batch, Tensor):
+                output = self._call(self._upload(batch))
+            else:
+                arguments = {name: self._upload(tensor) for name, tensor in batch.items()}
+                output, mask = self._call(**arguments), arguments.get("attention_mask")
+        logits = self._logits(output, rows)
+        return (logits,) if self._tap is None else (logits, self._tap.take(rows, mask))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self._copies is None:
+            return tensor
+        with torch.cuda.stream(self._copies):
+            uploaded = tensor.pin_memory().to(self._device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copies)
+        uploaded.record_stream(torch.cuda.current_stream())
+        return uploaded
+
+    def _call(self, *tensors: Tensor, **named: Tensor) -> Any:
+        try:
+            return self._network(*tensors, **named)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+            shape = tuple((*tensors, *named.values())[0].shape)
+            suspects = "model.max_length" if named else "model.image_mode and the image size"
+            raise ConfigError(
+                f"{self._settings.name} failed on a batch of shape {shape}: {error}\n"
+                f"Check {suspects} against what the model was trained on."
+            ) from error
+
+    def _logits(self, output: Any, rows: int) -> Tensor:
+        logits = first_tensor(output)
+        if logits is not None and rows == 1 and logits.ndim < 2:  # the model used `squeeze`
+            logits = logits.reshape(1, -1)
+        if logits is None or logits.shape[:1] != (rows,) or logits.shape[2:].numel() > 1:
+            given = type(output).__name__ if logits is None else f"shape {tuple(logits.shape)}"
+            raise ConfigError(
+                f"{self._settings.name} returned {given} for {rows} rows. A classifier must "
+                "return logits of shape (rows, classes), or one margin for each row."
+            )
+        return logits.reshape(rows, -1).float()

@@ -1,0 +1,117 @@
+"""One run of a model over its data: shards go out, and labelled rows come back in order."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compute import map_ordered
+from ..config.data import DataSettings
+from ..config.model import TREE_KINDS, ComputeSettings, ModelSettings
+from ..errors import InputError
+from ..rows import Rows, Schema
+from ..storage.annotations import Annotator, label_column
+from ..storage.labels import distinct_labels
+from ..storage.table import Batch
+from . import shards
+from .classes import choose_classes, output_schema
+from .examples import open_examples
+from .image_folders import check_subfolders
+from .job import Job, make_job
+from .model import BadRowError, Inputs, Outputs
+
+_SHARD_ROWS = {"cpu": 256, "cuda": 2048, "trees": 4096}
+
+
+class Shard(NamedTuple):
+    """Some consecutive rows of a batch."""
+
+    batch: Batch
+    rows: slice
+
+
+class ModelRun:
+    """A loaded model and its opened data. `model_run` makes one."""
+
+    def __init__(self, data: DataSettings, job: Job) -> None:
+        self._job = job
+        [self._traits] = map_ordered(shards.describe, [job], job.compute.scheduler)
+        self._examples = examples = open_examples(data, job.model, self._traits, job.folder)
+        self.device = self._traits.device
+        self.total = examples.table.rows or sum(map(len, examples.table.batches([])))
+
+    def rows(self) -> Iterator[Rows]:
+        """Yield the rows of each shard."""
+        finished = self._run_shards()
+        first = next(finished)  # a plain torch model shows its number of classes only by running
+        schema = self._schema(*first)
+        annotator = Annotator(self._examples.table, self._examples.data, schema.classes)
+        for shard, outputs in chain([first], finished):
+            if shard.rows.start == 0:
+                no_logits = np.empty((len(shard.batch), 0))
+                annotated = Rows(schema, logits=no_logits, **annotator.read(shard.batch))
+            yield replace(annotated[shard.rows], logits=outputs.logits, features=outputs.features)
+        annotator.finish()
+
+    def _run_shards(self) -> Iterator[tuple[Shard, Outputs]]:
+        under_way: deque[Shard] = deque()
+
+        def send() -> Iterator[Inputs]:
+            for shard, inputs in self._cut_shards():
+                under_way.append(shard)
+                yield inputs
+
+        run = partial(shards.run_shard, self._job)
+        try:
+            for outputs in map_ordered(run, send(), self._job.compute.scheduler):
+                yield under_way.popleft(), outputs
+        except BadRowError as error:
+            batch, rows = under_way[0]
+            place = self._examples.where(batch, rows.start + error.row)
+            raise InputError(f"{place}: {error.problem}") from error
+
+    def _cut_shards(self) -> Iterator[tuple[Shard, Inputs]]:
+        examples, job = self._examples, self._job
+        usual = _SHARD_ROWS["trees" if job.model.kind in TREE_KINDS else self.device]
+        size = job.compute.shard_rows or usual
+        annotations = Annotator(examples.table, examples.data, classes=()).columns
+        for batch in examples.table.batches([*examples.columns, *annotations]):
+            inputs = examples.read(batch)
+            for start in range(0, len(batch), size):
+                rows = slice(start, start + size)
+                yield Shard(batch, rows), inputs[rows]
+
+    def _schema(self, shard: Shard, outputs: Outputs) -> Schema:
+        examples = self._examples
+        column = label_column(examples.table, examples.data)
+        read_labels = partial(distinct_labels, settings=examples.data)
+        labels = shard.batch.convert(column, read_labels)[0] if column else []
+        classes = choose_classes(examples.data, self._traits, outputs.logits.shape[1], labels)
+        if examples.subfolders:
+            check_subfolders(examples.data, examples.subfolders, classes)
+        width = 0 if outputs.features is None else outputs.features.shape[1]
+        return output_schema(self._job.model, self._traits, classes, width)
+
+
+@contextmanager
+def model_run(
+    data: DataSettings, model: ModelSettings, compute: ComputeSettings, scratch: Path
+) -> Iterator[ModelRun]:
+    """Start a run. Its shards, and any that earlier runs left, are deleted if it succeeds."""
+    job = make_job(model, compute, scratch / "shards")
+    if compute.scheduler:
+        data = data.model_copy(update={"path": str(Path(data.path).absolute())})
+    try:
+        yield ModelRun(data, job)
+    finally:
+        shards.unload()
+    shutil.rmtree(job.folder, ignore_errors=True)
+    with suppress(OSError):
+        scratch.rmdir()

@@ -1,0 +1,116 @@
+"""Running a model on one shard, here or on a Dask worker, and keeping the result for a rerun."""
+
+import hashlib
+import os
+import threading
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ..config.model import IMAGE_KINDS, ComputeSettings, ModelSettings
+from ..files import replacing
+from .job import Job
+from .model import BadRowError, Inputs, Model, Outputs, Traits
+
+_LIBRARIES = (
+    "PIL|torch|timm|transformers|huggingface_hub|xgboost|lightgbm"  # their warnings are noise
+)
+
+_loaded: dict[str, Model] = {}
+_one_at_a_time = threading.Lock()  # a model has state, and uses every core by itself
+
+
+def describe(job: Job) -> Traits:
+    """Load the model, and say what it is like."""
+    with _using_model(job) as model:
+        return model.traits
+
+
+def run_shard(job: Job, inputs: Inputs) -> Outputs:
+    """The model's outputs, from an earlier run on the very same inputs if there was one."""
+    with _using_model(job) as model:
+        path = job.folder / f"{_key(job.recipe + model.traits.digest, inputs)}.npz"
+        if (kept := _recall(path)) is not None:
+            return kept
+        outputs = model.predict(inputs)
+    _check_finite(outputs)
+    arrays = {name: array for name, array in vars(outputs).items() if array is not None}
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, **arrays)
+    return outputs
+
+
+def unload() -> None:
+    """Free this process's model."""
+    _loaded.clear()
+
+
+@contextmanager
+def _using_model(job: Job) -> Iterator[Model]:
+    with _one_at_a_time, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=_LIBRARIES)
+        if job.run not in _loaded:
+            unload()
+            _loaded[job.run] = _load(job.model, job.compute)
+        yield _loaded[job.run]
+
+
+def _load(model: ModelSettings, compute: ComputeSettings) -> Model:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if model.kind in IMAGE_KINDS:
+        from .image_model import ImageModel
+
+        return ImageModel(model, compute)
+    if model.kind == "transformers":
+        from .text_model import TextModel
+
+        return TextModel(model, compute)
+    if model.kind == "xgboost":
+        from .xgboost_model import XGBoostModel
+
+        return XGBoostModel(model)
+    from .lightgbm_model import LightGBMModel
+
+    return LightGBMModel(model)
+
+
+def _key(recipe: str, inputs: Inputs) -> str:
+    total = hashlib.sha256(recipe.encode())
+    if isinstance(inputs, np.ndarray):
+        total.update(inputs.tobytes())
+        return total.hexdigest()
+    for row, item in enumerate(inputs):
+        try:
+            content = item.read_bytes() if isinstance(item, Path) else item
+        except OSError as error:
+            raise BadRowError(row, f"{item} cannot be read: {error.strerror}.") from error
+        encoded = content.encode() if isinstance(content, str) else content
+        total.update(hashlib.sha256(encoded).digest())
+    return total.hexdigest()
+
+
+def _recall(path: Path) -> Outputs | None:
+    try:
+        with path.open("rb") as file, np.load(file) as arrays:
+            return Outputs(**arrays)
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile):  # absent, or cut by a power loss
+        return None
+
+
+def _check_finite(outputs: Outputs) -> None:
+    # The largest logit shows any NaN or +inf, and lets -inf mask a class.
+    for name, values in (
+        ("logits", outputs.logits.max(1)[:, None]),
+        ("features", outputs.features),
+    ):
+        if values is not None and not (finite := np.isfinite(values).all(axis=1)).all():
+            raise BadRowError(
+                int(finite.argmin()),
+                f"the model gave NaN or infinite {name}. Check this input and the model's "
+                "weights; if model.precision is fp16, try bf16 or float32.",
+            )

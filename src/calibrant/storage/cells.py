@@ -1,6 +1,6 @@
 """Turning Arrow columns into text and numbers, however they are spelt.
 
-`pyarrow.array` and `pyarrow.scalar` import pandas, which takes a second, so neither is used here.
+pyarrow's `array`, `scalar` and `to_numpy` import pandas, which takes a second, so none is used.
 """
 
 from collections.abc import Sequence
@@ -51,8 +51,13 @@ def string_array(texts: Sequence[str]) -> Any:
 
 
 def to_numpy(column: Any) -> Array:
-    """Convert a flat column, with NaN for a missing number."""
-    return column.to_numpy(zero_copy_only=False)
+    """A read-only view of numbers or booleans. A missing number is NaN."""
+    if pa.types.is_boolean(column.type):
+        return to_numpy(column.cast(pa.uint8())).view(np.bool_)
+    if column.null_count:
+        nan = string_array(["nan"]).cast(pa.float64())[0]
+        column = pc.coalesce(column.cast(pa.float64(), safe=False), nan)
+    return column.to_tensor().to_numpy()
 
 
 def matches(strings: Any, pattern: str) -> Array:
@@ -83,8 +88,12 @@ def as_text(column: Any) -> Array:
     """Any flat column as NumPy strings."""
     strings = as_strings(column)
     width = pc.max(pc.utf8_length(strings)).as_py() or 1
-    texts = to_numpy(strings)
-    return texts.astype(f"U{width}") if width <= _WIDEST_FIXED_TEXT else texts
+    if width > _WIDEST_FIXED_TEXT:
+        return np.array(strings.to_pylist(), dtype=object)
+    if not pc.all(pc.string_is_ascii(strings)).as_py():
+        return np.array(strings.to_pylist(), dtype=f"U{width}")
+    padded = pc.ascii_rpad(strings, width, "\0").buffers()[2]  # makes no Python object per cell
+    return np.frombuffer(padded, np.uint8, len(strings) * width).astype(np.uint32).view(f"U{width}")
 
 
 def as_floats(column: Any, decimal: str | None) -> Array:

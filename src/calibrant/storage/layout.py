@@ -1,9 +1,9 @@
 """Finding which columns hold the scores, and of what kind. Values never decide it."""
 
-import os.path
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 from ..config.data import DataSettings, option
@@ -127,12 +127,17 @@ def _distinguishing_parts(columns: list[str]) -> tuple[str, ...]:
     >>> _distinguishing_parts(["p_cat", "p_cow"]), _distinguishing_parts(["out0", "out1"])
     (('cat', 'cow'), ('0', '1'))
     """
-    start = os.path.commonprefix(columns).rstrip("0123456789")
+    start = _shared_start(columns).rstrip("0123456789")
     if not all(name[len(start) :].isdigit() for name in columns):
         start = re.sub(r"[^\W_]*$", "", start)
-    end = re.sub(r"^[^\W_]*", "", os.path.commonprefix([name[::-1] for name in columns])[::-1])
+    end = re.sub(r"^[^\W_]*", "", _shared_start([name[::-1] for name in columns])[::-1])
     parts = tuple(name.removeprefix(start).removesuffix(end) for name in columns)
     return parts if all(parts) else tuple(columns)
+
+
+def _shared_start(names: list[str]) -> str:
+    pairs = zip(min(names), max(names), strict=False)
+    return "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _check_confidence(table: Table, settings: DataSettings, width: int) -> None:

@@ -66,8 +66,8 @@ def read_labels(
     table = open_table(path, settings)
     if has_scores(table, settings):
         return None
-    nothing_else = {"weight": None, "group": None, "time": None, "segments": []}
-    annotator = Annotator(table, settings.model_copy(update=nothing_else), tuple(classes))
+    bare = settings.model_copy(update={"weight": None, "group": None, "time": None, "segments": []})
+    annotator = Annotator(table, bare, tuple(classes))
     for setting, column in (("id", annotator.id), ("label", annotator.label)):
         if column is None:
             raise InputError(

@@ -112,7 +112,7 @@ def _parse(text: str) -> float:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        from dateutil import parser
+        from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
         if text[:4].isdigit() and text[4:5] in "-/." and int(text[5:7].strip("-/.") or 1) > 12:
             raise  # dateutil would swap the month and the day

@@ -50,7 +50,7 @@ class ParquetFormat:
                 raise InputError(f"{part} has no column {name!r}, which other parts have.")
             constants[name] = string_array([partition[name]])[0]
         start = 0
-        for batch in file.iter_batches(_batch_size(file.metadata), columns=stored):
+        for batch in file.iter_batches(_batch_size(file, stored), columns=stored):
             arrays = {name: batch[name] for name in stored}
             arrays |= {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
             yield Chunk(len(batch), arrays, partial(locate_row, part, start))
@@ -90,10 +90,10 @@ def _open(path: Path) -> Any:
         raise InputError(f"{path} is cut short, or is not Parquet: {error}") from error
 
 
-def _batch_size(metadata: Any) -> int:
-    """Rows to read at a time, going by the first row group's values and bytes per row."""
-    if not metadata.num_row_groups:
-        return 1
-    group = metadata.row_group(0)
-    values = sum(group.column(index).num_values for index in range(group.num_columns))
-    return rows_per_batch(max(values, group.total_byte_size // 8) // max(group.num_rows, 1))
+def _batch_size(file: Any, names: list[str]) -> int:
+    """Rows to read at a time, going by the size of the first few.
+
+    The footer knows too, but pyarrow aborts the process when asked about a damaged column there.
+    """
+    sample = next(file.iter_batches(64, columns=names), None)
+    return rows_per_batch(sample.nbytes // (4 * len(sample)) if sample else 1)

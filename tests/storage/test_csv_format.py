@@ -116,8 +116,14 @@ def test_a_comma_that_could_mark_thousands_needs_the_setting(read):
     assert read(content + "1;0,5\n").logits[:, 1] == pytest.approx([1.234, -2.5, 0.5])
 
 
-def test_quotes_never_swallow_rows(write):
-    path = write('text\tlabel\n"so good\t1\nbad\t0\n"fine" i say\t1\n')
+def test_a_title_that_is_also_a_column_name(read):
+    settings = {"score_columns": ["a", "b"], "score_kind": "logits"}
+    assert read("Scores,\na,b\n1,2\n", **settings).logits.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_quotes_never_swallow_rows(write, space):
+    path = write(f'text\tlabel\n{space}"so good\t1\nbad\t0\n"fine" i say\t1\n')
     with pytest.raises(InputError, match=r"line 2.*--literal-quotes"):
         list(open_table(path, DataSettings()).batches())
     (batch,) = open_table(path, DataSettings(literal_quotes=True)).batches()

@@ -134,6 +134,7 @@ def test_json_keys_may_come_late_and_ids_stay_as_written(read, write, small_bloc
     [
         (saved(np.savez, logits=LOGITS, label=np.array([1, None])), "pickled"),
         (saved(np.savez, logits=LOGITS, label=np.arange(3)), "differ in length"),
+        (saved(np.savez, logit=[1], id=np.frombuffer(b"\x7f" * 4, "U1")), "damaged"),
         (saved(np.savez, logits=np.zeros((2, 2, 2))), r"shape \(2, 2, 2\)"),
         (saved(np.savez, logits=np.zeros((1, 100_001))), "limit is 100,000"),
         (parquet({"logits": [[1.0, 2.0], [1.0]]}), "row 2, column 'logits': the list has 1"),
@@ -159,7 +160,7 @@ def test_a_path_with_nothing_to_read(read, tmp_path):
 
 
 SEEDS = FILES | {
-    "dated.csv": b'Title\nlabel,prob,t,feature_x\nyes,75%,31/1/24 9:00,"1,5"\nno,0.5,2 Feb 2024,2\n',
+    "dated.csv": b'Hi\nlabel,prob,t,feature_x\nyes,75%,31/1/24 9:00,"1,5"\nno,0.5,2 Feb 2024,2\n',
     "router.jsonl": b'{"confidence": 0.5, "correct": true, "t": "2024-01-31", "features": [1]}\n',
 }
 PIECES = [*(bytes([byte]) for byte in b'\0\n\r\t ",;.-/:[]{}09e%\x81\xff'), b"1e999", b"null", b""]

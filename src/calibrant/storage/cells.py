@@ -14,6 +14,7 @@ from ..config.data import option
 from ..numerics import Array
 
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
+LONGEST_SHOWN = 60
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _MISSING = "^(" + "|".join(sorted(MISSING)).replace("?", r"\?") + ")$"
@@ -26,7 +27,6 @@ _RESPELLINGS = (
     (r"\pZ*%$", "e-2"),
 )
 _WIDEST_FIXED_TEXT = 256  # beyond it, one long cell would set the size of every cell
-_LONGEST_SHOWN = 60
 
 
 class CellError(Exception):
@@ -39,7 +39,7 @@ class CellError(Exception):
 def shown(value: object) -> str:
     """Quote a cell for a message, cutting it short if it is long."""
     text = str(value)
-    return repr(text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "…")
+    return repr(text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…")
 
 
 def string_array(texts: Sequence[str]) -> Any:

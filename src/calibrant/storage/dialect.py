@@ -20,7 +20,9 @@ _DELIMITERS = "\t;|,"  # the comma loses a tie, since it may be a decimal mark
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_RECORDS = 200
 _NUMBER = re.compile(NUMBER)
-_USUAL_NAME = re.compile(r"(id|labels?|correct|confidence|scores?|logits?|probs?|probability)$")
+_USUAL_NAME = re.compile(
+    r"id|labels?|correct|confidence|scores?|(logits?|(log)?probs?|probability)(_.+)?", re.IGNORECASE
+)
 _ANY_DECIMAL = re.compile(r"[-+−]?(?P<whole>[\d.,]*)(?P<mark>[.,])(?P<part>\d+)([eE].*|\s*%)?")
 
 
@@ -113,8 +115,8 @@ def _find_header(path: Path, sample: list[Record], settings: DataSettings) -> Re
     named = {column_key(name) for name in (settings.label, settings.id) if name}
 
     def promise(record: Record) -> int:
-        keys = [column_key(cell) for cell in record.cells]
-        return sum(2 * (key in named) + bool(_USUAL_NAME.match(key)) for key in keys)
+        cells = record.cells if record.used > 1 or usual == 1 else []
+        return sum(2 * (column_key(c) in named) + bool(_USUAL_NAME.fullmatch(c)) for c in cells)
 
     best = max(candidates, key=lambda record: (promise(record), record.used >= usual))
     numbers = _numbers_in(best)

@@ -8,7 +8,7 @@ from ..config.data import DataSettings, option
 from ..errors import caution, unknown_name
 from ..numerics import Array
 from ..rows import NO_LABEL
-from .cells import MISSING, CellError, as_strings, shown, to_numpy
+from .cells import LONGEST_SHOWN, MISSING, CellError, as_strings, shown, to_numpy
 from .names import NameIndex, class_key, whole_number
 
 CONFIDENCE_CLASSES = ("wrong", "right")
@@ -86,7 +86,7 @@ class LabelReader:
                 f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
                 f"{option('first_label')} if those are the classes' positions."
             )
-        problem = unknown_name("label", shown(label)[1:-1], self._classes)
+        problem = unknown_name("label", label[:LONGEST_SHOWN], self._classes)
         whole, count = whole_number(label), len(self._classes)
         if self._settings.first_label is None and whole is not None and 0 <= whole <= count:
             return (

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from .cells import NUMBER
 
 _NUMBER = re.compile(NUMBER, re.ASCII)
-_WHOLE = re.compile(r"([-+]?\d{1,18})([.,]0*)?", re.ASCII)
+_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*|,00?)?", re.ASCII)
 _FLAGS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 
 

@@ -15,7 +15,7 @@ from .batch import Chunk
 from .cells import string_array
 from .parquet import rows_per_batch
 
-_BUFFER = 1 << 20  # with it, even a huge row group is read a page at a time
+_BUFFER = 1 << 16  # with it, even a huge row group is read a page at a time
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 

@@ -37,6 +37,7 @@ _DAMAGE = (
     ValueError,
     RuntimeError,  # an archive that is encrypted, or packed by an unknown method
     OverflowError,
+    SystemError,  # NumPy text that holds no valid character
 )
 
 

@@ -31,7 +31,7 @@ class CsvFormat:
         mark = re.escape(self._dialect.delimiter)
         self._blank_row = re.compile(rf'\n(?:[{mark}"]|[^\S\n])++\n')
         self._spaced_quote = re.compile(rf'"(?<= ")(?<![^{mark}\n ] ")')
-        cell_start = rf"(?<![^{mark}\n])|(?<=[{mark}\n] )"
+        cell_start = rf"(?<![^{mark}\n])|(?<=[{mark}\n] )|(?<=^ )"
         quoted_cell = rf'(?:{cell_start})"(?:[^"]++|"")*+" *(?=[{mark}\n])'
         inner_quotes = rf'(?!{cell_start})(?:[^"{mark}\n]*+")++'
         # Reaches the end of the text, unless a quoted cell is left open or runs on past its quote.

@@ -17,7 +17,7 @@ _KINDS_THAT_READ = {
     "layer": NETWORK_KINDS,
     "precision": NETWORK_KINDS,
     "input": NETWORK_KINDS,
-    "image_mode": IMAGE_KINDS,
+    "image_mode": ("torch", "timm"),
     "transform": IMAGE_KINDS,
     **dict.fromkeys(_PREPROCESSING, ("torch",)),
     "max_length": ("transformers",),

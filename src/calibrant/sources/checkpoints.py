@@ -32,6 +32,7 @@ def with_weights(create: Callable[..., nn.Module], path: Path) -> nn.Module:
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
+        stored: object
         if path.suffix == ".safetensors":
             stored = safetensors.torch.load_file(path)
         else:

@@ -37,14 +37,14 @@ def made_unique(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def output_schema(
-    model: ModelSettings, traits: Traits, classes: tuple[str, ...], width: int
+    model: ModelSettings, columns: Sequence[str], classes: tuple[str, ...], width: int
 ) -> Schema:
-    """Describe the outputs of a model that gives `width` features."""
+    """Describe the outputs of a model that makes `width` features of these columns."""
     if model.kind not in TREE_KINDS or model.features == "none":
         return Schema(classes, precision=model.precision)
     if model.features == "leaves":
         return Schema(classes, feature_kind="leaves")
-    names = [column.name for column in traits.columns]
+    names = columns
     if width > len(names):
-        names = [f"{name} (class {each})" for each in classes for name in names]
+        names = [f"{name} (class {each})" for each in classes for name in columns]
     return Schema(classes, feature_names=tuple(names), feature_kind="shap")

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..config.model import ComputeSettings, ModelSettings
 from ..errors import ConfigError, InputError
+from ..numerics import Array
 from . import image_networks
 from .images import decode
 from .model import BadRowError, Image, Outputs, Traits
@@ -17,6 +20,7 @@ from .speedups import accelerated
 # A CPU is fastest on batches whose activations stay in its cache.
 _PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "cuda": 128 * 224 * 224}
 _LARGEST_BATCH = 1024
+_PARTS_PER_THREAD = 2
 
 
 class ImageModel:
@@ -33,11 +37,16 @@ class ImageModel:
     def predict(self, inputs: Sequence[Image]) -> Outputs:
         first = self._tensor(inputs, 0)
         self._runner = self._runner or self._start(first)
-        with ThreadPoolExecutor(self._compute.workers or torch.get_num_threads()) as decoders:
+        threads = self._compute.workers or torch.get_num_threads()
+        with ThreadPoolExecutor(threads) as decoders:
+
+            def decode_all(rows: Array) -> list[Tensor]:
+                return [self._tensor(inputs, row, first.shape) for row in rows.tolist()]
 
             def prepare(rows: Sequence[int]) -> Tensor:
-                tensors = decoders.map(lambda row: self._tensor(inputs, row, first.shape), rows)
-                return torch.stack(list(tensors))
+                # Handing a thread one small image would cost more than decoding it.
+                parts = decoders.map(decode_all, np.array_split(rows, _PARTS_PER_THREAD * threads))
+                return torch.stack(list(chain.from_iterable(parts)))
 
             return self._runner.run(range(len(inputs)), prepare)
 

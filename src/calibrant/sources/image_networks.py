@@ -1,20 +1,18 @@
 """Building a torch, torchvision or timm network, with its preprocessing and class names."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torchvision
-from torch import Tensor, nn
-from torchvision import transforms
+from torch import nn
 
 from ..config.model import ModelSettings
 from ..errors import ConfigError, caution, unknown_name
 from . import import_paths
 from .checkpoints import load_weights, with_weights
+from .preprocessing import Transform, preprocessing
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class ImageNetwork:
     """A network, the function that makes its input of a PIL image, and its classes' names."""
 
     network: nn.Module
-    transform: Callable[[Any], Tensor]
+    transform: Transform
     namings: tuple[tuple[str, ...], ...] = ()
 
 
@@ -50,24 +48,13 @@ def _own(name: str, settings: ModelSettings) -> ImageNetwork:
         load_weights(network, Path(settings.weights))
     elif isinstance(factory, type):
         caution(f"{name} is a class and model.weights is not set, so it may be untrained.")
-    return ImageNetwork(network, _preprocessing(settings))
-
-
-def _preprocessing(settings: ModelSettings) -> Callable[[Any], Tensor]:
-    size, steps = settings.image_size, []
-    if size is not None:
-        steps.append(transforms.Resize(size))
-    if crop := settings.image_crop or (size if isinstance(size, int) else None):
-        steps.append(transforms.CenterCrop(crop))
-    steps.append(transforms.ToTensor())
-    if settings.mean or settings.std:
-        steps.append(transforms.Normalize(settings.mean or [0.0], settings.std or [1.0]))
-    return transforms.Compose(steps)
+    return ImageNetwork(network, preprocessing(settings))
 
 
 def _torchvision(name: str, settings: ModelSettings) -> ImageNetwork:
     """`name` is an architecture with an optional set of weights, as in `resnet50.IMAGENET1K_V1`."""
-    models = torchvision.models
+    from torchvision import models
+
     architecture, _, tag = name.partition(".")
     if architecture not in (known := models.list_models(models)):
         raise ConfigError(f"model.name: {unknown_name('torchvision model', architecture, known)}")

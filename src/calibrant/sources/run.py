@@ -2,8 +2,8 @@
 
 import shutil
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -49,7 +49,10 @@ class ModelRun:
 
     def rows(self) -> Iterator[Rows]:
         """Yield the rows of each shard."""
-        finished = self._run_shards()
+        with closing(self._run_shards()) as finished:  # an error cancels what is under way
+            yield from self._annotate(finished)
+
+    def _annotate(self, finished: Iterator[tuple[Shard, Outputs]]) -> Iterator[Rows]:
         first = next(finished)  # a plain torch model shows its number of classes only by running
         schema = self._schema(*first)
         annotator = Annotator(self._examples.table, self._examples.data, schema.classes)
@@ -60,7 +63,7 @@ class ModelRun:
             yield replace(annotated[shard.rows], logits=outputs.logits, features=outputs.features)
         annotator.finish()
 
-    def _run_shards(self) -> Iterator[tuple[Shard, Outputs]]:
+    def _run_shards(self) -> Generator[tuple[Shard, Outputs], None, None]:
         under_way: deque[Shard] = deque()
 
         def send() -> Iterator[Inputs]:
@@ -97,7 +100,7 @@ class ModelRun:
         if examples.subfolders:
             check_subfolders(examples.data, examples.subfolders, classes)
         width = 0 if outputs.features is None else outputs.features.shape[1]
-        return output_schema(self._job.model, self._traits, classes, width)
+        return output_schema(self._job.model, examples.columns, classes, width)
 
 
 @contextmanager

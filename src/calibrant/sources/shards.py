@@ -88,7 +88,7 @@ def _key(recipe: str, inputs: Inputs) -> str:
         try:
             content = item.read_bytes() if isinstance(item, Path) else item
         except OSError as error:
-            raise BadRowError(row, f"{item} cannot be read: {error.strerror}.") from error
+            raise BadRowError(row, f"the image cannot be read: {error.strerror}.") from error
         encoded = content.encode() if isinstance(content, str) else content
         total.update(hashlib.sha256(encoded).digest())
     return total.hexdigest()

@@ -27,7 +27,7 @@ def accelerated(network: nn.Module, sample: Tensor, keep: str | None) -> nn.Modu
             for convolution, norm in pairs:
                 if keep != convolution:
                     _fold(faster, convolution, norm)
-            faster.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            faster.to(memory_format=torch.channels_last)
             actual = first_tensor(faster(sample.clone()))
     except Exception:  # the user's code may not bear copying, or may `view` a strided map
         return network

@@ -1,0 +1,63 @@
+import itertools
+import operator
+import socket
+from pathlib import Path
+
+import distributed
+import pytest
+from numpy.testing import assert_array_equal
+
+from calibrant import compute
+from calibrant.compute import map_ordered
+from calibrant.errors import ConfigError, InputError
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    """Two worker processes, whose working directory is not the test's."""
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_results_come_in_order_with_few_items_taken_ahead(scheduler):
+    items = itertools.count()
+    results = map_ordered(operator.neg, items, scheduler)
+    assert list(itertools.islice(results, 20)) == [-n for n in range(20)]
+    assert next(items) <= 24
+    results.close()
+
+
+def test_workers_give_the_rows_of_a_local_run(extract, photos, net, scheduler):
+    local = extract(photos, net, shard_rows=3)
+    spread = extract(photos, net, shard_rows=3, scheduler=scheduler)
+    for column in local.present():
+        assert getattr(spread, column) == pytest.approx(getattr(local, column), abs=1e-6)
+    assert not Path("scratch").exists()
+
+
+def test_a_bad_row_on_a_worker_is_named(extract, photos, net, scheduler):
+    Path("photos/7.png").write_text("damaged")
+    with pytest.raises(InputError, match=r"line 9 .*7\.png"):
+        extract(photos, net, shard_rows=3, scheduler=scheduler)
+
+
+def test_a_lost_worker_loses_no_rows(extract, photos, own_model, scheduler):
+    fuse = str(Path("fuse").absolute())
+    die_once = f"(os.remove({fuse!r}), os._exit(1)) if len(x) == 1 and os.path.exists({fuse!r})"
+    model = own_model(f"{die_once} else x[:, :, 0, 0]")
+    local = extract(photos, model, shard_rows=3)
+    Path(fuse).touch()
+    spread = extract(photos, model, shard_rows=3, scheduler=scheduler)
+    assert not Path(fuse).exists()
+    assert_array_equal(spread.ids, local.ids)
+    assert_array_equal(spread.logits, local.logits)
+
+
+def test_an_address_with_no_scheduler_is_explained(monkeypatch):
+    monkeypatch.setattr(compute, "_PATIENCE_SECONDS", 0.2)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ConfigError, match="No Dask scheduler answers"):
+            list(map_ordered(abs, [1], f"tcp://127.0.0.1:{unused.getsockname()[1]}"))

@@ -1,0 +1,215 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import safetensors.torch
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
+
+from calibrant.errors import CalibrantError, CalibrantWarning, ConfigError, InputError
+from calibrant.sources.speedups import accelerated
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture
+def network(net):
+    return runpy.run_path("net.py")["build"]().eval().requires_grad_(False)
+
+
+@pytest.fixture
+def images(pixels):
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+
+
+def transformed(transform):
+    return torch.stack([transform(PIL.Image.open(f"photos/{n}.png")) for n in range(10)])
+
+
+def test_a_model_in_training_mode_gives_its_evaluation_logits(
+    extract, photos, net, network, images
+):
+    rows = extract(photos, net, batch_size=3, shard_rows=4, device="cpu")
+    assert_allclose(rows.logits, network(images), atol=1e-5)
+    assert_allclose(rows.features, network[:-1](images), atol=1e-5)
+    assert rows.ids.tolist() == [f"{n}.png" for n in range(10)]
+    assert rows.labels.tolist() == [n % 3 for n in range(10)]
+    assert rows.schema.classes == ("0", "1", "2")
+    assert vars(extract.result) == {
+        "rows": 10,
+        "unlabelled": 0,
+        "device": "cpu",
+        "has_features": True,
+    }
+    first = Path("rows.parquet").read_bytes()
+    extract(photos, net, batch_size=3, shard_rows=4, device="cpu")
+    assert Path("rows.parquet").read_bytes() == first
+
+
+@pytest.mark.parametrize(("layer", "depth"), [("conv", 1), ("norm", 2), ("pool", 4)])
+def test_a_named_layer_is_pooled_as_it_was(extract, photos, net, network, images, layer, depth):
+    expected = network[:depth](images).reshape(10, 4, -1).mean(2)
+    assert_allclose(extract(photos, net | {"layer": layer}).features, expected, atol=1e-5)
+
+
+def test_one_output_is_a_margin_and_no_layer_keeps_no_features(extract, pixels, own_model, images):
+    Path("photos/labels.csv").write_text("path\n" + "".join(f"{n}.png\n" for n in range(10)))
+    model = own_model("x.mean((1, 2, 3)).squeeze()")
+    rows = extract({"path": "photos/labels.csv"}, model, batch_size=3)
+    assert_allclose(rows.logits, np.c_[np.zeros(10), images.mean((1, 2, 3))], atol=1e-6)
+    assert (extract.result.has_features, extract.result.unlabelled) == (False, 10)
+
+
+def test_preprocessing_is_torchvisions(extract, photos, net, network):
+    from torchvision import transforms as t
+
+    mean, std = [0.1, 0.2, 0.3], [0.5]
+    recipe = t.Compose([t.Resize(6), t.CenterCrop(4), t.ToTensor(), t.Normalize(mean, std)])
+    rows = extract(photos, net | {"image_size": 6, "image_crop": 4, "mean": mean, "std": std})
+    assert_allclose(rows.logits, network(transformed(recipe)), atol=1e-5)
+
+
+def test_a_transform_replaces_the_preprocessing(extract, photos, net, network):
+    Path("prepare.py").write_text("import torch\ndef blank(image): return torch.ones(3, 5, 5)\n")
+    rows = extract(photos, net | {"transform": "prepare.py:blank"})
+    assert_allclose(rows.logits, network(torch.ones(10, 3, 5, 5)), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "checkpoint.pt"])
+def test_weights_are_loaded(extract, photos, net, network, images, name):
+    network.head.bias += 5
+    safetensors.torch.save_file(network.state_dict(), "weights.safetensors")
+    wrapped = {f"module.{key}": value for key, value in network.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": wrapped}, "checkpoint.pt")
+    assert_allclose(extract(photos, net | {"weights": name}).logits, network(images), atol=1e-5)
+
+
+def test_unusable_weights_are_refused(extract, photos, net, network):
+    torch.save(network, "pickled.pt")
+    with pytest.raises(InputError, match="A pickled model is never loaded"):
+        extract(photos, net | {"weights": "pickled.pt"})
+    torch.save(network[:-1].state_dict(), "headless.pt")
+    with pytest.raises(InputError, match=r"do not fit.*head\.weight"):
+        extract(photos, net | {"weights": "headless.pt"})
+
+
+def test_a_class_with_no_weights_is_suspect(extract, photos, own_model):
+    with pytest.warns(CalibrantWarning, match="may be untrained"):
+        extract(photos, own_model("x.mean((2, 3))") | {"name": "own.py:Own"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layer": "pol"}, "Did you mean 'pool'"),
+        ({"name": "net.py:biuld"}, "Did you mean 'build'"),
+        ({"name": "builtins.py:dict"}, "was not found"),
+        ({"name": "collections:OrderedDict"}, "returned a OrderedDict"),
+        ({"name": "torch.nn:Linear"}, "takes no arguments"),
+        ({"image_mode": "L"}, r"shape \(10, 1, 8, 8\)"),
+        ({"kind": "timm", "name": "resnet18x"}, "Did you mean 'resnet18"),
+        ({"kind": "torchvision", "name": "resnet18.V9"}, "IMAGENET1K_V1"),
+    ],
+)
+def test_a_wrong_setting_is_explained(extract, photos, net, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        extract(photos, net | settings)
+
+
+def test_an_output_that_is_not_logits_is_refused(extract, photos, own_model):
+    with pytest.raises(ConfigError, match=r"returned shape \(10, 3, 8, 8\)"):
+        extract(photos, own_model("x"))
+
+
+def test_nan_logits_name_the_row(extract, photos, own_model):
+    PIL.Image.new("RGB", (8, 8)).save("photos/6.png")
+    with pytest.raises(InputError, match=r"line 8 \(photos/6\.png\).*NaN"):
+        extract(photos, own_model("x.mean((2, 3)) / x.mean((2, 3))"), shard_rows=4)
+    assert not Path("rows.parquet").exists()
+
+
+def test_narrow_precision_is_recorded_and_stored_as_float32(extract, photos, net, network, images):
+    rows = extract(photos, net | {"precision": "bf16"})
+    assert (rows.schema.precision, rows.logits.dtype) == ("bf16", np.float32)
+    assert 1e-5 < np.abs(rows.logits - network(images).numpy()).max() < 0.1
+
+
+def test_batches_shrink_when_memory_runs_out(extract, photos, own_model, images):
+    fail = "exec('raise torch.OutOfMemoryError()')"
+    rows = extract(photos, own_model(f"x.mean((2, 3)) if len(x) < 3 else {fail}"), batch_size=8)
+    assert_allclose(rows.logits, images.mean((2, 3)), atol=1e-6)
+    with pytest.raises(CalibrantError, match="memory on a single row"):
+        extract(photos, own_model(fail))
+
+
+def test_batch_norm_is_folded_unless_that_changes_the_output(network, images):
+    class Reuses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = network.conv, network.norm
+
+        def forward(self, x):
+            raw = self.conv(x)
+            return (self.norm(raw) + raw).mean((2, 3))
+
+    class Views(Reuses):
+        def forward(self, x):
+            return self.conv(x).view(len(x), -1)
+
+    assert isinstance(accelerated(network, images[:1], None).norm, nn.Identity)
+    for awkward in (Reuses(), Views()):
+        assert accelerated(awkward, images[:1], None) is awkward
+
+
+def test_a_fine_tuned_timm_model_uses_its_own_preprocessing(extract, photos):
+    import timm
+
+    network = timm.create_model("test_resnet", num_classes=3).eval().requires_grad_(False)
+    torch.save(network.state_dict(), "tuned.pt")
+    rows = extract(photos, {"kind": "timm", "name": "test_resnet", "weights": "tuned.pt"})
+    batch = transformed(timm.data.create_transform(**timm.data.resolve_model_data_config(network)))
+    assert_allclose(rows.logits, network(batch), atol=1e-4)
+    pooled = network.forward_head(network.forward_features(batch), pre_logits=True)
+    assert_allclose(rows.features, pooled, atol=1e-4)
+
+
+def test_imagenet_classes_take_the_form_of_the_labels(extract, pixels):
+    import timm
+
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "saved", safe_serialization=True)
+    for label, first in (("goldfish", "tench"), ("n01443537", "n01440764"), ("1", "tench")):
+        Path("one.csv").write_text(f"path,label\nphotos/0.png,{label}\n")
+        rows = extract({"path": "one.csv"}, {"kind": "timm", "name": "saved"})
+        assert (rows.labels[0], rows.schema.classes[0]) == (1, first)
+        assert len(set(rows.schema.classes)) == 1000
+
+
+def test_a_fine_tuned_torchvision_model_uses_its_own_preprocessing(extract, photos):
+    from torchvision import models
+
+    network = models.squeezenet1_1(num_classes=3).eval().requires_grad_(False)
+    torch.save(network.state_dict(), "tuned.pt")
+    rows = extract(photos, {"kind": "torchvision", "name": "squeezenet1_1", "weights": "tuned.pt"})
+    batch = transformed(models.SqueezeNet1_1_Weights.DEFAULT.transforms())[:2]
+    assert_allclose(rows.logits[:2], network(batch), atol=1e-4)
+    assert rows.features.shape == (10, 512)
+
+
+def test_asking_for_cuda_without_it_is_an_error(extract, photos, net, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ConfigError, match="no CUDA device"):
+        extract(photos, net, device="cuda")
+
+
+@needs_cuda
+@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-4), ("bf16", 0.1), ("fp16", 0.02)])
+def test_cuda_agrees_with_the_cpu(extract, photos, net, precision, error):
+    on_cpu = extract(photos, net, device="cpu")
+    on_gpu = extract(photos, net | {"precision": precision}, batch_size=3)
+    assert extract.result.device == "cuda"
+    assert_array_equal(on_gpu.ids, on_cpu.ids)
+    assert_allclose(on_gpu.logits, on_cpu.logits, atol=error)
+    assert_allclose(on_gpu.features, on_cpu.features, atol=error)

@@ -1,0 +1,163 @@
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from numpy.testing import assert_allclose, assert_array_equal
+
+from calibrant.errors import CalibrantWarning, ConfigError, InputError
+from calibrant.numerics import softmax
+
+DATA = {"path": "table.csv"}
+both_libraries = pytest.mark.parametrize("kind", ["xgboost", "lightgbm"])
+
+
+@pytest.fixture
+def inputs():
+    """Categories out of sort order, integer categories, and missing values of both sorts."""
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "age in years": np.where(rng.random(400) < 0.1, np.nan, rng.integers(18, 80, 400)),
+            "job": pd.Categorical(rng.choice(["vet", "cook", None], 400), ["vet", "cook"]),
+            "zone": pd.Categorical(rng.choice([30, 10, 20], 400), [30, 10, 20]),
+        }
+    )
+
+
+@pytest.fixture
+def train(inputs):
+    """Save a model, and its table with the columns reversed. Return it, and its settings."""
+
+    def train(kind, classes=2, features=inputs, **options):
+        score = (inputs.job == "vet") * 1 + (inputs.zone == 10) + (inputs["age in years"] > 40)
+        labels = score % classes
+        inputs.assign(label=labels).iloc[:, ::-1].to_csv("table.csv", index=False)
+        options |= {"n_estimators": 6, "n_jobs": 1}
+        if kind == "xgboost":
+            model = xgboost.XGBClassifier(enable_categorical=True, **options)
+            model.fit(features, labels, eval_set=[(features, labels[::-1])], verbose=False)
+            model.save_model("model.ubj")
+            return model, {"kind": kind, "weights": "model.ubj"}
+        model = lightgbm.LGBMClassifier(verbose=-1, **options).fit(features, labels)
+        model.booster_.save_model("model.txt")
+        return model, {"kind": kind, "weights": "model.txt"}
+
+    return train
+
+
+@both_libraries
+@pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
+def test_binary_margins_and_shap_values_are_the_librarys(extract, train, inputs, kind, name):
+    model, settings = train(kind)
+    inputs.to_parquet("table.parquet")
+    rows = extract({"path": name}, settings, shard_rows=150)
+    assert_allclose(softmax(rows.logits), model.predict_proba(inputs), atol=1e-6)
+    assert not rows.logits[:, 0].any()
+    assert (rows.schema.feature_kind, rows.schema.feature_names) == ("shap", tuple(inputs))
+    assert np.ptp(rows.logits[:, 1] - rows.features.sum(axis=1)) < 1e-5
+
+
+@both_libraries
+def test_multiclass_shap_values_are_named_by_class(extract, train, inputs, kind):
+    model, settings = train(kind, classes=3)
+    rows = extract(DATA | {"classes": ["C", "A", "B"]}, settings)
+    assert_allclose(softmax(rows.logits), model.predict_proba(inputs), atol=1e-6)
+    of_a = [rows.schema.feature_names.index(f"{column} (class A)") for column in inputs]
+    assert np.ptp(rows.logits[:, 1] - rows.features[:, of_a].sum(axis=1)) < 1e-5
+
+
+@both_libraries
+def test_leaves_or_no_features(extract, train, inputs, kind):
+    model, settings = train(kind, classes=3)
+    rows = extract(DATA, settings | {"features": "leaves"})
+    leaves = model.apply(inputs) if kind == "xgboost" else model.predict(inputs, pred_leaf=True)
+    assert_array_equal(rows.features, leaves)
+    assert rows.schema.feature_kind == "leaves"
+    assert extract(DATA, settings | {"features": "none"}).features is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("xgboost", {"early_stopping_rounds": 3}),
+        ("lightgbm", {"sigmoid": 2.5}),
+        ("lightgbm", {"boosting_type": "rf", "subsample": 0.5, "subsample_freq": 1}),
+    ],
+)
+def test_options_that_change_the_raw_score_are_respected(extract, train, inputs, kind, options):
+    model, settings = train(kind, **options)
+    rows = extract(DATA, settings)
+    assert_allclose(softmax(rows.logits), model.predict_proba(inputs), atol=1e-6)
+    assert np.ptp(rows.logits[:, 1] - rows.features.sum(axis=1)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective", "classes"),
+    [("xgboost", "binary:hinge", 2), ("lightgbm", "multiclassova", 3)],
+)
+def test_an_objective_without_logits_is_refused(extract, train, kind, objective, classes):
+    _, settings = train(kind, classes, objective=objective)
+    with pytest.raises(ConfigError, match=f"'{objective}', whose raw output is not a logit"):
+        extract(DATA, settings)
+
+
+@both_libraries
+def test_a_new_category_counts_as_missing_with_a_warning(extract, train, kind):
+    _, settings = train(kind)
+    Path("table.csv").write_text("age in years,job,zone\n50,?,10\n50,pilot,10.0\n50,vet,10\n")
+    with pytest.warns(CalibrantWarning, match="line 3, column 'job'.*'pilot'"):
+        missing, new, known = extract(DATA, settings).logits[:, 1]
+    assert missing == new != known
+
+
+@both_libraries
+def test_a_model_without_names_needs_its_columns_listed(extract, train, inputs, kind):
+    matrix = inputs[["zone", "age in years"]].to_numpy(float)
+    model, settings = train(kind, features=matrix)
+    with pytest.raises(ConfigError, match="stores no column names"):
+        extract(DATA, settings)
+    rows = extract(DATA, settings | {"columns": ["zone", "age in years"]})
+    assert_allclose(softmax(rows.logits), model.predict_proba(matrix), atol=1e-6)
+
+
+def test_categories_that_xgboost_damages_are_never_used_silently(extract, train, inputs):
+    inputs["job"] = inputs.job.cat.rename_categories({"cook": "é"})
+    model, settings = train("xgboost")
+    try:
+        rows = extract(DATA, settings)
+    except InputError as error:
+        assert "outside ASCII" in str(error)
+    else:
+        assert_allclose(softmax(rows.logits), model.predict_proba(inputs), atol=1e-6)
+
+
+def test_categories_that_lightgbm_cannot_place_are_refused(extract, train, inputs):
+    _, settings = train("lightgbm", features=inputs.assign(job=inputs.job.cat.as_ordered()))
+    with pytest.raises(ConfigError, match="cannot be matched"):
+        extract(DATA, settings)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("age in years,jobs,zone\n50,vet,10\n", "lacks a column.*Did you mean 'jobs'"),
+        ("age in years,job,zone\n50,vet,10\nold,vet,10\n", "line 3, column 'age in years'"),
+        ("age in years,job,zone\n50,vet,10\ninf,vet,10\n", "line 3: XGBoost takes no infinite"),
+    ],
+)
+def test_a_bad_table_is_explained(extract, train, table, message):
+    _, settings = train("xgboost")
+    Path("table.csv").write_text(table)
+    with pytest.raises(InputError, match=message):
+        extract(DATA, settings)
+
+
+@both_libraries
+def test_a_file_that_is_no_model_is_refused(extract, train, inputs, kind):
+    _, settings = train(kind)
+    inputs.to_pickle("model.pkl")
+    with pytest.raises(InputError, match="A pickle is never loaded"):
+        extract(DATA, settings | {"weights": "model.pkl"})

@@ -111,7 +111,7 @@ def carries_energy(logits: Array) -> bool:
     It does not for log-probabilities, nor for a binary margin stored as `[0, m]`.
     """
     head = logits[:2000]
-    if len(head) < 2 or (head == head[0]).all(axis=0).any():
+    if len(head) < 2 or (head == 0).all(axis=0).any():
         return False
     return bool(np.ptp(free_energy(head)) > 0.05)
 

@@ -1,0 +1,66 @@
+"""Forecasts of an event, set against how often it happened."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ..estimator import whole
+from ..numerics import Array, weighted_quantiles
+
+_SOFT_WIDTH = 0.05
+
+
+@dataclass(frozen=True)
+class Bins:
+    """The total weight, mean forecast and observed rate of each group that has any rows."""
+
+    weight: Array
+    forecast: Array
+    observed: Array
+
+    @classmethod
+    def of(cls, groups: Array, forecasts: Array, outcomes: Array, weights: Array) -> Self:
+        """Summarise rows by their group numbers."""
+        weight = np.bincount(groups, weights)
+        used = weight > 0
+        forecast = np.bincount(groups, weights * forecasts)[used] / weight[used]
+        observed = np.bincount(groups, weights * outcomes)[used] / weight[used]
+        return cls(weight[used], forecast, observed)
+
+    @property
+    def gaps(self) -> Array:
+        """How far each group's forecast is from its observed rate."""
+        return np.abs(self.forecast - self.observed)
+
+    def mean_gap(self) -> float:
+        """The expected calibration error over these groups."""
+        return float(np.average(self.gaps, weights=self.weight))
+
+    def chance_gap(self) -> float:
+        """The mean gap that these forecasts would show if they were exactly right."""
+        counts = np.maximum(np.rint(self.weight), 1).astype(np.int64)
+        rates = np.clip(self.forecast, 0, 1)
+        draws = np.random.default_rng(0).binomial(counts, rates, size=(4000, len(counts)))
+        return float(np.abs(draws - counts * rates).sum(axis=1).mean() / counts.sum())
+
+
+def equal_width(forecasts: Array, bins: int) -> Array:
+    """Each forecast's bin, among equal ones that are closed on the right."""
+    whole(1).check("bins", bins)
+    return np.searchsorted((np.arange(1, bins) / bins).astype(forecasts.dtype), forecasts)
+
+
+def equal_mass_edges(forecasts: Array, weights: Array, bins: int) -> Array:
+    """The right edges, but for the last, of bins that hold equal weight. Ties share a bin."""
+    whole(1).check("bins", bins)
+    return np.unique(weighted_quantiles(forecasts, weights, np.arange(1, bins) / bins))
+
+
+def soft_membership(forecasts: Array, bins: int) -> tuple[Array, Array]:
+    """Each forecast's Gaussian share in each bin, (bins, n), and that share's derivative."""
+    whole(1).check("bins", bins)
+    distance = (forecasts - ((np.arange(bins) + 0.5) / bins)[:, None]) / _SOFT_WIDTH
+    share = np.exp(-0.5 * distance**2)
+    share /= share.sum(axis=0)
+    return share, share * ((share * distance).sum(axis=0) - distance) / _SOFT_WIDTH

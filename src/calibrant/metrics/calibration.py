@@ -1,0 +1,184 @@
+"""Calibration errors. Each takes probabilities (n, K) and labels (n,).
+
+All are top-label unless named otherwise: they set the largest probability, the confidence,
+against whether its class was right. None is a proper score, so do not choose a model on one.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import as_labels, as_logits, as_probabilities, as_weights
+from ..errors import InputError
+from ..numerics import Array, at_labels, map_blocks, row_max, row_sum
+from .binning import Bins, equal_mass_edges, equal_width, soft_membership
+from .scores import checked
+
+_SMOOTHING_GRID = 2000
+
+
+def _top_label(probabilities: Any, labels: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    predicted = matrix.argmax(axis=1)
+    return at_labels(matrix, predicted), predicted == truth, weights
+
+
+def _top_label_of_logits(values: Any, labels: Any, weights: Any) -> tuple[Array, Array, Array]:
+    logits = as_logits(values)
+    truth = as_labels(labels, *logits.shape)
+
+    def work(rows: slice) -> tuple[Array, Array]:
+        predicted = logits[rows].argmax(axis=1)
+        shifted = logits[rows] - at_labels(logits[rows], predicted)[:, None]
+        return 1 / row_sum(np.exp(shifted, out=shifted)), predicted == truth[rows]
+
+    confidence, correct = map(np.concatenate, zip(*map_blocks(work, logits.shape), strict=True))
+    return confidence, correct, as_weights(weights, len(logits))
+
+
+def _even_bins(forecasts: Array, outcomes: Array, weights: Array, bins: int) -> Bins:
+    return Bins.of(equal_width(forecasts, bins), forecasts, outcomes, weights)
+
+
+def _balanced_bins(forecasts: Array, outcomes: Array, weights: Array, bins: int) -> Bins:
+    groups = np.searchsorted(equal_mass_edges(forecasts, weights, bins), forecasts)
+    return Bins.of(groups, forecasts, outcomes, weights)
+
+
+def ece(
+    probabilities: Any,
+    labels: Any,
+    bins: int = 15,
+    *,
+    sample_weight: Any = None,
+    from_logits: bool = False,
+) -> float:
+    """The expected calibration error, `Σ_b (n_b / n)·|accuracy_b - confidence_b|`.
+
+    Bins have equal width and are closed on the right (Naeini et al. 2015, Guo et al. 2017).
+    With `from_logits`, the first argument holds logits, which saves making probabilities.
+
+    >>> round(ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
+    0.05
+    """
+    read = _top_label_of_logits if from_logits else _top_label
+    return _even_bins(*read(probabilities, labels, sample_weight), bins).mean_gap()
+
+
+def positive_class_ece(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The ECE of the probability of class 1, for two classes.
+
+    >>> round(positive_class_ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
+    0.25
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    if matrix.shape[1] != 2:
+        raise InputError(
+            f"positive_class_ece needs two classes, not {matrix.shape[1]}. Use classwise_ece."
+        )
+    return _even_bins(matrix[:, 1], truth == 1, weights, bins).mean_gap()
+
+
+def classwise_ece(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The mean over classes of the ECE of that class's probability (Kull et al. 2019)."""
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    gaps = [_even_bins(p, truth == k, weights, bins).mean_gap() for k, p in enumerate(matrix.T)]
+    return float(np.mean(gaps))
+
+
+def adaptive_ece(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The ECE over bins that hold equally many rows (Nguyen and O'Connor 2015)."""
+    return _balanced_bins(*_top_label(probabilities, labels, sample_weight), bins).mean_gap()
+
+
+def debiased_ece(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The root mean squared gap over equal-mass bins, less sampling noise (Kumar et al. 2019).
+
+    Each bin's squared gap loses `accuracy·(1 - accuracy) / (n_b - 1)`, and a bin of one row
+    counts as zero.
+    """
+    table = _balanced_bins(*_top_label(probabilities, labels, sample_weight), bins)
+    noise = table.observed * (1 - table.observed) / np.maximum(table.weight - 1, 1)
+    squares = np.where(table.weight > 1, table.gaps**2 - noise, 0)
+    return float(np.sqrt(max(np.average(squares, weights=table.weight), 0)))
+
+
+def max_calibration_error(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The widest gap between confidence and accuracy in any bin, however few rows it holds."""
+    return float(_even_bins(*_top_label(probabilities, labels, sample_weight), bins).gaps.max())
+
+
+def soft_ece(
+    probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
+) -> float:
+    """The ECE over overlapping Gaussian bins of width 0.05, which is SMART's loss."""
+    confidence, correct, weights = _top_label(probabilities, labels, sample_weight)
+    share, _ = soft_membership(confidence, bins)
+    return float(np.abs(share @ (weights * (confidence - correct))).sum() / weights.sum())
+
+
+def smooth_ece(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The ECE with no bins to choose (Błasiok and Nakkiran 2024).
+
+    Residuals are smoothed by a Gaussian that reflects at 0 and 1, at the one width that equals
+    the error it gives.
+    """
+    confidence, correct, weights = _top_label(probabilities, labels, sample_weight)
+    cells = equal_width(confidence, _SMOOTHING_GRID)
+    residuals = np.bincount(cells, weights * (confidence - correct), _SMOOTHING_GRID)
+    spectrum = np.fft.rfft(np.concatenate([residuals, residuals[::-1]]) / weights.sum())
+    frequencies = np.pi * np.arange(len(spectrum))
+
+    def error_at(width: float) -> float:
+        smoothed = np.fft.irfft(spectrum * np.exp(-0.5 * (frequencies * width) ** 2))
+        return float(np.abs(smoothed[:_SMOOTHING_GRID]).sum())
+
+    low, high = 0.0, 1.0
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if error_at(middle) > middle else (low, middle)
+    return error_at(high)
+
+
+def cluster_ece(
+    probabilities: Any, labels: Any, groups: Any, *, sample_weight: Any = None
+) -> float:
+    """`Σ_j (n_j / n)·|mean outcome - mean prediction|` over given groups (Lavi et al. 2025).
+
+    The prediction is class 1's probability for two classes, and the confidence otherwise.
+    Predicting each group's base rate makes this zero and ruins the ranking, so read it beside
+    `auc`.
+
+    >>> round(cluster_ece([0.7, 0.7, 0.7, 0.7], [1, 1, 1, 0], ["a", "a", "b", "b"]), 4)
+    0.25
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    if np.shape(groups) != truth.shape:
+        raise InputError(f"groups must have shape {truth.shape}, not {np.shape(groups)}.")
+    event = np.ones_like(truth) if matrix.shape[1] == 2 else matrix.argmax(axis=1)
+    _, numbers = np.unique(groups, return_inverse=True)
+    return Bins.of(numbers, at_labels(matrix, event), truth == event, weights).mean_gap()
+
+
+def ece_floor(probabilities: Any, bins: int = 15) -> float:
+    """The ECE that a perfectly calibrated model would show, on average, on these rows.
+
+    A measured ECE near this is sampling noise.
+
+    >>> round(ece_floor([0.5] * 100), 2)
+    0.04
+    """
+    confidence = row_max(as_probabilities(probabilities))
+    if not len(confidence):
+        raise InputError("There are no rows. Give at least one.")
+    return _even_bins(confidence, confidence, np.ones(len(confidence)), bins).chance_gap()

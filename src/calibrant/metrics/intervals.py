@@ -1,0 +1,110 @@
+"""How far a figure could be from the truth, given the number of rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..estimator import FRACTION, whole
+from ..numerics import Array
+from .scores import checked
+
+Metric = Callable[[Array, Array], float]
+
+
+class Interval(NamedTuple):
+    """An estimate and its bounds."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+def bootstrap(
+    statistic: Callable[[Array], float],
+    rows: int,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Interval:
+    """The percentile interval of a statistic, which takes the row numbers of a resample."""
+    FRACTION.check("level", level)
+    whole(1).check("resamples", resamples)
+    random = np.random.default_rng(seed)
+    draws = [statistic(random.integers(rows, size=rows)) for _ in range(resamples)]
+    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2])
+    return Interval(statistic(np.arange(rows)), float(low), float(high))
+
+
+def interval(
+    metric: Metric,
+    probabilities: Any,
+    labels: Any,
+    *,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Interval:
+    """A bootstrap interval for any metric.
+
+    A binned error is biased upwards, and its interval more so: compare it with `ece_floor`.
+
+    >>> from calibrant.metrics import accuracy
+    >>> interval(accuracy, [0.9] * 100, [1] * 90 + [0] * 10).estimate
+    0.9
+    """
+    matrix, truth, _ = checked(probabilities, labels, None)
+    return bootstrap(
+        lambda rows: metric(matrix[rows], truth[rows]), len(truth), level, resamples, seed
+    )
+
+
+def paired_interval(
+    metric: Metric,
+    first: Any,
+    second: Any,
+    labels: Any,
+    *,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Interval:
+    """A bootstrap interval for `metric(first) - metric(second)` on the same rows."""
+    one, truth, _ = checked(first, labels, None)
+    other, _, _ = checked(second, labels, None)
+
+    def difference(rows: Array) -> float:
+        return metric(one[rows], truth[rows]) - metric(other[rows], truth[rows])
+
+    return bootstrap(difference, len(truth), level, resamples, seed)
+
+
+def mean_and_error(values: Array, weights: Array) -> tuple[float, float]:
+    """The mean and its standard error, where a weight counts as that many rows."""
+    mean = np.average(values, weights=weights)
+    variance = np.average((values - mean) ** 2, weights=weights)
+    return float(mean), float(np.sqrt(variance / max(weights.sum() - 1, 1)))
+
+
+def binomial_interval(successes: float, trials: float, level: float = 0.95) -> Interval:
+    """The exact interval for a rate (Clopper and Pearson 1934).
+
+    >>> [round(bound, 3) for bound in binomial_interval(1, 1)]
+    [1.0, 0.025, 1.0]
+    """
+    FRACTION.check("level", level)
+    if not 0 <= successes <= trials or trials == 0:
+        raise InputError(f"{successes} successes in {trials} trials is not a rate.")
+    tail = (1 - level) / 2
+    low = 1 - upper_bound(np.asarray(trials - successes), np.asarray(trials), tail)
+    high = upper_bound(np.asarray(successes), np.asarray(trials), tail)
+    return Interval(float(successes / trials), float(low), float(high))
+
+
+def upper_bound(events: Array, trials: Array, risk: float) -> Array:
+    """The rate that the true one exceeds with probability at most `risk`."""
+    from scipy.special import betaincinv
+
+    others = trials - events
+    return np.where(others > 0, betaincinv(events + 1, np.maximum(others, 1e-9), 1 - risk), 1.0)

@@ -1,0 +1,47 @@
+"""Measures of prediction sets. Each takes sets, as (n, K) booleans, and labels (n,)."""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import as_labels, as_numbers
+from ..errors import InputError
+from ..numerics import Array, at_labels
+
+SIZE_STRATA = (1, 3, 10, 100)
+"""The largest size in each stratum but the last: 0-1, 2-3, 4-10, 11-100 and beyond."""
+
+
+def _sizes_and_hits(sets: Any, labels: Any) -> tuple[Array, Array, Array]:
+    members = as_numbers(sets, "sets")
+    if members.ndim != 2 or members.dtype != bool:
+        raise InputError("sets must be booleans of shape (n, K), as predict_set returns them.")
+    truth = as_labels(labels, *members.shape)
+    return members.sum(axis=1), at_labels(members, truth), truth
+
+
+def rates_by(groups: Array, outcomes: Array) -> Array:
+    """The mean outcome of each numbered group that has any rows."""
+    counts = np.bincount(groups)
+    return np.bincount(groups, outcomes)[counts > 0] / counts[counts > 0]
+
+
+def coverage(sets: Any, labels: Any) -> float:
+    """The share of sets that hold their label.
+
+    >>> coverage([[True, False], [True, False]], [0, 1])
+    0.5
+    """
+    return float(_sizes_and_hits(sets, labels)[1].mean())
+
+
+def class_coverage_gap(sets: Any, labels: Any, alpha: float) -> float:
+    """The mean over classes of the distance from their coverage to `1 - α` (Ding et al. 2023)."""
+    _, hits, truth = _sizes_and_hits(sets, labels)
+    return float(np.abs(rates_by(truth, hits) - (1 - alpha)).mean())
+
+
+def size_stratified_gap(sets: Any, labels: Any, alpha: float) -> float:
+    """The worst distance from `1 - α` in any stratum of set size (Angelopoulos et al. 2021)."""
+    sizes, hits, _ = _sizes_and_hits(sets, labels)
+    return float(np.abs(rates_by(np.searchsorted(SIZE_STRATA, sizes), hits) - (1 - alpha)).max())

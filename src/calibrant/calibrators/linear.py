@@ -1,0 +1,97 @@
+"""The engine for calibrators whose new logits are linear in their parameters."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..estimator import setting, whole
+from ..numerics import Array, below_top, row_sum
+from .base import Calibrator
+from .sample import Sample
+from .solvers import lbfgs
+
+
+class Prior(NamedTuple):
+    """The penalty `Σ strength·(θ - centre)²`, which is added to the summed log loss."""
+
+    centre: Array
+    strength: Array | float
+
+
+@dataclass(eq=False, kw_only=True)
+class LinearCalibrator(Calibrator):
+    """Fitted by penalised maximum likelihood, which is convex."""
+
+    max_steps: int = setting(1000, whole(1))
+
+    def prepare(self, sample: Sample) -> None:
+        """Learn whatever `inputs` needs."""
+
+    def prior(self, classes: int) -> Prior:
+        """The parameters that change nothing, and how strongly each is held there."""
+        raise NotImplementedError
+
+    def inputs(self, logits: Array) -> Array:
+        """What the map sees of each row. It is finite."""
+        raise NotImplementedError
+
+    def forward(self, parameters: Array, inputs: Array) -> Array:
+        """The new logits, (n, K)."""
+        raise NotImplementedError
+
+    def backward(self, slopes: Array, inputs: Array) -> Array:
+        """Turn a gradient in the new logits into one in the parameters."""
+        raise NotImplementedError
+
+    def lowest(self) -> Array | None:
+        """The parameters' lower bounds, if they have any."""
+        return None
+
+    def learn(self, sample: Sample) -> None:
+        self.prepare(sample)
+        prior = self.prior(sample.classes)
+        self.parameters_ = self.solve(sample, self.inputs(sample.logits), prior)
+
+    def transform(self, logits: Array, features: Array | None) -> Array:
+        return np.where(
+            logits == -np.inf, -np.inf, self.forward(self.parameters_, self.inputs(logits))
+        )
+
+    def solve(self, sample: Sample, inputs: Array, prior: Prior, tolerance: float = 1e-11) -> Array:
+        """Find the best parameters, searching in units in which the loss curves alike."""
+        masked = np.nonzero(sample.logits == -np.inf)
+        true = np.arange(len(sample)), sample.labels
+        shares, strength = sample.weights / sample.size, prior.strength / sample.size
+
+        def predict(parameters: Array) -> tuple[float, Array]:
+            scores = self.forward(parameters, inputs)
+            scores[masked] = -np.inf
+            scores = below_top(scores)
+            log_true = scores[true]
+            total = row_sum(np.exp(scores, out=scores))
+            scores /= total[:, None]
+            return float(shares @ (np.log(total) - log_true)), scores
+
+        _, start = predict(prior.centre)
+        curvature = self.backward(shares[:, None] * (start * (1 - start) + 1e-4), inputs**2)
+        unit = 1 / np.sqrt(curvature + 2 * strength + 1e-12)
+
+        def objective(steps: Array) -> tuple[float, Array]:
+            away = unit * steps.reshape(unit.shape)
+            loss, slopes = predict(prior.centre + away)
+            slopes[true] -= 1
+            slopes *= shares[:, None]
+            gradient = unit * (self.backward(slopes, inputs) + 2 * strength * away)
+            return loss + float(np.sum(strength * away**2)), gradient.ravel()
+
+        bound = self.lowest()
+        steps = lbfgs(
+            objective,
+            np.zeros(unit.size),
+            self.max_steps,
+            name=self.name,
+            tolerance=tolerance,
+            lowest=None if bound is None else ((bound - prior.centre) / unit).ravel(),
+        )
+        return prior.centre + unit * steps.reshape(unit.shape)

@@ -1,0 +1,112 @@
+"""The labelled rows that a calibrator learns from, and their folds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ..arrays import as_features, as_labels, as_logits, as_weights, warn_if_probabilities
+from ..errors import InputError, caution
+from ..hashing import hash_rows, scramble, uniform
+from ..numerics import Array, at_labels
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Checked arrays, in which every weight is positive and no label's class is masked."""
+
+    logits: Array
+    labels: Array
+    weights: Array
+    features: Array | None = None
+
+    @classmethod
+    def of(cls, logits: Any, labels: Any, features: Any = None, weights: Any = None) -> Self:
+        """Check a user's arrays, and warn of what looks wrong in them."""
+        matrix = as_logits(logits)
+        rows, classes = matrix.shape
+        sample = cls(
+            matrix,
+            as_labels(labels, rows, classes),
+            as_weights(weights, rows),
+            None if features is None else as_features(features, rows),
+        )
+        warn_if_probabilities(matrix)
+        return sample._usable()
+
+    def _usable(self) -> Self:
+        masked = at_labels(self.logits, self.labels) == -np.inf
+        keep = ~masked & (self.weights > 0)
+        advice = "If the logits are logs of probabilities, use logits_from_probabilities."
+        if not keep.any():
+            raise InputError(f"Every row's label has a logit of -inf. {advice}")
+        if masked.any():
+            caution(
+                f"Left out {masked.sum()} row(s) whose label has a logit of -inf, the first "
+                f"being row {masked.argmax()}. {advice}"
+            )
+        absent = np.setdiff1d(np.arange(self.classes), self.labels[keep])
+        if len(absent):
+            caution(
+                f"{len(absent)} of {self.classes} classes have no fit row, the first being class "
+                f"{absent[0]}. They keep their columns, but their probabilities are unchecked."
+            )
+        return self if keep.all() else self[keep]
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return self.logits.shape[1]
+
+    @property
+    def size(self) -> float:
+        """The number of rows, counting each by its weight."""
+        return float(self.weights.sum())
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | Array) -> Self:
+        features = None if self.features is None else self.features[rows]
+        return type(self)(self.logits[rows], self.labels[rows], self.weights[rows], features)
+
+    def merged(self) -> Self:
+        """Each distinct row once, with its total weight, in an order that its values decide.
+
+        A search that is not convex magnifies rounding. This gives it the same arrays however
+        the rows were ordered, and whether they were repeated or weighted.
+        """
+        keys = hash_rows(self.logits) ^ scramble(self.labels)
+        if self.features is not None:
+            keys ^= scramble(hash_rows(self.features))
+        _, first, copies = np.unique(keys, return_index=True, return_inverse=True)
+        return replace(self[first], weights=np.bincount(copies, self.weights))
+
+    def folds(self, count: int, seed: int) -> Iterator[tuple[Self, Self]]:
+        """Yield the training and held-out rows of each fold that has both."""
+        shares = self._fold_weights(count, seed)
+        for fold, held in enumerate(shares.T):
+            rest = np.delete(shares, fold, axis=1).sum(axis=1)
+            if held.any() and rest.any():
+                yield self._weighted(rest), self._weighted(held)
+
+    def _weighted(self, weights: Array) -> Self:
+        return replace(self, weights=weights)[weights > 0]
+
+    def _fold_weights(self, count: int, seed: int) -> Array:
+        """Each row's weight in each fold, (n, count), with classes spread evenly.
+
+        Rows with the same logits and label are taken for copies, and stay together so that none
+        is tested on itself. Where the same logits come with different labels the model has few
+        distinct outputs, so those rows are separate cases and are dealt out at random.
+        """
+        keys, first, group = np.unique(hash_rows(self.logits), True, True)
+        dealt = np.lexsort((uniform(keys, seed), self.labels[first])).argsort() % count
+        shares = np.eye(count)[dealt[group]] * self.weights[:, None]
+
+        separate = np.bincount(group, self.labels != self.labels[first][group])[group] > 0
+        cases = np.ceil(self.weights[separate]).astype(np.int64)
+        drawn = np.random.default_rng(seed).multinomial(cases, np.full(count, 1 / count))
+        shares[separate] = drawn * (self.weights[separate] / cases)[:, None]
+        return shares

@@ -1,0 +1,129 @@
+"""Choosing and blending calibrators by their cross-validated loss.
+
+`auto` and the pipeline's `fit` and `select` stages both run on `cross_validate` and `select`.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from ..errors import CalibrantWarning
+from ..metrics.intervals import mean_and_error
+from ..numerics import Array, at_labels, softmax
+from .base import Calibrator
+from .margin import LOG_LOSS_WEIGHT
+from .sample import Sample
+
+_SHARES = (1.0, 0.75, 0.5, 0.25)
+_MOST_MOVES = 4
+_COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
+_NOISE = 0.25  # standard errors that a gain must clear as well
+_NOISE_WITH_FEATURES = 2.0  # more, since every caller must then supply features
+_NEGLIGIBLE = 0.002  # of the loss
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A method's predictions for rows that it had not seen, in the folds' order."""
+
+    probabilities: Array
+    labels: Array
+    weights: Array
+
+
+def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int) -> HeldOut:
+    """Fit a copy without each fold, and predict that fold. Every method gets the same folds."""
+    parts = [(np.empty((0, sample.classes), np.float32), sample.labels[:0], sample.weights[:0])]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrantWarning)  # the fit on all rows gives these
+        for train, held in sample.folds(folds, seed):
+            logits = calibrator.clone().fit_sample(train).transform(held.logits, held.features)
+            parts.append((softmax(logits).astype(np.float32), held.labels, held.weights))
+    return HeldOut(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _Blends:
+    """The held-out loss of any weighted average of some methods, at O(n) a blend."""
+
+    def __init__(self, held_out: list[HeldOut]) -> None:
+        labels, self.weights = held_out[0].labels, held_out[0].weights
+        matrices = [one.probabilities for one in held_out]
+        self._true = np.array([at_labels(matrix, labels) for matrix in matrices], np.float64)
+        self._products = np.empty((len(matrices), len(matrices), len(labels)))
+        for i, j in combinations_with_replacement(range(len(matrices)), 2):
+            product = np.einsum("ij,ij->i", matrices[i], matrices[j], dtype=np.float64)
+            self._products[i, j] = self._products[j, i] = product
+
+    def scores(self, blend: Array) -> tuple[Array, Array]:
+        """Each row's Brier score and log loss."""
+        true = blend @ self._true
+        squares = np.tensordot(np.outer(blend, blend), self._products)
+        return squares - 2 * true + 1, -np.log(np.maximum(true, 1e-37))
+
+    def loss(self, blend: Array) -> Array:
+        """Each row's loss: a proper score that sees both small errors and confident ones."""
+        brier, log_loss = self.scores(blend)
+        return brier + LOG_LOSS_WEIGHT * log_loss
+
+    def gain(self, before: Array, after: Array) -> tuple[float, float]:
+        """How much lower the mean loss is after, and that gain's standard error."""
+        return mean_and_error(self.loss(before) - self.loss(after), self.weights)
+
+    def summary(self, blend: Array, chosen: Array) -> dict[str, float]:
+        """Mean scores, and the excess loss over the chosen blend with its standard error."""
+        brier, nll, loss = np.average([*self.scores(blend), self.loss(blend)], 1, self.weights)
+        excess, error = self.gain(blend, chosen)
+        figures = {"brier": brier, "nll": nll, "loss": loss, "excess": excess, "error": error}
+        return {name: float(value) for name, value in figures.items()}
+
+
+def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]) -> dict[str, Any]:
+    """Start from a temperature, and move weight to another method only for a gain beyond noise.
+
+    Returns plain data: the chosen `weights` by name, each candidate's `scores`, and `reasons`.
+    """
+    names = list(candidates)
+    alone = dict(zip(names, np.eye(len(names)), strict=True))
+    first = next((name for name in ("temperature", "identity") if name in alone), names[0])
+    if not len(held_out[first].labels):
+        reason = f"Kept {first}: there are too few distinct rows to compare methods."
+        return {"weights": {first: 1.0}, "scores": {}, "reasons": [reason]}
+
+    blends = _Blends([held_out[name] for name in names])
+    blend, reasons = alone[first], [f"Started from {first}."]
+    for _ in range(_MOST_MOVES):
+        surplus, name, share = max(
+            (_surplus(blends, blend, alone[name], share, candidates[name]), name, share)
+            for name in names
+            for share in _SHARES
+        )
+        if surplus <= 0:
+            reasons.append("No further change gained more than noise could explain.")
+            break
+        before, blend = blend, (1 - share) * blend + share * alone[name]
+        gain, error = blends.gain(before, blend)
+        move = f"Switched to {name}" if share == 1 else f"Blended in {share:.0%} of {name}"
+        reasons.append(f"{move}, which lowered the held-out loss by {gain:.4f} ± {error:.4f}.")
+
+    if "identity" in alone and blend @ alone["identity"] < 1:
+        gain, error = blends.gain(alone["identity"], blend)
+        loss = np.average(blends.loss(blend), weights=blends.weights)
+        if gain + error < _NEGLIGIBLE * loss and blends.weights.sum() * _NEGLIGIBLE >= 1:
+            blend = alone["identity"]
+            reasons.append("Went back to identity: the model's own probabilities are as good.")
+    return {
+        "weights": {name: float(share) for name, share in zip(names, blend, strict=True) if share},
+        "scores": {name: blends.summary(alone[name], blend) for name in names},
+        "reasons": reasons,
+    }
+
+
+def _surplus(blends: _Blends, blend: Array, other: Array, share: float, one: Calibrator) -> float:
+    """What moving a share of the blend to another method gains, less what it has to clear."""
+    gain, error = blends.gain(blend, (1 - share) * blend + share * other)
+    noise = _NOISE_WITH_FEATURES if one.needs_features else _NOISE
+    return gain - noise * error - share * _COST_OF_A_METHOD / float(blends.weights.sum())

@@ -1,0 +1,128 @@
+"""One temperature for every row, and its special case of doing nothing."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import caution
+from ..estimator import NOT_NEGATIVE, setting
+from ..numerics import Array, below_top, map_blocks, row_sum
+from .base import Calibrator
+from .sample import Sample
+
+LOWEST, HIGHEST = 1e-3, 1e4
+GENTLE_SHRINKAGE = 2.0
+"""Enough to keep T sane on 50 rows, and too little to matter on 1,000."""
+
+_CAUTIOUS = 1.5
+_WARM_UP_CELLS = 1 << 21
+_FLOOR = -1e15  # stands in for -inf, whose product with a probability of 0 is NaN
+
+
+@dataclass(eq=False, kw_only=True)
+class RowTemperature(Calibrator):
+    """The family `softmax(logits / T)`, where T may differ from row to row."""
+
+    @property
+    def keeps_prediction(self) -> bool:
+        return True
+
+    def temperatures(self, logits: Array) -> Array:
+        """Each row's T."""
+        raise NotImplementedError
+
+    def transform(self, logits: Array, features: Array | None) -> Array:
+        shifted = below_top(logits)
+        shifted /= self.temperatures(logits)[:, None]
+        return shifted
+
+
+@dataclass(eq=False, kw_only=True)
+class Identity(RowTemperature):
+    """The model's own probabilities."""
+
+    name = "identity"
+
+    def learn(self, sample: Sample) -> None:
+        pass
+
+    def temperatures(self, logits: Array) -> Array:
+        return np.ones(len(logits))
+
+
+@dataclass(eq=False, kw_only=True)
+class Temperature(RowTemperature):
+    """Temperature scaling: one T, by maximum likelihood (Guo et al. 2017).
+
+    `shrinkage` adds that multiple of `(log(T / 1.5))²` to the summed loss, for very few rows.
+    It pulls towards 1.5 and not 1 because too much confidence costs more than too little.
+
+    >>> round(Temperature().fit([[0, 10]] * 4, [1, 1, 1, 0]).temperature_, 4)
+    9.1024
+    """
+
+    name = "temperature"
+
+    shrinkage: float = setting(0.0, NOT_NEGATIVE)
+
+    def learn(self, sample: Sample) -> None:
+        self.temperature_ = fit_temperature(sample, self.shrinkage)
+        if self.temperature_ == HIGHEST:
+            caution(
+                f"The temperature stopped at its bound of {HIGHEST:g}: the logits do no better "
+                "than chance on these labels. Check that the labels follow the columns' order."
+            )
+        elif self.temperature_ == LOWEST:
+            caution(
+                f"The temperature stopped at its bound of {LOWEST:g}, as it does when every fit "
+                f"row is right. Give more rows, or set shrinkage={GENTLE_SHRINKAGE:g}."
+            )
+
+    def temperatures(self, logits: Array) -> Array:
+        return np.full(len(logits), self.temperature_)
+
+
+def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> float:
+    """The T, within the bounds, with the least summed log loss and shrinkage."""
+    stride = sample.logits.size // _WARM_UP_CELLS
+    start = _newton(sample[::stride], shrinkage, 1.0) if stride > 2 else 1.0
+    return _newton(sample, shrinkage, start)
+
+
+def _newton(sample: Sample, shrinkage: float, start: float) -> float:
+    """Newton's method on u = log T, with bisection whenever a step leaves the known bracket."""
+    low, high = math.log(LOWEST) - 1, math.log(HIGHEST) + 1
+    u = math.log(start)
+    for _ in range(100):  # far more than bisection alone would take
+        slope, curvature = _derivatives(sample, math.exp(-u))
+        slope += 2 * shrinkage * (u - math.log(_CAUTIOUS))
+        curvature += 2 * shrinkage
+        if slope == 0 and curvature == 0 and u == 0:
+            return 1.0  # T changes nothing
+        low, high = (low, u) if slope >= 0 else (u, high)
+        step = -slope / curvature if curvature > 0 else math.inf
+        if abs(step) < 3e-4 or high - low < 1e-7:
+            u += step if abs(step) < 3e-4 else 0
+            break
+        u = u + step if low < u + step < high and abs(step) < 2 else (low + high) / 2
+    return min(max(math.exp(u), LOWEST), HIGHEST)
+
+
+def _derivatives(sample: Sample, inverse: float) -> tuple[float, float]:
+    """The summed loss's slope in log T, and its curvature as it is at the optimum."""
+
+    def work(rows: slice) -> Array:
+        scaled = below_top(sample.logits[rows], sample.logits.dtype.type)
+        scaled *= inverse
+        np.maximum(scaled, _FLOOR, out=scaled)
+        mass = np.exp(scaled)
+        total = row_sum(mass).astype(np.float64)
+        mass *= scaled
+        mean = row_sum(mass) / total
+        variance = np.einsum("ij,ij->i", mass, scaled) / total - mean**2
+        true = scaled[np.arange(len(scaled)), sample.labels[rows]]
+        return np.array([true - mean, variance]) @ sample.weights[rows]
+
+    slope, curvature = np.sum(map_blocks(work, sample.logits.shape), axis=0)
+    return float(slope), float(curvature)

@@ -1,0 +1,126 @@
+"""Groups of rows that a model represents alike."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from .arrays import as_features, as_weights
+from .estimator import FLAG, NONE, Estimator, one_of, setting, whole
+from .hashing import scramble
+from .numerics import Array, by_blocks
+
+ALGORITHMS = one_of("kmeans", "agglomerative")
+
+_ELBOW_COUNTS = (5, 7, 10, 14, 20, 30, 45, 70, 100)
+_ROWS_PER_CLUSTER = 20
+_LEAF_CODE_BITS = 64
+_MOST_ROWS = {"kmeans": 20_000, "agglomerative": 3_000}  # Ward's method is quadratic in rows
+
+
+@dataclass(eq=False, kw_only=True)
+class Clustering(Estimator):
+    """Centres in feature space, after wide features are cut to their principal components.
+
+    Features are not rescaled, since the sizes of SHAP values and activations carry meaning.
+    `categorical` is for leaf indices, whose values are names and not amounts. With no number of
+    `clusters`, the elbow rule picks one from 5 to 100.
+    """
+
+    name = "clustering"
+
+    clusters: int | None = setting(None, whole(1) | NONE)
+    algorithm: str = setting("kmeans", ALGORITHMS)
+    dimensions: int = setting(32, whole(1))
+    categorical: bool = setting(False, FLAG)
+    seed: int = setting(0, whole(0))
+
+    def fit(self, features: Any, sample_weight: Any = None) -> Self:
+        """Find the centres of features (n, D)."""
+        matrix = as_features(features)
+        weights = as_weights(sample_weight, len(matrix))
+        most = _MOST_ROWS[self.check_settings().algorithm]
+        if len(matrix) > most:
+            chosen = np.random.default_rng(self.seed).choice(len(matrix), most, replace=False)
+            matrix, weights = matrix[chosen], weights[chosen]
+        self.n_features_ = matrix.shape[1]
+        self._learn_axes(self._amounts(matrix), weights)
+        points = self.reduce(matrix)
+        count = self.clusters or self._elbow(points, weights)
+        self.centres_ = self._centres(points, weights, count)
+        return self
+
+    def reduce(self, features: Array) -> Array:
+        """The rows as points in the space of the centres."""
+        centred = self._amounts(features) - self.mean_
+        return centred if self.axes_ is None else centred @ self.axes_
+
+    def distances(self, features: Any) -> Array:
+        """Each row's squared distance to each centre, (n, k)."""
+        self.check_fitted()
+        matrix = as_features(features, columns=self.n_features_)
+        return by_blocks(
+            lambda rows: _squared_distances(self.reduce(matrix[rows]), self.centres_), matrix.shape
+        )
+
+    def predict(self, features: Any) -> Array:
+        """Each row's nearest centre. Cluster 0 was the largest in the fit."""
+        return self.distances(features).argmin(axis=1)
+
+    def _amounts(self, features: Array) -> Array:
+        """Numbers as they are; categories as a random projection of their one-hot coding."""
+        if not self.categorical:
+            return features.astype(np.float64)
+        total = np.zeros((len(features), _LEAF_CODE_BITS))
+        for salt, column in zip(scramble(np.arange(features.shape[1])), features.T, strict=True):
+            codes = scramble(column.astype(np.int64).view(np.uint64) ^ salt)
+            total += np.unpackbits(codes.astype("<u8").view(np.uint8)).reshape(total.shape)
+        return total
+
+    def _learn_axes(self, amounts: Array, weights: Array) -> None:
+        self.mean_ = np.average(amounts, axis=0, weights=weights)
+        self.axes_: Array | None = None
+        if amounts.shape[1] > self.dimensions:
+            from sklearn.utils.extmath import randomized_svd
+
+            spread = (amounts - self.mean_) * np.sqrt(weights)[:, None]
+            *_, axes = randomized_svd(spread, self.dimensions, n_iter=3, random_state=self.seed)
+            self.axes_ = np.ascontiguousarray(axes.T)
+
+    def _centres(self, points: Array, weights: Array, count: int) -> Array:
+        points, copies = np.unique(points, axis=0, return_inverse=True)
+        weights = np.bincount(copies, weights)
+        groups = self._groups(points, weights, count)
+        sizes = np.bincount(groups, weights)
+        sums = np.column_stack([np.bincount(groups, weights * axis) for axis in points.T])
+        order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+        return sums[order] / sizes[order, None]
+
+    def _groups(self, points: Array, weights: Array, count: int) -> Array:
+        if count >= len(points):
+            return np.arange(len(points))
+        from sklearn.cluster import AgglomerativeClustering, KMeans
+        from threadpoolctl import threadpool_limits
+
+        if self.algorithm == "agglomerative":
+            return AgglomerativeClustering(count).fit_predict(points)
+        means = KMeans(count, n_init=1, max_iter=50, tol=1e-3, random_state=self.seed)
+        with threadpool_limits(1, "openmp"):  # threads sum in no fixed order
+            return means.fit_predict(points, sample_weight=weights)
+
+    def _elbow(self, points: Array, weights: Array) -> int:
+        """The count whose spread lies furthest below the line from the first to the last."""
+        counts = np.array([k for k in _ELBOW_COUNTS if k * _ROWS_PER_CLUSTER <= len(points)])
+        if len(counts) < 3:
+            return max(1, min(_ELBOW_COUNTS[0], len(points) // 2))
+        spreads = [
+            weights @ _squared_distances(points, self._centres(points, weights, k)).min(axis=1)
+            for k in counts
+        ]
+        line = np.interp(counts, counts[[0, -1]], [spreads[0], spreads[-1]])
+        return int(counts[np.argmax(line - spreads)])
+
+
+def _squared_distances(points: Array, centres: Array) -> Array:
+    lengths = np.einsum("ij,ij->i", points, points)[:, None] + (centres**2).sum(axis=1)
+    return np.maximum(lengths - 2 * points @ centres.T, 0)

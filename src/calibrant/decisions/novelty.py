@@ -1,0 +1,48 @@
+"""Rows that are unlike those the bundle was fitted on."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ..arrays import as_logits
+from ..conformal.threshold import conformal_threshold, rows_needed
+from ..errors import caution
+from ..estimator import FRACTION, Estimator, setting
+from ..numerics import Array, carries_energy, free_energy
+
+
+@dataclass(eq=False, kw_only=True)
+class Novelty(Estimator):
+    """Flags a row when the conformal p-value of its free energy is at most `false_alarm_rate`.
+
+    Energy as a sign of unfamiliar input is from Liu et al. 2020. Scores that carry no energy
+    flag nothing, and `has_energy_` says so.
+    """
+
+    name = "novelty"
+
+    false_alarm_rate: float = setting(0.01, FRACTION)
+
+    def fit(self, logits: Any) -> Self:
+        """Set the threshold from the model's raw logits on familiar rows. It needs no labels."""
+        matrix, rate = as_logits(logits), self.check_settings().false_alarm_rate
+        self.n_classes_, self.has_energy_ = matrix.shape[1], carries_energy(matrix)
+        self.threshold_ = math.inf
+        if self.has_energy_:
+            self.threshold_ = conformal_threshold(free_energy(matrix), rate)
+            if self.threshold_ == math.inf:
+                caution(
+                    f"A false-alarm rate of {rate:g} needs {rows_needed(rate)} rows and has "
+                    f"{len(matrix)}, so no row is flagged as unfamiliar."
+                )
+        return self
+
+    def unfamiliar(self, logits: Any) -> Array:
+        """Which rows are flagged."""
+        self.check_fitted()
+        matrix = as_logits(logits, self.n_classes_)
+        if not self.has_energy_:
+            return np.zeros(len(matrix), dtype=bool)
+        return free_energy(matrix) > self.threshold_

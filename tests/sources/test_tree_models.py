@@ -89,6 +89,7 @@ def test_leaves_or_no_features(extract, train, inputs, kind):
 )
 def test_options_that_change_the_raw_score_are_respected(extract, train, inputs, kind, options):
     model, settings = train(kind, **options)
+    assert kind != "xgboost" or model.best_iteration + 1 < model.get_booster().num_boosted_rounds()
     rows = extract(DATA, settings)
     assert_allclose(softmax(rows.logits), model.predict_proba(inputs), atol=1e-6)
     assert np.ptp(rows.logits[:, 1] - rows.features.sum(axis=1)) < 1e-5

@@ -20,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas  # noqa: F401  (pyarrow would import it on the clock)
 import PIL.Image
 import timm
 import torch

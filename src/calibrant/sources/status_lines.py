@@ -17,7 +17,7 @@ def with_status(batches: Iterable[Rows], title: str, total: int | None = None) -
     due = monotonic() + wait
     for rows in with_progress(batches, title, total):
         done += len(rows)
-        if monotonic() >= due and not sys.stderr.isatty():
+        if monotonic() >= due and done != total and not sys.stderr.isatty():
             out_of = f" of {total:,}" if total else ""
             print(f"{title}: {done:,}{out_of} rows", file=sys.stderr, flush=True)
             wait = min(2 * wait, _LONGEST_WAIT_SECONDS)

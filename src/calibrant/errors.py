@@ -3,7 +3,8 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _MOST_CHOICES_SHOWN = 25
@@ -27,6 +28,10 @@ class UnsuitableError(InputError):
 
 class NotFittedError(CalibrantError, ValueError):
     """An estimator was used before `fit`."""
+
+
+class RegistryError(CalibrantError):
+    """MLflow could not be reached, or refused a request."""
 
 
 class CalibrantWarning(UserWarning):
@@ -55,3 +60,17 @@ def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
     if len(names) > _MOST_CHOICES_SHOWN:
         listed += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
     return f"Unknown {kind} {given!r}.{hint} Choose from: {listed}."
+
+
+@contextmanager
+def collected_cautions() -> Iterator[list[str]]:
+    """Hold back our warnings, and fill the list with their texts when the block ends."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CalibrantWarning)
+        yield texts
+    for warning in caught:
+        if warning.category is not CalibrantWarning:
+            warnings.warn(warning.message, stacklevel=1)
+        elif str(warning.message) not in texts:
+            texts.append(str(warning.message))

@@ -20,7 +20,7 @@ from .conformal import SetPredictor
 from .decisions import Escalation, Novelty
 from .errors import InputError
 from .estimator import Estimator
-from .files import read_json, replacing, write_json
+from .files import read_json, write_bytes, write_json
 from .numerics import Array
 from .rows import Schema
 
@@ -51,8 +51,7 @@ def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
     content, packed = _encode(fitted, arrays), io.BytesIO()
     np.savez(packed, allow_pickle=False, **arrays)
     checksum = _checksum(content, packed.getvalue())
-    with replacing(_arrays_file(folder, checksum)) as temporary:
-        temporary.write_bytes(packed.getvalue())
+    write_bytes(_arrays_file(folder, checksum), packed.getvalue())
     manifest = {"format_version": FORMAT_VERSION, "checksum": checksum, "content": content}
     write_json(folder / MANIFEST, manifest)
     for stale in set(folder.glob(f"arrays-{'[0-9a-f]' * 12}.npz")) - {

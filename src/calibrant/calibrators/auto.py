@@ -97,6 +97,7 @@ class Auto(Calibrator):
         if not candidates:
             raise UnsuitableError(f"No method is left to choose from. {' '.join(skipped.values())}")
         self.selection_: dict[str, Any] = select(candidates, held_out) | {"skipped": dict(skipped)}
+        self.cautions_: list[str] = []  # the pipeline keeps its members' warnings here
         self.members_ = {name: fitted(candidates[name]) for name in self.selection_["weights"]}
         self.n_classes_ = next(iter(self.members_.values())).n_classes_
         return self

@@ -39,7 +39,7 @@ def make_calibrator(name: str = "auto", **options: Any) -> Calibrator:
             raise ConfigError(f"{name} names a method twice. Name each one once.")
         for key in options.keys() - steps:
             raise ConfigError(unknown_name(f"step of {name}", key, steps))
-        return Chain(steps={step: options.get(step, {}) for step in steps}).check_settings()
+        return Chain(steps={step: options.get(step) or {} for step in steps}).check_settings()
     if name not in CALIBRATORS:
         raise ConfigError(unknown_name("calibrator", name, CALIBRATORS))
     return CALIBRATORS[name]().set_params(**options).check_settings()

@@ -71,6 +71,7 @@ class DataSettings(Settings):
         default_factory=dict,
         description="Labels to rename to a class, or to an empty text for no label.",
     )
+    ignore_labels: bool = Field(default=False, description="Read every row as unlabelled.")
     date_order: Literal["day_first", "month_first"] | None = Field(
         default=None, description="How to read 01/02/2024, where no other date settles it."
     )

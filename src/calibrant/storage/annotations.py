@@ -19,6 +19,8 @@ LONGEST_NAME = 1_000
 
 def label_column(table: Table, settings: DataSettings, confidence: bool = False) -> str | None:
     """The column of labels, or of right-or-wrong flags for a confidence, if there is one."""
+    if settings.ignore_labels:
+        return None
     if settings.label:
         return table.require(settings.label, "label")
     return (confidence and table.find("correct")) or table.find("label") or table.find("labels")

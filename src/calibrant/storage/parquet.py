@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..files import replacing
 from ..numerics import Array
 from ..rows import NO_LABEL, Rows, Schema, concatenate
+from . import cells
 
 FORMAT_VERSION = 1
 
@@ -141,30 +142,37 @@ def _read_schema(path: Path, arrow_schema: Any) -> Schema:
     )
 
 
-def to_arrow(values: Array) -> Any:
-    """Make a column of a vector, or a fixed-size list column of a matrix."""
+def _to_arrow(values: Array, missing: Array | None = None) -> Any:
+    """A column for a vector, or a fixed-size list column for a matrix.
+
+    It is built from buffers, since `pa.array` imports pandas.
+    """
+    if values.dtype.kind in "UO":
+        return cells.string_array(values.tolist())
     if values.ndim == 2:
-        return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
-    return pa.array(values, pa.string() if values.dtype.kind in "UO" else None)
+        return pa.FixedSizeListArray.from_arrays(_to_arrow(values.ravel()), values.shape[1])
+    valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    buffers = [valid, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def _to_table(rows: Rows) -> Any:
-    columns = {_COLUMN_NAMES[name]: to_arrow(getattr(rows, name)) for name in rows.present()}
-    columns["label"] = pa.array(rows.labels.astype(np.int32), mask=rows.labels == NO_LABEL)
-    columns |= {_SEGMENT + name: to_arrow(values) for name, values in rows.segments.items()}
+    columns = {_COLUMN_NAMES[name]: _to_arrow(getattr(rows, name)) for name in rows.present()}
+    columns["label"] = _to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
+    columns |= {_SEGMENT + name: _to_arrow(values) for name, values in rows.segments.items()}
     described = json.dumps({"format_version": FORMAT_VERSION, **asdict(rows.schema)})
-    return pa.table(columns, metadata={_KEY: described})
+    return pa.Table.from_arrays(list(columns.values()), list(columns), metadata={_KEY: described})
 
 
 def _to_numpy(column: Any) -> Array:
     array = column.combine_chunks() if column.num_chunks != 1 else column.chunk(0)
-    if pa.types.is_fixed_size_list(array.type):
-        return array.flatten().to_numpy().reshape(len(array), array.type.list_size)
-    if pa.types.is_list(array.type):  # as pandas rewrites a fixed-size list
-        return array.flatten().to_numpy().reshape(len(array), -1)
-    if pa.types.is_floating(array.type):
-        return array.to_numpy()
-    return np.array(array.to_pylist(), dtype=np.str_)
+    if hasattr(array, "value_lengths"):  # of fixed size, or plain as pandas rewrites it
+        values = _to_numpy(pa.chunked_array([array.flatten()]))
+        width = getattr(array.type, "list_size", None) or len(values) // max(len(array), 1)
+        return values.reshape(len(array), width)
+    if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+        return cells.to_numpy(array) if len(array) else np.empty(0, array.type.to_pandas_dtype())
+    return cells.as_text(array) if len(array) else np.empty(0, np.str_)
 
 
 def _from_table(table: Any, schema: Schema) -> Rows:
@@ -178,5 +186,5 @@ def _from_table(table: Any, schema: Schema) -> Rows:
         for name in table.column_names
         if name.startswith(_SEGMENT)
     }
-    labels = table["label"].fill_null(NO_LABEL).to_numpy().astype(np.int64)
+    labels = np.nan_to_num(_to_numpy(table["label"]), nan=NO_LABEL).astype(np.int64)
     return Rows(schema, labels=labels, segments=segments, **columns)

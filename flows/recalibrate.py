@@ -1,0 +1,42 @@
+"""Take in production's files, check them, and refit, gate and promote if that is warranted."""
+
+import argparse
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Completed, Failed, State
+
+from calibrant import orchestration
+from calibrant.config import load_params
+from calibrant.pipeline.watching import Action, Watch, has_champion
+from flows.calibrate import calibrate
+
+step = task(cache_policy=NO_CACHE)
+
+
+@flow
+def recalibrate() -> State:
+    """End as Alert, which counts as failed, while a shift stands that no refit has mended."""
+    with orchestration.alone():
+        params = load_params()
+        if not has_champion(params):
+            calibrate()
+        watch = Watch.open(params)
+        step(watch.take_in)()
+        action = step(watch.check)()
+        if action is Action.REFIT:
+            step(watch.write_window)()
+            calibrate()
+        elif action is Action.ALERT:
+            step(watch.offer_for_new_mix)()
+        alert = step(watch.finish)()
+    return Failed(name="Alert", message=alert) if alert else Completed()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cron", help='keep running on this schedule, such as "0 2 * * *"')
+    if cron := parser.parse_args().cron:
+        orchestration.serve_flow(recalibrate, cron)
+    else:
+        orchestration.run_flow(recalibrate)

@@ -1,0 +1,5 @@
+"""`python -m calibrant` is the `calibrant` command."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,87 @@
+"""The options that commands share."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import typer
+
+from ..config.data import DataSettings
+from ..console import say
+from ..errors import ConfigError
+
+Command = Callable[..., None]
+Reading = dict[str, Any]
+"""The `data` settings that were given as options."""
+
+File = Annotated[Path, typer.Argument(help="A predictions file, or a folder of Parquet files.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[
+    str | None,
+    typer.Option(help="A bundle's folder or a models:/ URI. In a project, the champion."),
+]
+
+
+def with_reading_options(command: Command) -> Command:
+    """Give a command an option for each `data` setting, gathered into its `reading` argument."""
+    names = [name for name in DataSettings.model_fields if name != "path"]
+
+    @functools.wraps(command)
+    def gathering(**arguments: Any) -> None:
+        given = {name: _parsed(name, arguments.pop(name)) for name in names}
+        command(reading={k: v for k, v in given.items() if v is not None}, **arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
+    parameters = [*own, *map(_parameter, names)]
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {p.name: p.annotation for p in parameters}
+    return gathering
+
+
+def _kind(name: str) -> type:
+    schema = DataSettings.model_fields[name].annotation
+    kinds = [get_origin(kind) or kind for kind in (schema, *getattr(schema, "__args__", ()))]
+    return next((kind for kind in (dict, list, bool, int) if kind in kinds), str)
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, text = _kind(name), DataSettings.model_fields[name].description
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=text,
+        metavar={dict: "OLD=NEW", list: "A,B,..."}.get(kind),
+        rich_help_panel="Reading the file",
+    )
+    taken = list[str] if kind in (dict, list) else kind
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[taken | None, option],
+    )
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """A list is one option with commas, or the option repeated when its items hold commas."""
+    if not value or _kind(name) not in (dict, list):
+        return None if value in ([], ()) else value
+    if _kind(name) is list:
+        return [item.strip() for item in value[0].split(",")] if len(value) == 1 else list(value)
+    if bad := [item for item in value if "=" not in item]:
+        raise ConfigError(f"--{name.replace('_', '-')} takes OLD=NEW, but got {bad[0]!r}.")
+    return dict(map(_old_and_new, value))
+
+
+def _old_and_new(item: str) -> tuple[str, str]:
+    """Split at the middle `=`, so that both sides may hold one, as in `<=50K.=<=50K`."""
+    places = [place for place, character in enumerate(item) if character == "="]
+    middle = places[len(places) // 2]
+    return item[:middle], item[middle + 1 :]
+
+
+def show(as_json: bool, data: Any, lines: Iterable[str]) -> None:
+    """Print a result as JSON or in words."""
+    say(*([json.dumps(data, indent=2, allow_nan=False)] if as_json else lines))

@@ -1,0 +1,99 @@
+"""Reading and checking `params.yaml`, with errors that name the setting and its nearest match."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from ..calibrators.names import make_each
+from ..errors import ConfigError, unknown_name
+from .params import Params
+
+PARAMS_FILE = "params.yaml"
+
+
+def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
+    """Read a project's settings, import its plugins, and check all of it."""
+    return checked_params(read_yaml(path), str(path), path.parent)
+
+
+def read_yaml(path: Path) -> Any:
+    """Read YAML 1.2, as DVC does."""
+    from ruamel.yaml import YAML, YAMLError
+
+    if not path.is_file():
+        raise ConfigError(
+            f"There is no {path}. Run this in a project's folder, or make one: calibrant init DIR"
+        )
+    try:
+        return YAML(typ="safe", pure=True).load(path) or {}
+    except (YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from error
+
+
+def checked_params(values: Any, source: str, folder: Path = Path()) -> Params:
+    """Validate plain data. `source` says where it came from, for errors."""
+    try:
+        params = Params.model_validate(values)
+    except ValidationError as error:
+        problems = {_place(problem["loc"]): _explain(problem) for problem in error.errors()[::-1]}
+        raise ConfigError(
+            "\n".join(f"{source}: {p}" for p in reversed(problems.values()))
+        ) from None
+    for plugin in params.plugins:
+        import_plugin(folder / plugin)
+    try:
+        make_each(params.fit.methods)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: fit.methods: {error}") from None
+    return params
+
+
+def import_plugin(path: Path) -> None:
+    """Run a user's Python file, once, so that it can register its calibrators."""
+    name = f"calibrant_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ConfigError(f"plugins: {path} is not a Python file. Give its path in the project.")
+    if name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def _walk(location: tuple[Any, ...]) -> tuple[list[str], Any]:
+    """The leading parts of an error's location that are settings, and the last one's type."""
+    names: list[str] = []
+    kind: Any = Params
+    for part in location:
+        if not (
+            isinstance(kind, type) and issubclass(kind, BaseModel) and part in kind.model_fields
+        ):
+            break
+        names.append(part)
+        kind = kind.model_fields[part].annotation
+    return names, kind
+
+
+def _place(location: tuple[Any, ...]) -> str:
+    names, kind = _walk(location)
+    return ".".join(map(str, location if hasattr(kind, "model_fields") else names))
+
+
+def _explain(problem: Any) -> str:
+    names, kind = _walk(problem["loc"])
+    prefix = f"{'.'.join(names)}: " if names else ""
+    match problem["type"]:
+        case "extra_forbidden":
+            return prefix + unknown_name("key", problem["loc"][-1], kind.model_fields)
+        case "literal_error":
+            choices = [c for arg in get_args(kind) for c in get_args(arg) or [arg]]
+            return prefix + unknown_name(
+                "value", problem["input"], [c for c in choices if isinstance(c, str)]
+            )
+        case "value_error":
+            return prefix + str(problem["ctx"]["error"])
+        case "model_type":
+            return f"{prefix}Expected keys and values, but got {problem['input']!r}."
+    return f"{prefix}{problem['msg']}, but got {problem['input']!r}."

@@ -1,0 +1,149 @@
+"""The sections of `params.yaml` that steer fitting, promotion and monitoring."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ..calibrators.auto import DEFAULT_METHODS
+from .base import Settings
+
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+
+
+def _doc(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class SplitSettings(Settings):
+    """Which rows fit, set thresholds and test."""
+
+    by: Literal["id", "time"] = _doc(
+        "id", "`id` hashes each row's id or group; `time` fits on the earliest rows."
+    )
+    fit: Fraction = _doc(0.5, "The share of rows on which everything is fitted, tuned and chosen.")
+    conformal: Fraction = _doc(0.25, "The share of rows that sets thresholds. The rest test.")
+
+    @model_validator(mode="after")
+    def _leaves_test_rows(self) -> Self:
+        if self.fit + self.conformal >= 1:
+            raise ValueError("fit and conformal must sum to less than 1, to leave test rows.")
+        return self
+
+
+class ClusterSettings(Settings):
+    """The clusters that are reported, monitored and, if asked, covered one by one."""
+
+    clusters: Annotated[int, Field(ge=1, le=1000)] | None = _doc(
+        None, "How many clusters; null uses the elbow rule."
+    )
+    algorithm: Literal["kmeans", "agglomerative"] = _doc("kmeans", "How rows are grouped.")
+    dimensions: Count = _doc(32, "Wider features are first cut to this many components.")
+
+
+class FitSettings(Settings):
+    """The calibrators to compare."""
+
+    methods: dict[str, dict[str, Any] | None] = Field(
+        default=DEFAULT_METHODS, min_length=1, description="Each calibrator's name and options."
+    )
+    folds: Annotated[int, Field(ge=2)] = _doc(5, "The folds of cross-validation.")
+    max_rows: Count = _doc(
+        100_000, "Fits and thresholds use a seeded sample of at most this many rows."
+    )
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _names_alone_take_no_options(cls, methods: Any) -> Any:
+        if isinstance(methods, list):
+            raise ValueError("write one `name: {}` per line, with any options in the braces.")
+        return methods
+
+
+class SelectSettings(Settings):
+    """Which calibrators may be chosen."""
+
+    keep_prediction: bool = _doc(False, "Only those that never change the predicted class.")
+    logits_only: bool = _doc(False, "Only those that need no features to predict.")
+
+
+class ConformalSettings(Settings):
+    """The prediction sets."""
+
+    alpha: Fraction | Annotated[list[Fraction], Field(min_length=1)] = _doc(
+        0.1, "The share of sets that may miss the true label; or a list, with the default first."
+    )
+    score: Literal["auto", "lac", "aps", "raps", "saps"] = _doc(
+        "auto", "How labels are scored; `auto` tunes them all and takes the best."
+    )
+    tune: bool = _doc(True, "Tune the score's temperature and settings on the fit rows.")
+    energy: bool | None = _doc(None, "Reweight by energy; null leaves it to `auto`.")
+    entropy: bool = _doc(False, "Reweight by entropy instead.")
+    goal: Literal["size", "stratified"] = _doc(
+        "size", "Tune for small sets, or for even coverage across set sizes."
+    )
+    per: str | None = _doc(
+        None, "Guarantee coverage in each `class`, each `cluster`, or each value of a segment."
+    )
+    allow_empty: bool = _doc(True, "Whether a set may be empty.")
+    randomized: bool = _doc(True, "Break ties at the threshold by a number drawn from the row.")
+
+    @property
+    def alphas(self) -> list[float]:
+        """Every α, the default first."""
+        return self.alpha if isinstance(self.alpha, list) else [self.alpha]
+
+
+class DecisionSettings(Settings):
+    """When to accept a prediction, and when to distrust a row."""
+
+    max_error: Fraction = _doc(0.02, "The most errors to allow among accepted rows.")
+    confidence: Fraction = _doc(0.9, "How sure it must be that `max_error` holds.")
+    false_alarm_rate: Fraction = _doc(0.01, "The share of ordinary rows flagged as unfamiliar.")
+
+
+class EvaluateSettings(Settings):
+    """The test figures."""
+
+    bins: Count = _doc(15, "The bins of ECE and of the reliability diagram.")
+    ood: str | None = _doc(None, "Out-of-distribution rows, in the same form as `data.path`.")
+
+
+class RegistrySettings(Settings):
+    """The registered model, and the gate that its versions pass."""
+
+    name: str = Field(
+        default="calibrant",
+        pattern=r"^\w[\w .-]*$",
+        description="The name of the MLflow experiment and model.",
+    )
+    approval: Literal["auto", "manual"] = _doc(
+        "auto", "With `manual`, a version that passes waits for `calibrant promote`."
+    )
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = _doc(
+        0.9, "How sure it must be that a challenger is better."
+    )
+    tolerance: Fraction = _doc(0.02, "The share of NLL by which it may trail and be no worse.")
+    max_accuracy_drop: Fraction = _doc(0.01, "A clear loss of more accuracy stops a challenger.")
+
+
+class MonitorSettings(Settings):
+    """What counts as a shift."""
+
+    incoming: str = _doc("data/incoming", "The folder for production's predictions and labels.")
+    rows: Count = _doc(1000, "A check reads all new rows, and older ones up to this many in all.")
+    min_rows: Count = _doc(200, "Fewer rows, or labels, are not enough data.")
+    false_alarm_rate: Fraction = _doc(0.05, "The chance of any false alarm in `checks` checks.")
+    checks: Count = _doc(100, "The number of checks that share that chance.")
+    min_shift: Fraction = _doc(0.1, "The least move of a distribution that matters.")
+    min_harm: Fraction = _doc(0.02, "The least change in accuracy, ECE or coverage that matters.")
+
+
+class RecalibrateSettings(Settings):
+    """What a refit learns from, and who hears of trouble."""
+
+    rows: Count = _doc(2000, "A refit takes all new labels, and older ones up to this many in all.")
+    min_labels: Count = _doc(500, "With fewer labelled rows, a shift alerts and does not refit.")
+    webhook: Annotated[str, Field(pattern=r"^https?://")] | None = _doc(
+        None, "A URL to which alerts are posted as JSON."
+    )

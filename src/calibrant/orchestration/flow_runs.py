@@ -1,0 +1,125 @@
+"""Starting a flow from the command line, once or on a schedule."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock, Timeout
+
+from ..config.loading import load_params
+from ..console import BAD_INPUT, say, speaking_plainly
+from ..errors import CalibrantError, ConfigError
+
+_FLUSH_SECONDS = 15
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Hold the project's one flow lock, waiting for any other run to finish.
+
+    A deployment's concurrency limit does not cover direct calls. The system frees this lock if
+    its holder is killed.
+    """
+    Path(".calibrant").mkdir(exist_ok=True)
+    lock = FileLock(Path(".calibrant/flow.lock").resolve(), thread_local=False, is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Another flow is running in this project. Waiting for it to finish.")
+        lock.acquire()
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):  # a signal: ending DVC alone would orphan its stage
+            _end_stages()
+        raise
+    finally:
+        lock.release()
+
+
+def _end_stages() -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if "dvc" in child.cmdline():
+                for process in [child, *child.children(recursive=True)]:
+                    process.kill()
+
+
+def run_flow(flow: Any) -> None:
+    """Run a flow now. Exit with 2 for bad input, and with 1 for any other failure or an alert."""
+    with speaking_plainly():
+        load_params()
+        with alone():
+            _hide_tracebacks()
+            state = flow(return_state=True)
+            _wait_until_recorded(state.state_details.flow_run_id)
+        if state.is_completed():
+            return
+        outcome = state.result(raise_on_failure=False)
+        if f"exited with {BAD_INPUT}" in str(outcome):
+            raise ConfigError(str(outcome))
+        raise outcome if isinstance(outcome, Exception) else CalibrantError(state.message)
+
+
+def _hide_tracebacks() -> None:
+    """Prefect logs a traceback for each failure, which `run_flow` then reports once."""
+    from prefect.logging.configuration import setup_logging
+
+    setup_logging()
+    for handler in logging.getLogger().handlers + logging.getLogger("prefect").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.addFilter(lambda record: record.levelno < logging.ERROR)
+
+
+def _wait_until_recorded(flow_run_id: Any) -> None:
+    """The temporary server records tasks some seconds late, and stops when this process does."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter
+    from prefect.events.worker import EventsWorker
+    from prefect.settings import get_current_settings
+
+    if get_current_settings().api.url:
+        return
+    EventsWorker.drain_all()
+    only = FlowRunFilter.model_validate({"id": {"any_": [flow_run_id]}})
+    deadline, before = time.monotonic() + _FLUSH_SECONDS, None
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            done = [
+                run.state and run.state.is_final()
+                for run in client.read_task_runs(flow_run_filter=only)
+            ]
+            if done and all(done) and done == before:
+                return
+            before = done
+            time.sleep(0.5)
+
+
+def serve_flow(flow: Any, cron: str) -> None:
+    """Run a flow on a schedule, one run at a time, until this process is stopped."""
+    from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+    from prefect.client.schemas.schedules import CronSchedule
+    from prefect.settings import get_current_settings
+
+    with speaking_plainly():
+        name = load_params().registry.name
+        try:
+            CronSchedule(cron=cron)
+        except ValueError:
+            raise ConfigError(f"--cron {cron!r} is not a schedule, such as '0 2 * * *'.") from None
+        if not get_current_settings().api.url:
+            raise ConfigError(
+                "A schedule needs a Prefect server. Start one with `calibrant servers`, and set "
+                "PREFECT_API_URL to the address that it prints."
+            )
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")
+        say(f"{flow.name} runs at '{cron}' (UTC) for as long as this process does.")
+        one = ConcurrencyLimitConfig(
+            limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+        )
+        flow.serve(name=name, cron=cron, global_limit=one, limit=1, print_starting_message=False)

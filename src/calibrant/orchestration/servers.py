@@ -1,0 +1,74 @@
+"""A Prefect server and MLflow's UI, on loopback, for as long as one command runs."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..console import say
+from ..errors import CalibrantError, ConfigError
+from .environment import prepare_environment
+
+HOST = "127.0.0.1"
+
+_STARTUP_SECONDS = 180
+_LOGS = Path(".calibrant/logs")
+
+
+def run_servers(prefect_port: int, mlflow_port: int, store_uri: str | None) -> None:
+    """Run until interrupted. With no `store_uri`, MLflow is elsewhere and is not started."""
+    prepare_environment()
+    api = f"http://{HOST}:{prefect_port}/api"
+    servers = {"prefect": (prefect_port, ["server", "start"])}
+    if store_uri:
+        options = ["server", "--workers", "1", "--backend-store-uri", store_uri]
+        servers["mlflow"] = (mlflow_port, options)
+    for name, (port, _) in servers.items():
+        if _answers(port):
+            raise ConfigError(f"Port {port} is in use. Choose another with --{name}-port.")
+    os.environ.update(PREFECT_API_URL=api, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        running = {name: _start(name, *server, stack) for name, server in servers.items()}
+        deadline = time.monotonic() + _STARTUP_SECONDS
+        while not all(_answers(port) for port, _ in servers.values()):
+            _check(running, late=time.monotonic() > deadline)
+        say(*(f"{name}: http://{HOST}:{port}" for name, (port, _) in servers.items()))
+        say(f"For flows: export PREFECT_API_URL={api}", "Press Ctrl-C to stop.")
+        while True:
+            _check(running)
+
+
+def _start(name: str, port: int, options: list[str], stack: ExitStack) -> subprocess.Popen[bytes]:
+    _LOGS.mkdir(parents=True, exist_ok=True)
+    log = stack.enter_context((_LOGS / f"{name}.log").open("wb"))
+    command = [sys.executable, "-m", name, *options, "--host", HOST, "--port", str(port)]
+    process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    stack.callback(_stop, process)
+    return process
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _check(running: dict[str, subprocess.Popen[bytes]], late: bool = False) -> None:
+    time.sleep(0.5)
+    for name, process in running.items():
+        if process.poll() is not None:
+            raise CalibrantError(f"The {name} server stopped. See {_LOGS / name}.log.")
+    if late:
+        raise CalibrantError(f"The servers did not start in {_STARTUP_SECONDS} s. See {_LOGS}.")
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0

@@ -1,0 +1,75 @@
+"""Hashes of what DVC cannot see: the library's code, and files that settings only may name."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from .. import sources
+from ..config.params import Params
+from ..errors import InputError
+from ..files import digest
+
+LIBRARY = Path(__file__).parents[1]
+WINDOWS = Path("data/window")
+
+_SHARED = "arrays.py files.py hashing.py numerics.py rows.py storage/parquet.py config/params.py"
+_FITTED = "estimator.py persistence.py splitting.py config/sections.py"
+LAYERS = {
+    "extract": "sources storage compute.py config/data.py config/model.py",
+    "split": "splitting.py pipeline/fitting.py",
+    "cluster": f"{_FITTED} clustering.py pipeline/fitting.py",
+    "calibrate": f"{_FITTED} calibrators clustering.py metrics pipeline/trials.py pipeline/fitting.py",
+    "conformalize": f"{_FITTED} conformal decisions calibrators metrics bundle.py outcomes.py pipeline/fitting.py",
+    "evaluate": "evaluation calibrators conformal decisions metrics clustering.py bundle.py outcomes.py pipeline/inputs.py",
+    "report": "reporting",
+}
+"""The code that can change each layer's results."""
+
+
+def _combined(paths: Iterable[Path], *texts: str) -> str:
+    return hashlib.sha256("\n".join([*map(digest, paths), *texts]).encode()).hexdigest()
+
+
+def model_id(params: Params) -> str:
+    """A short hash that changes when the base model does."""
+    what = params.model.model_dump_json(exclude={"weights"}, exclude_defaults=True)
+    return _combined(sources.model_files(params.model), what)[:16]
+
+
+def window_file(params: Params) -> Path:
+    """Where a window of production rows stands in for this data and model, and for no other."""
+    return WINDOWS / f"{_combined([Path(params.data.path)], model_id(params))[:16]}.parquet"
+
+
+def current_window(params: Params) -> Path | None:
+    """The window that the last recalibration wrote, unless the data or model has since changed."""
+    if WINDOWS.is_dir() and (window := window_file(params)).exists():
+        return window
+    return None
+
+
+def fingerprints(params: Params) -> dict[str, str]:
+    """A hash for each layer, after checking that the data, the model and its extra are there."""
+    sources.check(params.data, params.model)
+    plugins = [Path(plugin) for plugin in params.plugins]
+    window = current_window(params)
+    outside = {
+        "extract": [
+            *sources.model_files(params.model),
+            *sources.referenced_files(params.data, params.model),
+            *([window] if window else []),
+        ],
+        "calibrate": plugins,
+        "conformalize": plugins,
+        "evaluate": plugins,
+    }
+    if params.evaluate.ood:
+        if not Path(params.evaluate.ood).exists():
+            raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
+        outside["evaluate"] = [*plugins, Path(params.evaluate.ood)]
+    return {
+        layer: _combined(
+            [*(LIBRARY / name for name in f"{_SHARED} {names}".split()), *outside.get(layer, [])]
+        )
+        for layer, names in LAYERS.items()
+    }

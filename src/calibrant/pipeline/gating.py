@@ -1,0 +1,61 @@
+"""Putting a challenger to the gate, on test rows that the champion has not learned from."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..bundle import Bundle
+from ..config.params import Params
+from ..numerics import Array
+from ..outcomes import Outcomes, Scored, observe, score_raw
+from ..promotion import Entrant, Gate, Verdict, change_between
+from ..rows import Rows
+from .provenance import is_among
+
+
+class Champion(NamedTuple):
+    """The bundle in service."""
+
+    bundle: Bundle
+    learned: Array
+    """The sorted hashes of the ids of its fit and conformal rows."""
+    same_model: bool = True
+
+
+def judge(
+    challenger: Bundle,
+    champion: Champion | None,
+    test: Callable[[], Iterable[Rows]],
+    params: Params,
+) -> Verdict:
+    """The gate's verdict. `test` streams the challenger's test rows."""
+    settings = params.registry
+    gate = Gate(settings.confidence, settings.tolerance, settings.max_accuracy_drop)
+    occasion = _why_no_rival(challenger, champion)
+    if occasion or champion is None:
+        outcomes = Outcomes.join(observe(challenger, rows) for rows in test())
+        raw = Scored.join(score_raw(rows) for rows in test())
+        return gate.against_model(Entrant(challenger, outcomes), raw, str(occasion))
+
+    def entrant(bundle: Bundle) -> Entrant:
+        unseen = (rows[~is_among(rows.ids, champion.learned)] for rows in test())
+        if not bundle.needs_features:  # which it may not know
+            unseen = (replace(rows, features=None) for rows in unseen)
+        return Entrant(bundle, Outcomes.join(observe(bundle, rows) for rows in unseen))
+
+    return gate.against_champion(entrant(challenger), entrant(champion.bundle))
+
+
+def _why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
+    if champion is None:
+        return "There is no champion yet, and it does no harm."
+    if not champion.same_model:
+        return "The base model has changed."
+    if champion.bundle.needs_features and _features(champion.bundle) != _features(challenger):
+        return "The champion needs features that the data no longer has."
+    return change_between(champion.bundle, challenger)
+
+
+def _features(bundle: Bundle) -> tuple[object, ...]:
+    width = bundle.clustering.n_features_ if bundle.clustering else 0
+    return width, bundle.schema.feature_names, bundle.schema.feature_kind

@@ -1,0 +1,70 @@
+"""A bundle as an MLflow model that loads where Calibrant is not installed, and back again."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlflow
+import numpy as np
+from mlflow.models import ModelSignature
+from mlflow.types import ParamSchema, ParamSpec
+
+from ..bundle import Bundle
+from ..errors import InputError
+from ..files import digest
+from ..persistence import MANIFEST, load_bundle
+
+_LIBRARY = Path(__file__).parents[1]
+_RUNTIME = (
+    "__init__.py arrays.py bundle.py clustering.py errors.py estimator.py files.py hashing.py "
+    "numerics.py persistence.py rows.py calibrators conformal decisions metrics"
+).split()
+
+
+def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
+    """Write the pyfunc model. It has no input signature, since those are strict about dtype.
+
+    A plugin imports `calibrant` itself, so a model with plugins needs Calibrant installed.
+    """
+    alpha = ParamSpec("alpha", "double", load_bundle(bundle).sets.alphas[0])
+    with TemporaryDirectory() as scratch:
+        runtime = None if plugins else _copy_runtime(Path(scratch))
+        mlflow.pyfunc.save_model(
+            str(destination),
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={
+                "bundle": str(shutil.copytree(bundle, Path(scratch, "bundle"))),
+                **{f"plugin_{Path(plugin).stem}": plugin for plugin in plugins},
+            },
+            code_paths=[str(runtime)] if runtime else None,
+            model_config={"package": runtime.name if runtime else "calibrant"},
+            signature=ModelSignature(params=ParamSchema([alpha])),
+            pip_requirements=[f"mlflow=={mlflow.__version__}", f"numpy=={np.__version__}"],
+        )
+
+
+def _copy_runtime(scratch: Path) -> Path:
+    """Copy the code that predicts, under a name of its own.
+
+    MLflow puts it on `sys.path`, where it must shadow neither Calibrant nor another version's.
+    """
+    copy = scratch / "runtime"
+    copy.mkdir()
+    for name in _RUNTIME:
+        if name.endswith(".py"):
+            shutil.copy(_LIBRARY / name, copy)
+        else:
+            shutil.copytree(
+                _LIBRARY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
+    return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")
+
+
+def fetch_bundle(model_uri: str) -> Bundle:
+    """The bundle inside a logged or registered model. None of the model's code is run."""
+    with TemporaryDirectory() as scratch:
+        folder = Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=scratch))
+        if not (folder / "artifacts" / "bundle" / MANIFEST).exists():
+            raise InputError(f"{model_uri} is not a model that Calibrant registered.")
+        return load_bundle(folder / "artifacts" / "bundle")

@@ -1,0 +1,108 @@
+"""Opening the MLflow store: the project's own SQLite file, or the one that the user names."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import mlflow
+from filelock import FileLock
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
+from ..errors import RegistryError
+from ..files import replacing
+
+DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
+
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    """An open MLflow store."""
+
+    client: mlflow.MlflowClient
+    artifacts: str | None
+    """The artifact folder's URI, when the store is the project's own."""
+
+    def experiment(self, name: str) -> str:
+        """The id of an experiment, which is created or restored if need be."""
+        found = self.client.get_experiment_by_name(name)
+        if found is None:
+            return str(self.client.create_experiment(name, self.artifacts))
+        if found.lifecycle_stage == "deleted":
+            self.client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+
+def project_root() -> Path:
+    """The project's folder, even when `dvc exp run` works in a temporary copy of it."""
+    return Path(os.environ.get("DVC_ROOT", ".")).resolve()
+
+
+def tracking_uri() -> str:
+    """`MLFLOW_TRACKING_URI`, or else the project's SQLite file."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{project_root() / DATABASE}"
+
+
+def store_exists() -> bool:
+    """Whether there is a store to read, short of creating one."""
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (project_root() / DATABASE).exists()
+
+
+@contextmanager
+def open_store() -> Iterator[Store]:
+    """Open the store, holding the project's lock on it.
+
+    MLflow cannot compare and set an alias, nor create one database from several processes.
+    """
+    root, uri = project_root(), tracking_uri()
+    is_own = uri == f"sqlite:///{root / DATABASE}"
+    named_by_user = "MLFLOW_TRACKING_URI" in os.environ
+    (root / ".calibrant").mkdir(exist_ok=True)
+    with FileLock(root / ".calibrant" / "registry.lock"):
+        try:
+            mlflow.set_tracking_uri(uri)
+            artifacts = (root / ARTIFACTS).as_uri() if is_own else None
+            if artifacts:
+                _prepare(root / DATABASE, artifacts)
+            yield Store(mlflow.MlflowClient(uri), artifacts)
+        except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
+            place = urlsplit(uri).netloc.rpartition("@")[2] or uri  # without any password
+            raise RegistryError(
+                f"The MLflow store at {place} failed: {str(error).splitlines()[0]} "
+                "Check it and MLFLOW_TRACKING_URI, then run this again."
+            ) from error
+        finally:
+            if not named_by_user:  # set_tracking_uri exports it
+                os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def _prepare(database: Path, artifacts: str) -> None:
+    """Create the database, all or nothing, or point it at its artifacts if the project moved."""
+    if not database.exists():
+        _create(database)
+        return
+    with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
+        for (old,) in connection.execute(query, (f"file:%/{ARTIFACTS}",)).fetchall():
+            for table, column in _LOCATIONS if old != artifacts else ():
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column}, 1, length(:old)) = :old",
+                    {"old": old, "new": artifacts},
+                )
+
+
+def _create(database: Path) -> None:
+    with replacing(database) as temporary:
+        mlflow.MlflowClient(f"sqlite:///{temporary}").search_experiments()

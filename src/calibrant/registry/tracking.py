@@ -1,0 +1,98 @@
+"""Logging runs. Users' text goes in values, never in keys."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param
+
+from .store import Store
+
+_LONGEST_VALUE = 5000
+
+
+@dataclass(frozen=True)
+class Run:
+    """An MLflow run under way."""
+
+    store: Store
+    id: str
+    experiment: str
+    artifacts: str
+
+    def log(self, params: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+        """Log mappings of up to two levels, under keys such as `calibrated.ece`."""
+        now = int(time.time() * 1000)
+        self.store.client.log_batch(
+            self.id,
+            params=[Param(key, _as_text(value)) for key, value in _flat(params).items()],
+            metrics=[
+                Metric(key, float(value), now, 0)
+                for key, value in _flat(metrics).items()
+                if math.isfinite(value)
+            ],
+        )
+
+    def attach(self, folder: Path) -> None:
+        """Upload everything in a folder."""
+        self.store.client.log_artifacts(self.id, str(folder))
+
+
+@contextmanager
+def start_run(store: Store, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[Run]:
+    """Start a run, and end it as finished or failed."""
+    info = store.client.create_run(
+        store.experiment(experiment), tags=dict(tags), run_name=name
+    ).info
+    status = "FAILED"
+    try:
+        yield Run(store, info.run_id, experiment, info.artifact_uri)
+        status = "FINISHED"
+    finally:
+        store.client.set_terminated(info.run_id, status)
+
+
+def log_methods(parent: Run, selection: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """A nested run for each method, with its cross-validated scores or why it was skipped."""
+    for method in [*selection["scores"], *selection["skipped"]]:
+        tags = {"mlflow.parentRunId": parent.id}
+        if method in selection["skipped"]:
+            tags["skipped"] = selection["skipped"][method]
+        with start_run(parent.store, parent.experiment, method, tags) as run:
+            run.log(
+                {"method": method, "options": json.dumps(options.get(method) or {})},
+                {
+                    "cv": selection["scores"].get(method, {}),
+                    "weight": selection["weights"].get(method, 0),
+                },
+            )
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        inner = value if isinstance(value, Mapping) else {None: value}
+        flat |= {key if name is None else f"{key}.{name}": item for name, item in inner.items()}
+    return flat
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text[:_LONGEST_VALUE]
+
+
+def log_check(store: Store, model: str, check: Mapping[str, Any], page: str) -> None:
+    """Log one of the monitor's checks, with its page, in an experiment of their own."""
+    tags = {key: str(check[key]) for key in ("status", "action", "checked", "champion")}
+    tags["mlflow.note.content"] = "\n\n".join(check["summary"])[:_LONGEST_VALUE]
+    metrics = {key: check[key] for key in ("rows", "labelled_rows", "alert")}
+    for signal in check["signals"]:
+        metrics[signal["name"]] = {key: signal[key] for key in ("current", "effect", "p_value")}
+    with start_run(store, f"{model} monitor", "check", tags) as run:
+        run.log({}, metrics)
+        store.client.log_text(run.id, page, "monitor.html")

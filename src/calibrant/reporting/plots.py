@@ -1,0 +1,124 @@
+"""The report's plots. Class and segment names stay out of them, in tables that any script suits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullFormatter
+
+from .canvas import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
+
+Records = Sequence[Mapping[str, Any]]
+
+
+def calibration_plots(evaluation: Mapping[str, Any]) -> dict[str, bytes]:
+    """Each plot that applies, as a PNG, by name."""
+    bundle, diagrams = evaluation["bundle"], evaluation["reliability"]
+    lowest = min(point["confidence"] for points in diagrams.values() for point in points)
+    plots = {
+        "reliability_before": reliability(diagrams["uncalibrated"], lowest, ORANGE, "s"),
+        "reliability_after": reliability(diagrams["calibrated"], lowest, BLUE, "o"),
+        "set_sizes": set_sizes(evaluation["sizes"]),
+        "risk_coverage": risk_coverage(
+            evaluation["risk_coverage"], evaluation["decisions"], bundle["max_error"]
+        ),
+    }
+    if bundle["selection"] and bundle["selection"]["scores"]:
+        plots["methods"] = methods(bundle["selection"])
+    if evaluation["temperature"]:
+        plots["temperature"] = temperature(evaluation["temperature"])
+    return {name: as_png(axes) for name, axes in plots.items()}
+
+
+def reliability(points: Records, lowest: float, colour: str, marker: str) -> Axes:
+    """Accuracy against confidence with its 95% band, above the rows in each bin."""
+    confidence, accuracy, low, high, rows = columns(
+        points, "confidence", "accuracy", "low", "high", "rows"
+    )
+    main, counts = canvas(3.2, 0.9)
+    main.plot([0, 1], [0, 1], **GUIDE, label="Perfect")
+    main.fill_between(
+        confidence, low, high, color=colour, alpha=0.15, linewidth=0, label="95% band"
+    )
+    main.plot(confidence, accuracy, color=colour, marker=marker, markersize=4, label="Observed")
+    main.set(xlim=(max(lowest - 0.06, 0), 1.03), ylim=(-0.02, 1.02), ylabel="Accuracy")
+    main.legend(loc="lower right", frameon=False, fontsize=9)
+    counts.bar(confidence, rows, width=0.025, color=colour)
+    counts.set(xlabel="Confidence", ylabel="Rows", yscale="log", ylim=(0.7, None))
+    counts.yaxis.set_major_formatter("{x:,.0f}")
+    counts.yaxis.set_minor_formatter(NullFormatter())
+    in_percent(counts.xaxis, main.yaxis)
+    return main
+
+
+def methods(selection: Mapping[str, Any]) -> Axes:
+    """Each method's cross-validated loss beyond the choice's, with its paired 95% interval."""
+    scores = dict(sorted(selection["scores"].items(), key=lambda item: -item[1]["excess"]))
+    [axes] = canvas(max(1 + 0.3 * len(scores), 3.2))
+    for place, (name, score) in enumerate(scores.items()):
+        colour, marker = (BLUE, "o") if name in selection["weights"] else (GREY, "s")
+        axes.errorbar(
+            score["excess"],
+            place,
+            xerr=1.96 * score["error"],
+            color=colour,
+            marker=marker,
+            capsize=3,
+        )
+    weights = selection["weights"]
+    names = [f"{name} ({weights[name]:.0%})" if name in weights else name for name in scores]
+    axes.set_yticks(range(len(scores)), names, parse_math=False)
+    axes.axvline(0, **GUIDE)
+    axes.locator_params(axis="x", nbins=4)
+    axes.set(xlabel="Loss beyond the choice's", ylim=(-0.6, len(scores) - 0.4))
+    return axes
+
+
+def temperature(points: Records) -> Axes:
+    """The median temperature by logit gap, with the middle half of the rows."""
+    gap, low, middle, high = columns(points, "gap", "low", "temperature", "high")
+    [axes] = canvas(3.2)
+    axes.axhline(1, **GUIDE, label="Unchanged")
+    axes.fill_between(gap, low, high, color=BLUE, alpha=0.15, linewidth=0, label="Middle half")
+    axes.plot(gap, middle, color=BLUE, marker="o", markersize=4, label="Median")
+    axes.set(
+        xlabel="Gap between the top two logits",
+        ylabel="Temperature",
+        ylim=(0, 1.35 * max(high.max(), 1)),
+    )
+    axes.legend(loc="upper center", ncols=3, frameon=False, fontsize=8, columnspacing=1)
+    return axes
+
+
+def set_sizes(ranges: Records) -> Axes:
+    """The share of rows at each set size."""
+    names, rows = columns(ranges, "range", "rows")
+    [axes] = canvas(3.2)
+    bars = axes.bar(names, rows / rows.sum(), color=BLUE, width=0.7)
+    axes.bar_label(bars, [f"{count:,}" for count in rows], fontsize=8)
+    axes.set(
+        xlabel="Labels in the set", ylabel="Share of rows", xlim=(-0.7, max(len(rows), 2) - 0.3)
+    )
+    axes.tick_params(axis="x", labelrotation=45 if len(rows) > 7 else 0)
+    axes.grid(False, axis="x")
+    in_percent(axes.yaxis)
+    return axes
+
+
+def risk_coverage(points: Records, decisions: Mapping[str, float], max_error: float) -> Axes:
+    """The error among accepted rows against their share, with the chosen threshold."""
+    accepted, error = columns(points, "accepted", "error")
+    [axes] = canvas(3.2)
+    axes.plot(
+        accepted, error, color=BLUE, marker="." if len(points) < 10 else None, label="Test rows"
+    )
+    axes.axhline(max_error, **GUIDE, label="Target")
+    if "accepted_error" in decisions:
+        chosen = decisions["accepted_rate"], decisions["accepted_error"]
+        axes.plot(*chosen, "D", color=ORANGE, label="Chosen threshold", clip_on=False)
+    axes.set(
+        xlabel="Share of rows accepted", ylabel="Errors among them", xlim=(0, 1), ylim=(0, None)
+    )
+    axes.legend(loc="upper left", frameon=False, fontsize=9)
+    in_percent(axes.xaxis, axes.yaxis)
+    return axes

@@ -26,7 +26,7 @@ def stage(name: str, stale: bool = True) -> None:
         orchestration.reproduce(name)
 
 
-@flow(task_runner=ThreadPoolTaskRunner(max_workers=min(os.cpu_count() or 1, 4)))  # type: ignore[arg-type]
+@flow(task_runner=ThreadPoolTaskRunner(max_workers=min(os.cpu_count() or 1, 4)))
 def calibrate() -> None:
     """Bring every stage up to date."""
     with orchestration.alone():
@@ -37,7 +37,9 @@ def calibrate() -> None:
         for name, upstream in graph.items():
             if name != FIRST:
                 before = [futures[other] for other in upstream - {FIRST}]
-                futures[name] = stage.submit(name, name in stale, wait_for=before)
+                futures[name] = stage.submit(
+                    name, name in stale, wait_for=before, return_state=False
+                )
         for future in futures.values():
             future.result()  # a failure that is only waited for would not fail the flow
 

@@ -2,9 +2,9 @@
 
 import argparse
 
-from prefect import flow, task
+from prefect import State, flow, task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from calibrant import orchestration
 from calibrant.config import load_params

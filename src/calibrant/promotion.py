@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from .bundle import Bundle
 from .conformal.threshold import shortfall_p_value
-from .metrics.intervals import Interval, mean_and_error
+from .metrics.intervals import Interval, binomial_interval, mean_and_error
 from .numerics import Array
 from .outcomes import Outcomes, Scored
 
 _GUARD_LEVEL = 0.001  # the chance that the coverage guard stops a sound challenger
-_BROKEN_LEVEL = 0.01
 _FEWEST_ROWS = 30
 
 
@@ -33,10 +32,18 @@ class Entrant(NamedTuple):
         """Its coverage beside its target, in words."""
         return f"{self.outcomes.covered.mean():.1%} against {1 - self.bundle.sets.alphas[0]:.1%}"
 
-    def covers(self, level: float) -> bool:
-        """Whether chance, at this significance level, explains any shortfall in its coverage."""
+    @property
+    def is_sound(self) -> bool:
+        """Whether luck, in these rows and in those that set its threshold, explains any shortfall."""
         sets, missed = self.bundle.sets, int((~self.outcomes.covered).sum())
-        return shortfall_p_value(missed, len(self.outcomes), sets.rows_, sets.alphas[0]) > level
+        chance = shortfall_p_value(missed, len(self.outcomes), sets.rows_, sets.alphas[0])
+        return chance > _GUARD_LEVEL
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether its coverage is clearly below its target now, for whatever cause."""
+        missed, rows = (~self.outcomes.covered).sum(), len(self.outcomes)
+        return binomial_interval(missed, rows).low > self.bundle.sets.alphas[0]
 
 
 def requests(bundle: Bundle) -> dict[str, Any]:
@@ -91,7 +98,7 @@ class Gate:
         if gain.low > 0:
             return Verdict(True, ("It is better than the champion.", facts))
         no_worse = gain.high >= 0 and gain.estimate >= -self.tolerance * theirs.mean(theirs.nll)
-        if no_worse and not champion.covers(_BROKEN_LEVEL) and challenger.covers(_BROKEN_LEVEL):
+        if no_worse and champion.falls_short and not challenger.falls_short:
             mended = f"It is no worse, and mends the champion's coverage of {champion.coverage}."
             return Verdict(True, (mended, facts))
         outcome = "worse than" if gain.high < 0 else "not clearly better than"
@@ -107,7 +114,7 @@ class Gate:
         return Verdict(objection is None, (objection or occasion, facts))
 
     def _objection(self, challenger: Entrant, rival: Scored) -> str | None:
-        if not challenger.covers(_GUARD_LEVEL):
+        if not challenger.is_sound:
             return f"Its coverage is short: {challenger.coverage}."
         drop = self._difference(1.0 * rival.correct - challenger.outcomes.correct, rival)
         if drop.low > 0 and drop.estimate > self.max_accuracy_drop:

@@ -13,7 +13,7 @@ import pytest
 
 from calibrant.config.data import DataSettings
 from calibrant.errors import CalibrantError, CalibrantWarning, InputError
-from calibrant.storage.parquet import to_arrow
+from calibrant.storage.parquet import _to_arrow as to_arrow
 from calibrant.storage.predictions import stream_predictions
 
 LOGITS = np.array([[2.0, -1.0, 0.5], [0.0, 3.0, -np.inf]])

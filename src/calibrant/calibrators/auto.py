@@ -15,7 +15,7 @@ from .sample import Sample
 from .selection import HeldOut, cross_validate, select
 from .temperature import GENTLE_SHRINKAGE
 
-DEFAULT_METHODS: dict[str, dict[str, Any]] = {
+DEFAULT_METHODS: dict[str, Any] = {
     "identity": {},
     "temperature": {"shrinkage": GENTLE_SHRINKAGE},
     "margin": {},
@@ -79,7 +79,9 @@ class Auto(Calibrator):
             for name, one in everyone.items()
             if (reason := one.objection(sample) or self.exclusion(name, one))
         }
-        candidates = {name: one for name, one in everyone.items() if name not in skipped}
+        candidates = {
+            name: one.settled(sample) for name, one in everyone.items() if name not in skipped
+        }
         held_out = {
             name: cross_validate(one, sample, self.folds, self.seed)
             for name, one in candidates.items()

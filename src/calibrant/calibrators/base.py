@@ -32,6 +32,10 @@ class Calibrator(Estimator):
         """Why this method does not suit the sample, if it does not."""
         return None
 
+    def settled(self, sample: Sample) -> Self:
+        """A copy with any search for its own settings done, so that folds need not repeat it."""
+        return self.clone()
+
     def learn(self, sample: Sample) -> None:
         """Set the learned attributes, whose names end in `_`, from checked rows."""
         raise NotImplementedError

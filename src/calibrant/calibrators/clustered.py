@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -77,6 +77,10 @@ class Clustered(Calibrator):
         if sample.features is None:
             return "clustered needs features (activations, SHAP values or leaves), and got none."
         return self._make_base(sample).objection(sample)
+
+    def settled(self, sample: Sample) -> Self:
+        _, clusters, shrinkage = self._choose(sample)
+        return self.clone().set_params(clusters=clusters, shrinkage=shrinkage)
 
     def learn(self, sample: Sample) -> None:
         sample = sample.merged()

@@ -22,7 +22,7 @@ _SHARES = (1.0, 0.75, 0.5, 0.25)
 _MOST_MOVES = 4
 _COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
 _NOISE = 0.25  # standard errors that a gain must clear as well
-_NOISE_WITH_FEATURES = 2.0  # more, since every caller must then supply features
+_NOISE_WITH_FEATURES = 2.0  # more: callers must supply them, and `settled` saw every fold
 _NEGLIGIBLE = 0.002  # of the loss
 
 

@@ -1,6 +1,8 @@
 """The searches that fit calibrators."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,14 @@ Objective = Callable[[Array], tuple[float, Array]]
 """Parameters in; the loss and its gradient out."""
 
 _OUT_OF_STEPS = 1
+
+
+@cache
+def _thread_pools() -> Any:
+    """NumPy and SciPy each bring a BLAS, whose idle threads slow each other's small steps."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def lbfgs(
@@ -25,14 +35,15 @@ def lbfgs(
     """Minimise by L-BFGS. With a `name`, warn if the steps run out; without, they are a budget."""
     from scipy.optimize import Bounds, minimize
 
-    result = minimize(
-        objective,
-        start,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=None if lowest is None else Bounds(lowest, np.inf),
-        options={"maxiter": steps, "ftol": tolerance, "gtol": 1e-7},
-    )
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        result = minimize(
+            objective,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=None if lowest is None else Bounds(lowest, np.inf),
+            options={"maxiter": steps, "ftol": tolerance, "gtol": 1e-7},
+        )
     if name and (result.status == _OUT_OF_STEPS or not np.isfinite(result.fun)):
         caution(
             f"The fit of {name} did not converge in {steps} steps. Raise its max_steps or its "

@@ -73,14 +73,20 @@ class Temperature(RowTemperature):
                 f"The temperature stopped at its bound of {HIGHEST:g}: the logits do no better "
                 "than chance on these labels. Check that the labels follow the columns' order."
             )
-        elif self.temperature_ == LOWEST:
+        elif not self.shrinkage and _all_right(sample[:100]) and _all_right(sample):
             caution(
-                f"The temperature stopped at its bound of {LOWEST:g}, as it does when every fit "
-                f"row is right. Give more rows, or set shrinkage={GENTLE_SHRINKAGE:g}."
+                "The temperature ran towards 0, as it does when every fit row is right. Give more "
+                f"rows, or set shrinkage={GENTLE_SHRINKAGE:g}."
             )
+        elif self.temperature_ == LOWEST:
+            caution(f"The temperature stopped at its bound of {LOWEST:g}. Scale the logits up.")
 
     def temperatures(self, logits: Array) -> Array:
         return np.full(len(logits), self.temperature_)
+
+
+def _all_right(sample: Sample) -> bool:
+    return bool((sample.logits.argmax(axis=1) == sample.labels).all())
 
 
 def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> float:

@@ -52,7 +52,7 @@ def _parameter(name: str) -> inspect.Parameter:
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=text,
-        metavar={dict: "OLD=NEW", list: "A,B,..."}.get(kind),
+        metavar="OLD=NEW" if kind is dict else "A,B,..." if kind is list else None,
         rich_help_panel="Reading the file",
     )
     taken = list[str] if kind in (dict, list) else kind

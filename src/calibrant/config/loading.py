@@ -21,7 +21,8 @@ def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
 
 def read_yaml(path: Path) -> Any:
     """Read YAML 1.2, as DVC does."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     if not path.is_file():
         raise ConfigError(

@@ -67,6 +67,6 @@ def class_table(outcomes: Outcomes, classes: Sequence[str]) -> Records:
             "coverage": float(covered[k] / rows[k]),
             "mean_size": float(size[k] / rows[k]),
         }
-        for k in np.flatnonzero(rows)
+        for k in np.flatnonzero(rows).tolist()
     ]
     return sorted(records, key=lambda record: (record["coverage"], -record["rows"]))

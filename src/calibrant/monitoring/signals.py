@@ -125,7 +125,8 @@ def _calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
         p_value = max(p_value, moved)
     now = table.mean_gap()
     usual = max(table.chance_gap(), before - _bins(old).chance_gap() if len(old) else 0)
-    message = f"Probabilities are off by {100 * now:.1f} points on average, against {100 * before:.1f} at the reference."
+    message = f"Probabilities are off by {100 * now:.1f} points on average"
+    message += f", against {100 * before:.1f} at the reference." if len(old) else "."
     return Signal("calibration", before, now, now - usual, least, p_value, message)
 
 

@@ -12,16 +12,19 @@ from ..files import digest
 LIBRARY = Path(__file__).parents[1]
 WINDOWS = Path("data/window")
 
-_SHARED = "arrays.py files.py hashing.py numerics.py rows.py storage/parquet.py config/params.py"
-_FITTED = "estimator.py persistence.py splitting.py config/sections.py"
+_ROWS = ("arrays", "files", "hashing", "numerics", "rows", "storage/parquet", "storage/cells")
+_SAMPLE = (*_ROWS, "splitting", "pipeline/fitting", "config/params", "config/sections")
+_CLUSTERS = (*_SAMPLE, "estimator", "persistence", "clustering")
+_CALIBRATORS = (*_CLUSTERS, "metrics", "calibrators", "pipeline/trials")
+_BUNDLE = (*_CALIBRATORS, "conformal", "decisions", "bundle", "outcomes")
 LAYERS = {
-    "extract": "sources storage compute.py config/data.py config/model.py",
-    "split": "splitting.py pipeline/fitting.py",
-    "cluster": f"{_FITTED} clustering.py pipeline/fitting.py",
-    "calibrate": f"{_FITTED} calibrators clustering.py metrics pipeline/trials.py pipeline/fitting.py",
-    "conformalize": f"{_FITTED} conformal decisions calibrators metrics bundle.py outcomes.py pipeline/fitting.py",
-    "evaluate": "evaluation calibrators conformal decisions metrics clustering.py bundle.py outcomes.py pipeline/inputs.py",
-    "report": "reporting",
+    "extract": (*_ROWS, "sources", "storage", "compute", "config/data", "config/model"),
+    "split": _SAMPLE,
+    "cluster": _CLUSTERS,
+    "calibrate": _CALIBRATORS,
+    "conformalize": _BUNDLE,
+    "evaluate": (*_BUNDLE, "evaluation", "pipeline/inputs"),
+    "report": ("reporting", "pipeline/reports"),
 }
 """The code that can change each layer's results."""
 
@@ -68,8 +71,10 @@ def fingerprints(params: Params) -> dict[str, str]:
             raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
         outside["evaluate"] = [*plugins, Path(params.evaluate.ood)]
     return {
-        layer: _combined(
-            [*(LIBRARY / name for name in f"{_SHARED} {names}".split()), *outside.get(layer, [])]
-        )
+        layer: _combined([*map(_source, names), *outside.get(layer, [])])
         for layer, names in LAYERS.items()
     }
+
+
+def _source(name: str) -> Path:
+    return LIBRARY / name if (LIBRARY / name).is_dir() else LIBRARY / f"{name}.py"

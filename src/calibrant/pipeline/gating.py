@@ -48,7 +48,7 @@ def judge(
 
 def _why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
     if champion is None:
-        return "There is no champion yet, and it does no harm."
+        return "It does no harm, and had no champion to beat."
     if not champion.same_model:
         return "The base model has changed."
     if champion.bundle.needs_features and _features(champion.bundle) != _features(challenger):

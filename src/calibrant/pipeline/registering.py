@@ -51,7 +51,7 @@ def register(
 
         champion = versions.aliased(CHAMPION)
         if not version.rolled_back and (champion is None or champion.number != version.number):
-            rival = champion and _rival(store, champion, model)
+            rival = _rival(store, champion, model) if champion else None
             test = parts / "test.parquet"
             verdict = judge(load_bundle(bundle), rival, lambda: stream_rows(test), params)
             version = _settle(versions, version, verdict, params)

@@ -37,7 +37,8 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name a folder for the project.")
     source = template()
-    copies = _files(source, (*_COPIED, *([] if predictions else [_EXAMPLE])))
+    brings_data = predictions or (folder / "params.yaml").exists()
+    copies = _files(source, _COPIED if brings_data else (*_COPIED, _EXAMPLE))
     params = (source / "params.yaml").read_text(encoding="utf-8")
     if predictions:
         _check_labelled(predictions, data)

@@ -58,6 +58,7 @@ def run_trial(method: str, rows: Rows, params: Params) -> Trial:
         sample = Sample.of(rows.logits, rows.labels, rows.features, rows.weights).merged()
         if reason := calibrator.objection(sample):
             return Trial(method, reason)
+        calibrator = calibrator.settled(sample)
         held_out = cross_validate(calibrator, sample, params.fit.folds, params.seed)
         calibrator.fit_sample(sample)
     return Trial(method, None, tuple(cautions), calibrator, held_out)

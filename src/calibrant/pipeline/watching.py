@@ -118,7 +118,7 @@ class Watch:
         if self.result is None:
             if self.refused_files:
                 self._post("rejected file")
-            last = next(reversed(self.ledger.checks), {})
+            last: dict[str, Any] = next(reversed(self.ledger.checks), {})
             standing = last.get("alert") and last["champion"] == self.champion.number
             return f"The alert of {last['time']} still stands." if standing else None
 

@@ -1,6 +1,7 @@
 """A bundle as an MLflow model that loads where Calibrant is not installed, and back again."""
 
 import shutil
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +29,8 @@ def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
     A plugin imports `calibrant` itself, so a model with plugins needs Calibrant installed.
     """
     alpha = ParamSpec("alpha", "double", load_bundle(bundle).sets.alphas[0])
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         runtime = None if plugins else _copy_runtime(Path(scratch))
         mlflow.pyfunc.save_model(
             str(destination),

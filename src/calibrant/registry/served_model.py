@@ -12,6 +12,8 @@ from mlflow.pyfunc import PythonModel
 class ServedBundle(PythonModel):  # type: ignore[misc]
     """Takes logits, or a mapping or table of `logits`, `features` and `segment`."""
 
+    _skip_type_hint_validation = True  # `predict` has no hints, which would be a strict schema
+
     def load_context(self, context: Any) -> None:
         for name, path in context.artifacts.items():
             if name.startswith("plugin"):
@@ -20,7 +22,6 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
         self.bundle = runtime.load(context.artifacts["bundle"])
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
-        # MLflow would read annotations here as a strict input schema.
         alpha = (params or {}).get("alpha")
         prediction = self.bundle.predict(**self._arguments(model_input), alpha=alpha)
         return {

@@ -1,5 +1,6 @@
 """Opening the MLflow store: the project's own SQLite file, or the one that the user names."""
 
+import logging
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ from ..errors import RegistryError
 from ..files import replacing
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
+
+if "MLFLOW_LOGGING_LEVEL" not in os.environ:
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
 
 _LOCATIONS = (
     ("experiments", "artifact_location"),

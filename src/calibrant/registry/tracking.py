@@ -74,7 +74,7 @@ def log_methods(parent: Run, selection: Mapping[str, Any], options: Mapping[str,
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         inner = value if isinstance(value, Mapping) else {None: value}
         flat |= {key if name is None else f"{key}.{name}": item for name, item in inner.items()}

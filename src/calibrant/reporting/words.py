@@ -12,7 +12,9 @@ _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows m
 def describe_calibration(figures: Data) -> str:
     """How far a model's confidence can be believed."""
     off, noise = 100 * figures["ece"], 100 * figures["ece_floor"]
-    rates = f"{figures['confidence']:.1%} sure on average and right {figures['accuracy']:.1%} of the time"
+    rates = "{confidence:.1%} sure on average and right {accuracy:.1%} of the time".format(
+        **figures
+    )
     if off <= _CLEARLY_ABOVE_NOISE * noise:
         verdict = f"about what chance alone would give on {figures['rows']:,} rows ({noise:.1f})"
     else:

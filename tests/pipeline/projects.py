@@ -1,0 +1,92 @@
+"""Real projects in temporary folders, driven through their commands."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sysconfig
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+from ruamel.yaml import YAML
+
+from tests.synthetic import predictions_table
+
+
+class Project:
+    def __init__(self, folder, scripts=None):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        path = os.pathsep.join([str(scripts or sysconfig.get_path("scripts")), os.defpath])
+        self.environment = os.environ | {
+            "PATH": path,
+            "PREFECT_HOME": str(folder.parent / "prefect"),
+            "DVC_SITE_CACHE_DIR": str(folder.parent / "dvc"),
+        }
+
+    @classmethod
+    def small(cls, folder, scripts=None):
+        """A project on a predictions file, with the fewest methods that give a choice."""
+        project = cls(folder, scripts)
+        predictions_table(3000).to_csv(folder.parent / "scores.csv", index=False)
+        project.run("calibrant init . --predictions ../scores.csv")
+        project.set("fit", methods={"temperature": {}})
+        project.set("decisions", max_error=0.2)
+        return project
+
+    def start(self, command):
+        return subprocess.Popen(
+            command.split(),
+            cwd=self.folder,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, command, exit_code=0):
+        process = self.start(command)
+        output, _ = process.communicate()
+        assert process.returncode == exit_code, output
+        assert not re.search(r"Traceback|\wWarning: ", output), output
+        return output
+
+    def repro(self, *options):
+        """The stages that ran, leaving out the two that always do."""
+        output = self.run(" ".join(["dvc repro", *options]))
+        return set(re.findall(r"Running stage '(.+)'", output)) - {"fingerprint", "register"}
+
+    def set(self, section, **values):
+        yaml, path = YAML(), self.folder / "params.yaml"
+        params = yaml.load(path)
+        params[section].update(values)
+        yaml.dump(params, path)
+
+    def status(self):
+        return json.loads(self.run("calibrant status --json"))
+
+    def read_json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @contextmanager
+    def serving(self, command, url):
+        process = self.start(command)
+        try:
+            while True:
+                assert process.poll() is None, process.stdout.read()
+                with suppress(OSError), urllib.request.urlopen(url, timeout=5):
+                    break
+                time.sleep(0.3)
+            yield
+        finally:
+            os.killpg(process.pid, 15)
+            process.communicate()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

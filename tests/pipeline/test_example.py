@@ -1,0 +1,35 @@
+"""The example, and its story of drift, from start to end."""
+
+import pytest
+
+import calibrant
+from tests.pipeline.projects import Project
+from tests.synthetic import ROOT
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("example") / "story")
+    return project, project.run(f"python {ROOT / 'examples/drift_story.py'} .")
+
+
+def test_the_first_bundle_halves_the_ece_and_covers(story):
+    first_run = story[1].split("=== Monday")[0]
+    before, after = map(float, first_run.split("] ECE")[1].split()[:2])
+    coverage = float(first_run.split("true label in ")[1].split("%")[0])
+    assert after < before / 2 and 88.5 < coverage < 91.5
+    assert "Version 1 of fashion-mnist is the champion" in first_run
+
+
+def test_drift_alarms_labels_mend_it_and_a_rollback_undoes_that(story):
+    project, told = story
+    monday, tuesday, friday = (
+        told.split(f"=== {day}")[1].split("===")[0] for day in ("Monday", "Tuesday", "Friday")
+    )
+    assert "No shift" in monday
+    assert "Shift in" in tuesday and "The champion stays" in tuesday
+    assert "Version 2 is the new champion" in friday
+    status = project.status()
+    assert [version["state"] for version in status["versions"]] == ["champion", "rolled back"]
+    assert "Signals over time" in (project.folder / "reports/monitor.html").read_text()
+    assert calibrant.load(project.folder / "models/bundle").classes[0] == "T-shirt"

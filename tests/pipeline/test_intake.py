@@ -1,0 +1,103 @@
+import os
+
+import pytest
+
+from calibrant.config.data import DataSettings
+from calibrant.pipeline import ledger as ledger_module
+from calibrant.pipeline.intake import take_in
+from calibrant.pipeline.ledger import Ledger
+from calibrant.rows import concatenate
+from tests.synthetic import CLASSES, make_bundle, predictions_table
+
+TABLE = predictions_table(100)
+BARE = TABLE.drop(columns="label")
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return make_bundle()
+
+
+class Production:
+    def __init__(self, folder, bundle):
+        self.incoming, self.state, self.bundle = folder / "incoming", folder / "state", bundle
+        self.incoming.mkdir()
+        self.clock = 1
+
+    def deliver(self, name, content):
+        content = content if isinstance(content, bytes) else content.to_csv(index=False).encode()
+        (self.incoming / name).write_bytes(content)
+        self.clock += 1
+        os.utime(self.incoming / name, (self.clock, self.clock))
+        return take_in(self.incoming, self.ledger(), self.bundle, DataSettings(label="label"))
+
+    def ledger(self, model="model"):
+        return Ledger(model, self.state)
+
+    def rows(self, count=1000, labelled=False):
+        return concatenate(self.ledger().latest(count, labelled))
+
+
+@pytest.fixture
+def production(tmp_path, bundle):
+    return Production(tmp_path, bundle)
+
+
+@pytest.mark.parametrize("table", [TABLE, TABLE.drop(columns="id")])
+def test_no_row_counts_twice(production, table):
+    production.deliver("a.csv", table[:40])  # cut short, between rows
+    production.deliver("a.csv", table)
+    taken, _ = production.deliver("copy.csv", table)
+    assert taken == ["copy.csv has come before, and adds nothing."]
+    assert production.ledger().unchecked() == (100, 100)
+    assert [CLASSES[k] for k in production.rows().labels] == table["label"].tolist()
+
+
+def test_labels_may_come_late_early_or_corrected(production):
+    production.deliver("early.csv", TABLE[["id", "label"]][:10])
+    production.deliver("scores.csv", BARE)
+    production.deliver("late.csv", TABLE[["id", "label"]][5:30])
+    production.deliver("again.csv", TABLE[25:50])
+    assert production.ledger().unchecked() == (100, 50)
+    assert production.rows(20, labelled=True).ids.tolist() == TABLE["id"][30:50].tolist()
+    production.deliver("fix.csv", TABLE[["id"]][:50].assign(label="eggs"))
+    assert production.rows().labels.tolist() == [2] * 50 + [-1] * 50
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (TABLE.assign(id="new" + TABLE["id"], label="toast"), "toast"),
+        (TABLE.rename(columns={"logit_ham": "logit_toast"}), "toast"),
+        (TABLE.to_parquet()[:-100], "Parquet"),
+        (TABLE.to_csv(index=False).encode()[:-20], "line 101"),
+        (predictions_table(100, seed=1), "came before with other scores"),
+    ],
+    ids=["label", "class", "half a parquet", "half a csv", "reused ids"],
+)
+def test_a_bad_file_is_set_aside_with_its_reason(production, content, reason):
+    production.deliver("good.csv", TABLE[:50])
+    _, refused = production.deliver("bad.dat", content)
+    assert reason in refused[0]
+    assert reason in (production.incoming / "rejected" / "bad.dat.reason.txt").read_text()
+    assert (production.incoming / "rejected" / "bad.dat").exists()
+    assert production.deliver("more.csv", TABLE)[0] == [
+        "Took in more.csv: 50 new rows and 50 new labels."
+    ]
+
+
+def test_a_crash_before_the_state_is_saved_loses_nothing(production, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ledger_module, "write_json", lambda *_: 1 / 0)
+        production.deliver("a.csv", TABLE[:60])
+    assert production.ledger().unchecked() == (0, 0)
+    production.deliver("b.csv", TABLE[60:])
+    assert production.rows().ids.tolist() == TABLE["id"].tolist()
+
+
+def test_a_check_covers_what_came_before_it_and_another_model_starts_afresh(production):
+    production.deliver("a.csv", BARE[:60])
+    production.ledger().record({})
+    production.deliver("b.csv", BARE[60:])
+    assert production.ledger().unchecked() == (40, 0)
+    assert list(production.ledger("another").latest(10)) == []

@@ -1,0 +1,226 @@
+"""The registry and the watch, on a real MLflow store, with the stages' code run in this process."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import urllib.request
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calibrant
+from calibrant import InputError, pipeline
+from calibrant.errors import RegistryError
+from calibrant.pipeline import intake
+from calibrant.pipeline.fitting import fit_bundle
+from calibrant.pipeline.registering import register
+from calibrant.pipeline.watching import Action, Watch
+from calibrant.registry.lookup import registered_bundle
+from calibrant.registry.store import open_store
+from calibrant.registry.versions import Versions
+from tests.pipeline.projects import Project, free_port
+from tests.synthetic import CLASSES, as_rows, make_params, overconfident, predictions_table
+
+CHAMPION = "models:/calibrant@champion"
+ROWS = as_rows(*overconfident(4000, 3))
+LOGITS = ROWS.logits[:20]
+
+
+def submit(rows=ROWS, **sections):
+    params, parts = make_params(**sections), Path("parts")
+    pipeline.write_parts(pipeline.split_rows(lambda: [rows], params, "rows"), parts)
+    fit, held = (
+        pipeline.read_sample(parts / f"{name}.parquet", params) for name in ("fit", "conformal")
+    )
+    calibrant.save(bundle := fit_bundle(fit, held, params), "bundle")
+    evaluation = pipeline.evaluate(bundle, pipeline.stream_rows(parts / "test.parquet"))
+    pipeline.write_text(Path("figures/plot.png"), "")
+    standing = register(Path("bundle"), parts, evaluation, Path("figures"), params)
+    return standing["version"], standing["state"]
+
+
+@pytest.fixture(scope="module")
+def first_project(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("first"))
+        assert submit() == (1, "champion")
+    return folder.rename(folder.with_name("moved"))
+
+
+@pytest.fixture(autouse=True)
+def folder(first_project, tmp_path, monkeypatch):
+    """Each test has a copy of a project whose original is gone, which is to say a moved one."""
+    monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
+    monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
+    with open_store():
+        return folder
+
+
+def test_the_run_has_its_params_metrics_plots_and_methods_and_no_pickle(folder):
+    with open_store() as store:
+        runs = {
+            run.info.run_name: run
+            for run in store.client.search_runs([store.experiment("calibrant")])
+        }
+        main = runs.pop("calibrate")
+        files = {item.path for item in store.client.list_artifacts(main.info.run_id)}
+    assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {main.info.run_id}
+    assert runs["temperature"].data.metrics["cv.nll"] < runs["identity"].data.metrics["cv.nll"]
+    assert main.data.params["conformal.alpha"] == "0.1"
+    assert main.data.metrics["calibrated.ece"] < main.data.metrics["uncalibrated.ece"]
+    assert files >= {"model", "plots", "report.html"}
+    assert not list(folder.rglob("*.pkl"))
+
+
+def test_the_registered_model_gives_the_bundles_numbers():
+    model, expected = mlflow.pyfunc.load_model(CHAMPION), calibrant.load("bundle").predict(LOGITS)
+    named = pd.DataFrame(LOGITS, columns=[f"logit_{name}" for name in CLASSES]).iloc[:, ::-1]
+    for given in (
+        LOGITS,
+        LOGITS.astype(float),
+        {"logits": LOGITS},
+        named,
+        pd.DataFrame({"logits": list(LOGITS)}),
+    ):
+        answer = model.predict(given)
+        assert_array_equal(answer["probabilities"], expected.probabilities)
+        assert_array_equal(answer["accept"], expected.accept)
+        assert (answer["label"], answer["sets"]) == (expected.label_names, expected.set_names)
+
+
+def test_clusters_travel_through_mlflow_to_where_calibrant_is_absent():
+    group = np.arange(4000) % 2
+    rows = replace(
+        ROWS, logits=ROWS.logits * (1 + 3 * group[:, None]), features=1.0 * group[:, None]
+    )
+    assert submit(rows, fit={"methods": {"temperature": {}, "clustered": {}}}) == (2, "champion")
+    code = (
+        "import sys; sys.modules['calibrant'] = None; import mlflow;"
+        f"model = mlflow.pyfunc.load_model('{CHAMPION}');"
+        "print(model.predict({'logits': [[5, 0, 0]] * 2, 'features': [[0], [1]]})['confidence'].tolist())"
+    )
+    served = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    assert (
+        served == calibrant.load("bundle").predict([[5, 0, 0]] * 2, [[0], [1]]).confidence.tolist()
+    )
+    assert served[0] > served[1] + 0.2
+
+
+def test_the_champion_answers_over_http(folder):
+    port = free_port()
+    command = (
+        f"mlflow models serve -m {CHAMPION} --env-manager local --host 127.0.0.1 --port {port}"
+    )
+    body = json.dumps({"inputs": LOGITS.tolist()}).encode()
+    with Project(folder).serving(command, f"http://127.0.0.1:{port}/ping"):
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request) as response:
+            answer = json.load(response)["predictions"]
+    expected = calibrant.load("bundle").predict(LOGITS)
+    assert_allclose(answer["probabilities"], expected.probabilities)
+    assert (answer["classes"], answer["sets"]) == (list(CLASSES), expected.set_names)
+
+
+def test_a_worse_challenger_is_refused_with_its_reasons():
+    assert submit(fit={"methods": {"identity": {}}}) == (2, "refused")
+    with open_store() as store:
+        overview = Versions(store, "calibrant").overview()
+    assert (overview["champion"], overview["challenger"]) == (1, 2)
+    assert overview["versions"][1]["reasons"][0] == "It is worse than the champion."
+
+
+def test_approval_rollback_and_their_trail():
+    stricter = {"conformal": {"score": "lac", "alpha": 0.05}}
+    assert submit(**stricter, registry={"approval": "manual"}) == (2, "awaiting approval")
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        versions.promote(versions.get(2), "looks right", by_hand=True)
+        assert versions.roll_back("too wide").number == 1
+        with pytest.raises(InputError, match="no earlier champion"):
+            versions.roll_back("")
+        with pytest.raises(InputError, match="Its versions are: 1, 2"):
+            versions.get(7)
+        trail = [(entry["action"], entry["from"], entry["to"]) for entry in versions.audit()]
+    assert trail == [("gate", None, 1), ("promote", 1, 2), ("rollback", 2, 1)]
+    assert submit(**stricter) == (2, "rolled back")
+    assert registered_bundle(None, "calibrant").sets.alpha == 0.1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "log_artifacts",
+        "set_model_version_tag",
+        "set_registered_model_tag",
+        "set_registered_model_alias",
+    ],
+)
+def test_a_crash_while_registering_is_finished_by_the_next_run(step, monkeypatch):
+    stricter = {"conformal": {"score": "lac", "alpha": 0.05}}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(mlflow.MlflowClient, step, lambda *_: 1 / 0)
+        submit(**stricter)
+    assert registered_bundle(None, "calibrant").sets.alpha == 0.1
+    assert submit(**stricter) == (2, "champion")
+    with open_store() as store:
+        assert len(Versions(store, "calibrant").audit()) == 2
+
+
+def test_the_tracking_uri_overrides_the_store_and_its_absence_is_a_clear_error(folder, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/other.db")
+    assert registered_bundle(None, "calibrant") is None
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(RegistryError, match=r"The MLflow store at 127\.0\.0\.1"):
+        submit()
+
+
+@pytest.fixture
+def webhook():
+    posts = []
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", posts
+        server.shutdown()
+
+
+def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
+    def watch_over(table, name):
+        (folder / "data/incoming").mkdir(parents=True, exist_ok=True)
+        table.drop(columns="label").to_csv(f"data/incoming/{name}.csv", index=False)
+        watch = Watch.open(make_params(recalibrate={"webhook": webhook[0]}))
+        watch.take_in()
+        assert watch.check() is Action.ALERT
+        watch.offer_for_new_mix()
+        assert "shifted" in watch.finish()
+
+    table = predictions_table(8000, seed=1)
+    skewed = table[(table["label"] == "spam") | (table.index % 5 == 0)]
+    watch_over(skewed[:2000], "monday")
+    watch_over(skewed[2000:], "tuesday")
+    assert ["calibrant promote 2" in post["text"] for post in webhook[1]] == [True, True]
+    with open_store() as store:
+        states = [
+            version["state"] for version in Versions(store, "calibrant").overview()["versions"]
+        ]
+        checks = store.client.search_runs([store.experiment("calibrant monitor")])
+    assert states == ["champion", "awaiting approval"]
+    assert [run.data.tags["status"] for run in checks] == ["shift", "shift"]
+    assert registered_bundle("models:/calibrant/2", "").class_prior[0] > 0.65

@@ -1,0 +1,54 @@
+"""Simulated models whose true probabilities are known."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+
+from calibrant.config.loading import checked_params
+from calibrant.pipeline.fitting import fit_bundle
+from calibrant.rows import Rows, Schema
+
+ROOT = Path(__file__).parents[1]
+REAL_DATA = ROOT.parent / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real data is absent")
+
+CLASSES = ("spam", "ham", "eggs")  # not in sorted order
+
+
+def draw(probabilities, random):
+    return (probabilities.cumsum(axis=1) < random.random((len(probabilities), 1))).sum(axis=1)
+
+
+def overconfident(rows, classes=4, temperature=2.5, seed=0, spread=2.0, bias=0.0):
+    """Logits that are calibrated once divided by `temperature` and given `bias`."""
+    random = np.random.default_rng(seed)
+    true = random.normal(0, spread, (rows, classes))
+    return (true - bias) * temperature, draw(softmax(true, axis=1), random)
+
+
+def as_rows(logits, labels, prefix="row", features=None, **columns):
+    classes = CLASSES if logits.shape[1] == 3 else tuple(map(str, range(logits.shape[1])))
+    ids = np.array([f"{prefix}{number}" for number in range(len(labels))])
+    logits = logits.astype(np.float32)
+    return Rows(Schema(classes), ids, logits, labels, features, **columns)
+
+
+def make_params(**sections):
+    methods = {"methods": {"identity": {}, "temperature": {}}}
+    usual = {"fit": methods, "conformal": {"score": "lac"}, "decisions": {"max_error": 0.15}}
+    return checked_params(usual | sections, "test")
+
+
+def make_bundle(rows=4000, seed=0, temperature=2.5, **sections):
+    data = as_rows(*overconfident(rows, 3, temperature, seed), prefix=f"bundle{seed}-")
+    return fit_bundle(data[: rows // 2], data[rows // 2 :], make_params(**sections))
+
+
+def predictions_table(rows, seed=0, temperature=2.5, prefix="row"):
+    logits, labels = overconfident(rows, 3, temperature, seed)
+    table = pd.DataFrame(logits.round(4), columns=[f"logit_{name}" for name in CLASSES])
+    table.insert(0, "id", [f"{prefix}{number}" for number in range(rows)])
+    return table.assign(label=np.array(CLASSES)[labels])

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calibrant
+from calibrant import InputError, make_calibrator, persistence
+from calibrant.calibrators import CALIBRATORS
+from tests.synthetic import CLASSES, make_bundle, overconfident
+
+NUMPY_ALONE = """
+import sys
+class Refuse:
+    def find_spec(self, name, path=None, target=None):
+        if name.split(".")[0] not in {*sys.stdlib_module_names, "numpy", "calibrant"}:
+            raise ImportError(name)
+sys.meta_path.insert(0, Refuse())
+import math, calibrant
+print(calibrant.load(sys.argv[1]).predict_proba([[math.log(9), 0]]).round(4).tolist())
+print(calibrant.load(sys.argv[2]).predict([[9, 0, 0]]).label_names)
+"""
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return make_bundle()
+
+
+def test_loading_and_predicting_need_numpy_alone(bundle, tmp_path):
+    halving = make_calibrator("temperature").fit([[np.log(9), 0]] * 4, [0, 0, 0, 1])
+    calibrant.save(halving, tmp_path / "calibrator")
+    calibrant.save(bundle, tmp_path / "bundle")
+    command = [sys.executable, "-c", NUMPY_ALONE, tmp_path / "calibrator", tmp_path / "bundle"]
+    assert subprocess.check_output(command, text=True).split("\n")[:2] == [
+        "[[0.75, 0.25]]",
+        "['spam']",
+    ]
+
+
+def test_a_bundle_comes_back_whole_and_the_same_fit_gives_the_same_bytes(bundle, tmp_path):
+    calibrant.save(bundle, tmp_path / "one")
+    calibrant.save(make_bundle(), tmp_path / "two")
+    assert calibrant.files.digest(tmp_path / "one") == calibrant.files.digest(tmp_path / "two")
+    logits, _ = overconfident(200, 3, seed=5)
+    loaded = calibrant.load(tmp_path / "one")
+    assert loaded.classes == CLASSES
+    for name, value in vars(bundle.predict(logits)).items():
+        assert_array_equal(getattr(loaded.predict(logits), name), value)
+
+
+def test_a_prediction_names_its_classes(bundle):
+    prediction = bundle.predict([[0, 30, 0], [3, -30, 3.1]])
+    assert prediction.label_names == ["ham", "eggs"]
+    assert prediction.set_names == [["ham"], ["eggs", "spam"]]
+    assert prediction.accept.tolist() == [True, False]
+    assert_allclose(prediction.confidence, [1, 0.51], atol=0.01)
+
+
+def test_a_failed_save_keeps_the_earlier_contents_and_other_files(bundle, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("mine")
+    calibrant.save(bundle, tmp_path)
+    other = make_calibrator("vector").fit(*overconfident(100))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(persistence, "write_json", lambda *_: 1 / 0)
+        calibrant.save(other, tmp_path)
+    assert calibrant.load(tmp_path).classes == CLASSES
+    calibrant.save(other, tmp_path)
+    assert calibrant.load(tmp_path).name == "vector"
+    assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("*.npz", lambda data: data[:-10], "do not match their checksum"),
+        ("*.json", lambda data: data.replace(b"spam", b"SPAM"), "do not match their checksum"),
+        ("*.json", lambda data: data[:100], "not valid JSON"),
+        ("*.json", lambda data: b"[]", "is damaged"),
+        ("*.json", lambda data: json.dumps({"format_version": 99}).encode(), "Upgrade Calibrant"),
+    ],
+)
+def test_a_damaged_or_newer_bundle_gets_a_clear_error(bundle, tmp_path, pattern, damage, message):
+    calibrant.save(bundle, tmp_path)
+    [path] = tmp_path.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        calibrant.load(tmp_path)
+
+
+def test_a_users_own_calibrator_is_saved_by_name(tmp_path):
+    @calibrant.register_calibrator
+    @dataclass(eq=False, kw_only=True)
+    class Shift(calibrant.Calibrator):
+        name = "shift"
+
+        def learn(self, sample):
+            self.bias_ = np.log(np.bincount(sample.labels))
+
+        def transform(self, logits, features):
+            return logits + self.bias_
+
+    try:
+        calibrant.save(make_calibrator("shift").fit([[0, 0]] * 4, [0, 1, 1, 1]), tmp_path)
+        assert_allclose(calibrant.load(tmp_path).predict_proba([[0, 0]]), [[0.25, 0.75]])
+    finally:
+        del CALIBRATORS["shift"]
+    with pytest.raises(InputError, match="'shift', which is not registered"):
+        calibrant.load(tmp_path)

@@ -1,0 +1,69 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from calibrant.hashing import hash_text
+from calibrant.pipeline.gating import Champion, judge
+from tests.synthetic import as_rows, make_bundle, make_params, overconfident
+
+TEST = as_rows(*overconfident(3000, 3, seed=9))
+NOTHING = np.zeros(1, np.uint64)
+
+
+@pytest.fixture(scope="module")
+def good():
+    return make_bundle(seed=1)
+
+
+@pytest.fixture(scope="module")
+def stale():
+    return make_bundle(seed=2, temperature=1)
+
+
+def verdict(challenger, champion, learned=NOTHING, same_model=True):
+    rival = champion and Champion(champion, learned, same_model)
+    passed, reasons = judge(challenger, rival, lambda: [TEST], make_params())
+    return passed, reasons[0]
+
+
+def with_short_sets(bundle):
+    broken = copy.deepcopy(bundle)
+    broken.sets.thresholds_[0] *= 0.7
+    return broken
+
+
+def test_only_a_clearly_better_challenger_passes(good, stale):
+    assert verdict(good, stale) == (True, "It is better than the champion.")
+    assert verdict(stale, good) == (False, "It is worse than the champion.")
+    assert verdict(good, good) == (False, "It is not clearly better than the champion.")
+
+
+def test_short_coverage_stops_a_challenger_and_mending_it_is_enough(good, stale):
+    for champion in (stale, None):
+        passed, reason = verdict(with_short_sets(good), champion)
+        assert not passed and "coverage is short" in reason
+    passed, reason = verdict(good, with_short_sets(good))
+    assert passed and "mends" in reason
+    assert not verdict(stale, with_short_sets(good))[0]
+
+
+def test_lost_accuracy_stops_a_challenger_with_a_better_score(good, stale):
+    skewed = replace(copy.deepcopy(good), prior_shift=np.array([1.2, 0, 0]))
+    skewed.sets.thresholds_[0] = 0.95
+    passed, reason = verdict(skewed, stale)
+    assert not passed and "accuracy" in reason
+
+
+def test_a_new_model_or_new_guarantees_pass_unless_they_do_harm(good):
+    assert verdict(good, good, same_model=False) == (True, "The base model has changed.")
+    passed, reason = verdict(make_bundle(seed=1, conformal={"alpha": 0.05}), good)
+    assert passed and "alpha from [0.1] to [0.05]" in reason
+    harmful = make_bundle(seed=3, temperature=0.4)
+    assert verdict(harmful, None) == (False, "It is worse than the uncalibrated model.")
+
+
+def test_rows_that_the_champion_learned_from_are_not_used(good, stale):
+    passed, reason = verdict(good, stale, np.sort(hash_text(TEST.ids[10:])))
+    assert not passed and reason.startswith("Only 10 test rows")

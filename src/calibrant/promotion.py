@@ -34,7 +34,7 @@ class Entrant(NamedTuple):
 
     @property
     def is_sound(self) -> bool:
-        """Whether luck, in these rows and in those that set its threshold, explains any shortfall."""
+        """Whether luck, in these rows or in its threshold's, explains any shortfall."""
         sets, missed = self.bundle.sets, int((~self.outcomes.covered).sum())
         chance = shortfall_p_value(missed, len(self.outcomes), sets.rows_, sets.alphas[0])
         return chance > _GUARD_LEVEL

@@ -105,7 +105,8 @@ def test_clusters_travel_through_mlflow_to_where_calibrant_is_absent():
     code = (
         "import sys; sys.modules['calibrant'] = None; import mlflow;"
         f"model = mlflow.pyfunc.load_model('{CHAMPION}');"
-        "print(model.predict({'logits': [[5, 0, 0]] * 2, 'features': [[0], [1]]})['confidence'].tolist())"
+        "answer = model.predict({'logits': [[5, 0, 0]] * 2, 'features': [[0], [1]]});"
+        "print(answer['confidence'].tolist())"
     )
     served = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert (

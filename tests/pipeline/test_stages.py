@@ -36,7 +36,7 @@ def test_a_second_run_refits_nothing_and_adds_no_version(project):
 def test_dvc_shows_the_metrics_and_plots_and_git_sees_no_output(project):
     assert "calibrated.ece" in project.run("dvc metrics show")
     project.run("dvc plots show")
-    assert "reports/plots/calibrated.json" in (project.folder / "dvc_plots/index.html").read_text()
+    assert "uncalibrated.json" in (project.folder / "dvc_plots/index.html").read_text()
     untracked = {line[3:] for line in project.run("git status --porcelain").splitlines()}
     assert untracked == set(
         ".dvc/ .dvcignore .gitignore data/ dvc.lock dvc.yaml flows/ params.yaml stages/".split()

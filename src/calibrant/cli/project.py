@@ -57,7 +57,9 @@ def status(as_json: Json = False) -> None:
     """Show the latest figures, the registered versions and the changes of champion."""
     with _versions() as versions:
         overview = versions.overview()
-    lines = [*describe_figures(read_json(_EVALUATION)), ""] if _EVALUATION.exists() else []
+    lines = []
+    if _EVALUATION.exists():
+        lines += ["The pipeline's latest run", *describe_figures(read_json(_EVALUATION)), ""]
     lines += _describe_registry(overview)
     show(as_json, overview, lines + [f"Report: {_REPORT}"] * _REPORT.exists())
 
@@ -71,12 +73,13 @@ def _describe_registry(overview: dict[str, Any]) -> list[str]:
         if number < _LINES_SHOWN or version["state"] == "champion":
             lines.insert(1, "  {version:>3}  {state:<17}  {created}  {method}".format(**version))
     newest = overview["versions"][-1]
-    if newest["state"] != "champion":
+    if newest["state"] in ("refused", "awaiting approval"):
         lines.append(f"Version {newest['version']}: {' '.join(newest['reasons'])}")
     if len(overview["audit"]) > 1:
         lines.append("Changes of champion:")
         for entry in overview["audit"][-_LINES_SHOWN:]:
-            lines.append("  {time}  {action} to {to}, by {user}. {reason}".format(**entry))
+            line = "  {time}  {action} to {to}, by {user}. ".format(**entry)
+            lines.append(line + entry["reason"].split(". ")[0])
     return lines
 
 

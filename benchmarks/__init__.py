@@ -1,0 +1,1 @@
+"""Measurements on real data. docs/benchmarks.md gives their commands and results."""

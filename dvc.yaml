@@ -98,6 +98,7 @@ stages:
       - reports/evaluation.json
       - reports/figures
       - build/standing.json
+    params: [seed, data, model, split, cluster, fit, select, conformal, decisions, evaluate]
     outs:
       - reports/report.html
 

@@ -21,15 +21,16 @@ def recalibrate() -> State:
         params = load_params()
         if not has_champion(params):
             calibrate()
-        watch = Watch.open(params)
-        step(watch.take_in)()
-        action = step(watch.check)()
-        if action is Action.REFIT:
-            step(watch.write_window)()
-            calibrate()
-        elif action is Action.ALERT:
-            step(watch.offer_for_new_mix)()
-        alert = step(watch.finish)()
+        watch = Watch(params)
+        with watch.alerting_on_failure():
+            step(watch.take_in)()
+            action = step(watch.check)()
+            if action is Action.REFIT:
+                step(watch.write_window)()
+                calibrate()
+            elif action is Action.ALERT:
+                step(watch.offer_for_new_mix)()
+            alert = step(watch.finish)()
     return Failed(name="Alert", message=alert) if alert else Completed()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from calibrant import metrics
+from calibrant import logits_from_probabilities, metrics
 from calibrant.evaluation import evaluate
 from calibrant.pipeline.fitting import fit_bundle
 from calibrant.rows import Schema
@@ -24,7 +24,7 @@ def fitted():
     params = make_params(conformal={"score": "lac", "alpha": [0.1, 0.02], "per": "cluster"})
     bundle, test = fit_bundle(rows[:2000], rows[2000:4000], params), rows[4000:]
     strange = replace(test, logits=test.logits - 100)
-    return bundle, test, evaluate(bundle, [test[:700], test[700:]], strange=[strange])
+    return bundle, test, evaluate(bundle, [test[:700], test[700:]], out_of_distribution=[strange])
 
 
 def test_streamed_figures_equal_the_metrics(fitted):
@@ -69,3 +69,15 @@ def test_curves(fitted):
 def test_rows_of_low_energy_stand_out(fitted):
     figures = fitted[2]["out_of_distribution"]
     assert (figures["energy_auroc"], figures["unfamiliar_rate"]) == (1, 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tied_scores_get_the_same_decisions_in_either_dtype(seed):
+    random = np.random.default_rng(seed)
+    votes = random.choice([0.03, 0.2, 0.6, 0.9, 0.99], 3000)
+    logits = logits_from_probabilities(votes)
+    rows = as_rows(logits, (random.random(3000) < votes).astype(int))
+    bundle = fit_bundle(rows[:1500], rows[1500:], make_params())
+    narrow, wide = bundle.predict(rows.logits), bundle.predict(logits)
+    assert (narrow.sets == wide.sets).all() and (narrow.accept == wide.accept).all()
+    assert narrow.accept[1500:].mean() == bundle.escalation.accepted_share_

@@ -8,7 +8,8 @@ from calibrant.config import Params
 from calibrant.monitoring import Action, Monitor, decide, statistics
 from calibrant.outcomes import observe, score
 from calibrant.pipeline.class_mix import corrected_for_mix
-from calibrant.pipeline.replay import make_monitor, replay, summarise
+from calibrant.pipeline.policy import make_monitor
+from calibrant.pipeline.replay import replay, summarise
 from calibrant.rows import concatenate
 from calibrant.storage.predictions import read_predictions
 from tests.synthetic import (

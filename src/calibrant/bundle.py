@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_logits
+from .arrays import as_features, as_logits
 from .calibrators import Calibrator
 from .clustering import Clustering
 from .conformal import SetPredictor
@@ -106,8 +106,11 @@ class Bundle:
 
         `alpha` picks among those that were fitted; the default is the first.
         """
-        raw = as_logits(logits, len(self.classes))
-        if self.needs_features and features is None:
+        # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
+        raw = as_logits(logits, len(self.classes)).astype(np.float32, copy=False)
+        if self.needs_features and features is not None:
+            features = as_features(features, len(raw)).astype(np.float32, copy=False)
+        elif self.needs_features:
             raise InputError(
                 "This bundle needs each row's features as well as its logits. Pass them, or "
                 "build one that needs logits only: set select.logits_only (--logits-only), and "
@@ -123,7 +126,7 @@ class Bundle:
             label=label,
             confidence=confidence,
             sets=self.sets.predict_set(calibrated, alpha, self.groups(features, segment), raw),
-            accept=confidence >= self.escalation.threshold_,
+            accept=self.escalation.clears(confidence),
             unfamiliar=self.novelty.unfamiliar(raw),
         )
 

@@ -11,6 +11,15 @@ from .errors import CalibrantError, CalibrantWarning
 
 BAD_INPUT = 2
 
+_USERS_TO_MEND = (
+    ValueError,
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+)
+
 
 def say(*lines: str) -> None:
     """Print some lines at once."""
@@ -40,4 +49,4 @@ def speaking_plainly() -> Iterator[None]:
             raise
         except (CalibrantError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
-            raise SystemExit(BAD_INPUT if isinstance(error, ValueError | OSError) else 1) from None
+            raise SystemExit(BAD_INPUT if isinstance(error, _USERS_TO_MEND) else 1) from None

@@ -61,7 +61,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Outcomes(Scored):
-    """How a whole bundle did."""
+    """How a whole bundle did. Bundles store these fields by name, as their reference."""
 
     gap: Array
     energy: Array

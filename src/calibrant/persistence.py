@@ -72,7 +72,12 @@ def load(path: str | os.PathLike[str]) -> Any:
             "Restore the folder, or fit again."
         )
     with np.load(io.BytesIO(packed), allow_pickle=False) as arrays:
-        return _decode(manifest["content"], arrays)
+        try:
+            return _decode(manifest["content"], arrays)
+        except TypeError as error:
+            raise InputError(
+                f"{folder} has a setting that this Calibrant lacks: {error}"
+            ) from error
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:

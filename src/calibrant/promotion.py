@@ -11,7 +11,7 @@ from .numerics import Array
 from .outcomes import Outcomes, Scored
 
 _GUARD_LEVEL = 0.001  # the chance that the coverage guard stops a sound challenger
-_FEWEST_ROWS = 30
+FEWEST_ROWS = 30
 
 
 class Verdict(NamedTuple):
@@ -87,7 +87,7 @@ class Gate:
     def against_champion(self, challenger: Entrant, champion: Entrant) -> Verdict:
         """Pass a challenger that is better, or that is no worse and mends broken coverage."""
         ours, theirs = challenger.outcomes, champion.outcomes
-        if len(ours) < _FEWEST_ROWS:
+        if len(ours) < FEWEST_ROWS:
             return Verdict(
                 False, (f"Only {len(ours)} test rows are new to both: too few to judge.",)
             )
@@ -122,7 +122,9 @@ class Gate:
         return None
 
     def _difference(self, per_row: Array, rows: Scored) -> Interval:
-        mean, error = mean_and_error(per_row, rows.weight)
+        # Scaled to sum to the effective number of rows, so that their unit sways no verdict.
+        weights = rows.weight * (rows.weight.sum() / (rows.weight @ rows.weight))
+        mean, error = mean_and_error(per_row, weights)
         margin = NormalDist().inv_cdf(self.confidence) * error
         return Interval(mean, mean - margin, mean + margin)
 

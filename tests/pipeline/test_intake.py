@@ -101,3 +101,23 @@ def test_a_check_covers_what_came_before_it_and_another_model_starts_afresh(prod
     production.deliver("b.csv", BARE[60:])
     assert production.ledger().unchecked() == (40, 0)
     assert list(production.ledger("another").latest(10)) == []
+
+
+def test_a_file_that_is_read_again_and_again_as_it_grows(production):
+    lines = BARE.to_csv(index=False).encode().splitlines(keepends=True)
+    for count in (30, 50, 70):
+        production.deliver("growing.csv", b"".join(lines[:count])[:-3])  # within the last number
+    assert production.deliver("growing.csv", BARE)[1] == []
+    assert len(production.rows()) == 100
+
+
+def test_rows_without_ids_are_known_under_another_name(production):
+    production.deliver("a.csv", TABLE.drop(columns="id")[:40])
+    production.deliver("retry.csv", TABLE.drop(columns="id"))
+    assert len(production.rows()) == 100
+
+
+def test_labels_for_no_row_are_pointed_out(production):
+    production.deliver("a.csv", BARE[:60])
+    [line], _ = production.deliver("labels.csv", TABLE[["id", "label"]])
+    assert line.endswith("40 of its ids match no row yet.")

@@ -206,7 +206,7 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     def watch_over(table, name):
         (folder / "data/incoming").mkdir(parents=True, exist_ok=True)
         table.drop(columns="label").to_csv(f"data/incoming/{name}.csv", index=False)
-        watch = Watch.open(make_params(recalibrate={"webhook": webhook[0]}))
+        watch = Watch(make_params(recalibrate={"webhook": webhook[0]}))
         watch.take_in()
         assert watch.check() is Action.ALERT
         watch.offer_for_new_mix()
@@ -225,3 +225,34 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     assert states == ["champion", "awaiting approval"]
     assert [run.data.tags["status"] for run in checks] == ["shift", "shift"]
     assert registered_bundle("models:/calibrant/2", "").class_prior[0] > 0.65
+
+
+SHIFTED = as_rows(*overconfident(4000, 3, temperature=7, seed=1), prefix="shifted")
+
+
+def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guarantees():
+    assert submit(SHIFTED) == (2, "champion")
+    assert submit() == (1, "former champion")
+    assert submit(SHIFTED, conformal={"score": "lac", "alpha": 0.05}) == (3, "champion")
+    assert submit(SHIFTED) == (2, "champion")
+
+
+def test_a_refit_on_the_same_rows_does_not_undo_a_rollback():
+    assert submit(SHIFTED) == (2, "champion")
+    with open_store() as store:
+        Versions(store, "calibrant").roll_back("the labels were wrong")
+    assert submit(SHIFTED[20:]) == (3, "awaiting approval")
+
+
+def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):
+    url, posts = webhook
+    (folder / "params.yaml").write_text(f"recalibrate: {{webhook: '{url}'}}")
+    submit(SHIFTED, recalibrate={"webhook": url})
+    [logged] = folder.glob("mlruns/*/artifacts/project/params.yaml")
+    assert logged.read_text() == "recalibrate: {webhook: 'https://removed.invalid'}"
+    watch = Watch(make_params(recalibrate={"webhook": url}))
+    with pytest.raises(InputError), watch.alerting_on_failure():
+        raise InputError("no room")
+    assert [(post["event"], post["text"]) for post in posts] == [
+        ("failure", "The run failed: no room")
+    ]

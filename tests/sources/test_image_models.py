@@ -42,7 +42,6 @@ def test_a_model_in_training_mode_gives_its_evaluation_logits(
         "rows": 10,
         "unlabelled": 0,
         "device": "cpu",
-        "has_features": True,
     }
     first = Path("rows.parquet").read_bytes()
     extract(photos, net, batch_size=3, shard_rows=4, device="cpu")
@@ -60,7 +59,7 @@ def test_one_output_is_a_margin_and_no_layer_keeps_no_features(extract, pixels, 
     model = own_model("x.mean((1, 2, 3)).squeeze()")
     rows = extract({"path": "photos/labels.csv"}, model, batch_size=3)
     assert_allclose(rows.logits, np.c_[np.zeros(10), images.mean((1, 2, 3))], atol=1e-6)
-    assert (extract.result.has_features, extract.result.unlabelled) == (False, 10)
+    assert extract.result.unlabelled == 10
 
 
 def test_preprocessing_is_torchvisions(extract, photos, net, network):

@@ -107,9 +107,9 @@ def test_a_folder_of_parquet_parts(read, tmp_path):
 def test_a_long_file_streams(write, name):
     margins = np.arange(-70_000.0, 70_000)
     content = parquet({"logit": margins}) if "parquet" in name else saved(np.savez, logit=margins)
-    first, second = stream_predictions(write(content, name), id_prefix="may/")
+    first, second = stream_predictions(write(content, name))
     assert np.array_equal(np.concatenate([first.logits, second.logits])[:, 1], margins)
-    assert (first.ids[0], second.ids[-1]) == ("may/0", "may/139999")
+    assert (first.ids[0], second.ids[-1]) == ("0", "139999")
 
 
 def test_a_bare_matrix_needs_its_kind(read, write):

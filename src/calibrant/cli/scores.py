@@ -12,6 +12,7 @@ from ..files import write_bytes
 from ..outcomes import Outcomes, Scored, observe, score_raw
 from ..pipeline import replay as backtest
 from ..pipeline.one_step import REPORT, fit_to_folder
+from ..pipeline.policy import make_monitor
 from ..pipeline.scoring import score_to_file
 from ..progress import with_progress
 from ..reporting import words
@@ -114,7 +115,7 @@ def monitor(file: File, reading: Reading, model: Model = None, as_json: Json = F
     params = params_for(file, reading)
     bundle = require_bundle(model, params)
     outcomes = Outcomes.join(observe(bundle, rows) for rows in read(params, bundle))
-    check = backtest.make_monitor(params).check(bundle, outcomes)
+    check = make_monitor(params).check(bundle, outcomes)
     show(as_json, check.as_data(), check.describe())
 
 

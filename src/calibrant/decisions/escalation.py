@@ -12,9 +12,12 @@ from ..estimator import FRACTION, Estimator, setting, whole
 from ..metrics.intervals import upper_bound
 from ..numerics import Array, row_max
 
+Record = tuple[Array, Array]
+"""Each row's confidence, and whether it was wrong."""
+
 _PLANNING_SHARE = 0.25
 _CANDIDATES = 100
-_MARGIN = 1e-9  # keeps a threshold clear of tied confidences, which rounding may move
+_MARGIN = 1e-6  # keeps a threshold clear of tied confidences, which rounding may move
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,7 +29,7 @@ class Escalation(Estimator):
     starts where it is most likely to pass.
 
     If no threshold passes, `threshold_` is infinite, nothing is accepted, and `best_error_` is
-    the target that these rows could have met.
+    the lowest target that these rows would have met.
 
     >>> rule = Escalation(max_error=0.05).fit([0.99] * 400 + [0.6] * 100, [1] * 450 + [0] * 50)
     >>> rule.accept([0.99, 0.6])
@@ -45,11 +48,30 @@ class Escalation(Estimator):
         top, wrong = row_max(matrix), matrix.argmax(axis=1) != as_labels(labels, *matrix.shape)
         order = np.random.default_rng(self.check_settings().seed).permutation(len(top))
         planning, testing = np.split(order, [int(_PLANNING_SHARE * len(top))])
-        sequence = self.plan(top[planning], wrong[planning], len(testing))
-        return self.certify(sequence, top[testing], wrong[testing])
+        return self.certify((top[planning], wrong[planning]), (top[testing], wrong[testing]))
 
-    def plan(self, top: Array, wrong: Array, testing_rows: int) -> Array:
-        """The falling thresholds to test, chosen on rows that `certify` will not see."""
+    def certify(self, planning: Record, testing: Record) -> Self:
+        """Plan a sequence of thresholds on some rows, and test it on others."""
+        self.threshold_, self.accepted_share_ = self._lowest(self.max_error, planning, testing)
+        self.best_error_, self.best_share_ = float(self.max_error), self.accepted_share_
+        while not self.best_share_ and self.best_error_ < 1:
+            self.best_error_ = min(float(f"{1.1 * self.best_error_:.2g}"), 1.0)
+            _, self.best_share_ = self._lowest(self.best_error_, planning, testing)
+        if not self.reachable:
+            caution(self.explain())
+        return self
+
+    def _lowest(self, target: float, planning: Record, testing: Record) -> tuple[float, float]:
+        """The last threshold to pass before one fails, and the share of rows that it accepts."""
+        sequence = self._plan(target, planning, len(testing[0]))
+        accepted, errors = _tally(sequence, *testing)
+        passed = np.cumprod(upper_bound(errors, accepted, 1 - self.confidence) <= target).sum()
+        if not passed:
+            return math.inf, 0.0
+        return float(sequence[passed - 1]), float(accepted[passed - 1] / len(testing[0]))
+
+    def _plan(self, target: float, planning: Record, testing_rows: int) -> Array:
+        top, wrong = planning
         if not len(top):
             return np.zeros(1)
         levels = np.arange(1, _CANDIDATES) / _CANDIDATES
@@ -58,21 +80,9 @@ class Escalation(Estimator):
         accepted, errors = _tally(thresholds, top, wrong)
         # Half an error is added, since a short run without any says little.
         rates, expected = (errors + 0.5) / (accepted + 1), accepted * testing_rows / len(top)
-        spread = np.sqrt(self.max_error * (1 / accepted + 1 / expected))
+        spread = np.sqrt(1 / accepted + 1 / expected)
         bounds = upper_bound(rates * expected, expected, 1 - self.confidence)
-        return thresholds[np.argmax((self.max_error - bounds) / spread) :]
-
-    def certify(self, sequence: Array, top: Array, wrong: Array) -> Self:
-        """Test the thresholds in order, and keep the last before one fails."""
-        accepted, errors = _tally(sequence, top, wrong)
-        bounds = upper_bound(errors, accepted, 1 - self.confidence)
-        passed = int(np.cumprod(bounds <= self.max_error).sum())
-        self.threshold_ = float(sequence[passed - 1]) if passed else math.inf
-        self.accepted_share_ = float(accepted[passed - 1] / len(top)) if passed else 0.0
-        self.best_error_, self.best_share_ = float(bounds[0]), float(accepted[0] / len(top))
-        if not passed:
-            caution(self.explain())
-        return self
+        return thresholds[np.argmax((target - bounds) / spread) :]
 
     @property
     def reachable(self) -> bool:
@@ -82,8 +92,12 @@ class Escalation(Estimator):
 
     def accept(self, probabilities: Any) -> Array:
         """Which rows may be accepted."""
+        return self.clears(row_max(as_probabilities(probabilities)))
+
+    def clears(self, confidence: Array) -> Array:
+        """Which confidences reach the threshold."""
         self.check_fitted()
-        return row_max(as_probabilities(probabilities)).astype(np.float64) >= self.threshold_
+        return confidence.astype(np.float64) >= self.threshold_
 
     def explain(self) -> str:
         """The outcome in plain words."""

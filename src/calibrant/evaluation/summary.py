@@ -56,7 +56,10 @@ def _run(bundle: Bundle, batches: Iterable[Rows]) -> _Pass:
 
 
 def evaluate(
-    bundle: Bundle, batches: Iterable[Rows], bins: int = 15, strange: Iterable[Rows] | None = None
+    bundle: Bundle,
+    batches: Iterable[Rows],
+    bins: int = 15,
+    out_of_distribution: Iterable[Rows] | None = None,
 ) -> dict[str, Any]:
     """Score a bundle on labelled rows, and on out-of-distribution ones if there are any."""
     seen = _run(bundle, batches)
@@ -89,8 +92,8 @@ def evaluate(
             for column, names in seen.segment_names.items()
         },
     }
-    if strange is not None:
-        outcomes = Outcomes.join(observe(bundle, rows) for rows in strange)
+    if out_of_distribution is not None:
+        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
         evaluation["out_of_distribution"] = figures.unfamiliar_figures(
             after, outcomes, bundle.novelty.has_energy_
         )

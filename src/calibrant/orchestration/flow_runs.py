@@ -12,7 +12,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ..config.loading import load_params
-from ..console import BAD_INPUT, say, speaking_plainly
+from ..console import say, speaking_plainly
 from ..errors import CalibrantError, ConfigError
 
 _FLUSH_SECONDS = 15
@@ -61,7 +61,7 @@ def run_flow(flow: Any) -> None:
         if state.is_completed():
             return
         outcome = state.result(raise_on_failure=False)
-        if f"exited with {BAD_INPUT}" in str(outcome):
+        if getattr(outcome, "is_bad_input", False):
             raise ConfigError(str(outcome))
         raise outcome if isinstance(outcome, Exception) else CalibrantError(state.message)
 

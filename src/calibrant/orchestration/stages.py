@@ -23,9 +23,15 @@ _CHATTER = re.compile(
 class StageError(CalibrantError):
     """A DVC command failed. The message is what it printed."""
 
+    @property
+    def is_bad_input(self) -> bool:
+        """Whether the stage exited as it does for bad input."""
+        return bool(re.search(rf"exited with {BAD_INPUT}\b", str(self)))
+
 
 def dvc(*arguments: str) -> str:
     """Run DVC in the working folder, waiting for its lock, and return what it printed."""
+
     command = [sys.executable, "-m", "dvc", "--wait-for-lock", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
@@ -47,7 +53,7 @@ def reproduce(stage: str) -> None:
 
 def worth_retrying(task: Any, task_run: Any, state: Any) -> bool:
     """Prefect's retry condition: bad input would only fail again."""
-    return f"exited with {BAD_INPUT}" not in str(state.result(raise_on_failure=False))
+    return not getattr(state.result(raise_on_failure=False), "is_bad_input", False)
 
 
 def stage_graph() -> dict[str, set[str]]:

@@ -21,8 +21,8 @@ from ..registry.versions import CHALLENGER, WAITING, Version, Versions
 from ..rows import Rows
 from ..splitting import sample_rows
 from .fitting import REFERENCE_ROWS
+from .policy import make_monitor
 from .registering import add_version, fetch_learned
-from .replay import make_monitor
 
 CAVEAT = (
     "It is corrected for a new class mix without labels. Its guarantees on coverage and on "

@@ -12,6 +12,7 @@ from ..files import digest
 LIBRARY = Path(__file__).parents[1]
 WINDOWS = Path("data/window")
 
+_LEAVE_LOGITS_ALONE = {"weights", "layer", "features", "input"}  # weights count by their bytes
 _ROWS = ("arrays", "files", "hashing", "numerics", "rows", "storage/parquet", "storage/cells")
 _SAMPLE = (*_ROWS, "splitting", "pipeline/fitting", "config/params", "config/sections")
 _CLUSTERS = (*_SAMPLE, "estimator", "persistence", "clustering")
@@ -35,7 +36,7 @@ def _combined(paths: Iterable[Path], *texts: str) -> str:
 
 def model_id(params: Params) -> str:
     """A short hash that changes when the base model does."""
-    what = params.model.model_dump_json(exclude={"weights"}, exclude_defaults=True)
+    what = params.model.model_dump_json(exclude=_LEAVE_LOGITS_ALONE, exclude_defaults=True)
     return _combined(sources.model_files(params.model), what)[:16]
 
 
@@ -46,6 +47,11 @@ def window_file(params: Params) -> Path:
 
 def current_window(params: Params) -> Path | None:
     """The window that the last recalibration wrote, unless the data or model has since changed."""
+    if Path(f"{WINDOWS}.dvc").exists() and not WINDOWS.is_dir():
+        raise InputError(
+            f"{WINDOWS} is missing. Fetch the production rows with `dvc pull`, or delete "
+            f"{WINDOWS}.dvc to go back to data.path."
+        )
     if WINDOWS.is_dir() and (window := window_file(params)).exists():
         return window
     return None

@@ -109,13 +109,18 @@ def _class_prior(rows: Rows) -> Array:
 def _set_thresholds(bundle: Bundle, fit: Rows, held: Rows) -> None:
     calibrated = bundle.calibrated_logits(fit.logits, fit.features)
     bundle.sets.prepare(calibrated, fit.labels, raw_logits=fit.logits)
-    sequence = bundle.escalation.plan(*_confidence_and_errors(calibrated, fit), len(held))
+    planning = _confidence_and_errors(calibrated, fit)
 
     calibrated = bundle.calibrated_logits(held.logits, held.features)
     groups = bundle.groups(held.features, held.segments.get(bundle.segment or ""))
     bundle.sets.conformalize(calibrated, held.labels, groups, raw_logits=held.logits)
-    bundle.escalation.certify(sequence, *_confidence_and_errors(calibrated, held))
+    bundle.escalation.certify(planning, _confidence_and_errors(calibrated, held))
     bundle.novelty.fit(held.logits)
+    if held.weights is not None and np.ptp(held.weights):
+        caution(
+            "The guarantees on coverage and on accepted errors count each row once. They do not "
+            "hold for the population that the weights describe."
+        )
 
 
 def _confidence_and_errors(calibrated: Array, rows: Rows) -> tuple[Array, Array]:

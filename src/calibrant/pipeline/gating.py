@@ -8,7 +8,7 @@ from ..bundle import Bundle
 from ..config.params import Params
 from ..numerics import Array
 from ..outcomes import Outcomes, Scored, observe, score_raw
-from ..promotion import Entrant, Gate, Verdict, change_between
+from ..promotion import FEWEST_ROWS, Entrant, Gate, Verdict, change_between
 from ..rows import Rows
 from .provenance import is_among
 
@@ -31,9 +31,11 @@ def judge(
     """The gate's verdict. `test` streams the challenger's test rows."""
     settings = params.registry
     gate = Gate(settings.confidence, settings.tolerance, settings.max_accuracy_drop)
-    occasion = _why_no_rival(challenger, champion)
+    occasion = why_no_rival(challenger, champion)
     if occasion or champion is None:
         outcomes = Outcomes.join(observe(challenger, rows) for rows in test())
+        if champion and len(outcomes) < FEWEST_ROWS:
+            return Verdict(False, (f"Only {len(outcomes)} test rows: too few to judge.",))
         raw = Scored.join(score_raw(rows) for rows in test())
         return gate.against_model(Entrant(challenger, outcomes), raw, str(occasion))
 
@@ -46,7 +48,8 @@ def judge(
     return gate.against_champion(entrant(challenger), entrant(champion.bundle))
 
 
-def _why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
+def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
+    """Why the challenger need not beat the champion's score, if it need not."""
     if champion is None:
         return "It does no harm, and had no champion to beat."
     if not champion.same_model:

@@ -1,6 +1,6 @@
 """Reading rows for a bundle that already exists."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -63,11 +63,27 @@ def rows_for(bundle: Bundle, path: Path, settings: DataSettings) -> Iterator[Row
                 f"{path} holds {rows.schema.scores}, but the bundle was fitted on raw logits, and "
                 "its guarantees rest on their energy. Give it logits, or fit one on probabilities."
             )
-        yield _with_features_of(bundle, rows, path)
+        rows = _with_features_of(bundle, rows)
+        if rows.features is None and bundle.needs_features:
+            raise InputError(
+                f"The bundle needs each row's features, and {path} does not have the same ones. "
+                f"Add a `features` column or name them with {option('features')}, or fit a bundle "
+                "with `logits_only` (--logits-only)."
+            )
+        yield rows
 
 
-def _with_features_of(bundle: Bundle, rows: Rows, path: Path) -> Rows:
-    """Keep features that match the bundle's. Without them, a bundle that can do without does."""
+def usable_by(bundle: Bundle, batches: Iterable[Rows]) -> Iterator[Rows]:
+    """Of rows that were stored for an earlier bundle, those that this one can score."""
+    for rows in batches:
+        if rows.schema.classes == bundle.classes and bundle.segment in (None, *rows.segments):
+            rows = _with_features_of(bundle, rows)
+            if rows.features is not None or not bundle.needs_features:
+                yield rows
+
+
+def _with_features_of(bundle: Bundle, rows: Rows) -> Rows:
+    """Keep the rows' features only if they match the bundle's."""
     wanted, found, features = bundle.schema.feature_names, rows.schema.feature_names, rows.features
     width = bundle.clustering.n_features_ if bundle.clustering else None
     if features is not None and wanted and found and wanted != found:
@@ -77,12 +93,6 @@ def _with_features_of(bundle: Bundle, rows: Rows, path: Path) -> Rows:
         )
     if features is not None and features.shape[1] != width:
         features = None
-    if features is None and bundle.needs_features:
-        raise InputError(
-            f"The bundle needs {width} features for each row, and {path} does not have them. Add "
-            f"a `features` column or name them with {option('features')}, or fit a bundle with "
-            "`logits_only` (--logits-only)."
-        )
     return replace(rows, schema=bundle.schema, features=features)
 
 

@@ -71,22 +71,25 @@ def _take(path: Path, ledger: Ledger, bundle: Bundle, settings: DataSettings) ->
     if ledger.has_content(content):
         return f"{path.name} has come before, and adds nothing."
     settings = where_present(path, settings)
+    remark = ""
     if late := read_labels(path, settings, bundle.classes):
         batch = ledger.add_labels(path, content, *late)
+        if unknown := ledger.count_unknown(late[0]):
+            remark = f" {unknown:,} of its ids match no row yet."
     else:
         batch = ledger.add_rows(path, content, _with_lasting_ids(path, bundle, settings))
-    return f"Took in {path.name}: {batch['rows']:,} new rows and {batch['labels']:,} new labels."
+    counts = f"{batch['rows']:,} new rows and {batch['labels']:,} new labels"
+    return f"Took in {path.name}: {counts}.{remark}"
 
 
 def _with_lasting_ids(path: Path, bundle: Bundle, settings: DataSettings) -> Iterator[Rows]:
-    """Row numbers are qualified by the file's name and first rows, which outlast its growth."""
+    """Row numbers are qualified by the file's first rows, which outlast growth and renaming."""
     table = None if is_rows_file(path) else open_table(path, settings)
     numbered = table is not None and not (settings.id or table.find("id") or table.find("ids"))
     prefix = ""
     for rows in rows_for(bundle, path, settings):
         if numbered:
-            seed = path.name.encode(errors="replace") + rows.logits[:5].tobytes()
-            prefix = prefix or hashlib.sha256(seed).hexdigest()[:12] + "-"
+            prefix = prefix or hashlib.sha256(rows.logits[:20].tobytes()).hexdigest()[:12] + "-"
             rows = replace(rows, ids=np.strings.add(prefix, rows.ids.astype(np.str_)))
         yield rows
 

@@ -66,10 +66,10 @@ class Ledger:
                 fresh.append(keys[is_new])
                 repeats.append(keys[~is_new])
             repeated = np.concatenate(repeats)
-            # One row may differ: the last of an earlier delivery that was cut short.
-            if (
-                differing := (known[_find(repeated, known)]["logits"] != repeated["logits"]).sum()
-            ) > 1:
+            # Each earlier reading of a growing file may have cut one row's last number short.
+            cuts = 1 + sum(batch["file"] == path.name for batch in self._batches())
+            differing = (known[_find(repeated, known)]["logits"] != repeated["logits"]).sum()
+            if differing > cuts:
                 raise InputError(
                     f"{path}: {differing} of its ids came before with other scores. Give each "
                     "prediction an id of its own, or change model.version if the model is new."
@@ -79,6 +79,11 @@ class Ledger:
     def add_labels(self, path: Path, digest: str, ids: Array, labels: Array) -> dict[str, Any]:
         """Store late labels. They may come before their rows, and the last to arrive stands."""
         return self._commit(path, digest, np.empty(0, _KEYS), _make_keys(ids, labels, 0))
+
+    def count_unknown(self, ids: Array) -> int:
+        """How many of these ids no row has."""
+        known = _latest(self._keys(self._batches(), "rows"))
+        return int((_find(_make_keys(ids, np.zeros(len(ids)), 0), known) < 0).sum())
 
     def unchecked(self) -> tuple[int, int]:
         """How many rows, and labels, have arrived since the last check."""

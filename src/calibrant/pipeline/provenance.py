@@ -1,6 +1,5 @@
 """What a version was made from."""
 
-import io
 import platform
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .. import __version__
+from ..files import write_text
 from ..hashing import hash_text
 from ..numerics import Array
 from ..storage.parquet import stream_rows
@@ -35,13 +35,14 @@ def git_commit() -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
-def copy_project_files(destination: Path) -> None:
+def copy_project_files(destination: Path, webhook: str | None) -> None:
     """Copy the files from which DVC can rebuild the bundle. A webhook's URL is a secret."""
     for name in filter(Path.exists, map(Path, _PROJECT_FILES)):
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        lines = io.StringIO(name.read_text(encoding="utf-8"))
-        public = [line for line in lines if not line.lstrip().startswith("webhook:")]
-        (destination / name).write_text("".join(public), encoding="utf-8")
+        text = name.read_text(encoding="utf-8")
+        write_text(
+            destination / name,
+            text.replace(webhook, "https://removed.invalid") if webhook else text,
+        )
 
 
 def learned_ids(parts: Iterable[Path]) -> Array:

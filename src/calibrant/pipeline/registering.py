@@ -10,11 +10,12 @@ from typing import Any
 import mlflow
 import numpy as np
 
+from ..bundle import Bundle
 from ..config.params import Params
 from ..evaluation import headline
-from ..files import write_text
+from ..files import digest, write_text
+from ..numerics import Array
 from ..persistence import content_hash, load_bundle
-from ..promotion import Verdict
 from ..registry.packaging import fetch_bundle, save_model
 from ..registry.store import Store, open_store
 from ..registry.tracking import Run, log_methods, start_run
@@ -22,8 +23,10 @@ from ..registry.versions import CHAMPION, PASSED, REFUSED, WAITING, Version, Ver
 from ..storage.parquet import stream_rows
 from . import provenance
 from .fingerprints import model_id
-from .gating import Champion, judge
+from .gating import Champion, judge, why_no_rival
 from .reports import render_report
+
+__all__ = ["register"]
 
 
 def register(
@@ -34,27 +37,22 @@ def register(
     Every step can be repeated, so the next run finishes what a killed one began.
     """
     with open_store() as store, TemporaryDirectory() as scratch:
-        versions, model = Versions(store, params.registry.name), model_id(params)
-        identity = {"bundle": content_hash(bundle), "model": model}
+        versions = Versions(store, params.registry.name)
+        identity = {"bundle": content_hash(bundle), "model": model_id(params)}
+        if params.plugins:  # their code is served with the bundle
+            identity["plugins"] = " ".join(digest(Path(name))[:16] for name in params.plugins)
         version = next((v for v in versions.all() if identity.items() <= v.tags.items()), None)
         if version is None:
             files = Path(scratch)
             shutil.copytree(figures, files / "plots")
-            provenance.copy_project_files(files / "project")
+            provenance.copy_project_files(files / "project", params.recalibrate.webhook)
             learned = provenance.learned_ids([parts / "fit.parquet", parts / "conformal.parquet"])
             np.save(files / provenance.LEARNED, learned)
             with start_run(store, params.registry.name, "calibrate", identity) as run:
                 _log(run, evaluation, params)
                 tags = identity | {"method": evaluation["bundle"]["method"]}
                 version = add_version(run, versions, bundle, files, tags, params)
-        versions.challenge(version)
-
-        champion = versions.aliased(CHAMPION)
-        if not version.rolled_back and (champion is None or champion.number != version.number):
-            rival = _rival(store, champion, model) if champion else None
-            test = parts / "test.parquet"
-            verdict = judge(load_bundle(bundle), rival, lambda: stream_rows(test), params)
-            version = _settle(versions, version, verdict, params)
+        version = _contest(store, versions, version, load_bundle(bundle), parts, params)
         standing = versions.standing(version)
         write_text(
             Path(scratch, "report.html"), render_report(evaluation, figures, params, standing)
@@ -88,16 +86,43 @@ def _log(run: Run, evaluation: Mapping[str, Any], params: Params) -> None:
         log_methods(run, selection, params.fit.methods)
 
 
-def _rival(store: Store, champion: Version, model: str) -> Champion:
+def _learned(store: Store, version: Version) -> Array:
     with TemporaryDirectory() as scratch:
-        learned = np.load(fetch_learned(store, champion, Path(scratch)), allow_pickle=False)
-    return Champion(fetch_bundle(champion.source), learned, champion.tags.get("model") == model)
+        return np.load(fetch_learned(store, version, Path(scratch)), allow_pickle=False)
 
 
-def _settle(versions: Versions, version: Version, verdict: Verdict, params: Params) -> Version:
-    passed = PASSED if params.registry.approval == "auto" else WAITING
-    outcome = passed if verdict.passed else REFUSED
-    version = versions.tag(version, reasons=json.dumps(verdict.reasons), gate=outcome)
+def _contest(
+    store: Store, versions: Versions, version: Version, bundle: Bundle, parts: Path, params: Params
+) -> Version:
+    """Put a version to the gate, if it is still in the running."""
+    champion, rival = versions.aliased(CHAMPION), None
+    if version.rolled_back or (champion and champion.number == version.number):
+        return version
+    if champion:
+        same_model = champion.tags.get("model") == version.tags["model"]
+        rival = Champion(fetch_bundle(champion.source), _learned(store, champion), same_model)
+    on_merit = why_no_rival(bundle, rival) is None
+    if champion and on_merit and version.number < champion.number:
+        return version  # its old test rows say nothing against a champion fitted on newer ones
+
+    versions.challenge(version)
+    passed, reasons = judge(bundle, rival, lambda: stream_rows(parts / "test.parquet"), params)
+    outcome = REFUSED if not passed else PASSED if params.registry.approval == "auto" else WAITING
+    if passed and on_merit and (twin := _rolled_back_twin(store, versions, version)):
+        outcome = WAITING
+        reasons = (
+            *reasons,
+            f"It learned mostly from the rows of version {twin}, which was rolled back.",
+        )
+    version = versions.tag(version, reasons=json.dumps(reasons), gate=outcome)
     if outcome == PASSED:
-        versions.promote(version, " ".join(verdict.reasons))
+        versions.promote(version, " ".join(reasons))
     return version
+
+
+def _rolled_back_twin(store: Store, versions: Versions, version: Version) -> int | None:
+    """The latest rollback's number, if this version would all but undo it."""
+    for undone in [other for other in versions.all() if other.rolled_back][-1:]:
+        if np.isin(_learned(store, version), _learned(store, undone)).mean() > 0.5:
+            return undone.number
+    return None

@@ -10,16 +10,12 @@ from ..bundle import Bundle
 from ..config.params import Params
 from ..errors import InputError, collected_cautions
 from ..hashing import hash_text
-from ..monitoring import Action, Monitor, decide
+from ..monitoring import Action, decide
 from ..outcomes import Outcomes, observe
 from ..rows import Rows
 from .fitting import fit_bundle, split_rows
 from .gating import Champion, judge
-
-
-def make_monitor(params: Params) -> Monitor:
-    """The monitor that the settings describe."""
-    return Monitor(**params.monitor.model_dump(exclude={"incoming", "rows"}))
+from .policy import make_monitor, rows_to_check, rows_to_refit
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,12 @@ def replay(rows: Rows, initial: int, window: int, params: Params) -> Iterator[St
         new, past = rows[start : start + window], rows[initial : start + window]
         scored = observe(frozen, new), observe(champion.bundle, new)
 
-        labelled, count = past.labelled(), max(window, params.monitor.rows)
-        checked = (observe(champion.bundle, part[-count:]) for part in (past, labelled))
-        recent = labelled[-max(window, params.recalibrate.rows) :]
+        labelled, labels = past.labelled(), len(new.labelled())
+        checked = (
+            observe(champion.bundle, part[-rows_to_check(count, params) :])
+            for part, count in ((past, len(new)), (labelled, labels))
+        )
+        recent = labelled[-rows_to_refit(labels, len(frozen.classes), params) :]
         check = monitor.check(champion.bundle, *checked)
         action, promoted = decide(check, len(recent), params.recalibrate.min_labels), False
         if action is Action.REFIT:

@@ -3,14 +3,14 @@
 import json
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from ..bundle import Bundle
 from ..config.params import Params
 from ..console import say
 from ..errors import ConfigError, caution
@@ -27,10 +27,10 @@ from ..rows import Rows, concatenate
 from ..storage.parquet import write_rows
 from .class_mix import offer_for_new_mix
 from .fingerprints import WINDOWS, model_id, window_file
-from .inputs import production_settings
+from .inputs import production_settings, usable_by
 from .intake import take_in
 from .ledger import Ledger
-from .replay import make_monitor
+from .policy import make_monitor, rows_to_check, rows_to_refit
 
 __all__ = ["Action", "Watch", "has_champion"]
 
@@ -48,56 +48,62 @@ def has_champion(params: Params) -> bool:
     return _champion(params) is not None
 
 
-@dataclass
+def _joined(batches: list[Rows]) -> Rows:
+    """Join production's batches, though some may lack columns that others have."""
+    if any(rows.groups is not None for rows in batches):
+        batches = [replace(r, groups=r.ids) if r.groups is None else r for r in batches]
+    if any(rows.weights is not None for rows in batches):
+        batches = [replace(r, weights=np.ones(len(r))) if r.weights is None else r for r in batches]
+    joined = concatenate(batches)
+    offered = {name for rows in batches for name in (*rows.present(), *rows.segments)}
+    if lost := offered - {*joined.present(), *joined.segments}:
+        caution(f"Some recent files lack {', '.join(sorted(lost))}, so the refit does without.")
+    return joined
+
+
 class Watch:
     """One run's view of the champion and of production. Nothing counts as done until `finish`."""
 
-    params: Params
-    champion: Version
-    bundle: Bundle
-    ledger: Ledger
-    lines: list[str] = field(default_factory=list)
-    refused_files: bool = False
-    result: Check | None = None
-    action: Action = Action.WAIT
-
-    @classmethod
-    def open(cls, params: Params) -> Self:
-        """Load the champion and the ledger."""
+    def __init__(self, params: Params) -> None:
         if (champion := _champion(params)) is None:
             raise ConfigError(
                 f"{params.registry.name} has no champion for this model, so there is nothing to "
                 "monitor. See `calibrant status`, and approve a version with `calibrant promote`."
             )
         with open_store():
-            return cls(params, champion, fetch_bundle(champion.source), Ledger(model_id(params)))
+            self._bundle = fetch_bundle(champion.source)
+        self._params, self._champion, self._ledger = params, champion, Ledger(model_id(params))
+        self._lines: list[str] = []
+        self._result: Check | None = None
+        self._action, self._refused_files = Action.WAIT, False
 
     def take_in(self) -> None:
         """Read the incoming folder's new files."""
-        folder, settings = Path(self.params.monitor.incoming), production_settings(self.params)
-        taken, refused = take_in(folder, self.ledger, self.bundle, settings)
-        self.refused_files = bool(refused)
+        folder, settings = Path(self._params.monitor.incoming), production_settings(self._params)
+        taken, refused = take_in(folder, self._ledger, self._bundle, settings)
+        self._refused_files = bool(refused)
         self._tell(*taken, *refused)
 
     def check(self) -> Action:
         """Compare recent rows with the champion's reference, and ask the policy what to do."""
-        rows, labels = self.ledger.unchecked()
-        least = self.params.monitor.rows
-        recent = self._observe(self.ledger.latest(max(rows, least))) if rows or labels else None
+        rows, labels = self._ledger.unchecked()
+        recent = self._observe(self._recent(rows)) if rows or labels else None
         if recent is None:
             self._tell("No new rows have come since the last check.")
-            return self.action
-        labelled = self._observe(self.ledger.latest(max(labels, least), labelled=True))
-        self.result = make_monitor(self.params).check(self.bundle, recent, labelled or recent[:0])
-        self._tell(*self.result.describe())
-        window_labels = sum(map(len, self._window())) if self.result.alarms else 0
-        self.action = decide(self.result, window_labels, self.params.recalibrate.min_labels)
-        return self.action
+            return self._action
+        labelled = self._observe(self._recent(labels, labelled=True))
+        self._result = make_monitor(self._params).check(
+            self._bundle, recent, labelled or recent[:0]
+        )
+        self._tell(*self._result.describe())
+        window_labels = sum(map(len, self._window())) if self._result.alarms else 0
+        self._action = decide(self._result, window_labels, self._params.recalibrate.min_labels)
+        return self._action
 
     def write_window(self) -> None:
         """Put the recent labelled rows where `extract` finds them, and under DVC."""
-        path, window = window_file(self.params), concatenate(self._window())
-        if self.params.split.by == "time" and window.times is None:
+        path, window = window_file(self._params), _joined(list(self._window()))
+        if self._params.split.by == "time" and window.times is None:
             window = replace(window, times=np.arange(len(window), dtype=np.float64))
         write_rows(path, [window])
         for other in set(WINDOWS.glob("*.parquet")) - {path}:
@@ -107,38 +113,46 @@ class Watch:
 
     def offer_for_new_mix(self) -> None:
         """If only the class mix has moved, register a challenger that is corrected for it."""
-        count = max(self.ledger.unchecked()[0], self.params.monitor.rows)
-        offer = offer_for_new_mix(
-            self.champion, self.bundle, self.ledger.latest(count), self.params
-        )
+        recent = self._recent(self._ledger.unchecked()[0])
+        offer = offer_for_new_mix(self._champion, self._bundle, recent, self._params)
         self._tell(offer or "A refit needs more labels from after the shift. The champion stays.")
+
+    @contextmanager
+    def alerting_on_failure(self) -> Iterator[None]:
+        """Post any error as an alert. The rows stay unchecked, so the next run tries again."""
+        try:
+            yield
+        except Exception as error:
+            self._lines.append(f"The run failed: {error}")
+            self._post("failure")
+            raise
 
     def finish(self) -> str | None:
         """Record the check, and post any alert. Returns the alert, for as long as it stands."""
-        if self.result is None:
-            if self.refused_files:
+        if self._result is None:
+            if self._refused_files:
                 self._post("rejected file")
-            last: dict[str, Any] = next(reversed(self.ledger.checks), {})
-            standing = last.get("alert") and last["champion"] == self.champion.number
+            last: dict[str, Any] = next(reversed(self._ledger.checks), {})
+            standing = last.get("alert") and last["champion"] == self._champion.number
             return f"The alert of {last['time']} still stands." if standing else None
 
         with open_store() as store:
-            versions = Versions(store, self.params.registry.name)
-            champion = versions.aliased(CHAMPION) or self.champion
-            alert = self._needs_a_person(self.result, champion, versions.aliased(CHALLENGER))
-            record = self._record(self.result, champion, alert)
-            page = monitor_page(self.params.registry.name, [*self.ledger.checks, record])
-            log_check(store, self.params.registry.name, record, page)
+            versions = Versions(store, self._params.registry.name)
+            champion = versions.aliased(CHAMPION) or self._champion
+            alert = self._needs_a_person(self._result, champion, versions.aliased(CHALLENGER))
+            record = self._record(self._result, champion, alert)
+            page = monitor_page(self._params.registry.name, [*self._ledger.checks, record])
+            log_check(store, self._params.registry.name, record, page)
         write_text(MONITOR_PAGE, page)
-        if alert or self.refused_files:
+        if alert or self._refused_files:
             self._post("shift" if alert else "rejected file")
-        self.ledger.record(record)
+        self._ledger.record(record)
         return f"The data has shifted. See {MONITOR_PAGE}." if alert else None
 
     def _needs_a_person(self, result: Check, champion: Version, newest: Version | None) -> bool:
-        if self.action is not Action.REFIT:
-            return self.action is Action.ALERT
-        if champion.number != self.champion.number:
+        if self._action is not Action.REFIT:
+            return self._action is Action.ALERT
+        if champion.number != self._champion.number:
             self._tell(f"Version {champion.number} is the new champion.")
             return False
         self._tell(f"Version {champion.number} stays champion.")
@@ -147,33 +161,37 @@ class Watch:
     def _record(self, result: Check, champion: Version, alert: bool) -> dict[str, Any]:
         return result.as_data() | {
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-            "summary": self.lines,
-            "checked": self.champion.number,
+            "summary": self._lines,
+            "checked": self._champion.number,
             "champion": champion.number,
-            "action": str(self.action),
+            "action": str(self._action),
             "alert": alert,
         }
 
+    def _recent(self, new: int, labelled: bool = False) -> Iterator[Rows]:
+        return usable_by(
+            self._bundle, self._ledger.latest(rows_to_check(new, self._params), labelled)
+        )
+
     def _window(self) -> Iterator[Rows]:
-        count = max(self.ledger.unchecked()[1], self.params.recalibrate.rows)
-        most = min(2 * self.params.fit.max_rows, 40_000_000 // len(self.bundle.classes))
-        return self.ledger.latest(min(count, most), labelled=True)
+        count = rows_to_refit(self._ledger.unchecked()[1], len(self._bundle.classes), self._params)
+        return usable_by(self._bundle, self._ledger.latest(count, labelled=True))
 
     def _observe(self, batches: Iterator[Rows]) -> Outcomes | None:
-        parts = [observe(self.bundle, rows) for rows in batches]
+        parts = [observe(self._bundle, rows) for rows in batches]
         return Outcomes.join(parts) if parts else None
 
     def _tell(self, *lines: str) -> None:
         if lines:
-            self.lines += lines
+            self._lines += lines
             say(*lines)
 
     def _post(self, event: str) -> None:
-        if url := self.params.recalibrate.webhook:
+        if url := self._params.recalibrate.webhook:
             alert = {
-                "model": self.params.registry.name,
+                "model": self._params.registry.name,
                 "event": event,
-                "text": "\n".join(self.lines),
+                "text": "\n".join(self._lines),
             }
             headers = {"Content-Type": "application/json"}
             request = urllib.request.Request(url, json.dumps(alert).encode(), headers)

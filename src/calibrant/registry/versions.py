@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from ..errors import InputError
+from ..errors import InputError, caution
 from .store import Store
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -141,6 +141,11 @@ class Versions:
 
     def _crown(self, version: Version, old: Version | None, action: str, reason: str) -> None:
         """The entry is written first, so that no move goes unrecorded."""
+        if action != "gate" and old and old.tags.get("model") != version.tags.get("model"):
+            caution(
+                f"Version {version.number} was fitted for another base model than version "
+                f"{old.number}. Serve it with that model, and put it back in params.yaml."
+            )
         entry = {
             "time": _timestamp(datetime.now(UTC)),
             "user": _user(),

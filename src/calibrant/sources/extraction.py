@@ -19,7 +19,6 @@ class Extraction:
     unlabelled: int
     device: str | None
     """Where the model ran, `cpu` or `cuda`; None for a predictions file."""
-    has_features: bool
 
 
 def extract(
@@ -45,10 +44,9 @@ def extract(
 def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extraction:
     from ..storage.parquet import writing_rows
 
-    unlabelled, has_features = 0, False
+    unlabelled = 0
     with writing_rows(output) as writer:
         for rows in batches:
             writer.add(rows)
             unlabelled += int((rows.labels == NO_LABEL).sum())
-            has_features = rows.features is not None
-    return Extraction(writer.count, unlabelled, device, has_features)
+    return Extraction(writer.count, unlabelled, device)

@@ -29,14 +29,12 @@ def label_column(table: Table, settings: DataSettings, confidence: bool = False)
 class Annotator:
     """Reads every batch of a table in turn, and then checks the whole with `finish`."""
 
-    def __init__(
-        self, table: Table, settings: DataSettings, classes: tuple[str, ...], id_prefix: str = ""
-    ) -> None:
+    def __init__(self, table: Table, settings: DataSettings, classes: tuple[str, ...]) -> None:
         def named(setting: str) -> str | None:
             name = getattr(settings, setting)
             return table.require(name, setting) if name else None
 
-        self._table, self._id_prefix = table, id_prefix
+        self._table = table
         self.id = named("id") or table.find("id") or table.find("ids")
         self.label = label_column(table, settings, classes == CONFIDENCE_CLASSES)
         self.label_reader = LabelReader(classes, settings)
@@ -77,8 +75,7 @@ class Annotator:
     def _read_ids(self, batch: Batch) -> Array:
         if not self.id:
             end = batch.start + len(batch)
-            numbers = np.arange(batch.start, end).astype(f"U{len(str(end))}")
-            return np.strings.add(self._id_prefix, numbers) if self._id_prefix else numbers
+            return np.arange(batch.start, end).astype(f"U{len(str(end))}")
         ids = _filled_names(batch, self.id)
         self._hashes.append(hash_text(ids))
         return ids

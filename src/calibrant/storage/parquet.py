@@ -103,11 +103,6 @@ def is_rows_file(path: Path) -> bool:
         return False
 
 
-def count_rows(path: Path) -> int:
-    """The number of rows, from the file's footer."""
-    return int(pq.read_metadata(path).num_rows)
-
-
 def stream_rows(path: Path, features: bool = True) -> Iterator[Rows]:
     """Yield the rows a row group at a time; at least one batch, even if it is empty."""
     try:

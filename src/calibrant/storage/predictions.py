@@ -22,12 +22,10 @@ from .table import open_table
 _DEFAULTS = DataSettings()
 
 
-def stream_predictions(
-    path: Path, settings: DataSettings = _DEFAULTS, *, id_prefix: str = ""
-) -> Iterator[Rows]:
+def stream_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Iterator[Rows]:
     """Yield the rows in batches. A repeated id is an error that comes after the last batch.
 
-    With no id column, a row's id is `id_prefix` and then its index, from 0.
+    With no id column, a row's id is its index, from 0.
     """
     if is_rows_file(path):
         for rows in stream_rows(path):
@@ -37,7 +35,7 @@ def stream_predictions(
         return
     table = open_table(path, settings)
     scores = ScoreReader(table, settings)
-    annotator = Annotator(table, settings, scores.classes, id_prefix)
+    annotator = Annotator(table, settings, scores.classes)
     if scores.reordered:
         annotator.label_reader.refuse_positions()
     taken = scores.columns + annotator.columns
@@ -50,11 +48,9 @@ def stream_predictions(
     scores.finish()
 
 
-def read_predictions(
-    path: Path, settings: DataSettings = _DEFAULTS, *, id_prefix: str = ""
-) -> Rows:
+def read_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Rows:
     """Read all the rows into memory."""
-    return concatenate(stream_predictions(path, settings, id_prefix=id_prefix))
+    return concatenate(stream_predictions(path, settings))
 
 
 def read_labels(

@@ -1,0 +1,63 @@
+"""The manual's snippets, commands and links are true."""
+
+import re
+
+import numpy as np
+import pytest
+
+import calibrant
+from calibrant import cli
+from calibrant.calibrators import CALIBRATORS, names
+from docs import write_params
+from tests.pipeline.projects import Project
+from tests.synthetic import ROOT, make_bundle, overconfident, predictions_table
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(names, "CALIBRATORS", dict(CALIBRATORS))
+    calibrant.save(make_bundle(), "bundle")
+    (logits, labels), (new_logits, new_labels) = (
+        overconfident(600, 3),
+        overconfident(2000, 3, seed=1),
+    )
+    for snippet in blocks(page, "python"):
+        exec(snippet, {"__name__": __name__, "features": np.tanh(logits), **locals()})
+
+
+def test_the_readmes_commands_run_on_a_file(tmp_path):
+    project = Project(tmp_path / "folder")
+    predictions_table(1000).to_csv(project.folder / "scores.csv", index=False)
+    [commands] = [block for block in blocks(PAGES[0], "sh") if "calibrant evaluate" in block]
+    outputs = [project.run(line.split("#")[0]) for line in commands.splitlines()]
+    assert "Its confidence is off by" in outputs[0] and "No shift" in outputs[-1]
+    assert (project.folder / "bundle/report.html").exists()
+
+
+def test_the_params_page_follows_the_schema():
+    assert write_params.PAGE.read_text(encoding="utf-8") == write_params.page()
+
+
+def test_every_command_and_calibrator_is_in_the_manual():
+    for command in cli.app.registered_commands:
+        assert f"`calibrant {command.callback.__name__}" in write_params.PAGE.read_text("utf-8")
+    for name in CALIBRATORS:
+        assert f"`{name}`" in (ROOT / "docs/calibrators.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            assert (
+                f"# {anchor.replace('-', ' ')}\n"
+                in (page.parent / target).read_text("utf-8").lower()
+            )

@@ -17,8 +17,8 @@ fit:
     clustered: {}
 
 decisions:                   # loose, since there are so few rows
-  max_error: 0.4
-  false_alarm_rate: 0.1
+  max_error: 0.25
+  false_alarm_rate: 0.05
 
 registry:
   name: sentiment

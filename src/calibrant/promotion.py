@@ -118,7 +118,10 @@ class Gate:
             return f"Its coverage is short: {challenger.coverage}."
         drop = self._difference(1.0 * rival.correct - challenger.outcomes.correct, rival)
         if drop.low > 0 and drop.estimate > self.max_accuracy_drop:
-            return f"Its accuracy is {100 * drop.estimate:.1f} points lower."
+            return (
+                f"Its accuracy is {100 * drop.estimate:.1f} points lower. "
+                "Setting select.keep_prediction would prevent that."
+            )
         return None
 
     def _difference(self, per_row: Array, rows: Scored) -> Interval:

@@ -19,10 +19,11 @@ from .margin import LOG_LOSS_WEIGHT
 from .sample import Sample
 
 _SHARES = (1.0, 0.75, 0.5, 0.25)
-_MOST_MOVES = 4
+_GENTLE_MOVES, _FURTHER_MOVES = 2, 3  # methods that keep the predicted class have the first turns
 _COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
-_NOISE = 0.25  # standard errors that a gain must clear as well
-_NOISE_WITH_FEATURES = 2.0  # more: callers must supply them, and `settled` saw every fold
+# The standard errors that a gain must clear as well.
+_NOISE, _NOISE_CHANGING_CLASS = 0.25, 1.0
+_NOISE_WITH_FEATURES = 2.0  # callers must then supply them, and `settled` saw every fold
 _NEGLIGIBLE = 0.002  # of the loss
 
 
@@ -95,19 +96,21 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
 
     blends = _Blends([held_out[name] for name in names])
     blend, reasons = alone[first], [f"Started from {first}."]
-    for _ in range(_MOST_MOVES):
-        surplus, name, share = max(
+    gentle = [name for name in names if candidates[name].keeps_prediction]
+    for pool in [gentle] * _GENTLE_MOVES + [names] * _FURTHER_MOVES:
+        moves = [
             (_surplus(blends, blend, alone[name], share, candidates[name]), name, share)
-            for name in names
+            for name in pool
             for share in _SHARES
-        )
-        if surplus <= 0:
-            reasons.append("No further change gained more than noise could explain.")
-            break
-        before, blend = blend, (1 - share) * blend + share * alone[name]
-        gain, error = blends.gain(before, blend)
-        move = f"Switched to {name}" if share == 1 else f"Blended in {share:.0%} of {name}"
-        reasons.append(f"{move}, which lowered the held-out loss by {gain:.4f} ± {error:.4f}.")
+        ]
+        surplus, name, share = max(moves, default=(0, "", 0))
+        if surplus > 0:
+            before, blend = blend, (1 - share) * blend + share * alone[name]
+            gain, error = blends.gain(before, blend)
+            move = f"Switched to {name}" if share == 1 else f"Blended in {share:.0%} of {name}"
+            reasons.append(f"{move}, which lowered the held-out loss by {gain:.4f} ± {error:.4f}.")
+    if surplus <= 0:
+        reasons.append("No further change gained more than noise could explain.")
 
     if "identity" in alone and blend @ alone["identity"] < 1:
         gain, error = blends.gain(alone["identity"], blend)
@@ -125,5 +128,6 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
 def _surplus(blends: _Blends, blend: Array, other: Array, share: float, one: Calibrator) -> float:
     """What moving a share of the blend to another method gains, less what it has to clear."""
     gain, error = blends.gain(blend, (1 - share) * blend + share * other)
-    noise = _NOISE_WITH_FEATURES if one.needs_features else _NOISE
+    noise = _NOISE if one.keeps_prediction else _NOISE_CHANGING_CLASS
+    noise = _NOISE_WITH_FEATURES if one.needs_features else noise
     return gain - noise * error - share * _COST_OF_A_METHOD / float(blends.weights.sum())

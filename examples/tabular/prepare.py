@@ -1,7 +1,7 @@
 """Simulate customers who may leave, train XGBoost on some, and keep the rest for Calibrant.
 
 The data is made up. Price rises drive away only customers on the monthly plan, which the model's
-one-split trees cannot learn: it is calibrated on average, and wrong for each plan.
+one-split trees cannot learn: it is right on average, and wrong wherever prices moved much.
 """
 
 import numpy as np

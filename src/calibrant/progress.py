@@ -1,15 +1,15 @@
 """A progress bar for long work, on standard error."""
 
-from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-Batch = TypeVar("Batch", bound=Sized)
+Item = TypeVar("Item")
 
 
 def with_progress(
-    batches: Iterable[Batch], title: str, total: int | None = None
-) -> Iterator[Batch]:
-    """Pass the batches through, counting their rows. Only a terminal shows the bar."""
+    items: Iterable[Item], title: str, total: int | None = None, size: Callable[[Any], int] = len
+) -> Iterator[Item]:
+    """Pass the items through, adding up their sizes. Only a terminal shows the bar."""
     from rich import progress
     from rich.console import Console
 
@@ -24,6 +24,6 @@ def with_progress(
         disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task(title, total=total)
-        for batch in batches:
-            yield batch
-            bar.advance(task, len(batch))
+        for item in items:
+            yield item
+            bar.advance(task, size(item))

@@ -6,6 +6,7 @@ import pytest
 
 from calibrant.pipeline.fingerprints import LIBRARY
 from tests.pipeline.projects import Project
+from tests.synthetic import predictions_table
 
 AFTER_THE_BUNDLE = {"evaluate", "plot", "report"}
 
@@ -66,6 +67,17 @@ def test_changing_alpha_reruns_no_extraction_or_fit(project):
 def test_adding_a_method_fits_only_that_one(project):
     project.set("fit", methods={"temperature": {}, "smart": {}})
     assert project.repro("select") == {"fit@smart", "select"}
+
+
+def test_out_of_distribution_rows_are_evaluated_and_another_models_file_is_left_raw(project):
+    weak = predictions_table(300, temperature=0.05).assign(label="no such class")
+    weak.to_csv(project.folder / "data/weak.csv", index=False)
+    project.set("evaluate", ood="data/weak.csv")
+    project.repro("evaluate")
+    assert project.read_json("reports/metrics.json")["out_of_distribution"]["mean_size"] > 2.5
+
+    (project.folder / "other.csv").write_text("prob_cat,prob_dog,label\n0.9,0.1,cat\n")
+    assert "champion was not applied" in project.run("calibrant evaluate other.csv")
 
 
 def test_a_misspelt_setting_stops_all_work(project):

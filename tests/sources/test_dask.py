@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 from calibrant import compute
 from calibrant.compute import map_ordered
 from calibrant.errors import ConfigError, InputError
+from calibrant.pipeline.scoring import score_to_file
+from tests.synthetic import as_rows, make_bundle, overconfident
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,14 @@ def test_workers_give_the_rows_of_a_local_run(extract, photos, net, scheduler):
     for column in local.present():
         assert getattr(spread, column) == pytest.approx(getattr(local, column), abs=1e-6)
     assert not Path("scratch").exists()
+
+
+def test_workers_score_a_file_as_a_local_run_does(scheduler, tmp_path):
+    bundle, rows = make_bundle(), as_rows(*overconfident(500, 3))
+    for name, address in (("local.csv", None), ("spread.csv", scheduler)):
+        batches = (rows[start : start + 50] for start in range(0, 500, 50))
+        assert score_to_file(bundle, batches, tmp_path / name, None, address)["rows"] == 500
+    assert (tmp_path / "spread.csv").read_text() == (tmp_path / "local.csv").read_text()
 
 
 def test_a_bad_row_on_a_worker_is_named(extract, photos, net, scheduler):

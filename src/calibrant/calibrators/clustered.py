@@ -67,7 +67,7 @@ class Clustered(Calibrator):
 
     @property
     def keeps_prediction(self) -> bool:
-        return self.base == "temperature" or isinstance(getattr(self, "base_", None), Scale)
+        return self.base == "temperature"
 
     @property
     def needs_features(self) -> bool:

@@ -57,6 +57,18 @@ def require_bundle(model: str | None, params: Params) -> Bundle:
     return bundle
 
 
+def applies(champion: Bundle, params: Params) -> bool:
+    """Whether the file is one that the champion can score. If it is another model's, say so."""
+    path = Path(params.data.path)
+    try:
+        next(rows_for(champion, path, params.data))
+    except InputError as error:
+        next(stream_predictions(path, params.data))  # a fault of the file's own is still an error
+        caution(f"The project's champion was not applied. {error}")
+        return False
+    return True
+
+
 def read(params: Params, bundle: Bundle | None = None) -> Iterator[Rows]:
     """Stream the command's file, with a progress bar, as the bundle needs it if there is one."""
     path = Path(params.data.path)

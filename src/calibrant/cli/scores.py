@@ -17,7 +17,7 @@ from ..pipeline.scoring import score_to_file
 from ..progress import with_progress
 from ..reporting import words
 from ..rows import concatenate
-from .context import Labelled, find_bundle, params_for, read, require_bundle
+from .context import Labelled, applies, find_bundle, params_for, read, require_bundle
 from .options import File, Json, Model, Reading, show, with_reading_options
 
 Alphas = Annotated[
@@ -37,6 +37,8 @@ def evaluate(
     """Say how miscalibrated a file's scores are, and what a bundle makes of them."""
     params = params_for(file, reading, evaluate={"bins": bins})
     bundle = None if raw else find_bundle(model, params)
+    if bundle and model is None and not applies(bundle, params):
+        bundle = None
     rows = Labelled(read(params, bundle), file)
     if bundle is None:
         figures = probability_figures(Scored.join(map(score_raw, rows)), params.evaluate.bins)

@@ -58,7 +58,7 @@ class Recipe:
         parts = [f"T = {self.temperature:.3g}"]
         parts += [f"λ = {self.penalty:.3g}"] * (self.score in ("raps", "saps"))
         parts += [f"k = {self.free_ranks}"] * (self.score == "raps")
-        parts += [f"energy τ = {self.tau:.3g}, β = {self.beta:.3g}"] * (
+        parts += [f"energy τ = {self.tau:.4g}, β = {self.beta:.3g}"] * (
             self.reweighting == "energy"
         )
         parts += ["entropy"] * (self.reweighting == "entropy")

@@ -43,7 +43,7 @@ class Check:
 
     def describe(self) -> list[str]:
         """The result in plain words, a sentence a line."""
-        rows = f"{self.rows:,} rows ({self.labelled_rows:,} labelled)"
+        rows = f"{self.rows:,} rows and {self.labelled_rows:,} labels"
         if not self.drift:
             return [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
         lines = [f"{self.status.capitalize()} in {rows}."]

@@ -17,6 +17,7 @@ from ..errors import ConfigError, caution, collected_cautions
 from ..numerics import Array, at_labels, softmax
 from ..outcomes import observe
 from ..persistence import MANIFEST, load
+from ..progress import with_progress
 from ..rows import Rows
 from ..splitting import PARTS, Splitter, check_parts, sample_rows
 from ..storage.parquet import stream_rows, writing_rows
@@ -129,7 +130,9 @@ def _confidence_and_errors(calibrated: Array, rows: Rows) -> tuple[Array, Array]
     return at_labels(probabilities, predicted), predicted != rows.labels
 
 
-def fit_bundle(fit: Rows, held: Rows, params: Params, methods: Iterable[str] = ()) -> Bundle:
-    """Every fitting stage in one process. `methods` lets a caller watch `fit.methods` go by."""
-    calibrator = choose((run_trial(m, fit, params) for m in methods or params.fit.methods), params)
+def fit_bundle(fit: Rows, held: Rows, params: Params, progress: bool = False) -> Bundle:
+    """Every fitting stage, in one process."""
+    methods = params.fit.methods
+    turns = with_progress(methods, "Fitting", len(methods), lambda _: 1) if progress else methods
+    calibrator = choose((run_trial(method, fit, params) for method in turns), params)
     return conformalize(calibrator, fit_clusters(fit, params), fit, held, params)

@@ -10,7 +10,6 @@ from ..errors import InputError
 from ..evaluation import evaluate
 from ..files import write_text
 from ..persistence import MANIFEST, save
-from ..progress import with_progress
 from ..rows import Rows
 from ..storage.parquet import stream_rows, write_rows
 from .fitting import fit_bundle, read_sample, split_rows, write_parts
@@ -29,10 +28,7 @@ def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> dict
         parts = split_rows(lambda: stream_rows(scratch / "rows.parquet"), params, params.data.path)
         write_parts(parts, scratch)
         fit, held = (read_sample(scratch / f"{n}.parquet", params) for n in ("fit", "conformal"))
-        turns = with_progress(
-            ([method] for method in params.fit.methods), "Fitting", len(params.fit.methods)
-        )
-        bundle = fit_bundle(fit, held, params, (method for [method] in turns))
+        bundle = fit_bundle(fit, held, params, progress=True)
         evaluation = evaluate(bundle, stream_rows(scratch / "test.parquet"), params.evaluate.bins)
         draw_figures(evaluation, scratch)
         page = render_report(evaluation, scratch, params, None)

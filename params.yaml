@@ -2,6 +2,7 @@
 # After an edit, `dvc repro` reruns only what the edit affects.
 
 seed: 0
+plugins: []                  # Python files with calibrators of your own
 
 # The labelled rows, which the model must not have been trained on.
 data:

@@ -64,7 +64,6 @@ def main() -> None:
     run("A new project", "calibrant init .")
     run("The first bundle becomes champion", "python -m flows.calibrate")
     images, incoming = held_out_images(), Path("data/incoming")
-    incoming.mkdir()
 
     predictions(images[:1000], "monday", noise=0).to_parquet(incoming / "monday.parquet")
     run("Monday: clean images, and no labels", recalibrate)

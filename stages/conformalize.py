@@ -12,7 +12,7 @@ def main(params: Params, parts: Path, calibrator: Path, clusters: Path, bundle: 
     fit, held = (read_sample(parts / f"{part}.parquet", params) for part in ("fit", "conformal"))
     made = conformalize(calibrant.load(calibrator), load_clusters(clusters), fit, held, params)
     calibrant.save(made, bundle)
-    say(f"Sets use {made.sets.recipe()}.", *made.sets.notes_)
+    say(f"Prediction sets use the score {made.sets.recipe()}.", *made.sets.notes_)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def main(params: Params, trials: Path, calibrator: Path) -> None:
     """Save the choice. Trials are read by name, since a dropped method leaves its folder."""
     chosen = choose((Trial.load(trials / method) for method in params.fit.methods), params)
     calibrant.save(chosen, calibrator)
-    say(chosen.explain())
+    say(f"Chose {chosen.chosen}.", *chosen.selection_["reasons"])
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ def test_bad_input_exits_2_and_leaves_earlier_outputs(run, table, bundle, tmp_pa
         ("evaluate absent.csv", "absent.csv"),
         ("evaluate scores.csv --score-kind logit", "Did you mean 'logits'"),
         ("evaluate scores.csv --ignore-labels", "no labelled rows"),
-        ("evaluate scores.csv --model nowhere", "not a folder that Calibrant saved"),
+        ("evaluate scores.csv --model nowhere", "nowhere does not exist"),
         ("evaluate scores.csv --model models:/x@champion", "is not registered"),
         ("fit scores.csv -o b --method smrt", "Did you mean 'smart'"),
         ("fit scores.csv -o b --alpha 2", "alpha"),
@@ -202,3 +202,11 @@ def test_init_never_overwrites(run, table, tmp_path):
 )
 def test_every_command_has_help(run, command):
     assert f"calibrant {command}" in run(command, "--help")
+
+
+def test_a_pattern_for_the_scores_skips_the_label_and_rounded_probabilities_are_read(run):
+    table = pd.DataFrame([[0.72, 0.13, 0.13], [0.1, 0.8, 0.1]]).assign(y_true=[0, 2])
+    table.to_csv("raw.csv", index=False)
+    options = "--score-columns", "*", "--label", "y_true", "--score-kind", "probabilities"
+    figures = run("evaluate", "raw.csv", *options, "--json")
+    assert figures["nll"] == pytest.approx(-(np.log(0.72 / 0.98) + np.log(0.1)) / 2)

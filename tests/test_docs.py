@@ -35,10 +35,24 @@ def test_python_snippets_run(page, tmp_path, monkeypatch):
 def test_the_readmes_commands_run_on_a_file(tmp_path):
     project = Project(tmp_path / "folder")
     predictions_table(1000).to_csv(project.folder / "scores.csv", index=False)
+    predictions_table(500, 1).drop(columns="label").to_csv(project.folder / "new.csv", index=False)
     [commands] = [block for block in blocks(PAGES[0], "sh") if "calibrant evaluate" in block]
     outputs = [project.run(line.split("#")[0]) for line in commands.splitlines()]
     assert "Its confidence is off by" in outputs[0] and "No shift" in outputs[-1]
     assert (project.folder / "bundle/report.html").exists()
+
+
+def test_the_manuals_plugin_is_fitted_and_served(tmp_path):
+    project = Project.small(tmp_path / "project")
+    [plugin] = blocks(ROOT / "docs/architecture.md", "python")
+    (project.folder / "class_bias.py").write_text(plugin)
+    params = project.folder / "params.yaml"
+    params.write_text(params.read_text().replace("plugins: []", "plugins: [class_bias.py]"))
+    project.set("fit", methods={"temperature+class_bias": {}})
+    assert "is the champion" in project.run("dvc repro register")
+    served = "import mlflow; model = mlflow.pyfunc.load_model('models:/project@champion')\n"
+    (project.folder / "serve.py").write_text(served + "print(model.predict([[0, 9, 0]])['label'])")
+    assert "['ham']" in project.run("python serve.py")
 
 
 def test_the_params_page_follows_the_schema():

@@ -35,7 +35,7 @@ def with_short_sets(bundle):
 
 
 def test_only_a_clearly_better_challenger_passes(good, stale):
-    assert verdict(good, stale) == (True, "It is better than the champion.")
+    assert verdict(good, stale) == (True, "It beat the champion before it.")
     idle = make_bundle(seed=1, fit={"methods": {"identity": {}}})
     assert verdict(idle, good) == (False, "It is worse than the champion.")
     assert verdict(good, good) == (False, "It is not clearly better than the champion.")

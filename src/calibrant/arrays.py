@@ -9,7 +9,7 @@ from .numerics import Array, by_blocks, row_max, row_sum
 
 _LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
 _ZERO_PROBABILITY = 1e-12
-_SUM_TOLERANCE = 0.02
+SUM_TOLERANCE = 0.0501  # ten classes, each rounded to two places
 
 
 def as_numbers(values: Any, name: str) -> Array:
@@ -33,8 +33,8 @@ def _as_matrix(values: Any, name: str, columns: int | None) -> Array:
     if array.ndim != 2:
         raise InputError(
             f"{name} must have one row per example, shape (n, K), but have shape {array.shape}. "
-            "Wrap a single row in a list, and give a binary margin m as [0, m] or a "
-            "probability p as [1 - p, p]."
+            "Wrap a single row in a list, and give a binary margin m as [0, m]. For "
+            "probabilities, use calibrant.logits_from_probabilities."
         )
     if columns is not None and array.shape[1] != columns:
         raise InputError(f"{name} have {array.shape[1]} columns, but the fit saw {columns}.")
@@ -70,7 +70,7 @@ def as_logits(values: Any, classes: int | None = None) -> Array:
 def warn_if_probabilities(logits: Array) -> None:
     """Warn when every row is non-negative and sums to 1, which logits almost never do."""
     for rows in (logits[:100], logits):  # the first rows nearly always settle it
-        if not len(rows) or rows.min() < 0 or np.abs(row_sum(rows) - 1).max() > _SUM_TOLERANCE:
+        if not len(rows) or rows.min() < 0 or np.abs(row_sum(rows) - 1).max() > SUM_TOLERANCE:
             return
     caution(
         "Every row of these logits is non-negative and sums to 1, so they look like "
@@ -90,7 +90,7 @@ def as_probabilities(values: Any) -> Array:
     if not array.min(initial=0) >= 0:
         _refuse(~(array >= 0), array, "probabilities", advice)
     sums = row_sum(array)
-    _refuse(np.abs(sums - 1) > _SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
+    _refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
     return array
 
 

@@ -113,7 +113,7 @@ def carries_energy(logits: Array) -> bool:
     head = logits[:2000]
     if len(head) < 2 or (head == 0).all(axis=0).any():
         return False
-    return bool(np.ptp(free_energy(head)) > 0.05)
+    return bool(np.ptp(free_energy(head)) > 0.15)  # more than rounded probabilities give
 
 
 def largest(logits: Array, count: int) -> Array:

@@ -96,6 +96,8 @@ def content_hash(path: Path) -> str:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist. Name a folder that Calibrant saved.")
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a folder that Calibrant saved: it has no {MANIFEST}.")
     manifest = read_json(folder / MANIFEST)
@@ -169,7 +171,8 @@ def _decode(value: Any, arrays: Any) -> Any:
             if name not in _types():
                 raise InputError(
                     f"This was saved with a calibrator named {name!r}, which is not registered. "
-                    "Import the module that defines it first, or upgrade Calibrant."
+                    "Import the module that defines it first, or run the command in a project "
+                    "that lists it under `plugins`."
                 )
             made = _types()[name](**_decode({"mapping": settings}, arrays))
             vars(made).update(_decode({"mapping": learned}, arrays))

@@ -96,7 +96,7 @@ class Gate:
         if objection := self._objection(challenger, theirs):
             return Verdict(False, (objection, facts))
         if gain.low > 0:
-            return Verdict(True, ("It is better than the champion.", facts))
+            return Verdict(True, ("It beat the champion before it.", facts))
         no_worse = gain.high >= 0 and gain.estimate >= -self.tolerance * theirs.mean(theirs.nll)
         if no_worse and champion.falls_short and not challenger.falls_short:
             mended = f"It is no worse, and mends the champion's coverage of {champion.coverage}."
@@ -135,5 +135,5 @@ class Gate:
 def _compared(ours: Scored, theirs: Scored, gain: Interval, rival: str) -> str:
     return (
         f"On {len(ours):,} held-out rows its NLL is {ours.mean(ours.nll):.4f}, against "
-        f"{theirs.mean(theirs.nll):.4f} for {rival} (gain {gain.low:+.4f} to {gain.high:+.4f})."
+        f"{theirs.mean(theirs.nll):.4f} for {rival}: a gain of between {gain.low:+.4f} and {gain.high:+.4f}."
     )

@@ -130,7 +130,7 @@ def test_masked_classes_stay_impossible(method):
 
 def test_an_absent_class_keeps_its_column(method):
     logits, _ = method.data(4)
-    with pytest.warns(CalibrantWarning, match="no fit row, the first being class 1"):
+    with pytest.warns(CalibrantWarning, match="no fit row, the first being column 1"):
         fitted = method.fit(logits, [0, 0, 2, 2] if method.classes > 2 else [0] * 4)
     probabilities = method.predict(fitted, logits)
     assert_probabilities(probabilities, logits.shape)

@@ -58,7 +58,6 @@ def test_each_stage_is_a_task_and_one_that_dies_is_retried(project):
 
 
 def test_kills_lose_nothing_and_two_at_once_refit_once(project):
-    (project.folder / "data/incoming").mkdir()
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
     for stage in ("extract", "conformalize", "register"):

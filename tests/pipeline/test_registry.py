@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import urllib.error
 import urllib.request
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,6 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import InputError, pipeline
+from calibrant.config import Params
 from calibrant.errors import RegistryError
 from calibrant.pipeline import intake
 from calibrant.pipeline.fitting import fit_bundle
@@ -127,6 +129,9 @@ def test_the_champion_answers_over_http(folder):
         )
         with urllib.request.urlopen(request) as response:
             answer = json.load(response)["predictions"]
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.urlopen(request, data=b'{"inputs": [[1, 2]]}')
+        assert "2 columns, but the fit saw 3" in json.load(refusal.value)["message"]
     expected = calibrant.load("bundle").predict(LOGITS)
     assert_allclose(answer["probabilities"], expected.probabilities)
     assert (answer["classes"], answer["sets"]) == (list(CLASSES), expected.set_names)
@@ -154,7 +159,7 @@ def test_approval_rollback_and_their_trail():
         trail = [(entry["action"], entry["from"], entry["to"]) for entry in versions.audit()]
     assert trail == [("gate", None, 1), ("promote", 1, 2), ("rollback", 2, 1)]
     assert submit(**stricter) == (2, "rolled back")
-    assert registered_bundle(None, "calibrant").sets.alpha == 0.1
+    assert registered_bundle(None, Params()).sets.alpha == 0.1
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,7 @@ def test_a_crash_while_registering_is_finished_by_the_next_run(step, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(mlflow.MlflowClient, step, lambda *_: 1 / 0)
         submit(**stricter)
-    assert registered_bundle(None, "calibrant").sets.alpha == 0.1
+    assert registered_bundle(None, Params()).sets.alpha == 0.1
     assert submit(**stricter) == (2, "champion")
     with open_store() as store:
         assert len(Versions(store, "calibrant").audit()) == 2
@@ -179,7 +184,7 @@ def test_a_crash_while_registering_is_finished_by_the_next_run(step, monkeypatch
 
 def test_the_tracking_uri_overrides_the_store_and_its_absence_is_a_clear_error(folder, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/other.db")
-    assert registered_bundle(None, "calibrant") is None
+    assert registered_bundle(None, Params()) is None
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(RegistryError, match=r"The MLflow store at 127\.0\.0\.1"):
@@ -224,7 +229,7 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
         checks = store.client.search_runs([store.experiment("calibrant monitor")])
     assert states == ["champion", "awaiting approval"]
     assert [run.data.tags["status"] for run in checks] == ["shift", "shift"]
-    assert registered_bundle("models:/calibrant/2", "").class_prior[0] > 0.65
+    assert registered_bundle("models:/calibrant/2", Params()).class_prior[0] > 0.65
 
 
 SHIFTED = as_rows(*overconfident(4000, 3, temperature=7, seed=1), prefix="shifted")

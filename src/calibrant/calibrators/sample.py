@@ -49,7 +49,7 @@ class Sample:
         absent = np.setdiff1d(np.arange(self.classes), self.labels[keep])
         if len(absent):
             caution(
-                f"{len(absent)} of {self.classes} classes have no fit row, the first being class "
+                f"{len(absent)} of {self.classes} classes have no fit row, the first being column "
                 f"{absent[0]}. They keep their columns, but their probabilities are unchecked."
             )
         return self if keep.all() else self[keep]

@@ -23,7 +23,8 @@ _GENTLE_MOVES, _FURTHER_MOVES = 2, 3  # methods that keep the predicted class ha
 _COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
 # The standard errors that a gain must clear as well.
 _NOISE, _NOISE_CHANGING_CLASS = 0.25, 1.0
-_NOISE_WITH_FEATURES = 2.0  # callers must then supply them, and `settled` saw every fold
+_NOISE_WITH_FEATURES = 2.0  # `settled` saw every fold
+_WORTH_FEATURES = 0.003  # of the loss: every caller would then have to supply them
 _NEGLIGIBLE = 0.002  # of the loss
 
 
@@ -110,7 +111,7 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
             move = f"Switched to {name}" if share == 1 else f"Blended in {share:.0%} of {name}"
             reasons.append(f"{move}, which lowered the held-out loss by {gain:.4f} ± {error:.4f}.")
     if surplus <= 0:
-        reasons.append("No further change gained more than noise could explain.")
+        reasons.append("No further change gained enough to be worth making.")
 
     if "identity" in alone and blend @ alone["identity"] < 1:
         gain, error = blends.gain(alone["identity"], blend)
@@ -129,5 +130,7 @@ def _surplus(blends: _Blends, blend: Array, other: Array, share: float, one: Cal
     """What moving a share of the blend to another method gains, less what it has to clear."""
     gain, error = blends.gain(blend, (1 - share) * blend + share * other)
     noise = _NOISE if one.keeps_prediction else _NOISE_CHANGING_CLASS
-    noise = _NOISE_WITH_FEATURES if one.needs_features else noise
+    if one.needs_features:
+        noise = _NOISE_WITH_FEATURES
+        gain -= _WORTH_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
     return gain - noise * error - share * _COST_OF_A_METHOD / float(blends.weights.sum())

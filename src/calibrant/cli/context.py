@@ -44,7 +44,7 @@ def find_bundle(model: str | None, params: Params) -> Bundle | None:
         return None
     from ..registry.lookup import registered_bundle
 
-    return registered_bundle(model, params.registry.name)
+    return registered_bundle(model, params)
 
 
 def require_bundle(model: str | None, params: Params) -> Bundle:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
 _EVALUATION, _REPORT = Path("reports/evaluation.json"), Path("reports/report.html")
+_STANDING = Path("build/standing.json")
+_ACTIONS = {"gate": "passed the gate", "promote": "promoted", "rollback": "restored"}
 _LINES_SHOWN = 10
 
 
@@ -58,8 +60,9 @@ def status(as_json: Json = False) -> None:
     with _versions() as versions:
         overview = versions.overview()
     lines = []
-    if _EVALUATION.exists():
-        lines += ["The pipeline's latest run", *describe_figures(read_json(_EVALUATION)), ""]
+    if _EVALUATION.exists() and _STANDING.exists():
+        lines.append(f"The pipeline's latest run made version {read_json(_STANDING)['version']}.")
+        lines += [*describe_figures(read_json(_EVALUATION)), ""]
     lines += _describe_registry(overview)
     show(as_json, overview, lines + [f"Report: {_REPORT}"] * _REPORT.exists())
 
@@ -78,8 +81,8 @@ def _describe_registry(overview: dict[str, Any]) -> list[str]:
     if len(overview["audit"]) > 1:
         lines.append("Changes of champion:")
         for entry in overview["audit"][-_LINES_SHOWN:]:
-            line = "  {time}  {action} to {to}, by {user}. ".format(**entry)
-            lines.append(line + entry["reason"].split(". ")[0])
+            what = f"version {entry['to']} {_ACTIONS[entry['action']]} ({entry['user']})"
+            lines.append(f"  {entry['time']}  {what}. {entry['reason'].split('. ')[0]}")
     return lines
 
 

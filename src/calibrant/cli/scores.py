@@ -47,7 +47,9 @@ def evaluate(
     else:
         evaluation = evaluate_bundle(bundle, rows, params.evaluate.bins)
         figures = evaluation["calibrated"] | headline(evaluation)
-        lines = words.describe_figures(evaluation)
+        lines = words.describe_figures(
+            evaluation, "rows, which flatter the bundle if it learned from them"
+        )
     show(as_json, figures | {"unlabelled": rows.unlabelled}, lines)
 
 
@@ -107,7 +109,7 @@ def predict(
     params = params_for(file, reading, compute={"scheduler": scheduler})
     bundle = require_bundle(model, params)
     counts = score_to_file(bundle, read(params, bundle), output, alpha, params.compute.scheduler)
-    line = "Wrote {rows:,} rows to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar."
+    line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar."
     show(as_json, counts | {"output": str(output)}, [line.format(output=output, **counts)])
 
 

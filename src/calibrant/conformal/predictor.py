@@ -26,7 +26,7 @@ from .tuning import Search
 
 NO_ENERGY = (
     "Energy was left out: these scores carry none, as is so for probabilities, "
-    "log-probabilities and binary margins. It needs a model's raw logits."
+    "log-probabilities, and binary logits of the form [0, m]."
 )
 _TUNABLE = ("temperature", "penalty", "free_ranks", "tau", "beta")
 _TUNING_SHARE = 0.3

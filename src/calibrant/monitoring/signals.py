@@ -93,8 +93,8 @@ def _spread(name: str, old: Array, new: Array, least: float) -> Signal:
     before, now = float(old.mean(dtype=np.float64)), float(new.mean(dtype=np.float64))
     distance, p_value = statistics.distributions_differ(old, new)
     message = (
-        f"Mean {name.replace('_', ' ')} went from {before:.3g} to {now:.3g}, and its "
-        f"distribution moved by {distance:.0%}."
+        f"Mean {name.replace('_', ' ')} went from {before:.3g} to {now:.3g}. "
+        f"At least {distance:.0%} of rows would have to change to undo that."
     )
     return Signal(name, before, now, distance, least, p_value, message)
 

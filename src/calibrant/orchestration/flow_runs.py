@@ -60,6 +60,8 @@ def run_flow(flow: Any) -> None:
             _wait_until_recorded(state.state_details.flow_run_id)
         if state.is_completed():
             return
+        if state.name == "Alert":
+            raise SystemExit(f"Alert: {state.message}")
         outcome = state.result(raise_on_failure=False)
         if getattr(outcome, "is_bad_input", False):
             raise ConfigError(str(outcome))

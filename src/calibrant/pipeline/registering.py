@@ -13,10 +13,10 @@ import numpy as np
 from ..bundle import Bundle
 from ..config.params import Params
 from ..evaluation import headline
-from ..files import digest, write_text
+from ..files import write_text
 from ..numerics import Array
 from ..persistence import content_hash, load_bundle
-from ..registry.packaging import fetch_bundle, save_model
+from ..registry.packaging import fetch_bundle, plugins_tag, save_model
 from ..registry.store import Store, open_store
 from ..registry.tracking import Run, log_methods, start_run
 from ..registry.versions import CHAMPION, PASSED, REFUSED, WAITING, Version, Versions
@@ -39,8 +39,8 @@ def register(
     with open_store() as store, TemporaryDirectory() as scratch:
         versions = Versions(store, params.registry.name)
         identity = {"bundle": content_hash(bundle), "model": model_id(params)}
-        if params.plugins:  # their code is served with the bundle
-            identity["plugins"] = " ".join(digest(Path(name))[:16] for name in params.plugins)
+        if params.plugins:
+            identity["plugins"] = plugins_tag(params.plugins)
         version = next((v for v in versions.all() if identity.items() <= v.tags.items()), None)
         if version is None:
             files = Path(scratch)

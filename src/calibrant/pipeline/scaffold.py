@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from ..config.data import DataSettings
+from ..config.sections import MonitorSettings
 from ..errors import InputError
 from ..files import replacing, write_text
 from ..rows import NO_LABEL
@@ -60,6 +61,7 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
         write_text(folder / "params.yaml", params)
     elif (folder / "params.yaml").read_bytes() != params.encode():
         kept.append(folder / "params.yaml")
+    (folder / MonitorSettings().incoming).mkdir(parents=True, exist_ok=True)
     _put_under_git(folder)
     return kept
 

@@ -89,7 +89,7 @@ class Watch:
         rows, labels = self._ledger.unchecked()
         recent = self._observe(self._recent(rows)) if rows or labels else None
         if recent is None:
-            self._tell("No new rows have come since the last check.")
+            self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
             return self._action
         labelled = self._observe(self._recent(labels, labelled=True))
         self._result = make_monitor(self._params).check(
@@ -115,7 +115,8 @@ class Watch:
         """If only the class mix has moved, register a challenger that is corrected for it."""
         recent = self._recent(self._ledger.unchecked()[0])
         offer = offer_for_new_mix(self._champion, self._bundle, recent, self._params)
-        self._tell(offer or "A refit needs more labels from after the shift. The champion stays.")
+        needed = f"{self._params.recalibrate.min_labels:,} labels, with some from after the shift"
+        self._tell(offer or f"A refit needs {needed}. The champion stays.")
 
     @contextmanager
     def alerting_on_failure(self) -> Iterator[None]:

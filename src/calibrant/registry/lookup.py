@@ -3,17 +3,18 @@
 import re
 
 from ..bundle import Bundle
-from ..errors import InputError
-from .packaging import fetch_bundle
+from ..config.params import Params
+from ..errors import InputError, caution
+from .packaging import fetch_bundle, plugins_tag
 from .store import open_store, store_exists
 from .versions import CHAMPION, Versions
 
 _URI = re.compile(r"models:/(?P<name>\w[\w .-]*)(?:@(?P<alias>[\w-]+)|/(?P<number>\d+))")
 
 
-def registered_bundle(uri: str | None, own_name: str) -> Bundle | None:
+def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
     """The bundle at a URI. With no URI, the project's champion, or None if there is none."""
-    parts = _URI.fullmatch(uri or f"models:/{own_name}@{CHAMPION}")
+    parts = _URI.fullmatch(uri or f"models:/{params.registry.name}@{CHAMPION}")
     if parts is None:
         raise InputError(f"{uri} is neither models:/NAME@ALIAS nor models:/NAME/VERSION.")
     if store_exists():
@@ -21,6 +22,11 @@ def registered_bundle(uri: str | None, own_name: str) -> Bundle | None:
             versions = Versions(store, parts["name"])
             number, alias = parts["number"], parts["alias"]
             if version := versions.get(int(number)) if number else versions.aliased(alias):
+                if version.tags.get("plugins", "") not in ("", plugins_tag(params.plugins)):
+                    caution(
+                        f"Version {version.number} was registered with other code in `plugins` "
+                        "than is here, so it may answer differently. Its MLflow model has its own."
+                    )
                 return fetch_bundle(version.source)
     if uri:
         raise InputError(

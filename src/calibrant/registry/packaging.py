@@ -46,6 +46,11 @@ def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
         )
 
 
+def plugins_tag(plugins: Sequence[str]) -> str:
+    """Hashes of the plugins' code, which is served with the bundle."""
+    return " ".join(digest(Path(plugin))[:16] for plugin in plugins)
+
+
 def _copy_runtime(scratch: Path) -> Path:
     """Copy the code that predicts, under a name of its own.
 

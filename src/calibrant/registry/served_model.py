@@ -5,6 +5,7 @@ import runpy
 from typing import Any
 
 import numpy as np
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
@@ -23,7 +24,10 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         alpha = (params or {}).get("alpha")
-        prediction = self.bundle.predict(**self._arguments(model_input), alpha=alpha)
+        try:
+            prediction = self.bundle.predict(**self._arguments(model_input), alpha=alpha)
+        except ValueError as error:  # over HTTP, MLflow shows the message of its own errors only
+            raise MlflowException.invalid_parameter_value(str(error)) from error
         return {
             "classes": list(prediction.classes),
             "probabilities": prediction.probabilities,

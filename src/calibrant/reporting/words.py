@@ -24,10 +24,11 @@ def describe_calibration(figures: Data) -> str:
 
 def describe_sets(sets: Data) -> str:
     """How some prediction sets did."""
+    empty = f" {sets['empty_rate']:.1%} are empty, where no label is likely enough."
     return (
         f"Sets hold the true label in {sets['coverage']:.1%} of rows (target "
         f"{100 * (1 - sets['alpha']):g}%), with {sets['mean_size']:.2f} labels on average."
-    )
+    ) + empty * (sets["empty_rate"] >= 0.02)
 
 
 def describe_decisions(decisions: Data) -> str:
@@ -49,11 +50,11 @@ def figures_table(columns: Mapping[str, Data]) -> list[str]:
     ]
 
 
-def describe_figures(evaluation: Data) -> list[str]:
+def describe_figures(evaluation: Data, rows: str = "test rows") -> list[str]:
     """The figures before and after, the method, the sets and the decisions."""
     before, after = evaluation["uncalibrated"], evaluation["calibrated"]
     return [
-        f"On {after['rows']:,} test rows:",
+        f"On {after['rows']:,} {rows}:",
         *figures_table({"before": before, "after": after}),
         f"Method: {evaluation['bundle']['method']}",
         describe_sets(evaluation["conformal"]),

@@ -106,14 +106,17 @@ def _best_usual(table: Table, settings: DataSettings) -> Layout:
         raise InputError(
             f"{table.path} has no scores: no `logits` or `probabilities` list, no `logit_<class>` "
             f"or `prob_<class>` columns, and no `confidence`. Set {option('score_columns')} to "
-            f"some of its columns ({', '.join(map(repr, table.columns[:25]))}). If those are not "
-            f"its column names, set {option('header_line')} or {option('delimiter')}."
+            f"some of its columns ({', '.join(map(repr, table.columns[:25]))}). If a CSV's "
+            f"names are others, set {option('header_line')} or {option('delimiter')}."
         )
     return best
 
 
 def _named(table: Table, settings: DataSettings) -> Layout:
-    columns = table.expand(settings.score_columns, "score_columns")
+    others = [settings.label or "label", settings.id or "id", *settings.segments]
+    others += filter(None, (settings.weight, settings.group, settings.time))
+    taken = set(filter(None, map(table.find, others)))
+    columns = table.expand(settings.score_columns, "score_columns", taken)
     for usual in _usual_layouts(table):
         if set(columns) <= set(usual.columns):
             names = dict(zip(usual.columns, usual.names, strict=False))

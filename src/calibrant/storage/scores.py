@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import as_logits, logits_from_probabilities
+from ..arrays import SUM_TOLERANCE, as_logits, logits_from_probabilities
 from ..config.data import DataSettings, option
 from ..errors import InputError, caution
 from ..numerics import Array, row_max, row_sum
@@ -11,7 +11,6 @@ from .classes import arrange_classes
 from .layout import find_layout
 from .table import Batch, Table
 
-_SUM_TOLERANCE = 0.02
 _ROUNDING = 1e-6
 _ROWS_TO_JUDGE_MARGINS = 50
 
@@ -96,11 +95,12 @@ class ScoreReader:
             row = int(off.argmax())
             raise InputError(
                 f"{batch.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not "
-                f"{self._scale}. Give one for every class, or check {option('score_kind')}."
+                f"{self._scale}. Give one for every class, with more decimals if they are rounded, "
+                f"or check {option('score_kind')}."
             )
         return logits_from_probabilities(shares)
 
 
 def _sums_off(probabilities: Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
-        return ~(np.abs(row_sum(probabilities) - 1) <= _SUM_TOLERANCE)
+        return ~(np.abs(row_sum(probabilities) - 1) <= SUM_TOLERANCE)

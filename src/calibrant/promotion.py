@@ -135,5 +135,6 @@ class Gate:
 def _compared(ours: Scored, theirs: Scored, gain: Interval, rival: str) -> str:
     return (
         f"On {len(ours):,} held-out rows its NLL is {ours.mean(ours.nll):.4f}, against "
-        f"{theirs.mean(theirs.nll):.4f} for {rival}: a gain of between {gain.low:+.4f} and {gain.high:+.4f}."
+        f"{theirs.mean(theirs.nll):.4f} for {rival}: "
+        f"a gain of between {gain.low:+.4f} and {gain.high:+.4f}."
     )

@@ -1,4 +1,4 @@
-"""Reading a folder of logit sets, and printing tables."""
+"""Real and simulated logits, and printing tables."""
 
 import argparse
 import csv
@@ -50,6 +50,18 @@ def baselines(folder: Path) -> dict[str, dict[str, float]]:
     path = folder / "baselines.csv"
     rows = csv.DictReader(path.read_text().splitlines()) if path.exists() else []
     return {row.pop("set"): {k: float(v or "nan") for k, v in row.items()} for row in rows}
+
+
+def simulate(rows: int, classes: int, seed: int = 0) -> tuple[Array, Array]:
+    """An overconfident model that is right about three times in four."""
+    random = np.random.default_rng(seed)
+    labels, logits = (
+        random.integers(classes, size=rows),
+        random.standard_normal((rows, classes), "f4"),
+    )
+    logits[np.arange(rows), labels] += 4
+    logits *= 6
+    return logits, labels
 
 
 def geometric_mean(values: Any) -> Any:

@@ -10,7 +10,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from calibrant import metrics
 from calibrant.numerics import Array
 
+from .common import simulate
+
 Answer = Callable[[], float]
+
+
+def new_nll(predict: Callable[[Array], Any], classes: int) -> float:
+    """The NLL of a fitted calibrator on rows that it has not seen."""
+    logits, labels = simulate(5000, classes, seed=1)
+    return metrics.nll(predict(logits), labels)
 
 
 class Logits(ClassifierMixin, BaseEstimator):
@@ -39,7 +47,7 @@ def sklearn_temperature(logits: Array, labels: Array) -> Answer:
 
     model = CalibratedClassifierCV(FrozenEstimator(Logits().fit(logits)), method="temperature")
     model.fit(logits, labels)
-    return lambda: metrics.nll(model.predict_proba(logits), labels)
+    return lambda: new_nll(model.predict_proba, logits.shape[1])
 
 
 def probmetrics(method: str, logits: Array, labels: Array) -> Answer:
@@ -50,7 +58,11 @@ def probmetrics(method: str, logits: Array, labels: Array) -> Answer:
 
     scores, calibrator = CategoricalLogits(torch.from_numpy(logits)), get_calibrator(method)
     calibrator.fit_torch(scores, torch.from_numpy(labels))
-    return lambda: metrics.nll(calibrator.predict_proba_torch(scores).get_probs(), labels)
+
+    def predict(new: Array) -> Any:
+        return calibrator.predict_proba_torch(CategoricalLogits(torch.from_numpy(new))).get_probs()
+
+    return lambda: new_nll(predict, logits.shape[1])
 
 
 def torchcp(score: str, logits: Array, labels: Array) -> Answer:

@@ -25,24 +25,12 @@ from calibrant.pipeline.fitting import fit_bundle
 from calibrant.rows import Rows, Schema
 
 from . import peers
-from .common import print_table
+from .common import print_table, simulate
 
 Work = Callable[[Array, Array], Callable[[], float]]
 """Takes logits and labels, does the timed work, and returns a way to get an answer to compare."""
 
 WIDE, NARROW = (25_000, 1000), (5000, 100)
-
-
-def simulate(rows: int, classes: int) -> tuple[Array, Array]:
-    """An overconfident model that is right about three times in four."""
-    random = np.random.default_rng(0)
-    labels, logits = (
-        random.integers(classes, size=rows),
-        random.standard_normal((rows, classes), "f4"),
-    )
-    logits[np.arange(rows), labels] += 4
-    logits *= 6
-    return logits, labels
 
 
 def one_pass(logits: Array, labels: Array) -> Callable[[], float]:
@@ -52,9 +40,9 @@ def one_pass(logits: Array, labels: Array) -> Callable[[], float]:
 
 
 def fit(name: str, logits: Array, labels: Array) -> Callable[[], float]:
-    """Fit a calibrator. The answer is its NLL."""
+    """Fit a calibrator. The answer is its NLL on new rows."""
     fitted = make_calibrator(name).fit(logits, labels)
-    return lambda: metrics.nll(fitted.predict_proba(logits), labels)
+    return lambda: peers.new_nll(fitted.predict_proba, logits.shape[1])
 
 
 def sets(score: str, logits: Array, labels: Array, **options: Any) -> Callable[[], float]:
@@ -92,7 +80,7 @@ TASKS: dict[str, tuple[tuple[int, int], float, Work, dict[str, Work]]] = {
     "Fit SMART": (WIDE, 0, partial(fit, "smart"), {}),
     "Fit structured": (
         NARROW,
-        2e-3,
+        0.01,
         partial(fit, "structured"),
         {"probmetrics": partial(peers.probmetrics, "sms")},
     ),

@@ -152,3 +152,9 @@ def test_set_metrics_by_hand():
 def test_bad_input_is_named(probabilities, labels, message):
     with pytest.raises(InputError, match=message):
         metrics.ece(probabilities, labels)
+
+
+@pytest.mark.parametrize("row", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
+def test_bad_logits_are_named(row):
+    with pytest.raises(InputError, match="at row 1"):
+        metrics.ece(np.float32([[0, 1], row]), [0, 0], from_logits=True)

@@ -33,7 +33,7 @@ def hash_rows(values: Array) -> Array:
     """A 64-bit hash of each row's values, rounded to float32 so that the dtype is immaterial."""
     return by_blocks(
         # Adding zero turns -0.0 into 0.0.
-        lambda rows: _combine((values[rows].astype(np.float32) + np.float32(0)).view(np.uint32)),
+        lambda rows: _combine(np.add(values[rows], 0, dtype=np.float32, order="C").view(np.uint32)),
         values.shape,
     )
 

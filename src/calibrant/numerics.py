@@ -36,9 +36,7 @@ def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _reduce_rows(operation: np.ufunc, values: Array) -> Array:
-    if values.shape[1] > _NARROW:
-        return operation.reduce(values, axis=1)
+def _by_column(operation: np.ufunc, values: Array) -> Array:
     result = values[:, 0].copy()
     for column in values.T[1:]:
         operation(result, column, out=result)
@@ -47,12 +45,12 @@ def _reduce_rows(operation: np.ufunc, values: Array) -> Array:
 
 def row_max(values: Array) -> Array:
     """The largest value of each row."""
-    return _reduce_rows(np.maximum, values)
+    return values.max(axis=1) if values.shape[1] > _NARROW else _by_column(np.maximum, values)
 
 
 def row_sum(values: Array) -> Array:
-    """The sum of each row."""
-    return _reduce_rows(np.add, values)
+    """The sum of each row. On wide rows `einsum` is twice as fast as `sum`."""
+    return np.einsum("ij->i", values) if values.shape[1] > _NARROW else _by_column(np.add, values)
 
 
 def at_labels(values: Array, labels: Array) -> Array:
@@ -116,11 +114,18 @@ def carries_energy(logits: Array) -> bool:
     return bool(np.ptp(free_energy(head)) > 0.15)  # more than rounded probabilities give
 
 
+def descending(values: Array, count: int) -> Array:
+    """Each row's `count` largest values, in descending order."""
+    if values.shape[1] > 4 * count:
+        values = np.partition(values, -count, axis=1)[:, -count:]
+    return np.ascontiguousarray(np.sort(values, axis=1)[:, : -count - 1 : -1])
+
+
 def largest(logits: Array, count: int) -> Array:
     """Each row's `count` largest logits in descending order, less the largest of all."""
 
     def work(rows: slice) -> Array:
-        top = np.sort(logits[rows], axis=1)[:, : -count - 1 : -1].astype(np.float64)
+        top = descending(logits[rows], count).astype(np.float64)
         return np.maximum(top - top[:, :1], -_WIDEST_GAP)
 
     return by_blocks(work, logits.shape)

@@ -74,7 +74,7 @@ def test_a_tie_with_the_threshold_is_included():
 
 @given(
     score=st.sampled_from(list(SCORES)),
-    classes=st.sampled_from([2, 5, 40]),
+    classes=st.sampled_from([2, 5, 60, 300]),
     reweighting=st.sampled_from(["none", "energy", "entropy"]),
     allow_empty=st.booleans(),
     level=st.floats(0, 1),
@@ -83,6 +83,7 @@ def test_the_fast_paths_agree_with_scoring_every_label(
     score, classes, reweighting, allow_empty, level
 ):
     logits, labels = overconfident(50, classes, temperature=1)
+    labels[:10] = np.arange(10) % classes  # some far down the ranking
     logits = logits.round()  # makes ties
     logits[::5, 0] = -np.inf
     rows, recipe = (

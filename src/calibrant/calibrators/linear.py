@@ -11,6 +11,9 @@ from .base import Calibrator
 from .sample import Sample
 from .solvers import lbfgs
 
+_SMALL = 400_000
+_NEGLIGIBLE = -60.0
+
 
 class Prior(NamedTuple):
     """The penalty `Σ strength·(θ - centre)²`, which is added to the summed log loss."""
@@ -60,28 +63,34 @@ class LinearCalibrator(Calibrator):
 
     def solve(self, sample: Sample, inputs: Array, prior: Prior, tolerance: float = 1e-11) -> Array:
         """Find the best parameters, searching in units in which the loss curves alike."""
+        if inputs.size > _SMALL:  # float32 passes with float64 sums
+            inputs, tolerance = inputs.astype(np.float32), max(tolerance, 1e-8)
         masked = np.nonzero(sample.logits == -np.inf)
         true = np.arange(len(sample)), sample.labels
         shares, strength = sample.weights / sample.size, prior.strength / sample.size
 
         def predict(parameters: Array) -> tuple[float, Array]:
-            scores = self.forward(parameters, inputs)
+            scores = self.forward(parameters.astype(inputs.dtype), inputs)
             scores[masked] = -np.inf
-            scores = below_top(scores)
+            scores = below_top(scores, scores.dtype.type)
             log_true = scores[true]
+            if scores.min() < _NEGLIGIBLE:  # subnormal numbers are slow
+                scores[scores < _NEGLIGIBLE] = -np.inf
             total = row_sum(np.exp(scores, out=scores))
             scores /= total[:, None]
             return float(shares @ (np.log(total) - log_true)), scores
 
         _, start = predict(prior.centre)
-        curvature = self.backward(shares[:, None] * (start * (1 - start) + 1e-4), inputs**2)
+        curvature = self.backward(
+            shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4), inputs**2
+        )
         unit = 1 / np.sqrt(curvature + 2 * strength + 1e-12)
 
         def objective(steps: Array) -> tuple[float, Array]:
             away = unit * steps.reshape(unit.shape)
             loss, slopes = predict(prior.centre + away)
             slopes[true] -= 1
-            slopes *= shares[:, None]
+            slopes *= shares.astype(slopes.dtype)[:, None]
             gradient = unit * (self.backward(slopes, inputs) + 2 * strength * away)
             return loss + float(np.sum(strength * away**2)), gradient.ravel()
 

@@ -16,11 +16,13 @@ _OUT_OF_STEPS = 1
 
 
 @cache
-def _thread_pools() -> Any:
-    """NumPy and SciPy each bring a BLAS, whose idle threads slow each other's small steps."""
+def _scipys_threads() -> Any:
+    """SciPy's own BLAS, whose idle threads would spin against those of NumPy's."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    pools = ThreadpoolController()
+    own = [pool["filepath"] for pool in pools.info() if "scipy.libs" in pool["filepath"]]
+    return pools.select(filepath=own)
 
 
 def lbfgs(
@@ -35,7 +37,7 @@ def lbfgs(
     """Minimise by L-BFGS. With a `name`, warn if the steps run out; without, they are a budget."""
     from scipy.optimize import Bounds, minimize
 
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with _scipys_threads().limit(limits=1):
         result = minimize(
             objective,
             start,

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import caution
 from ..estimator import NOT_NEGATIVE, setting
-from ..numerics import Array, below_top, map_blocks, row_sum
+from ..numerics import Array, at_labels, below_top, map_blocks, row_sum
 from .base import Calibrator
 from .sample import Sample
 
@@ -17,7 +17,8 @@ GENTLE_SHRINKAGE = 2.0
 
 _CAUTIOUS = 1.5
 _WARM_UP_CELLS = 1 << 21
-_FLOOR = -1e15  # stands in for -inf, whose product with a probability of 0 is NaN
+_FINE_STEP, _COARSE_STEP = 1e-3, 0.02
+_FLOOR = -1e10  # stands in for -inf, whose product with a probability of 0 is NaN
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,43 +93,53 @@ def _all_right(sample: Sample) -> bool:
 def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> float:
     """The T, within the bounds, with the least summed log loss and shrinkage."""
     stride = sample.logits.size // _WARM_UP_CELLS
-    start = _newton(sample[::stride], shrinkage, 1.0) if stride > 2 else 1.0
-    return _newton(sample, shrinkage, start)
+    if stride <= 2:
+        return _search(sample, shrinkage, 1.0, _FINE_STEP)
+    start = _search(sample[:: 12 * stride], shrinkage, 1.0, _COARSE_STEP)
+    start = _search(sample[::stride], shrinkage, start, _COARSE_STEP)
+    return _search(sample, shrinkage, start, _COARSE_STEP)  # usually a single pass
 
 
-def _newton(sample: Sample, shrinkage: float, start: float) -> float:
-    """Newton's method on u = log T, with bisection whenever a step leaves the known bracket."""
+def _search(sample: Sample, shrinkage: float, start: float, last_step: float) -> float:
+    """Newton's method on u = log T, with bisection whenever a step leaves the known bracket.
+
+    The last step is corrected by the third derivative, which leaves an error of about its cube.
+    """
     low, high = math.log(LOWEST) - 1, math.log(HIGHEST) + 1
     u = math.log(start)
     for _ in range(100):  # far more than bisection alone would take
-        slope, curvature = _derivatives(sample, math.exp(-u))
+        slope, curvature, skew = _derivatives(sample, math.exp(-u))
         slope += 2 * shrinkage * (u - math.log(_CAUTIOUS))
-        curvature += 2 * shrinkage
+        curvature, skew = curvature + 2 * shrinkage, skew - 2 * shrinkage
         if slope == 0 and curvature == 0 and u == 0:
             return 1.0  # T changes nothing
-        low, high = (low, u) if slope >= 0 else (u, high)
         step = -slope / curvature if curvature > 0 else math.inf
-        if abs(step) < 3e-4 or high - low < 1e-7:
-            u += step if abs(step) < 3e-4 else 0
+        if abs(step) < last_step and abs(skew * step) < curvature / 4:
+            u -= math.log1p(-step - skew / curvature * step**2 / 2)
+            break
+        low, high = (low, u) if slope >= 0 else (u, high)
+        if high - low < 1e-7:
             break
         u = u + step if low < u + step < high and abs(step) < 2 else (low + high) / 2
     return min(max(math.exp(u), LOWEST), HIGHEST)
 
 
-def _derivatives(sample: Sample, inverse: float) -> tuple[float, float]:
-    """The summed loss's slope in log T, and its curvature as it is at the optimum."""
+def _derivatives(sample: Sample, inverse: float) -> list[float]:
+    """The summed loss's slope in log T, and its next two derivatives in 1/T, in units of 1/T."""
 
     def work(rows: slice) -> Array:
         scaled = below_top(sample.logits[rows], sample.logits.dtype.type)
         scaled *= inverse
-        np.maximum(scaled, _FLOOR, out=scaled)
+        if scaled.min() < _FLOOR:
+            np.maximum(scaled, _FLOOR, out=scaled)
         mass = np.exp(scaled)
-        total = row_sum(mass).astype(np.float64)
-        mass *= scaled
-        mean = row_sum(mass) / total
-        variance = np.einsum("ij,ij->i", mass, scaled) / total - mean**2
-        true = scaled[np.arange(len(scaled)), sample.labels[rows]]
-        return np.array([true - mean, variance]) @ sample.weights[rows]
+        total, moments = row_sum(mass).astype(np.float64), []
+        for _ in range(3):
+            mass *= scaled
+            moments.append(row_sum(mass) / total)
+        mean, square, cube = moments
+        true = at_labels(scaled, sample.labels[rows])
+        central = true - mean, square - mean**2, cube - 3 * mean * square + 2 * mean**3
+        return np.array(central) @ sample.weights[rows]
 
-    slope, curvature = np.sum(map_blocks(work, sample.logits.shape), axis=0)
-    return float(slope), float(curvature)
+    return np.sum(map_blocks(work, sample.logits.shape), axis=0).tolist()

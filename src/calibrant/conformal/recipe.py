@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 
 from ..hashing import hash_rows, uniform
-from ..numerics import Array, at_labels, by_blocks, free_energy, softmax
+from ..numerics import Array, at_labels, by_blocks, descending, free_energy, softmax
 from .scores import SCORES, Ranking
 
 _TINY = 1e-30
-_FIRST_DEPTH = 16
+_FIRST_DEPTH = 48  # most labels and sets lie within this many ranks, so the rest are not sorted
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Cases:
     def places(self, labels: Array) -> Array:
         """How many logits lie above each label's own. Tied labels share a place, and a score."""
         logits = self.narrowed()
-        return np.count_nonzero(logits > at_labels(logits, labels)[:, None], axis=1)
+        above = logits > at_labels(logits, labels)[:, None]
+        return above.view(np.uint8).sum(axis=1, dtype=np.int32)
 
 
 @dataclass(frozen=True)
@@ -78,27 +79,33 @@ class Recipe:
             return 1 / np.maximum(-np.einsum("ij,ij->i", p, np.log(p + _TINY)), _TINY)
         return np.ones(len(raw))
 
-    def unweighted(self, ranking: Ranking, ascending: Array) -> Array:
+    def unweighted(self, ranking: Ranking) -> Array:
         """The score at each rank. A masked class scores infinity."""
         scores = SCORES[self.score](ranking, self.penalty, self.free_ranks)
         if not self.allow_empty:
             scores[:, 0] = 0
-        if ascending[:, 0].min(initial=0) == -np.inf:
-            scores[ascending[:, ::-1][:, : scores.shape[1]] == -np.inf] = np.inf
+        scores[ranking.logits == -np.inf] = np.inf
         return scores
 
-    def _by_rank(self, ascending: Array, u: Array, weights: Array, depth: int | None) -> Array:
-        ranking = Ranking.of(ascending, self.temperature, u, depth)
-        return self.unweighted(ranking, ascending) * weights[:, None]
+    def _by_rank(self, cases: Cases, leading: Array) -> Array:
+        ranking = Ranking.of(cases.narrowed(), leading, self.temperature, cases.u)
+        return self.unweighted(ranking) * self.weights(cases.raw)[:, None]
 
     def label_scores(self, cases: Cases, labels: Array) -> Array:
         """The score of each row's own label."""
 
         def work(rows: slice) -> Array:
             block = cases[rows]
-            places, ascending = block.places(labels[rows]), np.sort(block.narrowed(), axis=1)
-            scores = self._by_rank(ascending, block.u, self.weights(block.raw), places.max() + 1)
-            return at_labels(scores, places)
+            places = block.places(labels[rows])
+
+            def score(which: slice | Array, depth: int) -> Array:
+                ranked = self._by_rank(block[which], descending(block[which].narrowed(), depth))
+                return at_labels(ranked, np.minimum(places[which], depth - 1))
+
+            scores = score(slice(None), _FIRST_DEPTH)
+            if len(deeper := np.flatnonzero(places >= _FIRST_DEPTH)):
+                scores[deeper] = score(deeper, places.max() + 1)
+            return scores
 
         return by_blocks(work, cases.logits.shape)
 
@@ -107,18 +114,16 @@ class Recipe:
         return by_blocks(lambda rows: self._sets(cases[rows], limits[rows]), cases.logits.shape)
 
     def _sets(self, block: Cases, limits: Array) -> Array:
-        logits, weights = block.narrowed(), self.weights(block.raw)
-        ascending, classes = np.sort(logits, axis=1), logits.shape[1]
+        def last_member(which: slice | Array, depth: int) -> tuple[Array, Array]:
+            leading = descending(block[which].narrowed(), depth)
+            within = self._by_rank(block[which], leading) <= limits[which, None]
+            sizes = np.count_nonzero(within, axis=1)
+            return np.where(sizes > 0, at_labels(leading, sizes - 1), np.inf), sizes
 
-        def count(rows: slice | Array, depth: int) -> Array:
-            scores = self._by_rank(ascending[rows], block.u[rows], weights[rows], depth)
-            return np.count_nonzero(scores <= limits[rows, None], axis=1)
-
-        sizes = count(slice(None), _FIRST_DEPTH)  # most sets are short, so look no deeper at first
+        (lowest, sizes), classes = last_member(slice(None), _FIRST_DEPTH), block.logits.shape[1]
         if classes > _FIRST_DEPTH and len(longer := np.flatnonzero(sizes == _FIRST_DEPTH)):
-            sizes[longer] = count(longer, classes)
-        lowest = np.where(sizes > 0, at_labels(ascending, -sizes), np.inf)
-        return logits >= lowest[:, None]
+            lowest[longer], _ = last_member(longer, classes)
+        return block.narrowed() >= lowest[:, None]
 
     def all_scores(self, cases: Cases) -> Array:
         """The score of every label, (n, K), in the logits' own order."""
@@ -126,12 +131,9 @@ class Recipe:
         def work(rows: slice) -> Array:
             block = cases[rows]
             order = np.argsort(-block.narrowed(), axis=1)
-            descending = np.take_along_axis(block.narrowed(), order, axis=1)
-            ascending = np.ascontiguousarray(descending[:, ::-1])
-            ranked = self._by_rank(ascending, block.u, self.weights(block.raw), None)
-            ranked[:, 1:][descending[:, 1:] == descending[:, :-1]] = (
-                0  # ties take the first's score
-            )
+            leading = np.take_along_axis(block.narrowed(), order, axis=1)
+            ranked = self._by_rank(block, leading)
+            ranked[:, 1:][leading[:, 1:] == leading[:, :-1]] = 0  # ties take the first's score
             scores = np.empty_like(ranked)
             np.put_along_axis(scores, order, np.maximum.accumulate(ranked, axis=1), axis=1)
             return scores

@@ -12,21 +12,27 @@ from ..numerics import Array
 
 @dataclass(frozen=True)
 class Ranking:
-    """The leading probabilities of some rows, in descending order, and a uniform u per row."""
+    """Some rows' leading logits and probabilities, in descending order, and a uniform u each."""
 
+    logits: Array
     p: Array
     u: Array
 
     @classmethod
-    def of(cls, ascending: Array, temperature: float, u: Array, depth: int | None = None) -> Self:
-        """From float32 logits sorted along each row, keeping the top `depth` of them.
+    def of(cls, logits: Array, leading: Array, temperature: float, u: Array) -> Self:
+        """From float32 logits, and the largest of them in descending order.
 
-        The sums are float64, so that scores within 1e-7 of 1 stay distinct.
+        The sums are float64, so that scores within 1e-7 of 1 stay distinct. The total is taken
+        in the logits' own order, so that it is the same however many lead.
         """
-        mass = ascending - ascending[:, -1:]
-        mass /= np.float32(temperature)
-        total = np.exp(mass, out=mass).sum(axis=1, dtype=np.float64, keepdims=True)
-        return cls(mass[:, ::-1][:, :depth] / total, u[:, None])
+
+        def mass(values: Array) -> Array:
+            scaled = values - leading[:, :1]
+            scaled /= np.float32(temperature)
+            return np.exp(scaled, out=scaled)
+
+        total = mass(logits).sum(axis=1, dtype=np.float64, keepdims=True)
+        return cls(leading, mass(leading) / total, u[:, None])
 
     @cached_property
     def above(self) -> Array:

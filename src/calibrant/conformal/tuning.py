@@ -9,7 +9,7 @@ import numpy as np
 from ..calibrators.sample import Sample
 from ..calibrators.temperature import fit_temperature
 from ..metrics.sets import SIZE_STRATA
-from ..numerics import Array, at_labels
+from ..numerics import Array, at_labels, descending
 from .recipe import Cases, Recipe
 from .scores import Ranking
 
@@ -75,16 +75,17 @@ class Search:
 
     def _unweighted(self, cases: Cases, labels: Array) -> Iterator[tuple[Recipe, Array]]:
         """Each recipe before reweighting, with its score at every rank of every row."""
-        ascending, unit = np.sort(cases.narrowed(), axis=1), _best_temperature(cases.logits, labels)
+        logits, unit = cases.narrowed(), _best_temperature(cases.logits, labels)
+        leading = descending(logits, logits.shape[1])
         for temperature in self._values("temperature", [unit * t for t in _TEMPERATURES]):
-            ranking = Ranking.of(ascending, temperature, cases.u)
+            ranking = Ranking.of(logits, leading, temperature, cases.u)
             for score in self.scores:
                 scored = replace(self.start, score=score, temperature=temperature)
                 penalties = self._values("penalty", _PENALTIES.get(score))
                 free_ranks = self._values("free_ranks", _FREE_RANKS.get(score))
                 for penalty, free in product(penalties, free_ranks):
                     recipe = replace(scored, penalty=penalty, free_ranks=int(free))
-                    yield recipe, recipe.unweighted(ranking, ascending)
+                    yield recipe, recipe.unweighted(ranking)
 
 
 def _best_temperature(logits: Array, labels: Array) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_labels, as_logits, as_probabilities, as_weights
+from ..arrays import as_labels, as_logits, as_numbers, as_probabilities, as_weights
 from ..errors import InputError
 from ..numerics import Array, at_labels, map_blocks, row_max, row_sum
 from .binning import Bins, equal_mass_edges, equal_width, soft_membership
@@ -24,15 +24,20 @@ def _top_label(probabilities: Any, labels: Any, sample_weight: Any) -> tuple[Arr
 
 
 def _top_label_of_logits(values: Any, labels: Any, weights: Any) -> tuple[Array, Array, Array]:
-    logits = as_logits(values)
+    logits = as_numbers(values, "logits")
+    if logits.dtype != np.float32 or logits.ndim != 2 or logits.shape[1] < 2:
+        logits = as_logits(logits)
     truth = as_labels(labels, *logits.shape)
 
     def work(rows: slice) -> tuple[Array, Array]:
         predicted = logits[rows].argmax(axis=1)
-        shifted = logits[rows] - at_labels(logits[rows], predicted)[:, None]
+        with np.errstate(invalid="ignore", over="ignore"):
+            shifted = logits[rows] - at_labels(logits[rows], predicted)[:, None]
         return 1 / row_sum(np.exp(shifted, out=shifted)), predicted == truth[rows]
 
     confidence, correct = map(np.concatenate, zip(*map_blocks(work, logits.shape), strict=True))
+    if np.isnan(confidence).any():  # any bad logit shows here, which saves a pass to look for one
+        as_logits(logits)
     return confidence, correct, as_weights(weights, len(logits))
 
 

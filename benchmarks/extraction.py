@@ -1,6 +1,6 @@
 """Compare `extract` with a plain torch loop, on ResNet-50 and a folder of images.
 
-    python benchmarks/extraction.py FOLDER [--images 384]
+    python -m benchmarks.extraction FOLDER [--images 384]
 
 Each side runs on the CPU in a process of its own, and is timed from loading the model to holding
 every logit, decoding included and imports left out. `extract` also keeps features and writes

@@ -38,6 +38,14 @@ def hash_rows(values: Array) -> Array:
     )
 
 
+def find_hashes(hashes: Array, known: Array) -> Array:
+    """Where each hash is among the sorted `known`, or -1."""
+    if not len(known):
+        return np.full(len(hashes), -1)
+    places = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
+    return np.where(known[places] == hashes, places, -1)
+
+
 def uniform(hashes: Array, seed: int) -> Array:
     """A number in [0, 1) for each hash, independent from seed to seed."""
     salt = scramble(np.array([seed % 2**63]))

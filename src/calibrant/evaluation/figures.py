@@ -7,7 +7,7 @@ import numpy as np
 from ..metrics.binning import Bins, equal_width
 from ..metrics.intervals import binomial_interval, mean_and_error
 from ..metrics.scores import separation
-from ..metrics.sets import SIZE_STRATA, rates_by
+from ..metrics.sets import mean_gap_by_class, worst_gap_by_size
 from ..numerics import Array
 from ..outcomes import Outcomes, Scored
 
@@ -53,7 +53,6 @@ def changes(before: Scored, after: Scored) -> Figures:
 def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> Figures:
     """How well some prediction sets keep their promise, and at what size."""
     coverage, low, high = binomial_interval(int(covered.sum()), len(covered))
-    strata = np.searchsorted(SIZE_STRATA, sizes)
     return {
         "alpha": alpha,
         "coverage": coverage,
@@ -62,8 +61,8 @@ def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> Fi
         "mean_size": float(sizes.mean()),
         "empty_rate": float((sizes == 0).mean()),
         "single_rate": float((sizes == 1).mean()),
-        "class_coverage_gap": float(np.abs(rates_by(labels, covered) - (1 - alpha)).mean()),
-        "size_stratified_gap": float(np.abs(rates_by(strata, covered) - (1 - alpha)).max()),
+        "class_coverage_gap": mean_gap_by_class(labels, covered, alpha),
+        "size_stratified_gap": worst_gap_by_size(sizes, covered, alpha),
     }
 
 

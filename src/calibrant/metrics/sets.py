@@ -20,10 +20,20 @@ def _sizes_and_hits(sets: Any, labels: Any) -> tuple[Array, Array, Array]:
     return members.sum(axis=1), at_labels(members, truth), truth
 
 
-def rates_by(groups: Array, outcomes: Array) -> Array:
-    """The mean outcome of each numbered group that has any rows."""
+def _gaps(groups: Array, hits: Array, alpha: float) -> Array:
+    """The distance from `1 - α` of the coverage in each numbered group that has any rows."""
     counts = np.bincount(groups)
-    return np.bincount(groups, outcomes)[counts > 0] / counts[counts > 0]
+    return np.abs(np.bincount(groups, hits)[counts > 0] / counts[counts > 0] - (1 - alpha))
+
+
+def mean_gap_by_class(labels: Array, hits: Array, alpha: float) -> float:
+    """`class_coverage_gap`, from whether each row's set held its label."""
+    return float(_gaps(labels, hits, alpha).mean())
+
+
+def worst_gap_by_size(sizes: Array, hits: Array, alpha: float) -> float:
+    """`size_stratified_gap`, from each row's set size and whether the set held its label."""
+    return float(_gaps(np.searchsorted(SIZE_STRATA, sizes), hits, alpha).max())
 
 
 def coverage(sets: Any, labels: Any) -> float:
@@ -38,10 +48,10 @@ def coverage(sets: Any, labels: Any) -> float:
 def class_coverage_gap(sets: Any, labels: Any, alpha: float) -> float:
     """The mean over classes of the distance from their coverage to `1 - α` (Ding et al. 2023)."""
     _, hits, truth = _sizes_and_hits(sets, labels)
-    return float(np.abs(rates_by(truth, hits) - (1 - alpha)).mean())
+    return mean_gap_by_class(truth, hits, alpha)
 
 
 def size_stratified_gap(sets: Any, labels: Any, alpha: float) -> float:
     """The worst distance from `1 - α` in any stratum of set size (Angelopoulos et al. 2021)."""
     sizes, hits, _ = _sizes_and_hits(sets, labels)
-    return float(np.abs(rates_by(np.searchsorted(SIZE_STRATA, sizes), hits) - (1 - alpha)).max())
+    return worst_gap_by_size(sizes, hits, alpha)

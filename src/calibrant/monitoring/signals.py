@@ -116,15 +116,16 @@ def _calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
     """The calibration error beyond what the reference, or chance on this many rows, would show."""
     table = _bins(new)
     p_value = statistics.forecasts_miss(new.forecast, new.happened)
-    before = 0.0
+    before, usual = 0.0, table.chance_gap()
     if len(old):  # a flaw that the bundle had from the start is no shift
-        before = _bins(old).mean_gap()
+        reference = _bins(old)
+        before = reference.mean_gap()
+        usual = max(usual, before - reference.chance_gap())
         moved = statistics.residuals_differ(
             (old.forecast, old.happened), (new.forecast, new.happened)
         )
         p_value = max(p_value, moved)
     now = table.mean_gap()
-    usual = max(table.chance_gap(), before - _bins(old).chance_gap() if len(old) else 0)
     message = f"Probabilities are off by {100 * now:.1f} points on average"
     message += f", against {100 * before:.1f} at the reference." if len(old) else "."
     return Signal("calibration", before, now, now - usual, least, p_value, message)

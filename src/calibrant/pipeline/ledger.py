@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import read_json, replacing, write_json
-from ..hashing import hash_rows, hash_text
+from ..hashing import find_hashes, hash_rows, hash_text
 from ..numerics import Array
 from ..rows import NO_LABEL, Rows
 from ..storage.parquet import stream_rows, writing_rows
@@ -61,14 +61,15 @@ class Ledger:
         with writing_rows(self._file(self._next(), "parquet")) as writer:
             for rows in batches:
                 keys = _make_keys(rows.ids, rows.labels, hash_rows(rows.logits))
-                is_new = _find(keys, known) < 0
+                is_new = find_hashes(keys["id"], known["id"]) < 0
                 writer.add(rows[is_new])
                 fresh.append(keys[is_new])
                 repeats.append(keys[~is_new])
             repeated = np.concatenate(repeats)
             # Each earlier reading of a growing file may have cut one row's last number short.
             cuts = 1 + sum(batch["file"] == path.name for batch in self._batches())
-            differing = (known[_find(repeated, known)]["logits"] != repeated["logits"]).sum()
+            earlier = known[find_hashes(repeated["id"], known["id"])]
+            differing = (earlier["logits"] != repeated["logits"]).sum()
             if differing > cuts:
                 raise InputError(
                     f"{path}: {differing} of its ids came before with other scores. Give each "
@@ -83,7 +84,7 @@ class Ledger:
     def count_unknown(self, ids: Array) -> int:
         """How many of these ids no row has."""
         known = _latest(self._keys(self._batches(), "rows"))
-        return int((_find(_make_keys(ids, np.zeros(len(ids)), 0), known) < 0).sum())
+        return int((find_hashes(hash_text(ids), known["id"]) < 0).sum())
 
     def unchecked(self) -> tuple[int, int]:
         """How many rows, and labels, have arrived since the last check."""
@@ -165,17 +166,9 @@ def _latest(keys: Array) -> Array:
     return keys[::-1][last]
 
 
-def _find(keys: Array, known: Array) -> Array:
-    """Where each key's id is among the sorted `known`, or -1."""
-    if not len(known):
-        return np.full(len(keys), -1)
-    places = np.minimum(np.searchsorted(known["id"], keys["id"]), len(known) - 1)
-    return np.where(known["id"][places] == keys["id"], places, -1)
-
-
 def _labels(keys: Array, known: Array, otherwise: int | None = None) -> Array:
     """Each key's label among the sorted `known`; failing that `otherwise`, or else its own."""
-    places = _find(keys, known)
+    places = find_hashes(keys["id"], known["id"])
     labels = keys["label"].astype(np.int64) if otherwise is None else np.full(len(keys), otherwise)
     labels[places >= 0] = known["label"][places[places >= 0]]
     return labels

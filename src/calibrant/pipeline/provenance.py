@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import __version__
 from ..files import write_text
-from ..hashing import hash_text
+from ..hashing import find_hashes, hash_text
 from ..numerics import Array
 from ..storage.parquet import stream_rows
 from .fingerprints import WINDOWS
@@ -53,5 +53,4 @@ def learned_ids(parts: Iterable[Path]) -> Array:
 
 def is_among(ids: Array, learned: Array) -> Array:
     """Which ids have their hash among the sorted `learned`."""
-    hashes = hash_text(ids)
-    return learned[np.minimum(np.searchsorted(learned, hashes), len(learned) - 1)] == hashes
+    return find_hashes(hash_text(ids), learned) >= 0

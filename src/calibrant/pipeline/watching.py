@@ -72,7 +72,8 @@ class Watch:
             )
         with open_store():
             self._bundle = fetch_bundle(champion.source)
-        self._params, self._champion, self._ledger = params, champion, Ledger(model_id(params))
+        self._params, self._champion = params, champion
+        self._ledger = Ledger(champion.tags["model"])
         self._lines: list[str] = []
         self._result: Check | None = None
         self._action, self._refused_files = Action.WAIT, False

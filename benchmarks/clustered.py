@@ -9,7 +9,7 @@ import pandas as pd
 import xgboost
 
 from calibrant import make_calibrator, metrics
-from calibrant.numerics import Array
+from calibrant.core.numerics import Array
 
 from .common import data_folder, print_table
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calibrant import CalibrantWarning
-from calibrant.numerics import Array
+from calibrant.core.numerics import Array
 
 
 class LogitSet(NamedTuple):

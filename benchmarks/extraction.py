@@ -27,9 +27,9 @@ import torch
 
 from calibrant.config.data import DataSettings
 from calibrant.config.model import ComputeSettings, ModelSettings
-from calibrant.numerics import Array
+from calibrant.core.numerics import Array
 from calibrant.sources import extract
-from calibrant.storage.parquet import read_rows
+from calibrant.io.stored_rows import read_rows
 
 MODEL = "resnet50.a1_in1k"
 PLAIN_BATCH = 64

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from calibrant import metrics
-from calibrant.numerics import Array
+from calibrant.core.numerics import Array
 
 from .common import simulate
 

@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 
 from calibrant import Novelty, make_calibrator, make_conformal, metrics
 from calibrant.config import load_params
-from calibrant.numerics import free_energy
+from calibrant.core.numerics import free_energy
 
 from .common import LogitSet, data_folder, geometric_mean, is_standard, logit_sets, print_table
 

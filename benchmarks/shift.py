@@ -8,9 +8,9 @@ import numpy as np
 
 from calibrant import adapt_to_prior, make_calibrator, metrics
 from calibrant.config import Params
-from calibrant.pipeline.replay import replay, summarise
-from calibrant.rows import Rows
-from calibrant.storage.predictions import read_predictions
+from calibrant.lifecycle.backtest import replay, summarise
+from calibrant.core.rows import Rows
+from calibrant.io.predictions.reader import read_predictions
 
 from .common import data_folder, is_standard, logit_sets, print_table
 

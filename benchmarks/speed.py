@@ -20,9 +20,9 @@ import psutil
 
 from calibrant import make_calibrator, make_conformal, metrics
 from calibrant.config import Params
-from calibrant.numerics import Array
-from calibrant.pipeline.fitting import fit_bundle
-from calibrant.rows import Rows, Schema
+from calibrant.core.numerics import Array
+from calibrant.fitting.steps import fit_bundle
+from calibrant.core.rows import Rows, Schema
 
 from . import peers
 from .common import print_table, simulate

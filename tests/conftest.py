@@ -2,7 +2,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-from calibrant.telemetry import switch_off_telemetry
+from calibrant.system.telemetry import switch_off_telemetry
 
 switch_off_telemetry()
 # Tests must never reach a developer's own servers.

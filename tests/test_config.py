@@ -2,7 +2,7 @@ import pytest
 
 from calibrant import ConfigError
 from calibrant.config import Params, load_params
-from calibrant.extras import require
+from calibrant.system.extras import require
 from tests.synthetic import ROOT
 
 

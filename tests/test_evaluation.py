@@ -6,8 +6,8 @@ from scipy.special import softmax
 
 from calibrant import logits_from_probabilities, metrics
 from calibrant.evaluation import evaluate
-from calibrant.pipeline.fitting import fit_bundle
-from calibrant.rows import Schema
+from calibrant.fitting.steps import fit_bundle
+from calibrant.core.rows import Schema
 from tests.synthetic import CLASSES, as_rows, make_params, overconfident
 
 

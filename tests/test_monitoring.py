@@ -5,13 +5,15 @@ import pytest
 from scipy.stats import chi2_contingency, ks_2samp
 
 from calibrant.config import Params
-from calibrant.monitoring import Action, Monitor, decide, statistics
-from calibrant.outcomes import observe, score
-from calibrant.pipeline.class_mix import corrected_for_mix
-from calibrant.pipeline.policy import make_monitor
-from calibrant.pipeline.replay import replay, summarise
-from calibrant.rows import concatenate
-from calibrant.storage.predictions import read_predictions
+from calibrant.lifecycle import statistics
+from calibrant.lifecycle.monitor import Monitor
+from calibrant.lifecycle.policy import Action, decide
+from calibrant.evaluation.outcomes import observe, score
+from calibrant.lifecycle.class_mix import corrected_for_mix
+from calibrant.lifecycle.loop import make_monitor
+from calibrant.lifecycle.backtest import replay, summarise
+from calibrant.core.rows import concatenate
+from calibrant.io.predictions.reader import read_predictions
 from tests.synthetic import (
     REAL_DATA,
     as_rows,

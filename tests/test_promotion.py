@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from calibrant.hashing import hash_text
-from calibrant.pipeline.gating import Champion, judge
+from calibrant.core.hashing import hash_text
+from calibrant.lifecycle.judging import Champion, judge
 from tests.synthetic import as_rows, make_bundle, make_params, overconfident
 
 TEST = as_rows(*overconfident(3000, 3, seed=9))

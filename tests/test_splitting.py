@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from calibrant.hashing import hash_text
-from calibrant.splitting import Splitter, sample_rows
+from calibrant.core.hashing import hash_text
+from calibrant.fitting.splitting import Splitter, sample_rows
 from tests.synthetic import as_rows, overconfident
 
 ROWS = as_rows(*overconfident(10_000, 3))

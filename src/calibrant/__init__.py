@@ -7,12 +7,12 @@ array([[0.25, 0.75]])
 """
 
 from . import metrics
-from .arrays import logits_from_probabilities
-from .bundle import Bundle, Prediction
+from .core.arrays import logits_from_probabilities
+from .bundle.bundle import Bundle, Prediction
 from .calibrators import Calibrator, Sample, make_calibrator, register_calibrator
 from .conformal import SetPredictor, make_conformal
 from .decisions import Escalation, Novelty, adapt_to_prior
-from .errors import (
+from .core.errors import (
     CalibrantError,
     CalibrantWarning,
     ConfigError,
@@ -20,7 +20,7 @@ from .errors import (
     NotFittedError,
     UnsuitableError,
 )
-from .persistence import load, save
+from .bundle.saving import load, save
 
 __version__ = "0.1.0"
 

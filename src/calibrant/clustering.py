@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from .arrays import as_features, as_weights
-from .estimator import FLAG, NONE, Estimator, one_of, setting, whole
-from .hashing import scramble
-from .numerics import Array, by_blocks
+from .core.arrays import as_features, as_weights
+from .core.estimator import FLAG, NONE, Estimator, one_of, setting, whole
+from .core.hashing import scramble
+from .core.numerics import Array, by_blocks
 
 ALGORITHMS = one_of("kmeans", "agglomerative")
 

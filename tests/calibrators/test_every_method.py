@@ -56,7 +56,7 @@ def assert_probabilities(probabilities, shape):
 
 def test_it_mends_an_overconfident_model(method, fitted):
     logits, labels = method.data(5000, seed=1)
-    raw = metrics.nll(calibrant.numerics.softmax(logits), labels)
+    raw = metrics.nll(calibrant.core.numerics.softmax(logits), labels)
     calibrated = metrics.nll(method.predict(fitted, logits), labels)
     assert calibrated == raw if method.name == "identity" else calibrated < 0.87 * raw
 
@@ -164,7 +164,7 @@ def test_bad_input_says_where(method, fitted):
 def test_probabilities_given_as_logits_draw_a_warning(method):
     logits, labels = method.data(40)
     with pytest.warns(CalibrantWarning, match="logits_from_probabilities"):
-        method.fit(calibrant.numerics.softmax(logits), labels)
+        method.fit(calibrant.core.numerics.softmax(logits), labels)
 
 
 def test_it_follows_scikit_learn(method, fitted):

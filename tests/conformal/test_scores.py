@@ -156,7 +156,7 @@ def test_the_stratified_goal_evens_out_coverage():
 
 def test_energy_is_left_out_where_there_is_none():
     logits, labels = overconfident(300)
-    log_probabilities = calibrant.numerics.log_softmax(logits)
+    log_probabilities = calibrant.core.numerics.log_softmax(logits)
     assert not make_conformal("auto").fit(logits, labels).notes_
     assert "Energy was left out" in make_conformal("auto").fit(log_probabilities, labels).notes_[0]
     with pytest.warns(CalibrantWarning, match="Energy was left out"):

@@ -12,14 +12,14 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.config import Params
-from calibrant.outcomes import observe, predict_rows
-from calibrant.pipeline.ledger import Ledger
-from calibrant.pipeline.policy import make_monitor
-from calibrant.pipeline.provenance import is_among
+from calibrant.evaluation.outcomes import observe, predict_rows
+from calibrant.project.ledger import Ledger
+from calibrant.lifecycle.loop import make_monitor
+from calibrant.project.provenance import is_among
 from calibrant.reporting.pages import monitor_page
-from calibrant.rows import Schema, concatenate
-from calibrant.splitting import Splitter
-from calibrant.storage.parquet import read_rows
+from calibrant.core.rows import Schema, concatenate
+from calibrant.fitting.splitting import Splitter
+from calibrant.io.stored_rows import read_rows
 
 FOLDER = Path(__file__).with_name("v1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

@@ -20,11 +20,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import calibrant
 from calibrant import InputError, pipeline
 from calibrant.config import Params
-from calibrant.errors import RegistryError
-from calibrant.pipeline import intake
-from calibrant.pipeline.fitting import fit_bundle
-from calibrant.pipeline.registering import register
-from calibrant.pipeline.watching import Action, Watch
+from calibrant.core.errors import RegistryError
+from calibrant.project import intake
+from calibrant.fitting.steps import fit_bundle
+from calibrant.project.registering import register
+from calibrant.project.watching import Action, Watch
 from calibrant.registry.lookup import registered_bundle
 from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from calibrant.pipeline.fingerprints import LIBRARY
+from calibrant.system.imports import LIBRARY
 from tests.pipeline.projects import Project
 from tests.synthetic import predictions_table
 

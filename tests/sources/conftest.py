@@ -8,7 +8,7 @@ import pytest
 from calibrant import sources
 from calibrant.config.data import DataSettings
 from calibrant.config.model import ComputeSettings, ModelSettings
-from calibrant.storage.parquet import read_rows
+from calibrant.io.stored_rows import read_rows
 
 os.environ.setdefault("DO_NOT_TRACK", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
-from calibrant.errors import CalibrantError, CalibrantWarning, ConfigError, InputError
-from calibrant.sources.speedups import accelerated
+from calibrant.core.errors import CalibrantError, CalibrantWarning, ConfigError, InputError
+from calibrant.sources.images.speedups import accelerated
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

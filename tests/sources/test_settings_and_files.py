@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from calibrant.config.data import DataSettings
 from calibrant.config.model import ModelSettings
-from calibrant.errors import CalibrantError
+from calibrant.core.errors import CalibrantError
 from calibrant.sources import check, model_files, referenced_files, status_lines
 
 TORCH = {"kind": "torch", "name": "net.py:build"}

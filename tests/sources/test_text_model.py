@@ -5,7 +5,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 
-from calibrant.errors import ConfigError, InputError
+from calibrant.core.errors import ConfigError, InputError
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
 TEXTS = ["good", "bad bad film film", "good film " * 20, "film bad"]

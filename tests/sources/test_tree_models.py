@@ -7,8 +7,8 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
-from calibrant.errors import CalibrantWarning, ConfigError, InputError
-from calibrant.numerics import softmax
+from calibrant.core.errors import CalibrantWarning, ConfigError, InputError
+from calibrant.core.numerics import softmax
 
 DATA = {"path": "table.csv"}
 both_libraries = pytest.mark.parametrize("kind", ["xgboost", "lightgbm"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics import Array, at_labels, below_top, by_blocks, row_max, row_sum
+from ..core.numerics import Array, at_labels, below_top, by_blocks, row_max, row_sum
 from .sample import Sample
 from .solvers import Objective
 from .temperature import RowTemperature, fit_temperature

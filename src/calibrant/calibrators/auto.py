@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import UnsuitableError
-from ..estimator import FLAG, NONE, setting, whole
-from ..numerics import Array, softmax
+from ..core.errors import UnsuitableError
+from ..core.estimator import FLAG, NONE, setting, whole
+from ..core.numerics import Array, softmax
 from .base import Calibrator, as_masked_logits
 from .names import METHODS, make_each
 from .sample import Sample

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arrays import as_features, as_logits
-from ..errors import InputError, UnsuitableError
-from ..estimator import Estimator
-from ..numerics import Array, softmax
+from ..core.arrays import as_features, as_logits
+from ..core.errors import InputError, UnsuitableError
+from ..core.estimator import Estimator
+from ..core.numerics import Array, softmax
 from .sample import Sample
 
 _SMALLEST = np.finfo(np.float64).tiny

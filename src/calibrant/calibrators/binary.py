@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimator import POSITIVE, setting
-from ..numerics import Array
+from ..core.estimator import POSITIVE, setting
+from ..core.numerics import Array
 from .linear import LinearCalibrator, Prior
 from .sample import Sample
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..clustering import ALGORITHMS, Clustering
-from ..estimator import FLAG, INFINITE, NONE, NOT_NEGATIVE, POSITIVE, one_of, setting, whole
-from ..metrics.scores import log_losses
-from ..numerics import Array, softmax, weighted_quantiles
+from ..core.estimator import FLAG, INFINITE, NONE, NOT_NEGATIVE, POSITIVE, one_of, setting, whole
+from ..metrics.probabilities import log_losses
+from ..core.numerics import Array, softmax, weighted_quantiles
 from .base import Calibrator, as_masked_logits
 from .binary import Beta, Platt
 from .linear import LinearCalibrator, Prior

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimator import setting, whole
+from ..core.estimator import setting, whole
 from ..metrics.binning import Bins, equal_mass_edges
-from ..numerics import Array, at_labels, log_softmax, row_max, row_sum
+from ..core.numerics import Array, at_labels, log_softmax, row_max, row_sum
 from .base import Calibrator, as_masked_logits
 from .sample import Sample
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..estimator import setting, whole
-from ..numerics import Array, below_top, row_sum
+from ..core.estimator import setting, whole
+from ..core.numerics import Array, below_top, row_sum
 from .base import Calibrator
 from .sample import Sample
 from .solvers import lbfgs

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimator import POSITIVE, setting, whole
-from ..numerics import Array, logit_gap, weighted_quantiles
+from ..core.estimator import POSITIVE, setting, whole
+from ..core.numerics import Array, logit_gap, weighted_quantiles
 from .adaptive import AdaptiveTemperature, Profile, PullBack
 from .sample import Sample
 from .solvers import Objective, lbfgs

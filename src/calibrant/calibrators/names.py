@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..errors import ConfigError, unknown_name
-from ..estimator import Rule, setting
-from ..numerics import Array
+from ..core.errors import ConfigError, unknown_name
+from ..core.estimator import Rule, setting
+from ..core.numerics import Array
 from .base import Calibrator
 from .sample import Sample
 

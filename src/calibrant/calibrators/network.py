@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..numerics import Array
+from ..core.numerics import Array
 from .adaptive import PullBack
 
 _LEAST_TEMPERATURE = 0.1

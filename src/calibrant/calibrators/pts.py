@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimator import NOT_NEGATIVE, setting, whole
-from ..numerics import Array, largest
+from ..core.estimator import NOT_NEGATIVE, setting, whole
+from ..core.numerics import Array, largest
 from .adaptive import AdaptiveTemperature, PullBack
 from .network import initial_parameters, log_temperature
 from .sample import Sample

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arrays import as_features, as_labels, as_logits, as_weights, warn_if_probabilities
-from ..errors import InputError, caution
-from ..hashing import hash_rows, scramble, uniform
-from ..numerics import Array, at_labels
+from ..core.arrays import as_features, as_labels, as_logits, as_weights, warn_if_probabilities
+from ..core.errors import InputError, caution
+from ..core.hashing import hash_rows, scramble, uniform
+from ..core.numerics import Array, at_labels
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CalibrantWarning
+from ..core.errors import CalibrantWarning
 from ..metrics.intervals import mean_and_error
-from ..numerics import Array, at_labels, softmax
+from ..core.numerics import Array, at_labels, softmax
 from .base import Calibrator
 from .margin import LOG_LOSS_WEIGHT
 from .sample import Sample

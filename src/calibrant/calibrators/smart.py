@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimator import FLAG, NONE, NOT_NEGATIVE, setting, whole
+from ..core.estimator import FLAG, NONE, NOT_NEGATIVE, setting, whole
 from ..metrics.binning import soft_membership
-from ..numerics import Array, logit_gap
+from ..core.numerics import Array, logit_gap
 from .adaptive import AdaptiveTemperature, Profile, PullBack
 from .network import initial_parameters, log_temperature
 from .sample import Sample

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import caution
-from ..numerics import Array
+from ..core.errors import caution
+from ..core.numerics import Array
 
 Objective = Callable[[Array], tuple[float, Array]]
 """Parameters in; the loss and its gradient out."""

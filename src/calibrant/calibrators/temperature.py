@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import caution
-from ..estimator import NOT_NEGATIVE, setting
-from ..numerics import Array, at_labels, below_top, map_blocks, row_sum
+from ..core.errors import caution
+from ..core.estimator import NOT_NEGATIVE, setting
+from ..core.numerics import Array, at_labels, below_top, map_blocks, row_sum
 from .base import Calibrator
 from .sample import Sample
 

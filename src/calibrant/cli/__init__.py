@@ -2,9 +2,10 @@
 
 import typer
 
-from ..console import speaking_plainly
-from ..telemetry import switch_off_telemetry
-from . import project, scores
+from ..system.console import speaking_plainly
+from ..system.telemetry import switch_off_telemetry
+from .file_commands import evaluate, fit, monitor, predict, replay
+from .project_commands import init, promote, rollback, servers, status
 
 app = typer.Typer(
     help="Calibrate a classifier's confidence, add prediction sets, and keep both true.",
@@ -12,9 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (scores.evaluate, scores.fit, scores.predict, scores.monitor, scores.replay):
+for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
-for _command in (project.init, project.status, project.promote, project.rollback, project.servers):
+for _command in (init, status, promote, rollback, servers):
     app.command(rich_help_panel="For a project")(_command)
 
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..bundle import Bundle
+from ..bundle.bundle import Bundle
 from ..config.data import DataSettings
 from ..config.loading import PARAMS_FILE, checked_params, load_params
 from ..config.params import Params
-from ..errors import ConfigError, InputError, caution
-from ..persistence import load_bundle
-from ..pipeline.inputs import production_settings, rows_for, where_present
-from ..progress import with_progress
-from ..rows import Rows
-from ..storage.predictions import stream_predictions
+from ..core.errors import ConfigError, InputError, caution
+from ..bundle.saving import load_bundle
+from ..project.inputs import production_settings, rows_for, where_present
+from ..system.progress import with_progress
+from ..core.rows import Rows
+from ..io.predictions.reader import stream_predictions
 from .options import Reading
 
 

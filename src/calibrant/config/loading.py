@@ -8,7 +8,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from ..calibrators.names import make_each
-from ..errors import ConfigError, unknown_name
+from ..core.errors import ConfigError, unknown_name
 from .params import Params
 
 PARAMS_FILE = "params.yaml"

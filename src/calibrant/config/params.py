@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from ..errors import unknown_name
+from ..core.errors import unknown_name
 from .base import Settings
 from .data import DataSettings
 from .model import ComputeSettings, ModelSettings

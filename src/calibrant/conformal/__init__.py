@@ -1,7 +1,7 @@
 """Prediction sets with guaranteed coverage."""
 
 from .predictor import SetPredictor, make_conformal
-from .scores import SCORES
+from .nonconformity import SCORES
 from .threshold import conformal_threshold
 
 __all__ = ["SCORES", "SetPredictor", "conformal_threshold", "make_conformal"]

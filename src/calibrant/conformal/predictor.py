@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arrays import as_labels, as_logits, warn_if_probabilities
-from ..errors import ConfigError, InputError, NotFittedError, caution, unknown_name
-from ..estimator import (
+from ..core.arrays import as_labels, as_logits, warn_if_probabilities
+from ..core.errors import ConfigError, InputError, NotFittedError, caution, unknown_name
+from ..core.estimator import (
     FLAG,
     FRACTION,
     NONE,
@@ -18,9 +18,9 @@ from ..estimator import (
     several,
     whole,
 )
-from ..numerics import Array, carries_energy
+from ..core.numerics import Array, carries_energy
 from .recipe import Cases, Recipe
-from .scores import SCORES
+from .nonconformity import SCORES
 from .threshold import conformal_threshold, rows_needed
 from .tuning import Search
 

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from ..hashing import hash_rows, uniform
-from ..numerics import Array, at_labels, by_blocks, descending, free_energy, softmax
-from .scores import SCORES, Ranking
+from ..core.hashing import hash_rows, uniform
+from ..core.numerics import Array, at_labels, by_blocks, descending, free_energy, softmax
+from .nonconformity import SCORES, Ranking
 
 _TINY = 1e-30
 _FIRST_DEPTH = 48  # most labels and sets lie within this many ranks, so the rest are not sorted

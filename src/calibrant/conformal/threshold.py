@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..numerics import Array
+from ..core.numerics import Array
 
 
 def _exactly(alpha: float) -> Fraction:

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arrays import as_labels, as_probabilities
-from ..errors import caution
-from ..estimator import FRACTION, Estimator, setting, whole
+from ..core.arrays import as_labels, as_probabilities
+from ..core.errors import caution
+from ..core.estimator import FRACTION, Estimator, setting, whole
 from ..metrics.intervals import upper_bound
-from ..numerics import Array, row_max
+from ..core.numerics import Array, row_max
 
 Record = tuple[Array, Array]
 """Each row's confidence, and whether it was wrong."""

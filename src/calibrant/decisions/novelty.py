@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arrays import as_logits
+from ..core.arrays import as_logits
 from ..conformal.threshold import conformal_threshold, rows_needed
-from ..errors import caution
-from ..estimator import FRACTION, Estimator, setting
-from ..numerics import Array, carries_energy, free_energy
+from ..core.errors import caution
+from ..core.estimator import FRACTION, Estimator, setting
+from ..core.numerics import Array, carries_energy, free_energy
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_numbers, as_probabilities
-from ..errors import InputError, caution
-from ..numerics import Array, row_sum
+from ..core.arrays import as_numbers, as_probabilities
+from ..core.errors import InputError, caution
+from ..core.numerics import Array, row_sum
 
 _MOST_STEPS = 2000
 

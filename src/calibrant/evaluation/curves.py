@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..metrics.intervals import binomial_interval
-from ..numerics import Array, at_labels
-from ..outcomes import Scored
+from ..core.numerics import Array, at_labels
+from .outcomes import Scored
 from .figures import confidence_bins
 
 Records = list[dict[str, Any]]

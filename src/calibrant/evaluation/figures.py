@@ -6,10 +6,10 @@ import numpy as np
 
 from ..metrics.binning import Bins, equal_width
 from ..metrics.intervals import binomial_interval, mean_and_error
-from ..metrics.scores import separation
+from ..metrics.probabilities import separation
 from ..metrics.sets import mean_gap_by_class, worst_gap_by_size
-from ..numerics import Array
-from ..outcomes import Outcomes, Scored
+from ..core.numerics import Array
+from .outcomes import Outcomes, Scored
 
 Figures = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..metrics.binning import Bins
-from ..numerics import Array
-from ..outcomes import Outcomes, Scored
+from ..core.numerics import Array
+from .outcomes import Outcomes, Scored
 from .curves import Records
 
 _MOST_GROUPS = 100

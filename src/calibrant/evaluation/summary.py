@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle import Bundle
+from ..bundle.bundle import Bundle
 from ..calibrators.auto import Auto
-from ..numerics import Array, at_labels
-from ..outcomes import NO_CLUSTER, Outcomes, Scored, observe, predict_rows, score_raw
-from ..rows import Rows
+from ..core.numerics import Array, at_labels
+from .outcomes import NO_CLUSTER, Outcomes, Scored, observe, predict_rows, score_raw
+from ..core.rows import Rows
 from . import curves, figures, groups
 
 _HEADLINE = ("uncalibrated", "calibrated", "conformal", "decisions", "out_of_distribution")

@@ -13,7 +13,7 @@ from .calibration import (
     soft_ece,
 )
 from .intervals import Interval, binomial_interval, interval, paired_interval
-from .scores import accuracy, auc, brier, nll
+from .probabilities import accuracy, auc, brier, nll
 from .sets import class_coverage_gap, coverage, size_stratified_gap
 
 __all__ = [

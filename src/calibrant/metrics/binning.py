@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from ..estimator import whole
-from ..numerics import Array, weighted_quantiles
+from ..core.estimator import whole
+from ..core.numerics import Array, weighted_quantiles
 
 _SOFT_WIDTH = 0.05
 

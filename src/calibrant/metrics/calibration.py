@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_labels, as_logits, as_numbers, as_probabilities, as_weights
-from ..errors import InputError
-from ..numerics import Array, at_labels, map_blocks, row_max, row_sum
+from ..core.arrays import as_labels, as_logits, as_numbers, as_probabilities, as_weights
+from ..core.errors import InputError
+from ..core.numerics import Array, at_labels, map_blocks, row_max, row_sum
 from .binning import Bins, equal_mass_edges, equal_width, soft_membership
-from .scores import checked
+from .probabilities import checked
 
 _SMOOTHING_GRID = 2000
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from ..estimator import FRACTION, whole
-from ..numerics import Array
-from .scores import checked
+from ..core.errors import InputError
+from ..core.estimator import FRACTION, whole
+from ..core.numerics import Array
+from .probabilities import checked
 
 Metric = Callable[[Array, Array], float]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_labels, as_numbers
-from ..errors import InputError
-from ..numerics import Array, at_labels
+from ..core.arrays import as_labels, as_numbers
+from ..core.errors import InputError
+from ..core.numerics import Array, at_labels
 
 SIZE_STRATA = (1, 3, 10, 100)
 """The largest size in each stratum but the last: 0-1, 2-3, 4-10, 11-100 and beyond."""

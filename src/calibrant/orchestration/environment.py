@@ -3,7 +3,7 @@
 import os
 import sysconfig
 
-from ..telemetry import switch_off_telemetry
+from ..system.telemetry import switch_off_telemetry
 
 _PREFECT = {
     "PREFECT_LOGGING_LEVEL": "WARNING",  # the flows print their own account

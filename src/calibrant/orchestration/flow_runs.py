@@ -12,8 +12,8 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ..config.loading import load_params
-from ..console import say, speaking_plainly
-from ..errors import CalibrantError, ConfigError
+from ..system.console import say, speaking_plainly
+from ..core.errors import CalibrantError, ConfigError
 
 _FLUSH_SECONDS = 15
 

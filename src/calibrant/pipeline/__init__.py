@@ -4,18 +4,18 @@ Importing this is quick. So is `calibrant.config`. What needs MLflow is apart, i
 `calibrant.pipeline.registering` and `calibrant.pipeline.watching`.
 """
 
-from ..console import say
+from ..system.console import say
 from ..evaluation import evaluate, headline
-from ..files import read_json, write_json, write_text
+from ..core.files import read_json, write_json, write_text
 from ..reporting.words import describe_figures, describe_standing
 from ..sources import extract
-from ..storage.parquet import stream_rows, write_rows
-from .fingerprints import current_window, fingerprints
-from .fitting import conformalize, fit_clusters, load_clusters, read_sample, split_rows, write_parts
-from .inputs import out_of_distribution
-from .reports import draw_figures, render_report, write_plot_data
-from .stage import run_stage
-from .trials import Trial, choose, run_trial
+from ..io.stored_rows import stream_rows, write_rows
+from ..project.fingerprints import current_window, fingerprints
+from ..fitting.steps import conformalize, fit_clusters, load_clusters, read_sample, split_rows, write_parts
+from ..project.inputs import out_of_distribution
+from ..project.reports import draw_figures, render_report, write_plot_data
+from ..project.stage import run_stage
+from ..fitting.trials import Trial, choose, run_trial
 
 __all__ = [
     "Trial",

@@ -2,7 +2,7 @@
 
 import os
 
-from ..telemetry import switch_off_telemetry
+from ..system.telemetry import switch_off_telemetry
 
 switch_off_telemetry()
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")

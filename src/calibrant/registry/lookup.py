@@ -2,9 +2,9 @@
 
 import re
 
-from ..bundle import Bundle
+from ..bundle.bundle import Bundle
 from ..config.params import Params
-from ..errors import InputError, caution
+from ..core.errors import InputError, caution
 from .packaging import fetch_bundle, plugins_tag
 from .store import open_store, store_exists
 from .versions import CHAMPION, Versions

@@ -11,16 +11,11 @@ import numpy as np
 from mlflow.models import ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
-from ..bundle import Bundle
-from ..errors import InputError
-from ..files import digest
-from ..persistence import MANIFEST, load_bundle
-
-_LIBRARY = Path(__file__).parents[1]
-_RUNTIME = (
-    "__init__.py arrays.py bundle.py clustering.py errors.py estimator.py files.py hashing.py "
-    "numerics.py persistence.py rows.py calibrators conformal decisions metrics"
-).split()
+from ..bundle.bundle import Bundle
+from ..core.errors import InputError
+from ..core.files import digest, write_bytes
+from ..system.imports import LIBRARY, modules_behind, packages_around
+from ..bundle.saving import MANIFEST, load_bundle
 
 
 def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
@@ -56,15 +51,10 @@ def _copy_runtime(scratch: Path) -> Path:
 
     MLflow puts it on `sys.path`, where it must shadow neither Calibrant nor another version's.
     """
+    files = modules_behind([LIBRARY / "__init__.py"], deferred=False)
     copy = scratch / "runtime"
-    copy.mkdir()
-    for name in _RUNTIME:
-        if name.endswith(".py"):
-            shutil.copy(_LIBRARY / name, copy)
-        else:
-            shutil.copytree(
-                _LIBRARY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
+    for file in modules_behind([*files, *packages_around(files)], deferred=False):
+        write_bytes(copy / file.relative_to(LIBRARY), file.read_bytes())
     return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")
 
 

@@ -14,8 +14,8 @@ from filelock import FileLock
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from ..errors import RegistryError
-from ..files import replacing
+from ..core.errors import RegistryError
+from ..core.files import replacing
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from ..errors import InputError, caution
+from ..core.errors import InputError, caution
 from .store import Store
 
 CHAMPION, CHALLENGER = "champion", "challenger"

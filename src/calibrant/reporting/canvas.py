@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..numerics import Array
+from ..core.numerics import Array
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"  # Okabe and Ito's, for colour-blind readers
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}

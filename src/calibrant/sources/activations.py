@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ConfigError, unknown_name
+from ..core.errors import ConfigError, unknown_name
 
 AUTO = "auto"
 

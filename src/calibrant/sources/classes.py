@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from ..config.data import DataSettings
 from ..config.model import TREE_KINDS, ModelSettings
-from ..errors import ConfigError
-from ..rows import Schema
+from ..core.errors import ConfigError
+from ..core.rows import Schema
 from .model import Traits
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ..config.data import DataSettings
 from ..config.model import IMAGE_KINDS, ModelSettings
-from ..errors import ConfigError, InputError
-from ..extras import require
+from ..core.errors import ConfigError, InputError
+from ..system.extras import require
 from .import_paths import source_file
 
 _IMAGE_PACKAGES = ("torch", "torch", "torchvision", "timm", "safetensors", "PIL")
@@ -58,6 +58,6 @@ def referenced_files(data: DataSettings, model: ModelSettings) -> list[Path]:
     """The image files that a table points to, each once."""
     if model.kind not in IMAGE_KINDS:
         return []
-    from .image_tables import image_files
+    from .images.tables import image_files
 
     return list(dict.fromkeys(image_files(data, model)))

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from ..config.data import DataSettings
 from ..config.model import IMAGE_KINDS, TREE_KINDS, ModelSettings
-from ..errors import InputError
-from ..storage.table import Batch, Table, open_table
-from . import image_folders, image_tables
+from ..core.errors import InputError
+from ..io.tables.table import Batch, Table, open_table
+from .images import folders as image_folders
+from .images import tables as image_tables
 from .input_column import input_column
 from .model import Inputs, Traits
-from .tree_tables import TreeColumns
+from .trees.columns import TreeColumns
 
 _USUAL_TEXT_COLUMNS = ("text", "sentence", "content")
 _STRINGS = (pa.string(), pa.large_string())

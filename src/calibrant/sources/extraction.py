@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..config.data import DataSettings
 from ..config.model import ComputeSettings, ModelSettings
-from ..rows import NO_LABEL, Rows
+from ..core.rows import NO_LABEL, Rows
 from .dependencies import check
 from .status_lines import with_status
 
@@ -31,7 +31,7 @@ def extract(
     """
     check(data, model)
     if model.kind == "predictions":
-        from ..storage.predictions import stream_predictions
+        from ..io.predictions.reader import stream_predictions
 
         rows = stream_predictions(Path(data.path), data)
         return _write(output, with_status(rows, "Reading predictions"), device=None)
@@ -42,7 +42,7 @@ def extract(
 
 
 def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extraction:
-    from ..storage.parquet import writing_rows
+    from ..io.stored_rows import writing_rows
 
     unlabelled = 0
     with writing_rows(output) as writer:

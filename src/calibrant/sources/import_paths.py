@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import ConfigError, unknown_name
+from ..core.errors import ConfigError, unknown_name
 
 
 def source_file(import_path: str, setting: str) -> Path:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..config.model import ModelSettings
-from ..errors import InputError, unknown_name
-from ..storage.table import Table
+from ..core.errors import InputError, unknown_name
+from ..io.tables.table import Table
 
 
 def input_column(table: Table, model: ModelSettings, usual_names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.model import ComputeSettings, ModelSettings
-from ..files import digest
+from ..core.files import digest
 from .dependencies import model_files, model_folder
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "transformers", "xgboost", "lightgbm")

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import InputError
-from ..numerics import Array
+from ..core.errors import InputError
+from ..core.numerics import Array
 
 Image = bytes | Path
 Inputs = Sequence[Image] | Sequence[str] | Array

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config.model import ComputeSettings, ModelSettings
-from ..errors import CalibrantError, ConfigError
+from ..core.errors import CalibrantError, ConfigError
 from .activations import Tap, first_tensor
 from .model import Outputs, as_logits
 

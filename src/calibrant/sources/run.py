@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compute import map_ordered
+from ..system.compute import map_ordered
 from ..config.data import DataSettings
 from ..config.model import TREE_KINDS, ComputeSettings, ModelSettings
-from ..errors import InputError
-from ..rows import Rows, Schema
-from ..storage.annotations import Annotator, label_column
-from ..storage.labels import distinct_labels
-from ..storage.table import Batch
+from ..core.errors import InputError
+from ..core.rows import Rows, Schema
+from ..io.predictions.annotations import Annotator, label_column
+from ..io.predictions.labels import distinct_labels
+from ..io.tables.table import Batch
 from . import shards
 from .classes import choose_classes, output_schema
 from .examples import open_examples
-from .image_folders import check_subfolders
+from .images.folders import check_subfolders
 from .job import Job, make_job
 from .model import BadRowError, Inputs, Outputs
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..config.model import IMAGE_KINDS, ComputeSettings, ModelSettings
-from ..files import replacing
+from ..core.files import replacing
 from .job import Job
 from .model import BadRowError, Inputs, Model, Outputs, Traits
 
@@ -63,18 +63,18 @@ def _load(model: ModelSettings, compute: ComputeSettings) -> Model:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if model.kind in IMAGE_KINDS:
-        from .image_model import ImageModel
+        from .images.model import ImageModel
 
         return ImageModel(model, compute)
     if model.kind == "transformers":
-        from .text_model import TextModel
+        from .text.model import TextModel
 
         return TextModel(model, compute)
     if model.kind == "xgboost":
-        from .xgboost_model import XGBoostModel
+        from .trees.xgboost_model import XGBoostModel
 
         return XGBoostModel(model)
-    from .lightgbm_model import LightGBMModel
+    from .trees.lightgbm_model import LightGBMModel
 
     return LightGBMModel(model)
 

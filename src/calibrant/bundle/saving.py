@@ -1,0 +1,180 @@
+"""Saving and loading fitted things as JSON and arrays, never pickle. See docs/formats.md."""
+
+import hashlib
+import io
+import json
+import math
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .bundle import Bundle
+from ..calibrators import CALIBRATORS, Calibrator
+from ..calibrators.multiclass import Scale
+from ..calibrators.names import Chain
+from ..clustering import Clustering
+from ..conformal import SetPredictor
+from ..decisions import Escalation, Novelty
+from ..core.errors import InputError
+from ..core.estimator import Estimator
+from ..core.files import read_json, write_bytes, write_json
+from ..core.numerics import Array
+from ..core.rows import Schema
+
+FORMAT_VERSION = 1
+MANIFEST = "calibrant.json"
+
+_PARTS = (Chain, Scale, Clustering, SetPredictor, Escalation, Novelty)
+
+
+def _types() -> dict[str, type]:
+    """All that a file may ask for by name. Nothing else is ever constructed."""
+    return {"bundle": Bundle, "schema": Schema, **{k.name: k for k in _PARTS}, **CALIBRATORS}
+
+
+def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
+    """Save a calibrator, a set predictor or a bundle in a folder.
+
+    Replacing the manifest is the one step that changes what `load` sees, so an interrupted save
+    leaves the earlier contents whole. Other files in the folder are left alone.
+    """
+    folder, arrays = Path(path), dict[str, Array]()
+    if isinstance(fitted, Estimator):
+        fitted.check_fitted()
+    elif not isinstance(fitted, Bundle):
+        raise InputError(f"Cannot save a {type(fitted).__name__}: give a fitted Calibrant object.")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and Calibrant saves to a folder. Name another.")
+    content, packed = _encode(fitted, arrays), io.BytesIO()
+    np.savez(packed, allow_pickle=False, **arrays)
+    checksum = _checksum(content, packed.getvalue())
+    write_bytes(_arrays_file(folder, checksum), packed.getvalue())
+    manifest = {"format_version": FORMAT_VERSION, "checksum": checksum, "content": content}
+    write_json(folder / MANIFEST, manifest)
+    for stale in set(folder.glob(f"arrays-{'[0-9a-f]' * 12}.npz")) - {
+        _arrays_file(folder, checksum)
+    }:
+        stale.unlink()
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Load what `save` wrote. It needs NumPy alone."""
+    folder = Path(path)
+    manifest = _read_manifest(folder)
+    arrays_file = _arrays_file(folder, manifest["checksum"])
+    packed = arrays_file.read_bytes() if arrays_file.is_file() else b""
+    if _checksum(manifest.get("content"), packed) != manifest["checksum"]:
+        raise InputError(
+            f"{folder} is damaged: {MANIFEST} and {arrays_file.name} do not match their checksum. "
+            "Restore the folder, or fit again."
+        )
+    with np.load(io.BytesIO(packed), allow_pickle=False) as arrays:
+        try:
+            return _decode(manifest["content"], arrays)
+        except TypeError as error:
+            raise InputError(
+                f"{folder} has a setting that this Calibrant lacks: {error}"
+            ) from error
+
+
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Load a folder that has to hold a whole bundle."""
+    loaded = load(path)
+    if not isinstance(loaded, Bundle):
+        raise InputError(
+            f"{path} holds a {loaded.name}, not a bundle. Make one with calibrant fit."
+        )
+    return loaded
+
+
+def content_hash(path: Path) -> str:
+    """A hash that is equal for two folders just when they hold the same thing."""
+    return str(_read_manifest(path)["checksum"])
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist. Name a folder that Calibrant saved.")
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a folder that Calibrant saved: it has no {MANIFEST}.")
+    manifest = read_json(folder / MANIFEST)
+    match manifest:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format version {version}, and this Calibrant reads up to "
+                f"{FORMAT_VERSION}. Upgrade Calibrant."
+            )
+        case {"format_version": int(), "checksum": str(checksum)} if checksum.isalnum():
+            return manifest
+    raise InputError(f"{folder / MANIFEST} is damaged. Restore the folder, or fit again.")
+
+
+def _arrays_file(folder: Path, checksum: str) -> Path:
+    return folder / f"arrays-{checksum[:12]}.npz"
+
+
+def _checksum(content: Any, packed: bytes) -> str:
+    return hashlib.sha256(json.dumps(content).encode() + packed).hexdigest()
+
+
+def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+    """JSON for a value. Whatever JSON lacks becomes an object whose keys say what it is."""
+    match value:
+        case np.generic():
+            return _encode(value.item(), arrays)
+        case float() if not math.isfinite(value):
+            return {"number": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case np.ndarray():
+            arrays[key := f"a{len(arrays)}"] = value
+            return {"array": key}
+        case list():
+            return [_encode(item, arrays) for item in value]
+        case tuple():
+            return {"tuple": _encode(list(value), arrays)}
+        case dict():
+            return {"mapping": _encode_each(value, arrays)}
+    name = next((name for name, kind in _types().items() if type(value) is kind), None)
+    if name is None:
+        advice = " Pass its class to register_calibrator." * isinstance(value, Calibrator)
+        raise InputError(f"Cannot save a {type(value).__name__}.{advice}")
+    settings = {item.name: getattr(value, item.name) for item in fields(value)}
+    learned = value.learned() if isinstance(value, Estimator) else {}
+    return {
+        "type": name,
+        "settings": _encode_each(settings, arrays),
+        "learned": _encode_each(learned, arrays),
+    }
+
+
+def _encode_each(values: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
+    return {str(key): _encode(value, arrays) for key, value in values.items()}
+
+
+def _decode(value: Any, arrays: Any) -> Any:
+    match value:
+        case list():
+            return [_decode(item, arrays) for item in value]
+        case {"number": text}:
+            return float(text)
+        case {"array": key}:
+            return arrays[key]
+        case {"tuple": items}:
+            return tuple(_decode(items, arrays))
+        case {"mapping": items}:
+            return {key: _decode(item, arrays) for key, item in items.items()}
+        case {"type": name, "settings": settings, "learned": learned}:
+            if name not in _types():
+                raise InputError(
+                    f"This was saved with a calibrator named {name!r}, which is not registered. "
+                    "Import the module that defines it first, or run the command in a project "
+                    "that lists it under `plugins`."
+                )
+            made = _types()[name](**_decode({"mapping": settings}, arrays))
+            vars(made).update(_decode({"mapping": learned}, arrays))
+            return made
+    return value

@@ -1,0 +1,154 @@
+"""The commands that work on a predictions file, with or without a project."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.errors import InputError
+from ..evaluation import evaluate as evaluate_bundle
+from ..evaluation import headline, probability_figures
+from ..core.files import write_bytes
+from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
+from ..lifecycle import backtest
+from ..interface.one_step import REPORT, fit_to_folder
+from ..lifecycle.loop import make_monitor
+from ..io.scoring import score_to_file
+from ..system.progress import with_progress
+from ..reporting import words
+from ..core.rows import concatenate
+from .context import Labelled, applies, find_bundle, params_for, read, require_bundle
+from .options import File, Json, Model, Reading, show, with_reading_options
+
+Alphas = Annotated[
+    list[float] | None, typer.Option("--alpha", help="The share of sets that may miss: 0.1.")
+]
+
+
+@with_reading_options
+def evaluate(
+    file: File,
+    reading: Reading,
+    model: Model = None,
+    raw: Annotated[bool, typer.Option("--raw", help="In a project, apply no bundle.")] = False,
+    bins: Annotated[int | None, typer.Option(help="The bins of ECE: 15.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say how miscalibrated a file's scores are, and what a bundle makes of them."""
+    params = params_for(file, reading, evaluate={"bins": bins})
+    bundle = None if raw else find_bundle(model, params)
+    if bundle and model is None and not applies(bundle, params):
+        bundle = None
+    rows = Labelled(read(params, bundle), file)
+    if bundle is None:
+        figures = probability_figures(Scored.join(map(score_raw, rows)), params.evaluate.bins)
+        lines = [f"On {figures['rows']:,} rows:", *words.figures_table({"": figures})[1:]]
+        lines.append(f"The model is {words.describe_calibration(figures)}")
+    else:
+        evaluation = evaluate_bundle(bundle, rows, params.evaluate.bins)
+        figures = evaluation["calibrated"] | headline(evaluation)
+        lines = words.describe_figures(
+            evaluation, "rows, which flatter the bundle if it learned from them"
+        )
+    show(as_json, figures | {"unlabelled": rows.unlabelled}, lines)
+
+
+@with_reading_options
+def fit(
+    file: File,
+    reading: Reading,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the bundle.")],
+    method: Annotated[
+        list[str] | None, typer.Option(help="A calibrator to compare, in place of the usual ones.")
+    ] = None,
+    alpha: Alphas = None,
+    per: Annotated[str | None, typer.Option(help="Cover each class, cluster or segment.")] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="The most errors among accepted rows: 0.02.")
+    ] = None,
+    keep_prediction: Annotated[
+        bool | None, typer.Option("--keep-prediction", help="Never change the predicted class.")
+    ] = None,
+    logits_only: Annotated[
+        bool | None, typer.Option("--logits-only", help="Need no features to predict.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Fit the best bundle for a file, and write its report."""
+    params = params_for(
+        file,
+        reading,
+        fit={"methods": dict.fromkeys(method) if method else None},
+        select={"keep_prediction": keep_prediction, "logits_only": logits_only},
+        conformal={"alpha": alpha or None, "per": per},
+        decisions={"max_error": max_error},
+    )
+    rows = Labelled(read(params), file)
+    evaluation = fit_to_folder(rows, output, params)
+    places = {"bundle": str(output), "report": str(output / REPORT)}
+    facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
+    lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
+    show(as_json, headline(evaluation) | facts | places, lines)
+
+
+@with_reading_options
+def predict(
+    file: File,
+    reading: Reading,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .csv, .parquet or .jsonl file.")
+    ],
+    model: Model = None,
+    alpha: Annotated[float | None, typer.Option(help="Which of the bundle's α to use.")] = None,
+    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write each row's calibrated probabilities, prediction set and decision."""
+    if output.resolve() == file.resolve():
+        raise InputError(f"{output} is the input. Name another file, so that the scores are kept.")
+    params = params_for(file, reading, compute={"scheduler": scheduler})
+    bundle = require_bundle(model, params)
+    counts = score_to_file(bundle, read(params, bundle), output, alpha, params.compute.scheduler)
+    line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar."
+    show(as_json, counts | {"output": str(output)}, [line.format(output=output, **counts)])
+
+
+@with_reading_options
+def monitor(file: File, reading: Reading, model: Model = None, as_json: Json = False) -> None:
+    """Say whether a file's rows have shifted from a bundle's reference. Labels are optional."""
+    params = params_for(file, reading)
+    bundle = require_bundle(model, params)
+    outcomes = Outcomes.join(observe(bundle, rows) for rows in read(params, bundle))
+    check = make_monitor(params).check(bundle, outcomes)
+    show(as_json, check.as_data(), check.describe())
+
+
+@with_reading_options
+def replay(
+    file: File,
+    reading: Reading,
+    initial: Annotated[int, typer.Option(help="The rows that the first bundle is fitted on.")],
+    window: Annotated[int, typer.Option(help="The rows between one check and the next.")],
+    alpha: Alphas = None,
+    plot: Annotated[Path, typer.Option(help="Where to draw the result.")] = Path("replay.png"),
+    as_json: Json = False,
+) -> None:
+    """Backtest the recalibration policy on a file in time order, against a frozen bundle."""
+    from ..reporting.timelines import replay_plot
+
+    params = params_for(file, reading, conformal={"alpha": alpha or None})
+    rows = concatenate(read(params))
+    steps = backtest.replay(rows, initial, window, params)
+    result = backtest.summarise(
+        list(with_progress(steps, "Replaying", len(rows) - initial)), initial
+    )
+    write_bytes(plot, replay_plot(result["windows"], 1 - params.conformal.alphas[0]))
+    lines = [
+        f"On {result['rows']:,} rows, each predicted before its label was known:",
+        f"{'':<10}{'frozen':>9}{'policy':>9}",
+        f"{'NLL':<10}{result['frozen_nll']:>9.4f}{result['policy_nll']:>9.4f}",
+        f"{'coverage':<10}{result['frozen_coverage']:>9.4f}{result['coverage']:>9.4f}",
+        f"The policy refitted {result['refits']} time(s), and promoted {result['promotions']}.",
+        f"Plot: {plot}",
+    ]
+    show(as_json, result, lines)

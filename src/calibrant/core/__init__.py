@@ -1,0 +1,1 @@
+"""What every layer builds on: checked arrays, arithmetic, errors, hashes, names and files."""

@@ -1,0 +1,76 @@
+"""What Calibrant raises and warns."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_MOST_CHOICES_SHOWN = 25
+
+
+class CalibrantError(Exception):
+    """Anything that the user can put right. The message says what, where and how."""
+
+
+class InputError(CalibrantError, ValueError):
+    """An array or a file holds something that cannot be used."""
+
+
+class ConfigError(CalibrantError, ValueError):
+    """A setting is unknown, out of range or at odds with another."""
+
+
+class UnsuitableError(InputError):
+    """A method does not suit this data. The pipeline skips it, and gives this reason."""
+
+
+class NotFittedError(CalibrantError, ValueError):
+    """An estimator was used before `fit`."""
+
+
+class RegistryError(CalibrantError):
+    """MLflow could not be reached, or refused a request."""
+
+
+class CalibrantWarning(UserWarning):
+    """The result stands, but deserves a look."""
+
+
+def caution(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = str(Path(__file__).parents[1])
+    frame, depth = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, CalibrantWarning, stacklevel=depth)
+
+
+def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
+    """Word the error for a name that is not among the choices, with its nearest match.
+
+    >>> unknown_name("method", "smrt", ["smart", "pts"])
+    "Unknown method 'smrt'. Did you mean 'smart'? Choose from: smart, pts."
+    """
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(given), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listed = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "(none)"
+    if len(names) > _MOST_CHOICES_SHOWN:
+        listed += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
+    return f"Unknown {kind} {given!r}.{hint} Choose from: {listed}."
+
+
+@contextmanager
+def collected_cautions() -> Iterator[list[str]]:
+    """Hold back our warnings, and fill the list with their texts when the block ends."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CalibrantWarning)
+        yield texts
+    for warning in caught:
+        if warning.category is not CalibrantWarning:
+            warnings.warn(warning.message, stacklevel=1)
+        elif str(warning.message) not in texts:
+            texts.append(str(warning.message))

@@ -1,0 +1,59 @@
+"""Matching the names of columns and classes as people write them."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from ..io.tables.cells import NUMBER
+
+_NUMBER = re.compile(NUMBER, re.ASCII)
+_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*|,00?)?", re.ASCII)
+_FLAGS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+
+
+def column_key(name: str) -> str:
+    """What is left of a name without its letter case, spaces and underscores.
+
+    >>> column_key(" Patient ID") == column_key("patient_id")
+    True
+    """
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def whole_number(text: str) -> int | None:
+    """The integer that a text spells, as in `1`, `1.0` or `1.000e+00`, if it spells one."""
+    if match := _WHOLE.fullmatch(text):
+        return int(match[1])
+    if _NUMBER.fullmatch(text) and abs(float(text)) < 2**53 and float(text).is_integer():
+        return int(float(text))
+    return None
+
+
+def class_key(name: str) -> str:
+    """One spelling for all the ways to write a class.
+
+    >>> [class_key(name) for name in ("1.0", "TRUE", "Café")]
+    ['1', '1', 'café']
+    """
+    key = column_key(name)
+    number = whole_number(name.strip().replace("−", "-"))
+    return _FLAGS.get(key, key) if number is None else str(number)
+
+
+class NameIndex:
+    """Finds a name's position: exactly, or else by a key that only one of the names has."""
+
+    def __init__(self, names: Iterable[str], key: Callable[[str], str]) -> None:
+        self._key = key
+        self._exact = {name: position for position, name in enumerate(names)}
+        self._alike = defaultdict(list)
+        for name, position in self._exact.items():
+            self._alike[key(name)].append(position)
+
+    def find(self, name: str) -> int | None:
+        """The position of the name, or None."""
+        if name in self._exact:
+            return self._exact[name]
+        alike = self._alike.get(self._key(name), [])
+        return alike[0] if len(alike) == 1 else None

@@ -1,0 +1,89 @@
+"""Which rows fit, which set thresholds, and which test."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ..core.errors import InputError
+from ..core.hashing import hash_text, uniform
+from ..core.numerics import Array
+from ..core.rows import Rows, concatenate
+
+PARTS = ("fit", "conformal", "test")
+
+_MOST_CELLS = 20_000_000
+_SAMPLING_SEED = 0x5A4D  # keeps a sample's draw apart from the split's
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Places a row by a hash of its id or group, so that new data never moves an old row."""
+
+    fit: float
+    conformal: float
+    seed: int
+    cuts: tuple[float, float] | None = None
+    """The last times of the fit and conformal rows, when the split is by time."""
+
+    def by_time(self, batches: Iterable[Rows]) -> Self:
+        """A splitter that gives these rows' earliest to fit, and their latest to test."""
+        times = np.concatenate([_times(batch.labelled()) for batch in batches])
+        shares = [self.fit, self.fit + self.conformal]
+        first, second = np.quantile(times, shares, method="inverted_cdf") if len(times) else (0, 0)
+        return replace(self, cuts=(float(first), float(second)))
+
+    def split(self, rows: Rows) -> dict[str, Rows]:
+        """The labelled rows of each part."""
+        rows = rows.labelled()
+        if self.cuts is not None:
+            parts = np.searchsorted(self.cuts, _times(rows))
+        else:
+            draws = uniform(hash_text(rows.ids if rows.groups is None else rows.groups), self.seed)
+            parts = np.searchsorted([self.fit, self.fit + self.conformal], draws)
+        return {name: rows[parts == number] for number, name in enumerate(PARTS)}
+
+
+def _times(rows: Rows) -> Array:
+    if rows.times is None:
+        raise InputError("A split by time needs a time for each row. Set data.time to its column.")
+    return rows.times
+
+
+def check_parts(counts: dict[str, int], source: object) -> None:
+    """Raise unless every part has a row."""
+    if not any(counts.values()):
+        raise InputError(f"{source} has no labelled rows. Name the label column with `label`.")
+    if empty := [name for name, count in counts.items() if not count]:
+        raise InputError(
+            f"{source} has {sum(counts.values())} labelled rows, and the split leaves none for "
+            f"{empty[0]}. Give more rows, or more distinct groups or times."
+        )
+
+
+def sample_rows(batches: Iterable[Rows], max_rows: int, seed: int) -> Rows:
+    """A seeded sample of at most `max_rows`, and fewer when rows are wide, in bounded memory.
+
+    It keeps the rows whose ids hash lowest, in their own order.
+    """
+    kept: list[Rows] = []
+    bar = 1.0
+    for batch in batches:
+        features = 0 if batch.features is None else batch.features.shape[1]
+        most = min(max_rows, max(_MOST_CELLS // (batch.logits.shape[1] + features // 4), 1))
+        kept.append(batch if bar == 1 else batch[_draws(batch, seed) <= bar])
+        if sum(map(len, kept)) > 1.5 * most:
+            kept = [_lowest(concatenate(kept), most, seed)]
+            bar = _draws(kept[0], seed).max()
+    return _lowest(concatenate(kept), most, seed)
+
+
+def _draws(rows: Rows, seed: int) -> Array:
+    return uniform(hash_text(rows.ids), seed + _SAMPLING_SEED)
+
+
+def _lowest(rows: Rows, most: int, seed: int) -> Rows:
+    if len(rows) <= most:
+        return rows
+    return rows[np.sort(np.argpartition(_draws(rows, seed), most)[:most])]

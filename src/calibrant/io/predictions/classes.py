@@ -1,0 +1,122 @@
+"""Working out a file's classes, and which of its scores belongs to each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...config.data import DataSettings, option
+from ...core.errors import InputError, unknown_name
+from .annotations import label_column
+from ..tables.cells import MISSING
+from .labels import CONFIDENCE_CLASSES, distinct_labels
+from .layout import Layout
+from ...core.names import NameIndex, class_key, whole_number
+from ..tables.table import Table
+
+
+def arrange_classes(
+    table: Table, layout: Layout, settings: DataSettings
+) -> tuple[tuple[str, ...], list[int]]:
+    """The classes in order, and the position of each among a row's scores.
+
+    A single score counts as two: the negative class's, then the positive class's.
+    """
+    if layout.width == 1 and layout.kind != "confidence":
+        return _binary(table, layout, settings)
+    names = CONFIDENCE_CLASSES if layout.kind == "confidence" else layout.names
+    if not names:
+        classes = tuple(settings.classes or map(str, range(layout.width)))
+        if len(classes) != layout.width:
+            raise InputError(
+                f"{table.path}, column {layout.columns[0]!r}: its lists have {layout.width} "
+                f"scores, but {len(classes)} classes are expected. Check {option('classes')}."
+            )
+        return classes, list(range(layout.width))
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"{table.path} has two columns of scores for the class {repeated!r}.")
+    classes = tuple(settings.classes or _by_number(names))
+    return classes, match_classes(table.path, names, classes)
+
+
+def match_classes(path: Path, found: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """The position of each wanted class among those found, which must be the same classes."""
+    index = NameIndex(found, class_key)
+    positions = {name: index.find(name) for name in wanted}
+    order = [position for position in positions.values() if position is not None]
+    if len(set(order)) == len(found) == len(wanted):
+        return order
+    missing = [name for name, position in positions.items() if position is None]
+    unknown = [found[position] for position in sorted(set(range(len(found))) - set(order))]
+    raise InputError(
+        f"{path} does not have the expected classes. Missing: {_listed(missing)}. Unknown: "
+        f"{_listed(unknown)}. Rename its columns, or check {option('classes')}."
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return (", ".join(map(repr, names[:10])) or "none") + more
+
+
+def _by_number(names: Sequence[str]) -> list[str]:
+    """Sort names that are all whole numbers, and leave any others in their order."""
+    numbers = {name: number for name in names if (number := whole_number(name)) is not None}
+    return sorted(names, key=numbers.__getitem__) if len(numbers) == len(names) else list(names)
+
+
+def _binary(
+    table: Table, layout: Layout, settings: DataSettings
+) -> tuple[tuple[str, ...], list[int]]:
+    positive = settings.positive or next(iter(layout.names), None)
+    classes = tuple(settings.classes or _two_classes(table, settings, positive))
+    if len(classes) != 2:
+        raise InputError(
+            f"{table.path} has one score, {layout.columns[0]!r}, which suits two classes and not "
+            f"{len(classes)} ({_listed(classes)}). Give a score per class, or set "
+            f"{option('score_kind')} to confidence and the label to whether the model was right."
+        )
+    position = 1 if positive is None else NameIndex(classes, class_key).find(positive)
+    if position is None:
+        problem = unknown_name("positive class", positive, classes)
+        raise InputError(f"{table.path}: {problem} Set {option('positive')}.")
+    return classes, [0, 1] if position else [1, 0]
+
+
+def _two_classes(table: Table, settings: DataSettings, positive: str | None) -> list[str]:
+    """Name the classes after the labels. The positive one comes last, unless they are numbers."""
+    seen = _first_labels(table, settings)
+    keys = set(seen) | ({class_key(positive)} if positive else set())
+    if keys <= {"0", "1"}:
+        in_words = any(name.casefold() in ("no", "yes") for name in seen.values())
+        return ["no", "yes"] if in_words else ["0", "1"]
+    if keys <= {"-1", "1"}:
+        return ["-1", "1"]
+    if positive is None:
+        raise InputError(
+            f"{table.path} has one score, and labels such as {_listed(list(seen.values()))}. "
+            f"Set {option('positive')} to the class that a high score stands for."
+        )
+    names = {key: key if whole_number(name) is not None else name for key, name in seen.items()}
+    if len(names) < 2:
+        names.setdefault(class_key(positive), positive)
+    if len(names) < 2:
+        raise InputError(
+            f"{table.path} has no label but {positive!r}. Name both classes with "
+            f"{option('classes')}."
+        )
+    last = class_key(positive)
+    return _by_number([names[key] for key in sorted(names, key=lambda key: key == last)])
+
+
+def _first_labels(table: Table, settings: DataSettings) -> dict[str, str]:
+    """The first two different labels, by their keys. A third is refused where it is read."""
+    seen: dict[str, str] = {}
+    column = label_column(table, settings)
+    for batch in table.batches([column]) if column else ():
+        labels, _ = batch.convert(str(column), lambda values: distinct_labels(values, settings))
+        for label in labels:
+            if label.casefold() not in MISSING or label == settings.positive:
+                seen.setdefault(class_key(label), label)
+            if len(seen) == 2:
+                return seen
+    return seen

@@ -1,0 +1,96 @@
+"""Turning the labels in a file into the numbers of their classes."""
+
+from typing import Any
+
+import numpy as np
+
+from ...config.data import DataSettings, option
+from ...core.errors import caution, unknown_name
+from ...core.numerics import Array
+from ...core.rows import NO_LABEL
+from ..tables.cells import LONGEST_SHOWN, MISSING, CellError, as_strings, shown, to_numpy
+from ...core.names import NameIndex, class_key, whole_number
+
+CONFIDENCE_CLASSES = ("wrong", "right")
+
+_VERDICTS = {"0": 0, "n": 0, "f": 0, "incorrect": 0, "1": 1, "y": 1, "t": 1, "correct": 1}
+_ROWS_TO_MEET_A_CLASS = 20  # per class
+
+
+def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:
+    """The different labels of a column, after `label_map`, and which of them each row has."""
+    encoded = as_strings(column).dictionary_encode()
+    renamed, index = list(settings.label_map.values()), NameIndex(settings.label_map, class_key)
+    labels = [
+        label if (position := index.find(label)) is None else renamed[position]
+        for label in encoded.dictionary.to_pylist()
+    ]
+    return labels, to_numpy(encoded.indices)
+
+
+class LabelReader:
+    """Reads a label as a class's name, or as its position where no name could be meant."""
+
+    def __init__(self, classes: tuple[str, ...], settings: DataSettings) -> None:
+        self._classes, self._settings = classes, settings
+        self._index = NameIndex(classes, class_key)
+        self._positions_allowed = all(whole_number(name) is None for name in classes)
+        self._positions: set[int] = set()
+        self._count = 0
+
+    def refuse_positions(self) -> None:
+        """Take positions only if `first_label` is set, since the file orders classes otherwise."""
+        self._positions_allowed = False
+
+    def read(self, column: Any) -> Array:
+        """The class number of each row, or NO_LABEL."""
+        labels, which = distinct_labels(column, self._settings)
+        numbers = np.empty(len(labels), np.int64)
+        for position, label in enumerate(labels):
+            number = self._number(label)
+            if number is None:
+                raise CellError(int(np.argmax(which == position)), self._explain(label))
+            numbers[position] = number
+        self._count += len(which)
+        return numbers[which]
+
+    def finish(self) -> None:
+        """Warn when positions might count from 1, though none was too large."""
+        enough = self._count >= _ROWS_TO_MEET_A_CLASS * len(self._classes)
+        if enough and self._positions and 0 not in self._positions:
+            caution(
+                "The labels were read as positions that count from 0, yet none is 0. "
+                f"Set {option('first_label')} to 1 if they count from 1, or else to 0."
+            )
+
+    def _number(self, label: str) -> int | None:
+        first, whole = self._settings.first_label, whole_number(label)
+        if first is not None and whole is not None:
+            return whole - first if 0 <= whole - first < len(self._classes) else None
+        named = self._index.find(label) if label else None
+        if named is not None:
+            self._positions_allowed = False
+            return None if self._positions else named
+        if label.casefold() in MISSING:
+            return NO_LABEL
+        if self._classes == CONFIDENCE_CLASSES:
+            return _VERDICTS.get(class_key(label))
+        if self._positions_allowed and whole is not None and 0 <= whole < len(self._classes):
+            self._positions.add(whole)
+            return whole
+        return None
+
+    def _explain(self, label: str) -> str:
+        if self._positions and self._index.find(label) is not None:
+            return (
+                f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
+                f"{option('first_label')} if those are the classes' positions."
+            )
+        problem = unknown_name("label", label[:LONGEST_SHOWN], self._classes)
+        whole, count = whole_number(label), len(self._classes)
+        if self._settings.first_label is None and whole is not None and 0 <= whole <= count:
+            return (
+                f"{problem} If labels are positions in that list, set {option('first_label')}: "
+                f"to 1 for labels 1 to {count}, or to 0 for labels 0 to {count - 1}."
+            )
+        return f"{problem} Rename it with {option('label_map')}, or set {option('classes')}."

@@ -1,0 +1,106 @@
+"""Checking each kind of score, and turning it into logits."""
+
+import numpy as np
+
+from ...core.arrays import SUM_TOLERANCE, as_logits, logits_from_probabilities
+from ...config.data import DataSettings, option
+from ...core.errors import InputError, caution
+from ...core.numerics import Array, row_max, row_sum
+from ...core.rows import ScoreKind
+from .classes import arrange_classes
+from .layout import find_layout
+from ..tables.table import Batch, Table
+
+_ROUNDING = 1e-6
+_ROWS_TO_JUDGE_MARGINS = 50
+
+
+class ScoreReader:
+    """Reads every batch of a table in turn, and then looks over the whole with `finish`."""
+
+    def __init__(self, table: Table, settings: DataSettings) -> None:
+        self._path, self._layout = table.path, find_layout(table, settings)
+        self.columns = self._layout.columns
+        self.classes, self._order = arrange_classes(table, self._layout, settings)
+        kind = self._layout.kind
+        self.kind: ScoreKind = "probabilities" if kind in ("percentages", None) else kind
+        self._scale = 100 if kind == "percentages" else None
+        self._like_probabilities = self.kind == "logits"
+        self._count = 0
+
+    @property
+    def reordered(self) -> bool:
+        """Whether the file has a column per class, in another order than `classes`."""
+        return self._layout.width > 1 and self._order != sorted(self._order)
+
+    def read(self, batch: Batch) -> Array:
+        """float32 logits, (n, K), in the order of `classes`."""
+        scores = batch.matrix(self.columns, self._layout.width)
+        self._count += len(batch)
+        if self.kind == "logits":
+            logits = self._from_logits(batch, scores)
+        elif self.kind == "log_probabilities":
+            logits = self._from_log_probabilities(batch, scores)
+        else:
+            logits = self._from_probabilities(batch, scores)
+        in_order = self._order == sorted(self._order)
+        return np.ascontiguousarray(logits if in_order else logits[:, self._order], np.float32)
+
+    def finish(self) -> None:
+        """Warn when what was declared as logits looks like probabilities in every row."""
+        single = self._layout.width == 1
+        if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
+            sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
+            caution(
+                f"{self._path}: every row of these logits {sign}, so they look like "
+                f"probabilities. If they are, set {option('score_kind')} to probabilities."
+            )
+
+    def _from_logits(self, batch: Batch, scores: Array) -> Array:
+        if self._like_probabilities:
+            self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
+                scores.shape[1] == 1 or not _sums_off(scores).any()
+            )
+        batch.refuse(scores == np.inf, self.columns, "a logit may be -inf, but not +inf.")
+        if scores.shape[1] == 1:
+            scores = np.column_stack([np.zeros_like(scores), scores])
+        batch.refuse(row_max(scores) == -np.inf, self.columns, "every score of the row is -inf.")
+        return as_logits(scores)
+
+    def _from_log_probabilities(self, batch: Batch, scores: Array) -> Array:
+        """These need not sum to 1: a language model's answers cover only some of its tokens."""
+        problem = f"a log-probability cannot be above 0. Check {option('score_kind')}."
+        batch.refuse(scores > _ROUNDING, self.columns, problem)
+        if scores.shape[1] > 1:
+            return self._from_logits(batch, scores)
+        logarithm = np.minimum(scores.astype(np.float64), 0)
+        return logits_from_probabilities(np.hstack([-np.expm1(logarithm), np.exp(logarithm)]))
+
+    def _from_probabilities(self, batch: Batch, scores: Array) -> Array:
+        single = scores.shape[1] == 1
+        if self._scale is None:  # a whole row shows its own unit, and the first speaks for all
+            sum_is_100 = not single and not _sums_off(scores[:1] / 100).any()
+            self._scale = 100 if sum_is_100 else 1
+        shares = scores.astype(np.float64) / self._scale
+        batch.refuse(
+            (shares < -_ROUNDING) | (shares > 1 + _ROUNDING),
+            self.columns,
+            f"the score is not between 0 and {self._scale}. Write a percentage as 85%, or check "
+            f"{option('score_kind')}.",
+        )
+        shares.clip(0, 1, out=shares)
+        if single:
+            return logits_from_probabilities(shares[:, 0])
+        if (off := _sums_off(shares)).any():
+            row = int(off.argmax())
+            raise InputError(
+                f"{batch.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not "
+                f"{self._scale}. Give one for every class, with more decimals if they are rounded, "
+                f"or check {option('score_kind')}."
+            )
+        return logits_from_probabilities(shares)
+
+
+def _sums_off(probabilities: Array) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return ~(np.abs(row_sum(probabilities) - 1) <= SUM_TOLERANCE)

@@ -1,0 +1,36 @@
+"""Applying a bundle to a file of any size."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from ..bundle.bundle import Bundle
+from ..system.compute import map_ordered
+from ..evaluation.outcomes import predict_rows
+from ..core.rows import Rows
+from .results import Results, results_of, write_results
+
+
+def _score(bundle: Bundle, alpha: float | None, rows: Rows) -> Results:
+    return results_of(rows, predict_rows(bundle, rows, alpha))
+
+
+def score_to_file(
+    bundle: Bundle,
+    batches: Iterable[Rows],
+    output: Path,
+    alpha: float | None,
+    scheduler: str | None,
+) -> dict[str, int]:
+    """Write each row's prediction, here or through Dask, and count the rows by decision."""
+    counts = {"rows": 0, "accepted": 0, "unfamiliar": 0}
+
+    def counted() -> Iterator[Results]:
+        for results in map_ordered(partial(_score, bundle, alpha), batches, scheduler):
+            counts["rows"] += len(results["id"])
+            counts["accepted"] += int(results["accept"].sum())
+            counts["unfamiliar"] += int(results["unfamiliar"].sum())
+            yield results
+
+    write_results(output, counted())
+    return counts

@@ -1,0 +1,1 @@
+"""A user's table in any format, as batches of cells that know where they came from."""

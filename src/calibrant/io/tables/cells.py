@@ -1,0 +1,159 @@
+"""Turning Arrow columns into text and numbers, however they are spelt.
+
+pyarrow's `array`, `scalar` and `to_numpy` import pandas, which takes a second, so none is used.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...config.data import option
+from ...core.numerics import Array
+
+MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
+LONGEST_SHOWN = 60
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+
+_MISSING = "^(" + "|".join(sorted(MISSING)).replace("?", r"\?") + ")$"
+_RESPELLINGS = (
+    (_MISSING, "nan"),
+    ("^true$", "1"),
+    ("^false$", "0"),
+    ("^[−–]", "-"),
+    (r"^\+", ""),
+    (r"\pZ*%$", "e-2"),
+)
+_WIDEST_FIXED_TEXT = 256  # beyond it, one long cell would set the size of every cell
+
+
+class CellError(Exception):
+    """A fault at one position of a column. The batch knows which line that is."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        self.index, self.problem = index, problem
+
+
+def shown(value: object) -> str:
+    """Quote a cell for a message, cutting it short if it is long."""
+    text = str(value)
+    return repr(text if len(text) <= LONGEST_SHOWN else text[:LONGEST_SHOWN] + "…")
+
+
+def string_array(texts: Sequence[str]) -> Any:
+    """Make an Arrow column of strings."""
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
+
+
+def to_numpy(column: Any) -> Array:
+    """A read-only view of numbers or booleans. A missing number is NaN."""
+    if pa.types.is_boolean(column.type):
+        return to_numpy(column.cast(pa.uint8())).view(np.bool_)
+    if column.null_count:
+        nan = string_array(["nan"]).cast(pa.float64())[0]
+        column = pc.coalesce(column.cast(pa.float64(), safe=False), nan)
+    return column.to_tensor().to_numpy()
+
+
+def matches(strings: Any, pattern: str) -> Array:
+    """Whether each string matches a regular expression."""
+    return to_numpy(pc.match_substring_regex(strings, pattern))
+
+
+def refuse(bad: Array, strings: Any, problem: str) -> None:
+    """Raise for the first bad cell, quoting it ahead of the problem."""
+    if bad.any():
+        index = int(bad.argmax())
+        raise CellError(index, f"{shown(strings[index].as_py())} {problem}")
+
+
+def as_strings(column: Any) -> Any:
+    """Any flat column as trimmed Arrow strings, with an empty one for a missing value."""
+    try:
+        strings = column.cast(pa.string())
+        strings.validate(full=True)
+    except pa.ArrowException as error:
+        raise CellError(0, f"values of type {column.type} cannot be read as text.") from error
+    if strings.null_count:
+        strings = pc.coalesce(strings, string_array([""])[0])
+    return pc.utf8_trim_whitespace(strings)
+
+
+def as_text(column: Any) -> Array:
+    """Any flat column as NumPy strings."""
+    strings = as_strings(column)
+    width = pc.max(pc.utf8_length(strings)).as_py() or 1
+    if width > _WIDEST_FIXED_TEXT:
+        return np.array(strings.to_pylist(), dtype=object)
+    if not pc.all(pc.string_is_ascii(strings)).as_py():
+        return np.array(strings.to_pylist(), dtype=f"U{width}")
+    padded = pc.ascii_rpad(strings, width, "\0").buffers()[2]  # makes no Python object per cell
+    return np.frombuffer(padded, np.uint8, len(strings) * width).astype(np.uint32).view(f"U{width}")
+
+
+def as_floats(column: Any, decimal: str | None) -> Array:
+    """Any flat column as floats, with NaN for a missing value. float32 stays as it is."""
+    kind = column.type
+    if pa.types.is_float32(kind):
+        return to_numpy(column)
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return to_numpy(column.cast(pa.float64(), safe=False))
+    strings = column if pa.types.is_string(kind) else as_strings(column)
+    try:
+        return to_numpy(_swap_marks(strings, decimal).cast(pa.float64()))
+    except pa.ArrowInvalid:
+        return _parse_untidy(as_strings(strings), decimal)
+
+
+def _swap_marks(strings: Any, decimal: str | None) -> Any:
+    """Make the point the decimal mark, and the comma the mark of thousands."""
+    if decimal == ",":
+        for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
+            strings = pc.replace_substring(strings, old, new)
+    return strings
+
+
+def _parse_untidy(written: Any, decimal: str | None) -> Array:
+    strings = _swap_marks(pc.utf8_lower(written), decimal)
+    for pattern, replacement in _RESPELLINGS:
+        strings = pc.replace_substring_regex(strings, pattern, replacement)
+    if decimal is None:
+        problem = f"may have a decimal comma or a thousands comma. Set {option('decimal')}."
+        refuse(matches(strings, r"^-?[1-9]\d{0,2},\d{3}(e-2)?$"), written, problem)
+        strings = pc.replace_substring_regex(strings, r"^(-?\d*),(\d+(e.*)?)$", r"\1.\2")
+    grouped = pc.match_substring_regex(strings, r"^-?[1-9]\d{0,2}([,'’\pZ]\d{3})+([.e]|$)")
+    strings = pc.if_else(grouped, pc.replace_substring_regex(strings, r"[,'’\pZ]", ""), strings)
+    advice = f" with the decimal mark ','. Correct it, or set {option('decimal')}"
+    problem = f"is not a number{advice if decimal == ',' else ''}."
+    refuse(~matches(strings, f"^({NUMBER}|nan|-?inf(inity)?)$"), written, problem)
+    return to_numpy(pc.replace_substring_regex(strings, r"^\+", "").cast(pa.float64()))
+
+
+def holds_lists(column: Any) -> bool:
+    """Whether each cell is a list, or text such as `[0.1, 0.9]`."""
+    if hasattr(column, "value_lengths"):
+        return True
+    return bool(matches(as_strings(column.slice(0, 1)), r"^[\[({]").any())
+
+
+def as_matrix(column: Any, width: int | None) -> Array:
+    """A column of lists as (n, width) floats. With no width, the first list sets it."""
+    if not hasattr(column, "value_lengths"):
+        inside = pc.utf8_trim(as_strings(column), "[](){} \n")
+        column = pc.split_pattern_regex(inside, r"\s*,\s*|\s+")
+    lengths = np.nan_to_num(to_numpy(column.value_lengths())).astype(np.int64)
+    width = width or int(lengths[0])
+    if not width:
+        raise CellError(0, "the list is empty.")
+    if (lengths != width).any():
+        index = int((lengths != width).argmax())
+        raise CellError(index, f"the list has {lengths[index]} values, but {width} are expected.")
+    try:
+        return as_floats(column.flatten(), ".").reshape(len(column), width)
+    except CellError as error:
+        raise CellError(error.index // width, error.problem) from None

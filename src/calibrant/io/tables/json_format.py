@@ -1,0 +1,110 @@
+"""JSON Lines files. Arrow parses each block of lines, after a tidying if it needs one."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from ...config.data import DataSettings
+from ...core.errors import InputError
+from .batch import Chunk
+from .text_file import BLOCK, open_text, read_lines
+
+_MOST_BRACKETS = 100  # Arrow's parser recurses without a limit, and Python's has one
+_LONG_INTEGER = re.compile(r":\s*-?\d{19}")  # Arrow would round it to a float
+
+
+class JsonFormat:
+    """One object per line. Opening takes a pass, since any line may bring a new key."""
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path, self._encoding = path, settings.encoding
+        self.decimal: str | None = settings.decimal
+        keys: dict[str, None] = {}
+        count = 0
+        for lines in self._blocks():
+            keys |= dict.fromkeys(self._parse(lines).column_names)
+            count += len(lines)
+        self.names = list(keys)
+        self.rows: int | None = count
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for lines in self._blocks():
+            table = self._parse(lines)
+            arrays = dict.fromkeys(names, pa.nulls(len(lines), pa.string()))
+            arrays |= {
+                name: table[name].combine_chunks() for name in arrays.keys() & table.column_names
+            }
+            yield Chunk(len(lines), arrays, partial(self._locate, list(lines)))
+
+    def _blocks(self) -> Iterator[dict[int, str]]:
+        """Yield the lines that are not blank, by their numbers."""
+        first = 1
+        with open_text(self._path, self._encoding) as text:
+            while block := read_lines(text, BLOCK, self._path, first):
+                numbered = enumerate(map(str.strip, block.split("\n")), first)
+                if lines := {number: line for number, line in numbered if line}:
+                    yield lines
+                first += block.count("\n")
+
+    def _parse(self, lines: dict[int, str]) -> Any:
+        block = "\n".join(lines.values())
+        if all(map(_is_plain, lines.values())) and not _LONG_INTEGER.search(block):
+            try:
+                if len(table := _read(block)) == len(lines):
+                    return table
+            except pa.ArrowException:
+                pass  # the slower parser copes with mixed types, or finds the line at fault
+        return _read("\n".join(self._as_strings(*numbered) for numbered in lines.items()))
+
+    def _as_strings(self, number: int, line: str) -> str:
+        """Write an object again, with every value as text."""
+        place = f"{self._path}, line {number}"
+        try:
+            record = json.loads(line, object_pairs_hook=_without_repeats)
+            if not isinstance(record, dict):
+                raise ValueError(f"it is a {type(record).__name__}")
+            return json.dumps({key: _as_string(value) for key, value in record.items()})
+        except RecursionError:
+            raise InputError(f"{place}: it is nested too deeply.") from None
+        except ValueError as error:
+            raise InputError(
+                f"{place}: this is not a whole JSON object ({getattr(error, 'msg', error)}). "
+                "JSON Lines has one object on each line."
+            ) from error
+
+    def _locate(self, numbers: list[int], index: int) -> str:
+        return f"{self._path}, line {numbers[index]}"
+
+
+def _is_plain(line: str) -> bool:
+    return line[0] == "{" and line.count("[") + line.count("{") <= _MOST_BRACKETS
+
+
+def _as_string(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return record
+
+
+def _read(block: str) -> Any:
+    content = block.encode()
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    table = pyarrow.json.read_json(pa.BufferReader(content), options)
+    dates = [
+        (field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)
+    ]
+    if not dates:
+        return table
+    as_written = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+    again = pyarrow.json.read_json(pa.BufferReader(content), options, as_written)
+    return again.select(table.column_names)

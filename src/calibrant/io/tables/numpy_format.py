@@ -1,0 +1,136 @@
+"""NumPy's .npz and .npy files, read a slice at a time and never unpickled."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from ...config.data import DataSettings, option
+from ...core.errors import InputError
+from ...core.numerics import Array
+from .batch import Chunk
+from .cells import string_array
+from ..stored_rows import rows_per_batch
+from .parquet_format import locate_row
+
+
+class _StoredArray:
+    """An array whose rows are read in order. Only a column-major one is held whole."""
+
+    def __init__(self, file: IO[bytes], title: str) -> None:
+        self._file, self._title = file, title
+        old = npy.read_magic(file) == (1, 0)
+        try:
+            header = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
+        except (TokenError, SyntaxError, TypeError) as error:
+            raise InputError(f"{title} has a damaged header.") from error
+        self.shape, self._column_major, self.dtype = header
+        if self.dtype.hasobject:
+            raise InputError(
+                f"{title} holds pickled objects, which are unsafe to load. "
+                "Save it again as numbers, or as text with .astype(str)."
+            )
+        if len(self.shape) not in (1, 2) or min(self.shape) < 1:
+            raise InputError(f"{title} has shape {self.shape}, but (n,) or (n, K) is needed.")
+
+    def slices(self, step: int) -> Iterator[Array]:
+        """Yield `step` rows at a time."""
+        rows, *rest = self.shape
+        whole = self._read(self.shape[::-1]).T if self._column_major else None
+        for start in range(0, rows, step):
+            size = min(step, rows - start)
+            yield self._read((size, *rest)) if whole is None else whole[start : start + size]
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self.dtype.itemsize
+        content = self._file.read(size)
+        if len(content) < size:
+            raise InputError(f"{self._title} is cut short.")
+        return np.frombuffer(content, self.dtype).reshape(shape)
+
+
+class NpzFormat:
+    """Each array is a column, and a matrix is a column of lists."""
+
+    rows: int | None = None  # the arrays that are not read may be of any length
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path = path
+        self.decimal: str | None = settings.decimal
+        with zipfile.ZipFile(path) as archive:
+            self.names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+        if not self.names:
+            raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        with zipfile.ZipFile(self._path) as archive, ExitStack() as stack:
+            arrays = {
+                name: _StoredArray(
+                    stack.enter_context(archive.open(f"{name}.npy")),
+                    f"{self._path}, array {name!r}",
+                )
+                for name in names or self.names[:1]
+            }
+            lengths = {name: array.shape[0] for name, array in arrays.items()}
+            if len(set(lengths.values())) > 1:
+                raise InputError(f"{self._path}: the arrays differ in length: {lengths}.")
+            step = rows_per_batch(sum(math.prod(array.shape[1:]) for array in arrays.values()))
+            slices = zip(*(array.slices(step) for array in arrays.values()), strict=True)
+            for count, parts in enumerate(slices):
+                columns = dict(zip(arrays, map(_to_arrow, parts), strict=True))
+                yield Chunk(len(parts[0]), columns, partial(locate_row, self._path, count * step))
+
+
+class NpyFormat:
+    """The columns are an array's fields, or those that the settings name, or just `scores`."""
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path, self._named = path, bool(settings.columns)
+        self.decimal: str | None = settings.decimal
+        with path.open("rb") as file:
+            array = _StoredArray(file, str(path))
+        self.rows: int | None = array.shape[0]
+        self.names = list(array.dtype.names or settings.columns or ["scores"])
+        self._width = len(array.dtype.names or ()) or math.prod(array.shape[1:])
+        if self._named and len(self.names) != self._width:
+            raise InputError(
+                f"{path} has {self._width} columns, but {option('columns')} names "
+                f"{len(self.names)}."
+            )
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        step = rows_per_batch(self._width)
+        with self._path.open("rb") as file:
+            for count, part in enumerate(_StoredArray(file, str(self._path)).slices(step)):
+                columns = self._split(part)
+                arrays = {name: _to_arrow(columns[name]) for name in names}
+                yield Chunk(len(part), arrays, partial(locate_row, self._path, count * step))
+
+    def _split(self, part: Array) -> dict[str, Array]:
+        if part.dtype.names:
+            return {name: part[name] for name in self.names}
+        columns = part.reshape(len(part), -1).T if self._named else [part]
+        return dict(zip(self.names, columns, strict=True))
+
+
+def _to_arrow(values: Array) -> Any:
+    if values.shape[1:] == (1,):
+        values = values[:, 0]
+    if values.ndim > 1:
+        return pa.FixedSizeListArray.from_arrays(_to_arrow(values.ravel()), values[0].size)
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8")
+    if values.dtype.kind not in "biuf":
+        return string_array(values.astype(str).tolist())
+    wide = np.float32 if values.itemsize <= 4 else np.float64
+    dtype = {"b": np.uint8, "i": np.int64, "u": np.uint64, "f": wide}[values.dtype.kind]
+    buffer = pa.py_buffer(np.ascontiguousarray(values, dtype))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(values), [None, buffer])

@@ -1,0 +1,99 @@
+"""Parquet that other programs wrote: one file, or a folder of parts."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...config.data import DataSettings
+from ...core.errors import InputError
+from .batch import Chunk
+from .cells import string_array
+from ..stored_rows import rows_per_batch
+
+_BUFFER = 1 << 16  # with it, even a huge row group is read a page at a time
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class ParquetFormat:
+    """Parts are read in the order of their names. A folder named `key=value` adds a column."""
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path = path
+        self._parts = _find_parts(path) if path.is_dir() else [path]
+        self.decimal: str | None = settings.decimal
+        self.names: list[str] = []
+        count = 0
+        for part in self._parts:
+            with _open(part) as file:
+                stored, known = file.schema_arrow.names, set(self.names)
+                folders = [key for key in self._partition(part) if key not in stored]
+                self.names += [name for name in stored + folders if name not in known]
+                count += file.metadata.num_rows
+        self.rows: int | None = count
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for part in self._parts:
+            with _open(part) as file:
+                yield from self._read_part(part, file, names)
+
+    def _read_part(self, part: Path, file: Any, names: Sequence[str]) -> Iterator[Chunk]:
+        present, partition = set(file.schema_arrow.names), self._partition(part)
+        stored = [name for name in names if name in present]
+        constants = {}
+        for name in sorted(set(names) - present):
+            if name not in partition:
+                raise InputError(f"{part} has no column {name!r}, which other parts have.")
+            constants[name] = string_array([partition[name]])[0]
+        start = 0
+        for batch in file.iter_batches(_batch_size(file, stored), columns=stored):
+            arrays = {name: batch[name] for name in stored}
+            arrays |= {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
+            yield Chunk(len(batch), arrays, partial(locate_row, part, start))
+            start += len(batch)
+
+    def _partition(self, part: Path) -> dict[str, str]:
+        pairs = (folder.partition("=") for folder in part.relative_to(self._path).parts[:-1])
+        return {
+            key: "" if value == _NULL_PARTITION else unquote(value)
+            for key, equals, value in pairs
+            if equals
+        }
+
+
+def locate_row(path: Path, start: int, index: int) -> str:
+    """Name a row, counting from 1, of a file that has no lines."""
+    return f"{path}, row {start + index + 1}"
+
+
+def _find_parts(folder: Path) -> list[Path]:
+    parts = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and path.suffix.lower() in (".parquet", ".parq", ".pq")
+        and not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
+    ]
+    if not parts:
+        raise InputError(f"{folder} is a folder with no .parquet files. Give the name of a file.")
+    return parts
+
+
+def _open(path: Path) -> Any:
+    try:
+        return pq.ParquetFile(path, buffer_size=_BUFFER, pre_buffer=False)
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is cut short, or is not Parquet: {error}") from error
+
+
+def _batch_size(file: Any, names: list[str]) -> int:
+    """Rows to read at a time, going by the size of the first few.
+
+    The footer knows too, but pyarrow aborts the process when asked about a damaged column there.
+    """
+    sample = next(file.iter_batches(64, columns=names), None)
+    return rows_per_batch(sample.nbytes // (4 * len(sample)) if sample else 1)

@@ -1,0 +1,145 @@
+"""A user's table in any format, read in batches. docs/input-files.md describes the formats."""
+
+import csv
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pyarrow as pa
+
+from ...config.data import DataSettings, option
+from ...core.errors import CalibrantError, InputError, unknown_name
+from .batch import Batch, Format
+from .csv_format import CsvFormat
+from .json_format import JsonFormat
+from ...core.names import NameIndex, column_key
+from .numpy_format import NpyFormat, NpzFormat
+from .parquet_format import ParquetFormat
+from .text_file import open_text
+
+__all__ = ["Batch", "Table", "open_table"]
+
+MOST_COLUMNS = 200_000
+
+_INDEX_COLUMN = re.compile(r"\s*|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+_DAMAGE = (
+    pa.ArrowException,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    ValueError,
+    RuntimeError,  # an archive that is encrypted, or packed by an unknown method
+    OverflowError,
+    SystemError,  # NumPy text that holds no valid character
+)
+
+
+class Table:
+    """Named columns that can be streamed, as often as need be. `open_table` makes one."""
+
+    def __init__(self, path: Path, source: Format) -> None:
+        self.path, self._source = path, source
+        self.columns = [name for name in source.names if not _INDEX_COLUMN.fullmatch(name)]
+        """The names in the file's order, without pandas' unnamed index."""
+        self.rows = source.rows
+        """The number of rows, where that is known without reading them."""
+        if not self.columns:
+            raise InputError(f"{path} is empty: it has no named columns.")
+        if len(self.columns) > MOST_COLUMNS:
+            raise InputError(f"{path} has more than {MOST_COLUMNS:,} columns.")
+        self._counts = Counter(self.columns)
+        self._index = NameIndex(self.columns, column_key)
+
+    def find(self, name: str) -> str | None:
+        """The column with this name, or else the only one like it but for case and spaces."""
+        position = self._index.find(name)
+        return None if position is None else self.columns[position]
+
+    def require(self, name: str, setting: str) -> str:
+        """The column that a setting names."""
+        found = self.find(name)
+        if found is None:
+            problem = unknown_name("column", name, self.columns)
+            raise InputError(f"{self.path}: {problem} Check {option(setting)}.")
+        return found
+
+    def glob(self, pattern: str) -> list[str]:
+        """The column of this name, or else those that match it as a pattern such as `shap_*`."""
+        if found := self.find(pattern):
+            return [found]
+        return [name for name in self.columns if fnmatchcase(name.lower(), pattern.lower())]
+
+    def expand(
+        self, patterns: Iterable[str], setting: str, skip: Collection[str] = ()
+    ) -> list[str]:
+        """The columns that a setting's names and patterns give. A pattern never gives `skip`."""
+        columns = []
+        for pattern in patterns:
+            matched = [name for name in self.glob(pattern) if name not in skip]
+            columns += matched or [self.require(pattern, setting)]
+        return list(dict.fromkeys(columns))
+
+    def batches(self, columns: Iterable[str] | None = None) -> Iterator[Batch]:
+        """Stream these columns, or all. No batch is empty, and a table with no rows is an error."""
+        names = list(dict.fromkeys(self.columns if columns is None else columns))
+        for name in names:
+            if self._counts[name] != 1:
+                raise InputError(
+                    f"{self.path} has {self._counts[name]} columns called {name!r}, and needs one."
+                )
+        start = 0
+        with _reading(self.path):
+            for chunk in self._source.chunks(names):
+                if chunk.size:
+                    yield Batch(start, chunk, self._source.decimal)
+                    start += chunk.size
+        if not start:
+            raise InputError(f"{self.path} is empty: it has no rows.")
+
+
+def open_table(path: Path, settings: DataSettings) -> Table:
+    """Open a file, or a folder of Parquet files. Its first bytes tell the format."""
+    with _reading(path):
+        return Table(path, _open_format(path, settings))
+
+
+def _open_format(path: Path, settings: DataSettings) -> Format:
+    if path.is_dir():
+        return ParquetFormat(path, settings)
+    if not path.is_file():
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}.")
+    with path.open("rb") as file:
+        magic = file.read(6)
+    if not magic:
+        raise InputError(f"{path} is empty.")
+    if magic.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
+        return ParquetFormat(path, settings)
+    if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return NpzFormat(path, settings)
+    if magic == b"\x93NUMPY":
+        return NpyFormat(path, settings)
+    with open_text(path, settings.encoding) as text:
+        is_json = re.match(r'[\s\[\ufeff]*\{\s*"', text.read(1024))
+    if is_json or path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return JsonFormat(path, settings)
+    return CsvFormat(path, settings)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CalibrantError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except _DAMAGE as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from error

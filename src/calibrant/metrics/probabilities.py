@@ -1,0 +1,83 @@
+"""Accuracy, ranking and proper scores. Each takes probabilities (n, K) and labels (n,)."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import as_labels, as_probabilities, as_weights
+from ..core.errors import InputError
+from ..core.numerics import Array, at_labels
+
+_SMALLEST = np.finfo(np.float64).tiny
+
+
+def checked(probabilities: Any, labels: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
+    """The three arguments of every metric, as arrays."""
+    matrix = as_probabilities(probabilities)
+    return matrix, as_labels(labels, *matrix.shape), as_weights(sample_weight, len(matrix))
+
+
+def log_losses(probabilities: Array, labels: Array) -> Array:
+    """`-log p[label]` for each row. A probability of exactly 0 costs 708 nats, not infinity."""
+    return -np.log(np.maximum(at_labels(probabilities, labels).astype(np.float64), _SMALLEST))
+
+
+def squared_errors(probabilities: Array, labels: Array) -> Array:
+    """`Σ_k (p[k] - [k = label])²` for each row."""
+    squares = np.einsum("ij,ij->i", probabilities, probabilities, dtype=np.float64)
+    return np.maximum(squares - 2 * at_labels(probabilities, labels) + 1, 0)
+
+
+def accuracy(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The share of rows whose most probable class is the label.
+
+    >>> accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+    0.5
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    return float(np.average(matrix.argmax(axis=1) == truth, weights=weights))
+
+
+def nll(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The mean negative log-likelihood, in nats.
+
+    >>> round(nll([[0.9, 0.1]], [0]), 4)
+    0.1054
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    return float(np.average(log_losses(matrix, truth), weights=weights))
+
+
+def brier(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The mean squared error, summed over classes even when there are two (Brier 1950).
+
+    >>> round(brier([[0.9, 0.1]], [0]), 4)
+    0.02
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    return float(np.average(squared_errors(matrix, truth), weights=weights))
+
+
+def auc(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The area under the ROC curve: of class 1, or the mean over each class against the rest.
+
+    Classes that no row has are left out of the mean.
+
+    >>> auc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1])
+    0.75
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    present = np.unique(truth[weights > 0])
+    if len(present) < 2:
+        raise InputError("AUC needs rows of at least two classes, but all have the same label.")
+    classes = [1] if matrix.shape[1] == 2 else present
+    return float(np.mean([separation(matrix[:, k], truth == k, weights) for k in classes]))
+
+
+def separation(scores: Array, positive: Array, weights: Array) -> float:
+    """The chance that a positive row outscores a negative one, counting a tie as half."""
+    _, level = np.unique(scores, return_inverse=True)
+    positives = np.bincount(level, weights * positive)
+    negatives = np.bincount(level, weights * ~positive)
+    beaten = np.cumsum(negatives) - negatives / 2
+    return float(positives @ beaten / (positives.sum() * negatives.sum()))

@@ -1,0 +1,91 @@
+"""Hashes of what DVC cannot see: the library's code, and files that settings only may name."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from .. import sources
+from ..config.params import Params
+from ..core.errors import InputError
+from ..core.files import digest
+from ..system.imports import LIBRARY, modules_behind
+
+WINDOWS = Path("data/window")
+
+ENTRANCES = {
+    "extract": "sources/**/*.py",  # whole, since the table of kinds imports its sources by name
+    "split": "fitting/parts.py",
+    "cluster": "fitting/clusters.py",
+    "calibrate": "fitting/trials.py",
+    "conformalize": "fitting/bundling.py",
+    "evaluate": "project/evaluating.py",
+    "report": "project/reports.py",
+}
+"""For each fingerprint that `dvc.yaml` may name, where its stages enter the library."""
+
+_LEAVE_LOGITS_ALONE = {"weights", "layer", "features", "input"}  # weights count by their bytes
+
+
+def code_behind(layer: str) -> list[Path]:
+    """The library's files that can change a layer's results."""
+    entrances = [*LIBRARY.glob(ENTRANCES[layer])]
+    if layer != "extract":
+        entrances.append(LIBRARY / ENTRANCES["split"])  # every later stage reads a part's rows
+    files = modules_behind(entrances, deferred=True, follow=_shapes_results)
+    if any(file.is_relative_to(LIBRARY / "reporting") for file in files):
+        files += sorted(LIBRARY.glob("reporting/templates/*"))
+    return files
+
+
+def _shapes_results(file: Path) -> bool:
+    """Config imports every estimator to describe it, and a bundle calls up to draw itself."""
+    return file.relative_to(LIBRARY).parts[0] not in ("config", "interface")
+
+
+def _combined(paths: Iterable[Path], *texts: str) -> str:
+    return hashlib.sha256("\n".join([*map(digest, paths), *texts]).encode()).hexdigest()
+
+
+def model_id(params: Params) -> str:
+    """A short hash that changes when the base model does."""
+    what = params.model.model_dump_json(exclude=_LEAVE_LOGITS_ALONE, exclude_defaults=True)
+    return _combined(sources.model_files(params.model), what)[:16]
+
+
+def window_file(params: Params) -> Path:
+    """Where a window of production rows stands in for this data and model, and for no other."""
+    return WINDOWS / f"{_combined([Path(params.data.path)], model_id(params))[:16]}.parquet"
+
+
+def current_window(params: Params) -> Path | None:
+    """The window that the last recalibration wrote, unless the data or model has since changed."""
+    if Path(f"{WINDOWS}.dvc").exists() and not WINDOWS.is_dir():
+        raise InputError(
+            f"{WINDOWS} is missing. Fetch the production rows with `dvc pull`, or delete "
+            f"{WINDOWS}.dvc to go back to data.path."
+        )
+    if WINDOWS.is_dir() and (window := window_file(params)).exists():
+        return window
+    return None
+
+
+def fingerprints(params: Params) -> dict[str, str]:
+    """A hash for each layer, after checking that the data, the model and its extra are there."""
+    sources.check(params.data, params.model)
+    plugins = [Path(plugin) for plugin in params.plugins]
+    window = current_window(params)
+    outside = {
+        "extract": [
+            *sources.model_files(params.model),
+            *sources.referenced_files(params.data, params.model),
+            *([window] if window else []),
+        ],
+        "calibrate": plugins,
+        "conformalize": plugins,
+        "evaluate": plugins,
+    }
+    if params.evaluate.ood:
+        if not Path(params.evaluate.ood).exists():
+            raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
+        outside["evaluate"] = [*plugins, Path(params.evaluate.ood)]
+    return {layer: _combined([*code_behind(layer), *outside.get(layer, [])]) for layer in ENTRANCES}

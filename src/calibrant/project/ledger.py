@@ -1,0 +1,174 @@
+"""The monitor's state: every production row and label taken in, and the checks so far.
+
+A batch's files are written first, and count only once `state.json` lists them. So a kill at any
+moment leaves either the old state or the new one. docs/formats.md describes the files.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import InputError
+from ..core.files import read_json, replacing, write_json
+from ..core.hashing import find_hashes, hash_rows, hash_text
+from ..core.numerics import Array
+from ..core.rows import NO_LABEL, Rows
+from ..io.stored_rows import stream_rows, writing_rows
+
+FORMAT_VERSION = 1
+FOLDER = Path(".calibrant/monitor")
+
+_KEYS = np.dtype([("id", "<u8"), ("logits", "<u8"), ("label", "<i4")])
+
+
+class Ledger:
+    """The rows that one base model has produced. Another model's are kept, but never read."""
+
+    def __init__(self, model: str, folder: Path = FOLDER) -> None:
+        self._model, self._folder, path = model, folder, folder / "state.json"
+        blank = {"format_version": FORMAT_VERSION, "batches": [], "files": {}, "checks": []}
+        self._state: dict[str, Any] = read_json(path) if path.exists() else blank
+        if not isinstance(self._state, dict) or not self._state.keys() >= blank.keys():
+            raise InputError(f"{path} is damaged. Restore it, or delete {folder} to start afresh.")
+        if self._state["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} is from a newer Calibrant. Upgrade Calibrant.")
+
+    @property
+    def checks(self) -> list[dict[str, Any]]:
+        """Every recorded check, the oldest first."""
+        return list(self._state["checks"])
+
+    def has_seen(self, path: Path, stamp: list[int]) -> bool:
+        """Whether a file of this name, size and time has been taken in."""
+        return bool(self._state["files"].get(path.as_posix()) == stamp)
+
+    def has_content(self, digest: str) -> bool:
+        """Whether a file with these bytes has been taken in, under any name."""
+        return any(batch["digest"] == digest for batch in self._state["batches"])
+
+    def mark_seen(self, path: Path, stamp: list[int]) -> None:
+        """Note that a file needs no more reading, unless it changes."""
+        self._state["files"][path.as_posix()] = stamp
+        self._save()
+
+    def add_rows(self, path: Path, digest: str, batches: Iterable[Rows]) -> dict[str, Any]:
+        """Store the rows whose ids are new. Of the others, only the labels are of use."""
+        known = _latest(self._keys(self._batches(), "rows"))
+        fresh, repeats = [], []
+        with writing_rows(self._file(self._next(), "parquet")) as writer:
+            for rows in batches:
+                keys = _make_keys(rows.ids, rows.labels, hash_rows(rows.logits))
+                is_new = find_hashes(keys["id"], known["id"]) < 0
+                writer.add(rows[is_new])
+                fresh.append(keys[is_new])
+                repeats.append(keys[~is_new])
+            repeated = np.concatenate(repeats)
+            # Each earlier reading of a growing file may have cut one row's last number short.
+            cuts = 1 + sum(batch["file"] == path.name for batch in self._batches())
+            earlier = known[find_hashes(repeated["id"], known["id"])]
+            differing = (earlier["logits"] != repeated["logits"]).sum()
+            if differing > cuts:
+                raise InputError(
+                    f"{path}: {differing} of its ids came before with other scores. Give each "
+                    "prediction an id of its own, or change model.version if the model is new."
+                )
+        return self._commit(path, digest, np.concatenate(fresh), repeated)
+
+    def add_labels(self, path: Path, digest: str, ids: Array, labels: Array) -> dict[str, Any]:
+        """Store late labels. They may come before their rows, and the last to arrive stands."""
+        return self._commit(path, digest, np.empty(0, _KEYS), _make_keys(ids, labels, 0))
+
+    def count_unknown(self, ids: Array) -> int:
+        """How many of these ids no row has."""
+        known = _latest(self._keys(self._batches(), "rows"))
+        return int((find_hashes(hash_text(ids), known["id"]) < 0).sum())
+
+    def unchecked(self) -> tuple[int, int]:
+        """How many rows, and labels, have arrived since the last check."""
+        done = self._state["checks"][-1]["batches"] if self._state["checks"] else 0
+        new = [batch for batch in self._batches() if batch["number"] > done]
+        return sum(batch["rows"] for batch in new), sum(batch["labels"] for batch in new)
+
+    def latest(self, count: int, labelled: bool = False) -> Iterator[Rows]:
+        """Stream the last `count` rows, or labelled rows, in their order of arrival."""
+        late, chosen = _latest(self._keys(self._batches(), "labels")), []
+        for batch in reversed(self._batches()):
+            if count <= 0:
+                break
+            labels = _labels(self._keys([batch], "rows"), late)
+            wanted = labels != NO_LABEL if labelled else np.ones(len(labels), dtype=bool)
+            wanted[np.flatnonzero(wanted)[:-count]] = False
+            count -= int(wanted.sum())
+            if wanted.any():
+                chosen.append((batch["number"], labels, wanted))
+        for number, labels, wanted in reversed(chosen):
+            start = 0
+            for rows in stream_rows(self._file(number, "parquet")):
+                here, start = slice(start, start + len(rows)), start + len(rows)
+                if wanted[here].any():
+                    yield replace(rows, labels=labels[here])[wanted[here]]
+
+    def record(self, check: dict[str, Any]) -> None:
+        """Add a check to the history, which marks all present rows as checked."""
+        self._state["checks"].append(check | {"batches": len(self._state["batches"])})
+        self._save()
+
+    def _commit(self, path: Path, digest: str, rows: Array, late: Array) -> dict[str, Any]:
+        batches = self._batches()
+        known = _latest(
+            np.concatenate([self._keys(batches, "rows"), self._keys(batches, "labels")])
+        )
+        late = late[(late["label"] != NO_LABEL) & (late["label"] != _labels(late, known, NO_LABEL))]
+        for kind, keys in (("rows", rows), ("labels", late)):
+            with replacing(self._file(self._next(), f"{kind}.npy")) as new, new.open("wb") as file:
+                np.save(file, keys)
+        batch = {
+            "number": self._next(),
+            "file": path.name,
+            "digest": digest,
+            "model": self._model,
+            "rows": len(rows),
+            "labels": int((rows["label"] != NO_LABEL).sum()) + len(late),
+        }
+        self._state["batches"].append(batch)
+        self._save()
+        return batch
+
+    def _batches(self) -> list[dict[str, Any]]:
+        return [batch for batch in self._state["batches"] if batch["model"] == self._model]
+
+    def _keys(self, batches: Iterable[dict[str, Any]], kind: str) -> Array:
+        stored = (np.load(self._file(batch["number"], f"{kind}.npy")) for batch in batches)
+        return np.concatenate([np.empty(0, _KEYS), *stored])
+
+    def _next(self) -> int:
+        return len(self._state["batches"]) + 1
+
+    def _file(self, number: int, ending: str) -> Path:
+        return self._folder / f"{number:06d}.{ending}"
+
+    def _save(self) -> None:
+        write_json(self._folder / "state.json", self._state)
+
+
+def _make_keys(ids: Array, labels: Array, logits: Array | int) -> Array:
+    keys = np.empty(len(ids), _KEYS)
+    keys["id"], keys["logits"], keys["label"] = hash_text(ids), logits, labels
+    return keys
+
+
+def _latest(keys: Array) -> Array:
+    """The last entry for each id, sorted by id."""
+    _, last = np.unique(keys["id"][::-1], return_index=True)
+    return keys[::-1][last]
+
+
+def _labels(keys: Array, known: Array, otherwise: int | None = None) -> Array:
+    """Each key's label among the sorted `known`; failing that `otherwise`, or else its own."""
+    places = find_hashes(keys["id"], known["id"])
+    labels = keys["label"].astype(np.int64) if otherwise is None else np.full(len(keys), otherwise)
+    labels[places >= 0] = known["label"][places[places >= 0]]
+    return labels

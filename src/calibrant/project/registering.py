@@ -1,0 +1,126 @@
+"""Logging a bundle to MLflow, registering it, and promoting it if it passes the gate."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlflow
+import numpy as np
+
+from ..bundle.bundle import Bundle
+from ..config.params import Params
+from ..evaluation import headline
+from ..core.files import write_text
+from ..core.numerics import Array
+from ..bundle.saving import content_hash, load_bundle
+from ..registry.packaging import fetch_bundle, plugins_tag, save_model
+from ..registry.store import Store, open_store
+from ..registry.tracking import Run, log_methods, start_run
+from ..registry.versions import CHAMPION, PASSED, REFUSED, WAITING, Version, Versions
+from ..io.stored_rows import stream_rows
+from . import provenance
+from .fingerprints import model_id
+from ..lifecycle.judging import Champion, judge, why_no_rival
+from .reports import render_report
+
+
+def register(
+    bundle: Path, parts: Path, evaluation: Mapping[str, Any], figures: Path, params: Params
+) -> dict[str, Any]:
+    """Register the bundle unless it is already, and gate it. Returns where it then stands.
+
+    Every step can be repeated, so the next run finishes what a killed one began.
+    """
+    with open_store() as store, TemporaryDirectory() as scratch:
+        versions = Versions(store, params.registry.name)
+        identity = {"bundle": content_hash(bundle), "model": model_id(params)}
+        if params.plugins:
+            identity["plugins"] = plugins_tag(params.plugins)
+        version = next((v for v in versions.all() if identity.items() <= v.tags.items()), None)
+        if version is None:
+            files = Path(scratch)
+            shutil.copytree(figures, files / "plots")
+            provenance.copy_project_files(files / "project", params.recalibrate.webhook)
+            learned = provenance.learned_ids([parts / "fit.parquet", parts / "conformal.parquet"])
+            np.save(files / provenance.LEARNED, learned)
+            with start_run(store, params.registry.name, "calibrate", identity) as run:
+                _log(run, evaluation, params)
+                tags = identity | {"method": evaluation["bundle"]["method"]}
+                version = add_version(run, versions, bundle, files, tags, params)
+        version = _contest(store, versions, version, load_bundle(bundle), parts, params)
+        standing = versions.standing(version)
+        write_text(
+            Path(scratch, "report.html"), render_report(evaluation, figures, params, standing)
+        )
+        store.client.log_artifact(version.run_id, str(Path(scratch, "report.html")))
+        return standing
+
+
+def add_version(
+    run: Run, versions: Versions, bundle: Path, files: Path, tags: dict[str, str], params: Params
+) -> Version:
+    """Upload a folder of files with the bundle's model, and register that model."""
+    save_model(bundle, params.plugins, files / "model")
+    run.attach(files)
+    origin = {"git_commit": provenance.git_commit(), "software": json.dumps(provenance.software())}
+    return versions.add(f"{run.artifacts}/model", run.id, tags | origin)
+
+
+def fetch_learned(store: Store, version: Version, folder: Path) -> Path:
+    """Download the hashes of the ids that a version learned from."""
+    root = store.client.get_run(version.run_id).info.artifact_uri
+    return Path(
+        mlflow.artifacts.download_artifacts(f"{root}/{provenance.LEARNED}", dst_path=str(folder))
+    )
+
+
+def _log(run: Run, evaluation: Mapping[str, Any], params: Params) -> None:
+    settings = params.model_dump(exclude={"compute", "monitor", "recalibrate"})
+    run.log(settings | {"method": evaluation["bundle"]["method"]}, headline(evaluation))
+    if selection := evaluation["bundle"]["selection"]:
+        log_methods(run, selection, params.fit.methods)
+
+
+def _learned(store: Store, version: Version) -> Array:
+    with TemporaryDirectory() as scratch:
+        return np.load(fetch_learned(store, version, Path(scratch)), allow_pickle=False)
+
+
+def _contest(
+    store: Store, versions: Versions, version: Version, bundle: Bundle, parts: Path, params: Params
+) -> Version:
+    """Put a version to the gate, if it is still in the running."""
+    champion, rival = versions.aliased(CHAMPION), None
+    if version.rolled_back or (champion and champion.number == version.number):
+        return version
+    if champion:
+        same_model = champion.tags.get("model") == version.tags["model"]
+        rival = Champion(fetch_bundle(champion.source), _learned(store, champion), same_model)
+    on_merit = why_no_rival(bundle, rival) is None
+    if champion and on_merit and version.number < champion.number:
+        return version  # its old test rows say nothing against a champion fitted on newer ones
+
+    versions.challenge(version)
+    passed, reasons = judge(bundle, rival, lambda: stream_rows(parts / "test.parquet"), params)
+    outcome = REFUSED if not passed else PASSED if params.registry.approval == "auto" else WAITING
+    if passed and on_merit and (twin := _rolled_back_twin(store, versions, version)):
+        outcome = WAITING
+        reasons = (
+            *reasons,
+            f"It learned mostly from the rows of version {twin}, which was rolled back.",
+        )
+    version = versions.tag(version, reasons=json.dumps(reasons), gate=outcome)
+    if outcome == PASSED:
+        versions.promote(version, " ".join(reasons))
+    return version
+
+
+def _rolled_back_twin(store: Store, versions: Versions, version: Version) -> int | None:
+    """The latest rollback's number, if this version would all but undo it."""
+    for undone in [other for other in versions.all() if other.rolled_back][-1:]:
+        if np.isin(_learned(store, version), _learned(store, undone)).mean() > 0.5:
+            return undone.number
+    return None

@@ -1,0 +1,113 @@
+"""Making a new project out of this repository's own stages, flows and settings."""
+
+import filecmp
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from ..config.data import DataSettings
+from ..config.sections import MonitorSettings
+from ..core.errors import InputError
+from ..core.files import replacing, write_text
+from ..core.rows import NO_LABEL
+from ..io.predictions.reader import stream_predictions
+from ..system.imports import LIBRARY
+
+_COPIED = (
+    "stages",
+    "flows",
+    "dvc.yaml",
+    ".dvcignore",
+    ".gitignore",
+    ".dvc/config",
+    ".dvc/.gitignore",
+)
+_EXAMPLE = "data/example"
+
+
+def template() -> Path:
+    """The files that a wheel carries, or the checkout in an editable install."""
+    shipped = LIBRARY / "_project"
+    return shipped if shipped.is_dir() else LIBRARY.parents[1]
+
+
+def create_project(folder: Path, predictions: Path | None, data: DataSettings) -> list[Path]:
+    """Write whatever the project lacks, and return the user's own files that were kept."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name a folder for the project.")
+    source = template()
+    brings_data = predictions or (folder / "params.yaml").exists()
+    copies = _files(source, _COPIED if brings_data else (*_COPIED, _EXAMPLE))
+    params = (source / "params.yaml").read_text(encoding="utf-8")
+    if predictions:
+        _check_labelled(predictions, data)
+        place = Path("data", predictions.resolve().name)
+        own = {place / p.relative_to(predictions): p for p in _walk(predictions)}
+        if clash := next((name for name, p in own.items() if _differs(folder / name, p)), None):
+            raise InputError(f"{folder / clash} exists, with other contents. Rename one of them.")
+        copies |= own
+        params = _for_predictions(
+            params, data.model_copy(update={"path": place.as_posix()}), folder
+        )
+
+    kept = [folder / name for name, original in copies.items() if _differs(folder / name, original)]
+    for name, original in copies.items():
+        if not (folder / name).exists():
+            with replacing(folder / name) as temporary:
+                shutil.copyfile(original, temporary)
+    if not (folder / "params.yaml").exists():
+        write_text(folder / "params.yaml", params)
+    elif (folder / "params.yaml").read_bytes() != params.encode():
+        kept.append(folder / "params.yaml")
+    (folder / MonitorSettings().incoming).mkdir(parents=True, exist_ok=True)
+    _put_under_git(folder)
+    return kept
+
+
+def _walk(path: Path) -> list[Path]:
+    found = [path] if path.is_file() else sorted(path.rglob("*"))
+    return [file for file in found if file.is_file() and file.suffix != ".pyc"]
+
+
+def _files(root: Path, names: tuple[str, ...]) -> dict[Path, Path]:
+    return {file.relative_to(root): file for name in names for file in _walk(root / name)}
+
+
+def _differs(target: Path, original: Path) -> bool:
+    return target.exists() and not filecmp.cmp(target, original, shallow=False)
+
+
+def _check_labelled(path: Path, data: DataSettings) -> None:
+    if not sum(int((rows.labels != NO_LABEL).sum()) for rows in stream_predictions(path, data)):
+        raise InputError(f"{path} has no labelled rows. Name the label column with --label.")
+
+
+def _for_predictions(params: str, data: DataSettings, folder: Path) -> str:
+    """Swap the example's data, model and name for the user's, keeping every comment elsewhere."""
+    given = data.model_dump(exclude_defaults=True)
+    lines = "".join(f"  {key}: {json.dumps(v, ensure_ascii=False)}\n" for key, v in given.items())
+    model = (
+        "  kind: predictions          # the data holds the scores, so no model is run\n"
+        '  version: ""                # change this when the model behind the scores changes\n'
+    )
+    for section, body in (("data", lines), ("model", model)):
+        start, end = re.search(rf"^{section}:\n((?:  .*\n)+)", params, re.MULTILINE).span(1)  # type: ignore[union-attr]
+        params = params[:start] + body + params[end:]
+    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-") or "calibrant"
+    return params.replace("name: fashion-mnist", f"name: {json.dumps(name, ensure_ascii=False)}")
+
+
+def _put_under_git(folder: Path) -> None:
+    """DVC wants a repository that does not ignore the project, or to be told that there is none."""
+    config = folder / ".dvc" / "config.local"
+    if not shutil.which("git"):
+        if not config.exists():
+            write_text(config, "[core]\n    no_scm = true\n")
+        return
+    ignored = subprocess.run(
+        ["git", "check-ignore", "-q", "dvc.yaml"], cwd=folder, capture_output=True, check=False
+    )
+    if ignored.returncode != 1:  # 0 is ignored, and 128 is outside any repository
+        subprocess.run(["git", "init", "-q"], cwd=folder, capture_output=True, check=True)

@@ -1,0 +1,1 @@
+"""Image classifiers from torch, torchvision and timm."""

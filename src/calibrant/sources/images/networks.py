@@ -1,0 +1,120 @@
+"""Building a torch, torchvision or timm network, with its preprocessing and class names."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config.model import ModelSettings
+from ...core.errors import ConfigError, caution, unknown_name
+from .. import import_paths
+from .checkpoints import load_weights, with_weights
+from .preprocessing import Transform, preprocessing
+
+
+@dataclass(frozen=True)
+class ImageNetwork:
+    """A network, the function that makes its input of a PIL image, and its classes' names."""
+
+    network: nn.Module
+    transform: Transform
+    namings: tuple[tuple[str, ...], ...] = ()
+
+
+def build(settings: ModelSettings) -> ImageNetwork:
+    """Build the network that the settings name, and load its weights."""
+    builder = {"torch": _own, "torchvision": _torchvision, "timm": _timm}[settings.kind]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # whatever the weights leave unset is the same on every run
+        built = builder(str(settings.name), settings)
+    if settings.transform:
+        return replace(built, transform=import_paths.load(settings.transform, "model.transform"))
+    return built
+
+
+def _own(name: str, settings: ModelSettings) -> ImageNetwork:
+    factory = import_paths.load(name, "model.name")
+    advice = "Name a class or function that takes no arguments and returns a torch.nn.Module."
+    try:
+        network = factory if isinstance(factory, nn.Module) else factory()
+    except TypeError as error:
+        raise ConfigError(f"model.name: calling {name} failed ({error}). {advice}") from error
+    if not isinstance(network, nn.Module):
+        raise ConfigError(f"model.name: {name} returned a {type(network).__name__}. {advice}")
+    if settings.weights:
+        load_weights(network, Path(settings.weights))
+    elif isinstance(factory, type):
+        caution(f"{name} is a class and model.weights is not set, so it may be untrained.")
+    return ImageNetwork(network, preprocessing(settings))
+
+
+def _torchvision(name: str, settings: ModelSettings) -> ImageNetwork:
+    """`name` is an architecture with an optional set of weights, as in `resnet50.IMAGENET1K_V1`."""
+    from torchvision import models
+
+    architecture, _, tag = name.partition(".")
+    if architecture not in (known := models.list_models(models)):
+        raise ConfigError(f"model.name: {unknown_name('torchvision model', architecture, known)}")
+    choices = models.get_model_weights(architecture).__members__
+    if (published := choices.get(tag or "DEFAULT")) is None:
+        raise ConfigError(f"model.name: {unknown_name(f'{architecture} weights', tag, choices)}")
+    if settings.weights:
+        network = with_weights(partial(models.get_model, architecture), Path(settings.weights))
+        return ImageNetwork(network, published.transforms())
+    try:
+        network = models.get_model(architecture, weights=published)
+    except OSError as error:
+        raise _not_downloaded(name, error) from error
+    namings = (tuple(published.meta["categories"]), *_imagenet_namings("imagenet-1k"))
+    return ImageNetwork(network, published.transforms(), namings)
+
+
+def _timm(name: str, settings: ModelSettings) -> ImageNetwork:
+    import timm
+
+    if Path(name).is_dir():
+        name = f"local-dir:{name}"
+    elif ":" not in name and not timm.is_model(name):
+        raise ConfigError(f"model.name: {unknown_name('timm model', name, timm.list_models())}")
+    channels = len(settings.image_mode)
+
+    def create(**options: Any) -> Any:
+        try:
+            return timm.create_model(name, in_chans=channels, **options)
+        except Exception as error:  # timm and the hub's client share no base class
+            raise _not_downloaded(name, error) from error
+
+    weights = settings.weights
+    network = with_weights(create, Path(weights)) if weights else create(pretrained=True)
+    config = timm.data.resolve_model_data_config(network)
+    config |= {key: config[key][:channels] for key in ("mean", "std")}
+    transform = timm.data.create_transform(**config)
+    return ImageNetwork(network, transform, () if weights else _timm_namings(network))
+
+
+def _timm_namings(network: Any) -> tuple[tuple[str, ...], ...]:
+    from timm.data import infer_imagenet_subset
+
+    if names := network.pretrained_cfg.get("label_names"):
+        return (tuple(names),)
+    subset = infer_imagenet_subset(network)
+    return _imagenet_namings(subset) if subset else ()
+
+
+def _imagenet_namings(subset: str) -> tuple[tuple[str, ...], ...]:
+    """ImageNet's classes as short names such as `tench`, and as synsets such as `n01440764`."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    names = tuple(description.partition(",")[0] for description in info.label_descriptions())
+    return names, tuple(info.label_names())
+
+
+def _not_downloaded(name: str, error: Exception) -> ConfigError:
+    return ConfigError(
+        f"model.name: {name} cannot be loaded: {error}\n"
+        "Check the name and the network connection, or set model.weights to a local file."
+    )

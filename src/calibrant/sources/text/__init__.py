@@ -1,0 +1,1 @@
+"""Text classifiers from Hugging Face."""

@@ -1,0 +1,59 @@
+"""Making a tree model's matrix of a table, with columns matched by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.errors import InputError, caution, unknown_name
+from ...core.numerics import Array
+from ...io.tables.cells import MISSING, shown
+from ...core.names import class_key
+from ...io.tables.table import Batch, Table
+from ..model import Column
+
+
+class TreeColumns:
+    """Reads numbers as they are, categories as the model's codes, and missing values as NaN."""
+
+    def __init__(self, table: Table, columns: Sequence[Column]) -> None:
+        self.names = [_match(table, column.name) for column in columns]
+        self._categories = [column.categories for column in columns]
+        self._warned: set[str] = set()
+
+    def read(self, batch: Batch) -> Array:
+        """float64, (rows, columns), in the model's order."""
+        vectors = [
+            batch.numbers(name, missing_ok=True)
+            if known is None
+            else self._codes(batch, name, known)
+            for name, known in zip(self.names, self._categories, strict=True)
+        ]
+        return np.column_stack(vectors)
+
+    def _codes(self, batch: Batch, name: str, categories: Sequence[Any]) -> Array:
+        values, which = np.unique(batch.text(name), return_inverse=True)
+        # A category that is a number or a flag has several spellings: 1, 1.0, true.
+        spell = str.strip if all(isinstance(each, str) for each in categories) else class_key
+        code_of = {spell(str(category)): code for code, category in enumerate(categories)}
+        codes = np.array([code_of.get(spell(value), np.nan) for value in values], np.float64)
+        unseen = [value for value in values[np.isnan(codes)] if value.casefold() not in MISSING]
+        if unseen and name not in self._warned:
+            self._warned.add(name)
+            row = int(np.argmax(values[which] == unseen[0]))
+            caution(
+                f"{batch.where(row, name)}: the model was not trained on the category "
+                f"{shown(unseen[0])}. It and any other new ones count as missing values."
+            )
+        return codes[which]
+
+
+def _match(table: Table, name: str) -> str:
+    found = table.find(name)
+    if found is None:
+        raise InputError(
+            f"{table.path} lacks a column that the model needs. "
+            f"{unknown_name('column', name, table.columns)} If the names have changed since "
+            "training, list the new ones under model.columns."
+        )
+    return found

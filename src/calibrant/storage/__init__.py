@@ -1,1 +1,0 @@
-"""Reading the files that users have, and keeping rows in Parquet."""

@@ -1,0 +1,1 @@
+"""The process and its surroundings: the terminal, optional packages, telemetry and Dask."""

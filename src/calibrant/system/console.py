@@ -1,0 +1,52 @@
+"""How commands, stages and flows speak: plain lines, short warnings, and errors with exit 2."""
+
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..core.errors import CalibrantError, CalibrantWarning
+
+BAD_INPUT = 2
+
+_USERS_TO_MEND = (
+    ValueError,
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+)
+
+
+def say(*lines: str) -> None:
+    """Print some lines at once."""
+    print("\n".join(lines), flush=True)
+
+
+@contextmanager
+def speaking_plainly() -> Iterator[None]:
+    """Show each of our warnings as one line, and bad input as one message with no traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a class's name may not fit the locale
+    usual, shown = warnings.showwarning, set()
+
+    def show(message: Any, category: type[Warning], *details: Any, **more: Any) -> None:
+        if not issubclass(category, CalibrantWarning):
+            usual(message, category, *details, **more)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"Warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except (CalibrantError, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            raise SystemExit(BAD_INPUT if isinstance(error, _USERS_TO_MEND) else 1) from None

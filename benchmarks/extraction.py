@@ -28,8 +28,8 @@ import torch
 from calibrant.config.data import DataSettings
 from calibrant.config.model import ComputeSettings, ModelSettings
 from calibrant.core.numerics import Array
-from calibrant.sources import extract
 from calibrant.io.stored_rows import read_rows
+from calibrant.sources import extract
 
 MODEL = "resnet50.a1_in1k"
 PLAIN_BATCH = 64

@@ -8,9 +8,10 @@ import numpy as np
 
 from calibrant import adapt_to_prior, make_calibrator, metrics
 from calibrant.config import Params
-from calibrant.lifecycle.backtest import replay, summarise
 from calibrant.core.rows import Rows
 from calibrant.io.predictions.reader import read_predictions
+from calibrant.lifecycle.backtest import replay
+from calibrant.lifecycle.backtest_results import Backtest
 
 from .common import data_folder, is_standard, logit_sets, print_table
 
@@ -32,7 +33,7 @@ def streams(folder: Path) -> Iterator[list[Any]]:
     for path in sorted(folder.glob("streams/*.parquet")):
         rows = read_predictions(path)
         ordered, shuffled = (
-            summarise(list(replay(stream, INITIAL, WINDOW, Params())), INITIAL)
+            Backtest.of(list(replay(stream, INITIAL, WINDOW, Params())), INITIAL).as_data()
             for stream in (rows, rows[np.random.default_rng(0).permutation(len(rows))])
         )
         frozen, policy, always = (

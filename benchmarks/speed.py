@@ -21,8 +21,8 @@ import psutil
 from calibrant import make_calibrator, make_conformal, metrics
 from calibrant.config import Params
 from calibrant.core.numerics import Array
-from calibrant.fitting.steps import fit_bundle
 from calibrant.core.rows import Rows, Schema
+from calibrant.fitting.bundling import fit_bundle
 
 from . import peers
 from .common import print_table, simulate

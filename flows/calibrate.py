@@ -29,7 +29,7 @@ def stage(name: str, stale: bool = True) -> None:
 @flow(task_runner=ThreadPoolTaskRunner(max_workers=min(os.cpu_count() or 1, 4)))
 def calibrate() -> None:
     """Bring every stage up to date."""
-    with orchestration.alone():
+    with orchestration.flow_lock():
         stage(FIRST)  # only its hashes can say what else is stale
         graph = orchestration.stage_graph()
         stale = orchestration.stale_stages(graph, just_run=FIRST)

@@ -17,7 +17,7 @@ step = task(cache_policy=NO_CACHE)
 @flow
 def recalibrate() -> State:
     """End as Alert, which counts as failed, while a shift stands that no refit has mended."""
-    with orchestration.alone():
+    with orchestration.flow_lock():
         params = load_params()
         if not has_champion(params):
             calibrate()

@@ -6,9 +6,9 @@ from calibrant.config import Params
 from calibrant.pipeline import read_json, render_report, run_stage, say, write_text
 
 
-def main(params: Params, evaluation: Path, figures: Path, standing: Path, report: Path) -> None:
+def main(params: Params, evaluation: Path, figures: Path, status: Path, report: Path) -> None:
     """Write one HTML file."""
-    write_text(report, render_report(read_json(evaluation), figures, params, read_json(standing)))
+    write_text(report, render_report(read_json(evaluation), figures, params, read_json(status)))
     say(f"Report: {report}")
 
 

@@ -8,8 +8,8 @@ import pytest
 from scipy.special import softmax
 
 from calibrant.config.loading import checked_params
-from calibrant.fitting.steps import fit_bundle
 from calibrant.core.rows import Rows, Schema
+from calibrant.fitting.bundling import fit_bundle
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"

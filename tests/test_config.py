@@ -18,8 +18,8 @@ def test_the_shipped_params_are_the_defaults():
     [
         ("conformall: {}", "Unknown key 'conformall'. Did you mean 'conformal'"),
         ("conformal: {alfa: 0.1}", "conformal: Unknown key 'alfa'. Did you mean 'alpha'"),
-        ("conformal: {alpha: 10}", "conformal.alpha: Input should be less than 1, but got 10"),
-        ("conformal: {alpha: '0.1'}", "conformal.alpha: Input should be a valid number"),
+        ("conformal: {alpha: 10}", "conformal.alpha: It must be a number between 0 and 1.*got 10"),
+        ("conformal: {alpha: '0.1'}", "conformal.alpha: It must be a number .*got '0.1'"),
         ("conformal: {score: rap}", "Did you mean 'raps'"),
         ("conformal: {per: country}", "data.segments"),
         ("data: {score_kind: logit}", "Did you mean 'logits'"),

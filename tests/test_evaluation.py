@@ -5,9 +5,9 @@ import pytest
 from scipy.special import softmax
 
 from calibrant import logits_from_probabilities, metrics
-from calibrant.evaluation import evaluate
-from calibrant.fitting.steps import fit_bundle
 from calibrant.core.rows import Schema
+from calibrant.evaluation.summary import evaluate
+from calibrant.fitting.bundling import fit_bundle
 from tests.synthetic import CLASSES, as_rows, make_params, overconfident
 
 

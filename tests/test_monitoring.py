@@ -5,15 +5,15 @@ import pytest
 from scipy.stats import chi2_contingency, ks_2samp
 
 from calibrant.config import Params
+from calibrant.core.rows import concatenate
+from calibrant.evaluation.outcomes import observe, score
+from calibrant.io.predictions.reader import read_predictions
 from calibrant.lifecycle import statistics
+from calibrant.lifecycle.backtest import replay
+from calibrant.lifecycle.backtest_results import Backtest
+from calibrant.lifecycle.class_mix import corrected_for_mix
 from calibrant.lifecycle.monitor import Monitor
 from calibrant.lifecycle.policy import Action, decide
-from calibrant.evaluation.outcomes import observe, score
-from calibrant.lifecycle.class_mix import corrected_for_mix
-from calibrant.lifecycle.loop import make_monitor
-from calibrant.lifecycle.backtest import replay, summarise
-from calibrant.core.rows import concatenate
-from calibrant.io.predictions.reader import read_predictions
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -23,7 +23,7 @@ from tests.synthetic import (
     overconfident,
 )
 
-MONITOR = make_monitor(Params())
+MONITOR = Monitor(Params().monitor)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,10 @@ def bundle():
 
 def fresh(rows, seed=1, **shift):
     return as_rows(*overconfident(rows, 3, seed=seed, **shift), prefix=f"fresh{seed}-")
+
+
+def summarise(steps, initial):
+    return Backtest.of(steps, initial).as_data()
 
 
 def unlabelled(rows):
@@ -67,9 +71,10 @@ def lives_with_a_false_alarm(monitor, lives):
 
 def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate():
     """With no least effect, significance alone has to hold the rate."""
-    monitor = Monitor(min_rows=200, false_alarm_rate=0.1, checks=10, min_shift=0, min_harm=0)
-    assert lives_with_a_false_alarm(monitor, 100) <= 10
-    assert lives_with_a_false_alarm(replace(monitor, false_alarm_rate=0.9, checks=1), 10) > 5
+    strict = {"false_alarm_rate": 0.1, "checks": 10, "min_shift": 0, "min_harm": 0}
+    lax = strict | {"false_alarm_rate": 0.9, "checks": 1}
+    assert lives_with_a_false_alarm(Monitor(Params().monitor.model_copy(update=strict)), 100) <= 10
+    assert lives_with_a_false_alarm(Monitor(Params().monitor.model_copy(update=lax)), 10) > 5
 
 
 def test_a_trifling_shift_does_not_alarm_however_many_rows_show_it(bundle):

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
-from calibrant.bundle import saving as persistence
 from calibrant import InputError, make_calibrator
+from calibrant.bundle import saving as persistence
 from calibrant.calibrators import CALIBRATORS
 from tests.synthetic import CLASSES, make_bundle, overconfident
 
@@ -45,7 +45,9 @@ def test_loading_and_predicting_need_numpy_alone(bundle, tmp_path):
 def test_a_bundle_comes_back_whole_and_the_same_fit_gives_the_same_bytes(bundle, tmp_path):
     calibrant.save(bundle, tmp_path / "one")
     calibrant.save(make_bundle(), tmp_path / "two")
-    assert calibrant.core.files.digest(tmp_path / "one") == calibrant.core.files.digest(tmp_path / "two")
+    assert calibrant.core.files.digest(tmp_path / "one") == calibrant.core.files.digest(
+        tmp_path / "two"
+    )
     logits, _ = overconfident(200, 3, seed=5)
     loaded = calibrant.load(tmp_path / "one")
     assert loaded.classes == CLASSES

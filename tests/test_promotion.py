@@ -44,7 +44,7 @@ def test_only_a_clearly_better_challenger_passes(good, stale):
 def test_short_coverage_stops_a_challenger_and_mending_it_is_enough(good, stale):
     for champion in (stale, None):
         passed, reason = verdict(with_short_sets(good), champion)
-        assert not passed and "coverage is short" in reason
+        assert not passed and reason.startswith("It breaks a promise. Sets hold")
     passed, reason = verdict(good, with_short_sets(good))
     assert passed and "mends" in reason
     assert not verdict(stale, with_short_sets(good))[0]

@@ -1,17 +1,18 @@
 """Calibrated probabilities, prediction sets and decisions from a classifier's logits.
 
 >>> import calibrant
->>> fitted = calibrant.make_calibrator("temperature").fit([[0, 10]] * 4, [1, 1, 1, 0])
->>> fitted.predict_proba([[0, 10]]).round(2)
-array([[0.25, 0.75]])
+>>> logits, labels = calibrant.example_scores()
+>>> bundle = calibrant.fit(logits, labels, classes=["cat", "dog", "fox"])
+>>> bundle.predict([[9.0, 0.0, 0.0]]).label_names
+['cat']
 """
 
 from . import metrics
-from .core.arrays import logits_from_probabilities
-from .bundle.bundle import Bundle, Prediction
+from .bundle import Bundle, Prediction
+from .bundle.saving import save
 from .calibrators import Calibrator, Sample, make_calibrator, register_calibrator
 from .conformal import SetPredictor, make_conformal
-from .decisions import Escalation, Novelty, adapt_to_prior
+from .core.arrays import logits_from_probabilities
 from .core.errors import (
     CalibrantError,
     CalibrantWarning,
@@ -20,17 +21,22 @@ from .core.errors import (
     NotFittedError,
     UnsuitableError,
 )
-from .bundle.saving import load, save
-
-__version__ = "0.1.0"
+from .decisions import Escalation, Novelty, adapt_to_prior
+from .interface.example import example_scores
+from .interface.functions import evaluate, fit, load, monitor
+from .interface.results import Evaluation
+from .lifecycle.monitor import Check
+from .version import __version__ as __version__
 
 __all__ = [
     "Bundle",
     "CalibrantError",
     "CalibrantWarning",
     "Calibrator",
+    "Check",
     "ConfigError",
     "Escalation",
+    "Evaluation",
     "InputError",
     "NotFittedError",
     "Novelty",
@@ -39,11 +45,15 @@ __all__ = [
     "SetPredictor",
     "UnsuitableError",
     "adapt_to_prior",
+    "evaluate",
+    "example_scores",
+    "fit",
     "load",
     "logits_from_probabilities",
     "make_calibrator",
     "make_conformal",
     "metrics",
+    "monitor",
     "register_calibrator",
     "save",
 ]

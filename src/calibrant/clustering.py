@@ -29,9 +29,13 @@ class Clustering(Estimator):
 
     name = "clustering"
 
-    clusters: int | None = setting(None, whole(1) | NONE)
-    algorithm: str = setting("kmeans", ALGORITHMS)
-    dimensions: int = setting(32, whole(1))
+    clusters: int | None = setting(
+        None, whole(1) | NONE, "How many clusters; null uses the elbow rule."
+    )
+    algorithm: str = setting(
+        "kmeans", ALGORITHMS, "How rows are grouped: `kmeans` or `agglomerative`."
+    )
+    dimensions: int = setting(32, whole(1), "Wider features are first cut to this many components.")
     categorical: bool = setting(False, FLAG)
     seed: int = setting(0, whole(0))
 

@@ -12,14 +12,14 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.config import Params
-from calibrant.evaluation.outcomes import observe, predict_rows
-from calibrant.project.ledger import Ledger
-from calibrant.lifecycle.loop import make_monitor
-from calibrant.project.provenance import is_among
-from calibrant.reporting.pages import monitor_page
 from calibrant.core.rows import Schema, concatenate
+from calibrant.evaluation.outcomes import observe, predict_rows
 from calibrant.fitting.splitting import Splitter
 from calibrant.io.stored_rows import read_rows
+from calibrant.lifecycle.learned import was_learned
+from calibrant.lifecycle.monitor import Monitor
+from calibrant.project.ledger import Ledger
+from calibrant.reporting.pages import monitor_page
 
 FOLDER = Path(__file__).with_name("v1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -52,7 +52,7 @@ def test_rows_with_plain_lists_are_read_and_a_newer_version_is_refused(rows, tmp
 
 
 def test_ids_hash_as_they_did(rows):
-    assert is_among(rows.ids, np.load(FOLDER / "learned_ids.npy")).all()
+    assert was_learned(rows, np.load(FOLDER / "learned_ids.npy")).all()
     assert Splitter(0.5, 0.25, 0).split(rows)["fit"].ids.tolist() == [
         "row0",
         "row1",
@@ -67,7 +67,7 @@ def test_a_bundle_predicts_and_monitors(rows):
     for name, values in EXPECTED["bundle"].items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
     repeated = observe(bundle, concatenate([rows] * 100))
-    assert make_monitor(Params()).check(bundle, repeated).status == "shift"
+    assert Monitor(Params().monitor).check(bundle, repeated).status == "shift"
 
 
 def test_every_calibrator(rows):

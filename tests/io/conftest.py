@@ -31,4 +31,4 @@ def read(write):
 def small_blocks(monkeypatch):
     """Make even a short text file take several batches."""
     for module in ("csv_format", "json_format"):
-        monkeypatch.setattr(f"calibrant.storage.{module}.BLOCK", 16)
+        monkeypatch.setattr(f"calibrant.io.tables.{module}.BLOCK", 16)

@@ -4,8 +4,8 @@ import pytest
 from calibrant.config.data import DataSettings
 from calibrant.core.errors import CalibrantWarning, InputError
 from calibrant.core.numerics import softmax
-from calibrant.io.stored_rows import write_rows
 from calibrant.io.predictions.reader import read_labels
+from calibrant.io.stored_rows import write_rows
 
 pytestmark = pytest.mark.filterwarnings("error")
 

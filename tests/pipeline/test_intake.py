@@ -3,10 +3,10 @@ import os
 import pytest
 
 from calibrant.config.data import DataSettings
+from calibrant.core.rows import concatenate
 from calibrant.project import ledger as ledger_module
 from calibrant.project.intake import take_in
 from calibrant.project.ledger import Ledger
-from calibrant.core.rows import concatenate
 from tests.synthetic import CLASSES, make_bundle, predictions_table
 
 TABLE = predictions_table(100)

@@ -21,8 +21,8 @@ import calibrant
 from calibrant import InputError, pipeline
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
+from calibrant.fitting.bundling import fit_bundle
 from calibrant.project import intake
-from calibrant.fitting.steps import fit_bundle
 from calibrant.project.registering import register
 from calibrant.project.watching import Action, Watch
 from calibrant.registry.lookup import registered_bundle
@@ -62,6 +62,7 @@ def folder(first_project, tmp_path, monkeypatch):
     """Each test has a copy of a project whose original is gone, which is to say a moved one."""
     monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
     monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
     with open_store():
         return folder
 

@@ -1,75 +1,93 @@
 """Everything that was fitted for one model, applied in one call."""
 
+import copy
+import os
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_features, as_logits
 from ..calibrators import Calibrator
 from ..clustering import Clustering
 from ..conformal import SetPredictor
-from ..decisions import Escalation, Novelty
 from ..core.errors import InputError
+from ..core.estimator import Estimator
+from ..core.layouts import Kind
 from ..core.numerics import Array, at_labels, softmax
 from ..core.rows import Schema
+from ..decisions import Escalation, Novelty
+from ..promises import PROMISES, Calibrated, Promise
+from ..promises.base import PER_CLASS, PER_CLUSTER
+from .contract import Contract
+from .prediction import Prediction
+from .summary import summarise
 
-BY_CLUSTER = "cluster"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True)
-class Prediction:
-    """A bundle's answer for n rows."""
-
-    classes: tuple[str, ...]
-    probabilities: Array
-    """Calibrated, (n, K), in the order of `classes`."""
-    label: Array
-    """The predicted class's column number."""
-    confidence: Array
-    """The predicted class's probability."""
-    sets: Array
-    """Which classes are in the prediction set, (n, K)."""
-    accept: Array
-    """Whether the confidence is high enough to act on without a person."""
-    unfamiliar: Array
-    """Whether the row is unlike those that the bundle was fitted on."""
-
-    @property
-    def label_names(self) -> list[str]:
-        """The predicted classes by name."""
-        return [self.classes[label] for label in self.label]
-
-    @property
-    def set_names(self) -> list[list[str]]:
-        """Each prediction set by name, the most probable class first."""
-        rows, columns = np.nonzero(self.sets)
-        order = np.lexsort((-self.probabilities[rows, columns], rows))
-        names = np.array(self.classes, dtype=object)[columns[order]].tolist()
-        bounds = np.searchsorted(rows, np.arange(len(self.sets) + 1)).tolist()
-        return [names[bounds[row] : bounds[row + 1]] for row in range(len(self.sets))]
+    from ..evaluation.records import EvaluationRecord
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Bundle:
-    """Turns a model's logits into probabilities, prediction sets and decisions."""
+    """Turns a model's scores into probabilities, prediction sets and decisions.
+
+    `calibrant.fit` makes one and `calibrant.load` reads one. Printing it gives a summary.
+
+    Args:
+        schema: What it was fitted on, and how that was read.
+        calibrator: Maps the model's logits to calibrated ones.
+        sets: The rule behind the promise of coverage.
+        escalation: The rule behind the promise on accepted errors.
+        novelty: The rule behind the promise on false alarms.
+        other_rules: The rules behind any further promises, by name.
+        clustering: The clusters of the features, if there were any.
+        sets_per: Another name for `per`, where that is a cluster or a segment.
+        class_prior: The class mix of the fit rows.
+        prior_shift: Added to the calibrated logits, to correct them for another class mix.
+        reference: The outcomes on the conformal rows, which the monitor compares new rows with.
+        notes: What the fit warned of.
+        evaluation: Its figures on test rows, if it was fitted and tested in one step.
+        settings: The settings of that step, for its report.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> bundle.classes
+        ('cat', 'dog', 'fox')
+        >>> print(bundle.promises[0])
+        Sets hold the true label in at least 90% of rows.
+    """
 
     schema: Schema
     calibrator: Calibrator
     sets: SetPredictor
     escalation: Escalation
     novelty: Novelty
+    other_rules: dict[str, Estimator] = field(default_factory=dict)
     clustering: Clustering | None = None
     sets_per: str | None = None
-    """With coverage per group: "cluster", or the name of the segment column."""
-    class_prior: Array = field(repr=False)
-    """The class mix of the fit rows."""
-    prior_shift: Array | None = field(default=None, repr=False)
-    """Added to the calibrated logits, to correct them for another class mix."""
-    reference: dict[str, Array] = field(default_factory=dict, repr=False)
-    """The outcomes on the conformal rows, which the monitor compares new rows with."""
+    class_prior: Array
+    prior_shift: Array | None = None
+    reference: dict[str, Array] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    """What the fit warned of."""
+    evaluation: "EvaluationRecord | None" = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
+            renamed = copy.copy(self.sets)
+            vars(renamed)["per"] = self.sets_per  # only the word changes, so the fit stands
+            object.__setattr__(self, "sets", renamed)
+        object.__setattr__(self, "sets_per", self.sets.per if self.sets.by == "group" else None)
+
+    @classmethod
+    def of_rules(cls, rules: dict[str, Any], **parts: Any) -> Self:
+        """Make a bundle from its promises' rules, by their names, and its other parts."""
+        own = {name: rule for name, rule in rules.items() if name in cls.__dataclass_fields__}
+        others = {name: rule for name, rule in rules.items() if name not in own}
+        return cls(**own, other_rules=others, **parts)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -77,14 +95,122 @@ class Bundle:
         return self.schema.classes
 
     @property
+    def per(self) -> str | None:
+        """`class`, `cluster` or a segment's name, if coverage is promised in each."""
+        return self.sets.per
+
+    @property
     def needs_features(self) -> bool:
         """Whether `predict` needs features."""
-        return self.calibrator.needs_features or self.sets_per == BY_CLUSTER
+        return self.calibrator.needs_features or self.per == PER_CLUSTER
 
     @property
     def segment(self) -> str | None:
         """The segment column that `predict` needs, if any."""
-        return None if self.sets_per == BY_CLUSTER else self.sets_per
+        return None if self.per in (PER_CLASS, PER_CLUSTER) else self.per
+
+    @property
+    def method(self) -> str:
+        """The calibrator, in a few words."""
+        return str(getattr(self.calibrator, "chosen", self.calibrator.name))
+
+    @property
+    def contract(self) -> Contract:
+        """What it must be given."""
+        return Contract(
+            self.schema,
+            uses_energy=getattr(self.novelty, "has_energy_", False),
+            needs_features=self.needs_features,
+            feature_count=self.clustering.n_features_ if self.clustering else None,
+            segment=self.segment,
+        )
+
+    @property
+    def rules(self) -> dict[type[Promise], Any]:
+        """The rule behind each kind of promise that it makes."""
+        named = vars(self) | self.other_rules
+        return {kind: named[kind.rule_name] for kind in PROMISES if kind.rule_name in named}
+
+    @property
+    def promises(self) -> list[Promise]:
+        """All that it guarantees, in every scope."""
+        return [
+            one for kind, rule in self.rules.items() for one in kind.made_by(rule, self.classes)
+        ]
+
+    def predict(
+        self,
+        logits: Any = None,
+        features: Any = None,
+        segment: Any = None,
+        alpha: float | None = None,
+        *,
+        probabilities: Any = None,
+        votes: Any = None,
+        segments: Any = None,
+    ) -> Prediction:
+        """Apply the bundle to a model's scores. Give one of `logits`, `probabilities` and `votes`.
+
+        Args:
+            logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
+                is matched by column name, and may hold the features and the segment too.
+            features: Shape (n, D), if `needs_features`.
+            segment: Each row's value of the bundle's `segment`, if it has one.
+            alpha: One of those that were fitted; the default is the first.
+            probabilities: Shape (n, K), or (n,) for the positive class of two.
+            votes: Counts from repeated samples, (n, K).
+            segments: In place of `segment`, a table or mapping that holds it, as `fit` takes.
+
+        Example:
+            >>> import calibrant
+            >>> bundle = calibrant.fit(*calibrant.example_scores())
+            >>> bundle.predict([[0.0, 9.0, 0.0]]).label_names
+            ['1']
+        """
+        offered: dict[Kind | None, Any] = {
+            None: logits,
+            "probabilities": probabilities,
+            "votes": votes,
+        }
+        given = [(kind, scores) for kind, scores in offered.items() if scores is not None]
+        if len(given) != 1:
+            raise InputError("Give the scores once: as logits, as probabilities= or as votes=.")
+        [(kind, scores)], contract = given, self.contract
+        if kind == "probabilities" and self.schema.scores == "confidence":
+            kind = "confidence"
+        raw = contract.logits(scores, kind)
+        rows = self.calibrate(
+            raw,
+            contract.features(features, scores, len(raw)) if contract.needs_features else None,
+            contract.segments(segments if segment is None else segment, scores, len(raw)),
+        )
+        return self.decide(rows, alpha)
+
+    def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
+        """The first half of `predict`, for rows that have met the contract."""
+        # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
+        raw = raw.astype(np.float32, copy=False)
+        if features is not None:
+            features = features.astype(np.float32, copy=False)
+        logits = self.calibrated_logits(raw, features)
+        probabilities = softmax(logits)
+        predicted = predicted_labels(probabilities, self.schema)
+        groups = {}
+        if (names := self.groups(features, segments.get(self.segment))) is not None:
+            groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
+        confidence = at_labels(probabilities, predicted)
+        return Calibrated(raw, logits, probabilities, predicted, confidence, groups)
+
+    def decide(self, rows: Calibrated, alpha: float | None = None) -> Prediction:
+        """The second half of `predict`: apply every promise's rule."""
+        decided = {
+            kind.output: kind.decide(rule, rows, alpha if rule is self.sets else None)
+            for kind, rule in self.rules.items()
+        }
+        own = {name: decided.pop(name) for name in decided.keys() & Prediction.__dataclass_fields__}
+        return Prediction(
+            self.classes, rows.probabilities, rows.predicted, rows.confidence, **own, others=decided
+        )
 
     def calibrated_logits(self, logits: Any, features: Any = None) -> Array:
         """The logits whose softmax is the calibrated probabilities."""
@@ -92,43 +218,36 @@ class Bundle:
         return calibrated if self.prior_shift is None else calibrated + self.prior_shift
 
     def groups(self, features: Any, segment: Any) -> Any:
-        """Each row's group, when coverage is per group."""
-        if self.sets_per == BY_CLUSTER and self.clustering is not None:
+        """Each row's group, when coverage is per cluster or per segment."""
+        if self.per == PER_CLUSTER and self.clustering is not None:
             return self.clustering.predict(features)
         if self.segment and segment is None:
             raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
         return segment if self.segment else None
 
-    def predict(
-        self, logits: Any, features: Any = None, segment: Any = None, alpha: float | None = None
-    ) -> Prediction:
-        """Apply the bundle to the model's raw logits, (n, K).
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Save it in a folder, for `calibrant.load`."""
+        from .saving import save
 
-        `alpha` picks among those that were fitted; the default is the first.
+        save(self, path)
+
+    def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw accuracy against confidence, and save that if a `path` is given.
+
+        A bundle that carries no test figures is drawn on the rows that set its thresholds.
         """
-        # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
-        raw = as_logits(logits, len(self.classes)).astype(np.float32, copy=False)
-        if self.needs_features and features is not None:
-            features = as_features(features, len(raw)).astype(np.float32, copy=False)
-        elif self.needs_features:
-            raise InputError(
-                "This bundle needs each row's features as well as its logits. Pass them, or "
-                "build one that needs logits only: set select.logits_only (--logits-only), and "
-                "do not ask for coverage per cluster."
-            )
-        calibrated = self.calibrated_logits(raw, features)
-        probabilities = softmax(calibrated)
-        label = predicted_labels(probabilities, self.schema)
-        confidence = at_labels(probabilities, label)
-        return Prediction(
-            classes=self.classes,
-            probabilities=probabilities,
-            label=label,
-            confidence=confidence,
-            sets=self.sets.predict_set(calibrated, alpha, self.groups(features, segment), raw),
-            accept=self.escalation.clears(confidence),
-            unfamiliar=self.novelty.unfamiliar(raw),
-        )
+        from ..interface.display import bundle_reliability
+
+        return bundle_reliability(self, path)
+
+    def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
+        """Write its report, as one HTML file. For new rows, see `calibrant.evaluate`."""
+        from ..interface.display import write_bundle_report
+
+        return write_bundle_report(self, Path(path))
+
+    def __repr__(self) -> str:
+        return "\n".join(summarise(self))
 
 
 def predicted_labels(probabilities: Array, schema: Schema) -> Array:

@@ -11,28 +11,32 @@ from typing import Any
 
 import numpy as np
 
-from .bundle import Bundle
 from ..calibrators import CALIBRATORS, Calibrator
 from ..calibrators.multiclass import Scale
 from ..calibrators.names import Chain
 from ..clustering import Clustering
-from ..conformal import SetPredictor
-from ..decisions import Escalation, Novelty
-from ..core.errors import InputError
+from ..core.errors import InputError, caution
 from ..core.estimator import Estimator
 from ..core.files import read_json, write_bytes, write_json
 from ..core.numerics import Array
-from ..core.rows import Schema
+from ..core.rows import Reading, Schema
+from ..promises import PROMISES
+from .bundle import Bundle
+from .migrations import BUNDLE_FORMAT
 
-FORMAT_VERSION = 1
 MANIFEST = "calibrant.json"
-
-_PARTS = (Chain, Scale, Clustering, SetPredictor, Escalation, Novelty)
 
 
 def _types() -> dict[str, type]:
     """All that a file may ask for by name. Nothing else is ever constructed."""
-    return {"bundle": Bundle, "schema": Schema, **{k.name: k for k in _PARTS}, **CALIBRATORS}
+    parts: tuple[type[Estimator], ...] = (
+        Chain,
+        Scale,
+        Clustering,
+        *(kind.rule_type for kind in PROMISES),
+    )
+    records = {"bundle": Bundle, "schema": Schema, "input reading": Reading}
+    return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 
 def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
@@ -52,7 +56,7 @@ def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
     np.savez(packed, allow_pickle=False, **arrays)
     checksum = _checksum(content, packed.getvalue())
     write_bytes(_arrays_file(folder, checksum), packed.getvalue())
-    manifest = {"format_version": FORMAT_VERSION, "checksum": checksum, "content": content}
+    manifest = {"format_version": BUNDLE_FORMAT.version, "checksum": checksum, "content": content}
     write_json(folder / MANIFEST, manifest)
     for stale in set(folder.glob(f"arrays-{'[0-9a-f]' * 12}.npz")) - {
         _arrays_file(folder, checksum)
@@ -61,7 +65,7 @@ def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Load what `save` wrote. It needs NumPy alone."""
+    """Load the folder that `save` wrote. It needs NumPy alone."""
     folder = Path(path)
     manifest = _read_manifest(folder)
     arrays_file = _arrays_file(folder, manifest["checksum"])
@@ -71,9 +75,10 @@ def load(path: str | os.PathLike[str]) -> Any:
             f"{folder} is damaged: {MANIFEST} and {arrays_file.name} do not match their checksum. "
             "Restore the folder, or fit again."
         )
+    content = BUNDLE_FORMAT.upgraded(manifest["content"], manifest["format_version"], folder)
     with np.load(io.BytesIO(packed), allow_pickle=False) as arrays:
         try:
-            return _decode(manifest["content"], arrays)
+            return _decode(content, arrays)
         except TypeError as error:
             raise InputError(
                 f"{folder} has a setting that this Calibrant lacks: {error}"
@@ -101,13 +106,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a folder that Calibrant saved: it has no {MANIFEST}.")
     manifest = read_json(folder / MANIFEST)
-    match manifest:
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format version {version}, and this Calibrant reads up to "
-                f"{FORMAT_VERSION}. Upgrade Calibrant."
-            )
-        case {"format_version": int(), "checksum": str(checksum)} if checksum.isalnum():
+    if isinstance(manifest, dict) and "format_version" in manifest:
+        BUNDLE_FORMAT.check(manifest["format_version"], folder)
+        if isinstance(manifest.get("checksum"), str) and manifest["checksum"].isalnum():
             return manifest
     raise InputError(f"{folder / MANIFEST} is damaged. Restore the folder, or fit again.")
 
@@ -136,14 +137,26 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
             return [_encode(item, arrays) for item in value]
         case tuple():
             return {"tuple": _encode(list(value), arrays)}
+        case set() | frozenset():
+            return {"set": _encode(sorted(value, key=repr), arrays)}
         case dict():
-            return {"mapping": _encode_each(value, arrays)}
+            if hasattr(value, "__missing__"):
+                caution(
+                    f"A {type(value).__name__} is saved as a plain dict, so after loading it has "
+                    "no default for a new key. Read it with .get(key, default)."
+                )
+            if all(isinstance(key, str) for key in value):
+                return {"mapping": _encode_each(value, arrays)}
+            return {"pairs": _encode([list(pair) for pair in value.items()], arrays)}
     name = next((name for name, kind in _types().items() if type(value) is kind), None)
     if name is None:
         advice = " Pass its class to register_calibrator." * isinstance(value, Calibrator)
         raise InputError(f"Cannot save a {type(value).__name__}.{advice}")
     settings = {item.name: getattr(value, item.name) for item in fields(value)}
-    learned = value.learned() if isinstance(value, Estimator) else {}
+    learned = {}
+    if isinstance(value, Estimator):
+        value.check_unchanged()
+        learned = value.learned()
     return {
         "type": name,
         "settings": _encode_each(settings, arrays),
@@ -165,6 +178,10 @@ def _decode(value: Any, arrays: Any) -> Any:
             return arrays[key]
         case {"tuple": items}:
             return tuple(_decode(items, arrays))
+        case {"set": items}:
+            return set(_decode(items, arrays))
+        case {"pairs": pairs}:
+            return dict(_decode(pairs, arrays))
         case {"mapping": items}:
             return {key: _decode(item, arrays) for key, item in items.items()}
         case {"type": name, "settings": settings, "learned": learned}:

@@ -1,19 +1,20 @@
 """The calibrator that chooses for you."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ..core.errors import UnsuitableError
+from ..core.errors import UnsuitableError, caution, collected_cautions
 from ..core.estimator import FLAG, NONE, setting, whole
 from ..core.numerics import Array, softmax
 from .base import Calibrator, as_masked_logits
 from .names import METHODS, make_each
 from .sample import Sample
-from .selection import HeldOut, cross_validate, select
+from .selection import Selection, cross_validate, select
 from .temperature import GENTLE_SHRINKAGE
+from .trial import Trial
 
 DEFAULT_METHODS: dict[str, Any] = {
     "identity": {},
@@ -33,15 +34,17 @@ class Auto(Calibrator):
 
     `keep_prediction` admits only methods that never change the predicted class, and
     `logits_only` only those that need no features. `explain` says what was chosen and why, and
-    `selection_` holds the same as plain data.
+    `selection_` holds the same as plain data. A method with no seed of its own takes `seed`.
     """
 
     name = "auto"
 
     methods: Any = setting(None, METHODS | NONE)
-    keep_prediction: bool = setting(False, FLAG)
-    logits_only: bool = setting(False, FLAG)
-    folds: int = setting(5, whole(2))
+    keep_prediction: bool = setting(
+        False, FLAG, "Only those that never change the predicted class."
+    )
+    logits_only: bool = setting(False, FLAG, "Only those that need no features to predict.")
+    folds: int = setting(5, whole(2), "The folds of cross-validation.")
     seed: int = setting(0, whole(0))
 
     @property
@@ -72,36 +75,42 @@ class Auto(Calibrator):
             return f"{name} needs features, and logits_only is set."
         return None
 
-    def learn(self, sample: Sample) -> None:
-        sample, everyone = sample.merged(), make_each(self.methods or DEFAULT_METHODS)
-        skipped = {
-            name: reason
-            for name, one in everyone.items()
-            if (reason := one.objection(sample) or self.exclusion(name, one))
-        }
-        candidates = {
-            name: one.settled(sample) for name, one in everyone.items() if name not in skipped
-        }
-        held_out = {
-            name: cross_validate(one, sample, self.folds, self.seed)
-            for name, one in candidates.items()
-        }
-        self.choose(candidates, held_out, skipped, lambda one: one.fit_sample(sample))
+    def candidates(self, categorical: bool = False) -> dict[str, Calibrator]:
+        """Each method, unfitted. `categorical` says that the features are leaf indices."""
+        return make_each(self.methods or DEFAULT_METHODS, seed=self.seed, categorical=categorical)
 
-    def choose(
-        self,
-        candidates: Mapping[str, Calibrator],
-        held_out: Mapping[str, HeldOut],
-        skipped: Mapping[str, str],
-        fitted: Callable[[Calibrator], Calibrator] = lambda one: one,
-    ) -> Self:
-        """Choose among cross-validated candidates. `fitted` fits any that are not yet."""
+    def try_method(self, name: str, candidate: Calibrator, sample: Sample) -> Trial:
+        """Cross-validate one of the candidates on a merged sample, unless it is ruled out."""
+        if reason := candidate.objection(sample) or self.exclusion(name, candidate):
+            return Trial(name, reason)
+        with collected_cautions() as cautions:
+            tuned = candidate.tuned(sample)
+        held_out = cross_validate(tuned, sample, self.folds, self.seed)
+        return Trial(name, None, tuple(cautions), tuned, held_out)
+
+    def learn(self, sample: Sample) -> None:
+        sample = sample.merged()
+        self.choose((self.try_method(*one, sample) for one in self.candidates().items()), sample)
+
+    def choose(self, trials: Iterable[Trial], sample: Sample | None = None) -> Self:
+        """Keep the best blend of some trials. Without the `sample`, they must be fitted already."""
+        tried, candidates, held_out, skipped = {}, {}, {}, {}
+        for trial in trials:
+            name, candidate = trial.method, trial.calibrator
+            reason = trial.skipped if candidate is None else self.exclusion(name, candidate)
+            if candidate is None or trial.held_out is None or reason:
+                skipped[name] = str(reason)
+            else:
+                tried[name], candidates[name], held_out[name] = trial, candidate, trial.held_out
         if not candidates:
             raise UnsuitableError(f"No method is left to choose from. {' '.join(skipped.values())}")
-        self.selection_: dict[str, Any] = select(candidates, held_out) | {"skipped": dict(skipped)}
-        self.cautions_: list[str] = []  # the pipeline keeps its members' warnings here
-        self.members_ = {name: fitted(candidates[name]) for name in self.selection_["weights"]}
+        self.selection_: Selection = {**select(candidates, held_out), "skipped": skipped}
+        self.members_ = {name: candidates[name] for name in self.selection_["weights"]}
+        kept = [tried[n] if sample is None else tried[n].fitted(sample) for n in self.members_]
         self.n_classes_ = next(iter(self.members_.values())).n_classes_
+        self.cautions_ = list(dict.fromkeys(text for trial in kept for text in trial.cautions))
+        for text in self.cautions_:
+            caution(text)
         return self
 
     def transform(self, logits: Array, features: Array | None) -> Array:

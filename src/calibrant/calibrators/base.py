@@ -6,17 +6,48 @@ from typing import Any, Self
 import numpy as np
 
 from ..core.arrays import as_features, as_logits
-from ..core.errors import InputError, UnsuitableError
+from ..core.errors import InputError, UnsuitableError, caution
 from ..core.estimator import Estimator
+from ..core.labels import match_labels
+from ..core.named_scores import column_names, in_fitted_order, label_positions
 from ..core.numerics import Array, softmax
+from ..metrics.probabilities import nll
 from .sample import Sample
 
 _SMALLEST = np.finfo(np.float64).tiny
 
 
+class _Classes:
+    """Scikit-learn's `classes_`. A subclass may still set its own, as it could not a property."""
+
+    def __get__(self, calibrator: Any, kind: type) -> Any:
+        if calibrator is None:
+            return self
+        names = calibrator._names("classes") or list(range(calibrator.n_classes_))
+        if names != sorted(names):
+            caution(
+                "This calibrator's columns are not in the sorted order of their classes, which "
+                "scikit-learn's probability scorers assume. Sort the columns, or leave `scoring` "
+                "to the calibrator."
+            )
+        return np.array(names)
+
+
 @dataclass(eq=False, kw_only=True)
 class Calibrator(Estimator):
-    """Maps a model's logits to better ones. A subclass sets `name`, `learn` and `transform`."""
+    """Maps a model's logits to better ones. A subclass sets `name`, `learn` and `transform`.
+
+    It follows scikit-learn's conventions, so it works in `Pipeline` and `GridSearchCV`. Its
+    dataclass fields are its options, and attributes that end in `_` are what it has learned.
+
+    Example:
+        >>> from calibrant import make_calibrator
+        >>> fitted = make_calibrator("temperature").fit([[0, 10]] * 4, [1, 1, 1, 0])
+        >>> fitted.predict_proba([[0, 10]]).round(2)
+        array([[0.25, 0.75]])
+    """
+
+    classes_ = _Classes()
 
     @property
     def keeps_prediction(self) -> bool:
@@ -32,9 +63,16 @@ class Calibrator(Estimator):
         """Why this method does not suit the sample, if it does not."""
         return None
 
-    def settled(self, sample: Sample) -> Self:
+    def tuned(self, sample: Sample) -> Self:
         """A copy with any search for its own settings done, so that folds need not repeat it."""
+        if type(self).settled is not Calibrator.settled:
+            return self.settled(sample)
         return self.clone()
+
+    def settled(self, sample: Sample) -> Self:
+        """Another name for `tuned`. A subclass may override either."""
+        overridden = type(self).settled is not Calibrator.settled
+        return self.clone() if overridden else self.tuned(sample)
 
     def learn(self, sample: Sample) -> None:
         """Set the learned attributes, whose names end in `_`, from checked rows."""
@@ -47,11 +85,25 @@ class Calibrator(Estimator):
     def fit(
         self, logits: Any, labels: Any, features: Any = None, sample_weight: Any = None
     ) -> Self:
-        """Learn from held-out rows: logits (n, K), labels from 0 to K - 1, features (n, D).
+        """Learn from rows that the model was not trained on.
 
-        A weight of 2 counts as two rows, so weights also say how much data there is.
+        Args:
+            logits: Shape (n, K). A DataFrame's columns are matched by name from then on.
+            labels: Positions from 0 to K - 1, or the names that a DataFrame's columns carry.
+            features: Shape (n, D), for methods that need them.
+            sample_weight: A weight of 2 counts as two rows, so weights say how much data there is.
         """
-        return self.check_settings().fit_sample(Sample.of(logits, labels, features, sample_weight))
+        matrix = as_logits(logits)
+        positions, classes = label_positions(labels, column_names(logits), matrix.shape)
+        self.check_settings().fit_sample(Sample.of(matrix, positions, features, sample_weight))
+        vars(self).pop("input_names_", None)
+        names = {"logits": column_names(logits), "features": column_names(features)}
+        if any(names.values()):
+            self.input_names_ = names | {"classes": classes}
+        return self
+
+    def _names(self, part: str) -> list[Any] | None:
+        return getattr(self, "input_names_", {}).get(part)
 
     def fit_sample(self, sample: Sample) -> Self:
         """Fit on rows that are already checked."""
@@ -64,7 +116,7 @@ class Calibrator(Estimator):
     def predict_logits(self, logits: Any, features: Any = None) -> Array:
         """Calibrated logits (n, K), whose softmax is `predict_proba`."""
         self.check_fitted()
-        matrix = as_logits(logits, self.n_classes_)
+        matrix = as_logits(in_fitted_order(logits, self._names("logits")), self.n_classes_)
         if not self.needs_features:
             return self.transform(matrix, None)
         if features is None:
@@ -72,11 +124,34 @@ class Calibrator(Estimator):
                 "This calibrator was fitted on features as well as logits, so it needs the same "
                 "features to predict. Pass them, or fit again with logits_only."
             )
+        features = in_fitted_order(features, self._names("features"))
         return self.transform(matrix, as_features(features, len(matrix)))
 
     def predict_proba(self, logits: Any, features: Any = None) -> Array:
         """Calibrated probabilities, (n, K)."""
         return softmax(self.predict_logits(logits, features))
+
+    def predict(self, logits: Any, features: Any = None) -> Array:
+        """Each row's most probable class, as the fit's labels named it."""
+        best = self.predict_logits(logits, features).argmax(axis=1)
+        return np.array(classes)[best] if (classes := self._names("classes")) else best
+
+    def score(
+        self, logits: Any, labels: Any, sample_weight: Any = None, features: Any = None
+    ) -> float:
+        """Minus the NLL, for `GridSearchCV` to maximise. Accuracy would not see calibration."""
+        probabilities = self.predict_proba(logits, features)
+        if classes := self._names("classes"):
+            labels = match_labels(labels, list(map(str, classes)), len(probabilities))
+        return -nll(probabilities, labels, sample_weight=sample_weight)
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags
+
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        tags.target_tags.required = True
+        return tags
 
 
 def as_masked_logits(probabilities: Array, original: Array) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..clustering import ALGORITHMS, Clustering
 from ..core.estimator import FLAG, INFINITE, NONE, NOT_NEGATIVE, POSITIVE, one_of, setting, whole
-from ..metrics.probabilities import log_losses
 from ..core.numerics import Array, softmax, weighted_quantiles
+from ..metrics.probabilities import log_losses
 from .base import Calibrator, as_masked_logits
 from .binary import Beta, Platt
 from .linear import LinearCalibrator, Prior
@@ -78,7 +78,7 @@ class Clustered(Calibrator):
             return "clustered needs features (activations, SHAP values or leaves), and got none."
         return self._make_base(sample).objection(sample)
 
-    def settled(self, sample: Sample) -> Self:
+    def tuned(self, sample: Sample) -> Self:
         _, clusters, shrinkage = self._choose(sample)
         return self.clone().set_params(clusters=clusters, shrinkage=shrinkage)
 

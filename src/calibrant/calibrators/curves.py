@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.estimator import setting, whole
-from ..metrics.binning import Bins, equal_mass_edges
 from ..core.numerics import Array, at_labels, log_softmax, row_max, row_sum
+from ..metrics.binning import Bins, equal_mass_edges
 from .base import Calibrator, as_masked_logits
 from .sample import Sample
 

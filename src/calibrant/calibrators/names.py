@@ -45,10 +45,26 @@ def make_calibrator(name: str = "auto", **options: Any) -> Calibrator:
     return CALIBRATORS[name]().set_params(**options).check_settings()
 
 
-def make_each(methods: Any) -> dict[str, Calibrator]:
-    """Make calibrators from a list of names, or a mapping of names to options."""
+def make_each(methods: Any, **shared: Any) -> dict[str, Calibrator]:
+    """Make calibrators from a list of names, or a mapping of names to options.
+
+    Each also gets those of the `shared` options that it takes and does not set itself.
+    """
     named = methods if isinstance(methods, dict) else dict.fromkeys(methods)
-    return {name: make_calibrator(name, **(options or {})) for name, options in named.items()}
+    return {
+        name: make_calibrator(name, **_with_shared(name, options or {}, shared))
+        for name, options in named.items()
+    }
+
+
+def _with_shared(name: str, options: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    if not shared:
+        return options
+    if "+" in name:
+        steps = name.split("+")
+        return options | {s: _with_shared(s, options.get(s) or {}, shared) for s in steps}
+    taken = make_calibrator(name).get_params()
+    return {key: value for key, value in shared.items() if key in taken} | options
 
 
 def _are_methods(value: Any) -> bool:

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_features, as_labels, as_logits, as_weights, warn_if_probabilities
+from ..core.arrays import as_features, as_labels, as_logits, as_weights
 from ..core.errors import InputError, caution
 from ..core.hashing import hash_rows, scramble, uniform
 from ..core.numerics import Array, at_labels
+from ..core.score_kinds import warn_if_probabilities
 
 
 @dataclass(frozen=True)

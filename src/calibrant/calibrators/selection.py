@@ -1,19 +1,16 @@
-"""Choosing and blending calibrators by their cross-validated loss.
-
-`auto` and the pipeline's `fit` and `select` stages both run on `cross_validate` and `select`.
-"""
+"""Choosing and blending calibrators by their cross-validated loss."""
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from ..core.errors import CalibrantWarning
-from ..metrics.intervals import mean_and_error
 from ..core.numerics import Array, at_labels, softmax
+from ..metrics.intervals import mean_and_error
 from .base import Calibrator
 from .margin import LOG_LOSS_WEIGHT
 from .sample import Sample
@@ -23,9 +20,30 @@ _GENTLE_MOVES, _FURTHER_MOVES = 2, 3  # methods that keep the predicted class ha
 _COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
 # The standard errors that a gain must clear as well.
 _NOISE, _NOISE_CHANGING_CLASS = 0.25, 1.0
-_NOISE_WITH_FEATURES = 2.0  # `settled` saw every fold
+_NOISE_WITH_FEATURES = 2.0  # `tuned` saw every fold
 _WORTH_FEATURES = 0.003  # of the loss: every caller would then have to supply them
 _NEGLIGIBLE = 0.002  # of the loss
+
+
+class MethodScore(TypedDict):
+    """One method's mean held-out scores."""
+
+    brier: float
+    nll: float
+    loss: float
+    excess: float
+    """Its loss beyond that of the choice."""
+    error: float
+    """The standard error of that."""
+
+
+class Selection(TypedDict):
+    """What `auto` chose, and why."""
+
+    weights: dict[str, float]
+    scores: dict[str, MethodScore]
+    reasons: list[str]
+    skipped: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -75,25 +93,23 @@ class _Blends:
         """How much lower the mean loss is after, and that gain's standard error."""
         return mean_and_error(self.loss(before) - self.loss(after), self.weights)
 
-    def summary(self, blend: Array, chosen: Array) -> dict[str, float]:
+    def summary(self, blend: Array, chosen: Array) -> MethodScore:
         """Mean scores, and the excess loss over the chosen blend with its standard error."""
         brier, nll, loss = np.average([*self.scores(blend), self.loss(blend)], 1, self.weights)
         excess, error = self.gain(blend, chosen)
-        figures = {"brier": brier, "nll": nll, "loss": loss, "excess": excess, "error": error}
-        return {name: float(value) for name, value in figures.items()}
+        return MethodScore(
+            brier=float(brier), nll=float(nll), loss=float(loss), excess=excess, error=error
+        )
 
 
-def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]) -> dict[str, Any]:
-    """Start from a temperature, and move weight to another method only for a gain beyond noise.
-
-    Returns plain data: the chosen `weights` by name, each candidate's `scores`, and `reasons`.
-    """
+def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]) -> Selection:
+    """Start from a temperature, and move weight to another method only for a gain beyond noise."""
     names = list(candidates)
     alone = dict(zip(names, np.eye(len(names)), strict=True))
     first = next((name for name in ("temperature", "identity") if name in alone), names[0])
     if not len(held_out[first].labels):
         reason = f"Kept {first}: there are too few distinct rows to compare methods."
-        return {"weights": {first: 1.0}, "scores": {}, "reasons": [reason]}
+        return {"weights": {first: 1.0}, "scores": {}, "reasons": [reason], "skipped": {}}
 
     blends = _Blends([held_out[name] for name in names])
     blend, reasons = alone[first], [f"Started from {first}."]
@@ -123,6 +139,7 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
         "weights": {name: float(share) for name, share in zip(names, blend, strict=True) if share},
         "scores": {name: blends.summary(alone[name], blend) for name in names},
         "reasons": reasons,
+        "skipped": {},
     }
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.estimator import FLAG, NONE, NOT_NEGATIVE, setting, whole
-from ..metrics.binning import soft_membership
 from ..core.numerics import Array, logit_gap
+from ..metrics.binning import soft_membership
 from .adaptive import AdaptiveTemperature, Profile, PullBack
 from .network import initial_parameters, log_temperature
 from .sample import Sample

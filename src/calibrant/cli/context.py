@@ -1,30 +1,27 @@
 """The settings and the bundle that a command works with, inside a project or outside one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
+from ..bundle.saving import load_bundle
 from ..config.data import DataSettings
-from ..config.loading import PARAMS_FILE, checked_params, load_params
+from ..config.loading import checked_params, in_project, project_params
 from ..config.params import Params
 from ..core.errors import ConfigError, InputError, caution
-from ..bundle.saving import load_bundle
-from ..project.inputs import production_settings, rows_for, where_present
-from ..system.progress import with_progress
 from ..core.rows import Rows
+from ..interface.functions import REGISTERED
+from ..io.predictions.contracts import rows_for, where_present
 from ..io.predictions.reader import stream_predictions
+from ..project.production import production_settings
+from ..system.progress import with_progress
 from .options import Reading
-
-
-def in_project() -> bool:
-    """Whether the working folder is a Calibrant project, and not just any DVC one."""
-    return Path(PARAMS_FILE).is_file() and Path("stages/conformalize.py").is_file()
 
 
 def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Params:
     """The project's settings or the defaults, under whatever options were given."""
-    params = load_params() if in_project() else Params()
+    params = project_params()
     values = params.model_dump(exclude={"model"})
     values["data"] = production_settings(params).model_dump() | reading | {"path": str(file)}
     for section, changes in sections.items():
@@ -38,7 +35,7 @@ def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Para
 
 def find_bundle(model: str | None, params: Params) -> Bundle | None:
     """The bundle that `--model` names, or else the project's champion if it has one."""
-    if model is not None and not model.startswith("models:/"):
+    if model is not None and not model.startswith(REGISTERED):
         return load_bundle(model)
     if model is None and not in_project():
         return None
@@ -61,19 +58,27 @@ def applies(champion: Bundle, params: Params) -> bool:
     """Whether the file is one that the champion can score. If it is another model's, say so."""
     path = Path(params.data.path)
     try:
-        next(rows_for(champion, path, params.data))
+        next(rows_for(champion.contract, path, params.data))
     except InputError as error:
-        next(stream_predictions(path, params.data))  # a fault of the file's own is still an error
+        # A fault of the file's own is still an error.
+        next(stream_predictions(path, params.data, answers_ok=True))
         caution(f"The project's champion was not applied. {error}")
         return False
     return True
 
 
-def read(params: Params, bundle: Bundle | None = None) -> Iterator[Rows]:
-    """Stream the command's file, with a progress bar, as the bundle needs it if there is one."""
+def read(params: Params, **how: bool) -> Iterator[Rows]:
+    """Stream the command's file, with a progress bar."""
     path = Path(params.data.path)
-    rows = rows_for(bundle, path, params.data) if bundle else stream_predictions(path, params.data)
-    return with_progress(rows, f"Reading {path.name}")
+    return with_progress(stream_predictions(path, params.data, **how), f"Reading {path.name}")
+
+
+def read_for(bundle: Bundle, params: Params, unused: Collection[str] = ()) -> Iterator[Rows]:
+    """The same, as a bundle needs it. The `unused` columns of its fit are not looked for."""
+    path = Path(params.data.path)
+    return with_progress(
+        rows_for(bundle.contract, path, params.data, unused), f"Reading {path.name}"
+    )
 
 
 class Labelled:

@@ -6,23 +6,25 @@ from typing import Annotated
 import typer
 
 from ..core.errors import InputError
-from ..evaluation import evaluate as evaluate_bundle
-from ..evaluation import headline, probability_figures
 from ..core.files import write_bytes
-from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
-from ..lifecycle import backtest
-from ..interface.one_step import REPORT, fit_to_folder
-from ..lifecycle.loop import make_monitor
-from ..io.scoring import score_to_file
-from ..system.progress import with_progress
-from ..reporting import words
 from ..core.rows import concatenate
-from .context import Labelled, applies, find_bundle, params_for, read, require_bundle
+from ..evaluation import summary
+from ..evaluation.figures import probability_figures
+from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
+from ..interface.one_step import REPORT, fit_to_folder
+from ..interface.scoring import score_to_file
+from ..lifecycle import backtest
+from ..lifecycle.backtest_results import Backtest
+from ..lifecycle.monitor import Monitor
+from ..reporting import words
+from ..system.progress import with_progress
+from .context import Labelled, applies, find_bundle, params_for, read, read_for, require_bundle
 from .options import File, Json, Model, Reading, show, with_reading_options
 
 Alphas = Annotated[
     list[float] | None, typer.Option("--alpha", help="The share of sets that may miss: 0.1.")
 ]
+MaxError = Annotated[float | None, typer.Option(help="The most errors among accepted rows: 0.02.")]
 
 
 @with_reading_options
@@ -39,18 +41,19 @@ def evaluate(
     bundle = None if raw else find_bundle(model, params)
     if bundle and model is None and not applies(bundle, params):
         bundle = None
-    rows = Labelled(read(params, bundle), file)
+    rows = Labelled(read_for(bundle, params) if bundle else read(params, answers_ok=True), file)
     if bundle is None:
         figures = probability_figures(Scored.join(map(score_raw, rows)), params.evaluate.bins)
         lines = [f"On {figures['rows']:,} rows:", *words.figures_table({"": figures})[1:]]
         lines.append(f"The model is {words.describe_calibration(figures)}")
-    else:
-        evaluation = evaluate_bundle(bundle, rows, params.evaluate.bins)
-        figures = evaluation["calibrated"] | headline(evaluation)
-        lines = words.describe_figures(
-            evaluation, "rows, which flatter the bundle if it learned from them"
-        )
-    show(as_json, figures | {"unlabelled": rows.unlabelled}, lines)
+        show(as_json, {**figures, "unlabelled": rows.unlabelled}, lines)
+        return
+    evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
+    facts = {"promises": evaluation["promises"], "unlabelled": rows.unlabelled}
+    lines = words.describe_figures(
+        evaluation, "rows, which flatter the bundle if it learned from them"
+    )
+    show(as_json, {**evaluation["calibrated"], **summary.headline(evaluation), **facts}, lines)
 
 
 @with_reading_options
@@ -63,9 +66,7 @@ def fit(
     ] = None,
     alpha: Alphas = None,
     per: Annotated[str | None, typer.Option(help="Cover each class, cluster or segment.")] = None,
-    max_error: Annotated[
-        float | None, typer.Option(help="The most errors among accepted rows: 0.02.")
-    ] = None,
+    max_error: MaxError = None,
     keep_prediction: Annotated[
         bool | None, typer.Option("--keep-prediction", help="Never change the predicted class.")
     ] = None,
@@ -83,12 +84,16 @@ def fit(
         conformal={"alpha": alpha or None, "per": per},
         decisions={"max_error": max_error},
     )
-    rows = Labelled(read(params), file)
+    rows = Labelled(read(params, keyed=True), file)
     evaluation = fit_to_folder(rows, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
     lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
-    show(as_json, headline(evaluation) | facts | places, lines)
+    show(
+        as_json,
+        {**summary.headline(evaluation), "promises": evaluation["promises"], **facts, **places},
+        lines,
+    )
 
 
 @with_reading_options
@@ -108,7 +113,8 @@ def predict(
         raise InputError(f"{output} is the input. Name another file, so that the scores are kept.")
     params = params_for(file, reading, compute={"scheduler": scheduler})
     bundle = require_bundle(model, params)
-    counts = score_to_file(bundle, read(params, bundle), output, alpha, params.compute.scheduler)
+    rows = read_for(bundle, params, unused=("weight", "group"))
+    counts = score_to_file(bundle, rows, output, alpha, params.compute.scheduler)
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar."
     show(as_json, counts | {"output": str(output)}, [line.format(output=output, **counts)])
 
@@ -118,8 +124,10 @@ def monitor(file: File, reading: Reading, model: Model = None, as_json: Json = F
     """Say whether a file's rows have shifted from a bundle's reference. Labels are optional."""
     params = params_for(file, reading)
     bundle = require_bundle(model, params)
-    outcomes = Outcomes.join(observe(bundle, rows) for rows in read(params, bundle))
-    check = make_monitor(params).check(bundle, outcomes)
+    outcomes = Outcomes.join(
+        observe(bundle, rows) for rows in read_for(bundle, params, ("weight",))
+    )
+    check = Monitor(params.monitor).check(bundle, outcomes)
     show(as_json, check.as_data(), check.describe())
 
 
@@ -130,25 +138,18 @@ def replay(
     initial: Annotated[int, typer.Option(help="The rows that the first bundle is fitted on.")],
     window: Annotated[int, typer.Option(help="The rows between one check and the next.")],
     alpha: Alphas = None,
+    max_error: MaxError = None,
     plot: Annotated[Path, typer.Option(help="Where to draw the result.")] = Path("replay.png"),
     as_json: Json = False,
 ) -> None:
     """Backtest the recalibration policy on a file in time order, against a frozen bundle."""
     from ..reporting.timelines import replay_plot
 
-    params = params_for(file, reading, conformal={"alpha": alpha or None})
-    rows = concatenate(read(params))
-    steps = backtest.replay(rows, initial, window, params)
-    result = backtest.summarise(
-        list(with_progress(steps, "Replaying", len(rows) - initial)), initial
+    params = params_for(
+        file, reading, conformal={"alpha": alpha or None}, decisions={"max_error": max_error}
     )
-    write_bytes(plot, replay_plot(result["windows"], 1 - params.conformal.alphas[0]))
-    lines = [
-        f"On {result['rows']:,} rows, each predicted before its label was known:",
-        f"{'':<10}{'frozen':>9}{'policy':>9}",
-        f"{'NLL':<10}{result['frozen_nll']:>9.4f}{result['policy_nll']:>9.4f}",
-        f"{'coverage':<10}{result['frozen_coverage']:>9.4f}{result['coverage']:>9.4f}",
-        f"The policy refitted {result['refits']} time(s), and promoted {result['promotions']}.",
-        f"Plot: {plot}",
-    ]
-    show(as_json, result, lines)
+    rows = concatenate(read(params, keyed=True))
+    steps = backtest.replay(rows, initial, window, params)
+    result = Backtest.of(list(with_progress(steps, "Replaying", len(rows) - initial)), initial)
+    write_bytes(plot, replay_plot(result))
+    show(as_json, result.as_data(), [*words.describe_backtest(result), f"Plot: {plot}"])

@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_origin
 import typer
 
 from ..config.data import DataSettings
-from ..system.console import say
 from ..core.errors import ConfigError
+from ..system.console import say
 
 Command = Callable[..., None]
 Reading = dict[str, Any]

@@ -5,16 +5,17 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..config.loading import checked_params, load_params
-from ..system.console import say
 from ..core.errors import ConfigError
 from ..core.files import read_json
+from ..lifecycle.records import Overview
 from ..project.scaffold import create_project
 from ..reporting.words import describe_figures
+from ..system.console import say
 from .options import Json, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
 _EVALUATION, _REPORT = Path("reports/evaluation.json"), Path("reports/report.html")
-_STANDING = Path("build/standing.json")
+_STATUS = Path("build/standing.json")
 _ACTIONS = {"gate": "passed the gate", "promote": "promoted", "rollback": "restored"}
 _LINES_SHOWN = 10
 
@@ -60,14 +61,14 @@ def status(as_json: Json = False) -> None:
     with _versions() as versions:
         overview = versions.overview()
     lines = []
-    if _EVALUATION.exists() and _STANDING.exists():
-        lines.append(f"The pipeline's latest run made version {read_json(_STANDING)['version']}.")
+    if _EVALUATION.exists() and _STATUS.exists():
+        lines.append(f"The pipeline's latest run made version {read_json(_STATUS)['version']}.")
         lines += [*describe_figures(read_json(_EVALUATION)), ""]
     lines += _describe_registry(overview)
     show(as_json, overview, lines + [f"Report: {_REPORT}"] * _REPORT.exists())
 
 
-def _describe_registry(overview: dict[str, Any]) -> list[str]:
+def _describe_registry(overview: Overview) -> list[str]:
     if not overview["versions"]:
         return [f"{overview['name']} has no versions yet. Run: dvc repro"]
     champion = f"version {overview['champion']}" if overview["champion"] else "none yet"

@@ -19,6 +19,16 @@ def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
     return checked_params(read_yaml(path), str(path), path.parent)
 
 
+def in_project() -> bool:
+    """Whether the working folder is a Calibrant project, and not just any DVC one."""
+    return Path(PARAMS_FILE).is_file() and Path("stages/conformalize.py").is_file()
+
+
+def project_params() -> Params:
+    """The settings of the project in the working folder, or else the defaults."""
+    return load_params() if in_project() else Params()
+
+
 def read_yaml(path: Path) -> Any:
     """Read YAML 1.2, as DVC does."""
     from ruamel.yaml import YAML

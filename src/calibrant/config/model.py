@@ -2,38 +2,22 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from ..core.errors import unknown_name
 from .base import Settings
+from .model_kinds import MODEL_KINDS, PREPROCESSING, ModelKind
 
-IMAGE_KINDS = ("torch", "torchvision", "timm")
-NETWORK_KINDS = (*IMAGE_KINDS, "transformers")
-TREE_KINDS = ("xgboost", "lightgbm")
-
-_PREPROCESSING = ("image_size", "image_crop", "mean", "std")
-_KINDS_THAT_READ = {
-    "name": NETWORK_KINDS,
-    "weights": (*IMAGE_KINDS, *TREE_KINDS),
-    "layer": NETWORK_KINDS,
-    "precision": NETWORK_KINDS,
-    "input": NETWORK_KINDS,
-    "image_mode": ("torch", "timm"),
-    "transform": IMAGE_KINDS,
-    **dict.fromkeys(_PREPROCESSING, ("torch",)),
-    "max_length": ("transformers",),
-    "features": TREE_KINDS,
-    "columns": TREE_KINDS,
-}
+PREDICTIONS = "predictions"
 
 
 class ModelSettings(Settings):
     """The model that `extract` runs, if any."""
 
-    kind: Literal[
-        "predictions", "torch", "torchvision", "timm", "xgboost", "lightgbm", "transformers"
-    ] = Field(
-        default="predictions",
-        description="The model's library, or `predictions` when the data already holds its scores.",
+    kind: str = Field(
+        default=PREDICTIONS,
+        description=f"The model's library ({', '.join(MODEL_KINDS)}), or `predictions` when the "
+        "data already holds its scores.",
     )
     name: str | None = Field(
         default=None,
@@ -98,23 +82,47 @@ class ModelSettings(Settings):
         "names or other ones.",
     )
 
+    @property
+    def source(self) -> ModelKind | None:
+        """What runs the model, unless the data holds its scores."""
+        return MODEL_KINDS.get(self.kind)
+
+    @property
+    def takes(self) -> str | None:
+        """Whether the model takes `images`, `texts` or `columns`."""
+        return self.source.takes if self.source else None
+
+    @property
+    def name_is(self) -> str | None:
+        """What sort of thing `name` is for this kind of model."""
+        return self.source.name_is if self.source else None
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind != PREDICTIONS and kind not in MODEL_KINDS:
+            raise ValueError(unknown_name("value", kind, [PREDICTIONS, *MODEL_KINDS]))
+        return kind
+
     @model_validator(mode="after")
     def _fits_the_kind(self) -> Self:
-        for setting, kinds in _KINDS_THAT_READ.items():
-            if self.kind not in kinds and self._is_changed(setting):
+        for setting in filter(self._is_changed, type(self).model_fields):
+            kinds = [name for name, k in MODEL_KINDS.items() if setting in (k.needs, *k.reads)]
+            if kinds and self.kind not in kinds:
                 raise ValueError(
                     f"model.{setting} does not apply to kind {self.kind!r}, only to "
                     f"{', '.join(kinds)}. Remove it, or change model.kind."
                 )
-        if self.kind in NETWORK_KINDS and not self.name:
-            raise ValueError(f"Kind {self.kind!r} needs model.name, to say which model to run.")
-        if self.kind in TREE_KINDS and not self.weights:
-            raise ValueError(f"Kind {self.kind!r} needs model.weights, the model's saved file.")
+        if self.source and not getattr(self, self.source.needs):
+            raise ValueError(
+                f"Kind {self.kind!r} needs model.{self.source.needs}, to say which model to run."
+            )
         return self
 
     @model_validator(mode="after")
     def _has_import_paths(self) -> Self:
-        paths = {"name": self.name if self.kind == "torch" else None, "transform": self.transform}
+        name = self.name if self.name_is == "an import path" else None
+        paths = {"name": name, "transform": self.transform}
         for setting, path in paths.items():
             if path is not None and not all(path.rpartition(":")):
                 raise ValueError(
@@ -125,7 +133,7 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _preprocesses_one_way(self) -> Self:
-        if self.transform and (given := list(filter(self._is_changed, _PREPROCESSING))):
+        if self.transform and (given := list(filter(self._is_changed, PREPROCESSING))):
             raise ValueError(f"model.transform replaces model.{given[0]}. Remove one of them.")
         size = self.image_size
         if size is not None:

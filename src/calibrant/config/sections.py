@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..calibrators.auto import DEFAULT_METHODS
-from .base import Settings
+from ..calibrators.auto import DEFAULT_METHODS, Auto
+from ..clustering import Clustering
+from ..promises import PROMISES
+from .base import Settings, declared_by
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -31,23 +33,20 @@ class SplitSettings(Settings):
         return self
 
 
-class ClusterSettings(Settings):
+def _of_promises(section: str, **defaults: Any) -> Any:
+    return declared_by(*(k.rule_type for k in PROMISES if k.section == section), **defaults)
+
+
+class ClusterSettings(declared_by(Clustering)):  # type: ignore[misc]
     """The clusters that are reported, monitored and, if asked, covered one by one."""
 
-    clusters: Annotated[int, Field(ge=1, le=1000)] | None = _doc(
-        None, "How many clusters; null uses the elbow rule."
-    )
-    algorithm: Literal["kmeans", "agglomerative"] = _doc("kmeans", "How rows are grouped.")
-    dimensions: Count = _doc(32, "Wider features are first cut to this many components.")
 
-
-class FitSettings(Settings):
+class FitSettings(declared_by(Auto, only=("folds",))):  # type: ignore[misc]
     """The calibrators to compare."""
 
     methods: dict[str, dict[str, Any] | None] = Field(
         default=DEFAULT_METHODS, min_length=1, description="Each calibrator's name and options."
     )
-    folds: Annotated[int, Field(ge=2)] = _doc(5, "The folds of cross-validation.")
     max_rows: Count = _doc(
         100_000, "Fits and thresholds use a seeded sample of at most this many rows."
     )
@@ -60,33 +59,12 @@ class FitSettings(Settings):
         return methods
 
 
-class SelectSettings(Settings):
+class SelectSettings(declared_by(Auto, only=("keep_prediction", "logits_only"))):  # type: ignore[misc]
     """Which calibrators may be chosen."""
 
-    keep_prediction: bool = _doc(False, "Only those that never change the predicted class.")
-    logits_only: bool = _doc(False, "Only those that need no features to predict.")
 
-
-class ConformalSettings(Settings):
-    """The prediction sets."""
-
-    alpha: Fraction | Annotated[list[Fraction], Field(min_length=1)] = _doc(
-        0.1, "The share of sets that may miss the true label; or a list, with the default first."
-    )
-    score: Literal["auto", "lac", "aps", "raps", "saps"] = _doc(
-        "auto", "How labels are scored; `auto` tunes them all and takes the best."
-    )
-    tune: bool = _doc(True, "Tune the score's temperature and settings on the fit rows.")
-    energy: bool | None = _doc(None, "Reweight by energy; null leaves it to `auto`.")
-    entropy: bool = _doc(False, "Reweight by entropy instead.")
-    goal: Literal["size", "stratified"] = _doc(
-        "size", "Tune for small sets, or for even coverage across set sizes."
-    )
-    per: str | None = _doc(
-        None, "Guarantee coverage in each `class`, each `cluster`, or each value of a segment."
-    )
-    allow_empty: bool = _doc(True, "Whether a set may be empty.")
-    randomized: bool = _doc(True, "Break ties at the threshold by a number drawn from the row.")
+class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # type: ignore[misc]
+    """The prediction sets. A bundle has fit rows to tune on, so by default it does."""
 
     @property
     def alphas(self) -> list[float]:
@@ -94,12 +72,8 @@ class ConformalSettings(Settings):
         return self.alpha if isinstance(self.alpha, list) else [self.alpha]
 
 
-class DecisionSettings(Settings):
+class DecisionSettings(_of_promises("decisions")):  # type: ignore[misc]
     """When to accept a prediction, and when to distrust a row."""
-
-    max_error: Fraction = _doc(0.02, "The most errors to allow among accepted rows.")
-    confidence: Fraction = _doc(0.9, "How sure it must be that `max_error` holds.")
-    false_alarm_rate: Fraction = _doc(0.01, "The share of ordinary rows flagged as unfamiliar.")
 
 
 class EvaluateSettings(Settings):

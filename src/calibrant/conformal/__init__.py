@@ -1,7 +1,7 @@
 """Prediction sets with guaranteed coverage."""
 
-from .predictor import SetPredictor, make_conformal
 from .nonconformity import SCORES
+from .predictor import SetPredictor, make_conformal
 from .threshold import conformal_threshold
 
 __all__ = ["SCORES", "SetPredictor", "conformal_threshold", "make_conformal"]

@@ -1,15 +1,17 @@
 """Sets of labels that hold the true one with a chosen probability."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_labels, as_logits, warn_if_probabilities
-from ..core.errors import ConfigError, InputError, NotFittedError, caution, unknown_name
+from ..core.arrays import as_logits
+from ..core.errors import ConfigError, InputError, NotFittedError, caution, listed, unknown_name
 from ..core.estimator import (
     FLAG,
     FRACTION,
+    NAME,
     NONE,
     POSITIVE,
     Estimator,
@@ -18,9 +20,13 @@ from ..core.estimator import (
     several,
     whole,
 )
+from ..core.frames import as_names
+from ..core.named_scores import column_names, in_fitted_order, label_positions
+from ..core.names import NameIndex, group_key
 from ..core.numerics import Array, carries_energy
-from .recipe import Cases, Recipe
+from ..core.score_kinds import warn_if_probabilities
 from .nonconformity import SCORES
+from .recipe import Cases, Recipe
 from .threshold import conformal_threshold, rows_needed
 from .tuning import Search
 
@@ -36,27 +42,86 @@ _TUNING_SHARE = 0.3
 class SetPredictor(Estimator):
     """Split conformal prediction: on rows like those it saw, coverage is at least `1 - alpha`.
 
-    docs/sets-and-decisions.md explains the settings. Tuning holds any that you give. Each method
-    takes `raw_logits` for when `logits` have been calibrated, since energy needs the model's own.
+    Each method takes `raw_logits` for when `logits` have been calibrated, since energy needs the
+    model's own. Tuning holds any of the score's settings that you give.
+
+    Args:
+        score: `lac`, `aps`, `raps`, `saps`, or `auto` to tune them all and take the best.
+        alpha: The share of sets that may miss the true label; or a list, with the default first.
+        energy: Whether to reweight scores by energy. None leaves it to `auto`.
+        entropy: Whether to reweight by entropy instead.
+        tune: Whether to search for the score's settings.
+        goal: What tuning seeks: small `size`, or `stratified` for even coverage across sizes.
+        per: `class` for coverage in each class. Any other word, such as `group` or `site`, names
+            groups that each method then takes as `groups`.
+        by: Another name for `per`. It reads `group` for any kind of group.
+        allow_empty: Whether a set may be empty.
+        randomized: Whether ties at the threshold are broken by a number drawn from the row.
+        temperature: Divides the logits before they are scored.
+        penalty: The λ of RAPS and SAPS.
+        free_ranks: The ranks that RAPS does not penalise.
+        tau: The temperature of the energy.
+        beta: The sharpness of the energy's softplus.
+        seed: Seeds the tuning rows and the numbers that break ties.
+
+    Example:
+        >>> logits = np.log([[0.8, 0.15, 0.05]] * 19)
+        >>> SetPredictor(alpha=0.1).fit(logits, [0] * 16 + [1] * 3).predict_set(logits[:1])
+        array([[ True,  True, False]])
     """
 
     name = "conformal"
 
-    score: str = setting("lac", one_of(*SCORES, "auto"))
-    alpha: Any = setting(0.1, FRACTION | several(FRACTION))
-    energy: bool | None = setting(None, FLAG | NONE)
-    entropy: bool = setting(False, FLAG)
-    tune: bool = setting(False, FLAG)
-    goal: str = setting("size", one_of("size", "stratified"))
+    score: str = setting(
+        "lac",
+        one_of(*SCORES, "auto"),
+        "How labels are scored; `auto` tunes them all and takes the best.",
+    )
+    alpha: Any = setting(
+        0.1,
+        FRACTION | several(FRACTION),
+        "The share of sets that may miss the true label; or a list, with the default first.",
+    )
+    energy: bool | None = setting(
+        None, FLAG | NONE, "Reweight by energy; null leaves it to `auto`."
+    )
+    entropy: bool = setting(False, FLAG, "Reweight by entropy instead.")
+    tune: bool = setting(False, FLAG, "Tune the score's temperature and settings on the fit rows.")
+    goal: str = setting(
+        "size",
+        one_of("size", "stratified"),
+        "Tune for small sets, or with `stratified` for even coverage across set sizes.",
+    )
+    per: str | None = setting(
+        None,
+        NAME | NONE,
+        "Guarantee coverage in each `class`, each `cluster`, or each value of a segment.",
+    )
     by: str | None = setting(None, one_of("class", "group") | NONE)
-    allow_empty: bool = setting(True, FLAG)
-    randomized: bool = setting(True, FLAG)
+    allow_empty: bool = setting(True, FLAG, "Whether a set may be empty.")
+    randomized: bool = setting(
+        True, FLAG, "Break ties at the threshold by a number drawn from the row."
+    )
     temperature: float | None = setting(None, POSITIVE | NONE)
     penalty: float | None = setting(None, POSITIVE | NONE)
     free_ranks: int | None = setting(None, whole(0) | NONE)
     tau: float | None = setting(None, POSITIVE | NONE)
     beta: float | None = setting(None, POSITIVE | NONE)
     seed: int = setting(0, whole(0))
+
+    def __post_init__(self) -> None:
+        if self.per is None:
+            self.by = self.by
+        else:
+            self.per = self.per
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        """Keep `per` and `by` in step, once the constructor has set both."""
+        if key == "per" and "by" in vars(self):
+            super().__setattr__("by", value if value in (None, "class") else "group")
+        elif key == "by" and "by" in vars(self) and (value != self.by or self.per is None):
+            super().__setattr__("per", value)
+        super().__setattr__(key, value)
 
     def check_settings(self) -> Self:
         if self.energy and self.entropy:
@@ -75,8 +140,7 @@ class SetPredictor(Estimator):
 
     def fit(self, logits: Any, labels: Any, groups: Any = None, raw_logits: Any = None) -> Self:
         """Set the thresholds. When tuning, a random 30% of the rows tune and the rest set them."""
-        cases = self.check_settings()._cases(logits, raw_logits, None)
-        truth = as_labels(labels, *cases.logits.shape)
+        cases, truth = self._first_cases(logits, labels, raw_logits)
         names = self._group_names(groups, len(truth))
         warn_if_probabilities(cases.logits)
         if not self.tunes:
@@ -88,17 +152,18 @@ class SetPredictor(Estimator):
         return self._conformalize(cases[rest], truth[rest], None if names is None else names[rest])
 
     def prepare(self, logits: Any, labels: Any, raw_logits: Any = None) -> Self:
-        """The first half of `fit`: settle the score, on rows that `conformalize` will not see."""
-        cases = self.check_settings()._cases(logits, raw_logits, None)
-        return self._prepare(cases, as_labels(labels, *cases.logits.shape))
+        """The first half of `fit`: choose the score, on rows that `conformalize` will not see."""
+        return self._prepare(*self._first_cases(logits, labels, raw_logits))
 
     def conformalize(
         self, logits: Any, labels: Any, groups: Any = None, raw_logits: Any = None
     ) -> Self:
         """The second half of `fit`: set the thresholds of a prepared predictor."""
-        self.check_fitted()
-        cases = self._cases(logits, raw_logits, self.n_classes_)
-        truth = as_labels(labels, *cases.logits.shape)
+        if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
+            self.check_fitted()
+        self.check_unchanged(but=("alpha", "per", "by", "randomized", "seed"))
+        cases = self._cases(logits, raw_logits)
+        truth, _ = label_positions(labels, self._columns(), cases.logits.shape)
         return self._conformalize(cases, truth, self._group_names(groups, len(truth)))
 
     def predict_set(
@@ -107,17 +172,35 @@ class SetPredictor(Estimator):
         """Which labels are in each row's set, (n, K), at one of the fitted α."""
         if not getattr(self, "thresholds_", None):
             raise NotFittedError("This set predictor has no thresholds yet. Call fit first.")
-        cases = self._cases(logits, raw_logits, self.n_classes_)
+        self.check_unchanged()
+        cases = self._cases(logits, raw_logits)
         recipe, level = self.recipe(alpha), self._level(alpha)
         overall, own = self.thresholds_[level], self.group_thresholds_[level]
-        if self.by == "class":
+        if self.per == "class":
             limits = [own.get(str(label), overall) for label in range(self.n_classes_)]
             return recipe.all_scores(cases) <= np.array(limits)
         names = self._group_names(groups, len(cases.u))
         if names is None:
             return recipe.sets(cases, np.broadcast_to(overall, len(cases.u)))
         distinct, which = np.unique(names, return_inverse=True)
-        return recipe.sets(cases, np.array([own.get(name, overall) for name in distinct])[which])
+        known = self.as_fitted(distinct).tolist()
+        if new := [name for name in known if name not in self.group_rows_]:
+            caution(
+                f"No threshold was set for the {self.per} {listed(new, 3)}, so its rows use the "
+                "overall one and their coverage is not guaranteed. Check the spelling, or fit "
+                "again with rows of it."
+            )
+        return recipe.sets(cases, np.array([own.get(name, overall) for name in known])[which])
+
+    def as_fitted(self, groups: Array) -> Array:
+        """Respell groups as the fit saw them, so that `True`, `true` and `1.0` are one."""
+        fitted = list(getattr(self, "group_rows_", ()))
+        distinct, which = np.unique(groups, return_inverse=True)
+        if not fitted or set(fitted) >= set(distinct.tolist()):
+            return groups
+        index = NameIndex(fitted, group_key)
+        spelt = [name if (at := index.find(name)) is None else fitted[at] for name in distinct]
+        return np.array(spelt, np.str_)[which]
 
     def recipe(self, alpha: float | None = None) -> Recipe:
         """The score and settings in use at one of the fitted α."""
@@ -129,23 +212,32 @@ class SetPredictor(Estimator):
             raise ConfigError(f"alpha {alpha} was not fitted. Choose from {self.alphas}.")
         return 0 if alpha is None else self.alphas.index(alpha)
 
-    def _cases(self, logits: Any, raw_logits: Any, classes: int | None) -> Cases:
-        matrix = as_logits(logits, classes)
-        raw = matrix if raw_logits is None else as_logits(raw_logits)
+    def _columns(self) -> list[str] | None:
+        return getattr(self, "columns_", None)
+
+    def _first_cases(self, logits: Any, labels: Any, raw_logits: Any) -> tuple[Cases, Array]:
+        matrix = as_logits(logits)
+        truth, _ = label_positions(labels, column_names(logits), matrix.shape)
+        self.check_settings()
+        self.n_classes_, self.columns_ = matrix.shape[1], column_names(logits)
+        self.thresholds_: list[float] = []
+        return self._cases(matrix, raw_logits), truth
+
+    def _cases(self, logits: Any, raw_logits: Any) -> Cases:
+        matrix = raw = as_logits(in_fitted_order(logits, self._columns()), self.n_classes_)
+        if raw_logits is not None:
+            raw = as_logits(in_fitted_order(raw_logits, self._columns()))
         if raw.shape != matrix.shape:
             raise InputError(f"raw_logits have shape {raw.shape}, but logits have {matrix.shape}.")
         return Cases.of(matrix, raw, self.seed if self.randomized else None)
 
     def _group_names(self, groups: Any, rows: int) -> Array | None:
         if (groups is None) == (self.by == "group"):
-            raise InputError("Pass groups, one per row, when by='group', and only then.")
-        if groups is not None and np.shape(groups) != (rows,):
-            raise InputError(f"groups must have shape ({rows},), not {np.shape(groups)}.")
-        return None if groups is None else np.asarray(groups).astype(np.str_)
+            raise InputError("Pass groups, one per row, when per='group', and only then.")
+        return None if groups is None else as_names(groups, "groups", rows)
 
     def _prepare(self, cases: Cases, labels: Array) -> Self:
-        self.n_classes_, self.notes_ = cases.logits.shape[1], list[str]()
-        self.thresholds_: list[float] = []
+        self.notes_ = list[str]()
         given = {name: value for name in _TUNABLE if (value := getattr(self, name)) is not None}
         scores = list(SCORES) if self.score == "auto" else [self.score]
         start = Recipe(
@@ -174,9 +266,12 @@ class SetPredictor(Estimator):
         return "none"
 
     def _conformalize(self, cases: Cases, labels: Array, names: Array | None) -> Self:
-        names = labels.astype(np.str_) if self.by == "class" else names
+        names = labels.astype(np.str_) if self.per == "class" else names
         self.rows_, self.thresholds_ = len(labels), []
         self.group_thresholds_: list[dict[str, float]] = []
+        self.group_rows_: dict[str, int | None] = dict(
+            Counter(() if names is None else names.tolist())
+        )
         for alpha in self.alphas:
             scores = self.recipe(alpha).label_scores(cases, labels)
             if len(scores) < rows_needed(alpha):
@@ -186,10 +281,12 @@ class SetPredictor(Estimator):
                     "rows, or raise alpha."
                 )
             self.thresholds_.append(conformal_threshold(scores, alpha))
-            self.group_thresholds_.append({} if names is None else self._per(names, scores, alpha))
+            self.group_thresholds_.append(
+                {} if names is None else self._own_thresholds(names, scores, alpha)
+            )
         return self
 
-    def _per(self, names: Array, scores: Array, alpha: float) -> dict[str, float]:
+    def _own_thresholds(self, names: Array, scores: Array, alpha: float) -> dict[str, float]:
         """A threshold for each group or class that has enough rows for one."""
         distinct, counts = np.unique(names, return_counts=True)
         parts = np.split(scores[np.argsort(names, kind="stable")], np.cumsum(counts)[:-1])
@@ -198,7 +295,7 @@ class SetPredictor(Estimator):
             for name, part in zip(distinct, parts, strict=True)
             if len(part) >= rows_needed(alpha)
         }
-        total = self.n_classes_ if self.by == "class" else len(distinct)
+        total = self.n_classes_ if self.per == "class" else len(distinct)
         if len(own) < total:
             caution(
                 f"At alpha = {alpha:g}, a {self.by} needs {rows_needed(alpha)} rows for its own "

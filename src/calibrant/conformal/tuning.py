@@ -8,10 +8,10 @@ import numpy as np
 
 from ..calibrators.sample import Sample
 from ..calibrators.temperature import fit_temperature
-from ..metrics.sets import SIZE_STRATA
 from ..core.numerics import Array, at_labels, descending
-from .recipe import Cases, Recipe
+from ..metrics.sets import SIZE_STRATA
 from .nonconformity import Ranking
+from .recipe import Cases, Recipe
 
 # T, τ and 1/β are in units of the temperature that fits the logits best.
 _TEMPERATURES = (1.0, 0.7, 1.4, 0.45, 2.0, 3.0, 0.25)

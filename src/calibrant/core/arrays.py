@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InputError, caution
+from .errors import InputError
 from .numerics import Array, by_blocks, row_max, row_sum
 
 _LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
@@ -67,17 +67,6 @@ def as_logits(values: Any, classes: int | None = None) -> Array:
     return np.where(logits / shrink < -2 * _LARGEST_LOGIT, -np.inf, logits / shrink)
 
 
-def warn_if_probabilities(logits: Array) -> None:
-    """Warn when every row is non-negative and sums to 1, which logits almost never do."""
-    for rows in (logits[:100], logits):  # the first rows nearly always settle it
-        if not len(rows) or rows.min() < 0 or np.abs(row_sum(rows) - 1).max() > SUM_TOLERANCE:
-            return
-    caution(
-        "Every row of these logits is non-negative and sums to 1, so they look like "
-        "probabilities. If they are, pass calibrant.logits_from_probabilities(probabilities)."
-    )
-
-
 def as_probabilities(values: Any) -> Array:
     """Check probabilities of shape (n, K). A flat array is the probability of class 1."""
     array = as_numbers(values, "probabilities")
@@ -96,7 +85,14 @@ def as_probabilities(values: Any) -> Array:
 
 def as_labels(values: Any, rows: int, classes: int) -> Array:
     """Check one class number, from 0 to K - 1, per row."""
-    labels = _as_column(values, "labels", rows)
+    try:
+        numbers = as_numbers(values, "labels")
+    except InputError as error:
+        raise InputError(
+            f"{error} For labels by name, give the scores as a DataFrame whose columns are named "
+            "after the classes, or use calibrant.fit with classes=."
+        ) from None
+    labels = _as_column(numbers, "labels", rows)
     with np.errstate(invalid="ignore"):
         whole = labels.astype(np.int64)
     bad = (whole != labels) | (whole < 0) | (whole >= classes)

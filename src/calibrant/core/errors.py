@@ -47,6 +47,23 @@ def caution(message: str) -> None:
     warnings.warn(message, CalibrantWarning, stacklevel=depth)
 
 
+def nearest_name(given: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, if one is near."""
+    nearest = difflib.get_close_matches(str(given), list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    """Quote the first few names, and count the rest.
+
+    >>> listed("abc", most=2)
+    "'a', 'b' and 1 more"
+    """
+    quoted = [repr(str(name)) for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "none") + more
+
+
 def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
     """Word the error for a name that is not among the choices, with its nearest match.
 
@@ -54,12 +71,10 @@ def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
     "Unknown method 'smrt'. Did you mean 'smart'? Choose from: smart, pts."
     """
     names = list(choices)
-    nearest = difflib.get_close_matches(str(given), names, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    listed = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "(none)"
+    shown = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "(none)"
     if len(names) > _MOST_CHOICES_SHOWN:
-        listed += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
-    return f"Unknown {kind} {given!r}.{hint} Choose from: {listed}."
+        shown += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
+    return f"Unknown {kind} {given!r}.{nearest_name(given, names)} Choose from: {shown}."
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Scikit-learn's conventions for things that are fitted, without importing scikit-learn."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
-from .errors import ConfigError, NotFittedError, unknown_name
+import numpy as np
+
+from .errors import ConfigError, NotFittedError, nearest_name, unknown_name
 
 Value = TypeVar("Value")
 
@@ -17,15 +19,24 @@ class Rule:
 
     allows: Callable[[Any], bool]
     wording: str
+    choices: tuple[str, ...] = ()
+    """The names that it allows, so that an error can offer the nearest."""
 
     def __or__(self, other: "Rule") -> "Rule":
         either = f"{self.wording}, or {other.wording}"
-        return Rule(lambda value: self.allows(value) or other.allows(value), either)
+        choices = self.choices + other.choices
+        return Rule(lambda value: self.allows(value) or other.allows(value), either, choices)
+
+    def objection(self, value: Any) -> str | None:
+        """What is wrong with a value, if anything is."""
+        if self.allows(value):
+            return None
+        return f"must be {self.wording}, but got {value!r}.{nearest_name(value, self.choices)}"
 
     def check(self, name: str, value: Any) -> None:
         """Raise unless the rule allows the value."""
-        if not self.allows(value):
-            raise ConfigError(f"{name} must be {self.wording}, but got {value!r}.")
+        if objection := self.objection(value):
+            raise ConfigError(f"{name} {objection}")
 
 
 def _is(kind: type, value: Any) -> bool:
@@ -39,7 +50,8 @@ def whole(least: int) -> Rule:
 
 def one_of(*choices: str) -> Rule:
     """One of some names."""
-    return Rule(lambda v: isinstance(v, str) and v in choices, f"one of {', '.join(choices)}")
+    wording = f"one of {', '.join(choices)}"
+    return Rule(lambda v: isinstance(v, str) and v in choices, wording, choices)
 
 
 def several(rule: Rule) -> Rule:
@@ -50,7 +62,8 @@ def several(rule: Rule) -> Rule:
     )
 
 
-NONE = Rule(lambda v: v is None, "None")
+NONE = Rule(lambda v: v is None, "None (null in YAML)")
+NAME = Rule(lambda v: isinstance(v, str) and v != "", "a name")
 FLAG = Rule(lambda v: isinstance(v, bool), "True or False")
 POSITIVE = Rule(lambda v: _is(Real, v) and 0 < v < math.inf, "a number above 0")
 NOT_NEGATIVE = Rule(lambda v: _is(Real, v) and 0 <= v < math.inf, "a number from 0 up")
@@ -58,9 +71,9 @@ INFINITE = Rule(lambda v: _is(Real, v) and v == math.inf, "infinity")
 FRACTION = Rule(lambda v: _is(Real, v) and 0 < v < 1, "a number between 0 and 1, such as 0.1")
 
 
-def setting(default: Value, rule: Rule) -> Value:
-    """Declare an estimator's setting, with its default and its rule."""
-    return field(default=default, metadata={"rule": rule})
+def setting(default: Value, rule: Rule, meaning: str | None = None) -> Value:
+    """Declare an estimator's setting. One with a `meaning` is a key of `params.yaml` as well."""
+    return field(default=default, metadata={"rule": rule, "meaning": meaning})
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,7 +88,7 @@ class Estimator:
         return {item.name: getattr(self, item.name) for item in fields(self)}
 
     def set_params(self, **settings: Any) -> Self:
-        """Change some settings. An unknown name is an error."""
+        """Change some settings, which takes a new fit. An unknown name is an error."""
         known = self.get_params()
         for key, value in settings.items():
             if key not in known:
@@ -96,10 +109,39 @@ class Estimator:
 
     def learned(self) -> dict[str, Any]:
         """All that `fit` has learned, which is what `calibrant.save` stores."""
-        state = sorted(vars(self).items())
-        return {key: value for key, value in state if key.endswith("_") and key[0] != "_"}
+        return {key: value for key, value in sorted(vars(self).items()) if _is_learned(key)}
 
     def check_fitted(self) -> None:
-        """Raise unless `fit` has run."""
+        """Raise unless `fit` has run, and with the present settings."""
         if not self.learned():
             raise NotFittedError(f"This {self.name} is not fitted yet. Call fit first.")
+        self.check_unchanged()
+
+    def check_unchanged(self, but: Collection[str] = ()) -> None:
+        """Raise if a setting has changed since the fit, which would go on answering for the old."""
+        for key, fitted in vars(self).get("_fitted_with", {}).items():
+            if key not in but and not np.array_equal(fitted, now := getattr(self, key)):
+                raise NotFittedError(
+                    f"This {self.name} was fitted with {key}={fitted!r}, which has since been set "
+                    f"to {now!r}. Call fit again, or set it back."
+                )
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        state = vars(self)
+        if _is_learned(key):
+            state.pop("_fitted_with", None)
+        elif key in state and key in self.__dataclass_fields__ and self.learned():
+            state["_fitted_with"] = {key: state[key]} | state.get("_fitted_with", {})
+        super().__setattr__(key, value)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return bool(self.learned())
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import Tags, TargetTags
+
+        return Tags(estimator_type=None, target_tags=TargetTags(required=False))
+
+
+def _is_learned(attribute: str) -> bool:
+    return attribute.endswith("_") and not attribute.startswith("_")

@@ -1,11 +1,14 @@
-"""Matching the names of columns and classes as people write them."""
+"""Matching the names of columns, classes and groups as people write them."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from ..io.tables.cells import NUMBER
+from .errors import listed
+
+MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _NUMBER = re.compile(NUMBER, re.ASCII)
 _WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*|,00?)?", re.ASCII)
@@ -39,6 +42,42 @@ def class_key(name: str) -> str:
     key = column_key(name)
     number = whole_number(name.strip().replace("−", "-"))
     return _FLAGS.get(key, key) if number is None else str(number)
+
+
+def group_key(name: str) -> str:
+    """One spelling for a segment's value, whichever tool typed it. Other text stays exact.
+
+    >>> [group_key(name) for name in ("True", "1.0", "nan", "NO", "NA")]
+    ['1', '1', '', 'NO', 'NA']
+    """
+    text = name.strip()
+    if text in ("nan", "None", "<NA>"):
+        return ""
+    if text.casefold() in ("true", "false"):
+        return _FLAGS[text.casefold()]
+    number = whole_number(text)
+    return text if number is None else str(number)
+
+
+def by_number(names: Sequence[str]) -> list[str]:
+    """Sort names that are all whole numbers, and leave any others in their order."""
+    numbers = {name: number for name in names if (number := whole_number(name)) is not None}
+    return sorted(names, key=numbers.__getitem__) if len(numbers) == len(names) else list(names)
+
+
+def class_order(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """The position of each wanted class among those found, if they are the same classes."""
+    index = NameIndex(found, class_key)
+    order = [position for name in wanted if (position := index.find(name)) is not None]
+    return order if len(set(order)) == len(found) == len(wanted) else None
+
+
+def class_mismatch(found: Sequence[str], wanted: Sequence[str]) -> str:
+    """Word how two lists of classes differ."""
+    ours, theirs = NameIndex(wanted, class_key), NameIndex(found, class_key)
+    missing = listed(name for name in wanted if theirs.find(name) is None)
+    unknown = listed(name for name in found if ours.find(name) is None)
+    return f"does not have the expected classes. Missing: {missing}. Unknown: {unknown}."
 
 
 class NameIndex:

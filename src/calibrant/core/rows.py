@@ -2,18 +2,32 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from .hashing import hash_text
+from .labels import NO_LABEL
 from .numerics import Array
+from .score_kinds import ScoreKind
 
-NO_LABEL = -1
-
-ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence"]
 FeatureKind = Literal["values", "shap", "leaves"]
 
-_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times")
+_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times", "keys")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a table of scores was read, so that later ones can be read the same way."""
+
+    score_columns: tuple[str, ...] = ()
+    """One column, or one for each class in the order of the classes. A bare array has none."""
+    chosen: bool = False
+    """Whether the user picked those columns, where otherwise their names marked them."""
+    positive: str | None = None
+    """The class that a high value stands for, when there is a single score."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The other `data` settings that were given."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,7 @@ class Schema:
     feature_kind: FeatureKind = "values"
     precision: str = "float32"
     """The arithmetic that the model ran in."""
+    reading: Reading = field(default_factory=Reading, compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,13 @@ class Rows:
     """float64: seconds since 1970 in UTC, or the source's own numbers."""
     segments: Mapping[str, Array] = field(default_factory=dict)
     """Strings to report on, such as country or device, by column name."""
+    keys: Array | None = None
+    """uint64 hashes of the rows' contents, where `ids` are mere row numbers."""
+
+    @property
+    def identities(self) -> Array:
+        """A hash of each row that stays the same wherever the row stands in a file."""
+        return hash_text(self.ids) if self.keys is None else self.keys
 
     def __len__(self) -> int:
         return len(self.ids)

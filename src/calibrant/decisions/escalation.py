@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_labels, as_probabilities
+from ..core.arrays import as_probabilities
 from ..core.errors import caution
 from ..core.estimator import FRACTION, Estimator, setting, whole
-from ..metrics.intervals import upper_bound
+from ..core.named_scores import column_names, label_positions
 from ..core.numerics import Array, row_max
+from ..metrics.intervals import upper_bound
 
 Record = tuple[Array, Array]
 """Each row's confidence, and whether it was wrong."""
@@ -38,14 +39,15 @@ class Escalation(Estimator):
 
     name = "escalation"
 
-    max_error: float = setting(0.02, FRACTION)
-    confidence: float = setting(0.9, FRACTION)
+    max_error: float = setting(0.02, FRACTION, "The most errors to allow among accepted rows.")
+    confidence: float = setting(0.9, FRACTION, "How sure it must be that `max_error` holds.")
     seed: int = setting(0, whole(0))
 
     def fit(self, probabilities: Any, labels: Any) -> Self:
         """Plan on a random quarter of the rows, and test on the rest."""
         matrix = as_probabilities(probabilities)
-        top, wrong = row_max(matrix), matrix.argmax(axis=1) != as_labels(labels, *matrix.shape)
+        truth, _ = label_positions(labels, column_names(probabilities), matrix.shape)
+        top, wrong = row_max(matrix), matrix.argmax(axis=1) != truth
         order = np.random.default_rng(self.check_settings().seed).permutation(len(top))
         planning, testing = np.split(order, [int(_PLANNING_SHARE * len(top))])
         return self.certify((top[planning], wrong[planning]), (top[testing], wrong[testing]))

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_logits
 from ..conformal.threshold import conformal_threshold, rows_needed
+from ..core.arrays import as_logits
 from ..core.errors import caution
 from ..core.estimator import FRACTION, Estimator, setting
 from ..core.numerics import Array, carries_energy, free_energy
@@ -23,13 +23,15 @@ class Novelty(Estimator):
 
     name = "novelty"
 
-    false_alarm_rate: float = setting(0.01, FRACTION)
+    false_alarm_rate: float = setting(
+        0.01, FRACTION, "The share of ordinary rows flagged as unfamiliar."
+    )
 
-    def fit(self, logits: Any) -> Self:
-        """Set the threshold from the model's raw logits on familiar rows. It needs no labels."""
+    def fit(self, logits: Any, labels: Any = None) -> Self:
+        """Set the threshold from the model's raw logits on familiar rows. Labels are ignored."""
         matrix, rate = as_logits(logits), self.check_settings().false_alarm_rate
         self.n_classes_, self.has_energy_ = matrix.shape[1], carries_energy(matrix)
-        self.threshold_ = math.inf
+        self.rows_, self.threshold_ = len(matrix), math.inf
         if self.has_energy_:
             self.threshold_ = conformal_threshold(free_energy(matrix), rate)
             if self.threshold_ == math.inf:

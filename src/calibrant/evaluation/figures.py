@@ -1,17 +1,14 @@
 """Single numbers that sum up some outcomes."""
 
-from typing import Any
-
 import numpy as np
 
+from ..core.numerics import Array
 from ..metrics.binning import Bins, equal_width
 from ..metrics.intervals import binomial_interval, mean_and_error
 from ..metrics.probabilities import separation
 from ..metrics.sets import mean_gap_by_class, worst_gap_by_size
-from ..core.numerics import Array
 from .outcomes import Outcomes, Scored
-
-Figures = dict[str, Any]
+from .records import Change, DecisionFigures, ForeignFigures, ProbabilityFigures, SetFigures
 
 
 def confidence_bins(scored: Scored, bins: int) -> Bins:
@@ -20,10 +17,10 @@ def confidence_bins(scored: Scored, bins: int) -> Bins:
     return Bins.of(groups, scored.confidence, scored.correct, scored.weight)
 
 
-def probability_figures(scored: Scored, bins: int = 15) -> Figures:
+def probability_figures(scored: Scored, bins: int = 15) -> ProbabilityFigures:
     """Accuracy, calibration and proper scores. AUC ranks `forecast` against `happened`."""
     table = confidence_bins(scored, bins)
-    figures = {
+    figures: ProbabilityFigures = {
         "rows": len(scored),
         "accuracy": scored.mean(scored.correct),
         "confidence": scored.mean(scored.confidence),
@@ -37,7 +34,7 @@ def probability_figures(scored: Scored, bins: int = 15) -> Figures:
     return figures
 
 
-def changes(before: Scored, after: Scored) -> Figures:
+def changes(before: Scored, after: Scored) -> dict[str, Change]:
     """The paired change in each mean, with the half-width of its 95% interval."""
     differences = {
         "accuracy": 1.0 * after.correct - before.correct,
@@ -50,7 +47,7 @@ def changes(before: Scored, after: Scored) -> Figures:
     }
 
 
-def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> Figures:
+def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> SetFigures:
     """How well some prediction sets keep their promise, and at what size."""
     coverage, low, high = binomial_interval(int(covered.sum()), len(covered))
     return {
@@ -66,9 +63,9 @@ def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> Fi
     }
 
 
-def decision_figures(outcomes: Outcomes) -> Figures:
+def decision_figures(outcomes: Outcomes) -> DecisionFigures:
     """How many rows were accepted or flagged, and how often an accepted one was wrong."""
-    figures = {
+    figures: DecisionFigures = {
         "accepted_rate": float(outcomes.accept.mean()),
         "unfamiliar_rate": float(outcomes.unfamiliar.mean()),
     }
@@ -77,9 +74,9 @@ def decision_figures(outcomes: Outcomes) -> Figures:
     return figures
 
 
-def unfamiliar_figures(familiar: Outcomes, strange: Outcomes, has_energy: bool) -> Figures:
+def unfamiliar_figures(familiar: Outcomes, strange: Outcomes, has_energy: bool) -> ForeignFigures:
     """How the bundle treats rows from outside its distribution."""
-    figures = {
+    figures: ForeignFigures = {
         "rows": len(strange),
         "mean_size": float(strange.size.mean()),
         "empty_rate": float((strange.size == 0).mean()),

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.binning import Bins
 from ..core.numerics import Array
+from ..metrics.binning import Bins
 from .outcomes import Outcomes, Scored
-from .curves import Records
+from .records import ClassFigures, ForecastAndRate, GroupFigures, GroupTable
 
 _MOST_GROUPS = 100
 _NAMED = 3
@@ -16,11 +16,11 @@ _NAMED = 3
 
 def group_table(
     groups: Array, names: Sequence[str], before: Scored, after: Outcomes, classes: Sequence[str]
-) -> dict[str, Any]:
+) -> GroupTable:
     """Describe the largest of some numbered groups, and give the cluster ECE over all of them."""
     sizes = np.bincount(groups, after.weight)
     largest = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MOST_GROUPS)]
-    records = []
+    records: list[GroupFigures] = []
     for group in largest:
         rows = np.flatnonzero(groups == group)
         old, new = before[rows], after[rows]
@@ -44,7 +44,7 @@ def group_table(
     }
 
 
-def _forecast_and_rate(scored: Scored) -> dict[str, float]:
+def _forecast_and_rate(scored: Scored) -> ForecastAndRate:
     return {"forecast": scored.mean(scored.forecast), "observed": scored.mean(scored.happened)}
 
 
@@ -56,11 +56,11 @@ def standout_features(features: Array, inside: Array, names: Sequence[str]) -> l
     return [[names[j], float(shift[j])] for j in np.argsort(-np.abs(shift))[:_NAMED]]
 
 
-def class_table(outcomes: Outcomes, classes: Sequence[str]) -> Records:
+def class_table(outcomes: Outcomes, classes: Sequence[str]) -> list[ClassFigures]:
     """Each class's coverage and set size, the least covered first."""
     rows = np.bincount(outcomes.label)
     covered, size = (np.bincount(outcomes.label, v) for v in (outcomes.covered, outcomes.size))
-    records: Records = [
+    records: list[ClassFigures] = [
         {
             "name": classes[k],
             "rows": int(rows[k]),

@@ -3,16 +3,23 @@
 Nothing here has a column per class, so the outcomes of a file fit in memory when it does not.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from ..bundle.bundle import Bundle, Prediction, predicted_labels
-from ..metrics.probabilities import log_losses, squared_errors
+from ..bundle import Bundle, Prediction
+from ..bundle.bundle import predicted_labels
+from ..core.errors import InputError
+from ..core.hashing import hash_text
+from ..core.labels import NO_LABEL
 from ..core.numerics import Array, at_labels, free_energy, logit_gap, softmax
-from ..core.rows import NO_LABEL, Rows
+from ..core.rows import Rows
+from ..metrics.probabilities import log_losses, squared_errors
+from ..promises import Audit, Calibrated, Promise, Tally
+from ..promises.base import PER_CLASS
 
 NO_CLUSTER = -1
 
@@ -41,7 +48,7 @@ class Scored:
         return len(self.label)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+        return _each_column(lambda columns: columns[0][rows], [self])
 
     def labelled(self) -> Self:
         """The rows that have a label."""
@@ -55,13 +62,22 @@ class Scored:
     @classmethod
     def join(cls, batches: Iterable[Self]) -> Self:
         """Join one or more batches."""
-        parts = [vars(batch) for batch in batches]
-        return cls(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        return _each_column(np.concatenate, list(batches))
+
+
+def _each_column(make: Callable[[list[Array]], Array], records: list[Any]) -> Any:
+    """Make one record of several, column by column, however deep their columns lie."""
+    first = records[0]
+    if isinstance(first, np.ndarray):
+        return make(records)
+    tables = [record if isinstance(record, dict) else vars(record) for record in records]
+    made = {name: _each_column(make, [table[name] for table in tables]) for name in tables[0]}
+    return made if isinstance(first, dict) else type(first)(**made)
 
 
 @dataclass(frozen=True)
 class Outcomes(Scored):
-    """How a whole bundle did. Bundles store these fields by name, as their reference."""
+    """How a whole bundle did."""
 
     gap: Array
     energy: Array
@@ -70,6 +86,37 @@ class Outcomes(Scored):
     covered: Array
     accept: Array
     unfamiliar: Array
+    tallies: dict[tuple[str, float], Tally]
+    """How each row fared under each promise, by its name and limit."""
+    scopes: dict[str, Array]
+    """A hash of each row's class, cluster or segment value, where a promise is made in each."""
+
+    def as_reference(self) -> dict[str, Array]:
+        """The columns that a bundle stores by name, for the monitor to compare new rows with."""
+        return {name: column for name, column in vars(self).items() if not isinstance(column, dict)}
+
+    def tally(self, promise: Promise) -> Tally:
+        """How each row fared under a promise, in its scope or not."""
+        return self.tallies[promise.name, promise.limit]
+
+    def audits(self, promises: Iterable[Promise]) -> list[Audit]:
+        """Audit some of the bundle's promises, each on the rows that can test it."""
+        promises = list(promises)
+        families, audits = Counter(promise.family for promise in promises), []
+        labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
+        for promise in promises:
+            inside, scope = labelled if promise.needs_labels else everyone, promise.scope
+            if scope.per:
+                inside = inside & (self.scopes[scope.per] == hash_text(np.array([scope.name]))[0])
+            audits.append(Audit.of(promise, self.tally(promise), inside, families[promise.family]))
+        return audits
+
+
+def reference_of(bundle: Bundle) -> Outcomes:
+    """The bundle's outcomes on the rows that set its thresholds."""
+    if not bundle.reference:
+        raise InputError("This bundle has no reference rows. Make one with calibrant.fit.")
+    return Outcomes(**bundle.reference, tallies={}, scopes={})
 
 
 def score(probabilities: Array, rows: Rows) -> Scored:
@@ -94,25 +141,45 @@ def score_raw(rows: Rows) -> Scored:
 
 
 def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
-    """Apply a bundle to rows, handing it whichever of their columns it needs."""
-    return bundle.predict(
-        rows.logits, rows.features, rows.segments.get(bundle.segment or ""), alpha
-    )
+    """Apply a bundle to rows that have met its contract."""
+    return bundle.decide(calibrate_rows(bundle, rows), alpha)
 
 
-def observe(bundle: Bundle, rows: Rows, prediction: Prediction | None = None) -> Outcomes:
-    """Apply a bundle to rows, unless its prediction is given, and note how it did."""
-    prediction = prediction or predict_rows(bundle, rows)
-    cluster = np.full(len(rows), NO_CLUSTER)
+def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
+    """Apply a bundle's calibrator, handing it whichever of the rows' columns it needs."""
+    return bundle.calibrate(rows.logits, rows.features, rows.segments)
+
+
+def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) -> Outcomes:
+    """Apply a bundle to rows, and note how it did. Give `calibrated` if it is already at hand."""
+    calibrated = calibrated or calibrate_rows(bundle, rows)
+    prediction, cluster = bundle.decide(calibrated), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
+    scopes = {per: hash_text(names) for per, names in calibrated.groups.items()}
+    if any(promise.scope.per == PER_CLASS for promise in bundle.promises):
+        scopes[PER_CLASS] = hash_text(np.array(bundle.classes))[rows.labels]
     return Outcomes(
         **vars(score(prediction.probabilities, rows)),
         gap=logit_gap(rows.logits).astype(np.float32),
         energy=free_energy(rows.logits).astype(np.float32),
-        cluster=cluster.astype(np.int16),
+        cluster=cluster.astype(np.int32),
         size=prediction.sets.sum(axis=1, dtype=np.int32),
         covered=at_labels(prediction.sets, rows.labels),
         accept=prediction.accept,
         unfamiliar=prediction.unfamiliar,
+        tallies=_tallies(bundle, calibrated, prediction, rows.labels),
+        scopes=scopes,
     )
+
+
+def _tallies(
+    bundle: Bundle, rows: Calibrated, prediction: Prediction, labels: Array
+) -> dict[tuple[str, float], Tally]:
+    tallies, outputs = {}, vars(prediction) | dict(prediction.others)
+    for kind, rule in bundle.rules.items():
+        limits = {promise.limit: promise for promise in kind.made_by(rule, bundle.classes)}
+        for place, (limit, promise) in enumerate(limits.items()):
+            decided = kind.decide(rule, rows, limit) if place else outputs[kind.output]
+            tallies[kind.name, limit] = promise.tally(decided, rows, labels)
+    return tallies

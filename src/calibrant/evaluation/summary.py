@@ -2,20 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
 from ..calibrators.auto import Auto
 from ..core.numerics import Array, at_labels
-from .outcomes import NO_CLUSTER, Outcomes, Scored, observe, predict_rows, score_raw
 from ..core.rows import Rows
+from ..promises.coverage import Coverage
 from . import curves, figures, groups
+from .outcomes import NO_CLUSTER, Outcomes, Scored, calibrate_rows, observe, score_raw
+from .records import (
+    EVALUATION_FORMAT,
+    BundleFacts,
+    EvaluationRecord,
+    GroupTable,
+    Headline,
+    SetFigures,
+)
 
-_HEADLINE = ("uncalibrated", "calibrated", "conformal", "decisions", "out_of_distribution")
 _DESCRIBED_ROWS = 20_000
 
 
@@ -25,34 +33,33 @@ class _Pass:
 
     before: Scored
     after: Outcomes
-    extra: dict[tuple[str, Any], Array]
-    """More values per row: the label's rank, segment numbers, and the sets at each further α."""
+    ranks: Array
+    """The true label's rank among the calibrated probabilities."""
+    segments: dict[str, Array]
+    """Each row's place among the `segment_names` of each column."""
     segment_names: dict[str, dict[str, int]]
     first_rows: Rows
 
 
 def _run(bundle: Bundle, batches: Iterable[Rows]) -> _Pass:
-    before, after, first = [], [], None
-    extra: dict[tuple[str, Any], list[Array]] = defaultdict(list)
+    before, after, ranks, first = [], [], [], None
+    segments: dict[str, list[Array]] = defaultdict(list)
     names: dict[str, dict[str, int]] = defaultdict(dict)
     for rows in batches:
         first = first or rows[:_DESCRIBED_ROWS]
-        prediction = predict_rows(bundle, rows)
+        calibrated = calibrate_rows(bundle, rows)
         before.append(score_raw(rows))
-        after.append(observe(bundle, rows, prediction))
-        true = at_labels(prediction.probabilities, rows.labels)[:, None]
-        extra["rank", None].append(1 + (prediction.probabilities > true).sum(1, dtype=np.int32))
-        for alpha in bundle.sets.alphas[1:]:
-            sets = predict_rows(bundle, rows, alpha).sets
-            extra["size", alpha].append(sets.sum(axis=1, dtype=np.int32))
-            extra["covered", alpha].append(at_labels(sets, rows.labels))
+        after.append(observe(bundle, rows, calibrated))
+        true = at_labels(calibrated.probabilities, rows.labels)[:, None]
+        ranks.append(1 + (calibrated.probabilities > true).sum(1, dtype=np.int32))
         for column, values in rows.segments.items():
             distinct, which = np.unique(values, return_inverse=True)
             known = names[column]
             numbers = [known.setdefault(str(name), len(known)) for name in distinct]
-            extra["segment", column].append(np.array(numbers, np.int32)[which])
-    joined = {key: np.concatenate(parts) for key, parts in extra.items()}
-    return _Pass(Scored.join(before), Outcomes.join(after), joined, names, first or rows)
+            segments[column].append(np.array(numbers, np.int32)[which])
+    joined = {column: np.concatenate(parts) for column, parts in segments.items()}
+    scored = Scored.join(before), Outcomes.join(after)
+    return _Pass(*scored, np.concatenate(ranks), joined, names, first or rows)
 
 
 def evaluate(
@@ -60,14 +67,16 @@ def evaluate(
     batches: Iterable[Rows],
     bins: int = 15,
     out_of_distribution: Iterable[Rows] | None = None,
-) -> dict[str, Any]:
+) -> EvaluationRecord:
     """Score a bundle on labelled rows, and on out-of-distribution ones if there are any."""
     seen = _run(bundle, batches)
     before, after, first = seen.before, seen.after, seen.first_rows
-    sets = _sets_at_each_alpha(bundle, seen)
-    evaluation = {
+    sets = [_set_figures(after, alpha) for alpha in bundle.sets.alphas]
+    evaluation: EvaluationRecord = {
+        "format_version": EVALUATION_FORMAT.version,
         "uncalibrated": figures.probability_figures(before, bins),
         "calibrated": figures.probability_figures(after, bins),
+        "promises": [audit.as_data() for audit in after.audits(bundle.promises)],
         "conformal": sets[0],
         "decisions": figures.decision_figures(after),
         "changes": figures.changes(before, after),
@@ -81,13 +90,13 @@ def evaluate(
         "temperature": curves.temperature_by_gap(
             first.logits, bundle.calibrated_logits(first.logits, first.features)
         ),
-        "sizes": curves.by_range(after.size, coverage=after.covered),
-        "ranks": curves.by_range(seen.extra["rank", None], mean_size=after.size),
+        "sizes": curves.by_range(after.size, after),
+        "ranks": curves.by_range(seen.ranks, after),
         "classes": groups.class_table(after, bundle.classes),
         "clusters": _clusters(bundle, seen),
         "segments": {
             column: groups.group_table(
-                seen.extra["segment", column], list(names), before, after, bundle.classes
+                seen.segments[column], list(names), before, after, bundle.classes
             )
             for column, names in seen.segment_names.items()
         },
@@ -100,23 +109,18 @@ def evaluate(
     return evaluation
 
 
-def headline(evaluation: Mapping[str, Any]) -> dict[str, figures.Figures]:
+def headline(evaluation: EvaluationRecord) -> Headline:
     """The single numbers of an evaluation: what goes in `reports/metrics.json`."""
-    return {key: evaluation[key] for key in _HEADLINE if key in evaluation}
+    kept = {key: value for key, value in evaluation.items() if key in Headline.__annotations__}
+    return cast(Headline, kept)
 
 
-def _sets_at_each_alpha(bundle: Bundle, seen: _Pass) -> list[figures.Figures]:
-    after, (first, *others) = seen.after, bundle.sets.alphas
-    return [
-        figures.set_figures(after.size, after.covered, after.label, first),
-        *(
-            figures.set_figures(seen.extra["size", a], seen.extra["covered", a], after.label, a)
-            for a in others
-        ),
-    ]
+def _set_figures(outcomes: Outcomes, alpha: float) -> SetFigures:
+    tally = outcomes.tally(Coverage(alpha))
+    return figures.set_figures(tally.price, ~tally.failed, outcomes.label, alpha)
 
 
-def _clusters(bundle: Bundle, seen: _Pass) -> dict[str, Any] | None:
+def _clusters(bundle: Bundle, seen: _Pass) -> GroupTable | None:
     clusters, first = seen.after.cluster, seen.first_rows
     if clusters[0] == NO_CLUSTER or first.features is None:
         return None
@@ -131,20 +135,19 @@ def _clusters(bundle: Bundle, seen: _Pass) -> dict[str, Any] | None:
     return table
 
 
-def _describe(bundle: Bundle) -> dict[str, Any]:
+def _describe(bundle: Bundle) -> BundleFacts:
     calibrator, escalation = bundle.calibrator, bundle.escalation
-    is_auto = isinstance(calibrator, Auto)
     return {
         "classes": len(bundle.classes),
         "positive": bundle.classes[1] if len(bundle.classes) == 2 else None,
         "scores": bundle.schema.scores,
         "precision": bundle.schema.precision,
-        "method": getattr(calibrator, "chosen", calibrator.name),
-        "selection": getattr(calibrator, "selection_", None) if is_auto else None,
+        "method": bundle.method,
+        "selection": calibrator.selection_ if isinstance(calibrator, Auto) else None,
         "keeps_prediction": calibrator.keeps_prediction,
         "needs_features": bundle.needs_features,
         "recipes": [str(bundle.sets.recipe(alpha)) for alpha in bundle.sets.alphas],
-        "per": bundle.sets_per or bundle.sets.by,
+        "per": bundle.per,
         "conformal_rows": bundle.sets.rows_,
         "set_notes": bundle.sets.notes_,
         "escalation": escalation.explain(),

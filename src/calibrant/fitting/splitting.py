@@ -1,8 +1,8 @@
 """Which rows fit, which set thresholds, and which test."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from ..core.errors import InputError
 from ..core.hashing import hash_text, uniform
 from ..core.numerics import Array
 from ..core.rows import Rows, concatenate
+
+if TYPE_CHECKING:
+    from ..config.params import Params
 
 PARTS = ("fit", "conformal", "test")
 
@@ -19,7 +22,7 @@ _SAMPLING_SEED = 0x5A4D  # keeps a sample's draw apart from the split's
 
 @dataclass(frozen=True)
 class Splitter:
-    """Places a row by a hash of its id or group, so that new data never moves an old row."""
+    """Places a row by a hash of its group, id or contents, so new data never moves an old row."""
 
     fit: float
     conformal: float
@@ -40,9 +43,26 @@ class Splitter:
         if self.cuts is not None:
             parts = np.searchsorted(self.cuts, _times(rows))
         else:
-            draws = uniform(hash_text(rows.ids if rows.groups is None else rows.groups), self.seed)
+            draws = uniform(
+                rows.identities if rows.groups is None else hash_text(rows.groups), self.seed
+            )
             parts = np.searchsorted([self.fit, self.fit + self.conformal], draws)
         return {name: rows[parts == number] for number, name in enumerate(PARTS)}
+
+
+def split_rows(
+    read: Callable[[], Iterable[Rows]], params: "Params", source: object
+) -> Iterator[dict[str, Rows]]:
+    """Each batch's labelled rows, by part. A split by time calls `read` twice."""
+    splitter = Splitter(params.split.fit, params.split.conformal, params.seed)
+    if params.split.by == "time":
+        splitter = splitter.by_time(read())
+    counts = dict.fromkeys(PARTS, 0)
+    for batch in read():
+        parts = splitter.split(batch)
+        counts = {name: counts[name] + len(rows) for name, rows in parts.items()}
+        yield parts
+    _check_parts(counts, source)
 
 
 def _times(rows: Rows) -> Array:
@@ -51,7 +71,7 @@ def _times(rows: Rows) -> Array:
     return rows.times
 
 
-def check_parts(counts: dict[str, int], source: object) -> None:
+def _check_parts(counts: dict[str, int], source: object) -> None:
     """Raise unless every part has a row."""
     if not any(counts.values()):
         raise InputError(f"{source} has no labelled rows. Name the label column with `label`.")
@@ -65,7 +85,7 @@ def check_parts(counts: dict[str, int], source: object) -> None:
 def sample_rows(batches: Iterable[Rows], max_rows: int, seed: int) -> Rows:
     """A seeded sample of at most `max_rows`, and fewer when rows are wide, in bounded memory.
 
-    It keeps the rows whose ids hash lowest, in their own order.
+    It keeps the rows that hash lowest, in their own order.
     """
     kept: list[Rows] = []
     bar = 1.0
@@ -80,7 +100,7 @@ def sample_rows(batches: Iterable[Rows], max_rows: int, seed: int) -> Rows:
 
 
 def _draws(rows: Rows, seed: int) -> Array:
-    return uniform(hash_text(rows.ids), seed + _SAMPLING_SEED)
+    return uniform(rows.identities, seed + _SAMPLING_SEED)
 
 
 def _lowest(rows: Rows, most: int, seed: int) -> Rows:

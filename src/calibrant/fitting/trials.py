@@ -1,33 +1,28 @@
-"""One calibrator's turn in the pipeline: its fit, and its cross-validated predictions."""
+"""`auto` as the settings ask: whole, or a method at a time for the `fit` and `select` stages."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from ..calibrators import CALIBRATORS, Calibrator, Sample, make_calibrator
-from ..calibrators.auto import Auto
-from ..calibrators.selection import HeldOut, cross_validate
-from ..config.params import Params
-from ..core.errors import caution, collected_cautions
-from ..core.files import read_json, replacing, write_json
 from ..bundle.saving import load, save
+from ..calibrators import Sample, trial
+from ..calibrators.auto import Auto
+from ..calibrators.selection import HeldOut
+from ..config.params import Params
+from ..core.errors import collected_cautions
+from ..core.files import read_json, replacing, write_json
 from ..core.rows import Rows
+from ..system.progress import with_progress
 
 _RECORD, _HELD_OUT = "trial.json", "held_out.npz"
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(trial.Trial):
     """A method that was fitted and cross-validated, or the reason why it was skipped."""
-
-    method: str
-    skipped: str | None = None
-    cautions: tuple[str, ...] = ()
-    calibrator: Calibrator | None = None
-    held_out: HeldOut | None = None
 
     def save(self, folder: Path) -> None:
         """Write it to a folder."""
@@ -51,46 +46,36 @@ class Trial:
 
 def run_trial(method: str, rows: Rows, params: Params) -> Trial:
     """Fit one of `fit.methods` on the fit rows, and cross-validate it."""
-    inherited = {"seed": params.seed, "categorical": rows.schema.feature_kind == "leaves"}
-    options = _inheriting(method, params.fit.methods[method] or {}, inherited)
-    calibrator = make_calibrator(method, **options)
-    with collected_cautions() as cautions:
-        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.weights).merged()
-        if reason := calibrator.objection(sample):
-            return Trial(method, reason)
-        calibrator = calibrator.settled(sample)
-        held_out = cross_validate(calibrator, sample, params.fit.folds, params.seed)
-        calibrator.fit_sample(sample)
-    return Trial(method, None, tuple(cautions), calibrator, held_out)
-
-
-def _inheriting(method: str, options: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any]:
-    """A method's options, with those of the project's that it takes and does not set itself."""
-    if "+" in method:
-        return {s: _inheriting(s, options.get(s) or {}, inherited) for s in method.split("+")}
-    taken = CALIBRATORS[method]().get_params()
-    return {name: value for name, value in inherited.items() if name in taken} | options
+    # Nothing is ruled out yet, so that a change to `select` refits no method.
+    auto = _auto(params).set_params(keep_prediction=False, logits_only=False)
+    sample, cautions = _sample(rows)
+    return Trial(**vars(_try(auto, method, rows, sample, cautions).fitted(sample)))
 
 
 def choose(trials: Iterable[Trial], params: Params) -> Auto:
     """The `auto` calibrator that these trials amount to."""
-    auto = Auto(
-        methods=params.fit.methods,
-        folds=params.fit.folds,
-        seed=params.seed,
-        **params.select.model_dump(),
-    )
-    candidates, held_out, cautions, skipped = {}, {}, {}, {}
-    for trial in trials:
-        name, calibrator = trial.method, trial.calibrator
-        reason = auto.exclusion(name, calibrator) if calibrator else trial.skipped
-        if calibrator and trial.held_out and not reason:
-            candidates[name], held_out[name] = calibrator, trial.held_out
-            cautions[name] = trial.cautions
-        else:
-            skipped[name] = str(reason)
-    auto.choose(candidates, held_out, skipped)
-    auto.cautions_ = list(dict.fromkeys(text for name in auto.members_ for text in cautions[name]))
-    for text in auto.cautions_:
-        caution(text)
-    return auto
+    return _auto(params).choose(trials)
+
+
+def fit_calibrator(rows: Rows, params: Params, progress: bool = False) -> Auto:
+    """The same calibrator in one step, which fits only the chosen methods on all the rows."""
+    auto, methods, (sample, cautions) = _auto(params), params.fit.methods, _sample(rows)
+    turns = with_progress(methods, "Fitting", len(methods), lambda _: 1) if progress else methods
+    return auto.choose((_try(auto, method, rows, sample, cautions) for method in turns), sample)
+
+
+def _auto(params: Params) -> Auto:
+    fit = params.fit.model_dump(include={"methods", "folds"})
+    return Auto(seed=params.seed, **fit, **params.select.model_dump())
+
+
+def _sample(rows: Rows) -> tuple[Sample, list[str]]:
+    with collected_cautions() as cautions:
+        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.weights).merged()
+    return sample, cautions
+
+
+def _try(auto: Auto, method: str, rows: Rows, sample: Sample, cautions: list[str]) -> trial.Trial:
+    candidate = auto.candidates(categorical=rows.schema.feature_kind == "leaves")[method]
+    tried = auto.try_method(method, candidate, sample)
+    return replace(tried, cautions=(*cautions, *tried.cautions))

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from ..bundle.bundle import Prediction
+from ..bundle import Prediction
 from ..core.errors import ConfigError
 from ..core.files import replacing
-from ..core.rows import NO_LABEL, Rows
+from ..core.labels import NO_LABEL
+from ..core.rows import Rows
 
 Results = dict[str, Any]
-"""Columns by name. `calibrant evaluate` can read them back."""
+"""Columns by name. The decisions among them mark a file as answers, and not a model's scores."""
 
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*$)")
 
@@ -34,6 +35,7 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
         "set": prediction.set_names,
         "accept": prediction.accept,
         "unfamiliar": prediction.unfamiliar,
+        **prediction.others,
         "label": names[np.where(rows.labels == NO_LABEL, -1, rows.labels)].tolist(),
         **{f"prob_{name}": p for name, p in zip(prediction.classes, probabilities, strict=True)},
     }

@@ -13,11 +13,14 @@ import pyarrow.parquet as pq
 
 from ..core.errors import InputError
 from ..core.files import replacing
+from ..core.formats import StoredFormat
+from ..core.labels import NO_LABEL
 from ..core.numerics import Array
-from ..core.rows import NO_LABEL, Rows, Schema, concatenate
+from ..core.rows import Reading, Rows, Schema, concatenate
 from .tables import cells
 
-FORMAT_VERSION = 1
+ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}])
+"""Version 2 adds how the source was read, and the column `key`."""
 
 _KEY = b"calibrant"
 _SEGMENT = "segment:"
@@ -29,6 +32,7 @@ _COLUMN_NAMES = {
     "weights": "weight",
     "groups": "group",
     "times": "time",
+    "keys": "key",
 }
 _GROUP_CELLS = 1 << 22  # 4,096 rows of 1,000 classes
 _MOST_GROUP_ROWS = 1 << 17
@@ -125,16 +129,14 @@ def read_rows(path: Path, features: bool = True) -> Rows:
 def _read_schema(path: Path, arrow_schema: Any) -> Schema:
     try:
         stored = json.loads((arrow_schema.metadata or {})[_KEY])
-        version = int(stored.pop("format_version"))
-        if version <= FORMAT_VERSION:
-            names = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
-            return Schema(**(stored | names))
+        stored = ROWS_FORMAT.upgraded(stored, stored.pop("format_version"), path)
+        names = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
+        columns = {"score_columns": tuple(stored["reading"].get("score_columns", ()))}
+        return Schema(**(stored | names | {"reading": Reading(**(stored["reading"] | columns))}))
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} was not written by Calibrant, or is damaged.") from error
-    raise InputError(
-        f"{path} has format version {version}, and this Calibrant reads up to "
-        f"{FORMAT_VERSION}. Upgrade Calibrant."
-    )
 
 
 def _to_arrow(values: Array, missing: Array | None = None) -> Any:
@@ -155,7 +157,7 @@ def _to_table(rows: Rows) -> Any:
     columns = {_COLUMN_NAMES[name]: _to_arrow(getattr(rows, name)) for name in rows.present()}
     columns["label"] = _to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
     columns |= {_SEGMENT + name: _to_arrow(values) for name, values in rows.segments.items()}
-    described = json.dumps({"format_version": FORMAT_VERSION, **asdict(rows.schema)})
+    described = json.dumps({"format_version": ROWS_FORMAT.version, **asdict(rows.schema)})
     return pa.Table.from_arrays(list(columns.values()), list(columns), metadata={_KEY: described})
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
 from ..config.params import Params
 from ..core.numerics import Array
-from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
-from .gate import FEWEST_ROWS, Entrant, Gate, Verdict, change_between
 from ..core.rows import Rows
-from ..project.provenance import is_among
+from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
+from .gate import Gate, TestedBundle, Verdict, change_between
+from .learned import was_learned
+
+_FEWEST_ROWS = 30
 
 
 class Champion(NamedTuple):
@@ -18,7 +20,7 @@ class Champion(NamedTuple):
 
     bundle: Bundle
     learned: Array
-    """The sorted hashes of the ids of its fit and conformal rows."""
+    """The sorted hashes of its fit and conformal rows."""
     same_model: bool = True
 
 
@@ -29,23 +31,21 @@ def judge(
     params: Params,
 ) -> Verdict:
     """The gate's verdict. `test` streams the challenger's test rows."""
-    settings = params.registry
-    gate = Gate(settings.confidence, settings.tolerance, settings.max_accuracy_drop)
-    occasion = why_no_rival(challenger, champion)
-    if occasion or champion is None:
-        outcomes = Outcomes.join(observe(challenger, rows) for rows in test())
-        if champion and len(outcomes) < FEWEST_ROWS:
-            return Verdict(False, (f"Only {len(outcomes)} test rows: too few to judge.",))
-        raw = Scored.join(score_raw(rows) for rows in test())
-        return gate.against_model(Entrant(challenger, outcomes), raw, str(occasion))
+    gate, occasion = Gate(params.registry), why_no_rival(challenger, champion)
+    rival = None if occasion else champion
 
-    def entrant(bundle: Bundle) -> Entrant:
-        unseen = (rows[~is_among(rows.ids, champion.learned)] for rows in test())
+    def tested(bundle: Bundle) -> TestedBundle:
+        unseen = (rows[~was_learned(rows, rival.learned)] if rival else rows for rows in test())
         if not bundle.needs_features:  # which it may not know
             unseen = (replace(rows, features=None) for rows in unseen)
-        return Entrant(bundle, Outcomes.join(observe(bundle, rows) for rows in unseen))
+        return TestedBundle(bundle, Outcomes.join(observe(bundle, rows) for rows in unseen))
 
-    return gate.against_champion(entrant(challenger), entrant(champion.bundle))
+    ours = tested(challenger)
+    if champion and len(ours.outcomes) < _FEWEST_ROWS:
+        return Verdict(False, (f"Only {len(ours.outcomes)} test rows are new: too few to judge.",))
+    if rival:
+        return gate.against_champion(ours, tested(rival.bundle))
+    return gate.against_model(ours, Scored.join(map(score_raw, test())), str(occasion))
 
 
 def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
@@ -60,5 +60,4 @@ def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
 
 
 def _features(bundle: Bundle) -> tuple[object, ...]:
-    width = bundle.clustering.n_features_ if bundle.clustering else 0
-    return width, bundle.schema.feature_names, bundle.schema.feature_kind
+    return bundle.contract.feature_count, bundle.schema.feature_names, bundle.schema.feature_kind

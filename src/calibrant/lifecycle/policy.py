@@ -1,4 +1,4 @@
-"""What to do after a check. The scheduled flow and the backtest both ask here."""
+"""What to do after a check."""
 
 from enum import StrEnum
 

@@ -1,20 +1,36 @@
 """What the monitor measures. Each signal compares new outcomes with the bundle's reference."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
-from ..bundle.bundle import Bundle
-from ..conformal.threshold import shortfall_p_value
-from ..metrics.binning import Bins, equal_width
+from ..bundle import Bundle
 from ..core.numerics import Array
 from ..evaluation.outcomes import NO_CLUSTER, Outcomes
+from ..metrics.binning import Bins, equal_width
+from ..promises import Audit, Promise
 from . import statistics
 
-MOST_SIGNALS = 10
+FIXED_SIGNALS = 8
+"""The most that a check has besides those of the promises."""
 _MOST_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
 _BINS = 10
+
+
+class SignalRecord(TypedDict):
+    """A signal as JSON."""
+
+    name: str
+    reference: float
+    current: float
+    effect: float
+    least_effect: float
+    p_value: float
+    message: str
+    alarm: bool
 
 
 @dataclass(frozen=True)
@@ -60,33 +76,32 @@ def without_labels(
     )
 
 
-def with_labels(bundle: Bundle, old: Outcomes, new: Outcomes, min_harm: float) -> Iterator[Signal]:
-    """The signals that say whether the bundle still keeps its promises."""
+def with_labels(old: Outcomes, new: Outcomes, min_harm: float) -> Iterator[Signal]:
+    """The signals that need labels, besides those of the promises."""
     yield _calibration(old.labelled(), new, min_harm)
 
-    alpha, missed = bundle.sets.alphas[0], int((~new.covered).sum())
-    coverage = 1 - missed / len(new)
-    yield Signal(
-        "coverage",
-        1 - alpha,
-        coverage,
-        1 - alpha - coverage,
-        min(min_harm, alpha / 2),
-        shortfall_p_value(missed, len(new), bundle.sets.rows_, alpha),
-        f"Sets hold the true label in {coverage:.1%} of rows, against a target of {1 - alpha:.1%}.",
-    )
 
-    if accepted := int(new.accept.sum()):
-        target, wrong = bundle.escalation.max_error, int((new.accept & ~new.correct).sum())
-        yield Signal(
-            "accepted_error",
-            target,
-            wrong / accepted,
-            wrong / accepted - target,
-            min(min_harm, target / 2),
-            statistics.rate_exceeds(wrong, accepted, target),
-            f"{wrong / accepted:.1%} of accepted rows are wrong, against a limit of {target:.1%}.",
-        )
+def of_promises(promises: Iterable[Promise], rows: Outcomes, min_harm: float) -> Iterator[Signal]:
+    """One signal for each promise and limit, and one for its worst class, cluster or segment."""
+    families: dict[object, list[Audit]] = defaultdict(list)
+    for audit in rows.audits(promises):
+        if audit.at_risk:
+            families[audit.promise.family].append(audit)
+    default_limits: dict[str, float] = {}
+    for audits in families.values():
+        promise = audits[0].promise
+        is_default = default_limits.setdefault(promise.name, promise.limit) == promise.limit
+        name = promise.name + f"_at_{promise.limit:g}" * (not is_default)
+        # A breach that is no wrong answer is one more sign of movement, and as large a one matters.
+        least = min(min_harm, promise.limit / 2) if promise.needs_labels else min_harm
+        signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in audits)
+        yield min(signals, key=lambda signal: (signal.effect < least, signal.p_value))
+
+
+def _breach(name: str, audit: Audit, least: float) -> Signal:
+    promise, rate = audit.promise, audit.failures / audit.at_risk
+    figures = promise.figure(promise.limit), promise.figure(rate)
+    return Signal(name, *figures, rate - promise.limit, least, audit.shared_p_value, audit.finding)
 
 
 def _spread(name: str, old: Array, new: Array, least: float) -> Signal:

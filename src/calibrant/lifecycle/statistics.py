@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..metrics.binning import equal_mass_edges
 from ..core.numerics import Array
+from ..metrics.binning import equal_mass_edges
 
 _RESIDUAL_BINS = 5
 
@@ -77,10 +77,3 @@ def forecasts_miss(forecast: Array, outcome: Array) -> float:
     surplus = np.bincount(bins, outcome - forecast)
     variance = np.bincount(bins, np.maximum(forecast * (1 - forecast), 0)) + 1
     return _chi_square_tail(float(np.sum(surplus**2 / variance)), len(surplus))
-
-
-def rate_exceeds(events: int, trials: int, rate: float) -> float:
-    """The exact chance of this many events, or more, at the given rate."""
-    from scipy.special import bdtrc
-
-    return float(bdtrc(events - 1, trials, rate)) if events else 1.0

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import as_labels, as_logits, as_numbers, as_probabilities, as_weights
+from ..core.arrays import as_logits, as_numbers, as_probabilities, as_weights
 from ..core.errors import InputError
+from ..core.named_scores import column_names, label_positions
 from ..core.numerics import Array, at_labels, map_blocks, row_max, row_sum
 from .binning import Bins, equal_mass_edges, equal_width, soft_membership
 from .probabilities import checked
@@ -27,7 +28,7 @@ def _top_label_of_logits(values: Any, labels: Any, weights: Any) -> tuple[Array,
     logits = as_numbers(values, "logits")
     if logits.dtype != np.float32 or logits.ndim != 2 or logits.shape[1] < 2:
         logits = as_logits(logits)
-    truth = as_labels(labels, *logits.shape)
+    truth, _ = label_positions(labels, column_names(values), logits.shape)
 
     def work(rows: slice) -> tuple[Array, Array]:
         predicted = logits[rows].argmax(axis=1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.estimator import FRACTION, whole
+from ..core.named_scores import column_names, in_fitted_order
 from ..core.numerics import Array
 from .probabilities import checked
 
@@ -72,7 +73,7 @@ def paired_interval(
 ) -> Interval:
     """A bootstrap interval for `metric(first) - metric(second)` on the same rows."""
     one, truth, _ = checked(first, labels, None)
-    other, _, _ = checked(second, labels, None)
+    other, _, _ = checked(in_fitted_order(second, column_names(first)), truth, None)
 
     def difference(rows: Array) -> float:
         return metric(one[rows], truth[rows]) - metric(other[rows], truth[rows])
@@ -108,3 +109,10 @@ def upper_bound(events: Array, trials: Array, risk: float) -> Array:
 
     others = trials - events
     return np.where(others > 0, betaincinv(events + 1, np.maximum(others, 1e-9), 1 - risk), 1.0)
+
+
+def rate_exceeds(events: int, trials: int, rate: float) -> float:
+    """The exact chance of this many events, or more, at the given rate."""
+    from scipy.special import bdtrc
+
+    return float(bdtrc(events - 1, trials, rate)) if events else 1.0

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import as_labels, as_probabilities, as_weights
+from ..core.arrays import as_probabilities, as_weights
 from ..core.errors import InputError
+from ..core.named_scores import column_names, label_positions
 from ..core.numerics import Array, at_labels
 
 _SMALLEST = np.finfo(np.float64).tiny
@@ -14,7 +15,8 @@ _SMALLEST = np.finfo(np.float64).tiny
 def checked(probabilities: Any, labels: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
     """The three arguments of every metric, as arrays."""
     matrix = as_probabilities(probabilities)
-    return matrix, as_labels(labels, *matrix.shape), as_weights(sample_weight, len(matrix))
+    truth, _ = label_positions(labels, column_names(probabilities), matrix.shape)
+    return matrix, truth, as_weights(sample_weight, len(matrix))
 
 
 def log_losses(probabilities: Array, labels: Array) -> Array:

@@ -12,14 +12,14 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ..config.loading import load_params
-from ..system.console import say, speaking_plainly
 from ..core.errors import CalibrantError, ConfigError
+from ..system.console import say, speaking_plainly
 
 _FLUSH_SECONDS = 15
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def flow_lock() -> Iterator[None]:
     """Hold the project's one flow lock, waiting for any other run to finish.
 
     A deployment's concurrency limit does not cover direct calls. The system frees this lock if
@@ -54,7 +54,7 @@ def run_flow(flow: Any) -> None:
     """Run a flow now. Exit with 2 for bad input, and with 1 for any other failure or an alert."""
     with speaking_plainly():
         load_params()
-        with alone():
+        with flow_lock():
             _hide_tracebacks()
             state = flow(return_state=True)
             _wait_until_recorded(state.state_details.flow_run_id)

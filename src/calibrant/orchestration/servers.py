@@ -9,8 +9,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..system.console import say
 from ..core.errors import CalibrantError, ConfigError
+from ..system.console import say
 from .environment import prepare_environment
 
 HOST = "127.0.0.1"

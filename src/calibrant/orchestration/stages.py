@@ -9,8 +9,8 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from ..system.console import BAD_INPUT, say
 from ..core.errors import CalibrantError
+from ..system.console import BAD_INPUT, say
 
 Graph = Mapping[str, set[str]]
 

@@ -4,18 +4,28 @@ Importing this is quick. So is `calibrant.config`. What needs MLflow is apart, i
 `calibrant.pipeline.registering` and `calibrant.pipeline.watching`.
 """
 
-from ..system.console import say
-from ..evaluation import evaluate, headline
 from ..core.files import read_json, write_json, write_text
-from ..reporting.words import describe_figures, describe_standing
-from ..sources import extract
-from ..io.stored_rows import stream_rows, write_rows
-from ..project.fingerprints import current_window, fingerprints
-from ..fitting.steps import conformalize, fit_clusters, load_clusters, read_sample, split_rows, write_parts
-from ..project.inputs import out_of_distribution
-from ..project.reports import draw_figures, render_report, write_plot_data
-from ..project.stage import run_stage
+from ..evaluation.summary import evaluate, headline
+from ..fitting.bundling import conformalize
+from ..fitting.clusters import fit_clusters, load_clusters
+from ..fitting.parts import read_sample, write_parts
+from ..fitting.splitting import split_rows
 from ..fitting.trials import Trial, choose, run_trial
+from ..io.stored_rows import stream_rows, write_rows
+from ..lifecycle.records import VersionStatus
+from ..project.evaluating import out_of_distribution, write_plot_data
+from ..project.fingerprints import current_window, fingerprints
+from ..project.reports import draw_figures, render_report
+from ..project.stage import run_stage
+from ..reporting.words import describe_figures, describe_status
+from ..sources import extract
+from ..system.console import say
+
+
+def describe_standing(standing: VersionStatus) -> str:
+    """Another name for `describe_status`."""
+    return describe_status(standing)
+
 
 __all__ = [
     "Trial",
@@ -24,6 +34,7 @@ __all__ = [
     "current_window",
     "describe_figures",
     "describe_standing",
+    "describe_status",
     "draw_figures",
     "evaluate",
     "extract",

@@ -13,13 +13,13 @@ from ..system.imports import LIBRARY, modules_behind
 WINDOWS = Path("data/window")
 
 ENTRANCES = {
-    "extract": "sources/**/*.py",  # whole, since the table of kinds imports its sources by name
-    "split": "fitting/parts.py",
-    "cluster": "fitting/clusters.py",
-    "calibrate": "fitting/trials.py",
-    "conformalize": "fitting/bundling.py",
-    "evaluate": "project/evaluating.py",
-    "report": "project/reports.py",
+    "extract": ("sources/**/*.py",),  # whole, since the table of kinds names its sources in text
+    "split": ("fitting/parts.py",),
+    "cluster": ("fitting/parts.py", "fitting/clusters.py"),
+    "calibrate": ("fitting/parts.py", "fitting/trials.py"),
+    "conformalize": ("fitting/parts.py", "fitting/bundling.py"),
+    "evaluate": ("bundle/saving.py", "evaluation/summary.py", "project/evaluating.py"),
+    "report": ("project/reports.py", "reporting/templates/*"),
 }
 """For each fingerprint that `dvc.yaml` may name, where its stages enter the library."""
 
@@ -28,18 +28,16 @@ _LEAVE_LOGITS_ALONE = {"weights", "layer", "features", "input"}  # weights count
 
 def code_behind(layer: str) -> list[Path]:
     """The library's files that can change a layer's results."""
-    entrances = [*LIBRARY.glob(ENTRANCES[layer])]
-    if layer != "extract":
-        entrances.append(LIBRARY / ENTRANCES["split"])  # every later stage reads a part's rows
-    files = modules_behind(entrances, deferred=True, follow=_shapes_results)
-    if any(file.is_relative_to(LIBRARY / "reporting") for file in files):
-        files += sorted(LIBRARY.glob("reporting/templates/*"))
-    return files
+    entrances = (file for pattern in ENTRANCES[layer] for file in LIBRARY.glob(pattern))
+    return modules_behind(entrances, deferred=True, follow=_shapes_results)
 
 
 def _shapes_results(file: Path) -> bool:
-    """Config imports every estimator to describe it, and a bundle calls up to draw itself."""
-    return file.relative_to(LIBRARY).parts[0] not in ("config", "interface")
+    """The settings import every estimator to describe it, and a bundle calls up to draw itself."""
+    return file.suffix == ".py" and file.relative_to(LIBRARY).parts[0] not in (
+        "config",
+        "interface",
+    )
 
 
 def _combined(paths: Iterable[Path], *texts: str) -> str:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
 from ..config.data import DataSettings
 from ..core.errors import InputError
 from ..core.files import digest, write_text
 from ..core.rows import Rows
-from ..io.stored_rows import is_rows_file
+from ..io.predictions.contracts import rows_for, where_present
 from ..io.predictions.reader import read_labels
+from ..io.stored_rows import is_rows_file
 from ..io.tables.table import open_table
-from .inputs import rows_for, where_present
 from .ledger import Ledger
 
 REJECTED = "rejected"
@@ -87,11 +87,11 @@ def _with_lasting_ids(path: Path, bundle: Bundle, settings: DataSettings) -> Ite
     table = None if is_rows_file(path) else open_table(path, settings)
     numbered = table is not None and not (settings.id or table.find("id") or table.find("ids"))
     prefix = ""
-    for rows in rows_for(bundle, path, settings):
+    for rows in rows_for(bundle.contract, path, settings):
         if numbered:
             prefix = prefix or hashlib.sha256(rows.logits[:20].tobytes()).hexdigest()[:12] + "-"
             rows = replace(rows, ids=np.strings.add(prefix, rows.ids.astype(np.str_)))
-        yield rows
+        yield replace(rows, keys=None)
 
 
 def _set_aside(path: Path, folder: Path, error: InputError) -> Path:

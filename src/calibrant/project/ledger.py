@@ -7,21 +7,47 @@ moment leaves either the old state or the new one. docs/formats.md describes the
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from ..core.errors import InputError
 from ..core.files import read_json, replacing, write_json
+from ..core.formats import StoredFormat
 from ..core.hashing import find_hashes, hash_rows, hash_text
+from ..core.labels import NO_LABEL
 from ..core.numerics import Array
-from ..core.rows import NO_LABEL, Rows
+from ..core.rows import Rows
 from ..io.stored_rows import stream_rows, writing_rows
+from ..lifecycle.records import RunRecord
 
-FORMAT_VERSION = 1
+STATE_FORMAT = StoredFormat()
 FOLDER = Path(".calibrant/monitor")
 
 _KEYS = np.dtype([("id", "<u8"), ("logits", "<u8"), ("label", "<i4")])
+
+
+class Delivery(TypedDict):
+    """What one reading of one file added."""
+
+    number: int
+    file: str
+    digest: str
+    model: str
+    rows: int
+    labels: int
+
+
+class _Checked(RunRecord):
+    batches: int
+    """How many deliveries there were by then."""
+
+
+class _State(TypedDict):
+    format_version: int
+    batches: list[Delivery]
+    files: dict[str, list[int]]
+    checks: list[_Checked]
 
 
 class Ledger:
@@ -29,15 +55,15 @@ class Ledger:
 
     def __init__(self, model: str, folder: Path = FOLDER) -> None:
         self._model, self._folder, path = model, folder, folder / "state.json"
-        blank = {"format_version": FORMAT_VERSION, "batches": [], "files": {}, "checks": []}
-        self._state: dict[str, Any] = read_json(path) if path.exists() else blank
-        if not isinstance(self._state, dict) or not self._state.keys() >= blank.keys():
+        blank = _State(format_version=STATE_FORMAT.version, batches=[], files={}, checks=[])
+        stored = read_json(path) if path.exists() else blank
+        if not isinstance(stored, dict) or not stored.keys() >= blank.keys():
             raise InputError(f"{path} is damaged. Restore it, or delete {folder} to start afresh.")
-        if self._state["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} is from a newer Calibrant. Upgrade Calibrant.")
+        self._state: _State = STATE_FORMAT.upgraded(stored, stored["format_version"], path)
+        self._state["format_version"] = STATE_FORMAT.version
 
     @property
-    def checks(self) -> list[dict[str, Any]]:
+    def checks(self) -> list[RunRecord]:
         """Every recorded check, the oldest first."""
         return list(self._state["checks"])
 
@@ -54,7 +80,7 @@ class Ledger:
         self._state["files"][path.as_posix()] = stamp
         self._save()
 
-    def add_rows(self, path: Path, digest: str, batches: Iterable[Rows]) -> dict[str, Any]:
+    def add_rows(self, path: Path, digest: str, batches: Iterable[Rows]) -> Delivery:
         """Store the rows whose ids are new. Of the others, only the labels are of use."""
         known = _latest(self._keys(self._batches(), "rows"))
         fresh, repeats = [], []
@@ -77,7 +103,7 @@ class Ledger:
                 )
         return self._commit(path, digest, np.concatenate(fresh), repeated)
 
-    def add_labels(self, path: Path, digest: str, ids: Array, labels: Array) -> dict[str, Any]:
+    def add_labels(self, path: Path, digest: str, ids: Array, labels: Array) -> Delivery:
         """Store late labels. They may come before their rows, and the last to arrive stands."""
         return self._commit(path, digest, np.empty(0, _KEYS), _make_keys(ids, labels, 0))
 
@@ -111,12 +137,12 @@ class Ledger:
                 if wanted[here].any():
                     yield replace(rows, labels=labels[here])[wanted[here]]
 
-    def record(self, check: dict[str, Any]) -> None:
+    def record(self, check: RunRecord) -> None:
         """Add a check to the history, which marks all present rows as checked."""
-        self._state["checks"].append(check | {"batches": len(self._state["batches"])})
+        self._state["checks"].append({**check, "batches": len(self._state["batches"])})
         self._save()
 
-    def _commit(self, path: Path, digest: str, rows: Array, late: Array) -> dict[str, Any]:
+    def _commit(self, path: Path, digest: str, rows: Array, late: Array) -> Delivery:
         batches = self._batches()
         known = _latest(
             np.concatenate([self._keys(batches, "rows"), self._keys(batches, "labels")])
@@ -125,7 +151,7 @@ class Ledger:
         for kind, keys in (("rows", rows), ("labels", late)):
             with replacing(self._file(self._next(), f"{kind}.npy")) as new, new.open("wb") as file:
                 np.save(file, keys)
-        batch = {
+        batch: Delivery = {
             "number": self._next(),
             "file": path.name,
             "digest": digest,
@@ -137,10 +163,10 @@ class Ledger:
         self._save()
         return batch
 
-    def _batches(self) -> list[dict[str, Any]]:
+    def _batches(self) -> list[Delivery]:
         return [batch for batch in self._state["batches"] if batch["model"] == self._model]
 
-    def _keys(self, batches: Iterable[dict[str, Any]], kind: str) -> Array:
+    def _keys(self, batches: Iterable[Delivery], kind: str) -> Array:
         stored = (np.load(self._file(batch["number"], f"{kind}.npy")) for batch in batches)
         return np.concatenate([np.empty(0, _KEYS), *stored])
 

@@ -1,30 +1,13 @@
 """What a version was made from."""
 
-import platform
 import shutil
 import subprocess
-from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-
-from .. import __version__
 from ..core.files import write_text
-from ..core.hashing import find_hashes, hash_text
-from ..core.numerics import Array
-from ..io.stored_rows import stream_rows
 from .fingerprints import WINDOWS
 
-LEARNED = "learned_ids.npy"
-
 _PROJECT_FILES = ("params.yaml", "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
-
-
-def software() -> dict[str, str]:
-    """The versions of what did the fitting."""
-    libraries = {name: version(name) for name in ("numpy", "scipy", "scikit-learn")}
-    return {"calibrant": __version__, "python": platform.python_version(), **libraries}
 
 
 def git_commit() -> str:
@@ -43,14 +26,3 @@ def copy_project_files(destination: Path, webhook: str | None) -> None:
             destination / name,
             text.replace(webhook, "https://removed.invalid") if webhook else text,
         )
-
-
-def learned_ids(parts: Iterable[Path]) -> Array:
-    """The sorted hashes of the ids in some files of rows."""
-    batches = (rows for path in parts for rows in stream_rows(path, features=False))
-    return np.sort(np.concatenate([hash_text(rows.ids) for rows in batches]))
-
-
-def is_among(ids: Array, learned: Array) -> Array:
-    """Which ids have their hash among the sorted `learned`."""
-    return find_hashes(hash_text(ids), learned) >= 0

@@ -2,35 +2,41 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import mlflow
 import numpy as np
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
+from ..bundle.saving import content_hash, load_bundle
 from ..config.params import Params
-from ..evaluation import headline
 from ..core.files import write_text
 from ..core.numerics import Array
-from ..bundle.saving import content_hash, load_bundle
+from ..evaluation.records import EvaluationRecord
+from ..evaluation.summary import headline
+from ..fitting.splitting import PARTS
+from ..io.stored_rows import stream_rows
+from ..lifecycle.judging import Champion, judge, why_no_rival
+from ..lifecycle.learned import learned_hashes
+from ..lifecycle.records import VersionStatus
 from ..registry.packaging import fetch_bundle, plugins_tag, save_model
 from ..registry.store import Store, open_store
 from ..registry.tracking import Run, log_methods, start_run
 from ..registry.versions import CHAMPION, PASSED, REFUSED, WAITING, Version, Versions
-from ..io.stored_rows import stream_rows
+from ..system.software import software
 from . import provenance
 from .fingerprints import model_id
-from ..lifecycle.judging import Champion, judge, why_no_rival
 from .reports import render_report
+
+LEARNED = "learned_ids.npy"
 
 
 def register(
-    bundle: Path, parts: Path, evaluation: Mapping[str, Any], figures: Path, params: Params
-) -> dict[str, Any]:
-    """Register the bundle unless it is already, and gate it. Returns where it then stands.
+    bundle: Path, parts: Path, evaluation: EvaluationRecord, figures: Path, params: Params
+) -> VersionStatus:
+    """Register the bundle unless it is already, and gate it. Returns its status.
 
     Every step can be repeated, so the next run finishes what a killed one began.
     """
@@ -44,19 +50,17 @@ def register(
             files = Path(scratch)
             shutil.copytree(figures, files / "plots")
             provenance.copy_project_files(files / "project", params.recalibrate.webhook)
-            learned = provenance.learned_ids([parts / "fit.parquet", parts / "conformal.parquet"])
-            np.save(files / provenance.LEARNED, learned)
+            learned = (stream_rows(parts / f"{name}.parquet", features=False) for name in PARTS[:2])
+            np.save(files / LEARNED, learned_hashes(chain(*learned)))
             with start_run(store, params.registry.name, "calibrate", identity) as run:
                 _log(run, evaluation, params)
                 tags = identity | {"method": evaluation["bundle"]["method"]}
                 version = add_version(run, versions, bundle, files, tags, params)
         version = _contest(store, versions, version, load_bundle(bundle), parts, params)
-        standing = versions.standing(version)
-        write_text(
-            Path(scratch, "report.html"), render_report(evaluation, figures, params, standing)
-        )
+        status = versions.status(version)
+        write_text(Path(scratch, "report.html"), render_report(evaluation, figures, params, status))
         store.client.log_artifact(version.run_id, str(Path(scratch, "report.html")))
-        return standing
+        return status
 
 
 def add_version(
@@ -65,19 +69,17 @@ def add_version(
     """Upload a folder of files with the bundle's model, and register that model."""
     save_model(bundle, params.plugins, files / "model")
     run.attach(files)
-    origin = {"git_commit": provenance.git_commit(), "software": json.dumps(provenance.software())}
+    origin = {"git_commit": provenance.git_commit(), "software": json.dumps(software())}
     return versions.add(f"{run.artifacts}/model", run.id, tags | origin)
 
 
 def fetch_learned(store: Store, version: Version, folder: Path) -> Path:
-    """Download the hashes of the ids that a version learned from."""
+    """Download the hashes of the rows that a version learned from."""
     root = store.client.get_run(version.run_id).info.artifact_uri
-    return Path(
-        mlflow.artifacts.download_artifacts(f"{root}/{provenance.LEARNED}", dst_path=str(folder))
-    )
+    return Path(mlflow.artifacts.download_artifacts(f"{root}/{LEARNED}", dst_path=str(folder)))
 
 
-def _log(run: Run, evaluation: Mapping[str, Any], params: Params) -> None:
+def _log(run: Run, evaluation: EvaluationRecord, params: Params) -> None:
     settings = params.model_dump(exclude={"compute", "monitor", "recalibrate"})
     run.log(settings | {"method": evaluation["bundle"]["method"]}, headline(evaluation))
     if selection := evaluation["bundle"]["selection"]:

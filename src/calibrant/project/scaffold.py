@@ -11,7 +11,7 @@ from ..config.data import DataSettings
 from ..config.sections import MonitorSettings
 from ..core.errors import InputError
 from ..core.files import replacing, write_text
-from ..core.rows import NO_LABEL
+from ..core.labels import NO_LABEL
 from ..io.predictions.reader import stream_predictions
 from ..system.imports import LIBRARY
 

@@ -3,6 +3,8 @@
 import argparse
 import inspect
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from ..config.loading import load_params
 from ..system.console import speaking_plainly
@@ -14,10 +16,19 @@ def run_stage(function: Callable[..., None]) -> None:
 
     Each argument is converted by its annotation, so paths stand in `dvc.yaml` alone.
     """
-    parser = argparse.ArgumentParser(description=function.__doc__)
+    parser, names = argparse.ArgumentParser(description=function.__doc__), _names_in(function)
     for argument in list(inspect.signature(function).parameters.values())[1:]:
-        parser.add_argument(argument.name, type=argument.annotation)
+        kind = str if argument.annotation is argument.empty else argument.annotation
+        # `from __future__ import annotations` leaves each one as text.
+        parser.add_argument(
+            argument.name, type=eval(kind, names) if isinstance(kind, str) else kind
+        )
     arguments = vars(parser.parse_args())
     switch_off_telemetry()
     with speaking_plainly():
         function(load_params(), **arguments)
+
+
+def _names_in(function: Callable[..., None]) -> dict[str, Any]:
+    """What its annotations may name. `Path` is often imported for the type checker alone."""
+    return {"Path": Path} | getattr(inspect.unwrap(function), "__globals__", {})

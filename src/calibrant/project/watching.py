@@ -4,34 +4,29 @@ import json
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from ..config.params import Params
-from ..system.console import say
 from ..core.errors import ConfigError, caution
 from ..core.files import write_text
+from ..io.stored_rows import write_rows
+from ..lifecycle.loop import Turn
 from ..lifecycle.monitor import Check
-from ..lifecycle.policy import Action, decide
+from ..lifecycle.policy import Action
+from ..lifecycle.records import RunRecord
 from ..orchestration.stages import track
-from ..evaluation.outcomes import Outcomes, observe
 from ..registry.packaging import fetch_bundle
 from ..registry.store import open_store
 from ..registry.tracking import log_check
 from ..registry.versions import CHALLENGER, CHAMPION, Version, Versions
 from ..reporting.pages import monitor_page
-from ..core.rows import Rows, concatenate
-from ..io.stored_rows import write_rows
-from ..lifecycle.class_mix import offer_for_new_mix
+from ..system.console import say
 from .fingerprints import WINDOWS, model_id, window_file
-from .inputs import production_settings, usable_by
 from .intake import take_in
 from .ledger import Ledger
-from ..lifecycle.loop import make_monitor, rows_to_check, rows_to_refit
+from .offers import offer_for_new_mix
+from .production import production_settings
 
 MONITOR_PAGE = Path("reports/monitor.html")
 
@@ -47,19 +42,6 @@ def has_champion(params: Params) -> bool:
     return _champion(params) is not None
 
 
-def _joined(batches: list[Rows]) -> Rows:
-    """Join production's batches, though some may lack columns that others have."""
-    if any(rows.groups is not None for rows in batches):
-        batches = [replace(r, groups=r.ids) if r.groups is None else r for r in batches]
-    if any(rows.weights is not None for rows in batches):
-        batches = [replace(r, weights=np.ones(len(r))) if r.weights is None else r for r in batches]
-    joined = concatenate(batches)
-    offered = {name for rows in batches for name in (*rows.present(), *rows.segments)}
-    if lost := offered - {*joined.present(), *joined.segments}:
-        caution(f"Some recent files lack {', '.join(sorted(lost))}, so the refit does without.")
-    return joined
-
-
 class Watch:
     """One run's view of the champion and of production. Nothing counts as done until `finish`."""
 
@@ -73,6 +55,7 @@ class Watch:
             self._bundle = fetch_bundle(champion.source)
         self._params, self._champion = params, champion
         self._ledger = Ledger(champion.tags["model"])
+        self._turn = Turn(self._bundle, self._ledger, params)
         self._lines: list[str] = []
         self._result: Check | None = None
         self._action, self._refused_files = Action.WAIT, False
@@ -86,25 +69,17 @@ class Watch:
 
     def check(self) -> Action:
         """Compare recent rows with the champion's reference, and ask the policy what to do."""
-        rows, labels = self._ledger.unchecked()
-        recent = self._observe(self._recent(rows)) if rows or labels else None
-        if recent is None:
+        self._turn = Turn(self._bundle, self._ledger, self._params)
+        self._result, self._action = self._turn.check, self._turn.action
+        if self._result is None:
             self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
-            return self._action
-        labelled = self._observe(self._recent(labels, labelled=True))
-        self._result = make_monitor(self._params).check(
-            self._bundle, recent, labelled or recent[:0]
-        )
-        self._tell(*self._result.describe())
-        window_labels = sum(map(len, self._window())) if self._result.alarms else 0
-        self._action = decide(self._result, window_labels, self._params.recalibrate.min_labels)
+        else:
+            self._tell(*self._result.describe())
         return self._action
 
     def write_window(self) -> None:
         """Put the recent labelled rows where `extract` finds them, and under DVC."""
-        path, window = window_file(self._params), _joined(list(self._window()))
-        if self._params.split.by == "time" and window.times is None:
-            window = replace(window, times=np.arange(len(window), dtype=np.float64))
+        path, window = window_file(self._params), self._turn.window()
         write_rows(path, [window])
         for other in set(WINDOWS.glob("*.parquet")) - {path}:
             other.unlink()
@@ -113,8 +88,7 @@ class Watch:
 
     def offer_for_new_mix(self) -> None:
         """If only the class mix has moved, register a challenger that is corrected for it."""
-        recent = self._recent(self._ledger.unchecked()[0])
-        offer = offer_for_new_mix(self._champion, self._bundle, recent, self._params)
+        offer = offer_for_new_mix(self._champion, self._bundle, self._turn.recent(), self._params)
         needed = f"{self._params.recalibrate.min_labels:,} labels, with some from after the shift"
         self._tell(offer or f"A refit needs {needed}. The champion stays.")
 
@@ -133,9 +107,10 @@ class Watch:
         if self._result is None:
             if self._refused_files:
                 self._post("rejected file")
-            last: dict[str, Any] = next(reversed(self._ledger.checks), {})
-            standing = last.get("alert") and last["champion"] == self._champion.number
-            return f"The alert of {last['time']} still stands." if standing else None
+            for last in self._ledger.checks[-1:]:
+                if last["alert"] and last["champion"] == self._champion.number:
+                    return f"The alert of {last['time']} still stands."
+            return None
 
         with open_store() as store:
             versions = Versions(store, self._params.registry.name)
@@ -159,8 +134,9 @@ class Watch:
         self._tell(f"Version {champion.number} stays champion.")
         return result.broken or bool(newest and newest.awaits_approval)
 
-    def _record(self, result: Check, champion: Version, alert: bool) -> dict[str, Any]:
-        return result.as_data() | {
+    def _record(self, result: Check, champion: Version, alert: bool) -> RunRecord:
+        return {
+            **result.as_data(),
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
             "summary": self._lines,
             "checked": self._champion.number,
@@ -168,19 +144,6 @@ class Watch:
             "action": str(self._action),
             "alert": alert,
         }
-
-    def _recent(self, new: int, labelled: bool = False) -> Iterator[Rows]:
-        return usable_by(
-            self._bundle, self._ledger.latest(rows_to_check(new, self._params), labelled)
-        )
-
-    def _window(self) -> Iterator[Rows]:
-        count = rows_to_refit(self._ledger.unchecked()[1], len(self._bundle.classes), self._params)
-        return usable_by(self._bundle, self._ledger.latest(count, labelled=True))
-
-    def _observe(self, batches: Iterator[Rows]) -> Outcomes | None:
-        parts = [observe(self._bundle, rows) for rows in batches]
-        return Outcomes.join(parts) if parts else None
 
     def _tell(self, *lines: str) -> None:
         if lines:

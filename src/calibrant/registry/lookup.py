@@ -2,7 +2,7 @@
 
 import re
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
 from ..config.params import Params
 from ..core.errors import InputError, caution
 from .packaging import fetch_bundle, plugins_tag
@@ -18,7 +18,7 @@ def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
     if parts is None:
         raise InputError(f"{uri} is neither models:/NAME@ALIAS nor models:/NAME/VERSION.")
     if store_exists():
-        with open_store() as store:
+        with open_store(reading=True) as store:
             versions = Versions(store, parts["name"])
             number, alias = parts["number"], parts["alias"]
             if version := versions.get(int(number)) if number else versions.aliased(alias):

@@ -11,11 +11,11 @@ import numpy as np
 from mlflow.models import ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
-from ..bundle.bundle import Bundle
+from ..bundle import Bundle
+from ..bundle.saving import MANIFEST, load_bundle
 from ..core.errors import InputError
 from ..core.files import digest, write_bytes
 from ..system.imports import LIBRARY, modules_behind, packages_around
-from ..bundle.saving import MANIFEST, load_bundle
 
 
 def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:

@@ -2,16 +2,18 @@
 
 import importlib
 import runpy
+import threading
 from typing import Any
 
-import numpy as np
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
+_one_at_a_time = threading.Lock()  # Python's record of warnings is shared between threads
+
 
 class ServedBundle(PythonModel):  # type: ignore[misc]
-    """Takes logits, or a mapping or table of `logits`, `features` and `segment`."""
+    """Takes logits, or a table that `Bundle.predict` takes. Any warnings go in the answer."""
 
     _skip_type_hint_validation = True  # `predict` has no hints, which would be a strict schema
 
@@ -21,13 +23,18 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
                 runpy.run_path(path, run_name=f"calibrant_{name}")
         runtime = importlib.import_module(context.model_config["package"])
         self.bundle = runtime.load(context.artifacts["bundle"])
+        self.package = runtime.__name__
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         alpha = (params or {}).get("alpha")
+        errors = importlib.import_module(f"{self.package}.core.errors")
         try:
-            prediction = self.bundle.predict(**self._arguments(model_input), alpha=alpha)
+            with _one_at_a_time, errors.collected_cautions() as cautions:
+                prediction = self.bundle.predict(_by_column(model_input), alpha=alpha)
         except ValueError as error:  # over HTTP, MLflow shows the message of its own errors only
             raise MlflowException.invalid_parameter_value(str(error)) from error
+        for text in cautions:
+            errors.caution(text)
         return {
             "classes": list(prediction.classes),
             "probabilities": prediction.probabilities,
@@ -36,25 +43,18 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
             "sets": prediction.set_names,
             "accept": prediction.accept,
             "unfamiliar": prediction.unfamiliar,
+            **prediction.others,
+            **({"warnings": cautions} if cautions else {}),
         }
 
-    def _arguments(self, given: Any) -> dict[str, Any]:
-        if isinstance(given, list) and given and isinstance(given[0], dict):
-            given = {key: [row[key] for row in given] for key in given[0]}
-        if not hasattr(given, "keys"):
-            return {"logits": given}
-        arguments = {key: given[key] for key in ("logits", "features", "segment") if key in given}
-        names = [f"feature_{name}" for name in self.bundle.schema.feature_names]
-        if "features" not in given and names and all(name in given for name in names):
-            arguments["features"] = np.column_stack([given[name] for name in names])
-        if "logits" not in given:
-            columns = [f"logit_{name}" for name in self.bundle.classes]
-            if list(given.keys()) == list(range(len(columns))):  # a table made from a bare array
-                return {"logits": given}
-            if missing := [name for name in columns if name not in given]:
-                raise ValueError(f"The input has no `logits`, and no column {missing[0]!r}.")
-            arguments["logits"] = np.column_stack([given[name] for name in columns])
-        return arguments
+
+def _by_column(given: Any) -> Any:
+    if not (isinstance(given, list) and given and isinstance(given[0], dict)):
+        return given
+    for number, row in enumerate(given):
+        if not isinstance(row, dict) or not row.keys() >= given[0].keys():
+            raise ValueError(f"Row {number} lacks a key of the first row's: {list(given[0])}.")
+    return {key: [row[key] for row in given] for key in given[0]}
 
 
 set_model(ServedBundle())

@@ -4,9 +4,10 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import mlflow
@@ -64,16 +65,16 @@ def store_exists() -> bool:
 
 
 @contextmanager
-def open_store() -> Iterator[Store]:
+def open_store(reading: bool = False) -> Iterator[Store]:
     """Open the store, holding the project's lock on it.
 
-    MLflow cannot compare and set an alias, nor create one database from several processes.
+    MLflow cannot compare and set an alias, nor create one database from several processes. Only
+    `reading` another store takes no lock, so a service needs no folder that it can write to.
     """
     root, uri = project_root(), tracking_uri()
     is_own = uri == f"sqlite:///{root / DATABASE}"
     named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    (root / ".calibrant").mkdir(exist_ok=True)
-    with FileLock(root / ".calibrant" / "registry.lock"):
+    with nullcontext() if reading and not is_own else _lock(root):
         try:
             mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
@@ -87,8 +88,14 @@ def open_store() -> Iterator[Store]:
                 "Check it and MLFLOW_TRACKING_URI, then run this again."
             ) from error
         finally:
-            if not named_by_user:  # set_tracking_uri exports it
+            if not named_by_user:  # or the caller's own MLflow runs would come here too
+                mlflow.set_tracking_uri(None)
                 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def _lock(root: Path) -> Any:
+    (root / ".calibrant").mkdir(exist_ok=True)
+    return FileLock(root / ".calibrant" / "registry.lock")
 
 
 def _prepare(database: Path, artifacts: str) -> None:

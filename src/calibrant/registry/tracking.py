@@ -11,6 +11,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param
 
+from ..calibrators.selection import Selection
+from ..lifecycle.records import RunRecord
 from .store import Store
 
 _LONGEST_VALUE = 5000
@@ -57,7 +59,7 @@ def start_run(store: Store, experiment: str, name: str, tags: Mapping[str, str])
         store.client.set_terminated(info.run_id, status)
 
 
-def log_methods(parent: Run, selection: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+def log_methods(parent: Run, selection: Selection, options: Mapping[str, Any]) -> None:
     """A nested run for each method, with its cross-validated scores or why it was skipped."""
     for method in [*selection["scores"], *selection["skipped"]]:
         tags = {"mlflow.parentRunId": parent.id}
@@ -86,13 +88,24 @@ def _as_text(value: Any) -> str:
     return text[:_LONGEST_VALUE]
 
 
-def log_check(store: Store, model: str, check: Mapping[str, Any], page: str) -> None:
+def log_check(store: Store, model: str, check: RunRecord, page: str) -> None:
     """Log one of the monitor's checks, with its page, in an experiment of their own."""
-    tags = {key: str(check[key]) for key in ("status", "action", "checked", "champion")}
-    tags["mlflow.note.content"] = "\n\n".join(check["summary"])[:_LONGEST_VALUE]
-    metrics = {key: check[key] for key in ("rows", "labelled_rows", "alert")}
-    for signal in check["signals"]:
-        metrics[signal["name"]] = {key: signal[key] for key in ("current", "effect", "p_value")}
+    tags = {
+        "status": check["status"],
+        "action": check["action"],
+        "checked": str(check["checked"]),
+        "champion": str(check["champion"]),
+        "mlflow.note.content": "\n\n".join(check["summary"])[:_LONGEST_VALUE],
+    }
+    counts = {
+        "rows": check["rows"],
+        "labelled_rows": check["labelled_rows"],
+        "alert": check["alert"],
+    }
+    signals = {
+        one["name"]: {"current": one["current"], "effect": one["effect"], "p_value": one["p_value"]}
+        for one in check["signals"]
+    }
     with start_run(store, f"{model} monitor", "check", tags) as run:
-        run.log({}, metrics)
+        run.log({}, {**counts, **signals})
         store.client.log_text(run.id, page, "monitor.html")

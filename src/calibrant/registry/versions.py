@@ -9,6 +9,7 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 
 from ..core.errors import InputError, caution
+from ..lifecycle.records import ChampionChange, Overview, VersionStatus
 from .store import Store
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -112,7 +113,7 @@ class Versions:
                 return earlier
         raise InputError(f"{self.name} has no earlier champion. Use: calibrant promote VERSION")
 
-    def audit(self) -> list[dict[str, Any]]:
+    def audit(self) -> list[ChampionChange]:
         """Every change of champion, the oldest first."""
         tags = getattr(self._model(), "tags", {})
         entries = [json.loads(tags[key]) for key in sorted(tags) if key.startswith("audit.")]
@@ -120,24 +121,39 @@ class Versions:
             entries.pop()  # written just before a kill, and never carried out
         return entries
 
-    def standing(self, version: Version) -> dict[str, Any]:
-        """Where a version stands, and why, as plain data."""
-        return {"name": self.name, **_standing(version, self.aliased(CHAMPION))}
+    def status(self, version: Version) -> VersionStatus:
+        """Whether a version serves, waits or was refused, and why."""
+        return self._status(version, self.aliased(CHAMPION))
 
-    def overview(self) -> dict[str, Any]:
-        """The whole registered model, as plain data."""
+    def overview(self) -> Overview:
+        """The whole registered model."""
         champion, challenger = self.aliased(CHAMPION), self.aliased(CHALLENGER)
         return {
             "name": self.name,
             "champion": champion.number if champion else None,
             "challenger": challenger.number if challenger else None,
             "versions": [
-                _standing(version, champion)
-                | {"created": version.created, "method": version.tags.get("method", "")}
+                {
+                    **self._status(version, champion),
+                    "created": version.created,
+                    "method": version.tags.get("method", ""),
+                }
                 for version in self.all()
             ],
             "audit": self.audit(),
         }
+
+    def _status(self, version: Version, champion: Version | None) -> VersionStatus:
+        state = version.tags.get("gate", "not judged")
+        if champion and champion.number == version.number:
+            state = CHAMPION
+        elif version.rolled_back:
+            state = "rolled back"
+        elif version.tags.get("served") == "true":
+            state = "former champion"
+        return VersionStatus(
+            name=self.name, version=version.number, state=state, reasons=version.reasons
+        )
 
     def _crown(self, version: Version, old: Version | None, action: str, reason: str) -> None:
         """The entry is written first, so that no move goes unrecorded."""
@@ -146,7 +162,7 @@ class Versions:
                 f"Version {version.number} was fitted for another base model than version "
                 f"{old.number}. Serve it with that model, and put it back in params.yaml."
             )
-        entry = {
+        entry: ChampionChange = {
             "time": _timestamp(datetime.now(UTC)),
             "user": _user(),
             "action": action,
@@ -166,17 +182,6 @@ class Versions:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
-
-
-def _standing(version: Version, champion: Version | None) -> dict[str, Any]:
-    state = version.tags.get("gate", "not judged")
-    if champion and champion.number == version.number:
-        state = CHAMPION
-    elif version.rolled_back:
-        state = "rolled back"
-    elif version.tags.get("served") == "true":
-        state = "former champion"
-    return {"version": version.number, "state": state, "reasons": version.reasons}
 
 
 def _version(item: Any) -> Version:

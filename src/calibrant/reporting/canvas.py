@@ -17,9 +17,16 @@ GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 _WIDTH = 4.4  # inches: legible when scaled to a phone
 
 
+class _NotebookFigure(Figure):
+    """A notebook shows a plain figure only once pyplot is in use."""
+
+    def _repr_png_(self) -> bytes:
+        return as_png(self.axes[0], dpi=110)
+
+
 def canvas(*heights: float, width: float = _WIDTH) -> list[Axes]:
     """Panels of these heights, one above another, that share their x axis."""
-    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
+    figure = _NotebookFigure(figsize=(width, sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
@@ -40,8 +47,8 @@ def columns(records: Iterable[Mapping[str, Any]], *names: str) -> list[Array]:
     return [np.array([record[name] for record in listed]) for name in names]
 
 
-def as_png(axes: Axes) -> bytes:
+def as_png(axes: Axes, dpi: int = 180) -> bytes:
     """The whole figure that some axes are in."""
     image = io.BytesIO()
-    axes.get_figure(root=True).savefig(image, format="png", dpi=180, metadata={"Software": None})  # type: ignore[union-attr]
+    axes.get_figure(root=True).savefig(image, format="png", dpi=dpi, metadata={"Software": None})  # type: ignore[union-attr]
     return image.getvalue()

@@ -5,27 +5,47 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..bundle import Bundle
+from ..bundle.summary import describe_promises
+from ..config.params import Params
+from ..evaluation.records import EvaluationRecord, ProbabilityFigures, current
+from ..lifecycle.records import RunRecord, VersionStatus
+from ..system.software import software
 from . import words
-
-Data = Mapping[str, Any]
 
 _CHECKS_SHOWN = 200
 
 
+def shown_settings(params: Params) -> dict[str, Any]:
+    """The settings that shaped a bundle, as its report lists them."""
+    settings = params.model_dump(exclude={"compute", "monitor", "recalibrate", "registry"})
+    for section in ("data", "model"):
+        settings[section] = getattr(params, section).model_dump(exclude_defaults=True)
+    return settings
+
+
 def calibration_page(
-    evaluation: Data,
+    subject: str,
+    evaluation: EvaluationRecord,
     plots: Mapping[str, bytes],
-    standing: Data | None,
-    settings: Data,
-    software: Data,
+    settings: Mapping[str, Any],
+    status: VersionStatus | None = None,
+    held_out: bool = True,
 ) -> str:
-    """The report on one bundle."""
-    return _render(
-        "report.html", plots, standing=standing, settings=settings, software=software, **evaluation
-    )
+    """The report on one bundle. `held_out` says that it surely did not learn from these rows."""
+    facts = {"subject": subject, "status": status, "settings": settings, "held_out": held_out}
+    return _render("report.html", plots, software=software(), **facts, **current(evaluation))
 
 
-def monitor_page(name: str, checks: Sequence[Data]) -> str:
+def untested_page(
+    bundle: Bundle, figures: ProbabilityFigures | None, plots: Mapping[str, bytes]
+) -> str:
+    """The report on a bundle that carries no test figures, from its reference rows."""
+    promises = list(describe_promises(bundle))
+    return _render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
+
+
+def monitor_page(name: str, checks: Sequence[RunRecord]) -> str:
     """The monitor's checks over time."""
     from .timelines import signal_plots
 

@@ -1,17 +1,23 @@
 """The report's plots. Class and segment names stay out of them, in tables that any script suits."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
+from ..calibrators.selection import Selection
+from ..evaluation.records import (
+    DecisionFigures,
+    EvaluationRecord,
+    RangeFigures,
+    ReliabilityPoint,
+    RiskPoint,
+    TemperaturePoint,
+)
 from .canvas import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
 
-Records = Sequence[Mapping[str, Any]]
 
-
-def calibration_plots(evaluation: Mapping[str, Any]) -> dict[str, bytes]:
+def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
     """Each plot that applies, as a PNG, by name."""
     bundle, diagrams = evaluation["bundle"], evaluation["reliability"]
     lowest = min(point["confidence"] for points in diagrams.values() for point in points)
@@ -30,7 +36,13 @@ def calibration_plots(evaluation: Mapping[str, Any]) -> dict[str, bytes]:
     return {name: as_png(axes) for name, axes in plots.items()}
 
 
-def reliability(points: Records, lowest: float, colour: str, marker: str) -> Axes:
+def reliability(
+    points: Sequence[ReliabilityPoint],
+    lowest: float,
+    colour: str,
+    marker: str,
+    name: str = "Observed",
+) -> Axes:
     """Accuracy against confidence with its 95% band, above the rows in each bin."""
     confidence, accuracy, low, high, rows = columns(
         points, "confidence", "accuracy", "low", "high", "rows"
@@ -40,7 +52,7 @@ def reliability(points: Records, lowest: float, colour: str, marker: str) -> Axe
     main.fill_between(
         confidence, low, high, color=colour, alpha=0.15, linewidth=0, label="95% band"
     )
-    main.plot(confidence, accuracy, color=colour, marker=marker, markersize=4, label="Observed")
+    main.plot(confidence, accuracy, color=colour, marker=marker, markersize=4, label=name)
     main.set(xlim=(max(lowest - 0.06, 0), 1.03), ylim=(-0.02, 1.02), ylabel="Accuracy")
     main.legend(loc="lower right", frameon=False, fontsize=9)
     counts.bar(confidence, rows, width=0.025, color=colour)
@@ -51,7 +63,18 @@ def reliability(points: Records, lowest: float, colour: str, marker: str) -> Axe
     return main
 
 
-def methods(selection: Mapping[str, Any]) -> Axes:
+def reliability_together(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> Axes:
+    """The `calibrated` diagram, over the `uncalibrated` one's curve if there is one."""
+    lowest = min(point["confidence"] for points in diagrams.values() for point in points)
+    axes = reliability(diagrams["calibrated"], lowest, BLUE, "o", "Calibrated")
+    if before := diagrams.get("uncalibrated"):
+        confidence, accuracy = columns(before, "confidence", "accuracy")
+        axes.plot(confidence, accuracy, "s--", color=ORANGE, markersize=3, label="Uncalibrated")
+        axes.legend(loc="best", frameon=False, fontsize=9)
+    return axes
+
+
+def methods(selection: Selection) -> Axes:
     """Each method's cross-validated loss beyond the choice's, with its paired 95% interval."""
     scores = dict(sorted(selection["scores"].items(), key=lambda item: -item[1]["excess"]))
     [axes] = canvas(max(1 + 0.3 * len(scores), 3.2))
@@ -74,7 +97,7 @@ def methods(selection: Mapping[str, Any]) -> Axes:
     return axes
 
 
-def temperature(points: Records) -> Axes:
+def temperature(points: Sequence[TemperaturePoint]) -> Axes:
     """The median temperature by logit gap, with the middle half of the rows."""
     gap, low, middle, high = columns(points, "gap", "low", "temperature", "high")
     [axes] = canvas(3.2)
@@ -90,7 +113,7 @@ def temperature(points: Records) -> Axes:
     return axes
 
 
-def set_sizes(ranges: Records) -> Axes:
+def set_sizes(ranges: Sequence[RangeFigures]) -> Axes:
     """The share of rows at each set size."""
     names, rows = columns(ranges, "range", "rows")
     [axes] = canvas(3.2)
@@ -105,7 +128,9 @@ def set_sizes(ranges: Records) -> Axes:
     return axes
 
 
-def risk_coverage(points: Records, decisions: Mapping[str, float], max_error: float) -> Axes:
+def risk_coverage(
+    points: Sequence[RiskPoint], decisions: DecisionFigures, max_error: float
+) -> Axes:
     """The error among accepted rows against their share, with the chosen threshold."""
     accepted, error = columns(points, "accepted", "error")
     [axes] = canvas(3.2)

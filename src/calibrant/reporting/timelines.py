@@ -1,38 +1,45 @@
 """Plots over time: the monitor's checks, and the backtest."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from ..lifecycle.backtest_results import Backtest
+from ..lifecycle.records import RunRecord
+from ..lifecycle.signals import SignalRecord
+from ..promises import PROMISES
 from .canvas import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
-
-Records = Sequence[Mapping[str, Any]]
 
 # For each signal: what is drawn, what it is held against, and the names of the two.
 _LEVELS = {
     "estimated_accuracy": ("current", "reference", "Estimated accuracy", "Reference"),
     "calibration": ("current", "reference", "Calibration error", "Reference"),
-    "coverage": ("current", "reference", "Coverage", "Target"),
-    "accepted_error": ("current", "reference", "Errors among accepted rows", "Limit"),
 }
+_PROMISED = ("current", "reference", "Observed", "Promised")
 _DISTANCE = ("effect", "least_effect", "Distance from the reference", "Large enough to matter")
 
 
-def signal_plots(checks: Records, first_number: int) -> dict[str, bytes]:
+def signal_plots(checks: Sequence[RunRecord], first_number: int) -> dict[str, bytes]:
     """Each signal across some checks, as a PNG, by name."""
-    series: dict[str, list[dict[str, Any]]] = {}
+    series: dict[str, dict[int, SignalRecord]] = {}
     for number, check in enumerate(checks, first_number):
         for signal in check["signals"]:
-            series.setdefault(signal["name"], []).append(signal | {"number": number})
+            series.setdefault(signal["name"], {})[number] = signal
     promotions = [n for n, c in enumerate(checks, first_number) if c["champion"] != c["checked"]]
     span = first_number - 0.5, first_number + len(checks) - 0.3
     return {name: _signal(name, points, promotions, span) for name, points in series.items()}
 
 
-def _signal(name: str, points: Records, promotions: list[int], span: tuple[float, float]) -> bytes:
-    drawn, held, quantity, guide = _LEVELS.get(name, _DISTANCE)
-    number, value, level, alarm = columns(points, "number", drawn, held, "alarm")
+def _signal(
+    name: str, points: dict[int, SignalRecord], promotions: list[int], span: tuple[float, float]
+) -> bytes:
+    is_promise = name.startswith(tuple(kind.name for kind in PROMISES))
+    drawn, held, quantity, guide = _PROMISED if is_promise else _LEVELS.get(name, _DISTANCE)
+    number, (value, level, alarm) = (
+        np.array(list(points)),
+        columns(points.values(), drawn, held, "alarm"),
+    )
     [axes] = canvas(2.8)
     axes.hlines(level, number - 0.5, number + 0.5, **GUIDE, label=guide)
     axes.plot(number, value, color=BLUE, marker="o", markersize=4)
@@ -40,7 +47,7 @@ def _signal(name: str, points: Records, promotions: list[int], span: tuple[float
     for order, at in enumerate(promotions):
         axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "New champion")
     axes.set(xlabel="Check", ylabel=quantity, xlim=span)
-    if name not in ("estimated_accuracy", "coverage"):
+    if level.max() < 0.5:  # a rate of failure, which is read from zero
         axes.set_ylim(0, 1.15 * max(value.max(), level.max()))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(
@@ -55,23 +62,29 @@ def _signal(name: str, points: Records, promotions: list[int], span: tuple[float
     return as_png(axes)
 
 
-def replay_plot(windows: Records, target: float) -> bytes:
-    """The policy against a frozen bundle, window by window."""
-    end, promoted = columns(windows, "end", "promoted")
-    loss, coverage = canvas(2.8, 2.4, width=8)
-    for axes, names in (
-        (loss, ("frozen_nll", "policy_nll")),
-        (coverage, ("frozen_coverage", "coverage")),
-    ):
-        frozen, policy = columns(windows, *names)
+def replay_plot(result: Backtest) -> bytes:
+    """The policy against a frozen bundle, window by window: the loss, and then each promise."""
+    end = np.array([window.end for window in result.windows])
+    promoted = np.array([window.promoted for window in result.windows])
+    loss, *others = panels = canvas(2.8, *[2.0] * len(result.promises), width=8)
+    for axes, name in zip(panels, ["NLL", *(one.name for one in result.promises)], strict=True):
+        frozen, policy = np.array(
+            [
+                [{"NLL": side.nll, **side.observed}.get(name) for side in (one.frozen, one.policy)]
+                for one in result.windows
+            ],
+            float,
+        ).T
         axes.plot(
             end, frozen, color=ORANGE, marker="s", markersize=3, linestyle="--", label="Frozen"
         )
         axes.plot(end, policy, color=BLUE, marker="o", markersize=3, label="Policy")
         axes.plot(end[promoted], policy[promoted], "^", color="black", label="Then promoted")
-    coverage.axhline(target, **GUIDE)
+    for axes, promise in zip(others, result.promises, strict=True):
+        axes.axhline(promise.figure(promise.limit), **GUIDE)
+        axes.set(ylabel=promise.name.replace("_", " ").capitalize())
+        in_percent(axes.yaxis)
     loss.set(ylabel="NLL", ylim=(0, None))
     loss.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
-    coverage.set(xlabel="Row", ylabel="Coverage")
-    in_percent(coverage.yaxis)
+    panels[-1].set(xlabel="Row")
     return as_png(loss)

@@ -1,15 +1,24 @@
 """Results in plain words."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-Data = Mapping[str, Any]
+from ..evaluation.records import EvaluationRecord, ProbabilityFigures, current
+from ..lifecycle.records import VersionStatus
+from ..promises import State
+from ..promises.audit import AuditRecord
+
+if TYPE_CHECKING:
+    from ..lifecycle.backtest_results import Backtest
 
 _SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
+_MANY_EMPTY_SETS = 0.02
+_BROKEN_SCOPES_SHOWN = 5
 
 
-def describe_calibration(figures: Data) -> str:
+def describe_calibration(figures: ProbabilityFigures) -> str:
     """How far a model's confidence can be believed."""
     off, noise = 100 * figures["ece"], 100 * figures["ece_floor"]
     rates = "{confidence:.1%} sure on average and right {accuracy:.1%} of the time".format(
@@ -22,53 +31,65 @@ def describe_calibration(figures: Data) -> str:
     return f"{rates}. Its confidence is off by {off:.1f} points, {verdict}."
 
 
-def describe_sets(sets: Data) -> str:
-    """How some prediction sets did."""
-    empty = f" {sets['empty_rate']:.1%} are empty, where no label is likely enough."
-    return (
-        f"Sets hold the true label in {sets['coverage']:.1%} of rows (target "
-        f"{100 * (1 - sets['alpha']):g}%), with {sets['mean_size']:.2f} labels on average."
-    ) + empty * (sets["empty_rate"] >= 0.02)
+def describe_audits(audits: Sequence[AuditRecord]) -> Iterator[str]:
+    """A line for each promise on all rows, a count of its narrower scopes, and the broken ones."""
+    narrower: dict[tuple[str, float, str], list[AuditRecord]] = {}
+    for audit in audits:
+        if audit["per"] is None:
+            yield f"[{audit['state']}] {audit['finding']}"
+        else:
+            narrower.setdefault((audit["name"], audit["target"], audit["per"]), []).append(audit)
+    for (name, target, per), each in narrower.items():
+        states = Counter(audit["state"] for audit in each)
+        counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
+        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% in each {per}: {counts}."
+        broken = [audit for audit in each if audit["state"] == State.BROKEN]
+        yield from (f"[broken] {audit['finding']}" for audit in broken[:_BROKEN_SCOPES_SHOWN])
 
 
-def describe_decisions(decisions: Data) -> str:
-    """How the escalation threshold did."""
-    if "accepted_error" not in decisions:
-        return "No row is accepted without a person."
-    return (
-        f"{decisions['accepted_rate']:.1%} of rows are accepted without a person, and "
-        f"{decisions['accepted_error']:.1%} of those are wrong."
-    )
-
-
-def figures_table(columns: Mapping[str, Data]) -> list[str]:
+def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
     """The main figures, side by side."""
     heading = f"{'':<10}" + "".join(f"{name:>9}" for name in columns)
     return [heading] + [
-        f"{title:<10}" + "".join(f"{figures[key]:>9.4f}" for figures in columns.values())
+        f"{title:<10}" + "".join(f"{dict(figures)[key]:>9.4f}" for figures in columns.values())
         for key, title in _SHOWN.items()
     ]
 
 
-def describe_figures(evaluation: Data, rows: str = "test rows") -> list[str]:
-    """The figures before and after, the method, the sets and the decisions."""
+def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> list[str]:
+    """The figures before and after, the method, and how each promise did."""
     before, after = evaluation["uncalibrated"], evaluation["calibrated"]
+    audits, empty = current(evaluation)["promises"], evaluation["conformal"]["empty_rate"]
     return [
         f"On {after['rows']:,} {rows}:",
         *figures_table({"before": before, "after": after}),
         f"Method: {evaluation['bundle']['method']}",
-        describe_sets(evaluation["conformal"]),
-        describe_decisions(evaluation["decisions"]),
+        *(describe_audits(audits) if audits else ["To audit its promises, run: dvc repro"]),
+        *[f"{empty:.1%} of sets are empty, where no label is likely enough."]
+        * (empty >= _MANY_EMPTY_SETS),
     ]
 
 
-def describe_standing(standing: Data) -> str:
-    """Where a bundle stands in the registry, and why."""
-    number = standing["version"]
+def describe_backtest(result: "Backtest") -> Iterator[str]:
+    """The loop beside the frozen bundle: the loss, and each promise with its price."""
+    yield f"On {result.policy.rows:,} rows, each predicted before its label was known:"
+    yield f"{'':<18}{'frozen':>9}{'policy':>9}"
+    sides = [
+        {"NLL": one.nll, **one.observed, **one.prices} for one in (result.frozen, result.policy)
+    ]
+    for name in ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]:
+        cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
+        yield f"{name.replace('_', ' '):<18}" + "".join(f"{cell:>9}" for cell in cells)
+    yield f"The policy refitted {result.refits} time(s), and promoted {result.promotions}."
+
+
+def describe_status(status: VersionStatus) -> str:
+    """Whether a registered version serves, waits or was refused, and why."""
+    number = status["version"]
     state = {
         "champion": "is the champion",
         "awaiting approval": f"passed the gate, and waits for `calibrant promote {number}`",
         "rolled back": "was rolled back, and is not promoted again",
-    }.get(standing["state"], "was not promoted")
-    reasons = standing["reasons"] if standing["state"] != "rolled back" else []
-    return " ".join([f"Version {number} of {standing['name']} {state}.", *reasons])
+    }.get(status["state"], "was not promoted")
+    reasons = status["reasons"] if status["state"] != "rolled back" else []
+    return " ".join([f"Version {number} of {status['name']} {state}.", *reasons])

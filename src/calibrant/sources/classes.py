@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..config.data import DataSettings
-from ..config.model import TREE_KINDS, ModelSettings
+from ..config.model import ModelSettings
 from ..core.errors import ConfigError
 from ..core.rows import Schema
 from .model import Traits
@@ -40,7 +40,7 @@ def output_schema(
     model: ModelSettings, columns: Sequence[str], classes: tuple[str, ...], width: int
 ) -> Schema:
     """Describe the outputs of a model that makes `width` features of these columns."""
-    if model.kind not in TREE_KINDS or model.features == "none":
+    if model.takes != "columns" or model.features == "none":
         return Schema(classes, precision=model.precision)
     if model.features == "leaves":
         return Schema(classes, feature_kind="leaves")

@@ -3,18 +3,10 @@
 from pathlib import Path
 
 from ..config.data import DataSettings
-from ..config.model import IMAGE_KINDS, ModelSettings
+from ..config.model import ModelSettings
 from ..core.errors import ConfigError, InputError
 from ..system.extras import require
 from .import_paths import source_file
-
-_IMAGE_PACKAGES = ("torch", "torch", "torchvision", "timm", "safetensors", "PIL")
-_EXTRA_AND_MODULES = {
-    **dict.fromkeys(IMAGE_KINDS, _IMAGE_PACKAGES),
-    "transformers": ("text", "torch", "transformers"),
-    "xgboost": ("trees", "xgboost"),
-    "lightgbm": ("trees", "lightgbm"),
-}
 
 
 def check(data: DataSettings, model: ModelSettings) -> None:
@@ -23,9 +15,9 @@ def check(data: DataSettings, model: ModelSettings) -> None:
         raise ConfigError("data.path is not set. Give the path of your data.")
     if not Path(data.path).exists():
         raise InputError(f"data.path is {data.path}, which does not exist.")
-    if model.kind == "predictions":
+    if model.source is None:
         return
-    require(*_EXTRA_AND_MODULES[model.kind])
+    require(model.source.extra, *model.source.modules)
     if data.features:
         raise ConfigError(
             f"data.features names columns of a predictions file, but a model of kind "
@@ -39,7 +31,7 @@ def check(data: DataSettings, model: ModelSettings) -> None:
 def model_files(model: ModelSettings) -> list[Path]:
     """The local weights, source files and folders that make up the model."""
     files = [Path(model.weights)] if model.weights else []
-    if model.kind == "torch":
+    if model.name_is == "an import path":
         files.append(source_file(str(model.name), "model.name"))
     elif (folder := model_folder(model)) is not None:
         files.append(folder)
@@ -50,13 +42,13 @@ def model_files(model: ModelSettings) -> list[Path]:
 
 def model_folder(model: ModelSettings) -> Path | None:
     """The folder that `model.name` names, unless it is a name in the library."""
-    is_folder = model.kind in ("timm", "transformers") and Path(str(model.name)).is_dir()
+    is_folder = model.name_is == "a name or a folder" and Path(str(model.name)).is_dir()
     return Path(str(model.name)) if is_folder else None
 
 
 def referenced_files(data: DataSettings, model: ModelSettings) -> list[Path]:
     """The image files that a table points to, each once."""
-    if model.kind not in IMAGE_KINDS:
+    if model.takes != "images":
         return []
     from .images.tables import image_files
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ..config.data import DataSettings
-from ..config.model import IMAGE_KINDS, TREE_KINDS, ModelSettings
+from ..config.model import ModelSettings
 from ..core.errors import InputError
 from ..io.tables.table import Batch, Table, open_table
 from .images import folders as image_folders
@@ -44,10 +44,10 @@ def open_examples(
     data: DataSettings, model: ModelSettings, traits: Traits, scratch: Path
 ) -> Examples:
     """Open the data in the way that this kind of model needs."""
-    if model.kind in IMAGE_KINDS:
+    if model.takes == "images":
         return _open_images(data, model, scratch)
     table = open_table(Path(data.path), data)
-    if model.kind in TREE_KINDS:
+    if model.takes == "columns":
         columns = TreeColumns(table, traits.columns)
         return Examples(table, data, columns.names, columns.read)
     column = input_column(table, model, _USUAL_TEXT_COLUMNS)

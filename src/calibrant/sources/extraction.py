@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..config.data import DataSettings
 from ..config.model import ComputeSettings, ModelSettings
-from ..core.rows import NO_LABEL, Rows
+from ..core.labels import NO_LABEL
+from ..core.rows import Rows
 from .dependencies import check
 from .status_lines import with_status
 
@@ -30,10 +31,10 @@ def extract(
     was interrupted, or that stopped at a bad row, picks up where it left off.
     """
     check(data, model)
-    if model.kind == "predictions":
+    if model.source is None:
         from ..io.predictions.reader import stream_predictions
 
-        rows = stream_predictions(Path(data.path), data)
+        rows = stream_predictions(Path(data.path), data, keyed=True)
         return _write(output, with_status(rows, "Reading predictions"), device=None)
     from .run import model_run
 

@@ -53,7 +53,7 @@ class Outputs:
 
 
 class Model(Protocol):
-    """A loaded model."""
+    """A loaded model. Its class is called with the `model` and `compute` settings."""
 
     traits: Traits
 

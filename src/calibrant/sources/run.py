@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..system.compute import map_ordered
 from ..config.data import DataSettings
-from ..config.model import TREE_KINDS, ComputeSettings, ModelSettings
+from ..config.model import ComputeSettings, ModelSettings
 from ..core.errors import InputError
+from ..core.row_keys import RowKeys
 from ..core.rows import Rows, Schema
 from ..io.predictions.annotations import Annotator, label_column
 from ..io.predictions.labels import distinct_labels
 from ..io.tables.table import Batch
+from ..system.compute import map_ordered
 from . import shards
 from .classes import choose_classes, output_schema
 from .examples import open_examples
@@ -35,6 +36,7 @@ class Shard(NamedTuple):
 
     batch: Batch
     rows: slice
+    inputs: Inputs
 
 
 class ModelRun:
@@ -56,40 +58,42 @@ class ModelRun:
         first = next(finished)  # a plain torch model shows its number of classes only by running
         schema = self._schema(*first)
         annotator = Annotator(self._examples.table, self._examples.data, schema.classes)
+        keys = RowKeys()
         for shard, outputs in chain([first], finished):
             if shard.rows.start == 0:
                 no_logits = np.empty((len(shard.batch), 0))
                 annotated = Rows(schema, logits=no_logits, **annotator.read(shard.batch))
-            yield replace(annotated[shard.rows], logits=outputs.logits, features=outputs.features)
+            rows = replace(annotated[shard.rows], logits=outputs.logits, features=outputs.features)
+            yield rows if annotator.id else keys.add_to(rows, shards.input_hashes(shard.inputs))
         annotator.finish()
 
     def _run_shards(self) -> Generator[tuple[Shard, Outputs], None, None]:
         under_way: deque[Shard] = deque()
 
         def send() -> Iterator[Inputs]:
-            for shard, inputs in self._cut_shards():
+            for shard in self._cut_shards():
                 under_way.append(shard)
-                yield inputs
+                yield shard.inputs
 
         run = partial(shards.run_shard, self._job)
         try:
             for outputs in map_ordered(run, send(), self._job.compute.scheduler):
                 yield under_way.popleft(), outputs
         except BadRowError as error:
-            batch, rows = under_way[0]
+            batch, rows, _ = under_way[0]
             place = self._examples.where(batch, rows.start + error.row)
             raise InputError(f"{place}: {error.problem}") from error
 
-    def _cut_shards(self) -> Iterator[tuple[Shard, Inputs]]:
+    def _cut_shards(self) -> Iterator[Shard]:
         examples, job = self._examples, self._job
-        usual = _SHARD_ROWS["trees" if job.model.kind in TREE_KINDS else self.device]
+        usual = _SHARD_ROWS["trees" if job.model.takes == "columns" else self.device]
         size = job.compute.shard_rows or usual
         annotations = Annotator(examples.table, examples.data, classes=()).columns
         for batch in examples.table.batches([*examples.columns, *annotations]):
             inputs = examples.read(batch)
             for start in range(0, len(batch), size):
                 rows = slice(start, start + size)
-                yield Shard(batch, rows), inputs[rows]
+                yield Shard(batch, rows, inputs[rows])
 
     def _schema(self, shard: Shard, outputs: Outputs) -> Schema:
         examples = self._examples

@@ -1,20 +1,24 @@
 """Running a model on one shard, here or on a Dask worker, and keeping the result for a rerun."""
 
 import hashlib
+import importlib
 import os
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from ..config.model import IMAGE_KINDS, ComputeSettings, ModelSettings
+from ..config.model import ComputeSettings, ModelSettings
+from ..config.model_kinds import MODEL_KINDS
 from ..core.files import replacing
+from ..core.hashing import hash_rows
+from ..core.numerics import Array
 from .job import Job
-from .model import BadRowError, Inputs, Model, Outputs, Traits
+from .model import BadRowError, Image, Inputs, Model, Outputs, Traits
 
 _LIBRARIES = (
     "PIL|torch|timm|transformers|huggingface_hub|xgboost|lightgbm"  # their warnings are noise
@@ -62,36 +66,29 @@ def _using_model(job: Job) -> Iterator[Model]:
 def _load(model: ModelSettings, compute: ComputeSettings) -> Model:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if model.kind in IMAGE_KINDS:
-        from .images.model import ImageModel
+    module, _, name = MODEL_KINDS[model.kind].source.partition(":")
+    return getattr(importlib.import_module(f".{module}", __package__), name)(model, compute)
 
-        return ImageModel(model, compute)
-    if model.kind == "transformers":
-        from .text.model import TextModel
 
-        return TextModel(model, compute)
-    if model.kind == "xgboost":
-        from .trees.xgboost_model import XGBoostModel
-
-        return XGBoostModel(model)
-    from .trees.lightgbm_model import LightGBMModel
-
-    return LightGBMModel(model)
+def input_hashes(inputs: Inputs) -> Array:
+    """A 64-bit hash of each input: its numbers, its text, or its image's bytes."""
+    if isinstance(inputs, np.ndarray):
+        return hash_rows(inputs)
+    return np.frombuffer(b"".join(digest[:8] for digest in _digests(inputs)), "<u8")
 
 
 def _key(recipe: str, inputs: Inputs) -> str:
-    total = hashlib.sha256(recipe.encode())
-    if isinstance(inputs, np.ndarray):
-        total.update(inputs.tobytes())
-        return total.hexdigest()
+    content = inputs.tobytes() if isinstance(inputs, np.ndarray) else b"".join(_digests(inputs))
+    return hashlib.sha256(recipe.encode() + content).hexdigest()
+
+
+def _digests(inputs: Iterable[Image | str]) -> Iterator[bytes]:
     for row, item in enumerate(inputs):
         try:
             content = item.read_bytes() if isinstance(item, Path) else item
         except OSError as error:
             raise BadRowError(row, f"the image cannot be read: {error.strerror}.") from error
-        encoded = content.encode() if isinstance(content, str) else content
-        total.update(hashlib.sha256(encoded).digest())
-    return total.hexdigest()
+        yield hashlib.sha256(content.encode() if isinstance(content, str) else content).digest()
 
 
 def _recall(path: Path) -> Outputs | None:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from time import monotonic
 
-from ..system.progress import with_progress
 from ..core.rows import Rows
+from ..system.progress import with_progress
 
 _FIRST_WAIT_SECONDS = 15.0
 _LONGEST_WAIT_SECONDS = 300.0

@@ -7,12 +7,12 @@ import numpy as np
 from ...config.data import DataSettings
 from ...core.errors import InputError
 from ...core.hashing import hash_text
+from ...core.labels import CONFIDENCE_CLASSES, NO_LABEL
 from ...core.numerics import Array
-from ...core.rows import NO_LABEL
 from ..tables.cells import shown
-from .labels import CONFIDENCE_CLASSES, LabelReader
 from ..tables.table import Batch, Table
 from ..tables.times import TimeReader
+from .labels import LabelReader
 
 LONGEST_NAME = 1_000
 

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...config.data import DataSettings, option
-from ...core.errors import InputError, unknown_name
-from .annotations import label_column
-from ..tables.cells import MISSING
-from .labels import CONFIDENCE_CLASSES, distinct_labels
-from .layout import Layout
-from ...core.names import NameIndex, class_key, whole_number
+from ...core.errors import InputError, listed, unknown_name
+from ...core.labels import CONFIDENCE_CLASSES
+from ...core.layouts import Layout
+from ...core.names import (
+    MISSING,
+    NameIndex,
+    by_number,
+    class_key,
+    class_mismatch,
+    class_order,
+    whole_number,
+)
 from ..tables.table import Table
+from .annotations import label_column
+from .labels import distinct_labels
 
 
 def arrange_classes(
@@ -34,34 +42,18 @@ def arrange_classes(
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise InputError(f"{table.path} has two columns of scores for the class {repeated!r}.")
-    classes = tuple(settings.classes or _by_number(names))
+    classes = tuple(settings.classes or by_number(names))
     return classes, match_classes(table.path, names, classes)
 
 
 def match_classes(path: Path, found: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """The position of each wanted class among those found, which must be the same classes."""
-    index = NameIndex(found, class_key)
-    positions = {name: index.find(name) for name in wanted}
-    order = [position for position in positions.values() if position is not None]
-    if len(set(order)) == len(found) == len(wanted):
-        return order
-    missing = [name for name, position in positions.items() if position is None]
-    unknown = [found[position] for position in sorted(set(range(len(found))) - set(order))]
-    raise InputError(
-        f"{path} does not have the expected classes. Missing: {_listed(missing)}. Unknown: "
-        f"{_listed(unknown)}. Rename its columns, or check {option('classes')}."
-    )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return (", ".join(map(repr, names[:10])) or "none") + more
-
-
-def _by_number(names: Sequence[str]) -> list[str]:
-    """Sort names that are all whole numbers, and leave any others in their order."""
-    numbers = {name: number for name in names if (number := whole_number(name)) is not None}
-    return sorted(names, key=numbers.__getitem__) if len(numbers) == len(names) else list(names)
+    if (order := class_order(found, wanted)) is None:
+        raise InputError(
+            f"{path} {class_mismatch(found, wanted)} Rename its columns, or check "
+            f"{option('classes')}."
+        )
+    return order
 
 
 def _binary(
@@ -72,7 +64,7 @@ def _binary(
     if len(classes) != 2:
         raise InputError(
             f"{table.path} has one score, {layout.columns[0]!r}, which suits two classes and not "
-            f"{len(classes)} ({_listed(classes)}). Give a score per class, or set "
+            f"{len(classes)} ({listed(classes)}). Give a score per class, or set "
             f"{option('score_kind')} to confidence and the label to whether the model was right."
         )
     position = 1 if positive is None else NameIndex(classes, class_key).find(positive)
@@ -93,7 +85,7 @@ def _two_classes(table: Table, settings: DataSettings, positive: str | None) -> 
         return ["-1", "1"]
     if positive is None:
         raise InputError(
-            f"{table.path} has one score, and labels such as {_listed(list(seen.values()))}. "
+            f"{table.path} has one score, and labels such as {listed(list(seen.values()))}. "
             f"Set {option('positive')} to the class that a high score stands for."
         )
     names = {key: key if whole_number(name) is not None else name for key, name in seen.items()}
@@ -105,7 +97,7 @@ def _two_classes(table: Table, settings: DataSettings, positive: str | None) -> 
             f"{option('classes')}."
         )
     last = class_key(positive)
-    return _by_number([names[key] for key in sorted(names, key=lambda key: key == last)])
+    return by_number([names[key] for key in sorted(names, key=lambda key: key == last)])
 
 
 def _first_labels(table: Table, settings: DataSettings) -> dict[str, str]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...config.data import DataSettings
 from ...core.numerics import Array
-from .layout import list_width
 from ..tables.table import Batch, Table
+from .layout import list_width
 
 _PREFIX = re.compile(r"\s*feature[\s_]+(?=\S)", re.IGNORECASE)
 

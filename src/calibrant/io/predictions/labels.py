@@ -6,15 +6,10 @@ import numpy as np
 
 from ...config.data import DataSettings, option
 from ...core.errors import caution, unknown_name
-from ...core.numerics import Array
-from ...core.rows import NO_LABEL
-from ..tables.cells import LONGEST_SHOWN, MISSING, CellError, as_strings, shown, to_numpy
+from ...core.labels import LabelMatcher
 from ...core.names import NameIndex, class_key, whole_number
-
-CONFIDENCE_CLASSES = ("wrong", "right")
-
-_VERDICTS = {"0": 0, "n": 0, "f": 0, "incorrect": 0, "1": 1, "y": 1, "t": 1, "correct": 1}
-_ROWS_TO_MEET_A_CLASS = 20  # per class
+from ...core.numerics import Array
+from ..tables.cells import LONGEST_SHOWN, CellError, as_strings, shown, to_numpy
 
 
 def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:
@@ -29,25 +24,23 @@ def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Arr
 
 
 class LabelReader:
-    """Reads a label as a class's name, or as its position where no name could be meant."""
+    """Reads a column of labels, and says which setting would mend one that fits no class."""
 
     def __init__(self, classes: tuple[str, ...], settings: DataSettings) -> None:
         self._classes, self._settings = classes, settings
-        self._index = NameIndex(classes, class_key)
-        self._positions_allowed = all(whole_number(name) is None for name in classes)
-        self._positions: set[int] = set()
+        self._matcher = LabelMatcher(classes, settings.first_label)
         self._count = 0
 
     def refuse_positions(self) -> None:
         """Take positions only if `first_label` is set, since the file orders classes otherwise."""
-        self._positions_allowed = False
+        self._matcher.takes_positions = False
 
     def read(self, column: Any) -> Array:
         """The class number of each row, or NO_LABEL."""
         labels, which = distinct_labels(column, self._settings)
         numbers = np.empty(len(labels), np.int64)
         for position, label in enumerate(labels):
-            number = self._number(label)
+            number = self._matcher.position(label)
             if number is None:
                 raise CellError(int(np.argmax(which == position)), self._explain(label))
             numbers[position] = number
@@ -56,32 +49,14 @@ class LabelReader:
 
     def finish(self) -> None:
         """Warn when positions might count from 1, though none was too large."""
-        enough = self._count >= _ROWS_TO_MEET_A_CLASS * len(self._classes)
-        if enough and self._positions and 0 not in self._positions:
+        if self._matcher.may_count_from_one(self._count):
             caution(
                 "The labels were read as positions that count from 0, yet none is 0. "
                 f"Set {option('first_label')} to 1 if they count from 1, or else to 0."
             )
 
-    def _number(self, label: str) -> int | None:
-        first, whole = self._settings.first_label, whole_number(label)
-        if first is not None and whole is not None:
-            return whole - first if 0 <= whole - first < len(self._classes) else None
-        named = self._index.find(label) if label else None
-        if named is not None:
-            self._positions_allowed = False
-            return None if self._positions else named
-        if label.casefold() in MISSING:
-            return NO_LABEL
-        if self._classes == CONFIDENCE_CLASSES:
-            return _VERDICTS.get(class_key(label))
-        if self._positions_allowed and whole is not None and 0 <= whole < len(self._classes):
-            self._positions.add(whole)
-            return whole
-        return None
-
     def _explain(self, label: str) -> str:
-        if self._positions and self._index.find(label) is not None:
+        if self._matcher.follows_positions(label):
             return (
                 f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
                 f"{option('first_label')} if those are the classes' positions."

@@ -9,23 +9,29 @@ import numpy as np
 
 from ...config.data import DataSettings, option
 from ...core.errors import InputError, unknown_name
+from ...core.labels import NO_LABEL
+from ...core.layouts import refuse_answers
 from ...core.numerics import Array
-from ...core.rows import NO_LABEL, Rows, Schema, concatenate
+from ...core.row_keys import RowKeys
+from ...core.rows import Rows, Schema, concatenate
+from ..stored_rows import is_rows_file, stream_rows
+from ..tables.table import open_table
 from .annotations import Annotator
 from .classes import match_classes
 from .features import FeatureReader
 from .layout import has_scores
-from ..stored_rows import is_rows_file, stream_rows
 from .score_reader import ScoreReader
-from ..tables.table import open_table
 
 _DEFAULTS = DataSettings()
 
 
-def stream_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Iterator[Rows]:
+def stream_predictions(
+    path: Path, settings: DataSettings = _DEFAULTS, *, keyed: bool = False, answers_ok: bool = False
+) -> Iterator[Rows]:
     """Yield the rows in batches. A repeated id is an error that comes after the last batch.
 
-    With no id column, a row's id is its index, from 0.
+    With no id column, a row's id is its index, from 0, and rows that are to be split must be
+    `keyed` by their contents. A bundle's own answers are refused unless `answers_ok`.
     """
     if is_rows_file(path):
         for rows in stream_rows(path):
@@ -35,22 +41,26 @@ def stream_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Iterat
         return
     table = open_table(path, settings)
     scores = ScoreReader(table, settings)
+    if not answers_ok:
+        refuse_answers(scores.layout, table.columns, path)
     annotator = Annotator(table, settings, scores.classes)
     if scores.reordered:
         annotator.label_reader.refuse_positions()
     taken = scores.columns + annotator.columns
     features = FeatureReader(table, settings, set(taken))
-    schema = Schema(scores.classes, scores.kind, features.names, settings.feature_kind)
+    described = scores.classes, scores.kind, features.names, settings.feature_kind
+    schema, keys = Schema(*described, reading=scores.reading(settings)), RowKeys()
     for batch in table.batches(taken + features.columns):
         logits = scores.read(batch)
-        yield Rows(schema, logits=logits, features=features.read(batch), **annotator.read(batch))
+        rows = Rows(schema, logits=logits, features=features.read(batch), **annotator.read(batch))
+        yield keys.add_to(rows) if keyed and not annotator.id else rows
     annotator.finish()
     scores.finish()
 
 
 def read_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Rows:
     """Read all the rows into memory."""
-    return concatenate(stream_predictions(path, settings))
+    return concatenate(stream_predictions(path, settings, keyed=True))
 
 
 def read_labels(
@@ -81,10 +91,12 @@ def _with_classes(path: Path, rows: Rows, settings: DataSettings) -> Rows:
     classes = tuple(settings.classes or rows.schema.classes)
     if classes == rows.schema.classes:
         return rows
-    order = match_classes(path, rows.schema.classes, classes)
+    order, reading = match_classes(path, rows.schema.classes, classes), rows.schema.reading
+    if len(reading.score_columns) > 1:
+        reading = replace(reading, score_columns=tuple(reading.score_columns[at] for at in order))
     return replace(
         rows,
-        schema=replace(rows.schema, classes=classes),
+        schema=replace(rows.schema, classes=classes, reading=reading),
         logits=rows.logits.take(order, axis=1),
         labels=np.where(rows.labels == NO_LABEL, NO_LABEL, np.argsort(order)[rows.labels]),
     )

@@ -2,28 +2,29 @@
 
 import numpy as np
 
-from ...core.arrays import SUM_TOLERANCE, as_logits, logits_from_probabilities
 from ...config.data import DataSettings, option
+from ...core.arrays import SUM_TOLERANCE, as_logits
 from ...core.errors import InputError, caution
 from ...core.numerics import Array, row_max, row_sum
-from ...core.rows import ScoreKind
+from ...core.rows import Reading
+from ...core.score_kinds import ROUNDING, stored_kind, to_logits
+from ..tables.table import Batch, Table
 from .classes import arrange_classes
 from .layout import find_layout
-from ..tables.table import Batch, Table
 
-_ROUNDING = 1e-6
 _ROWS_TO_JUDGE_MARGINS = 50
+_NOT_REMEMBERED = {"path", "classes", "score_columns", "positive", "ignore_labels", "time"}
 
 
 class ScoreReader:
     """Reads every batch of a table in turn, and then looks over the whole with `finish`."""
 
     def __init__(self, table: Table, settings: DataSettings) -> None:
-        self._path, self._layout = table.path, find_layout(table, settings)
-        self.columns = self._layout.columns
-        self.classes, self._order = arrange_classes(table, self._layout, settings)
-        kind = self._layout.kind
-        self.kind: ScoreKind = "probabilities" if kind in ("percentages", None) else kind
+        self._path, self.layout = table.path, find_layout(table, settings)
+        self.columns = self.layout.columns
+        self.classes, self._order = arrange_classes(table, self.layout, settings)
+        kind = self.layout.kind
+        self.kind = stored_kind(kind)
         self._scale = 100 if kind == "percentages" else None
         self._like_probabilities = self.kind == "logits"
         self._count = 0
@@ -31,11 +32,21 @@ class ScoreReader:
     @property
     def reordered(self) -> bool:
         """Whether the file has a column per class, in another order than `classes`."""
-        return self._layout.width > 1 and self._order != sorted(self._order)
+        return self.layout.width > 1 and self._order != sorted(self._order)
+
+    def reading(self, settings: DataSettings) -> Reading:
+        """How these scores were found, for a bundle to remember."""
+        columns, single = self.columns, self.layout.width == 1
+        return Reading(
+            tuple(columns[place] for place in self._order) if len(columns) > 1 else tuple(columns),
+            chosen=bool(settings.score_columns),
+            positive=self.classes[self._order.index(1)] if single else None,
+            settings=settings.model_dump(exclude=_NOT_REMEMBERED, exclude_defaults=True),
+        )
 
     def read(self, batch: Batch) -> Array:
         """float32 logits, (n, K), in the order of `classes`."""
-        scores = batch.matrix(self.columns, self._layout.width)
+        scores = batch.matrix(self.columns, self.layout.width)
         self._count += len(batch)
         if self.kind == "logits":
             logits = self._from_logits(batch, scores)
@@ -48,7 +59,7 @@ class ScoreReader:
 
     def finish(self) -> None:
         """Warn when what was declared as logits looks like probabilities in every row."""
-        single = self._layout.width == 1
+        single = self.layout.width == 1
         if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
             sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
             caution(
@@ -70,11 +81,10 @@ class ScoreReader:
     def _from_log_probabilities(self, batch: Batch, scores: Array) -> Array:
         """These need not sum to 1: a language model's answers cover only some of its tokens."""
         problem = f"a log-probability cannot be above 0. Check {option('score_kind')}."
-        batch.refuse(scores > _ROUNDING, self.columns, problem)
+        batch.refuse(scores > ROUNDING, self.columns, problem)
         if scores.shape[1] > 1:
             return self._from_logits(batch, scores)
-        logarithm = np.minimum(scores.astype(np.float64), 0)
-        return logits_from_probabilities(np.hstack([-np.expm1(logarithm), np.exp(logarithm)]))
+        return to_logits(scores, "log_probabilities")
 
     def _from_probabilities(self, batch: Batch, scores: Array) -> Array:
         single = scores.shape[1] == 1
@@ -83,22 +93,20 @@ class ScoreReader:
             self._scale = 100 if sum_is_100 else 1
         shares = scores.astype(np.float64) / self._scale
         batch.refuse(
-            (shares < -_ROUNDING) | (shares > 1 + _ROUNDING),
+            (shares < -ROUNDING) | (shares > 1 + ROUNDING),
             self.columns,
             f"the score is not between 0 and {self._scale}. Write a percentage as 85%, or check "
             f"{option('score_kind')}.",
         )
         shares.clip(0, 1, out=shares)
-        if single:
-            return logits_from_probabilities(shares[:, 0])
-        if (off := _sums_off(shares)).any():
+        if not single and (off := _sums_off(shares)).any():
             row = int(off.argmax())
             raise InputError(
                 f"{batch.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not "
                 f"{self._scale}. Give one for every class, with more decimals if they are rounded, "
                 f"or check {option('score_kind')}."
             )
-        return logits_from_probabilities(shares)
+        return to_logits(shares, "probabilities")
 
 
 def _sums_off(probabilities: Array) -> Array:

@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...config.data import option
+from ...core.names import MISSING, NUMBER
 from ...core.numerics import Array
 
-MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
 LONGEST_SHOWN = 60
-NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _MISSING = "^(" + "|".join(sorted(MISSING)).replace("?", r"\?") + ")$"
 _RESPELLINGS = (

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from ...config.data import DataSettings, option
 from ...core.errors import InputError
-from .cells import NUMBER
-from ...core.names import column_key
+from ...core.names import NUMBER, column_key
 from .text_file import LONGEST_LINE, open_text, read_lines, skip_lines
 
 _DELIMITERS = "\t;|,"  # the comma loses a tie, since it may be a decimal mark

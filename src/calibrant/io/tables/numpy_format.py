@@ -16,9 +16,9 @@ from numpy.lib import format as npy
 from ...config.data import DataSettings, option
 from ...core.errors import InputError
 from ...core.numerics import Array
+from ..stored_rows import rows_per_batch
 from .batch import Chunk
 from .cells import string_array
-from ..stored_rows import rows_per_batch
 from .parquet_format import locate_row
 
 

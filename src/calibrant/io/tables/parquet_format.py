@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from ...config.data import DataSettings
 from ...core.errors import InputError
+from ..stored_rows import rows_per_batch
 from .batch import Chunk
 from .cells import string_array
-from ..stored_rows import rows_per_batch
 
 _BUFFER = 1 << 16  # with it, even a huge row group is read a page at a time
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from ...config.data import DataSettings, option
 from ...core.errors import CalibrantError, InputError, unknown_name
+from ...core.names import NameIndex, column_key
 from .batch import Batch, Format
 from .csv_format import CsvFormat
 from .json_format import JsonFormat
-from ...core.names import NameIndex, column_key
 from .numpy_format import NpyFormat, NpzFormat
 from .parquet_format import ParquetFormat
 from .text_file import open_text
@@ -50,6 +50,8 @@ class Table:
         """The names in the file's order, without pandas' unnamed index."""
         self.rows = source.rows
         """The number of rows, where that is known without reading them."""
+        self.decimal = source.decimal
+        """The decimal mark, where a setting or the first rows settle it."""
         if not self.columns:
             raise InputError(f"{path} is empty: it has no named columns.")
         if len(self.columns) > MOST_COLUMNS:

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from ...config.data import DataSettings
 from ...core.errors import ConfigError, InputError, unknown_name
 from ...core.files import replacing
-from ...io.tables.cells import CellError, string_array
 from ...io.predictions.labels import LabelReader
+from ...io.tables.cells import CellError, string_array
 
 _SUFFIXES = tuple(".avif .bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
 

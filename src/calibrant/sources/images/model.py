@@ -11,10 +11,10 @@ from torch import Tensor
 from ...config.model import ComputeSettings, ModelSettings
 from ...core.errors import ConfigError, InputError
 from ...core.numerics import Array
-from . import networks as image_networks
-from .decoding import decode
 from ..model import BadRowError, Image, Outputs, Traits
 from ..network import Runner, choose_device, weights_digest
+from . import networks
+from .decoding import decode
 from .speedups import accelerated
 
 # A CPU is fastest on batches whose activations stay in its cache.
@@ -29,7 +29,7 @@ class ImageModel:
     def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         self._settings, self._compute = settings, compute
         self._device = choose_device(compute)
-        self._built = image_networks.build(settings)
+        self._built = networks.build(settings)
         self._runner: Runner | None = None
         digest = weights_digest(self._built.network)
         self.traits = Traits(self._device.type, digest, self._built.namings)

@@ -10,9 +10,9 @@ from ...config.data import DataSettings
 from ...config.model import ModelSettings
 from ...core.errors import InputError
 from ...io.tables.table import Batch, Table, open_table
-from .folders import is_image_folder
 from ..input_column import input_column
 from ..model import Image
+from .folders import is_image_folder
 
 _USUAL_NAMES = ("image", "path", "img", "image_path", "file", "filename", "file_name", "filepath")
 

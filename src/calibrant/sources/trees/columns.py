@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import InputError, caution, unknown_name
+from ...core.names import MISSING, class_key
 from ...core.numerics import Array
-from ...io.tables.cells import MISSING, shown
-from ...core.names import class_key
+from ...io.tables.cells import shown
 from ...io.tables.table import Batch, Table
 from ..model import Column
 

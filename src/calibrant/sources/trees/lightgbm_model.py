@@ -4,7 +4,7 @@ from typing import Any
 
 import lightgbm
 
-from ...config.model import ModelSettings
+from ...config.model import ComputeSettings, ModelSettings
 from ...core.errors import ConfigError, InputError
 from ...core.numerics import Array
 from .base import TreeModel
@@ -15,7 +15,7 @@ _OBJECTIVES = ("binary", "cross_entropy", "multiclass")
 class LightGBMModel(TreeModel):
     """All the trees in the file: after early stopping, LightGBM saves those up to the best."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         super().__init__(settings)
         try:
             self._booster = lightgbm.Booster(model_file=settings.weights)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from ...config.model import ModelSettings
+from ...config.model import ComputeSettings, ModelSettings
 from ...core.errors import ConfigError, InputError
 from ...core.numerics import Array
 from ..model import BadRowError
@@ -24,7 +24,7 @@ _OBJECTIVES = (
 class XGBoostModel(TreeModel):
     """The trees up to the best iteration, if training stopped early."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         super().__init__(settings)
         try:
             self._booster = xgboost.Booster(model_file=settings.weights)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from ..bundle.bundle import Bundle
-from ..system.compute import map_ordered
-from ..evaluation.outcomes import predict_rows
+from ..bundle import Bundle
 from ..core.rows import Rows
-from .results import Results, results_of, write_results
+from ..evaluation.outcomes import predict_rows
+from ..io.results import Results, results_of, write_results
+from ..system.compute import map_ordered
 
 
 def _score(bundle: Bundle, alpha: float | None, rows: Rows) -> Results:

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def examples_write_to_a_temporary_folder(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if isinstance(request.node, pytest.DoctestItem):
+            patch.chdir(tmp_path_factory.mktemp("example"))
+        yield

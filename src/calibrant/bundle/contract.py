@@ -1,0 +1,257 @@
+"""What a bundle takes. Python, the commands, the monitor and HTTP all go through these checks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.arrays import as_features
+from ..core.errors import InputError, caution, listed
+from ..core.frames import Frame, as_names
+from ..core.layouts import (
+    Kind,
+    Layout,
+    best_usual_layout,
+    distinguishing_parts,
+    usual_layouts,
+)
+from ..core.names import NameIndex, class_key, column_key
+from ..core.numerics import Array
+from ..core.rows import Rows, Schema
+from ..core.score_kinds import look_like_probabilities, look_normalised, stored_kind
+from .scores_in_memory import Scores
+
+_PASS_BY_NAME = "Pass probabilities by name, as in bundle.predict(probabilities=p)."
+_WORDS = {"logits": "raw logits", "log_probabilities": "log-probabilities"}
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a bundle was fitted on, and so what it must be given.
+
+    Args:
+        schema: The kind of scores, the classes in order, the features, and how the file was read.
+        uses_energy: Whether the guarantees rest on the scores' level, which a softmax loses.
+        needs_features: Whether each row's features are needed.
+        feature_count: How many features the fit had, if it had any.
+        segment: The column whose value each row needs, if any.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> print(bundle.contract)
+        raw logits of cat, dog, fox
+    """
+
+    schema: Schema
+    uses_energy: bool = False
+    needs_features: bool = False
+    feature_count: int | None = None
+    segment: str | None = None
+
+    def __str__(self) -> str:
+        schema, reading = self.schema, self.schema.reading
+        more = f" and {len(schema.classes) - 6:,} more" * (len(schema.classes) > 6)
+        parts = [f"{_in_words(schema.scores)} of {', '.join(schema.classes[:6])}{more}"]
+        if reading.positive is not None and schema.scores != "confidence":
+            parts.append(f"a single score stands for {reading.positive}")
+        if reading.score_columns:
+            parts.append(f"read from {listed(reading.score_columns, 3)}")
+        if self.needs_features:
+            parts.append(f"with {self.feature_count or 'its'} features")
+        if self.segment:
+            parts.append(f"with each row's {self.segment}")
+        return "; ".join(parts)
+
+    def check_kind(self, given: Kind | None, source: object) -> None:
+        """Raise unless this kind of score gives the answers that the fitted kind would."""
+        kind, fitted = stored_kind(given), self.schema.scores
+        if kind == fitted:
+            return
+        differ = (
+            f"{source} holds {_in_words(kind)}, but the bundle was fitted on {_in_words(fitted)}"
+        )
+        if {kind, fitted} & {"confidence", "votes"}:
+            raise InputError(f"{differ}. Give it the same kind of scores.")
+        if self.uses_energy and kind == "logits":
+            caution(f"{differ}. Its guarantees hold only if these are the same numbers.")
+        elif self.uses_energy:
+            raise InputError(
+                f"{differ}, and its guarantees rest on their energy. Give it {_in_words(fitted)}, "
+                f"or fit one on {_in_words(kind)}."
+            )
+
+    def fitted_layout(self, columns: Sequence[str]) -> Layout | None:
+        """The columns that the fit read, if a table has them all."""
+        reading, index = self.schema.reading, NameIndex(columns, column_key)
+        found = [columns[at] for c in reading.score_columns if (at := index.find(c)) is not None]
+        if not found or len(found) < len(reading.score_columns):
+            return None
+        kind = reading.settings.get("score_kind") or self.schema.scores
+        if not reading.chosen:  # with any sibling columns, so that a new class is not passed over
+            whole = (usual for usual in usual_layouts(columns) if set(found) <= set(usual.columns))
+            if (usual := next(whole, None)) and usual.names:
+                return replace(usual, kind=kind)
+        return Layout(found, kind, self.schema.classes if len(found) > 1 else ())
+
+    def doubt_other_columns(self, layout: Layout, source: object) -> None:
+        """Warn if columns other than the fit's may not be the same scores, the same way round."""
+        reading = self.schema.reading
+        is_bare = not layout.names and not layout.has_every_class
+        is_reversed = is_bare and reading.positive == self.schema.classes[0]
+        if reading.score_columns and (reading.chosen or is_reversed):
+            caution(
+                f"{source} lacks {listed(reading.score_columns, 3)}, which the bundle was fitted "
+                f"on, so {listed(layout.columns, 3)} is scored instead"
+                + f", as the score of {reading.positive!r}" * is_reversed
+                + ". If that is not the same score, give the fit's columns."
+            )
+
+    def find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
+        """An array as it is, or the columns of a table that hold the classes' scores."""
+        frame = Frame.of(scores)
+        if frame is None or frame.is_numbered:
+            return Scores.of_array(scores, declared or usual)
+        return Scores.of_table(frame, self._layout_in(frame, declared), declared, usual)
+
+    def logits(self, scores: Any, declared: Kind | None, usual: Kind | None = None) -> Array:
+        """float32 logits in the order of the classes, from an array or a table of scores.
+
+        Their kind is the one `declared`, or that a table's names say, or the `usual` one. With no
+        `usual` kind either, they are logits as the fit made them, whatever it was given.
+        """
+        given = self.find_scores(scores, declared, usual or "logits")
+        if declared or usual or given.kind != "logits":
+            self.check_kind(given.kind, "The input")
+        elif given.is_single and not self._is_fitted_on_margins:
+            raise InputError(
+                f"logits must have shape (n, {len(self.schema.classes)}), but have shape "
+                f"{given.values.shape}. Wrap a single row in a list, and give a binary margin m "
+                f"as [0, m]. {_PASS_BY_NAME}"
+            )
+        logits = given.logits(self.schema.classes, self.schema.reading.positive)
+        if given.kind == "logits" and not given.is_single:
+            self._doubt_values(logits)
+        return logits
+
+    def features(self, features: Any, scores: Any, rows: int) -> Array | None:
+        """float32 features in the fit's order, from their own argument or the table of scores."""
+        frame = Frame.of(scores if features is None else features)
+        if frame is not None and (columns := self._feature_columns(frame, features is not None)):
+            features = frame.numbers(columns)
+        if features is None and self.needs_features:
+            raise InputError(
+                "This bundle needs each row's features as well as its logits. Pass them, or "
+                "build one that needs logits only: set select.logits_only (--logits-only), and "
+                "do not ask for coverage per cluster."
+            )
+        if features is None:
+            return None
+        return as_features(features, rows, self.feature_count).astype("float32", copy=False)
+
+    def segments(self, segments: Any, scores: Any, rows: int) -> dict[str, Array]:
+        """The segment that the bundle needs, from its own argument or the table of scores."""
+        if self.segment is None:
+            return {}
+        if (frame := Frame.of(scores if segments is None else segments)) is not None:
+            column = frame.find(self.segment) or frame.find("segment")
+            segments = frame.column(column) if column else None
+        if segments is None:
+            raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
+        return {self.segment: as_names(segments, self.segment, rows)}
+
+    def conform(self, rows: Rows, source: object) -> Rows:
+        """Check rows whose classes are in order, and keep their features if they are the fit's."""
+        if rows.schema.classes != self.schema.classes:
+            raise InputError(
+                f"{source} has other classes than the bundle: {listed(rows.schema.classes)}."
+            )
+        if self.segment not in (None, *rows.segments):
+            raise InputError(f"{source} has no column {self.segment!r}, which the bundle needs.")
+        wanted, found, features = (
+            self.schema.feature_names,
+            rows.schema.feature_names,
+            rows.features,
+        )
+        if features is not None and wanted and found and wanted != found:
+            places = {name: place for place, name in enumerate(found)}
+            features = (
+                features[:, [places[n] for n in wanted]] if set(wanted) <= set(found) else None
+            )
+        if features is not None and features.shape[1] != self.feature_count:
+            features = None
+        if features is None and self.needs_features:
+            raise InputError(
+                f"The bundle needs each row's features, and {source} does not have the same ones. "
+                "Add a `features` column or name them with `features` (--features), or fit a "
+                "bundle with `logits_only` (--logits-only)."
+            )
+        return replace(rows, schema=self.schema, features=features)
+
+    @property
+    def _is_fitted_on_margins(self) -> bool:
+        return self.schema.scores == "logits" and self.schema.reading.positive is not None
+
+    def _layout_in(self, frame: Frame, wanted: Kind | None) -> Layout:
+        fitted, usual = self.fitted_layout(frame.columns), best_usual_layout(frame.columns, wanted)
+        if fitted and not (usual and wanted == usual.kind != stored_kind(fitted.kind)):
+            return fitted
+        if usual:
+            self.doubt_other_columns(usual, "The table")
+            return usual
+        classes = NameIndex(self.schema.classes, class_key)
+        named = [column for column in frame.columns if classes.find(column) is not None]
+        if len(named) == len(self.schema.classes):
+            return Layout(named, None, tuple(named))
+        parts = distinguishing_parts(frame.columns) if len(frame.columns) > 1 else ()
+        for names in (parts, tuple(frame.columns)):
+            places = [classes.find(name) for name in names]
+            is_shuffled = any(place not in (None, at) for at, place in enumerate(places))
+            # Columns 1 to K, for the classes 0 to K - 1, are merely numbered.
+            if len(names) > 1 and (None not in places or (is_shuffled and not _count_up(names))):
+                return Layout(frame.columns, None, names)
+        if len(frame.columns) not in (1, len(self.schema.classes)):
+            raise InputError(
+                f"The table has no `logits`, and no column for each class, such as "
+                f"'logit_{self.schema.classes[0]}'. Its columns are {listed(frame.columns)}."
+            )
+        caution(
+            f"The columns {listed(frame.columns, 3)} are not named after the classes, so they are "
+            f"taken in the bundle's order: {listed(self.schema.classes, 3)}."
+        )
+        return Layout(frame.columns, None)
+
+    def _feature_columns(self, frame: Frame, is_own_table: bool) -> list[str] | None:
+        names = self.schema.feature_names
+        found = [frame.find(f"feature_{name}") or frame.find(name) for name in names]
+        if names and all(found):
+            return list(map(str, found))
+        if is_own_table and any(found):
+            absent = listed(name for name, at in zip(names, found, strict=True) if not at)
+            raise InputError(f"features lack {absent}, which the bundle was fitted on.")
+        return [column] if (column := frame.find("features")) else None
+
+    def _doubt_values(self, logits: Array) -> None:
+        sureness, fitted = look_like_probabilities(logits), self.schema.scores
+        if sureness == "no":
+            if self.uses_energy and fitted == "logits" and look_normalised(logits):
+                caution(
+                    "These logits look like log-probabilities, but the bundle was fitted on raw "
+                    "logits, and its guarantees rest on their energy. Give it raw logits."
+                )
+            return
+        doubt = "These logits are non-negative and sum to 1, so they look like probabilities."
+        if fitted == "logits":
+            if sureness == "surely":
+                caution(f"{doubt} The bundle was fitted on raw logits: give it those.")
+        elif sureness == "surely":
+            raise InputError(f"{doubt} {_PASS_BY_NAME}")
+        else:
+            caution(f"{doubt} {_PASS_BY_NAME}")
+
+
+def _count_up(names: Sequence[str]) -> bool:
+    return list(names) == [str(number) for number in range(1, len(names) + 1)]
+
+
+def _in_words(kind: str) -> str:
+    return _WORDS.get(kind, kind)

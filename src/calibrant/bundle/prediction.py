@@ -1,0 +1,74 @@
+"""A bundle's answer, which is marked so that it is never taken for a model's scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ..core.errors import InputError
+from ..core.numerics import Array
+
+_answers: WeakValueDictionary[int, Array] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A bundle's answer for n rows.
+
+    Args:
+        classes: The class of each column.
+        probabilities: Calibrated, (n, K).
+        label: The predicted class's column number.
+        confidence: The predicted class's probability.
+        sets: Which classes are in the prediction set, (n, K).
+        accept: Whether the confidence is high enough to act on without a person.
+        unfamiliar: Whether the row is unlike those that the bundle was fitted on.
+        others: What any further promises decided, by name.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> answer = bundle.predict([[9.0, 0.0, 0.0]])
+        >>> answer.label_names, answer.set_names
+        (['cat'], [['cat']])
+    """
+
+    classes: tuple[str, ...]
+    probabilities: Array
+    label: Array
+    confidence: Array
+    sets: Array
+    accept: Array
+    unfamiliar: Array
+    others: Mapping[str, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for answer in (self.probabilities, self.confidence):
+            if isinstance(answer, np.ndarray):
+                _answers[id(answer)] = answer
+
+    @property
+    def label_names(self) -> list[str]:
+        """The predicted classes by name."""
+        return [self.classes[label] for label in self.label]
+
+    @property
+    def set_names(self) -> list[list[str]]:
+        """Each prediction set by name, the most probable class first."""
+        rows, columns = np.nonzero(self.sets)
+        order = np.lexsort((-self.probabilities[rows, columns], rows))
+        names = np.array(self.classes, dtype=object)[columns[order]].tolist()
+        bounds = np.searchsorted(rows, np.arange(len(self.sets) + 1)).tolist()
+        return [names[bounds[row] : bounds[row + 1]] for row in range(len(self.sets))]
+
+
+def refuse_own_answer(scores: Any) -> None:
+    """Raise if the scores are a prediction, its probabilities, or a view of those."""
+    arrays = (scores, scores.base) if isinstance(scores, np.ndarray) else ()
+    if isinstance(scores, Prediction) or any(id(array) in _answers for array in arrays):
+        raise InputError(
+            "These scores are a bundle's own answers, so they are calibrated already. Give the "
+            "model's raw scores. To judge the answers as they stand, use calibrant.metrics."
+        )

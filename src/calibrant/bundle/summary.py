@@ -1,0 +1,43 @@
+"""A bundle in a few lines."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .bundle import Bundle
+
+_SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
+
+
+def summarise(bundle: "Bundle") -> Iterator[str]:
+    """What it takes, does and promises, how it tested, and what its fit warned of."""
+    yield f"Calibrant bundle of {len(bundle.classes):,} classes"
+    yield f"  Takes: {bundle.contract}"
+    yield f"  Method: {bundle.method}"
+    yield "  Promises, on rows like those that it was fitted on:"
+    yield from (f"    {line}" for line in describe_promises(bundle))
+    if evaluation := bundle.evaluation:
+        before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
+        changes = (
+            f"{title} {before[key]:.4f} -> {after[key]:.4f}" for key, title in _SHOWN.items()
+        )
+        yield f"  On {after['rows']:,} test rows: {', '.join(changes)}"
+        for audit in evaluation["promises"]:
+            if audit["per"] is None or audit["state"] == "broken":
+                yield f"    [{audit['state']}] {audit['finding']}"
+    yield from (f"  Warning: {note}" for note in bundle.notes)
+
+
+def describe_promises(bundle: "Bundle") -> Iterator[str]:
+    """A line for each promise, which counts any narrower scopes that have it too."""
+    promises = bundle.promises
+    counts = Counter(promise.family for promise in promises)
+    for promise in promises:
+        if promise.scope.per is None:
+            narrower = (
+                f" So too in each {per}, for {count:,} of them."
+                for (name, limit, per), count in counts.items()
+                if per and (name, limit) == promise.family[:2]
+            )
+            yield f"{promise}{''.join(narrower)}"

@@ -1,0 +1,75 @@
+"""Letting estimators and metrics take a table of scores by column name, and labels by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import as_labels
+from .errors import InputError, listed
+from .frames import Frame, as_names
+from .labels import NO_LABEL, match_labels
+from .layouts import distinguishing_parts, layout_of
+from .names import MISSING, NameIndex, class_key, whole_number
+from .numerics import Array
+
+
+def column_names(scores: Any) -> list[str] | None:
+    """The names of a table's columns, if it has names of its own."""
+    frame = Frame.of(scores)
+    return None if frame is None or frame.is_numbered else frame.columns
+
+
+def in_fitted_order(table: Any, fitted: Sequence[str] | None) -> Any:
+    """A table's columns in the order that the fit saw, if it has the same ones."""
+    frame = Frame.of(table) if fitted else None
+    if frame is None or fitted is None or not all(map(frame.find, fitted)):
+        return table
+    return frame.numbers(fitted)
+
+
+def classes_in(columns: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] | None:
+    """The class that each column is named after, if every label is one of those."""
+    if len(columns) < 2:
+        return None
+    given = [label for label in labels if label.casefold() not in MISSING]
+    for names in (columns, layout_of(columns, columns).names, distinguishing_parts(columns)):
+        index = NameIndex(names, class_key)
+        if len(set(names)) == len(columns) and all(index.find(one) is not None for one in given):
+            return tuple(names)
+    return None
+
+
+def label_positions(
+    labels: Any, columns: Sequence[str] | None, shape: tuple[int, ...]
+) -> tuple[Array, list[Any]]:
+    """Each label's column, and the label that stands for each column.
+
+    Labels are names where the `columns` are named after them, and otherwise positions.
+    """
+    positions = list(range(shape[1]))
+    if columns is None or len(columns) != shape[1]:
+        return as_labels(labels, *shape), positions
+    texts = as_names(labels, "labels", shape[0])
+    names = classes_in(columns, distinct := np.unique(texts).tolist())
+    are_numbers = np.asarray(labels).dtype.kind in "biuf"
+    if names is None and not all(whole_number(class_key(one)) is not None for one in distinct):
+        raise InputError(
+            f"The labels, such as {listed(distinct, 3)}, do not name the columns "
+            f"{listed(columns)}. Name each column after its class, or give labels as positions."
+        )
+    numbers = [whole_number(name) for name in names or ()]
+    # Columns 1 to K may merely be numbered, with labels from 0 of which one happens to be absent.
+    if names is None or (are_numbers and None in numbers) or not _settles(numbers, distinct):
+        return as_labels(labels, *shape), positions
+    found = match_labels(texts, names, shape[0])
+    if (found == NO_LABEL).any():
+        raise InputError(f"labels have no value at row {found.argmin()}. Drop such rows.")
+    spelt = dict(zip(found.tolist(), np.ravel(labels).tolist(), strict=True))
+    usual: Sequence[Any] = numbers if are_numbers else names
+    return found, [spelt.get(column, name) for column, name in enumerate(usual)]
+
+
+def _settles(numbers: list[int | None], labels: list[str]) -> bool:
+    positions = set(range(len(numbers)))
+    return set(numbers) == positions or not set(map(whole_number, labels)) <= positions

@@ -1,0 +1,112 @@
+"""Turning each kind of score into logits, and doubting values that belie their declared kind."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from .arrays import SUM_TOLERANCE, as_logits, as_numbers, logits_from_probabilities
+from .errors import ConfigError, InputError, caution, unknown_name
+from .layouts import Kind
+from .numerics import Array, free_energy, row_sum
+
+ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
+
+ROUNDING = 1e-6
+
+_SPELLINGS: dict[str, Kind] = {
+    "logits": "logits",
+    "probabilities": "probabilities",
+    "logprobs": "log_probabilities",
+    "log_probabilities": "log_probabilities",
+    "percentages": "percentages",
+    "confidence": "confidence",
+    "votes": "votes",
+}
+_VOTE_FOR_EVERY_CLASS = 0.5  # Jeffreys' prior: a class with no vote is rare, not impossible
+_ROWS_THAT_SETTLE_IT = 8
+
+
+def as_kind(name: str) -> Kind:
+    """Check the name of a kind of score."""
+    if name not in _SPELLINGS:
+        raise ConfigError(unknown_name("kind", name, _SPELLINGS))
+    return _SPELLINGS[name]
+
+
+def stored_kind(kind: Kind | None) -> ScoreKind:
+    """The kind that a bundle records, to which a unit makes no difference."""
+    return "probabilities" if kind in ("percentages", None) else kind
+
+
+def to_logits(values: Any, kind: Kind) -> Array:
+    """float32 logits, (n, K). A single score stands for the second of two classes.
+
+    >>> to_logits([[3, 0]], "votes").round(2).tolist() == np.float32([[-0.13, -2.08]]).tolist()
+    True
+    """
+    scores = as_numbers(values, "scores")
+    if scores.ndim == 2 and scores.shape[1] == 1:
+        scores = scores[:, 0]
+    return np.ascontiguousarray(_converted(scores, kind), np.float32)
+
+
+def _converted(scores: Array, kind: Kind) -> Array:
+    single = scores.ndim == 1
+    if kind == "logits":
+        return as_logits(np.column_stack([np.zeros_like(scores), scores]) if single else scores)
+    if kind == "log_probabilities":  # they need not sum to 1: a model's answers are a few tokens
+        _refuse(scores > ROUNDING, scores, "A log-probability cannot be above 0.")
+        if not single:
+            return as_logits(scores)
+        logarithm = np.minimum(scores.astype(np.float64), 0)
+        return logits_from_probabilities(np.column_stack([-np.expm1(logarithm), np.exp(logarithm)]))
+    if kind == "votes":
+        if scores.ndim != 2:
+            raise InputError(f"votes need a count per class, (n, K), not shape {scores.shape}.")
+        _refuse(~(scores >= 0) | (scores % 1 != 0), scores, "A vote count is a whole number.")
+        _refuse(row_sum(scores) == 0, row_sum(scores), "Every row needs at least one vote.")
+        counts = scores + _VOTE_FOR_EVERY_CLASS
+        return as_logits(np.log(counts / row_sum(counts)[:, None]))
+    if kind == "confidence" and not single:
+        raise InputError(f"A confidence is one number a row, but these have shape {scores.shape}.")
+    whole = 100 if kind == "percentages" else 1
+    shares = scores.astype(np.float64) / whole
+    outside = ~(np.abs(shares - 0.5) <= 0.5 + ROUNDING)
+    _refuse(outside, scores, f"{kind.capitalize()} must lie between 0 and {whole}.")
+    return logits_from_probabilities(shares.clip(0, 1))
+
+
+def _refuse(bad: Array, scores: Array, rule: str) -> None:
+    if bad.any():
+        place = np.unravel_index(np.argmax(bad), bad.shape)
+        raise InputError(
+            f"The scores hold {scores[place]} at row {place[0]}. {rule} If they are of another "
+            "kind, say which."
+        )
+
+
+def look_like_probabilities(logits: Array) -> Literal["no", "perhaps", "surely"]:
+    """Whether every row is non-negative and sums to 1, and whether chance could explain that."""
+    for rows in (logits[:100], logits):  # the first rows nearly always settle it
+        if not len(rows) or rows.min() < 0:
+            return "no"
+        if (worst := np.abs(row_sum(rows) - 1).max()) > SUM_TOLERANCE:
+            return "no"
+    may_be_margins = not logits[:, 0].any() and logits.shape[1] == 2
+    is_sure = len(logits) >= _ROWS_THAT_SETTLE_IT or worst < 1e-5
+    return "surely" if is_sure and not may_be_margins else "perhaps"
+
+
+def look_normalised(logits: Array) -> bool:
+    """Whether every row's exponentials sum to 1, as they do after a log-softmax."""
+    rows = logits[:100]
+    return bool(len(rows) and rows.max() <= 0 and np.abs(free_energy(rows)).max() < 1e-4)
+
+
+def warn_if_probabilities(logits: Array) -> None:
+    """Warn an estimator's caller who seems to have given probabilities for logits."""
+    if look_like_probabilities(logits) != "no":
+        caution(
+            "Every row of these logits is non-negative and sums to 1, so they look like "
+            "probabilities. If they are, pass calibrant.logits_from_probabilities(probabilities)."
+        )

@@ -1,0 +1,66 @@
+"""From a calibrator to a bundle, by certifying each promise on rows that it has not seen."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..calibrators import Calibrator
+from ..clustering import Clustering
+from ..config.params import Params
+from ..core.errors import ConfigError, caution, collected_cautions
+from ..core.numerics import Array
+from ..core.rows import Rows
+from ..evaluation.outcomes import calibrate_rows, observe
+from ..promises import PROMISES
+from ..promises.base import PER_CLUSTER
+from .clusters import fit_clusters
+from .splitting import sample_rows
+from .trials import fit_calibrator
+
+REFERENCE_ROWS = 10_000
+
+
+def conformalize(
+    calibrator: Calibrator, clustering: Clustering | None, fit: Rows, held: Rows, params: Params
+) -> Bundle:
+    """Tune and plan on the fit rows, set every threshold on the held ones, and bundle it all."""
+    rules = {kind.rule_name: kind.new_rule(params) for kind in PROMISES}
+    bundle = Bundle.of_rules(
+        {name: rule for name, rule in rules.items() if rule is not None},
+        schema=fit.schema,
+        calibrator=calibrator,
+        clustering=clustering,
+        class_prior=_class_prior(fit),
+    )
+    if bundle.per == PER_CLUSTER and clustering is None:
+        raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
+    with collected_cautions() as cautions:
+        _certify(bundle, fit, held)
+    for text in cautions:
+        caution(text)
+    reference = observe(bundle, sample_rows([held], REFERENCE_ROWS, params.seed)).as_reference()
+    notes = (*getattr(calibrator, "cautions_", ()), *cautions)
+    return replace(bundle, reference=reference, notes=notes)
+
+
+def fit_bundle(fit: Rows, held: Rows, params: Params, progress: bool = False) -> Bundle:
+    """Every fitting stage, in one process."""
+    calibrator = fit_calibrator(fit, params, progress)
+    return conformalize(calibrator, fit_clusters(fit, params), fit, held, params)
+
+
+def _class_prior(rows: Rows) -> Array:
+    counts = np.bincount(rows.labels, rows.weights, len(rows.schema.classes)) + 0.5
+    return counts / counts.sum()
+
+
+def _certify(bundle: Bundle, fit: Rows, held: Rows) -> None:
+    planning, testing = calibrate_rows(bundle, fit), calibrate_rows(bundle, held)
+    for kind, rule in bundle.rules.items():
+        kind.certify(rule, planning, fit.labels, testing, held.labels)
+    if held.weights is not None and np.ptp(held.weights):
+        caution(
+            "The promises count each row once. They do not hold for the population that the "
+            "weights describe."
+        )

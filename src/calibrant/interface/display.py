@@ -1,0 +1,65 @@
+"""Drawing and writing up a bundle or an evaluation, outside any project."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from matplotlib.figure import Figure
+
+from ..bundle import Bundle
+from ..core.errors import InputError
+from ..core.files import replacing, write_text
+from ..evaluation.curves import reliability
+from ..evaluation.figures import probability_figures
+from ..evaluation.outcomes import reference_of
+from ..evaluation.records import EvaluationRecord, ReliabilityPoint
+from ..reporting.canvas import as_png
+from ..reporting.pages import calibration_page, untested_page
+from ..reporting.plots import calibration_plots, reliability_together
+
+Diagrams = Mapping[str, Sequence[ReliabilityPoint]]
+
+_BINS = 15
+
+
+def reliability_figure(diagrams: Diagrams, path: str | os.PathLike[str] | None) -> Figure:
+    """The reliability diagram, saved in the format that the path's ending names."""
+    figure = cast(Figure, reliability_together(diagrams).figure)
+    if path is not None:
+        with replacing(Path(path)) as temporary:
+            figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=180)
+    return figure
+
+
+def bundle_reliability(bundle: Bundle, path: str | os.PathLike[str] | None) -> Figure:
+    """The diagram of a bundle's test rows, or else of its reference rows."""
+    if bundle.evaluation:
+        return reliability_figure(bundle.evaluation["reliability"], path)
+    if not len(reference := reference_of(bundle).labelled()):
+        raise InputError(
+            "This bundle has seen no labels since it was corrected for a class mix. Draw "
+            "calibrant.evaluate(bundle, scores, labels) instead."
+        )
+    return reliability_figure({"calibrated": reliability(reference, _BINS)}, path)
+
+
+def write_report(
+    evaluation: EvaluationRecord, settings: Mapping[str, Any], path: Path, held_out: bool
+) -> Path:
+    """Write the report on an evaluation."""
+    plots = calibration_plots(evaluation)
+    write_text(path, calibration_page("", evaluation, plots, settings, held_out=held_out))
+    return path
+
+
+def write_bundle_report(bundle: Bundle, path: Path) -> Path:
+    """Write the report on a bundle's test rows, or else what little it knows without them."""
+    if bundle.evaluation:
+        return write_report(bundle.evaluation, bundle.settings, path, held_out=True)
+    figures, plots = None, {}
+    if len(reference := reference_of(bundle).labelled()):
+        figures = probability_figures(reference, _BINS)
+        plots["reliability_after"] = as_png(bundle_reliability(bundle, None).axes[0])
+    write_text(path, untested_page(bundle, figures, plots))
+    return path

@@ -1,0 +1,189 @@
+"""`calibrant.fit`, `evaluate`, `monitor` and `load`, which import NumPy alone until called."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ..bundle import Bundle, saving
+from ..core.errors import InputError
+from ..core.score_kinds import as_kind
+from ..evaluation import summary
+from ..evaluation.outcomes import observe
+from ..lifecycle.monitor import Check, Monitor
+from ..promises.base import PER_CLASS, PER_CLUSTER
+from .given_rows import Given, with_labels_only
+from .results import Evaluation
+
+REGISTERED = "models:/"
+
+
+def fit(
+    scores: Any,
+    labels: Any,
+    kind: str = "logits",
+    classes: Sequence[Any] | None = None,
+    features: Any = None,
+    segments: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    *,
+    positive: Any = None,
+    ids: Any = None,
+    times: Any = None,
+    **settings: Any,
+) -> Bundle:
+    """Fit a bundle on a model's scores for labelled rows that it was not trained on.
+
+    As in `calibrant fit`, half the rows choose and fit the calibrator, a quarter set the
+    thresholds, and a quarter test the result. If `scores` is a table, any other argument with a
+    value per row may be the name of its column, or a list of names for `features` and `segments`.
+
+    Args:
+        scores: Shape (n, K), or (n,) for one of two classes. In a DataFrame or a mapping, columns
+            such as `logit_<class>`, `prob_<class>` or plain `<class>` name their classes.
+        labels: Each row's class, by name or by position. None or NaN leaves a row out.
+        kind: What the scores are: `logits`, `probabilities`, `logprobs`, `votes` (counts), or
+            `confidence` with labels that say whether the model was right. Columns that are named
+            `prob_<class>` or `logprob_<class>` say so themselves.
+        classes: The class of each column. It is needed for an array whose labels are names.
+        features: Shape (n, D): what the model sees of each row, to find subgroups in.
+        segments: Values to report on, such as each row's country: one column, or a table of them.
+        groups: Rows with the same value, such as a patient's, stay in one split.
+        sample_weight: A weight of 2 counts as two rows.
+        positive: The class that a single score stands for. The default is the second.
+        ids: A value for each row that decides its split. By default its contents do.
+        times: A date or number for each row, for `split={"by": "time"}`.
+        **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
+            `methods`, `keep_prediction`, `seed` and so on. `split` is given whole, as a dict.
+
+    Returns:
+        The bundle, which carries its figures on the test rows.
+
+    Example:
+        >>> import calibrant
+        >>> logits, labels = calibrant.example_scores()
+        >>> fitted = calibrant.fit(logits, labels, classes=["cat", "dog", "fox"], alpha=0.05)
+        >>> fitted.predict([[0.0, 0.0, 9.0]]).label_names
+        ['fox']
+    """
+    from ..fitting.splitting import split_rows
+    from .given_settings import FITTING, params_of
+    from .one_step import fit_and_test
+
+    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
+        given.segment_name = settings["per"]
+    rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
+    data = {"segments": list(rows.segments), "time": None if times is None else "times"}
+    params = params_of(settings, FITTING, ("seed", "split"), data)
+    [parts] = split_rows(lambda: [rows], params, "The input")
+    return fit_and_test(lambda part: [parts[part]], params)
+
+
+def evaluate(
+    bundle: Bundle,
+    scores: Any,
+    labels: Any,
+    *,
+    kind: str | None = None,
+    features: Any = None,
+    segments: Any = None,
+    sample_weight: Any = None,
+    bins: int = 15,
+) -> Evaluation:
+    """Score a bundle on labelled rows that it has not learned from, and audit its promises.
+
+    Args:
+        bundle: What `fit` or `load` returned.
+        scores: The model's own scores, in the form that the fit had them.
+        labels: Each row's class, by name or by position. None or NaN leaves a row out.
+        kind: What the scores are, if not the kind that the bundle was fitted on.
+        features: Shape (n, D), if the bundle needs them.
+        segments: Values to report on. They must include the bundle's own segment, if it has one.
+        sample_weight: A weight of 2 counts as two rows. The audits count each row once.
+        bins: The bins of ECE and of the reliability diagram.
+
+    Returns:
+        The figures before and after calibration, and each promise's state.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> result = calibrant.evaluate(bundle, *calibrant.example_scores(2000, seed=1))
+        >>> result.calibrated["nll"] < result.uncalibrated["nll"]
+        True
+        >>> result.promises[0]["name"], result.promises[0]["state"]
+        ('coverage', 'kept')
+    """
+    given = Given(scores, labels, features, segments, sample_weight)
+    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
+
+
+def monitor(
+    bundle: Bundle,
+    scores: Any,
+    labels: Any = None,
+    *,
+    kind: str | None = None,
+    features: Any = None,
+    segments: Any = None,
+    **settings: Any,
+) -> Check:
+    """Say whether rows have shifted from those that a bundle was fitted on.
+
+    Args:
+        bundle: What `fit` or `load` returned.
+        scores: The model's own scores, in the form that the fit had them.
+        labels: Each row's class, with None where it is not known. Without any, only a shift that
+            moves the scores can be seen.
+        kind: What the scores are, if not the kind that the bundle was fitted on.
+        features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
+        segments: Each row's value of the bundle's segment, if it has one.
+        **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
+
+    Returns:
+        The check. Its `shift` is True, False, or None when the rows are too few to tell.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> print(calibrant.monitor(bundle, *calibrant.example_scores(2000, seed=1)))
+        No shift in 2,000 rows and 2,000 labels.
+    """
+    from .given_settings import params_of
+
+    given = Given(scores, labels, features, segments)
+    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    return Monitor(params_of(settings, ["monitor"]).monitor).check(bundle, observe(bundle, rows))
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Load a bundle or an estimator. From a folder, that needs NumPy alone.
+
+    Args:
+        path: A folder that `save` wrote, or `models:/NAME@ALIAS` or `models:/NAME/VERSION`. Those
+            are found in the working folder's project, or at `MLFLOW_TRACKING_URI`.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> bundle.save("bundle")
+        >>> calibrant.load("bundle").classes
+        ('cat', 'dog', 'fox')
+    """
+    if not os.fspath(path).startswith(REGISTERED):
+        return saving.load(path)
+    from ..config.loading import project_params
+    from ..registry.lookup import registered_bundle
+
+    return registered_bundle(os.fspath(path), project_params())
+
+
+def _checked(bundle: Any) -> Bundle:
+    if not isinstance(bundle, Bundle):
+        raise InputError(
+            f"The first argument must be a bundle, from calibrant.fit or calibrant.load, but is a "
+            f"{type(bundle).__name__}. For probabilities alone, use calibrant.metrics."
+        )
+    return bundle

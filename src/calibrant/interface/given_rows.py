@@ -1,0 +1,246 @@
+"""Rows from the arrays and tables that a Python caller gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..bundle import Contract
+from ..bundle.scores_in_memory import Scores
+from ..core.arrays import as_features, as_numbers, as_weights
+from ..core.errors import InputError, caution, listed, unknown_name
+from ..core.frames import Frame, as_names
+from ..core.labels import NO_LABEL, match_labels
+from ..core.layouts import Kind, Layout, best_usual_layout, layout_of
+from ..core.named_scores import classes_in
+from ..core.names import NameIndex, class_key, class_order
+from ..core.numerics import Array
+from ..core.row_keys import RowKeys
+from ..core.rows import Reading, Rows, Schema
+from ..core.score_kinds import look_like_probabilities, stored_kind
+from .given_classes import classes_of
+
+_FEATURE = "feature_"
+
+
+@dataclass
+class Given:
+    """A caller's arguments. Where `scores` is a table, the others may name its columns."""
+
+    scores: Any
+    labels: Any = None
+    features: Any = None
+    segments: Any = None
+    sample_weight: Any = None
+    groups: Any = None
+    ids: Any = None
+    times: Any = None
+    segment_name: str = "segment"
+    """What to call `segments`, if they are one column with no name."""
+    _taken: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        for name in ("labels", "sample_weight", "groups", "ids", "times"):
+            if isinstance(value := getattr(self, name), str):
+                setattr(self, name, self._column(value, name))
+        for name in ("features", "segments"):
+            value = getattr(self, name)
+            if isinstance(value, str) or self._names_columns(value):
+                columns = [value] if isinstance(value, str) else value
+                setattr(self, name, {column: self._column(column, name) for column in columns})
+        self._check_indexes()
+
+    def to_fit(self, kind: Kind | None, classes: Any, positive: Any) -> Rows:
+        """The labelled rows, with all that a bundle must remember of how they were given."""
+        if self.labels is None:
+            raise InputError("A fit needs labels: a class's name or position for each row.")
+        known = (
+            None
+            if classes is None
+            else tuple(as_names(list(classes), "classes", len(classes)).tolist())
+        )
+        if known is not None and not 2 <= len(known) == len(set(known)):
+            raise InputError(f"classes must be two or more names, each once, not {listed(known)}.")
+        scores = self._scores_to_fit(kind, known)
+        labels = as_names(self.labels, "labels", count := len(np.atleast_1d(scores.values)))
+        positive = None if positive is None else str(as_names([positive], "positive", 1)[0])
+        known = known or classes_of(scores, labels, positive)
+        reading = _reading(scores, known, positive)
+        logits = scores.logits(known, reading.positive)
+        _doubt_kind(scores, logits)
+        features, names = self._features_to_fit(count)
+        in_order = scores.is_single or scores.names in ((), known)
+        rows = self._rows(
+            Schema(known, stored_kind(scores.kind), names, reading=reading),
+            logits,
+            match_labels(labels, known, count, positions=in_order),
+            features,
+        )
+        return with_labels_only(rows if self.ids is not None else RowKeys().add_to(rows))
+
+    def to_apply(self, contract: Contract, kind: Kind | None) -> Rows:
+        """The rows, labelled or not, as a bundle with this contract needs them."""
+        logits, classes = (
+            contract.logits(self.scores, kind, contract.schema.scores),
+            contract.schema.classes,
+        )
+        labels = np.full(len(logits), NO_LABEL)
+        if self.labels is not None:
+            names = contract.find_scores(self.scores, kind, "logits").names
+            in_order = len(names) < 2 or class_order(names, classes) == list(range(len(classes)))
+            labels = match_labels(self.labels, classes, len(logits), positions=in_order)
+        features = None
+        if contract.needs_features or (contract.feature_count and self.features is not None):
+            features = contract.features(self.features, self.scores, len(logits))
+        needed = contract.segments(self.segments, self.scores, len(logits))
+        return self._rows(contract.schema, logits, labels, features, needed)
+
+    def _rows(
+        self,
+        schema: Schema,
+        logits: Array,
+        labels: Array,
+        features: Array | None,
+        needed: dict[str, Array] | None = None,
+    ) -> Rows:
+        if not (count := len(logits)):
+            raise InputError("There are no rows. Give at least one.")
+        return Rows(
+            schema,
+            np.arange(count).astype(f"U{len(str(count))}")
+            if self.ids is None
+            else self._ids(count),
+            logits,
+            labels,
+            features,
+            weights=None if self.sample_weight is None else as_weights(self.sample_weight, count),
+            groups=None if self.groups is None else _filled(self.groups, "groups", count),
+            times=None if self.times is None else _seconds(self.times, count),
+            segments=self._segments(count, bare=not needed) | (needed or {}),
+        )
+
+    def _scores_to_fit(self, kind: Kind | None, classes: tuple[str, ...] | None) -> Scores:
+        frame = Frame.of(self.scores)
+        if frame is None or frame.is_numbered:
+            return Scores.of_array(self.scores, kind or "logits")
+        rest = [column for column in frame.columns if column not in self._taken]
+        if (layout := best_usual_layout(rest, kind)) is not None:
+            return Scores.of_table(frame, layout, kind, "logits")
+        if not rest:
+            raise InputError(f"The table has no scores besides {listed(frame.columns)}.")
+        if classes is not None:
+            others = {column: frame.column(column) for column in rest}
+            return Contract(Schema(classes)).find_scores(others, kind, "logits")
+        labels = np.unique(as_names(self.labels, "labels", len(frame.column(rest[0])))).tolist()
+        names = classes_in(rest, labels) or layout_of(rest, rest).names
+        return Scores.of_table(frame, Layout(rest, None, names), kind, "logits")
+
+    def _features_to_fit(self, count: int) -> tuple[Array | None, tuple[str, ...]]:
+        values, columns = self.features, list[str]()
+        if (frame := Frame.of(self.scores if values is None else values)) and not frame.is_numbered:
+            columns = frame.columns
+            if values is None:
+                columns = [c for c in columns if c == "features" or c.startswith(_FEATURE)]
+            values = frame.numbers(columns) if columns else None
+        if values is None:
+            return None, ()
+        features = as_features(values, count).astype(np.float32)
+        names = tuple(column.removeprefix(_FEATURE) for column in columns)
+        return features, names if len(names) == features.shape[1] else ()
+
+    def _segments(self, count: int, bare: bool) -> dict[str, Array]:
+        if (frame := Frame.of(self.segments)) is not None:
+            return {name: as_names(frame.column(name), name, count) for name in frame.columns}
+        if self.segments is None or not bare:
+            return {}
+        name = str(getattr(self.segments, "name", None) or self.segment_name)
+        return {name: as_names(self.segments, "segments", count)}
+
+    def _ids(self, count: int) -> Array:
+        ids = _filled(self.ids, "ids", count)
+        distinct, counts = np.unique(ids, return_counts=True)
+        if len(distinct) < count:
+            raise InputError(
+                f"ids hold {str(distinct[counts.argmax()])!r} more than once. Give each row its "
+                "own id, or pass them as groups=."
+            )
+        return ids
+
+    def _names_columns(self, value: Any) -> bool:
+        frame = Frame.of(self.scores)
+        if frame is None or not isinstance(value, list | tuple) or not value:
+            return False
+        is_text = all(isinstance(item, str) for item in value)
+        return is_text and (
+            len(value) != len(frame.column(frame.columns[0])) or all(map(frame.find, value))
+        )
+
+    def _column(self, name: str, argument: str) -> Any:
+        if (frame := Frame.of(self.scores)) is None:
+            raise InputError(f"{argument} names the column {name!r}, but the scores are no table.")
+        self._taken.add(frame.find(name) or name)
+        return frame.column(name)
+
+    def _check_indexes(self) -> None:
+        """Pandas users expect rows to be matched by index, and they are matched by position."""
+        ours = getattr(self.scores, "index", None)
+        for name in ("labels", "features", "segments", "sample_weight", "groups"):
+            theirs = getattr(getattr(self, name), "index", None)
+            comparable = hasattr(ours, "equals") and hasattr(theirs, "equals")
+            if comparable and not ours.equals(theirs) and set(ours) == set(theirs):  # type: ignore[union-attr, arg-type]
+                caution(
+                    f"{name} have the scores' index in another order, and rows are matched by "
+                    f"position. To match them by index, pass {name}.loc[scores.index]."
+                )
+
+
+def with_labels_only(rows: Rows) -> Rows:
+    """Leave out the rows that have no label, and say so."""
+    labelled = rows.labelled()
+    if not len(labelled):
+        raise InputError("No row has a label.")
+    if len(labelled) < len(rows):
+        caution(f"{len(rows) - len(labelled):,} row(s) have no label, and are left out.")
+    return labelled
+
+
+def _reading(scores: Scores, classes: Sequence[str], positive: str | None) -> Reading:
+    columns = scores.columns
+    chosen = bool(columns) and layout_of(columns, columns).kind is None
+    if not scores.is_single:
+        if positive is not None:
+            raise InputError("positive= is for a single score a row. Order columns with classes=.")
+        order = class_order(scores.names, classes) if scores.names else None
+        return Reading(tuple(columns[at] for at in order) if order else columns, chosen)
+    named = positive or next(iter(scores.names), classes[-1])
+    if (place := NameIndex(classes, class_key).find(named)) is None:
+        raise InputError(unknown_name("positive class", named, classes))
+    return Reading(columns, chosen, classes[place])
+
+
+def _doubt_kind(scores: Scores, logits: Array) -> None:
+    if scores.kind != "logits":
+        return
+    in_range = scores.is_single and scores.values.min() >= 0 and scores.values.max() <= 1
+    if in_range or look_like_probabilities(logits) != "no":
+        caution('These logits look like probabilities. If they are, pass kind="probabilities".')
+
+
+def _filled(values: Any, name: str, count: int) -> Array:
+    names = as_names(values, name, count)
+    if (names == "").any():
+        raise InputError(
+            f"{name} have no value at row {np.argmax(names == '')}. Give every row one."
+        )
+    return names
+
+
+def _seconds(values: Any, count: int) -> Array:
+    times = np.asarray(values)
+    if times.dtype.kind == "M":
+        times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    times = as_numbers(times, "times").astype(np.float64)
+    if times.shape != (count,) or not np.isfinite(times).all():
+        raise InputError(f"times must be {count} numbers or dates with no zone, none missing.")
+    return times

@@ -1,0 +1,80 @@
+"""What `calibrant.evaluate` returns."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..evaluation.records import EvaluationRecord, ProbabilityFigures
+from ..promises.audit import AuditRecord
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Evaluation(Mapping[str, Any]):
+    """A bundle's figures on some rows. Printing it gives the main ones.
+
+    It is also a mapping, with the keys of the pipeline's `reports/evaluation.json`.
+
+    Args:
+        record: The figures, as JSON.
+        settings: Those that the bundle was fitted with, for the report.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> result = calibrant.evaluate(bundle, *calibrant.example_scores(2000, seed=1))
+        >>> result["conformal"]["coverage"] == result.promises[0]["observed"]
+        True
+        >>> result.write_report("new_rows.html").name
+        'new_rows.html'
+    """
+
+    def __init__(self, record: EvaluationRecord, settings: Mapping[str, Any]) -> None:
+        self._record, self._settings = record, settings
+
+    @property
+    def uncalibrated(self) -> ProbabilityFigures:
+        """The model's own `accuracy`, `ece`, `nll`, `brier` and so on."""
+        return self._record["uncalibrated"]
+
+    @property
+    def calibrated(self) -> ProbabilityFigures:
+        """The same for the bundle's probabilities."""
+        return self._record["calibrated"]
+
+    @property
+    def promises(self) -> list[AuditRecord]:
+        """Each promise in each scope, with its `state`, `target`, `observed` and `price`."""
+        return self._record["promises"]
+
+    def as_data(self) -> EvaluationRecord:
+        """All of it, as JSON."""
+        return self._record
+
+    def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw accuracy against confidence, and save that if a `path` is given."""
+        from .display import reliability_figure
+
+        return reliability_figure(self._record["reliability"], path)
+
+    def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
+        """Write the report on these rows, as one HTML file."""
+        from .display import write_report
+
+        return write_report(self._record, self._settings, Path(path), held_out=False)
+
+    def __getitem__(self, key: str) -> Any:
+        return dict(self._record)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._record)
+
+    def __len__(self) -> int:
+        return len(self._record)
+
+    def __repr__(self) -> str:
+        from ..reporting.words import describe_figures
+
+        return "\n".join(describe_figures(self._record, "rows"))

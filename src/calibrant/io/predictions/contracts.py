@@ -1,0 +1,115 @@
+"""Reading a file for a bundle that exists: as its fit read one, and held to its contract."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...bundle.contract import Contract
+from ...config.data import DataSettings, option
+from ...core.errors import InputError, caution
+from ...core.layouts import best_usual_layout, layout_of
+from ...core.rows import Reading, Rows
+from ..stored_rows import is_rows_file
+from ..tables.table import Table, open_table
+from .reader import stream_predictions
+
+_OPTIONAL_COLUMNS = ("label", "weight", "group", "time")
+_SHAPE = ("columns", "header_line", "delimiter")
+_AS_THEY_WERE = ("encoding", "literal_quotes", "label_map", "first_label", "feature_kind")
+
+
+def rows_for(
+    contract: Contract, path: Path, settings: DataSettings, unused: Collection[str] = ()
+) -> Iterator[Rows]:
+    """Stream a file with its classes and features in the bundle's order.
+
+    What the `settings` leave unsaid is as the fit had it, but for the `unused` columns.
+    """
+    for rows in stream_predictions(path, _settings_for(contract, path, settings, unused)):
+        contract.check_kind(rows.schema.scores, path)
+        yield contract.conform(rows, path)
+
+
+def where_present(path: Path, settings: DataSettings) -> DataSettings:
+    """The settings, less any columns that a project names but production may not log."""
+    if is_rows_file(path):
+        return settings
+    table = open_table(path, settings)
+    absent: dict[str, Any] = {
+        name: None for name in _OPTIONAL_COLUMNS if not table.find(getattr(settings, name) or "")
+    }
+    segments = [name for name in settings.segments if table.find(name)]
+    return settings.model_copy(update=absent | {"segments": segments})
+
+
+def _settings_for(
+    contract: Contract, path: Path, given: DataSettings, unused: Collection[str]
+) -> DataSettings:
+    schema, said = contract.schema, given.model_dump(exclude_defaults=True)
+    if schema.scores != "confidence":
+        if given.classes not in (None, list(schema.classes)):
+            raise InputError(
+                f"The bundle's classes are {schema.classes}. Drop {option('classes')}."
+            )
+        said["classes"] = list(schema.classes)
+    if contract.needs_features and schema.feature_names:
+        said.setdefault("features", list(schema.feature_names))
+    if schema.reading != Reading() and not is_rows_file(path):
+        fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
+        table, said = _open_as_fitted(contract, path, fitted, said)
+        said = _other_columns(contract, table, fitted, said) | said
+        said = _score_columns(contract, table, said) | said
+    if contract.segment:
+        said["segments"] = list(dict.fromkeys([*said.get("segments", ()), contract.segment]))
+    return DataSettings(**said)
+
+
+def _open_as_fitted(
+    contract: Contract, path: Path, fitted: dict[str, Any], said: dict[str, Any]
+) -> tuple[Table, dict[str, Any]]:
+    """Open a file as it stands or, if that shows no scores, in the shape that the fit's had."""
+    said = {key: fitted[key] for key in _AS_THEY_WERE if key in fitted} | said
+    if shape := {key: fitted[key] for key in _SHAPE if key in fitted}:
+        with suppress(InputError):
+            table = open_table(path, DataSettings(**said))
+            if contract.fitted_layout(table.columns) or best_usual_layout(table.columns, None):
+                return table, said
+    return open_table(path, DataSettings(**(shape | said))), shape | said
+
+
+def _other_columns(
+    contract: Contract, table: Table, fitted: dict[str, Any], said: dict[str, Any]
+) -> dict[str, Any]:
+    named = ("id", *_OPTIONAL_COLUMNS)
+    found = {key: fitted[key] for key in named if table.find(fitted.get(key, ""))}
+    found["segments"] = [name for name in fitted.get("segments", ()) if table.find(name)]
+    if contract.needs_features and "features" in fitted:
+        found["features"] = fitted["features"]
+    if "decimal" in fitted and table.decimal is None:
+        found["decimal"] = fitted["decimal"]
+    label_is_said = "label" in found or "label" in said or "ignore_labels" in said
+    if "label" in fitted and not label_is_said and (other := table.find("label")):
+        caution(
+            f"{table.path} lacks {fitted['label']!r}, which held the fit's labels, so {other!r} is "
+            f"taken for them. If it is not the truth, set {option('ignore_labels')}."
+        )
+    return found
+
+
+def _score_columns(contract: Contract, table: Table, said: dict[str, Any]) -> dict[str, Any]:
+    schema, layout = contract.schema, contract.fitted_layout(table.columns)
+    positive = {} if schema.scores == "confidence" else {"positive": schema.reading.positive}
+    if "score_columns" in said:
+        chosen = {column for pattern in said["score_columns"] for column in table.glob(pattern)}
+        if layout is None or chosen != set(layout.columns):
+            layout = layout_of(sorted(chosen), table.columns) if chosen else None
+            return positive if layout and not layout.names else {}
+    usual = best_usual_layout(table.columns, said.get("score_kind"))
+    asks_for_usual = usual and layout and said.get("score_kind") == usual.kind != layout.kind
+    if layout and ("score_columns" in said or not asks_for_usual):
+        return positive | {"score_columns": layout.columns, "score_kind": layout.kind}
+    if usual is None:
+        return {"score_columns": list(schema.reading.score_columns)}  # for the reader's error
+    contract.doubt_other_columns(usual, table.path)
+    return {} if usual.names else positive

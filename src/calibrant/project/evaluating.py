@@ -1,0 +1,36 @@
+"""What the `evaluate` stage needs besides its test rows, and the files that it writes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from .. import sources
+from ..config.params import Params
+from ..core.files import write_json
+from ..core.rows import Rows
+from ..evaluation.records import EvaluationRecord
+from ..io.stored_rows import stream_rows
+
+
+def out_of_distribution(params: Params) -> Iterator[Rows] | None:
+    """The model's outputs on `evaluate.ood`, if it is set."""
+    return _extracted(params.evaluate.ood, params) if params.evaluate.ood else None
+
+
+def _extracted(path: str, params: Params) -> Iterator[Rows]:
+    needed = [name for name in params.data.segments if name == params.conformal.per]
+    unread = dict.fromkeys(("id", "label", "weight", "group", "time"))
+    bare = unread | {"segments": needed, "ignore_labels": True}
+    data = params.data.model_copy(update={**bare, "path": path})
+    Path(".calibrant").mkdir(exist_ok=True)
+    with TemporaryDirectory(dir=".calibrant") as folder:  # where Dask workers can reach it
+        output = Path(folder, "rows.parquet")
+        sources.extract(data, params.model, params.compute, output, Path(folder, "shards"))
+        yield from stream_rows(output)
+
+
+def write_plot_data(evaluation: EvaluationRecord, folder: Path) -> None:
+    """Write the points that `dvc plots show` draws."""
+    for name, points in evaluation["reliability"].items():
+        write_json(folder / f"{name}.json", points)
+    write_json(folder / "risk_coverage.json", evaluation["risk_coverage"])

@@ -1,0 +1,142 @@
+"""The type of every promise, and the rows that one is made about."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from ..core.estimator import Estimator
+from ..core.numerics import Array
+from ..metrics.intervals import rate_exceeds
+
+if TYPE_CHECKING:
+    from ..config.params import Params
+    from .audit import Tally
+
+PER_CLASS, PER_CLUSTER = "class", "cluster"
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """Rows after the calibrator, which is all that a rule sees."""
+
+    raw: Array
+    """The model's own logits, (n, K)."""
+    logits: Array
+    probabilities: Array
+    predicted: Array
+    confidence: Array
+    groups: Mapping[str, Array] = field(default_factory=dict)
+    """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The rows that a promise is about: all of them, or one class, cluster or segment value."""
+
+    per: str | None = None
+    """`class`, `cluster`, or a segment's name."""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.per} {self.name or '(blank)'}" if self.per else "all rows"
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Among the rows at risk in its `scope`, a failure happens at most `limit` of the time.
+
+    A subclass is one kind of promise. Its class methods set and apply the rule, an estimator that
+    holds the thresholds. Its instances are what that rule promises, one for each limit and scope.
+
+    Example:
+        >>> from calibrant.promises.coverage import Coverage
+        >>> print(Coverage(0.1, Scope("site", "north")))
+        In site north: sets hold the true label in at least 90% of rows.
+    """
+
+    name: ClassVar[str]
+    """What the monitor, the report and the backtest call its figure."""
+    price_name: ClassVar[str]
+    rule_type: ClassVar[type[Estimator]]
+    rule_name: ClassVar[str]
+    """The bundle's name for the rule."""
+    output: ClassVar[str]
+    """The prediction's name for what the rule decides."""
+    section: ClassVar[str] = "decisions"
+    """The section of `params.yaml` that holds the rule's settings."""
+    needs_labels: ClassVar[bool] = True
+    """Whether a failure is a wrong answer. If it is not, a breach shows that rows have moved."""
+
+    limit: float
+    scope: Scope = Scope()
+
+    @classmethod
+    def new_rule(cls, params: "Params") -> Any:
+        """The unfitted rule that the settings ask for, or None if they ask for no such promise."""
+        settings = getattr(params, cls.section).model_dump() | {"seed": params.seed}
+        taken = cls.rule_type().get_params()
+        return cls.rule_type(**{key: value for key, value in settings.items() if key in taken})
+
+    @classmethod
+    def certify(
+        cls, rule: Any, fit: Calibrated, fit_labels: Array, held: Calibrated, held_labels: Array
+    ) -> None:
+        """Set the rule's thresholds on the held rows. Only the fit rows may shape it."""
+        raise NotImplementedError
+
+    @classmethod
+    def decide(cls, rule: Any, rows: Calibrated, limit: float | None = None) -> Array:
+        """The rule's decision for each row. `limit` picks among several that it was fitted for."""
+        raise NotImplementedError
+
+    @classmethod
+    def made_by(cls, rule: Any, classes: Sequence[str]) -> Iterator[Self]:
+        """What a certified rule promises, its default limit for all rows first."""
+        raise NotImplementedError
+
+    @classmethod
+    def terms(cls, rule: Any) -> dict[str, Any]:
+        """What the user asked of the rule. Bundles with other terms are not rivals."""
+        return {key: value for key, value in rule.get_params().items() if key != "seed"}
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> "Tally":
+        """Which rows were at risk and which failed, whatever their scope, and what each cost."""
+        raise NotImplementedError
+
+    def p_value(self, failures: int, at_risk: int, share: float) -> float:
+        """The chance of this many failures if it holds. The scope has this `share` of all rows."""
+        return rate_exceeds(failures, at_risk, self.limit)
+
+    def figure(self, rate: float) -> float:
+        """A rate of failure as people speak of it."""
+        return rate
+
+    def statement(self) -> str:
+        """The promise in words, without its scope or a capital letter."""
+        raise NotImplementedError
+
+    def finding(self, rate: float | None, price: float) -> str:
+        """What was observed, likewise. There is no rate if no row was at risk."""
+        raise NotImplementedError
+
+    @property
+    def family(self) -> tuple[str, float, str | None]:
+        """What it shares with the same promise in the other classes, clusters or segments."""
+        return self.name, self.limit, self.scope.per
+
+    def in_scope(self, words: str) -> str:
+        """Make a sentence of some words about this promise's rows."""
+        text = f"in {self.scope}: {words}." if self.scope.per else f"{words}."
+        return text[0].upper() + text[1:]
+
+    def __str__(self) -> str:
+        return self.in_scope(self.statement())
+
+
+def percent(share: float) -> str:
+    """A limit, with no more digits than it was given with.
+
+    >>> percent(1 - 0.005)
+    '99.5%'
+    """
+    return f"{100 * share:.6g}%"

@@ -1,0 +1,5 @@
+"""Calibrant as a scikit-learn classifier."""
+
+from .classifier import CalibratedClassifier
+
+__all__ = ["CalibratedClassifier"]

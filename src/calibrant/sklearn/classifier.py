@@ -1,0 +1,209 @@
+"""A scikit-learn classifier whose probabilities, sets and decisions come from a bundle."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
+from sklearn.linear_model import LogisticRegression
+from sklearn.utils import get_tags, indexable
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from ..bundle import Bundle, Prediction
+from ..config.params import Params
+from ..core.arrays import as_weights
+from ..core.errors import InputError, NotFittedError, caution, collected_cautions
+from ..core.hashing import hash_text, uniform
+from ..core.numerics import Array
+from ..core.rows import Rows
+from ..fitting.bundling import fit_bundle
+from ..fitting.splitting import sample_rows
+from ..interface.given_rows import Given
+from ..interface.given_settings import FITTING, params_of
+from .scorer import Scorer, fitted
+
+_THRESHOLD_SHARE = 1 / 3
+
+
+class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
+    """Wraps any scikit-learn classifier, and calibrates it on its cross-validated scores.
+
+    Two thirds of those scores fit the calibrator, and the rest set the thresholds. The estimator
+    is then fitted on all the rows. It differs a little from those that made the scores, so the
+    promises are approximate. They are exact for a `FrozenEstimator` that was trained on other rows.
+
+    Args:
+        estimator: A classifier with `decision_function` or `predict_proba`. The default is
+            `LogisticRegression`.
+        cv: The number of stratified folds, or any splitter. A `FrozenEstimator` needs none.
+        methods: The calibrators to compare, as names or a mapping of names to options. The default
+            is `auto`'s own.
+        alpha: The share of sets that may miss the true label; or a list, with the default first.
+        per: `class`, for that coverage in each class.
+        max_error: The most errors among the rows that `predict_all` accepts. The default is 0.02.
+        settings: Any other settings that `calibrant.fit` takes, as a dict.
+        n_jobs: How many folds to fit at once.
+        random_state: Seeds the bundle's fit.
+
+    Attributes:
+        estimator_: The fitted classifier.
+        bundle_: The bundle, which takes that classifier's `scores`.
+        classes_: The labels, sorted.
+        scorer_: Which of the classifier's scores are used.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> X, y = load_iris(return_X_y=True)
+        >>> model = CalibratedClassifier(GaussianNB()).fit(X, y)
+        >>> model.predict(X[:1]), model.predict_set(X[:1])
+        (array([0]), array([[ True, False, False]]))
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        cv: Any = 5,
+        *,
+        methods: Any = None,
+        alpha: Any = 0.1,
+        per: str | None = None,
+        max_error: float | None = None,
+        settings: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.cv = cv
+        self.methods = methods
+        self.alpha = alpha
+        self.per = per
+        self.max_error = max_error
+        self.settings = settings
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit the estimator and its bundle.
+
+        Args:
+            X: Whatever the estimator takes.
+            y: The labels, (n,).
+            sample_weight: A weight of 2 counts as two rows, for the estimator and the calibrator.
+            groups: Rows with the same value stay in one fold, and in one of the bundle's parts.
+        """
+        params = params_of(self._settings(), FITTING, ["seed"])
+        y = _as_target(y)
+        X, y, groups = indexable(X, y, groups)
+        weights = None if sample_weight is None else as_weights(sample_weight, len(y))
+        self.estimator_ = fitted(self._estimator, X, y, weights)
+        self.classes_ = np.asarray(getattr(self.estimator_, "classes_", np.unique(y)))
+        labels = _positions(y, self.classes_)
+        self.scorer_ = Scorer.for_estimator(self.estimator_, self.classes_, labels)
+        held, scores = self.scorer_.held_out(
+            self._estimator, X, y, weights, groups, self.cv, self.n_jobs
+        )
+        weights, groups = (None if v is None else np.asarray(v)[held] for v in (weights, groups))
+        names = [str(name) for name in self.classes_]
+        given = Given(scores, np.array(names)[labels[held]], sample_weight=weights, groups=groups)
+        with collected_cautions() as cautions:
+            self.bundle_ = _bundle(given.to_fit(self.scorer_.kind, names, None), params)
+        for text in cautions:
+            # One who asked for no limit on errors need not hear that it is out of reach.
+            if "max_error" in self._settings() or text != self.bundle_.escalation.explain():
+                caution(text)
+        self._fitted_with = self._asked()
+        return self
+
+    def scores(self, X: Any) -> Array:
+        """The estimator's own scores, which `bundle_` takes in `evaluate` and `monitor`."""
+        check_is_fitted(self, "bundle_")
+        return self.scorer_.scores(self.estimator_, X)
+
+    def predict_all(self, X: Any, alpha: float | None = None) -> Prediction:
+        """The bundle's whole answer: probabilities, sets, and which rows to accept."""
+        scores = self.scores(X)
+        for key, value in self._asked().items():
+            if value != self._fitted_with[key]:
+                raise NotFittedError(
+                    f"{key} has changed since the fit. Call fit again, or set it back."
+                )
+        return self.bundle_.predict(**{self.scorer_.kind: scores}, alpha=alpha)
+
+    def predict_proba(self, X: Any) -> Array:
+        """Calibrated probabilities, (n, K), in the order of `classes_`."""
+        return self.predict_all(X).probabilities
+
+    def predict(self, X: Any) -> Array:
+        """Each row's most probable class."""
+        best = self.predict_all(X).label
+        return self.classes_[best]
+
+    def predict_set(self, X: Any, alpha: float | None = None) -> Array:
+        """Which classes are in each row's prediction set, (n, K), at one of the fitted α."""
+        return self.predict_all(X, alpha).sets
+
+    @property
+    def n_features_in_(self) -> int:
+        """The estimator's own."""
+        return self.estimator_.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> Array:
+        """The estimator's own."""
+        return self.estimator_.feature_names_in_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(self._estimator).input_tags
+        return tags
+
+    @property
+    def _estimator(self) -> Any:
+        return LogisticRegression() if self.estimator is None else self.estimator
+
+    def _settings(self) -> dict[str, Any]:
+        named = {key: getattr(self, key) for key in ("methods", "alpha", "per", "max_error")}
+        named["seed"] = self.random_state
+        return {key: v for key, v in named.items() if v is not None} | (self.settings or {})
+
+    def _asked(self) -> dict[str, str]:
+        return {
+            key: repr(getattr(self, key))
+            for key in ("methods", "alpha", "per", "max_error", "settings")
+        }
+
+
+def _as_target(y: Any) -> Array:
+    if y is None:
+        raise InputError("CalibratedClassifier requires y to be passed, but the target y is None.")
+    column = column_or_1d(y, warn=True)
+    if column.dtype.kind == "f" and not np.isfinite(column).all():
+        raise InputError("Input y contains NaN or infinity. Drop the rows that have no label.")
+    check_classification_targets(column)
+    return column
+
+
+def _positions(y: Array, classes: Array) -> Array:
+    if len(classes) < 2:
+        raise InputError("There is only 1 class in y. Calibration needs two or more.")
+    distinct, which = np.unique(y, return_inverse=True)
+    places = {name: place for place, name in enumerate(classes.tolist())}
+    if unknown := [name for name in distinct.tolist() if name not in places]:
+        raise InputError(f"y has the label {unknown[0]!r}, which the estimator was not trained on.")
+    return np.array([places[name] for name in distinct.tolist()])[which]
+
+
+def _bundle(rows: Rows, params: Params) -> Bundle:
+    """Split by rank and not by share, so that even a few rows leave some on each side."""
+    units, which = np.unique(
+        rows.identities if rows.groups is None else hash_text(rows.groups), return_inverse=True
+    )
+    if len(units) < 2:
+        raise InputError("Calibration needs rows of at least two groups.")
+    ranks = uniform(units, params.seed).argsort().argsort()[which]
+    is_held = ranks < max(round(_THRESHOLD_SHARE * len(units)), 1)
+    fit, held = (
+        sample_rows([rows[part]], params.fit.max_rows, params.seed) for part in (~is_held, is_held)
+    )
+    return fit_bundle(fit, held, params)

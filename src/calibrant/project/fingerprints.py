@@ -56,7 +56,19 @@ def window_file(params: Params) -> Path:
 
 
 def current_window(params: Params) -> Path | None:
-    """The window that the last recalibration wrote, unless the data or model has since changed."""
+    """The window that the last recalibration wrote, unless the data or model has since changed.
+
+    Args:
+        params: The settings. It reads `data.path` and `model`.
+
+    Returns:
+        Its file of production rows, for `stream_rows`, or None.
+
+    Example:
+        >>> from calibrant import config, pipeline
+        >>> pipeline.current_window(config.Params()) is None  # nothing has been recalibrated
+        True
+    """
     if Path(f"{WINDOWS}.dvc").exists() and not WINDOWS.is_dir():
         raise InputError(
             f"{WINDOWS} is missing. Fetch the production rows with `dvc pull`, or delete "
@@ -68,7 +80,22 @@ def current_window(params: Params) -> Path | None:
 
 
 def fingerprints(params: Params) -> dict[str, str]:
-    """A hash for each layer, after checking that the data, the model and its extra are there."""
+    """A hash for each layer, after checking that the data, the model and its extra are there.
+
+    Args:
+        params: The settings. It reads `data`, `model`, `plugins` and `evaluate.ood`.
+
+    Returns:
+        The hashes, by the names that `dvc.yaml` depends on. Each changes when the library's code
+        behind its stages does, or a file that they read unseen by DVC.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import config, pipeline
+        >>> Path("scores.csv").touch()
+        >>> list(pipeline.fingerprints(config.Params(data={"path": "scores.csv"})))
+        ['extract', 'split', 'cluster', 'calibrate', 'conformalize', 'evaluate', 'report']
+    """
     sources.check(params.data, params.model)
     plugins = [Path(plugin) for plugin in params.plugins]
     window = current_window(params)

@@ -44,6 +44,17 @@ def save(fitted: Bundle | Estimator, path: str | os.PathLike[str]) -> None:
 
     Replacing the manifest is the one step that changes what `load` sees, so an interrupted save
     leaves the earlier contents whole. Other files in the folder are left alone.
+
+    Args:
+        fitted: A bundle, or any of Calibrant's estimators once it is fitted.
+        path: The folder, which is made if need be.
+
+    Example:
+        >>> import calibrant
+        >>> fitted = calibrant.make_calibrator("temperature").fit(*calibrant.example_scores())
+        >>> calibrant.save(fitted, "calibrator")
+        >>> calibrant.load("calibrator").predict([[0.0, 9.0, 0.0]])
+        array([1])
     """
     folder, arrays = Path(path), dict[str, Array]()
     if isinstance(fitted, Estimator):

@@ -75,11 +75,20 @@ class Calibrator(Estimator):
         return self.clone() if overridden else self.tuned(sample)
 
     def learn(self, sample: Sample) -> None:
-        """Set the learned attributes, whose names end in `_`, from checked rows."""
+        """Set the learned attributes, whose names end in `_`, from checked rows.
+
+        Args:
+            sample: The rows to learn from.
+        """
         raise NotImplementedError
 
     def transform(self, logits: Array, features: Array | None) -> Array:
-        """Calibrated logits for checked rows. A masked class stays at -inf."""
+        """Calibrated logits for checked rows. A masked class stays at -inf.
+
+        Args:
+            logits: The model's logits, (n, K).
+            features: Shape (n, D), if `needs_features`.
+        """
         raise NotImplementedError
 
     def fit(
@@ -114,7 +123,12 @@ class Calibrator(Estimator):
         return self
 
     def predict_logits(self, logits: Any, features: Any = None) -> Array:
-        """Calibrated logits (n, K), whose softmax is `predict_proba`."""
+        """Calibrated logits (n, K), whose softmax is `predict_proba`.
+
+        Args:
+            logits: The model's logits, (n, K).
+            features: Shape (n, D), if `needs_features`.
+        """
         self.check_fitted()
         matrix = as_logits(in_fitted_order(logits, self._names("logits")), self.n_classes_)
         if not self.needs_features:
@@ -128,18 +142,35 @@ class Calibrator(Estimator):
         return self.transform(matrix, as_features(features, len(matrix)))
 
     def predict_proba(self, logits: Any, features: Any = None) -> Array:
-        """Calibrated probabilities, (n, K)."""
+        """Calibrated probabilities, (n, K).
+
+        Args:
+            logits: The model's logits, (n, K).
+            features: Shape (n, D), if `needs_features`.
+        """
         return softmax(self.predict_logits(logits, features))
 
     def predict(self, logits: Any, features: Any = None) -> Array:
-        """Each row's most probable class, as the fit's labels named it."""
+        """Each row's most probable class, as the fit's labels named it.
+
+        Args:
+            logits: The model's logits, (n, K).
+            features: Shape (n, D), if `needs_features`.
+        """
         best = self.predict_logits(logits, features).argmax(axis=1)
         return np.array(classes)[best] if (classes := self._names("classes")) else best
 
     def score(
         self, logits: Any, labels: Any, sample_weight: Any = None, features: Any = None
     ) -> float:
-        """Minus the NLL, for `GridSearchCV` to maximise. Accuracy would not see calibration."""
+        """Minus the NLL, for `GridSearchCV` to maximise. Accuracy would not see calibration.
+
+        Args:
+            logits: The model's logits, (n, K).
+            labels: Shape (n,), named as in the fit.
+            sample_weight: Shape (n,). A weight of 2 counts as two rows.
+            features: Shape (n, D), if `needs_features`.
+        """
         probabilities = self.predict_proba(logits, features)
         if classes := self._names("classes"):
             labels = match_labels(labels, list(map(str, classes)), len(probabilities))

@@ -15,7 +15,28 @@ CALIBRATORS: dict[str, type[Calibrator]] = {}
 
 
 def register_calibrator(kind: Kind) -> Kind:
-    """Make a subclass of `Calibrator` known by its `name`. It also works as a decorator."""
+    """Make a subclass of `Calibrator` known by its `name`. It also works as a decorator.
+
+    Args:
+        kind: The subclass. No other calibrator may have its `name`.
+
+    Returns:
+        The same class.
+
+    Example:
+        >>> import calibrant
+        >>> @calibrant.register_calibrator
+        ... class Halved(calibrant.Calibrator):
+        ...     name = "halved"
+        ...     def learn(self, sample):
+        ...         self.scale_ = 0.5
+        ...     def transform(self, logits, features):
+        ...         return self.scale_ * logits
+        >>> fitted = calibrant.make_calibrator("halved").fit(*calibrant.example_scores())
+        >>> fitted.predict_logits([[0.0, 2.0, 4.0]])
+        array([[0., 1., 2.]])
+        >>> del calibrant.calibrators.CALIBRATORS["halved"]  # frees the name again
+    """
     taken = CALIBRATORS.get(kind.name)
     if taken and (taken.__module__, taken.__name__) != (kind.__module__, kind.__name__):
         raise ConfigError(f"{taken.__module__} already has a calibrator named {kind.name!r}.")
@@ -28,10 +49,20 @@ def make_calibrator(name: str = "auto", **options: Any) -> Calibrator:
 
     `"first+second"` applies one after the other, and takes each one's options under its name.
 
-    >>> make_calibrator("temperature", shrinkage=2)
-    Temperature(shrinkage=2)
-    >>> make_calibrator("vector+margin", margin={"knots": 3})
-    Chain(steps={'vector': {}, 'margin': {'knots': 3}})
+    Args:
+        name: One of those in docs/calibrators.md, or one that you registered. The default, `auto`,
+            compares several by cross-validation.
+        **options: That calibrator's options.
+
+    Returns:
+        The calibrator, not yet fitted.
+
+    Example:
+        >>> from calibrant import make_calibrator
+        >>> make_calibrator("temperature", shrinkage=2)
+        Temperature(shrinkage=2)
+        >>> make_calibrator("vector+margin", margin={"knots": 3})
+        Chain(steps={'vector': {}, 'margin': {'knots': 3}})
     """
     if isinstance(name, str) and "+" in name:
         steps = name.split("+")

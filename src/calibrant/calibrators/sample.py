@@ -15,7 +15,22 @@ from ..core.score_kinds import warn_if_probabilities
 
 @dataclass(frozen=True)
 class Sample:
-    """Checked arrays, in which every weight is positive and no label's class is masked."""
+    """Checked arrays, in which every weight is positive and no label's class is masked.
+
+    A calibrator's `learn` is given one. The constructor checks nothing, so make your own with `of`.
+
+    Args:
+        logits: Shape (n, K).
+        labels: Shape (n,). Positions from 0 to K - 1.
+        weights: Shape (n,). A weight of 2 counts as two rows.
+        features: Shape (n, D), if there are any.
+
+    Example:
+        >>> from calibrant import Sample
+        >>> sample = Sample.of([[2.0, -1.0], [-1.0, 3.0]], [0, 1], weights=[1, 2])
+        >>> len(sample), sample.size, sample.classes
+        (2, 3.0, 2)
+    """
 
     logits: Array
     labels: Array
@@ -24,7 +39,14 @@ class Sample:
 
     @classmethod
     def of(cls, logits: Any, labels: Any, features: Any = None, weights: Any = None) -> Self:
-        """Check a user's arrays, and warn of what looks wrong in them."""
+        """Check a user's arrays, and warn of what looks wrong in them.
+
+        Args:
+            logits: Shape (n, K).
+            labels: Shape (n,). Positions from 0 to K - 1.
+            features: Shape (n, D), if there are any.
+            weights: Shape (n,). Rows of weight 0 are left out. By default each weighs 1.
+        """
         matrix = as_logits(logits)
         rows, classes = matrix.shape
         sample = cls(

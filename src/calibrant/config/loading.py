@@ -15,7 +15,18 @@ PARAMS_FILE = "params.yaml"
 
 
 def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
-    """Read a project's settings, import its plugins, and check all of it."""
+    """Read a project's settings, import its plugins, and check all of it.
+
+    Args:
+        path: The YAML file, as a `Path`. Plugins are found from its folder.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant.config import load_params
+        >>> _ = Path("params.yaml").write_text("conformal: {alpha: 0.05}")
+        >>> load_params().conformal.alpha
+        0.05
+    """
     return checked_params(read_yaml(path), str(path), path.parent)
 
 

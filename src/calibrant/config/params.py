@@ -23,7 +23,17 @@ from .sections import (
 
 
 class Params(Settings):
-    """Every setting of a project. The commands that need no project use the defaults."""
+    """Every setting of a project. The commands that need no project use the defaults.
+
+    It takes the keys of `params.yaml`, with a dict for each section. They are listed in
+    docs/params.md. It is frozen, and refuses unknown keys.
+
+    Example:
+        >>> from calibrant.config import Params
+        >>> params = Params(seed=1, conformal={"alpha": 0.05})
+        >>> params.conformal.alpha, params.split.fit
+        (0.05, 0.5)
+    """
 
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds every random choice.")
     plugins: list[str] = Field(

@@ -65,6 +65,8 @@ class SetPredictor(Estimator):
         seed: Seeds the tuning rows and the numbers that break ties.
 
     Example:
+        >>> import numpy as np
+        >>> from calibrant import SetPredictor
         >>> logits = np.log([[0.8, 0.15, 0.05]] * 19)
         >>> SetPredictor(alpha=0.1).fit(logits, [0] * 16 + [1] * 3).predict_set(logits[:1])
         array([[ True,  True, False]])
@@ -139,7 +141,15 @@ class SetPredictor(Estimator):
         return self.tune or self.score == "auto"
 
     def fit(self, logits: Any, labels: Any, groups: Any = None, raw_logits: Any = None) -> Self:
-        """Set the thresholds. When tuning, a random 30% of the rows tune and the rest set them."""
+        """Set the thresholds. When tuning, a random 30% of the rows tune and the rest set them.
+
+        Args:
+            logits: Shape (n, K), for rows that neither the model nor a calibrator learned from.
+            labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame
+                whose columns are named after the classes.
+            groups: Each row's group, (n,). Give it just when `per` names a kind of group.
+            raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
+        """
         cases, truth = self._first_cases(logits, labels, raw_logits)
         names = self._group_names(groups, len(truth))
         warn_if_probabilities(cases.logits)
@@ -152,13 +162,27 @@ class SetPredictor(Estimator):
         return self._conformalize(cases[rest], truth[rest], None if names is None else names[rest])
 
     def prepare(self, logits: Any, labels: Any, raw_logits: Any = None) -> Self:
-        """The first half of `fit`: choose the score, on rows that `conformalize` will not see."""
+        """The first half of `fit`: choose the score, on rows that `conformalize` will not see.
+
+        Args:
+            logits: Shape (n, K). These may be the rows that a calibrator learned from.
+            labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame
+                whose columns are named after the classes.
+            raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
+        """
         return self._prepare(*self._first_cases(logits, labels, raw_logits))
 
     def conformalize(
         self, logits: Any, labels: Any, groups: Any = None, raw_logits: Any = None
     ) -> Self:
-        """The second half of `fit`: set the thresholds of a prepared predictor."""
+        """The second half of `fit`: set the thresholds of a prepared predictor.
+
+        Args:
+            logits: Shape (n, K), for rows that nothing has been fitted or tuned on.
+            labels: Shape (n,), named as in `prepare`.
+            groups: Each row's group, (n,). Give it just when `per` names a kind of group.
+            raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
+        """
         if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
             self.check_fitted()
         self.check_unchanged(but=("alpha", "per", "by", "randomized", "seed"))
@@ -169,7 +193,14 @@ class SetPredictor(Estimator):
     def predict_set(
         self, logits: Any, alpha: float | None = None, groups: Any = None, raw_logits: Any = None
     ) -> Array:
-        """Which labels are in each row's set, (n, K), at one of the fitted α."""
+        """Which labels are in each row's set, (n, K), at one of the fitted α.
+
+        Args:
+            logits: Shape (n, K), calibrated or not as in the fit.
+            alpha: One of those that were fitted. The default is the first.
+            groups: Each row's group, (n,). Give it just when `per` names a kind of group.
+            raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
+        """
         if not getattr(self, "thresholds_", None):
             raise NotFittedError("This set predictor has no thresholds yet. Call fit first.")
         self.check_unchanged()
@@ -308,10 +339,21 @@ class SetPredictor(Estimator):
 def make_conformal(score: str = "auto", alpha: Any = 0.1, **options: Any) -> SetPredictor:
     """Make a set predictor: `lac`, `aps`, `raps`, `saps`, or `auto` to choose and tune one.
 
-    >>> logits = np.log([[0.8, 0.15, 0.05]] * 19)
-    >>> sets = make_conformal("lac", alpha=0.1).fit(logits, [0] * 16 + [1] * 3)
-    >>> sets.predict_set(logits[:1])
-    array([[ True,  True, False]])
+    Args:
+        score: How labels are scored. The default here is `auto`, where `SetPredictor`'s is `lac`.
+        alpha: The share of sets that may miss the true label; or a list, with the default first.
+        **options: Any other arguments of `SetPredictor`, such as `per` or `energy`.
+
+    Returns:
+        The set predictor, not yet fitted.
+
+    Example:
+        >>> import numpy as np
+        >>> from calibrant import make_conformal
+        >>> logits = np.log([[0.8, 0.15, 0.05]] * 19)
+        >>> sets = make_conformal("lac", alpha=0.1).fit(logits, [0] * 16 + [1] * 3)
+        >>> sets.predict_set(logits[:1])
+        array([[ True,  True, False]])
     """
     if score != "auto" and score not in SCORES:
         raise ConfigError(unknown_name("conformal score", score, [*SCORES, "auto"]))

@@ -139,9 +139,14 @@ def logits_from_probabilities(probabilities: Any) -> Array:
     An exact zero is usually a rounded number, so it becomes 1e-12 (or the row's smallest other
     value, if that is less) and stays within a calibrator's reach.
 
-    >>> logits_from_probabilities([[0.5, 0.5], [1.0, 0.0]]).round(2)
-    array([[ -0.69,  -0.69],
-           [  0.  , -27.63]])
+    Args:
+        probabilities: Shape (n, K), with rows that sum to 1, or (n,).
+
+    Example:
+        >>> from calibrant import logits_from_probabilities
+        >>> logits_from_probabilities([[0.5, 0.5], [1.0, 0.0]]).round(2)
+        array([[ -0.69,  -0.69],
+               [  0.  , -27.63]])
     """
     checked = as_probabilities(probabilities).astype(np.float64)
     floor = checked.min(axis=1, where=checked > 0, initial=_ZERO_PROBABILITY, keepdims=True)

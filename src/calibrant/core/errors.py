@@ -11,23 +11,68 @@ _MOST_CHOICES_SHOWN = 25
 
 
 class CalibrantError(Exception):
-    """Anything that the user can put right. The message says what, where and how."""
+    """Anything that the user can put right. The message says what, where and how.
+
+    Example:
+        >>> import calibrant
+        >>> try:
+        ...     calibrant.load("nowhere")
+        ... except calibrant.CalibrantError as error:
+        ...     print(error)
+        nowhere does not exist. Name a folder that Calibrant saved.
+    """
 
 
 class InputError(CalibrantError, ValueError):
-    """An array or a file holds something that cannot be used."""
+    """An array or a file holds something that cannot be used.
+
+    Example:
+        >>> import calibrant
+        >>> try:
+        ...     calibrant.metrics.nll([[0.9, 0.1]], [2])
+        ... except calibrant.InputError as error:
+        ...     print(error)
+        labels hold 2 at row 0. Labels are column numbers, from 0 to 1.
+    """
 
 
 class ConfigError(CalibrantError, ValueError):
-    """A setting is unknown, out of range or at odds with another."""
+    """A setting is unknown, out of range or at odds with another.
+
+    Example:
+        >>> import calibrant
+        >>> try:
+        ...     calibrant.make_conformal("lca")
+        ... except calibrant.ConfigError as error:
+        ...     print(error)
+        Unknown conformal score 'lca'. Did you mean 'lac'? Choose from: lac, aps, raps, saps, auto.
+    """
 
 
 class UnsuitableError(InputError):
-    """A method does not suit this data. The pipeline skips it, and gives this reason."""
+    """A method does not suit this data. The pipeline skips it, and gives this reason.
+
+    Example:
+        >>> import calibrant
+        >>> try:
+        ...     calibrant.make_calibrator("clustered").fit(*calibrant.example_scores())
+        ... except calibrant.UnsuitableError as error:
+        ...     print(error)
+        clustered needs features (activations, SHAP values or leaves), and got none.
+    """
 
 
 class NotFittedError(CalibrantError, ValueError):
-    """An estimator was used before `fit`."""
+    """An estimator was used before `fit`.
+
+    Example:
+        >>> import calibrant
+        >>> try:
+        ...     calibrant.make_calibrator("temperature").predict_proba([[0.0, 1.0]])
+        ... except calibrant.NotFittedError as error:
+        ...     print(error)
+        This temperature is not fitted yet. Call fit first.
+    """
 
 
 class RegistryError(CalibrantError):
@@ -35,7 +80,18 @@ class RegistryError(CalibrantError):
 
 
 class CalibrantWarning(UserWarning):
-    """The result stands, but deserves a look."""
+    """The result stands, but deserves a look.
+
+    Example:
+        >>> import warnings
+        >>> import calibrant
+        >>> logits, _ = calibrant.example_scores(20)
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", calibrant.CalibrantWarning)
+        ...     rule = calibrant.Novelty().fit(logits)
+        >>> print(caught[0].message)
+        A false-alarm rate of 0.01 needs 99 rows and has 20, so no row is flagged as unfamiliar.
+    """
 
 
 def caution(message: str) -> None:

@@ -32,17 +32,52 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text, all or nothing."""
+    """Write UTF-8 text, all or nothing.
+
+    Args:
+        path: The file, as a `Path`. Its folder is made if need be.
+        text: What to write.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> pipeline.write_text(Path("build/note.txt"), "Done.")
+        >>> Path("build/note.txt").read_text()
+        'Done.'
+    """
     write_bytes(path, text.encode(errors="replace"))
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write strict JSON, all or nothing."""
+    """Write strict JSON, all or nothing.
+
+    Args:
+        path: The file, as a `Path`. Its folder is made if need be.
+        content: Plain data. NaN and infinity are errors.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> pipeline.write_json(Path("counts.json"), {"rows": 500})
+        >>> pipeline.read_json(Path("counts.json"))
+        {'rows': 500}
+    """
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file that Calibrant wrote."""
+    """Read a JSON file that Calibrant wrote.
+
+    Args:
+        path: The file, as a `Path`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> pipeline.write_json(Path("counts.json"), {"rows": 500})
+        >>> pipeline.read_json(Path("counts.json"))
+        {'rows': 500}
+    """
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:

@@ -32,9 +32,16 @@ class Escalation(Estimator):
     If no threshold passes, `threshold_` is infinite, nothing is accepted, and `best_error_` is
     the lowest target that these rows would have met.
 
-    >>> rule = Escalation(max_error=0.05).fit([0.99] * 400 + [0.6] * 100, [1] * 450 + [0] * 50)
-    >>> rule.accept([0.99, 0.6])
-    array([ True, False])
+    Args:
+        max_error: The largest share of errors to allow among accepted rows.
+        confidence: How sure it must be that `max_error` holds.
+        seed: Seeds the choice of the rows that plan.
+
+    Example:
+        >>> from calibrant import Escalation
+        >>> rule = Escalation(max_error=0.05).fit([0.99] * 400 + [0.6] * 100, [1] * 450 + [0] * 50)
+        >>> rule.accept([0.99, 0.6])
+        array([ True, False])
     """
 
     name = "escalation"
@@ -44,7 +51,14 @@ class Escalation(Estimator):
     seed: int = setting(0, whole(0))
 
     def fit(self, probabilities: Any, labels: Any) -> Self:
-        """Plan on a random quarter of the rows, and test on the rest."""
+        """Plan on a random quarter of the rows, and test on the rest.
+
+        Args:
+            probabilities: Shape (n, K), or (n,) for class 1 of two. The calibrator must not have
+                learned from these rows.
+            labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame
+                whose columns are named after the classes.
+        """
         matrix = as_probabilities(probabilities)
         truth, _ = label_positions(labels, column_names(probabilities), matrix.shape)
         top, wrong = row_max(matrix), matrix.argmax(axis=1) != truth
@@ -53,7 +67,12 @@ class Escalation(Estimator):
         return self.certify((top[planning], wrong[planning]), (top[testing], wrong[testing]))
 
     def certify(self, planning: Record, testing: Record) -> Self:
-        """Plan a sequence of thresholds on some rows, and test it on others."""
+        """Plan a sequence of thresholds on some rows, and test it on others.
+
+        Args:
+            planning: Two arrays: each row's confidence, and whether it was wrong.
+            testing: The same for other rows, on which the guarantee rests.
+        """
         self.threshold_, self.accepted_share_ = self._lowest(self.max_error, planning, testing)
         self.best_error_, self.best_share_ = float(self.max_error), self.accepted_share_
         while not self.best_share_ and self.best_error_ < 1:
@@ -93,11 +112,19 @@ class Escalation(Estimator):
         return math.isfinite(self.threshold_)
 
     def accept(self, probabilities: Any) -> Array:
-        """Which rows may be accepted."""
+        """Which rows may be accepted, as (n,) booleans.
+
+        Args:
+            probabilities: Shape (n, K), or (n,) for class 1 of two.
+        """
         return self.clears(row_max(as_probabilities(probabilities)))
 
     def clears(self, confidence: Array) -> Array:
-        """Which confidences reach the threshold."""
+        """Which confidences reach the threshold.
+
+        Args:
+            confidence: An array of each row's largest probability, (n,).
+        """
         self.check_fitted()
         return confidence.astype(np.float64) >= self.threshold_
 

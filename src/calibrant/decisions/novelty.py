@@ -19,6 +19,17 @@ class Novelty(Estimator):
 
     Energy as a sign of unfamiliar input is from Liu et al. 2020. Scores that carry no energy
     flag nothing, and `has_energy_` says so.
+
+    Args:
+        false_alarm_rate: The largest share of ordinary rows to flag. A rate of 0.01 needs 99 fit
+            rows.
+
+    Example:
+        >>> import calibrant
+        >>> logits, _ = calibrant.example_scores()
+        >>> rule = calibrant.Novelty(false_alarm_rate=0.01).fit(logits)
+        >>> rule.unfamiliar([[9.0, 0.0, 0.0], [-30.0, -30.0, -30.0]])
+        array([False,  True])
     """
 
     name = "novelty"
@@ -28,7 +39,12 @@ class Novelty(Estimator):
     )
 
     def fit(self, logits: Any, labels: Any = None) -> Self:
-        """Set the threshold from the model's raw logits on familiar rows. Labels are ignored."""
+        """Set the threshold from the model's raw logits on familiar rows. Labels are ignored.
+
+        Args:
+            logits: Shape (n, K), before any calibration.
+            labels: Accepted so that it can be called like the other estimators.
+        """
         matrix, rate = as_logits(logits), self.check_settings().false_alarm_rate
         self.n_classes_, self.has_energy_ = matrix.shape[1], carries_energy(matrix)
         self.rows_, self.threshold_ = len(matrix), math.inf
@@ -42,7 +58,11 @@ class Novelty(Estimator):
         return self
 
     def unfamiliar(self, logits: Any) -> Array:
-        """Which rows are flagged."""
+        """Which rows are flagged, as (n,) booleans.
+
+        Args:
+            logits: The model's raw logits, (n, K).
+        """
         self.check_fitted()
         matrix = as_logits(logits, self.n_classes_)
         if not self.has_energy_:

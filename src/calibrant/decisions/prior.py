@@ -41,11 +41,18 @@ def adapt_to_prior(probabilities: Any, source_prior: Any) -> Array:
     """Estimate the rows' class mix, and return their probabilities under it, (n, K).
 
     It assumes that only the mix has changed, and works best after a calibrator with a bias per
-    class, such as `vector`. `source_prior` is the mix in that calibrator's fit rows.
+    class, such as `vector`.
 
-    >>> rows = [[0.9, 0.1]] * 700 + [[0.1, 0.9]] * 300
-    >>> adapt_to_prior(rows, [0.5, 0.5])[0].round(2)
-    array([0.96, 0.04])
+    Args:
+        probabilities: Calibrated. Shape (n, K), or (n,) for class 1 of two.
+        source_prior: Each class's share or count in that calibrator's fit rows, (K,). All must be
+            above 0.
+
+    Example:
+        >>> from calibrant import adapt_to_prior
+        >>> rows = [[0.9, 0.1]] * 700 + [[0.1, 0.9]] * 300
+        >>> adapt_to_prior(rows, [0.5, 0.5])[0].round(2)
+        array([0.96, 0.04])
     """
     matrix = as_probabilities(probabilities)
     adapted = matrix * (

@@ -68,7 +68,29 @@ def evaluate(
     bins: int = 15,
     out_of_distribution: Iterable[Rows] | None = None,
 ) -> EvaluationRecord:
-    """Score a bundle on labelled rows, and on out-of-distribution ones if there are any."""
+    """Score a bundle on labelled rows, and on out-of-distribution ones if there are any.
+
+    Args:
+        bundle: The bundle to score.
+        batches: Labelled rows that it has not learned from, as `stream_rows` yields them.
+        bins: The bins of ECE and of the reliability diagram.
+        out_of_distribution: Batches that it ought to flag as unfamiliar. They need no labels.
+
+    Returns:
+        The figures as JSON: what goes in `reports/evaluation.json`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, fit, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> bundle = fit(*example_scores(seed=1), methods=["temperature"])
+        >>> pipeline.evaluate(bundle, pipeline.stream_rows(path))["calibrated"]["rows"]
+        500
+    """
     seen = _run(bundle, batches)
     before, after, first = seen.before, seen.after, seen.first_rows
     sets = [_set_figures(after, alpha) for alpha in bundle.sets.alphas]
@@ -110,7 +132,18 @@ def evaluate(
 
 
 def headline(evaluation: EvaluationRecord) -> Headline:
-    """The single numbers of an evaluation: what goes in `reports/metrics.json`."""
+    """The single numbers of an evaluation: what goes in `reports/metrics.json`.
+
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+
+    Example:
+        >>> import calibrant
+        >>> from calibrant import pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> list(pipeline.headline(bundle.evaluation))
+        ['uncalibrated', 'calibrated', 'conformal', 'decisions']
+    """
     kept = {key: value for key, value in evaluation.items() if key in Headline.__annotations__}
     return cast(Headline, kept)
 

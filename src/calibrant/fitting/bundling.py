@@ -24,7 +24,29 @@ REFERENCE_ROWS = 10_000
 def conformalize(
     calibrator: Calibrator, clustering: Clustering | None, fit: Rows, held: Rows, params: Params
 ) -> Bundle:
-    """Tune and plan on the fit rows, set every threshold on the held ones, and bundle it all."""
+    """Tune and plan on the fit rows, set every threshold on the held ones, and bundle it all.
+
+    Args:
+        calibrator: A calibrator that was fitted on the fit rows.
+        clustering: What `fit_clusters` returned, which may be None.
+        fit: The fit rows, from `read_sample`.
+        held: The conformal rows, which the calibrator has not seen.
+        params: The settings. It reads `conformal`, `decisions` and `seed`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, make_calibrator, pipeline
+        >>> logits, labels = example_scores(4000)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> [rows] = pipeline.stream_rows(path)
+        >>> fit, held = rows[:2000], rows[2000:]
+        >>> calibrator = make_calibrator("temperature").fit(fit.logits, fit.labels)
+        >>> print(pipeline.conformalize(calibrator, None, fit, held, params).promises[0])
+        Sets hold the true label in at least 90% of rows.
+    """
     rules = {kind.rule_name: kind.new_rule(params) for kind in PROMISES}
     bundle = Bundle.of_rules(
         {name: rule for name, rule in rules.items() if rule is not None},

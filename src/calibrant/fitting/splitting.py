@@ -53,7 +53,28 @@ class Splitter:
 def split_rows(
     read: Callable[[], Iterable[Rows]], params: "Params", source: object
 ) -> Iterator[dict[str, Rows]]:
-    """Each batch's labelled rows, by part. A split by time calls `read` twice."""
+    """Each batch's labelled rows, by part. A split by time calls `read` twice.
+
+    Args:
+        read: A function that returns the batches afresh.
+        params: The settings. It reads `split` and `seed`.
+        source: What errors should call the input.
+
+    Returns:
+        For each batch, its `fit`, `conformal` and `test` rows under those names.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> batches = pipeline.split_rows(lambda: pipeline.stream_rows(path), params, path)
+        >>> list(next(batches))
+        ['fit', 'conformal', 'test']
+    """
     splitter = Splitter(params.split.fit, params.split.conformal, params.seed)
     if params.split.by == "time":
         splitter = splitter.by_time(read())

@@ -22,7 +22,24 @@ _RECORD, _HELD_OUT = "trial.json", "held_out.npz"
 
 @dataclass(frozen=True)
 class Trial(trial.Trial):
-    """A method that was fitted and cross-validated, or the reason why it was skipped."""
+    """A method that was fitted and cross-validated, or the reason why it was skipped.
+
+    `run_trial` makes one, and `choose` compares them.
+
+    Args:
+        method: The method's name in `fit.methods`.
+        skipped: Why it does not suit the rows, or None if it was fitted.
+        cautions: What its fit warned of. They are shown if it is chosen.
+        calibrator: The method, fitted on all the fit rows.
+        held_out: Its cross-validated predictions.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant.pipeline import Trial
+        >>> Trial("clustered", skipped="There are no features.").save(Path("trial"))
+        >>> Trial.load(Path("trial")).skipped
+        'There are no features.'
+    """
 
     def save(self, folder: Path) -> None:
         """Write it to a folder."""
@@ -45,7 +62,28 @@ class Trial(trial.Trial):
 
 
 def run_trial(method: str, rows: Rows, params: Params) -> Trial:
-    """Fit one of `fit.methods` on the fit rows, and cross-validate it."""
+    """Fit one of `fit.methods` on the fit rows, and cross-validate it.
+
+    Args:
+        method: A key of `fit.methods`.
+        rows: The fit rows, from `read_sample`.
+        params: The settings. It reads `fit` and `seed`.
+
+    Returns:
+        The trial. A method that does not suit the rows is `skipped`, which is not an error.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> trial = pipeline.run_trial("temperature", pipeline.read_sample(path, params), params)
+        >>> trial.method, trial.skipped
+        ('temperature', None)
+    """
     # Nothing is ruled out yet, so that a change to `select` refits no method.
     auto = _auto(params).set_params(keep_prediction=False, logits_only=False)
     sample, cautions = _sample(rows)
@@ -53,7 +91,28 @@ def run_trial(method: str, rows: Rows, params: Params) -> Trial:
 
 
 def choose(trials: Iterable[Trial], params: Params) -> Auto:
-    """The `auto` calibrator that these trials amount to."""
+    """The `auto` calibrator that these trials amount to.
+
+    Args:
+        trials: What `run_trial` returned for each method, on the same rows.
+        params: The settings. It reads `select`, `fit` and `seed`.
+
+    Returns:
+        The fitted calibrator. Its `chosen` names the choice, and `selection_` gives the reasons.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> rows = pipeline.read_sample(path, params)
+        >>> trials = [pipeline.run_trial(one, rows, params) for one in ("identity", "temperature")]
+        >>> pipeline.choose(trials, params).chosen
+        'temperature'
+    """
     return _auto(params).choose(trials)
 
 

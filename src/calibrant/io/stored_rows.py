@@ -92,7 +92,24 @@ def writing_rows(path: Path) -> Iterator[RowWriter]:
 
 
 def write_rows(path: Path, batches: Iterable[Rows]) -> int:
-    """Write all the batches, and return the number of rows."""
+    """Write all the batches, and return the number of rows.
+
+    Args:
+        path: The Parquet file to write. It appears only when it is complete.
+        batches: One or more batches, as `stream_rows` yields them.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> first = (rows[:100] for rows in pipeline.stream_rows(path))
+        >>> pipeline.write_rows(Path("first.parquet"), first)
+        100
+    """
     with writing_rows(path) as writer:
         for batch in batches:
             writer.add(batch)
@@ -108,7 +125,26 @@ def is_rows_file(path: Path) -> bool:
 
 
 def stream_rows(path: Path, features: bool = True) -> Iterator[Rows]:
-    """Yield the rows a row group at a time; at least one batch, even if it is empty."""
+    """Yield the rows a row group at a time; at least one batch, even if it is empty.
+
+    Args:
+        path: A file that `extract`, `write_rows` or `write_parts` wrote.
+        features: Whether to read the features too.
+
+    Returns:
+        Batches, each with arrays such as `ids`, `logits`, `labels` and `features`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> [rows.logits.shape for rows in pipeline.stream_rows(path)]
+        [(500, 3)]
+    """
     try:
         with pq.ParquetFile(path) as file:
             schema = _read_schema(path, file.schema_arrow)

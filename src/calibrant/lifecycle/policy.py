@@ -6,7 +6,16 @@ from .monitor import Check
 
 
 class Action(StrEnum):
-    """The policy's answer."""
+    """The policy's answer, which `Watch.check` returns.
+
+    `WAIT` means that the rows are too few to tell, and `KEEP` that nothing has shifted. After a
+    shift it is `REFIT` if there are enough labels from after it, and otherwise `ALERT`.
+
+    Example:
+        >>> from calibrant.pipeline.watching import Action
+        >>> Action("refit") is Action.REFIT
+        True
+    """
 
     WAIT = "wait"
     KEEP = "keep"

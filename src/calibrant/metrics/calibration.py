@@ -62,10 +62,20 @@ def ece(
     """The expected calibration error, `Σ_b (n_b / n)·|accuracy_b - confidence_b|`.
 
     Bins have equal width and are closed on the right (Naeini et al. 2015, Guo et al. 2017).
-    With `from_logits`, the first argument holds logits, which saves making probabilities.
 
-    >>> round(ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
-    0.05
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins of equal width.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+        from_logits: Whether the first argument holds logits, (n, K), which saves making
+            probabilities.
+
+    Example:
+        >>> from calibrant.metrics import ece
+        >>> round(ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
+        0.05
     """
     read = _top_label_of_logits if from_logits else _top_label
     return _even_bins(*read(probabilities, labels, sample_weight), bins).mean_gap()
@@ -76,8 +86,17 @@ def positive_class_ece(
 ) -> float:
     """The ECE of the probability of class 1, for two classes.
 
-    >>> round(positive_class_ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
-    0.25
+    Args:
+        probabilities: Shape (n, 2), or (n,) for class 1.
+        labels: Shape (n,). Positions 0 and 1, or names if the scores are a DataFrame whose columns
+            are named after the classes.
+        bins: How many bins of equal width.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import positive_class_ece
+        >>> round(positive_class_ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
+        0.25
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     if matrix.shape[1] != 2:
@@ -90,7 +109,20 @@ def positive_class_ece(
 def classwise_ece(
     probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
 ) -> float:
-    """The mean over classes of the ECE of that class's probability (Kull et al. 2019)."""
+    """The mean over classes of the ECE of that class's probability (Kull et al. 2019).
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins of equal width.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import classwise_ece
+        >>> round(classwise_ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
+        0.25
+    """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     gaps = [_even_bins(p, truth == k, weights, bins).mean_gap() for k, p in enumerate(matrix.T)]
     return float(np.mean(gaps))
@@ -99,7 +131,20 @@ def classwise_ece(
 def adaptive_ece(
     probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
 ) -> float:
-    """The ECE over bins that hold equally many rows (Nguyen and O'Connor 2015)."""
+    """The ECE over bins that hold equally many rows (Nguyen and O'Connor 2015).
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins of equal mass. Tied rows share one.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import adaptive_ece
+        >>> round(adaptive_ece([0.6, 0.6, 0.9, 0.9], [0, 1, 1, 1], bins=2), 4)
+        0.1
+    """
     return _balanced_bins(*_top_label(probabilities, labels, sample_weight), bins).mean_gap()
 
 
@@ -110,6 +155,18 @@ def debiased_ece(
 
     Each bin's squared gap loses `accuracy·(1 - accuracy) / (n_b - 1)`, and a bin of one row
     counts as zero.
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins of equal mass. Tied rows share one.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import debiased_ece
+        >>> round(debiased_ece([0.9] * 100, [1] * 70 + [0] * 30), 4)
+        0.1946
     """
     table = _balanced_bins(*_top_label(probabilities, labels, sample_weight), bins)
     noise = table.observed * (1 - table.observed) / np.maximum(table.weight - 1, 1)
@@ -120,14 +177,40 @@ def debiased_ece(
 def max_calibration_error(
     probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
 ) -> float:
-    """The widest gap between confidence and accuracy in any bin, however few rows it holds."""
+    """The widest gap between confidence and accuracy in any bin, however few rows it holds.
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins of equal width.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import max_calibration_error
+        >>> round(max_calibration_error([0.6, 0.6, 0.9, 0.9], [1, 1, 1, 1]), 4)
+        0.4
+    """
     return float(_even_bins(*_top_label(probabilities, labels, sample_weight), bins).gaps.max())
 
 
 def soft_ece(
     probabilities: Any, labels: Any, bins: int = 15, *, sample_weight: Any = None
 ) -> float:
-    """The ECE over overlapping Gaussian bins of width 0.05, which is SMART's loss."""
+    """The ECE over overlapping Gaussian bins of width 0.05, which is SMART's loss.
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        bins: How many bins, with evenly spaced centres.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import soft_ece
+        >>> round(soft_ece([0.9] * 100, [1] * 70 + [0] * 30), 4)
+        0.2
+    """
     confidence, correct, weights = _top_label(probabilities, labels, sample_weight)
     share, _ = soft_membership(confidence, bins)
     return float(np.abs(share @ (weights * (confidence - correct))).sum() / weights.sum())
@@ -138,6 +221,17 @@ def smooth_ece(probabilities: Any, labels: Any, *, sample_weight: Any = None) ->
 
     Residuals are smoothed by a Gaussian that reflects at 0 and 1, at the one width that equals
     the error it gives.
+
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import smooth_ece
+        >>> round(smooth_ece([0.9] * 100, [1] * 70 + [0] * 30), 4)
+        0.2
     """
     confidence, correct, weights = _top_label(probabilities, labels, sample_weight)
     cells = equal_width(confidence, _SMOOTHING_GRID)
@@ -165,8 +259,17 @@ def cluster_ece(
     Predicting each group's base rate makes this zero and ruins the ranking, so read it beside
     `auc`.
 
-    >>> round(cluster_ece([0.7, 0.7, 0.7, 0.7], [1, 1, 1, 0], ["a", "a", "b", "b"]), 4)
-    0.25
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        groups: Each row's group, (n,), as names or numbers.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import cluster_ece
+        >>> round(cluster_ece([0.7, 0.7, 0.7, 0.7], [1, 1, 1, 0], ["a", "a", "b", "b"]), 4)
+        0.25
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     if np.shape(groups) != truth.shape:
@@ -181,8 +284,14 @@ def ece_floor(probabilities: Any, bins: int = 15) -> float:
 
     A measured ECE near this is sampling noise.
 
-    >>> round(ece_floor([0.5] * 100), 2)
-    0.04
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        bins: How many bins, as given to `ece`.
+
+    Example:
+        >>> from calibrant.metrics import ece_floor
+        >>> round(ece_floor([0.5] * 100), 2)
+        0.04
     """
     confidence = row_max(as_probabilities(probabilities))
     if not len(confidence):

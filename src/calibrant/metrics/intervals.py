@@ -15,7 +15,19 @@ Metric = Callable[[Array, Array], float]
 
 
 class Interval(NamedTuple):
-    """An estimate and its bounds."""
+    """An estimate and its bounds, as a named tuple.
+
+    Args:
+        estimate: The figure on the rows as they are.
+        low: The lower bound.
+        high: The upper bound.
+
+    Example:
+        >>> from calibrant.metrics import binomial_interval
+        >>> rate = binomial_interval(90, 100)
+        >>> rate.estimate, round(rate.low, 2), round(rate.high, 2)
+        (0.9, 0.82, 0.95)
+    """
 
     estimate: float
     low: float
@@ -51,9 +63,19 @@ def interval(
 
     A binned error is biased upwards, and its interval more so: compare it with `ece_floor`.
 
-    >>> from calibrant.metrics import accuracy
-    >>> interval(accuracy, [0.9] * 100, [1] * 90 + [0] * 10).estimate
-    0.9
+    Args:
+        metric: A function of probabilities and labels, such as `nll`.
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        level: The confidence level.
+        resamples: How many times to resample the rows.
+        seed: Seeds the resampling.
+
+    Example:
+        >>> from calibrant.metrics import accuracy, interval
+        >>> interval(accuracy, [0.9] * 100, [1] * 90 + [0] * 10).estimate
+        0.9
     """
     matrix, truth, _ = checked(probabilities, labels, None)
     return bootstrap(
@@ -71,7 +93,24 @@ def paired_interval(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Interval:
-    """A bootstrap interval for `metric(first) - metric(second)` on the same rows."""
+    """A bootstrap interval for `metric(first) - metric(second)` on the same rows.
+
+    Args:
+        metric: A function of probabilities and labels, such as `nll`.
+        first: Probabilities, (n, K), or (n,) for class 1 of two.
+        second: Other probabilities for the same rows.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        level: The confidence level.
+        resamples: How many times to resample the rows.
+        seed: Seeds the resampling.
+
+    Example:
+        >>> from calibrant.metrics import nll, paired_interval
+        >>> labels = [1] * 70 + [0] * 30
+        >>> paired_interval(nll, [0.7] * 100, [0.99] * 100, labels).high < 0  # the first is better
+        True
+    """
     one, truth, _ = checked(first, labels, None)
     other, _, _ = checked(in_fitted_order(second, column_names(first)), truth, None)
 
@@ -91,8 +130,15 @@ def mean_and_error(values: Array, weights: Array) -> tuple[float, float]:
 def binomial_interval(successes: float, trials: float, level: float = 0.95) -> Interval:
     """The exact interval for a rate (Clopper and Pearson 1934).
 
-    >>> [round(bound, 3) for bound in binomial_interval(1, 1)]
-    [1.0, 0.025, 1.0]
+    Args:
+        successes: How many times it happened.
+        trials: How many times it could have.
+        level: The confidence level.
+
+    Example:
+        >>> from calibrant.metrics import binomial_interval
+        >>> [round(bound, 3) for bound in binomial_interval(1, 1)]
+        [1.0, 0.025, 1.0]
     """
     FRACTION.check("level", level)
     if not 0 <= successes <= trials or trials == 0:

@@ -33,8 +33,16 @@ def squared_errors(probabilities: Array, labels: Array) -> Array:
 def accuracy(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
     """The share of rows whose most probable class is the label.
 
-    >>> accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
-    0.5
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import accuracy
+        >>> accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+        0.5
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     return float(np.average(matrix.argmax(axis=1) == truth, weights=weights))
@@ -43,8 +51,16 @@ def accuracy(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> f
 def nll(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
     """The mean negative log-likelihood, in nats.
 
-    >>> round(nll([[0.9, 0.1]], [0]), 4)
-    0.1054
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import nll
+        >>> round(nll([[0.9, 0.1]], [0]), 4)
+        0.1054
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     return float(np.average(log_losses(matrix, truth), weights=weights))
@@ -53,8 +69,16 @@ def nll(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
 def brier(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
     """The mean squared error, summed over classes even when there are two (Brier 1950).
 
-    >>> round(brier([[0.9, 0.1]], [0]), 4)
-    0.02
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import brier
+        >>> round(brier([[0.9, 0.1]], [0]), 4)
+        0.02
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     return float(np.average(squared_errors(matrix, truth), weights=weights))
@@ -65,8 +89,16 @@ def auc(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
 
     Classes that no row has are left out of the mean.
 
-    >>> auc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1])
-    0.75
+    Args:
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import auc
+        >>> auc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1])
+        0.75
     """
     matrix, truth, weights = checked(probabilities, labels, sample_weight)
     present = np.unique(truth[weights > 0])

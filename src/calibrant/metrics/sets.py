@@ -39,19 +39,50 @@ def worst_gap_by_size(sizes: Array, hits: Array, alpha: float) -> float:
 def coverage(sets: Any, labels: Any) -> float:
     """The share of sets that hold their label.
 
-    >>> coverage([[True, False], [True, False]], [0, 1])
-    0.5
+    Args:
+        sets: Booleans, (n, K), as `predict_set` returns them.
+        labels: Shape (n,). Positions from 0 to K - 1.
+
+    Example:
+        >>> from calibrant.metrics import coverage
+        >>> coverage([[True, False], [True, False]], [0, 1])
+        0.5
     """
     return float(_sizes_and_hits(sets, labels)[1].mean())
 
 
 def class_coverage_gap(sets: Any, labels: Any, alpha: float) -> float:
-    """The mean over classes of the distance from their coverage to `1 - α` (Ding et al. 2023)."""
+    """The mean over classes of the distance from their coverage to `1 - α` (Ding et al. 2023).
+
+    Args:
+        sets: Booleans, (n, K), as `predict_set` returns them.
+        labels: Shape (n,). Positions from 0 to K - 1.
+        alpha: The share of sets that were allowed to miss.
+
+    Example:
+        >>> from calibrant.metrics import class_coverage_gap
+        >>> round(class_coverage_gap([[True, False], [True, False]], [0, 1], alpha=0.1), 4)
+        0.5
+    """
     _, hits, truth = _sizes_and_hits(sets, labels)
     return mean_gap_by_class(truth, hits, alpha)
 
 
 def size_stratified_gap(sets: Any, labels: Any, alpha: float) -> float:
-    """The worst distance from `1 - α` in any stratum of set size (Angelopoulos et al. 2021)."""
+    """The worst distance from `1 - α` in any stratum of set size (Angelopoulos et al. 2021).
+
+    The strata are sizes 0-1, 2-3, 4-10, 11-100 and beyond.
+
+    Args:
+        sets: Booleans, (n, K), as `predict_set` returns them.
+        labels: Shape (n,). Positions from 0 to K - 1.
+        alpha: The share of sets that were allowed to miss.
+
+    Example:
+        >>> from calibrant.metrics import size_stratified_gap
+        >>> sets = [[True, False], [True, False], [True, True]]
+        >>> round(size_stratified_gap(sets, [0, 1, 1], alpha=0.1), 4)
+        0.4
+    """
     sizes, hits, _ = _sizes_and_hits(sets, labels)
     return worst_gap_by_size(sizes, hits, alpha)

@@ -13,7 +13,15 @@ _PREFECT = {
 
 
 def prepare_environment() -> None:
-    """Call this before importing Prefect. A variable that the user has set is left alone."""
+    """Call this before importing Prefect. A variable that the user has set is left alone.
+
+    It switches off the tools' telemetry, quietens Prefect, and puts this Python first on `PATH`.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> orchestration.prepare_environment()  # doctest: +SKIP
+        >>> from prefect import flow  # doctest: +SKIP
+    """
     switch_off_telemetry()
     for name, value in _PREFECT.items():
         os.environ.setdefault(name, value)

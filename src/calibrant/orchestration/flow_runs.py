@@ -24,6 +24,15 @@ def flow_lock() -> Iterator[None]:
 
     A deployment's concurrency limit does not cover direct calls. The system frees this lock if
     its holder is killed.
+
+    A process that holds it may take it again, so one flow can call another. `alone` is another name
+    for this.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> with orchestration.flow_lock():
+        ...     print("No other flow runs in this folder now.")
+        No other flow runs in this folder now.
     """
     Path(".calibrant").mkdir(exist_ok=True)
     lock = FileLock(Path(".calibrant/flow.lock").resolve(), thread_local=False, is_singleton=True)
@@ -51,7 +60,16 @@ def _end_stages() -> None:
 
 
 def run_flow(flow: Any) -> None:
-    """Run a flow now. Exit with 2 for bad input, and with 1 for any other failure or an alert."""
+    """Run a flow now. Exit with 2 for bad input, and with 1 for any other failure or an alert.
+
+    Args:
+        flow: A Prefect flow that needs no arguments.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> from flows.calibrate import calibrate  # doctest: +SKIP
+        >>> orchestration.run_flow(calibrate)  # doctest: +SKIP
+    """
     with speaking_plainly():
         load_params()
         with flow_lock():
@@ -103,7 +121,19 @@ def _wait_until_recorded(flow_run_id: Any) -> None:
 
 
 def serve_flow(flow: Any, cron: str) -> None:
-    """Run a flow on a schedule, one run at a time, until this process is stopped."""
+    """Run a flow on a schedule, one run at a time, until this process is stopped.
+
+    It needs a Prefect server, at `PREFECT_API_URL`.
+
+    Args:
+        flow: A Prefect flow that needs no arguments.
+        cron: The schedule, in UTC.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> from flows.recalibrate import recalibrate  # doctest: +SKIP
+        >>> orchestration.serve_flow(recalibrate, "0 2 * * *")  # doctest: +SKIP
+    """
     from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
     from prefect.client.schemas.schedules import CronSchedule
     from prefect.settings import get_current_settings

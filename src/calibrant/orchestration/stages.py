@@ -21,7 +21,15 @@ _CHATTER = re.compile(
 
 
 class StageError(CalibrantError):
-    """A DVC command failed. The message is what it printed."""
+    """A DVC command failed. The message is what it printed.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> try:  # doctest: +SKIP
+        ...     orchestration.reproduce("extract")
+        ... except orchestration.StageError as error:
+        ...     print("Mend the input." if error.is_bad_input else "Try again.")
+    """
 
     @property
     def is_bad_input(self) -> bool:
@@ -46,18 +54,47 @@ def _without_chatter(output: str) -> list[str]:
 
 
 def reproduce(stage: str) -> None:
-    """Run one stage if it has changed, and pass on what it says."""
+    """Run one stage if it has changed, and pass on what it says.
+
+    If it fails, this raises `StageError`.
+
+    Args:
+        stage: Its name in `dvc.yaml`. The stages before it are not run.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> orchestration.reproduce("fit@temperature")  # doctest: +SKIP
+    """
     if lines := _without_chatter(dvc("repro", "--single-item", stage)):
         say(*(f"[{stage}] {line}" for line in lines))
 
 
 def worth_retrying(task: Any, task_run: Any, state: Any) -> bool:
-    """Prefect's retry condition: bad input would only fail again."""
+    """Prefect's retry condition: bad input would only fail again.
+
+    Args:
+        task: The task that failed. It is not used.
+        task_run: Its run. It is not used.
+        state: The failed state, which holds the error.
+
+    Example:
+        >>> from prefect import task  # doctest: +SKIP
+        >>> from calibrant import orchestration
+        >>> @task(retries=2, retry_condition_fn=orchestration.worth_retrying)  # doctest: +SKIP
+        ... def stage(name):
+        ...     orchestration.reproduce(name)
+    """
     return not getattr(state.result(raise_on_failure=False), "is_bad_input", False)
 
 
 def stage_graph() -> dict[str, set[str]]:
-    """Each stage of `dvc.yaml` with those that it depends on, in an order that can be run."""
+    """Each stage of `dvc.yaml` with those that it depends on, in an order that can be run.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> sorted(orchestration.stage_graph()["split"])  # doctest: +SKIP
+        ['extract', 'fingerprint']
+    """
     graph: dict[str, set[str]] = {}
     for line in dvc("dag", "--dot").splitlines():
         names = re.findall(r'"([^"]+)"', line)
@@ -73,6 +110,16 @@ def stale_stages(graph: Graph, just_run: str) -> set[str]:
     """The stages that have changed, and all that follow them.
 
     DVC always reports an `always_changed` stage, so the one that was `just_run` is left out.
+
+    Args:
+        graph: What `stage_graph` returned.
+        just_run: The stage that has just been run.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> orchestration.reproduce("fingerprint")  # doctest: +SKIP
+        >>> graph = orchestration.stage_graph()  # doctest: +SKIP
+        >>> stale = orchestration.stale_stages(graph, just_run="fingerprint")  # doctest: +SKIP
     """
     stale = set(json.loads(dvc("status", "--json"))) - {just_run}
     for name, upstream in graph.items():

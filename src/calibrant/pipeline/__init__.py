@@ -23,7 +23,17 @@ from ..system.console import say
 
 
 def describe_standing(standing: VersionStatus) -> str:
-    """Another name for `describe_status`."""
+    """Another name for `describe_status`.
+
+    Args:
+        standing: What `register` returned.
+
+    Example:
+        >>> from calibrant import pipeline
+        >>> status = {"name": "spam", "version": 2, "state": "champion", "reasons": []}
+        >>> pipeline.describe_standing(status)
+        'Version 2 of spam is the champion.'
+    """
     return describe_status(standing)
 
 

@@ -13,7 +13,22 @@ from ..io.stored_rows import stream_rows
 
 
 def out_of_distribution(params: Params) -> Iterator[Rows] | None:
-    """The model's outputs on `evaluate.ood`, if it is set."""
+    """The model's outputs on `evaluate.ood`, if it is set.
+
+    Args:
+        params: The settings. The file is read as `data` and `model` say, without its labels.
+
+    Returns:
+        Batches for `pipeline.evaluate`, or None.
+
+    Example:
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> np.savez("odd.npz", logits=example_scores(50)[0] - 20)
+        >>> params = config.Params(evaluate={"ood": "odd.npz"})
+        >>> [len(rows) for rows in pipeline.out_of_distribution(params)]
+        [50]
+    """
     return _extracted(params.evaluate.ood, params) if params.evaluate.ood else None
 
 
@@ -30,7 +45,21 @@ def _extracted(path: str, params: Params) -> Iterator[Rows]:
 
 
 def write_plot_data(evaluation: EvaluationRecord, folder: Path) -> None:
-    """Write the points that `dvc plots show` draws."""
+    """Write the points that `dvc plots show` draws.
+
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+        folder: Where to write a JSON file for each curve.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import calibrant
+        >>> from calibrant import pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> pipeline.write_plot_data(bundle.evaluation, Path("plots"))
+        >>> sorted(path.name for path in Path("plots").iterdir())
+        ['calibrated.json', 'risk_coverage.json', 'uncalibrated.json']
+    """
     for name, points in evaluation["reliability"].items():
         write_json(folder / f"{name}.json", points)
     write_json(folder / "risk_coverage.json", evaluation["risk_coverage"])

@@ -10,7 +10,21 @@ from ..reporting.pages import calibration_page, shown_settings
 
 
 def draw_figures(evaluation: EvaluationRecord, folder: Path) -> None:
-    """Write each of the report's plots as a PNG."""
+    """Write each of the report's plots as a PNG.
+
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+        folder: Where to write them.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import calibrant
+        >>> from calibrant import pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> pipeline.draw_figures(bundle.evaluation, Path("figures"))
+        >>> Path("figures/reliability_after.png").exists()
+        True
+    """
     from ..reporting.plots import calibration_plots
 
     for name, image in calibration_plots(evaluation).items():
@@ -20,7 +34,22 @@ def draw_figures(evaluation: EvaluationRecord, folder: Path) -> None:
 def render_report(
     evaluation: EvaluationRecord, figures: Path, params: Params, standing: VersionStatus | None
 ) -> str:
-    """The report's HTML. `standing` is the bundle's status in the registry, if it is there."""
+    """The report's HTML, with its plots inside it.
+
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+        figures: The folder that `draw_figures` wrote.
+        params: The settings, which the report lists.
+        standing: The bundle's status, as `register` returned it, or None if it is not registered.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import calibrant
+        >>> from calibrant import config, pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> page = pipeline.render_report(bundle.evaluation, Path("figures"), config.Params(), None)
+        >>> pipeline.write_text(Path("report.html"), page)
+    """
     plots = {path.stem: path.read_bytes() for path in figures.glob("*.png")}
     subject = standing["name"] if standing else params.data.path
     return calibration_page(subject, evaluation, plots, shown_settings(params), standing)

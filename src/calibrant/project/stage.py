@@ -15,6 +15,17 @@ def run_stage(function: Callable[..., None]) -> None:
     """Call `function(params, ...)` with the checked settings and the command line's arguments.
 
     Each argument is converted by its annotation, so paths stand in `dvc.yaml` alone.
+
+    Args:
+        function: Takes the settings, then one argument for each on the command line. Bad input ends
+            it with one message and exit code 2.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> def main(params, rows: Path):
+        ...     pipeline.say(f"There are {len(pipeline.read_sample(rows, params))} rows.")
+        >>> pipeline.run_stage(main)  # doctest: +SKIP
     """
     parser, names = argparse.ArgumentParser(description=function.__doc__), _names_in(function)
     for argument in list(inspect.signature(function).parameters.values())[1:]:

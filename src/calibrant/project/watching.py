@@ -38,12 +38,38 @@ def _champion(params: Params) -> Version | None:
 
 
 def has_champion(params: Params) -> bool:
-    """Whether the registry has a champion for the project's present base model."""
+    """Whether the registry has a champion for the project's present base model.
+
+    Args:
+        params: The settings. It reads `registry.name` and `model`.
+
+    Example:
+        >>> from calibrant.config import load_params
+        >>> from calibrant.pipeline.watching import has_champion
+        >>> has_champion(load_params())  # doctest: +SKIP
+        True
+    """
     return _champion(params) is not None
 
 
 class Watch:
-    """One run's view of the champion and of production. Nothing counts as done until `finish`."""
+    """One run's view of the champion and of production. Nothing counts as done until `finish`.
+
+    Args:
+        params: The project's settings. Its model must have a champion: see `has_champion`.
+
+    Example:
+        >>> from calibrant.config import load_params
+        >>> from calibrant.pipeline.watching import Action, Watch
+        >>> from flows.calibrate import calibrate  # doctest: +SKIP
+        >>> watch = Watch(load_params())  # doctest: +SKIP
+        >>> with watch.alerting_on_failure():  # doctest: +SKIP
+        ...     watch.take_in()
+        ...     if watch.check() is Action.REFIT:
+        ...         watch.write_window()
+        ...         calibrate()
+        ...     alert = watch.finish()
+    """
 
     def __init__(self, params: Params) -> None:
         if (champion := _champion(params)) is None:

@@ -57,7 +57,23 @@ def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
 
 
 def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> list[str]:
-    """The figures before and after, the method, and how each promise did."""
+    """The figures before and after, the method, and how each promise did.
+
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+        rows: What the first line calls the rows.
+
+    Returns:
+        The lines, for `say`.
+
+    Example:
+        >>> import calibrant
+        >>> from calibrant import pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> lines = pipeline.describe_figures(bundle.evaluation)
+        >>> "Method: temperature" in lines
+        True
+    """
     before, after = evaluation["uncalibrated"], evaluation["calibrated"]
     audits, empty = current(evaluation)["promises"], evaluation["conformal"]["empty_rate"]
     return [
@@ -84,7 +100,17 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
 
 
 def describe_status(status: VersionStatus) -> str:
-    """Whether a registered version serves, waits or was refused, and why."""
+    """Whether a registered version serves, waits or was refused, and why.
+
+    Args:
+        status: What `register` returned.
+
+    Example:
+        >>> from calibrant import pipeline
+        >>> status = {"name": "spam", "version": 2, "state": "champion", "reasons": []}
+        >>> pipeline.describe_status(status)
+        'Version 2 of spam is the champion.'
+    """
     number = status["version"]
     state = {
         "champion": "is the champion",

@@ -29,6 +29,27 @@ def extract(
 
     A model's finished shards wait under `scratch` until the output is complete, so a run that
     was interrupted, or that stopped at a bad row, picks up where it left off.
+
+    Args:
+        data: `params.data`: the input, and what its columns mean.
+        model: `params.model`: the model to run, if the input does not hold predictions.
+        compute: `params.compute`: where and how to run it.
+        output: The Parquet file to write.
+        scratch: A folder for the shards.
+
+    Returns:
+        The counts of `rows` and of `unlabelled` ones, and the `device` that the model ran on.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> done.rows, done.unlabelled
+        (500, 0)
     """
     check(data, model)
     if model.source is None:

@@ -22,7 +22,17 @@ _USERS_TO_MEND = (
 
 
 def say(*lines: str) -> None:
-    """Print some lines at once."""
+    """Print some lines at once.
+
+    Args:
+        *lines: The lines, without line ends.
+
+    Example:
+        >>> from calibrant import pipeline
+        >>> pipeline.say("Fitted.", "Saved.")
+        Fitted.
+        Saved.
+    """
     print("\n".join(lines), flush=True)
 
 

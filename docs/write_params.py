@@ -17,7 +17,7 @@ def _table(title: str, section: BaseModel) -> Iterator[str]:
     for key, default in section.model_dump().items():
         field = type(section).model_fields[key]
         if field.description:
-            shown = json.dumps(list(default) if key == "methods" else default)
+            shown = json.dumps(default)
             yield f"| `{key}` | `{shown}` | {field.description} |"
 
 

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pandas as pd
@@ -9,25 +8,11 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import cli
+from tests.pages import assert_works_offline
 from tests.synthetic import CLASSES, predictions_table
 
 QUICK = ("--method", "identity", "--method", "temperature", "--max-error", "0.15")
 LOGITS = [f"logit_{name}" for name in CLASSES]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, exit_code=0):
-        monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        out, err = capsys.readouterr()
-        assert end.value.code == exit_code, err
-        return err if exit_code else json.loads(out) if "--json" in arguments else out + err
-
-    return run
 
 
 @pytest.fixture
@@ -158,7 +143,7 @@ def test_features_and_segments_travel_with_the_bundle(run):
         "predict", "bare.csv", "-o", "out.csv", "--model", "bundle", exit_code=2
     )
     with pytest.raises(calibrant.InputError, match="needs each row's features"):
-        calibrant.load("bundle").predict([[0, 1]])
+        calibrant.load("bundle").predict([[0, 2]])
 
 
 def test_users_text_stays_text(run, table, tmp_path):
@@ -168,13 +153,15 @@ def test_users_text_stays_text(run, table, tmp_path):
     run("fit", "odd.csv", "-o", "bundle", "--segments", "<b>", *QUICK)
     page = (tmp_path / "bundle" / "report.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;x" in page and "$猫_{$" in page and "&lt;i&gt;" in page
-    assert (
-        "<script" not in page
-        and "<i>" not in page
-        and "http" not in page.replace("base64", "").split("<img")[0]
-    )
+    assert "<script" not in page and "<i>" not in page
     run("predict", "odd.csv", "-o", "out.csv", "--model", "bundle")
     assert set(pd.read_csv("out.csv")["predicted"]) == {"<script>x</script>", "'=1+1", "$猫_{$"}
+
+
+def test_the_report_needs_nothing_but_itself(bundle, tmp_path):
+    assert_works_offline(
+        (tmp_path / "bundle" / "report.html").read_text(encoding="utf-8"), images=6
+    )
 
 
 def test_init_never_overwrites(run, table, tmp_path):

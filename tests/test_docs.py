@@ -3,11 +3,13 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import calibrant
 from calibrant import cli
 from calibrant.calibrators import CALIBRATORS, names
+from calibrant.system.imports import LIBRARY
 from docs import write_params
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, make_bundle, overconfident, predictions_table
@@ -55,6 +57,49 @@ def test_the_manuals_plugin_is_fitted_and_served(tmp_path):
     assert "['ham']" in project.run("python serve.py")
 
 
+def add_module(library, marker):
+    [code] = (b for b in blocks(ROOT / "docs/architecture.md", "py") if b.startswith(f"# {marker}"))
+    (library / code.split()[1]).write_text(code)
+
+
+def test_the_manuals_promise_and_source_are_one_module_and_one_entry_each(tmp_path):
+    project = Project.small(tmp_path / "project")
+    library = project.own_library()
+    add_module(library, "promises/")
+    with (library / "promises/__init__.py").open("a") as table:
+        table.write("from .review_load import ReviewLoad\nPROMISES += (ReviewLoad,)\n")
+    add_module(library, "sources/")
+    with (library / "config/model_kinds.py").open("a") as table:
+        table.write(f"MODEL_KINDS |= {{{blocks(ROOT / 'docs/architecture.md', 'py')[-1]}}}\n")
+
+    logits, labels = overconfident(4000, 2)
+    table = pd.DataFrame({"a": logits[:, 0], "b": logits[:, 1], "label": labels})
+    table.to_csv(project.folder / "data/scores.csv", index=False)
+    (project.folder / "weights.json").write_text('{"b": 1, "a": -1}')
+    project.set("model", kind="linear", weights="weights.json")
+    project.set("decisions", max_review=0.2)
+    assert re.search(
+        r"\[kept\] (1[89]|2[01])\.\d% of rows get a second look", project.run("dvc repro")
+    )
+    assert (
+        "At most 20% of rows get a second look"
+        in (project.folder / "reports/report.html").read_text()
+    )
+
+    doubtful = pd.DataFrame({"logit": (table["b"] - table["a"]) / 9, "label": labels})
+    doubtful.to_csv(project.folder / "new.csv", index=False)
+    assert "get a second look" in project.run("calibrant monitor new.csv")
+    project.run("calibrant predict new.csv -o out.csv")
+    assert pd.read_csv(project.folder / "out.csv")["second_look"].mean() > 0.8
+    assert "review load" in project.run("calibrant replay new.csv --initial 3000 --window 1000")
+
+
+def test_the_architecture_shows_every_part_of_the_package():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for path in LIBRARY.glob("[a-z]*"):
+        assert path.name == "py.typed" or f"`{path.name}{'/' * path.is_dir()}`" in page
+
+
 def test_the_params_page_follows_the_schema():
     assert write_params.PAGE.read_text(encoding="utf-8") == write_params.page()
 
@@ -71,7 +116,5 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
         if anchor:
-            assert (
-                f"# {anchor.replace('-', ' ')}\n"
-                in (page.parent / target).read_text("utf-8").lower()
-            )
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]

@@ -20,9 +20,16 @@ class Refuse:
         if name.split(".")[0] not in {*sys.stdlib_module_names, "numpy", "calibrant"}:
             raise ImportError(name)
 sys.meta_path.insert(0, Refuse())
-import math, calibrant
-print(calibrant.load(sys.argv[1]).predict_proba([[math.log(9), 0]]).round(4).tolist())
-print(calibrant.load(sys.argv[2]).predict([[9, 0, 0]]).label_names)
+import json, math, pathlib, calibrant
+folder = pathlib.Path(sys.argv[1])
+print(calibrant.load(folder / "halving").predict_proba([[math.log(9), 0]]).round(4).tolist())
+rows, answers = json.loads((folder / "rows.json").read_text()), {}
+for path in folder.glob("bundles/*"):
+    bundle = calibrant.load(path)
+    answer = bundle.predict(rows)
+    assert path.name in str(bundle) or path.name == "auto"
+    answers[path.name] = [answer.probabilities.tolist(), answer.sets.tolist()]
+print(json.dumps(answers))
 """
 
 
@@ -31,15 +38,21 @@ def bundle():
     return make_bundle()
 
 
-def test_loading_and_predicting_need_numpy_alone(bundle, tmp_path):
+@pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+def test_loading_printing_and_predicting_need_numpy_alone_for_every_calibrator(tmp_path):
     halving = make_calibrator("temperature").fit([[np.log(9), 0]] * 4, [0, 0, 0, 1])
-    calibrant.save(halving, tmp_path / "calibrator")
-    calibrant.save(bundle, tmp_path / "bundle")
-    command = [sys.executable, "-c", NUMPY_ALONE, tmp_path / "calibrator", tmp_path / "bundle"]
-    assert subprocess.check_output(command, text=True).split("\n")[:2] == [
-        "[[0.75, 0.25]]",
-        "['spam']",
-    ]
+    calibrant.save(halving, tmp_path / "halving")
+    logits, labels = overconfident(400, 2)
+    features, expected = np.tanh(logits), {}
+    rows = {"logits": logits[:5].tolist(), "features": features[:5].tolist()}
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    for name in [*CALIBRATORS, "vector+margin"]:
+        fitted = calibrant.fit(logits, labels, features=features, methods=[name], per="cluster")
+        fitted.save(tmp_path / "bundles" / name)
+        answer = fitted.predict(rows)
+        expected[name] = [answer.probabilities.tolist(), answer.sets.tolist()]
+    printed = subprocess.check_output([sys.executable, "-c", NUMPY_ALONE, tmp_path], text=True)
+    assert list(map(json.loads, printed.splitlines())) == [[[0.75, 0.25]], expected]
 
 
 def test_a_bundle_comes_back_whole_and_the_same_fit_gives_the_same_bytes(bundle, tmp_path):
@@ -113,3 +126,21 @@ def test_a_users_own_calibrator_is_saved_by_name(tmp_path):
         del CALIBRATORS["shift"]
     with pytest.raises(InputError, match="'shift', which is not registered"):
         calibrant.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "learned",
+    [
+        {0: 1.5, 1: -1.5},
+        {np.int64(3): [1]},
+        {(0, "a"): {None: 2.0, 0.5: True}},
+        {"1": 1, 1: 2},
+        {1, 2},
+    ],
+    ids=["integers", "NumPy's", "tuples", "text beside a number", "a set"],
+)
+def test_a_mapping_comes_back_with_the_same_keys(learned, tmp_path):
+    fitted = make_calibrator("identity").fit([[0, 2], [2, 0]], [1, 0])
+    fitted.table_ = learned
+    calibrant.save(fitted, tmp_path)
+    assert calibrant.load(tmp_path).table_ == learned

@@ -1,13 +1,19 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from calibrant.config.data import DataSettings
 from calibrant.core.hashing import hash_text
+from calibrant.core.row_keys import RowKeys
 from calibrant.fitting.splitting import Splitter, sample_rows
+from calibrant.io.predictions.reader import read_predictions
+from calibrant.lifecycle.learned import learned_hashes, was_learned
 from tests.synthetic import as_rows, overconfident
 
 ROWS = as_rows(*overconfident(10_000, 3))
@@ -54,3 +60,43 @@ def test_a_sample_does_not_depend_on_the_batches(batch, most):
 @given(st.text(st.characters(min_codepoint=1, codec="utf-8"), max_size=20))
 def test_an_ids_hash_does_not_depend_on_its_neighbours(text):
     assert hash_text(np.array([text]))[0] == hash_text(np.array([text, "x" * 99], dtype=object))[0]
+
+
+def split_file(table, path, **settings):
+    """Each part's rows, as a bag of their contents."""
+    table.to_csv(path, index=False)
+    parts = SPLITTER.split(read_predictions(path, DataSettings(**settings)))
+    return {
+        name: Counter(zip(part.logits[:, 1], part.labels, *part.segments.values(), strict=True))
+        for name, part in parts.items()
+    }
+
+
+@pytest.mark.parametrize("decimals", [9, 0], ids=["distinct", "tied"])
+def test_rows_with_no_id_keep_their_split_wherever_new_ones_are_added(decimals, tmp_path):
+    margins, sites = (ROWS.logits[:4000, 0] / 4).round(decimals), np.arange(4000) % 7
+    table = pd.DataFrame({"logit": margins, "label": ROWS.labels[:4000] % 2, "site": sites})
+    before = split_file(table[100:], tmp_path / "a.csv", segments=["site"])
+    assert [bag.total() / 3900 for bag in before.values()] == pytest.approx(
+        [0.5, 0.2, 0.3], abs=0.03
+    )
+    for grown in (table[99:], table, table.sample(frac=1, random_state=0)):
+        after = split_file(grown, tmp_path / "b.csv", segments=["site"])
+        assert all(before[name] <= after[name] for name in before)
+
+
+@given(batch=st.integers(1, 300))
+def test_keys_are_distinct_and_do_not_depend_on_the_batches(batch):
+    tied, keys = replace(ROWS[:300], logits=np.sign(ROWS.logits[:300])), RowKeys()
+    batched = [keys.add_to(tied[start : start + batch]).keys for start in range(0, 300, batch)]
+    assert_array_equal(np.concatenate(batched), RowKeys().add_to(tied).keys)
+    assert len(np.unique(np.concatenate(batched))) == 300
+
+
+def test_the_gate_knows_learned_rows_with_no_id_after_they_move_or_gain_a_column():
+    numbered = replace(ROWS[:100], ids=np.arange(100).astype(str))
+    learned = learned_hashes([RowKeys().add_to(numbered)[:60]])
+    moved = replace(numbered[::-1], ids=numbered.ids, segments={"site": np.full(100, "a")})
+    assert was_learned(RowKeys().add_to(moved), learned).tolist() == [False] * 40 + [True] * 60
+    by_number = np.sort(hash_text(numbered.ids[:60]))  # as version 1 kept them
+    assert was_learned(RowKeys().add_to(numbered), by_number).tolist() == [True] * 60 + [False] * 40

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from calibrant import Sample, UnsuitableError, make_calibrator, metrics
+from calibrant.calibrators import CALIBRATORS
 from calibrant.calibrators.selection import HeldOut, select
 from calibrant.config import Params
 from calibrant.pipeline import choose, run_trial
@@ -34,12 +35,35 @@ def test_keep_prediction_rules_out_the_rest():
         make_calibrator("auto", methods=["vector"], keep_prediction=True).fit(logits, labels)
 
 
-def test_the_pipeline_makes_the_same_choice():
-    rows, params = as_rows(*overconfident(800, 3, bias=BIAS)), Params()
+@pytest.mark.parametrize("methods", [None, {"temperature": {}, "pts": {}, "vector+smart": {}}])
+def test_the_pipeline_makes_the_same_choice_with_the_same_seed(methods):
+    rows = as_rows(*overconfident(800, 3, bias=BIAS))
+    params = Params.model_validate({"seed": 7, "fit": {"methods": methods} if methods else {}})
     staged = choose((run_trial(method, rows, params) for method in params.fit.methods), params)
-    direct = make_calibrator("auto").fit(rows.logits, rows.labels)
+    direct = make_calibrator("auto", methods=methods, seed=7).fit(rows.logits, rows.labels)
     assert staged.selection_ == direct.selection_
     assert_array_equal(staged.predict_proba(rows.logits), direct.predict_proba(rows.logits))
+
+
+def test_members_take_the_seed_unless_they_have_their_own():
+    methods = {"pts": {}, "smart": {"seed": 1}, "vector+smart": {}}
+    members = make_calibrator("auto", methods=methods, seed=7).candidates()
+    assert (members["pts"].seed, members["smart"].seed) == (7, 1)
+    assert members["vector+smart"].steps == {"vector": {}, "smart": {"seed": 7}}
+
+
+@pytest.mark.parametrize("hook", ["tuned", "settled"])
+def test_a_plugins_search_for_its_settings_runs_once_under_either_name(hook, monkeypatch):
+    calls = []
+
+    def search(self, sample):
+        calls.append(len(sample))
+        return getattr(super(plugin, self), hook)(sample).set_params(shrinkage=5)
+
+    plugin = type("Mine", (CALIBRATORS["temperature"],), {"name": "mine", hook: search})
+    monkeypatch.setitem(CALIBRATORS, "mine", plugin)
+    fitted = make_calibrator("auto", methods=["mine"]).fit(*overconfident(100))
+    assert calls == [100] and fitted.members_["mine"].shrinkage == 5
 
 
 def test_methods_that_err_in_opposite_ways_are_blended():

@@ -8,9 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import calibrant
-from calibrant import CalibrantWarning, ConfigError, InputError, Sample, make_calibrator, metrics
+from calibrant import (
+    CalibrantWarning,
+    ConfigError,
+    InputError,
+    Sample,
+    UnsuitableError,
+    make_calibrator,
+    metrics,
+)
 from calibrant.calibrators import CALIBRATORS
 from tests.synthetic import overconfident
 
@@ -167,10 +179,40 @@ def test_probabilities_given_as_logits_draw_a_warning(method):
         method.fit(calibrant.core.numerics.softmax(logits), labels)
 
 
-def test_it_follows_scikit_learn(method, fitted):
+def test_a_clone_is_unfitted_and_an_unknown_option_is_refused(method, fitted):
     copy = sklearn.base.clone(fitted)
     assert type(copy) is type(fitted) and copy.get_params() == fitted.get_params()
     with pytest.raises(calibrant.NotFittedError):
         copy.predict_proba([[0, 1]])
     with pytest.raises(ConfigError, match="Unknown"):
         make_calibrator(method.name, nonsense=1)
+
+
+def test_it_works_in_scikit_learns_pipeline_and_search(method):
+    logits, labels = method.data(200)
+    if method.name == "clustered":  # a search has no way to pass features on to its scorer
+        with pytest.raises(UnsuitableError, match="needs features"):
+            make_pipeline(make_calibrator(method.name)).fit(logits, labels)
+        return
+    pipeline = make_pipeline(FunctionTransformer(), make_calibrator(method.name))
+    expected = method.predict(method.fit(logits, labels), logits)
+    for scoring in (None, "neg_log_loss"):
+        search = GridSearchCV(pipeline, {}, scoring=scoring, cv=KFold(2), error_score="raise")
+        assert_array_equal(search.fit(logits, labels).predict_proba(logits), expected)
+        second_half = method.predict(method.fit(logits[:100], labels[:100]), logits[100:])
+        score = search.cv_results_["split1_test_score"][0]
+        assert score == pytest.approx(-log_loss(labels[100:], second_half), rel=1e-3)
+    assert_array_equal(search.predict(logits), expected.argmax(axis=1))
+
+
+def test_a_table_is_matched_by_column_name_and_labels_may_be_names(method):
+    logits, labels = method.data()
+    names = np.array(["spam", "ham", "eggs", "toast"])[: method.classes]
+    table, features = (
+        pd.DataFrame(logits, columns=np.char.add("logit_", names)),
+        method.features(logits),
+    )
+    named = make_calibrator(method.name).fit(table, names[labels], features)
+    expected = method.predict(method.fit(logits, labels), logits)
+    assert_allclose(named.predict_proba(table.iloc[:, ::-1], features), expected)
+    assert_array_equal(named.predict(table, features), names[expected.argmax(axis=1)])

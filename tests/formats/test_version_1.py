@@ -70,6 +70,12 @@ def test_a_bundle_predicts_and_monitors(rows):
     assert Monitor(Params().monitor).check(bundle, repeated).status == "shift"
 
 
+def test_a_bundle_lists_its_promises_and_reports(tmp_path):
+    bundle = calibrant.load(FOLDER / "bundle")
+    assert {promise.name for promise in bundle.promises} >= {"coverage", "accepted_error"}
+    assert "spam, ham, eggs" in bundle.write_report(tmp_path / "report.html").read_text("utf-8")
+
+
 def test_every_calibrator(rows):
     steps = {step.name: step for step in calibrant.load(FOLDER / "calibrators").steps_}
     for name, values in EXPECTED["calibrators"].items():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sysconfig
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 from ruamel.yaml import YAML
 
+from calibrant.system.imports import LIBRARY
 from tests.synthetic import predictions_table
 
 
@@ -35,6 +37,17 @@ class Project:
         project.set("fit", methods={"temperature": {}})
         project.set("decisions", max_error=0.2)
         return project
+
+    def copy(self, folder):
+        """The same project elsewhere, for a test to change."""
+        shutil.copytree(self.folder, folder)
+        return type(self)(folder)
+
+    def own_library(self):
+        """Make the project's commands run a copy of the library, whose code a test may edit."""
+        library = shutil.copytree(LIBRARY, self.folder.parent / "library" / "calibrant")
+        self.environment |= {"PYTHONPATH": str(library.parent), "PYTHONDONTWRITEBYTECODE": ""}
+        return library
 
     def start(self, command):
         return subprocess.Popen(

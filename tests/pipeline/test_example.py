@@ -3,6 +3,7 @@
 import pytest
 
 import calibrant
+from tests.pages import assert_works_offline
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT
 
@@ -31,5 +32,7 @@ def test_drift_alarms_labels_mend_it_and_a_rollback_undoes_that(story):
     assert "Version 2 is the new champion" in friday
     status = project.status()
     assert [version["state"] for version in status["versions"]] == ["champion", "rolled back"]
-    assert "Signals over time" in (project.folder / "reports/monitor.html").read_text()
+    page = (project.folder / "reports/monitor.html").read_text()
+    assert "Signals over time" in page
+    assert_works_offline(page, images=page.count("<figure>"))
     assert calibrant.load(project.folder / "models/bundle").classes[0] == "T-shirt"

@@ -1,4 +1,4 @@
-"""The flows on a real Prefect server, with faults. Each test starts where the last ended."""
+"""The flows on a real Prefect server, with faults. Each test has a project of its own."""
 
 import json
 import os
@@ -16,13 +16,19 @@ RECALIBRATE = "python -m flows.recalibrate"
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    project = Project.small(tmp_path_factory.mktemp("flows") / "project")
+def api(tmp_path_factory):
+    host = Project.small(tmp_path_factory.mktemp("servers") / "project")
     prefect, mlflow = free_port(), free_port()
-    api = project.environment["PREFECT_API_URL"] = f"http://127.0.0.1:{prefect}/api"
     command = f"calibrant servers --prefect-port {prefect} --mlflow-port {mlflow}"
-    with project.serving(command, f"{api}/health"):
-        yield project
+    with host.serving(command, f"http://127.0.0.1:{prefect}/api/health"):
+        yield f"http://127.0.0.1:{prefect}/api"
+
+
+@pytest.fixture
+def project(api, tmp_path):
+    project = Project.small(tmp_path / "project")
+    project.environment["PREFECT_API_URL"] = api
+    return project
 
 
 def recorded(project, kind):
@@ -48,16 +54,19 @@ def wait_for_stage(flow, stage):
 
 
 def test_each_stage_is_a_task_and_one_that_dies_is_retried(project):
+    earlier = {run["id"] for run in recorded(project, "task_runs")}
     flow = project.start("python -m flows.calibrate")
     wait_for_stage(flow, "split").kill()
     output, _ = flow.communicate()
     assert flow.returncode == 0 and "Version 1 of project is the champion" in output, output
-    runs = {run["name"]: run["run_count"] for run in recorded(project, "task_runs")}
+    own = (run for run in recorded(project, "task_runs") if run["id"] not in earlier)
+    runs = {run["name"]: run["run_count"] for run in own}
     assert runs.keys() >= set("fingerprint extract cluster fit@temperature select register".split())
     assert runs["split"] == 2
 
 
-def test_kills_lose_nothing_and_two_at_once_refit_once(project):
+def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(project):
+    project.run("dvc repro register")
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
     for stage in ("extract", "conformalize", "register"):
@@ -75,8 +84,6 @@ def test_kills_lose_nothing_and_two_at_once_refit_once(project):
     state = project.read_json(".calibrant/monitor/state.json")
     assert ([batch["rows"] for batch in state["batches"]], len(state["checks"])) == ([2500], 1)
 
-
-def test_a_version_records_the_window_that_rebuilds_it(project):
     [recorded_window] = project.folder.glob("mlruns/*/artifacts/project/data/window.dvc")
     assert recorded_window.read_text() == (project.folder / "data/window.dvc").read_text()
     [window] = project.folder.glob("data/window/*")

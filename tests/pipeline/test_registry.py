@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 
 import calibrant
 from calibrant import InputError, pipeline
@@ -97,6 +98,27 @@ def test_the_registered_model_gives_the_bundles_numbers():
         assert_array_equal(answer["probabilities"], expected.probabilities)
         assert_array_equal(answer["accept"], expected.accept)
         assert (answer["label"], answer["sets"]) == (expected.label_names, expected.set_names)
+
+
+def test_load_takes_a_registered_model_and_leaves_mlflows_own_settings_alone(monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(None)
+    expected = calibrant.load("bundle").predict(LOGITS).probabilities
+    for uri in (CHAMPION, "models:/calibrant/1"):
+        assert_array_equal(calibrant.load(uri).predict(LOGITS).probabilities, expected)
+    assert not mlflow.is_tracking_uri_set()
+    with pytest.raises(InputError, match="is not registered"):
+        calibrant.load("models:/absent@champion")
+
+
+def test_the_registered_model_holds_to_the_contract():
+    model, probabilities = mlflow.pyfunc.load_model(CHAMPION), softmax(LOGITS, axis=1)
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        assert "look like probabilities" in model.predict(probabilities)["warnings"][0]
+    with pytest.raises(mlflow.MlflowException, match="fitted on raw logits"):
+        model.predict({"probabilities": probabilities})
+    with pytest.raises(mlflow.MlflowException, match="own answers"):
+        model.predict(model.predict(LOGITS))
 
 
 def test_clusters_travel_through_mlflow_to_where_calibrant_is_absent():

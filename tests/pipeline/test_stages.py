@@ -1,28 +1,32 @@
-"""What `dvc repro` reruns. The tests share one project, and each starts where the last ended."""
+"""What `dvc repro` reruns. Each test has its own copy of a project that has run once."""
 
-import shutil
+import ast
+import inspect
+from pathlib import Path
 
 import pytest
 
+from calibrant import pipeline
+from calibrant.bundle import saving
+from calibrant.config.loading import read_yaml
+from calibrant.project.fingerprints import code_behind
 from calibrant.system.imports import LIBRARY
 from tests.pipeline.projects import Project
-from tests.synthetic import predictions_table
+from tests.synthetic import ROOT, predictions_table
 
 AFTER_THE_BUNDLE = {"evaluate", "plot", "report"}
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """A copy of the library, whose code the tests may edit."""
-    return shutil.copytree(LIBRARY, tmp_path_factory.mktemp("library") / "calibrant")
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory, library):
+def first_run(tmp_path_factory):
     project = Project.small(tmp_path_factory.mktemp("stages") / "project")
-    project.environment |= {"PYTHONPATH": str(library.parent), "PYTHONDONTWRITEBYTECODE": ""}
     assert "The rows have no features, so clustering is skipped." in project.run("dvc repro")
     return project
+
+
+@pytest.fixture
+def project(first_run, tmp_path):
+    return first_run.copy(tmp_path / "project")
 
 
 def edit(path):
@@ -50,7 +54,8 @@ def test_deleting_the_database_restores_the_champion(project):
     assert project.status()["champion"] == 1
 
 
-def test_editing_a_plot_refits_nothing_and_editing_a_calibrator_does(project, library):
+def test_editing_a_plot_refits_nothing_and_editing_a_calibrator_does(project):
+    library = project.own_library()
     edit(library / "reporting" / "plots.py")
     assert project.repro() == {"plot", "report"}
     edit(library / "calibrators" / "temperature.py")
@@ -84,3 +89,50 @@ def test_a_misspelt_setting_stops_all_work(project):
     project.set("fit", methods={"temprature": {}})
     output = project.run("dvc repro", exit_code=255)
     assert "Did you mean 'temperature'?" in output and output.count("Running stage") == 1
+
+
+def test_a_stage_may_postpone_its_annotations(project):
+    (project.folder / "stages/mine.py").write_text(
+        "from __future__ import annotations\n"
+        "from pathlib import Path\n"
+        "from typing import TYPE_CHECKING\n"
+        "from calibrant.pipeline import run_stage\n"
+        "if TYPE_CHECKING:\n"
+        "    from calibrant.config import Params\n"
+        "def main(params: Params, file: Path, count: int, word) -> None:\n"
+        "    print(params.seed + count, file.suffix, word)\n"
+        "run_stage(main)\n"
+    )
+    assert project.run("python -m stages.mine a.csv 2 x") == "2 .csv x\n"
+
+
+STAGES = {
+    name: stage.get("do", stage) for name, stage in read_yaml(ROOT / "dvc.yaml")["stages"].items()
+}
+FINGERPRINTED = [
+    (name, dependency.removeprefix("build/code/"))
+    for name, stage in STAGES.items()
+    for dependency in stage.get("deps", ())
+    if dependency.startswith("build/code/")
+]
+
+
+@pytest.mark.parametrize(("stage", "layer"), FINGERPRINTED)
+def test_a_stages_fingerprint_covers_every_function_that_it_calls(stage, layer):
+    nodes = ast.walk(ast.parse((ROOT / "stages" / f"{stage}.py").read_text()))
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    # These print, start the stage or pick its input, which is fingerprinted by its own bytes.
+    names -= {"run_stage", "say", "describe_figures", "current_window"}
+    called = [getattr(pipeline, name) for name in names & set(pipeline.__all__)]
+    called += [saving.save] * bool(names & {"save", "load"})
+    assert called and {Path(inspect.getfile(one)) for one in called} <= set(code_behind(layer))
+
+
+def test_fingerprints_follow_imports_and_stop_where_results_cannot_change():
+    def folders(layer):
+        return {path.relative_to(LIBRARY).parts[0] for path in code_behind(layer)}
+
+    assert LIBRARY / "io/predictions/score_reader.py" in code_behind("evaluate")  # for evaluate.ood
+    assert LIBRARY / "sources/trees/xgboost_model.py" in code_behind("evaluate")
+    assert "calibrators" not in folders("extract") | folders("split")
+    assert "reporting" not in folders("conformalize") | folders("evaluate")

@@ -43,7 +43,7 @@ def members(kind):
         names.add("__init__")
     for name in sorted(names):
         value = getattr(kind, name, None)
-        yield name, arguments(value) if inspect.isroutine(value) else None
+        yield name, arguments(value) if inspect.isroutine(value) and callable(value) else None
 
 
 def surface(modules=PUBLIC_MODULES):

@@ -226,22 +226,33 @@ class Bundle:
         return segment if self.segment else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Save it in a folder, for `calibrant.load`."""
+        """Save it in a folder, for `calibrant.load`.
+
+        Args:
+            path: The folder, which is made if need be.
+        """
         from .saving import save
 
         save(self, path)
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw accuracy against confidence, and save that if a `path` is given.
+        """Draw accuracy against confidence.
 
         A bundle that carries no test figures is drawn on the rows that set its thresholds.
+
+        Args:
+            path: Where to save the figure too, such as `plot.png` or `plot.svg`.
         """
         from ..interface.display import bundle_reliability
 
         return bundle_reliability(self, path)
 
     def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Write its report, as one HTML file. For new rows, see `calibrant.evaluate`."""
+        """Write its report, as one HTML file. For new rows, see `calibrant.evaluate`.
+
+        Args:
+            path: The file to write.
+        """
         from ..interface.display import write_bundle_report
 
         return write_bundle_report(self, Path(path))

@@ -122,6 +122,10 @@ class Contract:
         given = self.find_scores(scores, declared, usual or "logits")
         if declared or usual or given.kind != "logits":
             self.check_kind(given.kind, "The input")
+        elif self.schema.scores == "votes":
+            raise InputError(
+                "This bundle was fitted on votes. Pass them as bundle.predict(votes=v)."
+            )
         elif given.is_single and not self._is_fitted_on_margins:
             raise InputError(
                 f"logits must have shape (n, {len(self.schema.classes)}), but have shape "

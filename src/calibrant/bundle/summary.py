@@ -36,7 +36,7 @@ def describe_promises(bundle: "Bundle") -> Iterator[str]:
     for promise in promises:
         if promise.scope.per is None:
             narrower = (
-                f" So too in each {per}, for {count:,} of them."
+                f" The same for each {per} that had enough rows ({count:,})."
                 for (name, limit, per), count in counts.items()
                 if per and (name, limit) == promise.family[:2]
             )

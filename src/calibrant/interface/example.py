@@ -17,7 +17,8 @@ def example_scores(rows: int = 4000, classes: int = 3, seed: int = 0) -> tuple[A
         The logits, (rows, classes), and each row's label as a position.
 
     Example:
-        >>> logits, labels = example_scores(100)
+        >>> import calibrant
+        >>> logits, labels = calibrant.example_scores(100)
         >>> logits.shape, sorted(set(labels.tolist()))
         ((100, 3), [0, 1, 2])
     """

@@ -54,13 +54,21 @@ class Evaluation(Mapping[str, Any]):
         return self._record
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw accuracy against confidence, and save that if a `path` is given."""
+        """Draw accuracy against confidence.
+
+        Args:
+            path: Where to save the figure too, such as `plot.png` or `plot.svg`.
+        """
         from .display import reliability_figure
 
         return reliability_figure(self._record["reliability"], path)
 
     def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Write the report on these rows, as one HTML file."""
+        """Write the report on these rows, as one HTML file.
+
+        Args:
+            path: The file to write.
+        """
         from .display import write_report
 
         return write_report(self._record, self._settings, Path(path), held_out=False)

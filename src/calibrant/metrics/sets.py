@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import as_labels, as_numbers
+from ..core.arrays import as_numbers
 from ..core.errors import InputError
+from ..core.named_scores import column_names, label_positions
 from ..core.numerics import Array, at_labels
 
 SIZE_STRATA = (1, 3, 10, 100)
@@ -16,7 +17,7 @@ def _sizes_and_hits(sets: Any, labels: Any) -> tuple[Array, Array, Array]:
     members = as_numbers(sets, "sets")
     if members.ndim != 2 or members.dtype != bool:
         raise InputError("sets must be booleans of shape (n, K), as predict_set returns them.")
-    truth = as_labels(labels, *members.shape)
+    truth, _ = label_positions(labels, column_names(sets), members.shape)
     return members.sum(axis=1), at_labels(members, truth), truth
 
 
@@ -41,7 +42,7 @@ def coverage(sets: Any, labels: Any) -> float:
 
     Args:
         sets: Booleans, (n, K), as `predict_set` returns them.
-        labels: Shape (n,). Positions from 0 to K - 1.
+        labels: Shape (n,). Positions from 0 to K - 1, or the names of a DataFrame's columns.
 
     Example:
         >>> from calibrant.metrics import coverage
@@ -56,7 +57,7 @@ def class_coverage_gap(sets: Any, labels: Any, alpha: float) -> float:
 
     Args:
         sets: Booleans, (n, K), as `predict_set` returns them.
-        labels: Shape (n,). Positions from 0 to K - 1.
+        labels: Shape (n,). Positions from 0 to K - 1, or the names of a DataFrame's columns.
         alpha: The share of sets that were allowed to miss.
 
     Example:
@@ -75,7 +76,7 @@ def size_stratified_gap(sets: Any, labels: Any, alpha: float) -> float:
 
     Args:
         sets: Booleans, (n, K), as `predict_set` returns them.
-        labels: Shape (n,). Positions from 0 to K - 1.
+        labels: Shape (n,). Positions from 0 to K - 1, or the names of a DataFrame's columns.
         alpha: The share of sets that were allowed to miss.
 
     Example:

@@ -12,13 +12,14 @@ from ..system.imports import LIBRARY, modules_behind
 
 WINDOWS = Path("data/window")
 
+_SOURCES = "sources/**/*.py"  # all of them, since the table of kinds names each in text
 ENTRANCES = {
-    "extract": ("sources/**/*.py",),  # whole, since the table of kinds names its sources in text
+    "extract": (_SOURCES,),
     "split": ("fitting/parts.py",),
     "cluster": ("fitting/parts.py", "fitting/clusters.py"),
     "calibrate": ("fitting/parts.py", "fitting/trials.py"),
     "conformalize": ("fitting/parts.py", "fitting/bundling.py"),
-    "evaluate": ("bundle/saving.py", "evaluation/summary.py", "project/evaluating.py"),
+    "evaluate": ("bundle/saving.py", "evaluation/summary.py", "project/evaluating.py", _SOURCES),
     "report": ("project/reports.py", "reporting/templates/*"),
 }
 """For each fingerprint that `dvc.yaml` may name, where its stages enter the library."""

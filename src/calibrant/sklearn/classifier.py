@@ -1,9 +1,11 @@
 """A scikit-learn classifier whose probabilities, sets and decisions come from a bundle."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils import get_tags, indexable
 from sklearn.utils.multiclass import check_classification_targets
@@ -23,6 +25,10 @@ from ..interface.given_settings import FITTING, params_of
 from .scorer import Scorer, fitted
 
 _THRESHOLD_SHARE = 1 / 3
+_APPROXIMATE = (
+    "Its thresholds were set on cross-validated scores, and the final estimator's differ a little, "
+    "so its promises are approximate. With a FrozenEstimator they are exact."
+)
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -52,6 +58,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         scorer_: Which of the classifier's scores are used.
 
     Example:
+        >>> from calibrant.sklearn import CalibratedClassifier
         >>> from sklearn.datasets import load_iris
         >>> from sklearn.naive_bayes import GaussianNB
         >>> X, y = load_iris(return_X_y=True)
@@ -112,6 +119,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
             # One who asked for no limit on errors need not hear that it is out of reach.
             if "max_error" in self._settings() or text != self.bundle_.escalation.explain():
                 caution(text)
+        if not isinstance(self.estimator, FrozenEstimator):
+            self.bundle_ = replace(self.bundle_, notes=(*self.bundle_.notes, _APPROXIMATE))
         self._fitted_with = self._asked()
         return self
 
@@ -121,7 +130,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self.scorer_.scores(self.estimator_, X)
 
     def predict_all(self, X: Any, alpha: float | None = None) -> Prediction:
-        """The bundle's whole answer: probabilities, sets, and which rows to accept."""
+        """The bundle's whole answer: probabilities, sets, and which rows to accept.
+
+        Args:
+            X: Whatever the estimator takes, as for every method here.
+            alpha: One of those that were fitted; the default is the first.
+        """
         scores = self.scores(X)
         for key, value in self._asked().items():
             if value != self._fitted_with[key]:
@@ -145,12 +159,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
 
     @property
     def n_features_in_(self) -> int:
-        """The estimator's own."""
+        """How many columns the estimator was fitted on."""
         return self.estimator_.n_features_in_
 
     @property
     def feature_names_in_(self) -> Array:
-        """The estimator's own."""
+        """Their names, if it was fitted on a DataFrame."""
         return self.estimator_.feature_names_in_
 
     def __sklearn_tags__(self) -> Any:

@@ -1,0 +1,42 @@
+"""Files as version 2 wrote them, with what they gave then. They are never written again."""
+
+import json
+from pathlib import Path
+
+from numpy.testing import assert_allclose
+
+import calibrant
+from calibrant.config.data import DataSettings
+from calibrant.core.rows import Reading
+from calibrant.evaluation.outcomes import predict_rows
+from calibrant.fitting.splitting import Splitter
+from calibrant.io.predictions.reader import read_predictions
+from calibrant.io.stored_rows import read_rows
+from calibrant.pipeline import describe_figures
+
+FOLDER = Path(__file__).with_name("v2")
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+SETTINGS = {"label": "outcome", "segments": ["vip"], "score_kind": "probabilities"}
+READING = Reading(("risk",), chosen=True, positive="0", settings=SETTINGS)
+
+
+def test_rows_keep_their_reading_and_their_keys():
+    rows = read_rows(FOLDER / "rows.parquet")
+    assert rows.schema.reading == READING
+    assert Splitter(0.5, 0.25, 0).split(rows)["fit"].ids.tolist() == EXPECTED["fit_ids"]
+    settings = DataSettings(score_columns=["risk"], positive="0", **SETTINGS)
+    assert read_predictions(FOLDER / "scores.csv", settings).keys.tolist() == rows.keys.tolist()
+
+
+def test_a_bundle_predicts_and_knows_its_contract_promises_and_figures():
+    bundle = calibrant.load(FOLDER / "bundle")
+    prediction = predict_rows(bundle, read_rows(FOLDER / "rows.parquet"))
+    for name, values in EXPECTED["bundle"].items():
+        assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
+    assert bundle.schema.reading == READING
+    assert [str(promise.scope) for promise in bundle.promises] == EXPECTED["scopes"]
+    assert f"On {EXPECTED['test_rows']} test rows:" in describe_figures(bundle.evaluation)
+
+
+def test_keys_that_are_not_text():
+    assert calibrant.load(FOLDER / "calibrator").table_ == {0: {1, 2}, (1, "a"): 0.5}

@@ -1,0 +1,277 @@
+"""A bundle remembers what it was fitted on and how that was read, and every way in checks it."""
+
+import os
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, log_softmax, softmax
+
+import calibrant
+from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
+from calibrant.config.data import DataSettings
+from calibrant.project.intake import take_in
+from calibrant.project.ledger import Ledger
+from tests.synthetic import CLASSES, overconfident, predictions_table
+
+pytestmark = pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
+
+QUICK = ("-o", "bundle", "--method", "temperature", "--max-error", "0.3")
+SETTINGS = {"methods": ["temperature"], "max_error": 0.3}
+LOGITS = [f"logit_{name}" for name in CLASSES]
+TABLE = predictions_table(3000)
+_logits, Y = overconfident(3000, 2)
+P = expit(_logits[:, 1] - _logits[:, 0])
+
+
+@pytest.fixture
+def run(run):
+    """The commands print their warnings."""
+
+    def printing(*arguments, **expected):
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            return run(*arguments, **expected)
+
+    return printing
+
+
+@pytest.fixture(scope="module")
+def on_logits():
+    return calibrant.fit(TABLE, "label", **SETTINGS)
+
+
+def predict(run, table, *options):
+    table.to_csv("new.csv", index=False)
+    said = run("predict", "new.csv", "-o", "out.csv", "--model", "bundle", *options)
+    return pd.read_csv("out.csv"), said
+
+
+def fit(run, table, *options):
+    table.to_csv("scores.csv", index=False)
+    run("fit", "scores.csv", *QUICK, *options)
+    return calibrant.load("bundle")
+
+
+def test_probabilities_are_converted_when_declared_and_refused_when_passed_as_logits(run):
+    bundle = fit(run, pd.DataFrame({"prob": P, "label": Y}))
+    both = np.column_stack([1 - P, P])
+    expected = bundle.predict(calibrant.logits_from_probabilities(P)).probabilities
+    assert metrics.ece(expected, Y) < 0.03 < 0.08 < metrics.ece(both, Y)
+    for answer in (
+        bundle.predict(probabilities=P),
+        bundle.predict(probabilities=both),
+        bundle.predict(pd.DataFrame({"prob": P})),
+        bundle.predict(pd.DataFrame({"prob_1": P, "prob_0": 1 - P})),
+    ):
+        assert_allclose(answer.probabilities, expected, atol=1e-6)
+    for undeclared in (both, both[:1], both.round(2), P, P[:, None]):
+        with pytest.raises(InputError, match=r"predict\(probabilities=p\)"):
+            bundle.predict(undeclared)
+
+
+def test_logs_of_probabilities_are_still_logits_whatever_their_columns_are_called():
+    table = pd.DataFrame({"prob_a": 1 - P, "prob_b": P}).clip(1e-9)
+    bundle = calibrant.fit(table, Y, **SETTINGS)
+    assert bundle.schema.scores == "probabilities"
+    assert_allclose(
+        bundle.predict(np.log(table)).confidence, bundle.predict(table).confidence, atol=1e-6
+    )
+
+
+def test_a_bundle_that_rests_on_energy_tells_of_scores_that_have_lost_it(on_logits):
+    logits = TABLE[LOGITS].to_numpy()
+    with pytest.raises(InputError, match="fitted on raw logits"):
+        on_logits.predict(probabilities=softmax(logits, axis=1))
+    for lossy, kind in ((softmax, "probabilities"), (log_softmax, "log-probabilities")):
+        with pytest.warns(CalibrantWarning, match=f"look like {kind}"):
+            on_logits.predict(lossy(logits, axis=1))
+    on_logits.predict([[0.2, 0.3, 0.52]])  # one row may sum to about 1 by chance
+
+
+def test_the_positive_class_is_remembered(run):
+    table = pd.DataFrame({"prob": 1 - P, "label": Y})
+    bundle = fit(run, table, "--positive", "0")
+    out, said = predict(run, table)
+    assert (out["predicted"] == Y).mean() > 0.75 and "Warning" not in said
+    assert_allclose(
+        bundle.predict(probabilities=1 - P).probabilities[:, 1], out["prob_1"], atol=1e-6
+    )
+    renamed, said = predict(run, table.rename(columns={"prob": "probability"}))
+    assert renamed.equals(out) and "as the score of '0'" in said
+    for other, options in (({"prob_1": P}, ()), ({"prob": P}, ("--positive", "1"))):
+        assert_allclose(
+            predict(run, pd.DataFrame(other), *options)[0]["prob_1"], out["prob_1"], atol=1e-5
+        )
+
+
+def test_the_score_columns_and_their_kind_are_remembered(run):
+    table = pd.DataFrame(
+        {"logit": 0.3, "new_model": 100 * P, "label": 1, "y": Y, "key": 7 + np.arange(3000)}
+    )
+    options = "--score-columns new_model --score-kind percentages --label y --id key"
+    bundle = fit(run, table, *options.split())
+    out, said = predict(run, table)
+    expected = bundle.predict(probabilities=P).probabilities[:, 1]
+    assert_allclose(out["prob_1"], expected, atol=1e-5)
+    assert_allclose(bundle.predict(table).probabilities[:, 1], expected, atol=1e-5)
+    assert (
+        out["id"].equals(table["key"]) and out["label"].equals(table["y"]) and "Warning" not in said
+    )
+    assert "lacks 'new_model'" in predict(run, table.drop(columns="new_model"))[1]
+    assert "lacks 'y'" in predict(run, table.drop(columns="y"))[1]
+    table[["y"]].to_csv("none.csv", index=False)
+    assert "Unknown column 'new_model'" in run(
+        "monitor", "none.csv", "--model", "bundle", exit_code=2
+    )
+
+
+def test_a_column_that_was_found_by_its_name_is_not_displaced_and_a_new_class_is_refused(run):
+    table = pd.DataFrame({"prob": P, "label": Y})
+    fit(run, table)
+    assert predict(run, table.assign(logit=0.3))[0].equals(predict(run, table)[0])
+    fit(run, TABLE)
+    TABLE.assign(logit_toast=0).to_csv("more.csv", index=False)
+    assert "Unknown: 'toast'" in run("monitor", "more.csv", "--model", "bundle", exit_code=2)
+
+
+def test_a_file_with_no_header_is_read_as_the_fits_was_and_one_with_a_header_as_it_stands(run):
+    table = pd.DataFrame({"label": Y, "prob": P})
+    table.to_csv("bare.csv", header=False, index=False)
+    run("fit", "bare.csv", *QUICK, "--columns", "label,prob")
+    run("predict", "bare.csv", "-o", "bare_out.csv", "--model", "bundle")
+    assert predict(run, table.iloc[:, ::-1])[0].equals(pd.read_csv("bare_out.csv"))
+
+
+@pytest.mark.parametrize("prefix", ["logit_", "", "out_", "Logit "])
+def test_a_table_is_matched_by_column_name(on_logits, prefix):
+    expected = on_logits.predict(TABLE[LOGITS].to_numpy())
+    table = TABLE[LOGITS].set_axis([prefix + name for name in CLASSES], axis=1).iloc[:, ::-1]
+    for given in (table, table.to_dict("list"), table.to_records(index=False), pa.table(table)):
+        assert_array_equal(on_logits.predict(given).probabilities, expected.probabilities)
+
+
+def test_a_table_whose_names_do_not_settle_the_order_is_told(on_logits):
+    for names, problem in (
+        (["logit_ham", "logit_spam", "logit_toast"], "toast"),
+        (["ham", "spam", "x"], "eggs"),
+    ):
+        with pytest.raises(InputError, match=problem):
+            on_logits.predict(TABLE[LOGITS].set_axis(names, axis=1))
+    with pytest.warns(CalibrantWarning, match="taken in the bundle's order"):
+        on_logits.predict(TABLE[LOGITS].set_axis(list("xyz"), axis=1))
+    on_logits.predict(pd.DataFrame(TABLE[LOGITS].to_numpy()))
+
+
+def test_features_are_matched_by_name():
+    features = pd.DataFrame({"age": np.arange(3000) % 2 * 9, "noise": np.cos(np.arange(3000))})
+    bundle = calibrant.fit(TABLE, "label", features=features, per="cluster", clusters=2, **SETTINGS)
+    expected = bundle.predict(TABLE[LOGITS], features.to_numpy()).sets
+    assert (bundle.predict(TABLE[LOGITS], features.to_numpy()[:, ::-1]).sets != expected).any()
+    assert_array_equal(bundle.predict(TABLE[LOGITS], features.iloc[:, ::-1]).sets, expected)
+    assert_array_equal(bundle.predict(TABLE.join(features)).sets, expected)
+    with pytest.raises(InputError, match="features lack 'noise'"):
+        bundle.predict(TABLE, features.rename(columns={"noise": "other"}))
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet", "jsonl"])
+def test_a_bundles_own_answers_are_set_aside_by_the_monitor_and_refused_elsewhere(
+    run, tmp_path, ending
+):
+    bundle, answers = fit(run, pd.DataFrame({"prob": P, "label": Y})), f"incoming/out.{ending}"
+    run("predict", "scores.csv", "-o", answers, "--model", "bundle")
+    for command in (
+        ("fit", *QUICK),
+        ("monitor", "--model", "bundle"),
+        ("evaluate", "--model", "bundle"),
+    ):
+        assert "own answers" in run(*command, answers, exit_code=2)
+    assert run("evaluate", answers, "--json")["ece"] < 0.03
+    os.utime(answers, (1, 1))
+    ledger = Ledger("model", tmp_path / "state")
+    _, [refusal] = take_in(tmp_path / "incoming", ledger, bundle, DataSettings())
+    assert "own answers" in refusal and ledger.unchecked() == (0, 0)
+
+
+def test_own_answers_are_refused_in_python_but_raw_scores_beside_them_are_read(run):
+    table = pd.DataFrame({"prob": P, "label": Y})
+    bundle, (out, _) = fit(run, table), predict(run, table)
+    answer = bundle.predict(probabilities=P)
+    for own in (answer, answer.probabilities, answer.probabilities[:, 1], out):
+        with pytest.raises(InputError, match="own answers"):
+            calibrant.monitor(bundle, own)
+    assert predict(run, out.assign(prob=P))[0].equals(out)
+
+
+def test_log_probabilities_that_do_not_sum_to_one_are_read_back(run):
+    logs = log_softmax(TABLE[LOGITS], axis=1) - np.random.default_rng(0).exponential(size=(3000, 1))
+    table = pd.DataFrame(logs, columns=[f"logprob_{name}" for name in CLASSES]).assign(
+        label=TABLE["label"]
+    )
+    bundle = fit(run, table)
+    out, said = predict(run, table)
+    assert bundle.novelty.has_energy_ and "Warning" not in said
+    for given in (logs, table):
+        assert_array_equal(bundle.predict(given).unfamiliar, out["unfamiliar"])
+    with pytest.raises(InputError, match="fitted on log-probabilities"):
+        bundle.predict(probabilities=softmax(logs, axis=1))
+
+
+def test_a_segment_is_the_same_group_however_it_is_typed_and_a_new_one_is_told(run):
+    hard = np.arange(3000) % 4 == 0
+    table = TABLE.assign(vip=hard, label=TABLE["label"].where(~hard, TABLE["label"].shift(-1)))
+    table.to_parquet("scores.parquet")
+    run("fit", "scores.parquet", *QUICK, "--segments", "vip", "--per", "vip")
+    bundle, truth = calibrant.load("bundle"), table["label"].map(CLASSES.index)
+    expected = bundle.predict(table[LOGITS], segment=hard).sets
+    assert metrics.coverage(expected[hard], truth[hard]) > 0.86
+    for spelling in (
+        hard.tolist(),
+        1.0 * hard,
+        np.where(hard, "TRUE", "FALSE"),
+        table["vip"].astype("boolean"),
+    ):
+        assert_array_equal(bundle.predict(table[LOGITS], segment=spelling).sets, expected)
+    assert_array_equal(bundle.predict(table).sets, expected)
+    with pytest.warns(CalibrantWarning, match="No threshold was set for the vip 'maybe'"):
+        overall = bundle.predict(table[LOGITS], segment=["maybe"] * 3000).sets
+    assert metrics.coverage(overall[hard], truth[hard]) < 0.8
+    assert "vip 'maybe'" in predict(run, table.assign(vip="maybe"))[1]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "change", "use"),
+    [
+        (make_conformal("lac"), {"alpha": 0.01}, "predict_set"),
+        (make_conformal("lac"), {"by": "class"}, "predict_set"),
+        (calibrant.make_calibrator("temperature"), {"shrinkage": 9}, "predict_proba"),
+        (calibrant.Novelty(), {"false_alarm_rate": 0.2}, "unfamiliar"),
+    ],
+)
+def test_a_setting_that_changes_after_the_fit_asks_for_another(estimator, change, use, tmp_path):
+    logits, labels = overconfident(1000)
+    original, before = estimator.get_params(), getattr(estimator.fit(logits, labels), use)(logits)
+    estimator.set_params(**change)
+    for action in (
+        lambda: getattr(estimator, use)(logits),
+        lambda: calibrant.save(estimator, tmp_path),
+    ):
+        with pytest.raises(NotFittedError, match="Call fit again"):
+            action()
+    assert_array_equal(getattr(estimator.set_params(**original), use)(logits), before)
+    assert (
+        getattr(estimator.set_params(**change).fit(logits, labels), use)(logits) != before
+    ).any()
+
+
+def test_new_thresholds_alone_serve_for_a_new_alpha_and_a_bundle_is_guarded_too():
+    logits, labels = overconfident(3000)
+    sets = make_conformal("lac").fit(logits, labels).set_params(alpha=0.01)
+    assert metrics.coverage(sets.conformalize(logits, labels).predict_set(logits), labels) >= 0.99
+    bundle = calibrant.fit(logits, labels, **SETTINGS)
+    bundle.escalation.max_error = 0.01
+    with pytest.raises(NotFittedError, match=r"fitted with max_error=0\.3"):
+        bundle.predict(logits)

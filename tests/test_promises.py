@@ -1,0 +1,127 @@
+"""Promises are one type, and every part of the product audits all of them in every scope."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import betabinom, binomtest
+
+import calibrant
+from calibrant.lifecycle.judging import Champion, judge
+from calibrant.promises import Audit, Scope, State, Tally
+from calibrant.promises.accepted_error import AcceptedError
+from calibrant.promises.coverage import Coverage
+from tests.synthetic import CLASSES, as_rows, make_params, overconfident
+
+SETTINGS = {"methods": ["temperature"], "score": "lac", "max_error": 0.15, "classes": CLASSES}
+
+
+def sites(rows):
+    return np.where(np.arange(rows) % 20 == 0, "small", "large")
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return calibrant.fit(
+        *overconfident(20_000, 3), segments=sites(20_000), per="site", alpha=[0.1, 0.05], **SETTINGS
+    )
+
+
+def audit(promise, failures, rows):
+    everyone = np.ones(rows, bool)
+    return Audit.of(promise, Tally(everyone, np.arange(rows) < failures, everyone), everyone)
+
+
+def test_a_bundle_lists_each_promise_in_each_scope(bundle):
+    scopes = ["all rows", "site large", "site small"]
+    assert [(one.name, one.limit, str(one.scope)) for one in bundle.promises] == [
+        *(("coverage", alpha, scope) for alpha in (0.1, 0.05) for scope in scopes),
+        ("accepted_error", 0.15, "all rows"),
+        ("false_alarm_rate", 0.01, "all rows"),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+def test_no_promise_is_listed_that_has_no_threshold_behind_it():
+    logits, labels = overconfident(1000, 3, bias=np.array([0, 0, 0]))
+    rare = (labels != 2) | (np.arange(1000) < 30)
+    fitted = calibrant.fit(
+        calibrant.core.numerics.softmax(logits[rare]),
+        labels[rare],
+        "probabilities",
+        per="class",
+        **SETTINGS,
+    )
+    assert [one.scope.name for one in fitted.promises] == ["", "spam", "ham", ""]
+
+
+def test_p_values_and_intervals_match_scipy():
+    expected = binomtest(31, 1000, 0.02, alternative="greater")
+    result = audit(AcceptedError(0.02), 31, 1000)
+    assert result.p_value == pytest.approx(expected.pvalue)
+    assert result.rate[1:] == pytest.approx(tuple(binomtest(31, 1000).proportion_ci()))
+    # The threshold is the 90th of 99 scores, so the share that it misses is Beta(10, 90).
+    sets = audit(Coverage(0.1, Scope(), held_rows=99, own_rows=99), 150, 1000)
+    assert sets.p_value == pytest.approx(betabinom(1000, 10, 90).sf(149))
+    record = sets.as_data()
+    assert record["low"] < record["observed"] == 0.85 < record["high"] < record["target"] == 0.9
+
+
+@pytest.mark.parametrize(
+    ("failures", "rows", "state"),
+    [
+        (20, 1000, "kept"),
+        (40, 1000, "broken"),
+        (31, 1000, "unknown"),
+        (0, 50, "unknown"),
+        (0, 0, "unknown"),
+    ],
+)
+def test_kept_takes_evidence_as_broken_does(failures, rows, state):
+    assert audit(AcceptedError(0.02), failures, rows).state == state
+
+
+def test_sound_bundles_are_seldom_called_broken_and_mostly_called_kept():
+    states = []
+    for seed in range(40):
+        fitted = calibrant.fit(*overconfident(4000, 3, seed=seed), per="class", **SETTINGS)
+        states += [
+            one["state"] for one in fitted.evaluation["promises"] if one["name"] == "coverage"
+        ]
+    assert states.count(State.BROKEN) <= 2 and states[::4].count(State.KEPT) >= 35
+
+
+def test_a_breach_in_one_small_scope_is_seen_by_the_report_and_the_monitor(bundle, tmp_path):
+    logits, labels = overconfident(6000, 3, seed=1)
+    site = sites(6000)
+    assert calibrant.monitor(bundle, logits, labels, segments=site).shift is False
+    labels = np.where((site == "small") & (np.arange(6000) % 3 == 0), (labels + 1) % 3, labels)
+    result = calibrant.evaluate(bundle, logits, labels, segments=site)
+    assert {one["scope"] for one in result.promises if one["state"] == "broken"} == {"site small"}
+    assert "[broken] In site small" in str(result)
+    assert "<b>Broken.</b> <bdi>In site small" in result.write_report(
+        tmp_path / "r.html"
+    ).read_text("utf-8")
+    check = calibrant.monitor(bundle, logits, labels, segments=site)
+    assert check.broken and all(
+        signal.message.startswith("In site small") for signal in check.alarms
+    )
+
+
+def test_the_gate_guards_every_scope_and_the_accepted_error(bundle):
+    test = replace(as_rows(*overconfident(6000, 3, seed=2)), segments={"site": sites(6000)})
+
+    def verdict(challenger, champion=None):
+        rival = champion and Champion(champion, np.zeros(1, np.uint64))
+        passed, reasons = judge(challenger, rival, lambda: [test], make_params())
+        return passed, reasons[0]
+
+    narrow, careless, idle = (copy.deepcopy(bundle) for _ in range(3))
+    narrow.sets.group_thresholds_[1]["small"] *= 0.6
+    careless.escalation.threshold_, idle.escalation.threshold_ = 0, np.inf
+    assert verdict(bundle)[0]
+    assert not verdict(narrow)[0] and "breaks a promise. In site small" in verdict(narrow)[1]
+    assert not verdict(careless)[0] and "100.0% of rows are accepted" in verdict(careless)[1]
+    assert verdict(bundle, careless)[0] and "mends" in verdict(bundle, careless)[1]
+    assert not verdict(idle, careless)[0]  # accepting nothing mends nothing

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax, logit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
@@ -123,6 +123,7 @@ def test_the_score_columns_and_their_kind_are_remembered(run):
     )
     assert "lacks 'new_model'" in predict(run, table.drop(columns="new_model"))[1]
     assert "lacks 'y'" in predict(run, table.drop(columns="y"))[1]
+    assert "percentages lies between 0 and 1" in predict(run, table.assign(new_model=P))[1]
     table[["y"]].to_csv("none.csv", index=False)
     assert "Unknown column 'new_model'" in run(
         "monitor", "none.csv", "--model", "bundle", exit_code=2
@@ -161,7 +162,7 @@ def test_a_table_whose_names_do_not_settle_the_order_is_told(on_logits):
     ):
         with pytest.raises(InputError, match=problem):
             on_logits.predict(TABLE[LOGITS].set_axis(names, axis=1))
-    with pytest.warns(CalibrantWarning, match="taken in the bundle's order"):
+    with pytest.warns(CalibrantWarning, match="taken in its order"):
         on_logits.predict(TABLE[LOGITS].set_axis(list("xyz"), axis=1))
     on_logits.predict(pd.DataFrame(TABLE[LOGITS].to_numpy()))
 
@@ -275,3 +276,54 @@ def test_new_thresholds_alone_serve_for_a_new_alpha_and_a_bundle_is_guarded_too(
     bundle.escalation.max_error = 0.01
     with pytest.raises(NotFittedError, match=r"fitted with max_error=0\.3"):
         bundle.predict(logits)
+
+
+def test_a_bundle_fitted_on_margins_tells_of_probabilities():
+    bundle = calibrant.fit(logit(P), Y, **SETTINGS)
+    with pytest.warns(CalibrantWarning, match="look like probabilities"):
+        calibrant.evaluate(bundle, P, Y)
+
+
+@pytest.mark.parametrize(("kind", "scores"), [("logprobs", np.log(P)), ("percentages", 100 * P)])
+def test_a_single_score_of_another_kind_is_read_back(kind, scores):
+    bundle = calibrant.fit(scores, Y, kind, **SETTINGS)
+    expected = metrics.nll(bundle.predict(logprobs=np.log(P)).probabilities, Y)
+    assert calibrant.evaluate(bundle, scores, Y).calibrated["nll"] == pytest.approx(expected)
+
+
+def test_a_positive_class_that_contradicts_the_columns_name_is_refused():
+    table, names = pd.DataFrame({"prob_spam": P}), np.where(Y, "spam", "ham")
+    with pytest.raises(
+        InputError, match="positive= is 'ham', but the score's column is 'prob_spam'"
+    ):
+        calibrant.fit(table, names, positive="ham", **SETTINGS)
+
+
+def test_estimators_match_columns_by_class_and_numbered_ones_by_their_numbers(on_logits):
+    table = TABLE[LOGITS]
+    fitted = calibrant.make_calibrator("vector").fit(table, TABLE["label"])
+    renamed = table.set_axis(CLASSES, axis=1).iloc[:, ::-1]
+    assert_array_equal(fitted.predict_proba(renamed), fitted.predict_proba(table))
+    with pytest.raises(InputError, match="Unknown: 'toast'"):
+        fitted.predict_proba(renamed.rename(columns={"ham": "toast"}))
+    numbered = table.set_axis(["logit_1", "logit_2", "logit_3"], axis=1).iloc[:, ::-1]
+    with pytest.warns(CalibrantWarning, match="taken in its order"):
+        assert_array_equal(on_logits.predict(numbered).sets, on_logits.predict(table).sets)
+
+
+def test_a_column_called_score_and_the_labels_beside_it_are_remembered(run):
+    table = pd.DataFrame({"score": P, "y": Y})
+    from_file = fit(run, table, "--score-kind", "probabilities", "--label", "y")
+    assert "Warning" not in predict(run, table)[1]
+    for bundle in (from_file, calibrant.fit(table, "y", "probabilities", **SETTINGS)):
+        assert_array_equal(bundle.predict(table).sets, bundle.predict(probabilities=P).sets)
+        assert calibrant.monitor(bundle, table.assign(y=1 - Y)).broken
+
+
+def test_a_series_is_read_by_its_name_and_a_stray_column_is_told():
+    bundle = calibrant.fit(pd.Series(P, name="prob_fraud"), np.where(Y, "fraud", "ok"), **SETTINGS)
+    assert bundle.predict(probabilities=pd.Series([0.99], name="prob_ok")).label_names == ["ok"]
+    table = TABLE[LOGITS].set_axis(CLASSES, axis=1).assign(age=1)
+    with pytest.warns(CalibrantWarning) as told:
+        calibrant.fit(table, TABLE["label"], **SETTINGS)
+    assert "No label names the column(s) 'age'" in str(told[0].message)

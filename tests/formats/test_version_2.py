@@ -17,7 +17,7 @@ from calibrant.pipeline import describe_figures
 FOLDER = Path(__file__).with_name("v2")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 SETTINGS = {"label": "outcome", "segments": ["vip"], "score_kind": "probabilities"}
-READING = Reading(("risk",), chosen=True, positive="0", settings=SETTINGS)
+READING = Reading(("risk",), chosen=True, single=True, positive="0", settings=SETTINGS)
 
 
 def test_rows_keep_their_reading_and_their_keys():

@@ -135,4 +135,5 @@ def test_fingerprints_follow_imports_and_stop_where_results_cannot_change():
     assert LIBRARY / "io/predictions/score_reader.py" in code_behind("evaluate")  # for evaluate.ood
     assert LIBRARY / "sources/trees/xgboost_model.py" in code_behind("evaluate")
     assert "calibrators" not in folders("extract") | folders("split")
-    assert "reporting" not in folders("conformalize") | folders("evaluate")
+    assert not {"reporting", "interface"} & (folders("conformalize") | folders("evaluate"))
+    assert LIBRARY / "config/sections.py" in code_behind("split")  # for its defaults

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -112,4 +113,4 @@ def test_former_names_still_work():
         == calibrant.make_conformal(by="class").per
         == "class"
     )
-    assert calibrant.SetPredictor(per="class").set_params(by=None).per is None
+    assert replace(calibrant.make_conformal(per="class"), by=None).per is None

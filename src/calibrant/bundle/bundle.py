@@ -78,7 +78,7 @@ class Bundle:
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
             renamed = copy.copy(self.sets)
-            vars(renamed)["per"] = self.sets_per  # only the word changes, so the fit stands
+            vars(renamed)["group_name"] = self.sets_per  # only the word changes, so the fit stands
             object.__setattr__(self, "sets", renamed)
         object.__setattr__(self, "sets_per", self.sets.per if self.sets.by == "group" else None)
 
@@ -146,10 +146,11 @@ class Bundle:
         alpha: float | None = None,
         *,
         probabilities: Any = None,
+        logprobs: Any = None,
         votes: Any = None,
         segments: Any = None,
     ) -> Prediction:
-        """Apply the bundle to a model's scores. Give one of `logits`, `probabilities` and `votes`.
+        """Apply the bundle to a model's scores. Give them once, under the name of their kind.
 
         Args:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
@@ -158,6 +159,7 @@ class Bundle:
             segment: Each row's value of the bundle's `segment`, if it has one.
             alpha: One of those that were fitted; the default is the first.
             probabilities: Shape (n, K), or (n,) for the positive class of two.
+            logprobs: Log-probabilities, in either of those shapes.
             votes: Counts from repeated samples, (n, K).
             segments: In place of `segment`, a table or mapping that holds it, as `fit` takes.
 
@@ -170,11 +172,14 @@ class Bundle:
         offered: dict[Kind | None, Any] = {
             None: logits,
             "probabilities": probabilities,
+            "log_probabilities": logprobs,
             "votes": votes,
         }
         given = [(kind, scores) for kind, scores in offered.items() if scores is not None]
         if len(given) != 1:
-            raise InputError("Give the scores once: as logits, as probabilities= or as votes=.")
+            raise InputError(
+                "Give the scores once: as logits, or as probabilities=, logprobs= or votes=."
+            )
         [(kind, scores)], contract = given, self.contract
         if kind == "probabilities" and self.schema.scores == "confidence":
             kind = "confidence"
@@ -195,7 +200,7 @@ class Bundle:
         logits = self.calibrated_logits(raw, features)
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
-        groups = {}
+        groups = dict(segments)
         if (names := self.groups(features, segments.get(self.segment))) is not None:
             groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
         confidence = at_labels(probabilities, predicted)
@@ -207,10 +212,7 @@ class Bundle:
             kind.output: kind.decide(rule, rows, alpha if rule is self.sets else None)
             for kind, rule in self.rules.items()
         }
-        own = {name: decided.pop(name) for name in decided.keys() & Prediction.__dataclass_fields__}
-        return Prediction(
-            self.classes, rows.probabilities, rows.predicted, rows.confidence, **own, others=decided
-        )
+        return Prediction.of(self.classes, rows, decided)
 
     def calibrated_logits(self, logits: Any, features: Any = None) -> Array:
         """The logits whose softmax is the calibrated probabilities."""

@@ -11,16 +11,16 @@ from ..core.layouts import (
     Kind,
     Layout,
     best_usual_layout,
-    distinguishing_parts,
     usual_layouts,
 )
+from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, column_key
 from ..core.numerics import Array
 from ..core.rows import Rows, Schema
-from ..core.score_kinds import look_like_probabilities, look_normalised, stored_kind
-from .scores_in_memory import Scores
+from ..core.score_kinds import Sureness, look_normalised, stored_kind
+from .scores_in_memory import Scores, table_of
 
-_PASS_BY_NAME = "Pass probabilities by name, as in bundle.predict(probabilities=p)."
+_PASS_BY_NAME = "Pass probabilities by name, as in bundle.predict(probabilities=p), or logprobs=."
 _WORDS = {"logits": "raw logits", "log_probabilities": "log-probabilities"}
 
 
@@ -52,7 +52,7 @@ class Contract:
         schema, reading = self.schema, self.schema.reading
         more = f" and {len(schema.classes) - 6:,} more" * (len(schema.classes) > 6)
         parts = [f"{_in_words(schema.scores)} of {', '.join(schema.classes[:6])}{more}"]
-        if reading.positive is not None and schema.scores != "confidence":
+        if reading.single and schema.scores != "confidence":
             parts.append(f"a single score stands for {reading.positive}")
         if reading.score_columns:
             parts.append(f"read from {listed(reading.score_columns, 3)}")
@@ -61,6 +61,11 @@ class Contract:
         if self.segment:
             parts.append(f"with each row's {self.segment}")
         return "; ".join(parts)
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of scores that the fit was given, in its unit."""
+        return self.schema.reading.settings.get("score_kind") or self.schema.scores
 
     def check_kind(self, given: Kind | None, source: object) -> None:
         """Raise unless this kind of score gives the answers that the fitted kind would."""
@@ -86,12 +91,11 @@ class Contract:
         found = [columns[at] for c in reading.score_columns if (at := index.find(c)) is not None]
         if not found or len(found) < len(reading.score_columns):
             return None
-        kind = reading.settings.get("score_kind") or self.schema.scores
         if not reading.chosen:  # with any sibling columns, so that a new class is not passed over
             whole = (usual for usual in usual_layouts(columns) if set(found) <= set(usual.columns))
             if (usual := next(whole, None)) and usual.names:
-                return replace(usual, kind=kind)
-        return Layout(found, kind, self.schema.classes if len(found) > 1 else ())
+                return replace(usual, kind=self.kind)
+        return Layout(found, self.kind, self.schema.classes if len(found) > 1 else ())
 
     def doubt_other_columns(self, layout: Layout, source: object) -> None:
         """Warn if columns other than the fit's may not be the same scores, the same way round."""
@@ -108,8 +112,8 @@ class Contract:
 
     def find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
         """An array as it is, or the columns of a table that hold the classes' scores."""
-        frame = Frame.of(scores)
-        if frame is None or frame.is_numbered:
+        frame = table_of(scores)
+        if frame is None:
             return Scores.of_array(scores, declared or usual)
         return Scores.of_table(frame, self._layout_in(frame, declared), declared, usual)
 
@@ -126,15 +130,23 @@ class Contract:
             raise InputError(
                 "This bundle was fitted on votes. Pass them as bundle.predict(votes=v)."
             )
-        elif given.is_single and not self._is_fitted_on_margins:
+        elif given.is_single and self.schema.scores != "logits":
+            raise InputError(
+                f"This bundle was fitted on {_in_words(self.schema.scores)}. {_PASS_BY_NAME}"
+            )
+        elif given.is_single and not self.schema.reading.single:
             raise InputError(
                 f"logits must have shape (n, {len(self.schema.classes)}), but have shape "
                 f"{given.values.shape}. Wrap a single row in a list, and give a binary margin m "
-                f"as [0, m]. {_PASS_BY_NAME}"
+                f"as [0, m]."
             )
         logits = given.logits(self.schema.classes, self.schema.reading.positive)
-        if given.kind == "logits" and not given.is_single:
-            self._doubt_values(logits)
+        if given.kind == "percentages" and given.look_like_probabilities() == "surely":
+            caution(
+                'These percentages are all at most 1. If they are shares, pass kind="probabilities".'
+            )
+        if given.kind == "logits":
+            self._doubt_values(given.look_like_probabilities(), logits)
         return logits
 
     def features(self, features: Any, scores: Any, rows: int) -> Array | None:
@@ -191,13 +203,9 @@ class Contract:
             )
         return replace(rows, schema=self.schema, features=features)
 
-    @property
-    def _is_fitted_on_margins(self) -> bool:
-        return self.schema.scores == "logits" and self.schema.reading.positive is not None
-
     def _layout_in(self, frame: Frame, wanted: Kind | None) -> Layout:
         fitted, usual = self.fitted_layout(frame.columns), best_usual_layout(frame.columns, wanted)
-        if fitted and not (usual and wanted == usual.kind != stored_kind(fitted.kind)):
+        if fitted and not (usual and wanted and wanted == usual.kind != stored_kind(fitted.kind)):
             return fitted
         if usual:
             self.doubt_other_columns(usual, "The table")
@@ -206,23 +214,13 @@ class Contract:
         named = [column for column in frame.columns if classes.find(column) is not None]
         if len(named) == len(self.schema.classes):
             return Layout(named, None, tuple(named))
-        parts = distinguishing_parts(frame.columns) if len(frame.columns) > 1 else ()
-        for names in (parts, tuple(frame.columns)):
-            places = [classes.find(name) for name in names]
-            is_shuffled = any(place not in (None, at) for at, place in enumerate(places))
-            # Columns 1 to K, for the classes 0 to K - 1, are merely numbered.
-            if len(names) > 1 and (None not in places or (is_shuffled and not _count_up(names))):
-                return Layout(frame.columns, None, names)
         if len(frame.columns) not in (1, len(self.schema.classes)):
             raise InputError(
                 f"The table has no `logits`, and no column for each class, such as "
                 f"'logit_{self.schema.classes[0]}'. Its columns are {listed(frame.columns)}."
             )
-        caution(
-            f"The columns {listed(frame.columns, 3)} are not named after the classes, so they are "
-            f"taken in the bundle's order: {listed(self.schema.classes, 3)}."
-        )
-        return Layout(frame.columns, None)
+        self.doubt_other_columns(layout := Layout(frame.columns, None), "The table")
+        return layout
 
     def _feature_columns(self, frame: Frame, is_own_table: bool) -> list[str] | None:
         names = self.schema.feature_names
@@ -232,10 +230,12 @@ class Contract:
         if is_own_table and any(found):
             absent = listed(name for name, at in zip(names, found, strict=True) if not at)
             raise InputError(f"features lack {absent}, which the bundle was fitted on.")
+        if is_own_table and names and not frame.is_numbered and not frame.find("features"):
+            return [frame.columns[at] for at in column_order(frame.columns, names, "features")]
         return [column] if (column := frame.find("features")) else None
 
-    def _doubt_values(self, logits: Array) -> None:
-        sureness, fitted = look_like_probabilities(logits), self.schema.scores
+    def _doubt_values(self, sureness: Sureness, logits: Array) -> None:
+        fitted = self.schema.scores
         if sureness == "no":
             if self.uses_energy and fitted == "logits" and look_normalised(logits):
                 caution(
@@ -243,7 +243,7 @@ class Contract:
                     "logits, and its guarantees rest on their energy. Give it raw logits."
                 )
             return
-        doubt = "These logits are non-negative and sum to 1, so they look like probabilities."
+        doubt = "These logits all lie between 0 and 1, and look like probabilities."
         if fitted == "logits":
             if sureness == "surely":
                 caution(f"{doubt} The bundle was fitted on raw logits: give it those.")
@@ -251,10 +251,6 @@ class Contract:
             raise InputError(f"{doubt} {_PASS_BY_NAME}")
         else:
             caution(f"{doubt} {_PASS_BY_NAME}")
-
-
-def _count_up(names: Sequence[str]) -> bool:
-    return list(names) == [str(number) for number in range(1, len(names) + 1)]
 
 
 def _in_words(kind: str) -> str:

@@ -1,14 +1,15 @@
 """A bundle's answer, which is marked so that it is never taken for a model's scores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ..core.errors import InputError
 from ..core.numerics import Array
+from ..promises import Calibrated
 
 _answers: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
@@ -25,7 +26,6 @@ class Prediction:
         sets: Which classes are in the prediction set, (n, K).
         accept: Whether the confidence is high enough to act on without a person.
         unfamiliar: Whether the row is unlike those that the bundle was fitted on.
-        others: What any further promises decided, by name.
 
     Example:
         >>> import calibrant
@@ -42,7 +42,19 @@ class Prediction:
     sets: Array
     accept: Array
     unfamiliar: Array
-    others: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, classes: tuple[str, ...], rows: Calibrated, decided: Mapping[str, Array]) -> Self:
+        """The answer for some rows. Any further promise's decision is an attribute too."""
+        own = {name: value for name, value in decided.items() if name in cls.__dataclass_fields__}
+        answer = cls(classes, rows.probabilities, rows.predicted, rows.confidence, **own)
+        vars(answer).update(decided)
+        return answer
+
+    @property
+    def others(self) -> dict[str, Array]:
+        """What any further promises decided, by name."""
+        return {k: value for k, value in vars(self).items() if k not in self.__dataclass_fields__}
 
     def __post_init__(self) -> None:
         for answer in (self.probabilities, self.confidence):

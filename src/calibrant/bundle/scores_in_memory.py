@@ -7,11 +7,20 @@ from typing import Any
 from ..core.arrays import as_numbers
 from ..core.errors import InputError
 from ..core.frames import Frame
-from ..core.layouts import Kind, Layout, refuse_answers
-from ..core.names import NameIndex, class_key, class_mismatch, class_order
+from ..core.layouts import Kind, Layout, layout_of, refuse_answers
+from ..core.named_scores import column_order
+from ..core.names import NameIndex, class_key, class_order
 from ..core.numerics import Array
-from ..core.score_kinds import to_logits
+from ..core.score_kinds import Sureness, look_like_probabilities, to_logits
 from .prediction import refuse_own_answer
+
+
+def table_of(scores: Any) -> Frame | None:
+    """The scores as a table, if they have names. So does a Series that is named `prob_<class>`."""
+    if isinstance(name := getattr(scores, "name", None), str) and layout_of([name], [name]).names:
+        scores = {name: scores}
+    frame = Frame.of(scores)
+    return None if frame is None or frame.is_numbered else frame
 
 
 @dataclass(frozen=True)
@@ -47,26 +56,32 @@ class Scores:
         """Whether there is one score a row, which stands for one of two classes."""
         return self.values.ndim == 1 or self.values.shape[1:] == (1,)
 
+    def order(self, classes: Sequence[str]) -> list[int]:
+        """The column of each class. A single score counts as two, its own class's being last."""
+        if self.is_single or len(self.columns) < 2 or self.names == tuple(classes):
+            return list(range(len(classes)))
+        return class_order(self.names, classes) or column_order(self.columns, classes)
+
     def logits(self, classes: Sequence[str], positive: str | None) -> Array:
         """float32 logits, with a column for each of these classes in turn."""
-        logits = to_logits(self.values, self.kind)
-        if logits.shape[1] != len(classes) and not (self.names and not self.is_single):
-            if self.is_single:
-                raise InputError(
-                    f"One score a row suits two classes, and there are {len(classes)}. Give shape "
-                    f"(n, {len(classes)}), and wrap a single row in a list."
-                )
+        logits, order = to_logits(self.values, self.kind), self.order(classes)
+        if self.is_single and len(classes) != 2:
+            raise InputError(
+                f"One score a row suits two classes, and there are {len(classes)}. Give shape "
+                f"(n, {len(classes)}), and wrap a single row in a list."
+            )
+        if logits.shape[1] != len(classes):
             raise InputError(
                 f"scores have {logits.shape[1]} columns, but the fit saw {len(classes)}."
             )
-        if self.is_single:
-            stands_for = next(iter(self.names), positive)
-            place = 1 if stands_for is None else NameIndex(classes, class_key).find(stands_for)
-            if place is None:
+        if self.is_single and (stands_for := next(iter(self.names), positive)) is not None:
+            if (place := NameIndex(classes, class_key).find(stands_for)) is None:
                 raise InputError(f"The score is of {stands_for!r}, which is not one of {classes}.")
-            return logits if place else logits[:, ::-1].copy()
-        if not self.names or self.names == tuple(classes):
-            return logits
-        if (order := class_order(self.names, classes)) is None:
-            raise InputError(f"The table {class_mismatch(self.names, classes)} Rename its columns.")
-        return logits.take(order, axis=1)
+            order = [0, 1] if place else [1, 0]
+        return logits if order == sorted(order) else logits.take(order, axis=1)
+
+    def look_like_probabilities(self) -> Sureness:
+        """Whether values that were given as logits or percentages belie that."""
+        if self.kind not in ("logits", "percentages"):
+            return "no"
+        return look_like_probabilities(self.values.ravel() if self.is_single else self.values)

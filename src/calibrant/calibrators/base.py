@@ -138,7 +138,7 @@ class Calibrator(Estimator):
                 "This calibrator was fitted on features as well as logits, so it needs the same "
                 "features to predict. Pass them, or fit again with logits_only."
             )
-        features = in_fitted_order(features, self._names("features"))
+        features = in_fitted_order(features, self._names("features"), "features")
         return self.transform(matrix, as_features(features, len(matrix)))
 
     def predict_proba(self, logits: Any, features: Any = None) -> Array:

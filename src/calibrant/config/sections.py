@@ -66,6 +66,10 @@ class SelectSettings(declared_by(Auto, only=("keep_prediction", "logits_only")))
 class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # type: ignore[misc]
     """The prediction sets. A bundle has fit rows to tune on, so by default it does."""
 
+    per: str | None = _doc(
+        None, "Guarantee coverage in each `class`, each `cluster`, or each value of a segment."
+    )
+
     @property
     def alphas(self) -> list[float]:
         """Every α, the default first."""

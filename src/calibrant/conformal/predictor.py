@@ -52,9 +52,8 @@ class SetPredictor(Estimator):
         entropy: Whether to reweight by entropy instead.
         tune: Whether to search for the score's settings.
         goal: What tuning seeks: small `size`, or `stratified` for even coverage across sizes.
-        per: `class` for coverage in each class. Any other word, such as `group` or `site`, names
-            groups that each method then takes as `groups`.
-        by: Another name for `per`. It reads `group` for any kind of group.
+        by: `class`, or `group` with `groups` given to each method, for coverage in each.
+        group_name: What those groups are, such as `site`. Setting `per` sets this and `by`.
         allow_empty: Whether a set may be empty.
         randomized: Whether ties at the threshold are broken by a number drawn from the row.
         temperature: Divides the logits before they are scored.
@@ -94,12 +93,8 @@ class SetPredictor(Estimator):
         one_of("size", "stratified"),
         "Tune for small sets, or with `stratified` for even coverage across set sizes.",
     )
-    per: str | None = setting(
-        None,
-        NAME | NONE,
-        "Guarantee coverage in each `class`, each `cluster`, or each value of a segment.",
-    )
     by: str | None = setting(None, one_of("class", "group") | NONE)
+    group_name: str | None = setting(None, NAME | NONE)
     allow_empty: bool = setting(True, FLAG, "Whether a set may be empty.")
     randomized: bool = setting(
         True, FLAG, "Break ties at the threshold by a number drawn from the row."
@@ -111,19 +106,22 @@ class SetPredictor(Estimator):
     beta: float | None = setting(None, POSITIVE | NONE)
     seed: int = setting(0, whole(0))
 
-    def __post_init__(self) -> None:
-        if self.per is None:
-            self.by = self.by
-        else:
-            self.per = self.per
+    @property
+    def per(self) -> str | None:
+        """`class`, or the word for the groups, if coverage is promised in each. It can be set."""
+        return (self.group_name or self.by) if self.by == "group" else self.by
 
-    def __setattr__(self, key: str, value: Any) -> None:
-        """Keep `per` and `by` in step, once the constructor has set both."""
-        if key == "per" and "by" in vars(self):
-            super().__setattr__("by", value if value in (None, "class") else "group")
-        elif key == "by" and "by" in vars(self) and (value != self.by or self.per is None):
-            super().__setattr__("per", value)
-        super().__setattr__(key, value)
+    @per.setter
+    def per(self, value: str | None) -> None:
+        is_named = value not in (None, "class", "group")
+        self.by, self.group_name = ("group", value) if is_named else (value, None)
+
+    def set_params(self, **settings: Any) -> Self:
+        """Change some settings, `per` among them, which takes a new fit."""
+        super().set_params(**{key: value for key, value in settings.items() if key != "per"})
+        if "per" in settings:
+            self.per = settings["per"]
+        return self
 
     def check_settings(self) -> Self:
         if self.energy and self.entropy:
@@ -185,7 +183,7 @@ class SetPredictor(Estimator):
         """
         if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
             self.check_fitted()
-        self.check_unchanged(but=("alpha", "per", "by", "randomized", "seed"))
+        self.check_unchanged(but=("alpha", "by", "group_name", "randomized", "seed"))
         cases = self._cases(logits, raw_logits)
         truth, _ = label_positions(labels, self._columns(), cases.logits.shape)
         return self._conformalize(cases, truth, self._group_names(groups, len(truth)))

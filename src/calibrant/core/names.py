@@ -12,6 +12,7 @@ NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _NUMBER = re.compile(NUMBER, re.ASCII)
 _WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*|,00?)?", re.ASCII)
+_MOMENT = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)(?:[T ](?P<time>\d\d:\d\d:\d\d)(?:\.0+)?)?")
 _FLAGS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 
 
@@ -49,12 +50,16 @@ def group_key(name: str) -> str:
 
     >>> [group_key(name) for name in ("True", "1.0", "nan", "NO", "NA")]
     ['1', '1', '', 'NO', 'NA']
+    >>> group_key("2026-01-31") == group_key("2026-01-31T00:00:00.000000")
+    True
     """
     text = name.strip()
     if text in ("nan", "None", "<NA>"):
         return ""
     if text.casefold() in ("true", "false"):
         return _FLAGS[text.casefold()]
+    if moment := _MOMENT.fullmatch(text):
+        return f"{moment['day']} {moment['time'] or '00:00:00'}"
     number = whole_number(text)
     return text if number is None else str(number)
 

@@ -14,7 +14,8 @@ class RowKeys:
     """Gives keys to the rows of one file, a batch at a time.
 
     Rows that are alike in every column are counted off, so that ties spread over the splits.
-    Which of them has which key cannot matter, as nothing tells them apart.
+    Which of them has which key cannot matter, as nothing tells them apart. Weights are left out,
+    since they are often worked out again as a file grows.
     """
 
     def __init__(self) -> None:
@@ -26,8 +27,8 @@ class RowKeys:
             outputs = [values for values in (rows.logits, rows.features) if values is not None]
             inputs = combined([hash_rows(values) for values in outputs])
         texts = [hash_text(rows.segments[name]) for name in sorted(rows.segments)]
-        numbers = [(v + 0.0).view(np.uint64) for v in (rows.weights, rows.times) if v is not None]
-        contents = combined([inputs, rows.labels, *texts, *numbers])
+        times = [] if rows.times is None else [(rows.times + 0.0).view(np.uint64)]
+        contents = combined([inputs, rows.labels, *texts, *times])
         return replace(rows, keys=combined([contents, self._earlier_copies(contents)]))
 
     def _earlier_copies(self, contents: Array) -> Array:

@@ -24,8 +24,10 @@ class Reading:
     """One column, or one for each class in the order of the classes. A bare array has none."""
     chosen: bool = False
     """Whether the user picked those columns, where otherwise their names marked them."""
+    single: bool = False
+    """Whether there was one score a row, for one of two classes."""
     positive: str | None = None
-    """The class that a high value stands for, when there is a single score."""
+    """Of two classes, the one that was named as positive, or that a single score stands for."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The other `data` settings that were given."""
 

@@ -10,6 +10,7 @@ from .layouts import Kind
 from .numerics import Array, free_energy, row_sum
 
 ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
+Sureness = Literal["no", "perhaps", "surely"]
 
 ROUNDING = 1e-6
 
@@ -85,8 +86,15 @@ def _refuse(bad: Array, scores: Array, rule: str) -> None:
         )
 
 
-def look_like_probabilities(logits: Array) -> Literal["no", "perhaps", "surely"]:
-    """Whether every row is non-negative and sums to 1, and whether chance could explain that."""
+def look_like_probabilities(logits: Array) -> Sureness:
+    """Whether every row is non-negative and sums to 1, and whether chance could explain that.
+
+    A flat array is of margins, which look like probabilities if all lie between 0 and 1.
+    """
+    if logits.ndim == 1:
+        if not len(logits) or logits.min() < 0 or logits.max() > 1:
+            return "no"
+        return "surely" if len(logits) >= _ROWS_THAT_SETTLE_IT else "perhaps"
     for rows in (logits[:100], logits):  # the first rows nearly always settle it
         if not len(rows) or rows.min() < 0:
             return "no"

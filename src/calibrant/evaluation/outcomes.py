@@ -106,8 +106,10 @@ class Outcomes(Scored):
         labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
         for promise in promises:
             inside, scope = labelled if promise.needs_labels else everyone, promise.scope
-            if scope.per:
-                inside = inside & (self.scopes[scope.per] == hash_text(np.array([scope.name]))[0])
+            if scope.per:  # rows without that column are in none of its scopes
+                inside = inside & (
+                    self.scopes.get(scope.per) == hash_text(np.array([scope.name]))[0]
+                )
             audits.append(Audit.of(promise, self.tally(promise), inside, families[promise.family]))
         return audits
 
@@ -156,8 +158,9 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
     prediction, cluster = bundle.decide(calibrated), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
-    scopes = {per: hash_text(names) for per, names in calibrated.groups.items()}
-    if any(promise.scope.per == PER_CLASS for promise in bundle.promises):
+    pers = {promise.scope.per for promise in bundle.promises}
+    scopes = {per: hash_text(names) for per, names in calibrated.groups.items() if per in pers}
+    if PER_CLASS in pers:
         scopes[PER_CLASS] = hash_text(np.array(bundle.classes))[rows.labels]
     return Outcomes(
         **vars(score(prediction.probabilities, rows)),
@@ -176,7 +179,7 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
 def _tallies(
     bundle: Bundle, rows: Calibrated, prediction: Prediction, labels: Array
 ) -> dict[tuple[str, float], Tally]:
-    tallies, outputs = {}, vars(prediction) | dict(prediction.others)
+    tallies, outputs = {}, vars(prediction)
     for kind, rule in bundle.rules.items():
         limits = {promise.limit: promise for promise in kind.made_by(rule, bundle.classes)}
         for place, (limit, promise) in enumerate(limits.items()):

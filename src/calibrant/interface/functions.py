@@ -135,8 +135,8 @@ def monitor(
     Args:
         bundle: What `fit` or `load` returned.
         scores: The model's own scores, in the form that the fit had them.
-        labels: Each row's class, with None where it is not known. Without any, only a shift that
-            moves the scores can be seen.
+        labels: Each row's class, with None where it is not known. The default is a table's own
+            label column. Without any, only a shift that moves the scores can be seen.
         kind: What the scores are, if not the kind that the bundle was fitted on.
         features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
         segments: Each row's value of the bundle's segment, if it has one.

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from ..bundle import Contract
-from ..bundle.scores_in_memory import Scores
+from ..bundle.scores_in_memory import Scores, table_of
 from ..core.arrays import as_features, as_numbers, as_weights
 from ..core.errors import InputError, caution, listed, unknown_name
 from ..core.frames import Frame, as_names
 from ..core.labels import NO_LABEL, match_labels
 from ..core.layouts import Kind, Layout, best_usual_layout, layout_of
 from ..core.named_scores import classes_in
-from ..core.names import NameIndex, class_key, class_order
+from ..core.names import NameIndex, class_key
 from ..core.numerics import Array
 from ..core.row_keys import RowKeys
 from ..core.rows import Reading, Rows, Schema
-from ..core.score_kinds import look_like_probabilities, stored_kind
+from ..core.score_kinds import stored_kind
 from .given_classes import classes_of
 
 _FEATURE = "feature_"
@@ -41,6 +41,7 @@ class Given:
     _taken: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
+        self._label_column = self.labels if isinstance(self.labels, str) else None
         for name in ("labels", "sample_weight", "groups", "ids", "times"):
             if isinstance(value := getattr(self, name), str):
                 setattr(self, name, self._column(value, name))
@@ -66,15 +67,20 @@ class Given:
         labels = as_names(self.labels, "labels", count := len(np.atleast_1d(scores.values)))
         positive = None if positive is None else str(as_names([positive], "positive", 1)[0])
         known = known or classes_of(scores, labels, positive)
-        reading = _reading(scores, known, positive)
+        order = scores.order(known)
+        reading = _reading(scores, known, order, positive)
+        if self._label_column:
+            reading.settings["label"] = self._label_column
         logits = scores.logits(known, reading.positive)
-        _doubt_kind(scores, logits)
+        if scores.look_like_probabilities() != "no":
+            caution(
+                f'These {scores.kind} look like probabilities. If they are, pass kind="probabilities".'
+            )
         features, names = self._features_to_fit(count)
-        in_order = scores.is_single or scores.names in ((), known)
         rows = self._rows(
             Schema(known, stored_kind(scores.kind), names, reading=reading),
             logits,
-            match_labels(labels, known, count, positions=in_order),
+            match_labels(labels, known, count, positions=order == sorted(order)),
             features,
         )
         return with_labels_only(rows if self.ids is not None else RowKeys().add_to(rows))
@@ -82,14 +88,18 @@ class Given:
     def to_apply(self, contract: Contract, kind: Kind | None) -> Rows:
         """The rows, labelled or not, as a bundle with this contract needs them."""
         logits, classes = (
-            contract.logits(self.scores, kind, contract.schema.scores),
+            contract.logits(self.scores, kind, contract.kind),
             contract.schema.classes,
         )
-        labels = np.full(len(logits), NO_LABEL)
+        labels, frame = np.full(len(logits), NO_LABEL), Frame.of(self.scores)
+        usual = contract.schema.reading.settings.get("label", "label")
+        if self.labels is None and frame and frame.find(usual):
+            self.labels = frame.column(usual)
         if self.labels is not None:
-            names = contract.find_scores(self.scores, kind, "logits").names
-            in_order = len(names) < 2 or class_order(names, classes) == list(range(len(classes)))
-            labels = match_labels(self.labels, classes, len(logits), positions=in_order)
+            order = contract.find_scores(self.scores, kind, "logits").order(classes)
+            labels = match_labels(
+                self.labels, classes, len(logits), positions=order == sorted(order)
+            )
         features = None
         if contract.needs_features or (contract.feature_count and self.features is not None):
             features = contract.features(self.features, self.scores, len(logits))
@@ -121,8 +131,7 @@ class Given:
         )
 
     def _scores_to_fit(self, kind: Kind | None, classes: tuple[str, ...] | None) -> Scores:
-        frame = Frame.of(self.scores)
-        if frame is None or frame.is_numbered:
+        if (frame := table_of(self.scores)) is None:
             return Scores.of_array(self.scores, kind or "logits")
         rest = [column for column in frame.columns if column not in self._taken]
         if (layout := best_usual_layout(rest, kind)) is not None:
@@ -134,6 +143,12 @@ class Given:
             return Contract(Schema(classes)).find_scores(others, kind, "logits")
         labels = np.unique(as_names(self.labels, "labels", len(frame.column(rest[0])))).tolist()
         names = classes_in(rest, labels) or layout_of(rest, rest).names
+        seen = NameIndex(labels, class_key)
+        if unnamed := [c for c, name in zip(rest, names, strict=False) if seen.find(name) is None]:
+            caution(
+                f"No label names the column(s) {listed(unnamed)}, yet each is taken for the scores "
+                "of a class. If one is not, drop it or pass classes=."
+            )
         return Scores.of_table(frame, Layout(rest, None, names), kind, "logits")
 
     def _features_to_fit(self, count: int) -> tuple[Array | None, tuple[str, ...]]:
@@ -205,26 +220,29 @@ def with_labels_only(rows: Rows) -> Rows:
     return labelled
 
 
-def _reading(scores: Scores, classes: Sequence[str], positive: str | None) -> Reading:
-    columns = scores.columns
+def _reading(
+    scores: Scores, classes: Sequence[str], order: list[int], positive: str | None
+) -> Reading:
+    columns = (
+        tuple(scores.columns[at] for at in order) if len(scores.columns) > 1 else scores.columns
+    )
     chosen = bool(columns) and layout_of(columns, columns).kind is None
-    if not scores.is_single:
-        if positive is not None:
-            raise InputError("positive= is for a single score a row. Order columns with classes=.")
-        order = class_order(scores.names, classes) if scores.names else None
-        return Reading(tuple(columns[at] for at in order) if order else columns, chosen)
-    named = positive or next(iter(scores.names), classes[-1])
-    if (place := NameIndex(classes, class_key).find(named)) is None:
-        raise InputError(unknown_name("positive class", named, classes))
-    return Reading(columns, chosen, classes[place])
-
-
-def _doubt_kind(scores: Scores, logits: Array) -> None:
-    if scores.kind != "logits":
-        return
-    in_range = scores.is_single and scores.values.min() >= 0 and scores.values.max() <= 1
-    if in_range or look_like_probabilities(logits) != "no":
-        caution('These logits look like probabilities. If they are, pass kind="probabilities".')
+    settings = {"score_kind": scores.kind} if scores.kind == "percentages" else {}
+    named = [name for name in (positive, *scores.names[:1] * scores.is_single) if name is not None]
+    if positive is not None and len(classes) != 2:
+        raise InputError(f"positive= names one of two classes, and there are {len(classes)}.")
+    places = {NameIndex(classes, class_key).find(name) for name in named} or {
+        1 if scores.is_single else None
+    }
+    if len(places) > 1:
+        raise InputError(
+            f"positive= is {positive!r}, but the score's column is {columns[0]!r}. Rename it."
+        )
+    if (place := places.pop()) is None and named:
+        raise InputError(unknown_name("positive class", named[0], classes))
+    return Reading(
+        columns, chosen, scores.is_single, None if place is None else classes[place], settings
+    )
 
 
 def _filled(values: Any, name: str, count: int) -> Array:

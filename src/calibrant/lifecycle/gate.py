@@ -10,7 +10,7 @@ from ..config.sections import RegistrySettings
 from ..core.numerics import Array
 from ..evaluation.outcomes import Outcomes, Scored
 from ..metrics.intervals import Interval, mean_and_error, rate_exceeds
-from ..promises import Audit, Promise, State
+from ..promises import Audit, Promise
 
 _GUARD_LEVEL = 0.001  # the chance that one promise stops a sound challenger
 _SHORTFALL_LEVEL = 0.025
@@ -48,11 +48,11 @@ class TestedBundle:
             < _SHORTFALL_LEVEL
         ]
 
-    def keeps(self, promise: Promise) -> bool:
-        """Whether it is seen to keep its own promise of the same kind, limit and scope."""
+    def has_tested(self, promise: Promise) -> bool:
+        """Whether rows have tested its own promise of the same kind, limit and scope."""
         return any(
             (audit.promise.family, audit.promise.scope) == (promise.family, promise.scope)
-            and audit.state is State.KEPT
+            and audit.at_risk
             for audit in self.audits
         )
 
@@ -97,7 +97,7 @@ class Gate:
         allowance = self.settings.tolerance * theirs.mean(theirs.nll)
         if gain.high >= 0 and gain.estimate >= -allowance and not challenger.falling_short():
             for audit in champion.falling_short():
-                if challenger.keeps(audit.promise):
+                if challenger.has_tested(audit.promise):
                     mended = "It is no worse, and mends a promise that the champion breaks."
                     return Verdict(True, (f"{mended} {audit.finding}", facts))
         outcome = "worse than" if gain.high < 0 else "not clearly better than"

@@ -1,7 +1,6 @@
 """One turn of the loop, which the scheduled flow and the backtest both take."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -79,8 +78,10 @@ class Turn:
     def _latest(self, count: int, labelled: bool = False) -> Iterator[Rows]:
         contract = self.champion.contract
         for rows in self.production.latest(count, labelled):
-            with suppress(InputError):  # they were taken in for a champion with another contract
-                yield contract.conform(rows, "An earlier file")
+            try:
+                yield contract.conform(rows, "an earlier file")
+            except InputError as error:
+                caution(f"Some rows were taken in for another champion, and are left out: {error}")
 
     def _observe(self, batches: Iterator[Rows]) -> Outcomes | None:
         parts = [observe(self.champion, rows) for rows in batches]

@@ -33,12 +33,10 @@ def code_behind(layer: str) -> list[Path]:
     return modules_behind(entrances, deferred=True, follow=_shapes_results)
 
 
-def _shapes_results(file: Path) -> bool:
+def _shapes_results(file: Path, imported: Path) -> bool:
     """The settings import every estimator to describe it, and a bundle calls up to draw itself."""
-    return file.suffix == ".py" and file.relative_to(LIBRARY).parts[0] not in (
-        "config",
-        "interface",
-    )
+    here, there = (path.relative_to(LIBRARY).parts[0] for path in (file, imported))
+    return there != "interface" and (here != "config" or there in ("config", "core"))
 
 
 def _combined(paths: Iterable[Path], *texts: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ..conformal.threshold import rows_needed, shortfall_p_value
 from ..core.numerics import Array, at_labels
 from .audit import Tally
 from .base import PER_CLASS, Calibrated, Promise, Scope, percent
+
+if TYPE_CHECKING:
+    from ..config.params import Params
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Coverage(Promise):
     """The rows, in every scope, that set thresholds."""
     own_rows: int | None = None
     """Those in this scope, if the bundle recorded it."""
+
+    @classmethod
+    def new_rule(cls, params: "Params") -> SetPredictor:
+        return super().new_rule(params).set_params(per=params.conformal.per)
 
     @classmethod
     def certify(

@@ -184,7 +184,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
     def _asked(self) -> dict[str, str]:
         return {
             key: repr(getattr(self, key))
-            for key in ("methods", "alpha", "per", "max_error", "settings")
+            for key in ("methods", "alpha", "per", "max_error", "settings", "cv", "random_state")
         }
 
 

@@ -9,18 +9,18 @@ LIBRARY = Path(__file__).parents[1]
 
 
 def modules_behind(
-    files: Iterable[Path], *, deferred: bool, follow: Callable[[Path], bool] = lambda _: True
+    files: Iterable[Path], *, deferred: bool, follow: Callable[[Path, Path], bool] | None = None
 ) -> list[Path]:
     """Some files of the library and all that they import from it, directly or not.
 
-    `deferred` includes the imports inside functions. A file that `follow` rejects is listed,
-    but not what it imports.
+    `deferred` includes the imports inside functions. `follow(file, imported)` may pass over one.
     """
     found, waiting = set[Path](), list(files)
     while waiting:
         if (file := waiting.pop()) not in found:
             found.add(file)
-            waiting += _imported_by(file, deferred) if follow(file) else ()
+            imported = _imported_by(file, deferred) if file.suffix == ".py" else ()
+            waiting += [other for other in imported if follow is None or follow(file, other)]
     return sorted(found)
 
 

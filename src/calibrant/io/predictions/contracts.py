@@ -106,7 +106,9 @@ def _score_columns(contract: Contract, table: Table, said: dict[str, Any]) -> di
             layout = layout_of(sorted(chosen), table.columns) if chosen else None
             return positive if layout and not layout.names else {}
     usual = best_usual_layout(table.columns, said.get("score_kind"))
-    asks_for_usual = usual and layout and said.get("score_kind") == usual.kind != layout.kind
+    asks_for_usual = (
+        usual and usual.kind and layout and said.get("score_kind") == usual.kind != layout.kind
+    )
     if layout and ("score_columns" in said or not asks_for_usual):
         return positive | {"score_columns": layout.columns, "score_kind": layout.kind}
     if usual is None:

@@ -4,7 +4,8 @@ import numpy as np
 
 from ...config.data import DataSettings, option
 from ...core.arrays import SUM_TOLERANCE, as_logits
-from ...core.errors import InputError, caution
+from ...core.errors import InputError, caution, unknown_name
+from ...core.names import NameIndex, class_key
 from ...core.numerics import Array, row_max, row_sum
 from ...core.rows import Reading
 from ...core.score_kinds import ROUNDING, stored_kind, to_logits
@@ -26,7 +27,7 @@ class ScoreReader:
         kind = self.layout.kind
         self.kind = stored_kind(kind)
         self._scale = 100 if kind == "percentages" else None
-        self._like_probabilities = self.kind == "logits"
+        self._like_probabilities = kind in ("logits", "percentages")
         self._count = 0
 
     @property
@@ -40,14 +41,29 @@ class ScoreReader:
         return Reading(
             tuple(columns[place] for place in self._order) if len(columns) > 1 else tuple(columns),
             chosen=bool(settings.score_columns),
-            positive=self.classes[self._order.index(1)] if single else None,
+            single=single,
+            positive=self.classes[self._order.index(1)] if single else self._positive(settings),
             settings=settings.model_dump(exclude=_NOT_REMEMBERED, exclude_defaults=True),
         )
+
+    def _positive(self, settings: DataSettings) -> str | None:
+        if settings.positive is None or len(self.classes) != 2:
+            return None
+        place = NameIndex(self.classes, class_key).find(settings.positive)
+        if place is None:
+            caution(
+                f"{self._path}: {unknown_name('positive class', settings.positive, self.classes)}"
+            )
+        return None if place is None else self.classes[place]
 
     def read(self, batch: Batch) -> Array:
         """float32 logits, (n, K), in the order of `classes`."""
         scores = batch.matrix(self.columns, self.layout.width)
         self._count += len(batch)
+        if self._like_probabilities:
+            self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
+                scores.shape[1] == 1 or not _sums_off(scores).any()
+            )
         if self.kind == "logits":
             logits = self._from_logits(batch, scores)
         elif self.kind == "log_probabilities":
@@ -58,20 +74,16 @@ class ScoreReader:
         return np.ascontiguousarray(logits if in_order else logits[:, self._order], np.float32)
 
     def finish(self) -> None:
-        """Warn when what was declared as logits looks like probabilities in every row."""
+        """Warn when logits or percentages look like probabilities in every row."""
         single = self.layout.width == 1
         if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
             sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
             caution(
-                f"{self._path}: every row of these logits {sign}, so they look like "
+                f"{self._path}: every row of these {self.layout.kind} {sign}, so they look like "
                 f"probabilities. If they are, set {option('score_kind')} to probabilities."
             )
 
     def _from_logits(self, batch: Batch, scores: Array) -> Array:
-        if self._like_probabilities:
-            self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
-                scores.shape[1] == 1 or not _sums_off(scores).any()
-            )
         batch.refuse(scores == np.inf, self.columns, "a logit may be -inf, but not +inf.")
         if scores.shape[1] == 1:
             scores = np.column_stack([np.zeros_like(scores), scores])

@@ -59,6 +59,9 @@ conformal:
 decisions:
   max_error: 0.02            # at most this share of accepted rows is wrong...
   confidence: 0.9            # ...with this confidence
+  costs: null                # such as {miss: 20, false_alarm: 1, review: 0.4}, for each row's action
+  min_recall: null           # the share of positives to flag or review, with that confidence
+  min_precision: null        # the share of flagged rows to be right, likewise
   false_alarm_rate: 0.01     # the share of ordinary rows flagged as unfamiliar
 
 evaluate:

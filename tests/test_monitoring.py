@@ -6,7 +6,7 @@ from scipy.stats import chi2_contingency, ks_2samp
 
 from calibrant.config import Params
 from calibrant.core.rows import concatenate
-from calibrant.evaluation.outcomes import observe, score
+from calibrant.evaluation.outcomes import observe
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.lifecycle import statistics
 from calibrant.lifecycle.backtest import replay
@@ -115,9 +115,7 @@ def test_only_a_shift_in_the_class_mix_is_corrected_without_labels(bundle):
     assert "class_mix" in alarms(bundle, unlabelled(skewed))
     corrected = corrected_for_mix(bundle, unlabelled(skewed), Params())
     assert corrected.class_prior == pytest.approx([5 / 7, 1 / 7, 1 / 7], abs=0.04)
-    before, after = (
-        score(b.predict(skewed.logits).probabilities, skewed) for b in (bundle, corrected)
-    )
+    before, after = (observe(b, skewed) for b in (bundle, corrected))
     assert after.nll.mean() < 0.85 * before.nll.mean()
     assert "need new labels" in corrected.notes[-1]
     assert alarms(corrected, skewed) == set()

@@ -4,7 +4,7 @@ import copy
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ..core.layouts import Kind
 from ..core.numerics import Array, at_labels, softmax
 from ..core.rows import Schema
 from ..decisions import Escalation, Novelty
+from ..decisions.actions import Actions
 from ..promises import PROMISES, Calibrated, Promise
 from ..promises.base import PER_CLASS, PER_CLUSTER
 from .contract import Contract
@@ -93,6 +94,17 @@ class Bundle:
     def classes(self) -> tuple[str, ...]:
         """The class of each logit column."""
         return self.schema.classes
+
+    @property
+    def positive(self) -> str | None:
+        """Of two classes, the one that was named as positive, or else `1`, or else the rarer."""
+        place = self.schema.positive(self.class_prior)
+        return None if place is None else self.classes[place]
+
+    @property
+    def actions(self) -> Actions | None:
+        """The rule behind `action`, if it was given costs, a recall or a precision."""
+        return cast(Actions | None, self.other_rules.get(Actions.name))
 
     @property
     def per(self) -> str | None:
@@ -204,7 +216,10 @@ class Bundle:
         if (names := self.groups(features, segments.get(self.segment))) is not None:
             groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
         confidence = at_labels(probabilities, predicted)
-        return Calibrated(raw, logits, probabilities, predicted, confidence, groups)
+        own = predicted_labels(raw, self.schema)
+        return Calibrated(
+            raw, logits, probabilities, predicted, confidence, own, self.classes, groups
+        )
 
     def decide(self, rows: Calibrated, alpha: float | None = None) -> Prediction:
         """The second half of `predict`: apply every promise's rule."""
@@ -238,7 +253,7 @@ class Bundle:
         save(self, path)
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw accuracy against confidence.
+        """Draw what was observed against what was forecast.
 
         A bundle that carries no test figures is drawn on the rows that set its thresholds.
 

@@ -142,9 +142,7 @@ class Contract:
             )
         logits = given.logits(self.schema.classes, self.schema.reading.positive)
         if given.kind == "percentages" and given.look_like_probabilities() == "surely":
-            caution(
-                'These percentages are all at most 1. If they are shares, pass kind="probabilities".'
-            )
+            caution('These percentages are all at most 1. For shares, pass kind="probabilities".')
         if given.kind == "logits":
             self._doubt_values(given.look_like_probabilities(), logits)
         return logits
@@ -201,7 +199,8 @@ class Contract:
                 "Add a `features` column or name them with `features` (--features), or fit a "
                 "bundle with `logits_only` (--logits-only)."
             )
-        return replace(rows, schema=self.schema, features=features)
+        schema = replace(self.schema, weight_kind=rows.schema.weight_kind)
+        return replace(rows, schema=schema, features=features)
 
     def _layout_in(self, frame: Frame, wanted: Kind | None) -> Layout:
         fitted, usual = self.fitted_layout(frame.columns), best_usual_layout(frame.columns, wanted)

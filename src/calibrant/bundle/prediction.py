@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.numerics import Array
+from ..decisions.costs import REVIEW
 from ..promises import Calibrated
 
 _answers: WeakValueDictionary[int, Array] = WeakValueDictionary()
@@ -26,6 +27,8 @@ class Prediction:
         sets: Which classes are in the prediction set, (n, K).
         accept: Whether the confidence is high enough to act on without a person.
         unfamiliar: Whether the row is unlike those that the bundle was fitted on.
+        action: What to do with the row: a class's name, or `review`. Without costs, recall or
+            precision it is the predicted class where that is accepted.
 
     Example:
         >>> import calibrant
@@ -42,6 +45,7 @@ class Prediction:
     sets: Array
     accept: Array
     unfamiliar: Array
+    action: Array = None  # type: ignore[assignment]
 
     @classmethod
     def of(cls, classes: tuple[str, ...], rows: Calibrated, decided: Mapping[str, Array]) -> Self:
@@ -57,6 +61,9 @@ class Prediction:
         return {k: value for k, value in vars(self).items() if k not in self.__dataclass_fields__}
 
     def __post_init__(self) -> None:
+        if self.action is None:
+            names = np.array([*self.classes, REVIEW], object)
+            object.__setattr__(self, "action", names[np.where(self.accept, self.label, -1)])
         for answer in (self.probabilities, self.confidence):
             if isinstance(answer, np.ndarray):
                 _answers[id(answer)] = answer

@@ -13,8 +13,15 @@ _SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
 def summarise(bundle: "Bundle") -> Iterator[str]:
     """What it takes, does and promises, how it tested, and what its fit warned of."""
     yield f"Calibrant bundle of {len(bundle.classes):,} classes"
+    if bundle.evaluation:
+        yield f"  Verdict: {bundle.evaluation['verdict']['text']}"
+        yield from (f"    {finding['text']}" for finding in bundle.evaluation["findings"])
     yield f"  Takes: {bundle.contract}"
     yield f"  Method: {bundle.method}"
+    if bundle.actions and bundle.actions.costs:
+        yield f"  Costs: {bundle.actions.costs}" + f", with {bundle.positive} as positive" * (
+            "miss" in bundle.actions.costs
+        )
     yield "  Promises, on rows like those that it was fitted on:"
     yield from (f"    {line}" for line in describe_promises(bundle))
     if evaluation := bundle.evaluation:
@@ -22,9 +29,10 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
         changes = (
             f"{title} {before[key]:.4f} -> {after[key]:.4f}" for key, title in _SHOWN.items()
         )
-        yield f"  On {after['rows']:,} test rows: {', '.join(changes)}"
+        rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
+        yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
         for audit in evaluation["promises"]:
-            if audit["per"] is None or audit["state"] == "broken":
+            if audit["per"] is None:
                 yield f"    [{audit['state']}] {audit['finding']}"
     yield from (f"  Warning: {note}" for note in bundle.notes)
 
@@ -37,7 +45,7 @@ def describe_promises(bundle: "Bundle") -> Iterator[str]:
         if promise.scope.per is None:
             narrower = (
                 f" The same for each {per} that had enough rows ({count:,})."
-                for (name, limit, per), count in counts.items()
-                if per and (name, limit) == promise.family[:2]
+                for (*key, per), count in counts.items()
+                if per and tuple(key) == promise.key
             )
             yield f"{promise}{''.join(narrower)}"

@@ -92,7 +92,12 @@ class Calibrator(Estimator):
         raise NotImplementedError
 
     def fit(
-        self, logits: Any, labels: Any, features: Any = None, sample_weight: Any = None
+        self,
+        logits: Any,
+        labels: Any,
+        features: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Learn from rows that the model was not trained on.
 
@@ -101,10 +106,13 @@ class Calibrator(Estimator):
             labels: Positions from 0 to K - 1, or the names that a DataFrame's columns carry.
             features: Shape (n, D), for methods that need them.
             sample_weight: A weight of 2 counts as two rows, so weights say how much data there is.
+            groups: Shape (n,). Rows with the same value stay in one fold of any cross-validation.
         """
         matrix = as_logits(logits)
         positions, classes = label_positions(labels, column_names(logits), matrix.shape)
-        self.check_settings().fit_sample(Sample.of(matrix, positions, features, sample_weight))
+        self.check_settings().fit_sample(
+            Sample.of(matrix, positions, features, sample_weight, groups)
+        )
         vars(self).pop("input_names_", None)
         names = {"logits": column_names(logits), "features": column_names(features)}
         if any(names.values()):

@@ -12,6 +12,7 @@ from .sample import Sample
 
 _FARTHEST = 1e4
 _SPLINE_POINTS = 1000
+_TIE_BREAK = 1e-9
 
 
 def _against_the_rest(logits: Array) -> tuple[Array, Array, Array]:
@@ -30,7 +31,8 @@ def _against_the_rest(logits: Array) -> tuple[Array, Array, Array]:
 class Curve(Calibrator):
     """Maps class 1's probability, or with more classes the top one's, to an observed rate.
 
-    The other classes share what is left in their old proportions. No rate is exactly 0 or 1.
+    The other classes share what is left in their old proportions. No rate is exactly 0 or 1,
+    and where the curve is level the rows keep their order.
     """
 
     def trace(self, table: Bins) -> tuple[Array, Array]:
@@ -47,11 +49,13 @@ class Curve(Calibrator):
         table = Bins.of(group, odds, sample.labels == event, sample.weights)
         self.odds_, rates = self.trace(Bins(table.weight, distinct, table.observed))
         least = 0.5 / (sample.size + 1)
-        self.rates_ = np.clip(rates, least, 1 - least)
+        self.rates_, self.tie_break_ = np.clip(rates, least, 1 - least), _TIE_BREAK
 
     def transform(self, logits: Array, features: Array | None) -> Array:
         event, odds, shares = _against_the_rest(logits)
         rates = self.rate_at(odds)
+        if tie_break := getattr(self, "tie_break_", 0):  # a level stretch would tie its rows
+            rates = rates + tie_break * rates * (1 - rates) * np.arcsinh(odds)
         shares *= (1 - rates)[:, None]
         shares[np.arange(len(logits)), event] = rates
         return as_masked_logits(shares, logits)
@@ -105,6 +109,7 @@ class Spline(Curve):
     """The slope of a spline through cumulative accuracy, by quantile of score (Gupta et al. 2021).
 
     The spline is fitted to cumulative accuracy less cumulative score, and corrects the score.
+    Where that would make the curve fall, it is levelled.
     """
 
     name = "spline"
@@ -113,6 +118,7 @@ class Spline(Curve):
 
     def trace(self, table: Bins) -> tuple[Array, Array]:
         from scipy.interpolate import CubicSpline
+        from scipy.optimize import isotonic_regression
         from scipy.special import expit
 
         share = table.weight / table.weight.sum()
@@ -123,4 +129,5 @@ class Spline(Curve):
         heights, *_ = np.linalg.lstsq(basis(grid), np.interp(grid, quantiles, surplus))
         kept = np.unique(np.searchsorted(quantiles[1:-1], grid))
         middles = quantiles[kept] + share[kept] / 2
-        return table.forecast[kept], expit(table.forecast[kept]) + basis(middles, 1) @ heights
+        rates = expit(table.forecast[kept]) + basis(middles, 1) @ heights
+        return table.forecast[kept], isotonic_regression(rates).x

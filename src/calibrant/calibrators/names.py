@@ -1,6 +1,6 @@
 """The one table of calibrators, which config, saved files, shared tests and docs all read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..core.errors import ConfigError, unknown_name
@@ -133,7 +133,7 @@ class Chain(Calibrator):
         steps, sample = list(make_each(self.steps).values()), sample.merged()
         for step in steps[:-1]:
             logits = step.fit_sample(sample).transform(sample.logits, sample.features)
-            sample = Sample(logits, sample.labels, sample.weights, sample.features)
+            sample = replace(sample, logits=logits)
         steps[-1].fit_sample(sample)
         self.steps_ = steps
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..core.arrays import as_features, as_labels, as_logits, as_weights
 from ..core.errors import InputError, caution
-from ..core.hashing import hash_rows, scramble, uniform
+from ..core.frames import as_names
+from ..core.hashing import hash_rows, hash_text, scramble, uniform
 from ..core.numerics import Array, at_labels
 from ..core.score_kinds import warn_if_probabilities
 
@@ -24,6 +25,7 @@ class Sample:
         labels: Shape (n,). Positions from 0 to K - 1.
         weights: Shape (n,). A weight of 2 counts as two rows.
         features: Shape (n, D), if there are any.
+        groups: A hash of each row's group, if they come in groups.
 
     Example:
         >>> from calibrant import Sample
@@ -36,9 +38,12 @@ class Sample:
     labels: Array
     weights: Array
     features: Array | None = None
+    groups: Array | None = None
 
     @classmethod
-    def of(cls, logits: Any, labels: Any, features: Any = None, weights: Any = None) -> Self:
+    def of(
+        cls, logits: Any, labels: Any, features: Any = None, weights: Any = None, groups: Any = None
+    ) -> Self:
         """Check a user's arrays, and warn of what looks wrong in them.
 
         Args:
@@ -46,6 +51,7 @@ class Sample:
             labels: Shape (n,). Positions from 0 to K - 1.
             features: Shape (n, D), if there are any.
             weights: Shape (n,). Rows of weight 0 are left out. By default each weighs 1.
+            groups: Shape (n,). Rows with the same value stay in one fold.
         """
         matrix = as_logits(logits)
         rows, classes = matrix.shape
@@ -54,6 +60,7 @@ class Sample:
             as_labels(labels, rows, classes),
             as_weights(weights, rows),
             None if features is None else as_features(features, rows),
+            None if groups is None else hash_text(as_names(groups, "groups", rows)),
         )
         warn_if_probabilities(matrix)
         return sample._usable()
@@ -91,8 +98,7 @@ class Sample:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        features = None if self.features is None else self.features[rows]
-        return type(self)(self.logits[rows], self.labels[rows], self.weights[rows], features)
+        return type(self)(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
 
     def merged(self) -> Self:
         """Each distinct row once, with its total weight, in an order that its values decide.
@@ -103,6 +109,8 @@ class Sample:
         keys = hash_rows(self.logits) ^ scramble(self.labels)
         if self.features is not None:
             keys ^= scramble(hash_rows(self.features))
+        if self.groups is not None:
+            keys ^= scramble(scramble(self.groups))
         _, first, copies = np.unique(keys, return_index=True, return_inverse=True)
         return replace(self[first], weights=np.bincount(copies, self.weights))
 
@@ -123,10 +131,14 @@ class Sample:
         Rows with the same logits and label are taken for copies, and stay together so that none
         is tested on itself. Where the same logits come with different labels the model has few
         distinct outputs, so those rows are separate cases and are dealt out at random.
+        A group always stays together.
         """
-        keys, first, group = np.unique(hash_rows(self.logits), True, True)
+        units = hash_rows(self.logits) if self.groups is None else self.groups
+        keys, first, group = np.unique(units, True, True)
         dealt = np.lexsort((uniform(keys, seed), self.labels[first])).argsort() % count
         shares = np.eye(count)[dealt[group]] * self.weights[:, None]
+        if self.groups is not None:
+            return shares
 
         separate = np.bincount(group, self.labels != self.labels[first][group])[group] > 0
         cases = np.ceil(self.weights[separate]).astype(np.int64)

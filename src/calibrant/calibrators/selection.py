@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.errors import CalibrantWarning
 from ..core.numerics import Array, at_labels, softmax
-from ..metrics.intervals import mean_and_error
+from ..metrics.sampling import Sampling
 from .base import Calibrator
 from .margin import LOG_LOSS_WEIGHT
 from .sample import Sample
@@ -53,17 +53,21 @@ class HeldOut:
     probabilities: Array
     labels: Array
     weights: Array
+    groups: Array | None = None
 
 
 def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int) -> HeldOut:
     """Fit a copy without each fold, and predict that fold. Every method gets the same folds."""
     parts = [(np.empty((0, sample.classes), np.float32), sample.labels[:0], sample.weights[:0])]
+    groups = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CalibrantWarning)  # the fit on all rows gives these
         for train, held in sample.folds(folds, seed):
             logits = calibrator.clone().fit_sample(train).transform(held.logits, held.features)
             parts.append((softmax(logits).astype(np.float32), held.labels, held.weights))
-    return HeldOut(*map(np.concatenate, zip(*parts, strict=True)))
+            groups += [] if held.groups is None else [held.groups]
+    probabilities, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+    return HeldOut(probabilities, labels, weights, np.concatenate(groups) if groups else None)
 
 
 class _Blends:
@@ -71,6 +75,8 @@ class _Blends:
 
     def __init__(self, held_out: list[HeldOut]) -> None:
         labels, self.weights = held_out[0].labels, held_out[0].weights
+        self._sampling = Sampling(self.weights, held_out[0].groups, are_counts=True)
+        self.size = self._sampling.size(len(labels))
         matrices = [one.probabilities for one in held_out]
         self._true = np.array([at_labels(matrix, labels) for matrix in matrices], np.float64)
         self._products = np.empty((len(matrices), len(matrices), len(labels)))
@@ -91,7 +97,7 @@ class _Blends:
 
     def gain(self, before: Array, after: Array) -> tuple[float, float]:
         """How much lower the mean loss is after, and that gain's standard error."""
-        return mean_and_error(self.loss(before) - self.loss(after), self.weights)
+        return self._sampling.mean_and_error(self.loss(before) - self.loss(after))
 
     def summary(self, blend: Array, chosen: Array) -> MethodScore:
         """Mean scores, and the excess loss over the chosen blend with its standard error."""
@@ -132,7 +138,7 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
     if "identity" in alone and blend @ alone["identity"] < 1:
         gain, error = blends.gain(alone["identity"], blend)
         loss = np.average(blends.loss(blend), weights=blends.weights)
-        if gain + error < _NEGLIGIBLE * loss and blends.weights.sum() * _NEGLIGIBLE >= 1:
+        if gain + error < _NEGLIGIBLE * loss and blends.size * _NEGLIGIBLE >= 1:
             blend = alone["identity"]
             reasons.append("Went back to identity: the model's own probabilities are as good.")
     return {
@@ -150,4 +156,4 @@ def _surplus(blends: _Blends, blend: Array, other: Array, share: float, one: Cal
     if one.needs_features:
         noise = _NOISE_WITH_FEATURES
         gain -= _WORTH_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
-    return gain - noise * error - share * _COST_OF_A_METHOD / float(blends.weights.sum())
+    return gain - noise * error - share * _COST_OF_A_METHOD / blends.size

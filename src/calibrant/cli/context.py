@@ -91,7 +91,7 @@ class Labelled:
     def __iter__(self) -> Iterator[Rows]:
         found = False
         for batch in self._batches:
-            labelled = batch.labelled()
+            labelled, self.schema = batch.labelled(), batch.schema
             self.unlabelled += len(batch) - len(labelled)
             if len(labelled):
                 found = True

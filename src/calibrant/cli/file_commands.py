@@ -1,8 +1,9 @@
 """The commands that work on a predictions file, with or without a project."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from ..core.errors import InputError
@@ -11,6 +12,7 @@ from ..core.rows import concatenate
 from ..evaluation import summary
 from ..evaluation.figures import probability_figures
 from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
+from ..evaluation.records import EvaluationRecord
 from ..interface.one_step import REPORT, fit_to_folder
 from ..interface.scoring import score_to_file
 from ..lifecycle import backtest
@@ -19,12 +21,57 @@ from ..lifecycle.monitor import Monitor
 from ..reporting import words
 from ..system.progress import with_progress
 from .context import Labelled, applies, find_bundle, params_for, read, read_for, require_bundle
-from .options import File, Json, Model, Reading, show, with_reading_options
+from .options import (
+    File,
+    Json,
+    Model,
+    Reading,
+    parsed_costs,
+    parsed_shares,
+    show,
+    with_reading_options,
+)
 
 Alphas = Annotated[
     list[float] | None, typer.Option("--alpha", help="The share of sets that may miss: 0.1.")
 ]
 MaxError = Annotated[float | None, typer.Option(help="The most errors among accepted rows: 0.02.")]
+Costs = Annotated[
+    list[str] | None,
+    typer.Option(help="What mistakes cost: miss=20,false_alarm=1,review=0.4, or TRUE:ACTION=COST."),
+]
+MinRecall = Annotated[
+    list[str] | None,
+    typer.Option(help="The share of positives to flag or review: 0.9, or CLASS=0.9."),
+]
+MinPrecision = Annotated[
+    list[str] | None,
+    typer.Option(help="The share of flagged rows to be right: 0.8, or CLASS=0.8."),
+]
+
+
+def _decisions(
+    max_error: float | None,
+    costs: list[str] | None,
+    recall: list[str] | None,
+    precision: list[str] | None,
+) -> dict[str, Any]:
+    return {
+        "max_error": max_error,
+        "costs": parsed_costs(costs),
+        "min_recall": parsed_shares("--min-recall", recall),
+        "min_precision": parsed_shares("--min-precision", precision),
+    }
+
+
+def _judged(evaluation: EvaluationRecord) -> dict[str, Any]:
+    """The JSON of a bundle's figures."""
+    whole = {
+        key: v
+        for key, v in evaluation.items()
+        if key in ("verdict", "findings", "promises", "bands")
+    }
+    return {**summary.headline(evaluation), **whole, "positive": evaluation["bundle"]["positive"]}
 
 
 @with_reading_options
@@ -43,17 +90,23 @@ def evaluate(
         bundle = None
     rows = Labelled(read_for(bundle, params) if bundle else read(params, answers_ok=True), file)
     if bundle is None:
-        figures = probability_figures(Scored.join(map(score_raw, rows)), params.evaluate.bins)
-        lines = [f"On {figures['rows']:,} rows:", *words.figures_table({"": figures})[1:]]
-        lines.append(f"The model is {words.describe_calibration(figures)}")
-        show(as_json, {**figures, "unlabelled": rows.unlabelled}, lines)
+        scored = Scored.join(map(score_raw, rows))
+        place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2))
+        is_event = place is not None and rows.schema.scores != "confidence"
+        positive = rows.schema.classes[place] if place is not None and is_event else None
+        figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
+        facts = {"positive": positive, "unlabelled": rows.unlabelled}
+        show(as_json, {**figures, **facts}, words.describe_model(figures, positive))
         return
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
-    facts = {"promises": evaluation["promises"], "unlabelled": rows.unlabelled}
     lines = words.describe_figures(
         evaluation, "rows, which flatter the bundle if it learned from them"
     )
-    show(as_json, {**evaluation["calibrated"], **summary.headline(evaluation), **facts}, lines)
+    show(
+        as_json,
+        {**evaluation["calibrated"], **_judged(evaluation), "unlabelled": rows.unlabelled},
+        lines,
+    )
 
 
 @with_reading_options
@@ -73,6 +126,9 @@ def fit(
     logits_only: Annotated[
         bool | None, typer.Option("--logits-only", help="Need no features to predict.")
     ] = None,
+    costs: Costs = None,
+    min_recall: MinRecall = None,
+    min_precision: MinPrecision = None,
     as_json: Json = False,
 ) -> None:
     """Fit the best bundle for a file, and write its report."""
@@ -82,7 +138,7 @@ def fit(
         fit={"methods": dict.fromkeys(method) if method else None},
         select={"keep_prediction": keep_prediction, "logits_only": logits_only},
         conformal={"alpha": alpha or None, "per": per},
-        decisions={"max_error": max_error},
+        decisions=_decisions(max_error, costs, min_recall, min_precision),
     )
     rows = Labelled(read(params, keyed=True), file)
     evaluation = fit_to_folder(rows, output, params)
@@ -91,7 +147,7 @@ def fit(
     lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
     show(
         as_json,
-        {**summary.headline(evaluation), "promises": evaluation["promises"], **facts, **places},
+        {**_judged(evaluation), **facts, **places},
         lines,
     )
 
@@ -124,9 +180,8 @@ def monitor(file: File, reading: Reading, model: Model = None, as_json: Json = F
     """Say whether a file's rows have shifted from a bundle's reference. Labels are optional."""
     params = params_for(file, reading)
     bundle = require_bundle(model, params)
-    outcomes = Outcomes.join(
-        observe(bundle, rows) for rows in read_for(bundle, params, ("weight",))
-    )
+    unused = ["weight"] * (bundle.schema.weight_kind == "counts")
+    outcomes = Outcomes.join(observe(bundle, rows) for rows in read_for(bundle, params, unused))
     check = Monitor(params.monitor).check(bundle, outcomes)
     show(as_json, check.as_data(), check.describe())
 
@@ -139,6 +194,9 @@ def replay(
     window: Annotated[int, typer.Option(help="The rows between one check and the next.")],
     alpha: Alphas = None,
     max_error: MaxError = None,
+    costs: Costs = None,
+    min_recall: MinRecall = None,
+    min_precision: MinPrecision = None,
     plot: Annotated[Path, typer.Option(help="Where to draw the result.")] = Path("replay.png"),
     as_json: Json = False,
 ) -> None:
@@ -146,7 +204,10 @@ def replay(
     from ..reporting.timelines import replay_plot
 
     params = params_for(
-        file, reading, conformal={"alpha": alpha or None}, decisions={"max_error": max_error}
+        file,
+        reading,
+        conformal={"alpha": alpha or None},
+        decisions=_decisions(max_error, costs, min_recall, min_precision),
     )
     rows = concatenate(read(params, keyed=True))
     steps = backtest.replay(rows, initial, window, params)

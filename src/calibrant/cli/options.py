@@ -82,6 +82,47 @@ def _old_and_new(item: str) -> tuple[str, str]:
     return item[:middle], item[middle + 1 :]
 
 
+def parsed_shares(option: str, values: list[str] | None) -> float | dict[str, float] | None:
+    """One share, or `CLASS=SHARE` for each of some classes.
+
+    >>> parsed_shares("--min-recall", ["0.9"]), parsed_shares("--min-recall", ["a=0.9,b=0.8"])
+    (0.9, {'a': 0.9, 'b': 0.8})
+    """
+    if values and len(values) == 1 and "=" not in values[0]:
+        return _number(option, values[0], "0.9, or CLASS=0.9")
+    return _pairs(option, values, "CLASS=0.9") if values else None
+
+
+def parsed_costs(values: list[str] | None) -> dict[str, Any] | None:
+    """Costs by their names, or as `TRUE:ACTION=COST` for each mistake.
+
+    >>> parsed_costs(["cat:dog=5,review=0.4"])
+    {'cat': {'dog': 5.0}, 'review': 0.4}
+    """
+    costs: dict[str, Any] = {}
+    for name, cost in _pairs(
+        "--costs", values or [], "miss=20,false_alarm=1 or TRUE:ACTION=5"
+    ).items():
+        truth, is_mistake, action = name.partition(":")
+        costs[truth] = {**costs.get(truth, {}), action: cost} if is_mistake else cost
+    return costs or None
+
+
+def _pairs(option: str, values: list[str], example: str) -> dict[str, float]:
+    items = values[0].split(",") if len(values) == 1 else values
+    return {
+        name.strip(): _number(option, number, example)
+        for name, _, number in (item.rpartition("=") for item in items)
+    }
+
+
+def _number(option: str, text: str, example: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ConfigError(f"{option} takes {example}, but {text!r} is not a number.") from None
+
+
 def show(as_json: bool, data: Any, lines: Iterable[str]) -> None:
     """Print a result as JSON or in words."""
     say(*([json.dumps(data, indent=2, allow_nan=False)] if as_json else lines))

@@ -31,11 +31,15 @@ class DataSettings(Settings):
         default=None,
         description="The class names, in the order of a list of scores and of all results.",
     )
-    weight: str | None = Field(
-        default=None, description="A column of weights, where 2 counts as two rows."
+    weight: str | None = Field(default=None, description="A column of weights.")
+    weight_kind: Literal["counts", "sampling"] = Field(
+        default="counts",
+        description="With `counts`, a weight of 2 is two rows. With `sampling`, weights say how "
+        "much of the population each row stands for: the promises are then about that population.",
     )
     group: str | None = Field(
-        default=None, description="A column, such as a patient, whose rows stay in one split."
+        default=None,
+        description="A column, such as a patient, whose rows are not independent and count as one.",
     )
     time: str | None = Field(
         default=None, description="A column of dates, times or numbers that orders the rows."
@@ -59,7 +63,8 @@ class DataSettings(Settings):
         Literal["logits", "probabilities", "log_probabilities", "percentages", "confidence"] | None
     ) = Field(default=None, description="What the scores are, where their names do not say.")
     positive: str | None = Field(
-        default=None, description="The class that a high value of a single score stands for."
+        default=None,
+        description="The positive one of two classes. A single score is high for it.",
     )
     first_label: int | None = Field(
         default=None,

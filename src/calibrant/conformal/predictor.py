@@ -1,7 +1,7 @@
 """Sets of labels that hold the true one with a chosen probability."""
 
-from collections import Counter
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from ..core.named_scores import column_names, in_fitted_order, label_positions
 from ..core.names import NameIndex, group_key
 from ..core.numerics import Array, carries_energy
 from ..core.score_kinds import warn_if_probabilities
+from ..metrics.sampling import Sampling
 from .nonconformity import SCORES
 from .recipe import Cases, Recipe
 from .threshold import conformal_threshold, rows_needed
@@ -36,6 +37,7 @@ NO_ENERGY = (
 )
 _TUNABLE = ("temperature", "penalty", "free_ranks", "tau", "beta")
 _TUNING_SHARE = 0.3
+_ROWS_TO_JUDGE_SETS, _MOSTLY_FULL = 1000, 0.9
 
 
 @dataclass(eq=False, kw_only=True)
@@ -171,7 +173,12 @@ class SetPredictor(Estimator):
         return self._prepare(*self._first_cases(logits, labels, raw_logits))
 
     def conformalize(
-        self, logits: Any, labels: Any, groups: Any = None, raw_logits: Any = None
+        self,
+        logits: Any,
+        labels: Any,
+        groups: Any = None,
+        raw_logits: Any = None,
+        sampling: Sampling | None = None,
     ) -> Self:
         """The second half of `fit`: set the thresholds of a prepared predictor.
 
@@ -180,13 +187,14 @@ class SetPredictor(Estimator):
             labels: Shape (n,), named as in `prepare`.
             groups: Each row's group, (n,). Give it just when `per` names a kind of group.
             raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
+            sampling: How the rows were drawn, if in groups or with sampling weights.
         """
         if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
             self.check_fitted()
         self.check_unchanged(but=("alpha", "by", "group_name", "randomized", "seed"))
         cases = self._cases(logits, raw_logits)
         truth, _ = label_positions(labels, self._columns(), cases.logits.shape)
-        return self._conformalize(cases, truth, self._group_names(groups, len(truth)))
+        return self._conformalize(cases, truth, self._group_names(groups, len(truth)), sampling)
 
     def predict_set(
         self, logits: Any, alpha: float | None = None, groups: Any = None, raw_logits: Any = None
@@ -220,6 +228,12 @@ class SetPredictor(Estimator):
                 "again with rows of it."
             )
         return recipe.sets(cases, np.array([own.get(name, overall) for name in known])[which])
+
+    def prepared_for(self, alphas: list[float]) -> Self:
+        """A copy with the default α's score, ready to `conformalize` at other α."""
+        other = self.clone().set_params(alpha=alphas)
+        other.n_classes_, other.recipes_ = self.n_classes_, [self.recipes_[0]] * len(alphas)
+        return other
 
     def as_fitted(self, groups: Array) -> Array:
         """Respell groups as the fit saw them, so that `True`, `true` and `1.0` are one."""
@@ -294,44 +308,64 @@ class SetPredictor(Estimator):
             caution(NO_ENERGY)
         return "none"
 
-    def _conformalize(self, cases: Cases, labels: Array, names: Array | None) -> Self:
-        names = labels.astype(np.str_) if self.per == "class" else names
-        self.rows_, self.thresholds_ = len(labels), []
-        self.group_thresholds_: list[dict[str, float]] = []
-        self.group_rows_: dict[str, int | None] = dict(
-            Counter(() if names is None else names.tolist())
+    def _conformalize(
+        self, cases: Cases, labels: Array, names: Array | None, sampling: Sampling | None = None
+    ) -> Self:
+        names, sampling = (
+            labels.astype(np.str_) if self.per == "class" else names,
+            sampling or Sampling(),
         )
+        members = {} if names is None else _rows_by_name(names)
+        self.rows_, self.thresholds_ = round(sampling.size(len(labels))), []
+        self.group_thresholds_: list[dict[str, float]] = []
+        self.group_rows_: dict[str, int | None] = {
+            name: round(sampling[rows].size(len(rows))) for name, rows in members.items()
+        }
+        scores_by = cache(lambda recipe: recipe.label_scores(cases, labels))
         for alpha in self.alphas:
-            scores = self.recipe(alpha).label_scores(cases, labels)
-            if len(scores) < rows_needed(alpha):
-                caution(
-                    f"alpha = {alpha:g} needs at least {rows_needed(alpha)} rows to set its "
-                    f"threshold and has {len(scores)}, so every set holds every label. Give more "
-                    "rows, or raise alpha."
-                )
-            self.thresholds_.append(conformal_threshold(scores, alpha))
-            self.group_thresholds_.append(
-                {} if names is None else self._own_thresholds(names, scores, alpha)
-            )
+            scores = scores_by(self.recipe(alpha))
+            self.thresholds_.append(conformal_threshold(scores, alpha, sampling))
+            own = {
+                name: conformal_threshold(scores[rows], alpha, sampling[rows])
+                for name, rows in members.items()
+                if conformal_threshold(np.zeros(len(rows)), alpha, sampling[rows]) == 0
+            }
+            self.group_thresholds_.append(own)
+            self._warn_of_weak_sets(cases, alpha, sampling, len(own), len(members))
         return self
 
-    def _own_thresholds(self, names: Array, scores: Array, alpha: float) -> dict[str, float]:
-        """A threshold for each group or class that has enough rows for one."""
-        distinct, counts = np.unique(names, return_counts=True)
-        parts = np.split(scores[np.argsort(names, kind="stable")], np.cumsum(counts)[:-1])
-        own = {
-            str(name): conformal_threshold(part, alpha)
-            for name, part in zip(distinct, parts, strict=True)
-            if len(part) >= rows_needed(alpha)
-        }
-        total = self.n_classes_ if self.per == "class" else len(distinct)
-        if len(own) < total:
+    def _warn_of_weak_sets(
+        self, cases: Cases, alpha: float, sampling: Sampling, own: int, groups: int
+    ) -> None:
+        needed, unit = rows_needed(alpha), "rows" if sampling.groups is None else "groups"
+        if conformal_threshold(np.zeros(len(cases.u)), alpha, sampling) > 0:
             caution(
-                f"At alpha = {alpha:g}, a {self.by} needs {rows_needed(alpha)} rows for its own "
-                f"guarantee, and {total - len(own)} of {total} have fewer. They use the overall "
-                "threshold."
+                f"alpha = {alpha:g} needs at least {needed} {unit} to set its threshold, and more "
+                f"if they differ in weight. It has {self.rows_}, so every set holds every label. "
+                "Give "
+                "more, or raise alpha."
             )
-        return own
+        else:
+            first = cases[:_ROWS_TO_JUDGE_SETS]
+            sets = self.recipe(alpha).sets(first, np.full(len(first.u), self.thresholds_[-1]))
+            if (full := sets.all(axis=1).mean()) > _MOSTLY_FULL:
+                caution(
+                    f"At alpha = {alpha:g}, {full:.0%} of sets hold every label, and so say "
+                    "nothing. The model gives over that share of true labels next to no "
+                    "probability. Raise "
+                    "alpha, or calibrate the scores and use the score `auto`."
+                )
+        if self.per and own < (total := self.n_classes_ if self.per == "class" else groups):
+            caution(
+                f"At alpha = {alpha:g}, a {self.by} needs {needed} {unit} for its own guarantee, "
+                f"and {total - own} of {total} have fewer. They use the overall threshold."
+            )
+
+
+def _rows_by_name(names: Array) -> dict[str, Array]:
+    distinct, counts = np.unique(names, return_counts=True)
+    parts = np.split(np.argsort(names, kind="stable"), np.cumsum(counts)[:-1])
+    return dict(zip(distinct.tolist(), parts, strict=True))
 
 
 def make_conformal(score: str = "auto", alpha: Any = 0.1, **options: Any) -> SetPredictor:

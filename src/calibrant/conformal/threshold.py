@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..core.numerics import Array
+from ..metrics.sampling import Sampling
 
 
 def _exactly(alpha: float) -> Fraction:
@@ -27,23 +28,32 @@ def rows_needed(alpha: float) -> int:
     return math.ceil(1 / _exactly(alpha)) - 1
 
 
-def conformal_threshold(scores: Array, alpha: float) -> float:
+def conformal_threshold(scores: Array, alpha: float, sampling: Sampling | None = None) -> float:
     """The value that a new score, exchangeable with these, exceeds with probability at most α.
+
+    With groups or sampling weights, the new row is given the weight of the heaviest unit, as in
+    conformal risk control (Angelopoulos et al. 2024).
 
     >>> conformal_threshold(np.arange(1, 20), alpha=0.1)
     18.0
     """
-    rank = threshold_rank(len(scores), alpha)
-    return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
+    if sampling is None or sampling.is_simple:
+        rank = threshold_rank(len(scores), alpha)
+        return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
+    order, weights = np.argsort(scores), sampling.weigh(np.ones(len(scores)))
+    total = weights.sum() + sampling.unit_totals(np.ones(len(scores))).max(initial=0)
+    place = np.searchsorted(np.cumsum(weights[order]), (1 - alpha) * total * (1 - 1e-10))
+    return float(scores[order[place]]) if place < len(scores) and total else math.inf
 
 
-def shortfall_p_value(missed: int, rows: int, threshold_rows: int, alpha: float) -> float:
+def shortfall_p_value(missed: float, rows: float, threshold_rows: int, alpha: float) -> float:
     """The chance of missing this many of `rows` new labels, or more, if nothing has shifted.
 
     The count is beta-binomial, which allows for the luck of the rows that set the threshold.
     """
     from scipy.special import betaln
 
+    missed, rows = math.floor(missed), math.ceil(rows)
     rank = threshold_rank(threshold_rows, alpha)
     if missed == 0 or rank > threshold_rows:
         return float(missed == 0)

@@ -139,3 +139,21 @@ def logit_gap(logits: Array) -> Array:
 def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """Quantiles that treat a weight as that many repeats of its value."""
     return np.quantile(values, levels, weights=weights, method="inverted_cdf")
+
+
+def class_log_odds(logits: Array, columns: Array | int) -> Array:
+    """One class's log-odds against the rest, which rank rows where probabilities round to 1.
+
+    >>> class_log_odds(np.array([[0.0, 900.0], [0.0, 901.0]]), 1)
+    array([900., 901.])
+    """
+    chosen = np.broadcast_to(columns, len(logits))
+
+    def work(rows: slice) -> Array:
+        others = np.maximum(below_top(logits[rows]), -1e30)
+        own = at_labels(others, chosen[rows])
+        others[np.arange(len(own)), chosen[rows]] = -np.inf
+        top = row_max(others)
+        return own - top - np.log(row_sum(np.exp(others - top[:, None])))
+
+    return by_blocks(work, logits.shape)

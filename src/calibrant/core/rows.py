@@ -8,10 +8,12 @@ import numpy as np
 
 from .hashing import hash_text
 from .labels import NO_LABEL
+from .names import class_key
 from .numerics import Array
 from .score_kinds import ScoreKind
 
 FeatureKind = Literal["values", "shap", "leaves"]
+WeightKind = Literal["counts", "sampling"]
 
 _COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times", "keys")
 
@@ -46,6 +48,19 @@ class Schema:
     precision: str = "float32"
     """The arithmetic that the model ran in."""
     reading: Reading = field(default_factory=Reading, compare=False)
+    weight_kind: WeightKind = "counts"
+    """Whether a weight is that many rows, or only says how the rows were sampled."""
+
+    def positive(self, class_shares: Array) -> int | None:
+        """Of two classes, the one that was named as positive, or else `1`, or else the rarer."""
+        if len(self.classes) != 2:
+            return None
+        if self.scores == "confidence" or self.reading.positive is not None:
+            return self.classes.index(self.reading.positive or "right")
+        keys = [class_key(name) for name in self.classes]
+        if set(keys) in ({"0", "1"}, {"-1", "1"}):
+            return keys.index("1")
+        return int(class_shares[1] <= class_shares[0])
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,14 @@ class Rows:
     def identities(self) -> Array:
         """A hash of each row that stays the same wherever the row stands in a file."""
         return hash_text(self.ids) if self.keys is None else self.keys
+
+    @property
+    def counts(self) -> Array | None:
+        """The weights as numbers of rows. Sampling weights are scaled to the effective size."""
+        if self.weights is None or self.schema.weight_kind == "counts" or not self.weights.any():
+            return self.weights
+        shares = (self.weights / self.weights.max()).astype(np.float32).astype(np.float64)
+        return shares * (shares.sum() / (shares @ shares))
 
     def __len__(self) -> int:
         return len(self.ids)

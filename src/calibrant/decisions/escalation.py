@@ -11,14 +11,13 @@ from ..core.errors import caution
 from ..core.estimator import FRACTION, Estimator, setting, whole
 from ..core.named_scores import column_names, label_positions
 from ..core.numerics import Array, row_max
-from ..metrics.intervals import upper_bound
+from .sequences import FixedSequence, Planned, Ranked, about
 
 Record = tuple[Array, Array]
 """Each row's confidence, and whether it was wrong."""
 
 _PLANNING_SHARE = 0.25
-_CANDIDATES = 100
-_MARGIN = 1e-6  # keeps a threshold clear of tied confidences, which rounding may move
+_OTHER_LIMITS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,7 +29,8 @@ class Escalation(Estimator):
     starts where it is most likely to pass.
 
     If no threshold passes, `threshold_` is infinite, nothing is accepted, and `best_error_` is
-    the lowest target that these rows would have met.
+    the lowest target that these rows would have met. `labels_needed_` estimates how many labels
+    the target would take, unless no number would do.
 
     Args:
         max_error: The largest share of errors to allow among accepted rows.
@@ -73,43 +73,37 @@ class Escalation(Estimator):
             planning: Two arrays: each row's confidence, and whether it was wrong.
             testing: The same for other rows, on which the guarantee rests.
         """
-        self.threshold_, self.accepted_share_ = self._lowest(self.max_error, planning, testing)
+        sequence = Planned.of(Ranked(*planning), Ranked(*testing), 1 - self.confidence, floor=0)
+        return self.adopt(sequence, len(planning[0]) + len(testing[0]))
+
+    def adopt(self, sequence: FixedSequence, labels: float, on_model: bool = False) -> Self:
+        """Take the threshold that a sequence certifies, and those for some other limits.
+
+        Args:
+            sequence: The thresholds, with what the testing rows showed.
+            labels: How many labels there were in all, to say how many a target would take.
+            on_model: Whether the thresholds are on the log-odds of the model's own confidence.
+        """
+        passed = sequence.lowest(self.max_error)
+        self.threshold_, self.accepted_share_ = passed
+        self.model_threshold_ = passed.threshold if on_model else None
+        others = (limit for limit in _OTHER_LIMITS if limit != self.max_error)
+        self.other_thresholds_ = {limit: sequence.lowest(limit).threshold for limit in others}
         self.best_error_, self.best_share_ = float(self.max_error), self.accepted_share_
         while not self.best_share_ and self.best_error_ < 1:
             self.best_error_ = min(float(f"{1.1 * self.best_error_:.2g}"), 1.0)
-            _, self.best_share_ = self._lowest(self.best_error_, planning, testing)
+            self.best_share_ = sequence.lowest(min(self.best_error_, 1 - 1e-9)).share
+        growth = None if self.reachable else sequence.growth_needed(self.max_error)
+        self.labels_needed_ = growth and growth * labels
         if not self.reachable:
             caution(self.explain())
         return self
-
-    def _lowest(self, target: float, planning: Record, testing: Record) -> tuple[float, float]:
-        """The last threshold to pass before one fails, and the share of rows that it accepts."""
-        sequence = self._plan(target, planning, len(testing[0]))
-        accepted, errors = _tally(sequence, *testing)
-        passed = np.cumprod(upper_bound(errors, accepted, 1 - self.confidence) <= target).sum()
-        if not passed:
-            return math.inf, 0.0
-        return float(sequence[passed - 1]), float(accepted[passed - 1] / len(testing[0]))
-
-    def _plan(self, target: float, planning: Record, testing_rows: int) -> Array:
-        top, wrong = planning
-        if not len(top):
-            return np.zeros(1)
-        levels = np.arange(1, _CANDIDATES) / _CANDIDATES
-        quantiles = np.quantile(top.astype(np.float64), levels, method="lower")
-        thresholds = np.unique(np.append(quantiles - _MARGIN, 0))[::-1]
-        accepted, errors = _tally(thresholds, top, wrong)
-        # Half an error is added, since a short run without any says little.
-        rates, expected = (errors + 0.5) / (accepted + 1), accepted * testing_rows / len(top)
-        spread = np.sqrt(1 / accepted + 1 / expected)
-        bounds = upper_bound(rates * expected, expected, 1 - self.confidence)
-        return thresholds[np.argmax((target - bounds) / spread) :]
 
     @property
     def reachable(self) -> bool:
         """Whether any threshold met the target."""
         self.check_fitted()
-        return math.isfinite(self.threshold_)
+        return self.threshold_ < math.inf
 
     def accept(self, probabilities: Any) -> Array:
         """Which rows may be accepted, as (n,) booleans.
@@ -126,6 +120,11 @@ class Escalation(Estimator):
             confidence: An array of each row's largest probability, (n,).
         """
         self.check_fitted()
+        if self.reachable and getattr(self, "model_threshold_", None) is not None:
+            caution(
+                "With few labels, this rule was certified on the model's own confidence, so a "
+                "threshold on the calibrated one is only near it. Use the bundle's `accept`."
+            )
         return confidence.astype(np.float64) >= self.threshold_
 
     def explain(self) -> str:
@@ -135,18 +134,16 @@ class Escalation(Estimator):
             f"with {100 * self.confidence:g}% confidence"
         )
         if self.reachable:
-            return (
-                f"Accepting a confidence of {self.threshold_:.4f} or more gives {target}. "
-                f"That accepts {self.accepted_share_:.0%} of rows."
-            )
+            return f"Accepting a confidence of {self._threshold_in_words()} or more gives {target}."
+        remedy = "Raise max_error: too many of even the surest rows are wrong for more to help."
+        if needed := getattr(self, "labels_needed_", None):
+            remedy = f"Raise max_error, or give {about(needed)} in all."
+        best = f" The best that these rows support is {self.best_error_:.1%} errors."
         return (
-            f"The target of {target}, is out of reach, so no row is accepted. The best that these "
-            f"rows support is {self.best_error_:.1%} errors, accepting {self.best_share_:.0%} of "
-            "rows. Raise max_error, or give more rows."
+            f"The target of {target}, is out of reach, so no row is accepted."
+            f"{best * (self.best_error_ < 1)} {remedy}"
         )
 
-
-def _tally(thresholds: Array, top: Array, wrong: Array) -> tuple[Array, Array]:
-    """How many rows each threshold accepts, and how many of those are wrong."""
-    accepted = len(top) - np.searchsorted(np.sort(top), thresholds)
-    return accepted, wrong.sum() - np.searchsorted(np.sort(top[wrong]), thresholds)
+    def _threshold_in_words(self) -> str:
+        is_exact = getattr(self, "model_threshold_", None) is None
+        return f"{self.threshold_:.4f}" if is_exact else f"about {self.threshold_:.2f}"

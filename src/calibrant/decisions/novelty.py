@@ -11,6 +11,7 @@ from ..core.arrays import as_logits
 from ..core.errors import caution
 from ..core.estimator import FRACTION, Estimator, setting
 from ..core.numerics import Array, carries_energy, free_energy
+from ..metrics.sampling import Sampling
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,22 +39,23 @@ class Novelty(Estimator):
         0.01, FRACTION, "The share of ordinary rows flagged as unfamiliar."
     )
 
-    def fit(self, logits: Any, labels: Any = None) -> Self:
+    def fit(self, logits: Any, labels: Any = None, sampling: Sampling | None = None) -> Self:
         """Set the threshold from the model's raw logits on familiar rows. Labels are ignored.
 
         Args:
             logits: Shape (n, K), before any calibration.
             labels: Accepted so that it can be called like the other estimators.
+            sampling: How the rows were drawn, if in groups or with sampling weights.
         """
         matrix, rate = as_logits(logits), self.check_settings().false_alarm_rate
         self.n_classes_, self.has_energy_ = matrix.shape[1], carries_energy(matrix)
-        self.rows_, self.threshold_ = len(matrix), math.inf
+        self.rows_, self.threshold_ = round((sampling or Sampling()).size(len(matrix))), math.inf
         if self.has_energy_:
-            self.threshold_ = conformal_threshold(free_energy(matrix), rate)
+            self.threshold_ = conformal_threshold(free_energy(matrix), rate, sampling)
             if self.threshold_ == math.inf:
                 caution(
-                    f"A false-alarm rate of {rate:g} needs {rows_needed(rate)} rows and has "
-                    f"{len(matrix)}, so no row is flagged as unfamiliar."
+                    f"A false-alarm rate of {rate:g} needs {rows_needed(rate)} independent rows "
+                    f"and has {self.rows_}, so no row is flagged as unfamiliar."
                 )
         return self
 

@@ -3,41 +3,69 @@
 import numpy as np
 
 from ..core.numerics import Array, at_labels
+from ..metrics.binning import Bins, equal_mass_edges, equal_width
 from ..metrics.intervals import binomial_interval
-from .figures import confidence_bins
 from .outcomes import Outcomes, Scored
 from .records import RangeFigures, ReliabilityPoint, RiskPoint, TemperaturePoint
 
 _RANGE_ENDS = np.array([0, 1, 2, 3, 4, 5, 10, 20, 50, 100, 300, 1000])
 _RISK_POINTS = 100
 _GAP_BINS = 12
+_EVENT_BINS = 10
 
 
 def reliability(scored: Scored, bins: int) -> list[ReliabilityPoint]:
-    """Accuracy against confidence, with each bin's rows and its exact 95% interval."""
-    table, points = confidence_bins(scored, bins), []
-    for rows, sure, right in np.column_stack(
-        [table.weight, table.forecast, table.observed]
+    """Accuracy against confidence, in equal bins."""
+    return _points(equal_width(scored.confidence, bins), scored.confidence, scored.correct, scored)
+
+
+def event_reliability(scored: Scored) -> list[ReliabilityPoint]:
+    """The positive class's rate against its forecast.
+
+    Each bin has an equal share of the rows and the expected events together. Bins of equal rows
+    would put nearly every rare event in the last one.
+    """
+    forecast, weight = scored.forecast, scored.weight.astype(np.float64)
+    rarer = forecast if scored.mean(forecast) < 0.5 else 1 - forecast
+    mass = weight * (1 + rarer / max(scored.mean(rarer), 1e-300))
+    edges = equal_mass_edges(
+        forecast,
+        mass,
+        int(np.clip(min(scored.happened.sum(), (~scored.happened).sum()) // 5, 4, _EVENT_BINS)),
+    )
+    return _points(np.searchsorted(edges, forecast), forecast, scored.happened, scored)
+
+
+def _points(
+    bins: Array, forecast: Array, happened: Array, scored: Scored
+) -> list[ReliabilityPoint]:
+    table, points = Bins.of(bins, forecast, happened, scored.weight), []
+    used = np.bincount(bins, scored.weight) > 0
+    rows = np.bincount(bins)[used] if scored.is_sampled else table.weight
+    trials = scored.weighting.counts_by(bins, happened)[1][used]
+    for count, worth, sure, rate in np.column_stack(
+        [rows, trials, table.forecast, table.observed]
     ).tolist():
-        _, low, high = binomial_interval(min(right, 1) * rows, rows)
+        _, low, high = binomial_interval(min(rate, 1) * worth, worth) if worth else (0, 0, 1)
         points.append(
-            ReliabilityPoint(confidence=sure, accuracy=right, rows=rows, low=low, high=high)
+            ReliabilityPoint(confidence=sure, accuracy=rate, rows=count, low=low, high=high)
         )
     return points
 
 
 def risk_coverage(scored: Scored) -> list[RiskPoint]:
     """The error among accepted rows as the confidence threshold falls."""
-    order = np.argsort(-scored.confidence)
-    falling, errors = -scored.confidence[order], np.cumsum(~scored.correct[order])
-    places = np.linspace(0, len(order) - 1, _RISK_POINTS + 1)[1:].astype(np.int64)
+    order, weights = np.argsort(-scored.confidence), scored.sampling.weigh(np.ones(len(scored)))
+    falling, accepted = -scored.confidence[order], np.cumsum(weights[order])
+    errors = np.cumsum((weights * ~scored.correct)[order])
+    places = np.searchsorted(accepted, np.linspace(0, accepted[-1], _RISK_POINTS + 1)[1:])
     return [
         {
-            "accepted": count / len(order),
-            "error": float(errors[count - 1] / count),
-            "threshold": float(-falling[count - 1]),
+            "accepted": float(accepted[last] / accepted[-1]),
+            "error": float(errors[last] / accepted[last]),
+            "threshold": float(-falling[last]),
         }
-        for count in np.unique(np.searchsorted(falling, falling[places], side="right")).tolist()
+        for last in np.unique(np.searchsorted(falling, falling[places], side="right") - 1)
     ]
 
 
@@ -51,8 +79,8 @@ def by_range(counts: Array, outcomes: Outcomes) -> list[RangeFigures]:
             RangeFigures(
                 range=f"{low}" if low == high else f"{low}–{high}",
                 rows=int(inside.sum()),
-                coverage=float(outcomes.covered[inside].mean()),
-                mean_size=float(outcomes.size[inside].mean()),
+                coverage=outcomes.sampling[inside].mean(outcomes.covered[inside]),
+                mean_size=outcomes.sampling[inside].mean(outcomes.size[inside]),
             )
         )
     return records

@@ -4,34 +4,60 @@ import numpy as np
 
 from ..core.numerics import Array
 from ..metrics.binning import Bins, equal_width
-from ..metrics.intervals import binomial_interval, mean_and_error
-from ..metrics.probabilities import separation
+from ..metrics.intervals import Interval, binomial_interval
+from ..metrics.probabilities import mean_precision, separation
+from ..metrics.recalibration import fit_line
+from ..metrics.sampling import Sampling
 from ..metrics.sets import mean_gap_by_class, worst_gap_by_size
 from .outcomes import Outcomes, Scored
 from .records import Change, DecisionFigures, ForeignFigures, ProbabilityFigures, SetFigures
 
 
-def confidence_bins(scored: Scored, bins: int) -> Bins:
-    """Confidence against accuracy, in equal bins."""
-    groups = equal_width(scored.confidence, bins)
-    return Bins.of(groups, scored.confidence, scored.correct, scored.weight)
+def rate_of(happened: Array, sampling: Sampling) -> Interval:
+    """How often something happened, with its 95% interval."""
+    events, trials = sampling.counts(np.ones(len(happened), bool), happened)
+    _, low, high = binomial_interval(min(events, trials), trials) if trials else (0, 0, 1)
+    return Interval(sampling.mean(happened), low, high)
 
 
-def probability_figures(scored: Scored, bins: int = 15) -> ProbabilityFigures:
+def probability_figures(
+    scored: Scored, bins: int = 15, two_classes: bool = False
+) -> ProbabilityFigures:
     """Accuracy, calibration and proper scores. AUC ranks `forecast` against `happened`."""
-    table = confidence_bins(scored, bins)
+    groups = equal_width(scored.confidence, bins)
+    table = Bins.of(groups, scored.confidence, scored.correct, scored.weight)
+    _, trials = scored.weighting.counts_by(groups, scored.correct)
     figures: ProbabilityFigures = {
         "rows": len(scored),
         "accuracy": scored.mean(scored.correct),
         "confidence": scored.mean(scored.confidence),
         "ece": table.mean_gap(),
-        "ece_floor": table.chance_gap(),
+        "ece_floor": table.chance_gap(None if scored.weighting.is_simple else trials[trials > 0]),
         "nll": scored.mean(scored.nll),
         "brier": scored.mean(scored.brier),
     }
+    ranks = scored.forecast if scored.odds is None else scored.odds
     if 0 < scored.mean(scored.happened) < 1:
-        figures["auc"] = separation(scored.forecast, scored.happened, scored.weight)
+        figures["auc"] = separation(ranks, scored.happened, scored.weight)
+    if two_classes:
+        _add_event_figures(figures, scored, ranks)
     return figures
+
+
+def _add_event_figures(figures: ProbabilityFigures, scored: Scored, odds: Array) -> None:
+    figures["events"], figures["forecast_rate"] = (
+        int(scored.happened.sum()),
+        scored.mean(scored.forecast),
+    )
+    rate = rate_of(scored.happened, scored.weighting)
+    figures["event_rate"], figures["event_rate_low"], figures["event_rate_high"] = rate
+    if rate.estimate:
+        figures["average_precision"] = mean_precision(odds, scored.happened, scored.weight)
+    if line := fit_line(odds, scored.happened, scored.weighting):
+        slope, intercept = line
+        figures["slope"], figures["slope_margin"] = slope.estimate, slope.high - slope.estimate
+        figures["intercept"] = intercept.estimate
+        figures["intercept_margin"] = intercept.high - intercept.estimate
 
 
 def changes(before: Scored, after: Scored) -> dict[str, Change]:
@@ -41,36 +67,37 @@ def changes(before: Scored, after: Scored) -> dict[str, Change]:
         "nll": after.nll - before.nll,
         "brier": after.brier - before.brier,
     }
-    paired = {name: mean_and_error(values, after.weight) for name, values in differences.items()}
+    paired = {name: after.weighting.mean_and_error(values) for name, values in differences.items()}
     return {
         name: {"change": mean, "margin": 1.96 * error} for name, (mean, error) in paired.items()
     }
 
 
-def set_figures(sizes: Array, covered: Array, labels: Array, alpha: float) -> SetFigures:
+def set_figures(sizes: Array, covered: Array, rows: Scored, alpha: float) -> SetFigures:
     """How well some prediction sets keep their promise, and at what size."""
-    coverage, low, high = binomial_interval(int(covered.sum()), len(covered))
+    sampling, missed = rows.sampling, rate_of(~covered, rows.sampling)
     return {
         "alpha": alpha,
-        "coverage": coverage,
-        "coverage_low": low,
-        "coverage_high": high,
-        "mean_size": float(sizes.mean()),
-        "empty_rate": float((sizes == 0).mean()),
-        "single_rate": float((sizes == 1).mean()),
-        "class_coverage_gap": mean_gap_by_class(labels, covered, alpha),
-        "size_stratified_gap": worst_gap_by_size(sizes, covered, alpha),
+        "coverage": sampling.mean(covered),
+        "coverage_low": 1 - missed.high,
+        "coverage_high": 1 - missed.low,
+        "mean_size": sampling.mean(sizes),
+        "empty_rate": sampling.mean(sizes == 0),
+        "single_rate": sampling.mean(sizes == 1),
+        "class_coverage_gap": mean_gap_by_class(rows.label, covered, alpha, sampling.weights),
+        "size_stratified_gap": worst_gap_by_size(sizes, covered, alpha, sampling.weights),
     }
 
 
 def decision_figures(outcomes: Outcomes) -> DecisionFigures:
     """How many rows were accepted or flagged, and how often an accepted one was wrong."""
+    sampling, accept = outcomes.sampling, outcomes.accept
     figures: DecisionFigures = {
-        "accepted_rate": float(outcomes.accept.mean()),
-        "unfamiliar_rate": float(outcomes.unfamiliar.mean()),
+        "accepted_rate": sampling.mean(accept),
+        "unfamiliar_rate": sampling.mean(outcomes.unfamiliar),
     }
-    if outcomes.accept.any():
-        figures["accepted_error"] = float(1 - outcomes.correct[outcomes.accept].mean())
+    if accept.any():
+        figures["accepted_error"] = sampling[accept].mean(~outcomes.correct[accept])
     return figures
 
 

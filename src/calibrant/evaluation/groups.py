@@ -7,6 +7,8 @@ import numpy as np
 
 from ..core.numerics import Array
 from ..metrics.binning import Bins
+from ..metrics.intervals import rate_exceeds
+from .gaps import Gaps, each_view, worst
 from .outcomes import Outcomes, Scored
 from .records import ClassFigures, ForecastAndRate, GroupFigures, GroupTable
 
@@ -17,14 +19,16 @@ _NAMED = 3
 def group_table(
     groups: Array, names: Sequence[str], before: Scored, after: Outcomes, classes: Sequence[str]
 ) -> GroupTable:
-    """Describe the largest of some numbered groups, and give the cluster ECE over all of them."""
-    sizes = np.bincount(groups, after.weight)
-    largest = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MOST_GROUPS)]
+    """Describe the numbered groups with most evidence of harm, among them all that are off."""
+    views = each_view(groups, len(names), after, len(classes) == 2)
+    present = np.flatnonzero(np.bincount(groups, after.weight))
+    harm = np.max([view.harm for view in views], axis=0)[present]
+    off = np.any([view.is_off for view in views], axis=0).sum()
     records: list[GroupFigures] = []
-    for group in largest:
+    for group in present[np.argsort(-harm, kind="stable")][: max(_MOST_GROUPS, off)].tolist():
         rows = np.flatnonzero(groups == group)
         old, new = before[rows], after[rows]
-        mix = np.bincount(new.label) / len(new)
+        mix = np.bincount(new.label, new.weight) / new.weight.sum()
         common = np.argsort(-mix, kind="stable")[:_NAMED]
         records.append(
             {
@@ -32,12 +36,13 @@ def group_table(
                 "rows": len(rows),
                 "before": _forecast_and_rate(old),
                 "after": _forecast_and_rate(new),
-                "coverage": float(new.covered.mean()),
+                "calibration": worst(views, group),
+                "coverage": new.sampling.mean(new.covered),
                 "classes": [[classes[k], float(mix[k])] for k in common if mix[k]],
             }
         )
     return {
-        "count": int(np.count_nonzero(sizes)),
+        "count": len(present),
         "before": Bins.of(groups, before.forecast, before.happened, before.weight).mean_gap(),
         "after": Bins.of(groups, after.forecast, after.happened, after.weight).mean_gap(),
         "groups": records,
@@ -56,17 +61,35 @@ def standout_features(features: Array, inside: Array, names: Sequence[str]) -> l
     return [[names[j], float(shift[j])] for j in np.argsort(-np.abs(shift))[:_NAMED]]
 
 
-def class_table(outcomes: Outcomes, classes: Sequence[str]) -> list[ClassFigures]:
-    """Each class's coverage and set size, the least covered first."""
-    rows = np.bincount(outcomes.label)
-    covered, size = (np.bincount(outcomes.label, v) for v in (outcomes.covered, outcomes.size))
-    records: list[ClassFigures] = [
+def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:
+    """Each class that has rows or is predicted, those with most evidence of harm first."""
+    count, label, sampling = len(classes), outcomes.label, outcomes.sampling
+    rows, predicted = (
+        np.bincount(values, minlength=count) for values in (label, outcomes.predicted)
+    )
+    weight = np.bincount(label, sampling.weights, count)
+    coverage, size, accepted_wrongly = (
+        np.bincount(label, sampling.weigh(values), count) / np.where(weight > 0, weight, 1)
+        for values in (outcomes.covered, outcomes.size, outcomes.accept & ~outcomes.correct)
+    )
+    missed, trials = sampling.counts_by(label, ~outcomes.covered, count)
+    is_neglected = (coverage < (1 - alpha) / 2) & (
+        rate_exceeds(missed, trials, alpha) * count < 0.01
+    )
+    gaps = Gaps.among(outcomes.predicted, count, outcomes, "confidence")
+    return [
         {
             "name": classes[k],
             "rows": int(rows[k]),
-            "coverage": float(covered[k] / rows[k]),
-            "mean_size": float(size[k] / rows[k]),
+            "coverage": float(coverage[k]),
+            "mean_size": float(size[k]),
+            "accepted_wrongly": float(accepted_wrongly[k]),
+            "is_neglected": bool(is_neglected[k]),
+            "predicted": int(predicted[k]),
+            "calibration": gaps.record(k),
         }
-        for k in np.flatnonzero(rows).tolist()
+        for k in np.lexsort(
+            (np.where(rows, coverage, 2), -gaps.harm * gaps.is_off, ~is_neglected)
+        ).tolist()
+        if rows[k] or predicted[k]
     ]
-    return sorted(records, key=lambda record: (record["coverage"], -record["rows"]))

@@ -5,7 +5,8 @@ Nothing here has a column per class, so the outcomes of a file fit in memory whe
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,16 +16,18 @@ from ..bundle.bundle import predicted_labels
 from ..core.errors import InputError
 from ..core.hashing import hash_text
 from ..core.labels import NO_LABEL
-from ..core.numerics import Array, at_labels, free_energy, logit_gap, softmax
+from ..core.numerics import Array, at_labels, class_log_odds, free_energy, logit_gap, softmax
 from ..core.rows import Rows
+from ..decisions.costs import REVIEW
 from ..metrics.probabilities import log_losses, squared_errors
+from ..metrics.sampling import Sampling
 from ..promises import Audit, Calibrated, Promise, Tally
 from ..promises.base import PER_CLASS
 
 NO_CLUSTER = -1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scored:
     """How one set of probabilities did. Where there is no label, the losses mean nothing."""
 
@@ -38,6 +41,21 @@ class Scored:
     """Whether what was forecast came true."""
     nll: Array
     brier: Array
+    odds: Array | None = None
+    """The forecast's log-odds, which still rank rows where it has rounded to 0 or 1."""
+    group: Array | None = None
+    is_sampled: bool = False
+    """Whether the weights are sampling weights, and not counts."""
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """What a promise rests on. Weights that are counts play no part."""
+        return Sampling(self.weight if self.is_sampled else None, self.group)
+
+    @cached_property
+    def weighting(self) -> Sampling:
+        """What a figure of the probabilities rests on, with any kind of weights."""
+        return Sampling(self.weight.astype(np.float64), self.group, are_counts=not self.is_sampled)
 
     @property
     def correct(self) -> Array:
@@ -59,23 +77,48 @@ class Scored:
         """The weighted mean of one value per row."""
         return float(np.average(values, weights=self.weight))
 
+    def about(self, positive: int | None) -> Self:
+        """The same rows, with the forecast being of this one of two classes."""
+        if positive != 0:
+            return self
+        odds = None if self.odds is None else -self.odds
+        return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
+
+    def as_population(self) -> Self:
+        """Thin out rows that were sampled unevenly, until those left are a fair sample."""
+        if not self.is_sampled or not len(self):
+            return self
+        kept = self[np.random.default_rng(0).random(len(self)) * self.weight.max() < self.weight]
+        return replace(kept, weight=np.ones(len(kept), np.float32), is_sampled=False)
+
     @classmethod
     def join(cls, batches: Iterable[Self]) -> Self:
         """Join one or more batches."""
-        return _each_column(np.concatenate, list(batches))
+        return join(list(batches))
+
+
+def join(records: list[Any]) -> Any:
+    """Join records of columns, keeping those that all of them have."""
+    return _each_column(np.concatenate, records)
 
 
 def _each_column(make: Callable[[list[Array]], Array], records: list[Any]) -> Any:
     """Make one record of several, column by column, however deep their columns lie."""
     first = records[0]
+    if any(record is None for record in records):
+        return None
     if isinstance(first, np.ndarray):
         return make(records)
-    tables = [record if isinstance(record, dict) else vars(record) for record in records]
-    made = {name: _each_column(make, [table[name] for table in tables]) for name in tables[0]}
-    return made if isinstance(first, dict) else type(first)(**made)
+    if isinstance(first, dict):
+        shared = (key for key in first if all(key in record for record in records))
+        return {key: _each_column(make, [record[key] for record in records]) for key in shared}
+    if isinstance(first, bool):
+        return any(records)
+    names = (item.name for item in fields(first))
+    return type(first)(**{n: _each_column(make, [getattr(r, n) for r in records]) for n in names})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcomes(Scored):
     """How a whole bundle did."""
 
@@ -86,22 +129,26 @@ class Outcomes(Scored):
     covered: Array
     accept: Array
     unfamiliar: Array
-    tallies: dict[tuple[str, float], Tally]
-    """How each row fared under each promise, by its name and limit."""
-    scopes: dict[str, Array]
+    action: Array | None = None
+    """The class's position, or K for review."""
+    tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
+    """How each row fared under each promise, by its key."""
+    scopes: dict[str, Array] = field(default_factory=dict)
     """A hash of each row's class, cluster or segment value, where a promise is made in each."""
 
     def as_reference(self) -> dict[str, Array]:
         """The columns that a bundle stores by name, for the monitor to compare new rows with."""
-        return {name: column for name, column in vars(self).items() if not isinstance(column, dict)}
+        fair = self.as_population()
+        stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
+        return {item.name: getattr(fair, item.name) for item in stored}
 
     def tally(self, promise: Promise) -> Tally:
         """How each row fared under a promise, in its scope or not."""
-        return self.tallies[promise.name, promise.limit]
+        return self.tallies[promise.key]
 
     def audits(self, promises: Iterable[Promise]) -> list[Audit]:
         """Audit some of the bundle's promises, each on the rows that can test it."""
-        promises = list(promises)
+        promises = [promise for promise in promises if promise.key in self.tallies]
         families, audits = Counter(promise.family for promise in promises), []
         labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
         for promise in promises:
@@ -110,7 +157,8 @@ class Outcomes(Scored):
                 inside = inside & (
                     self.scopes.get(scope.per) == hash_text(np.array([scope.name]))[0]
                 )
-            audits.append(Audit.of(promise, self.tally(promise), inside, families[promise.family]))
+            scopes = families[promise.family]
+            audits.append(Audit.of(promise, self.tally(promise), inside, scopes, self.sampling))
         return audits
 
 
@@ -118,11 +166,11 @@ def reference_of(bundle: Bundle) -> Outcomes:
     """The bundle's outcomes on the rows that set its thresholds."""
     if not bundle.reference:
         raise InputError("This bundle has no reference rows. Make one with calibrant.fit.")
-    return Outcomes(**bundle.reference, tallies={}, scopes={})
+    return Outcomes(**bundle.reference)  # type: ignore[arg-type]
 
 
-def score(probabilities: Array, rows: Rows) -> Scored:
-    """Set some probabilities against the rows' labels."""
+def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
+    """Set some logits, and their softmax, against the rows' labels."""
     predicted = predicted_labels(probabilities, rows.schema)
     event = np.ones_like(predicted) if probabilities.shape[1] == 2 else predicted
     return Scored(
@@ -134,12 +182,15 @@ def score(probabilities: Array, rows: Rows) -> Scored:
         happened=rows.labels == event,
         nll=log_losses(probabilities, rows.labels),
         brier=squared_errors(probabilities, rows.labels),
+        odds=class_log_odds(logits, event).astype(np.float32),
+        group=None if rows.groups is None else hash_text(rows.groups),
+        is_sampled=rows.weights is not None and rows.schema.weight_kind == "sampling",
     )
 
 
 def score_raw(rows: Rows) -> Scored:
     """Score the model's own probabilities."""
-    return score(softmax(rows.logits), rows)
+    return score(rows.logits, softmax(rows.logits), rows)
 
 
 def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
@@ -158,12 +209,13 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
     prediction, cluster = bundle.decide(calibrated), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
+    actions = {name: place for place, name in enumerate([*bundle.classes, REVIEW])}
     pers = {promise.scope.per for promise in bundle.promises}
     scopes = {per: hash_text(names) for per, names in calibrated.groups.items() if per in pers}
     if PER_CLASS in pers:
         scopes[PER_CLASS] = hash_text(np.array(bundle.classes))[rows.labels]
     return Outcomes(
-        **vars(score(prediction.probabilities, rows)),
+        **vars(score(calibrated.logits, prediction.probabilities, rows)),
         gap=logit_gap(rows.logits).astype(np.float32),
         energy=free_energy(rows.logits).astype(np.float32),
         cluster=cluster.astype(np.int32),
@@ -171,6 +223,7 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
         covered=at_labels(prediction.sets, rows.labels),
         accept=prediction.accept,
         unfamiliar=prediction.unfamiliar,
+        action=np.fromiter(map(actions.get, prediction.action), np.int32, len(rows)),
         tallies=_tallies(bundle, calibrated, prediction, rows.labels),
         scopes=scopes,
     )
@@ -178,11 +231,11 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
 
 def _tallies(
     bundle: Bundle, rows: Calibrated, prediction: Prediction, labels: Array
-) -> dict[tuple[str, float], Tally]:
+) -> dict[tuple[object, ...], Tally]:
     tallies, outputs = {}, vars(prediction)
     for kind, rule in bundle.rules.items():
-        limits = {promise.limit: promise for promise in kind.made_by(rule, bundle.classes)}
-        for place, (limit, promise) in enumerate(limits.items()):
-            decided = kind.decide(rule, rows, limit) if place else outputs[kind.output]
-            tallies[kind.name, limit] = promise.tally(decided, rows, labels)
+        distinct = {promise.key: promise for promise in kind.made_by(rule, bundle.classes)}
+        for place, promise in enumerate(distinct.values()):
+            decided = kind.decide(rule, rows, promise.limit) if place else outputs[kind.output]
+            tallies[promise.key] = promise.tally(decided, rows, labels)
     return tallies

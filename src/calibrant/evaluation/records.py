@@ -1,13 +1,24 @@
 """An evaluation as it is written to JSON, and read by the report, MLflow and users' stages."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ..calibrators.selection import Selection
 from ..core.formats import StoredFormat
 from ..promises.audit import AuditRecord
 
-EVALUATION_FORMAT = StoredFormat([lambda evaluation: {"promises": []} | evaluation])
-"""Version 2 adds the audit of each promise. Version 1 has no `format_version`."""
+
+def _add_verdict(evaluation: Any) -> Any:
+    """Version 2 adds the verdict and the audits. Version 1 has no `format_version`."""
+    verdict = {
+        "trust": "unknown",
+        "text": "An earlier Calibrant made these figures. Run: dvc repro",
+    }
+    counting = {"weights": None, "groups": None, "cross_fitted": False}
+    lists = dict.fromkeys(("promises", "findings", "trade_offs", "bands"), ())
+    return {"verdict": verdict, "counting": counting, **lists, **evaluation}
+
+
+EVALUATION_FORMAT = StoredFormat([_add_verdict])
 
 
 class ProbabilityFigures(TypedDict):
@@ -21,6 +32,17 @@ class ProbabilityFigures(TypedDict):
     nll: float
     brier: float
     auc: NotRequired[float]
+    # Of two classes, the rest are about the positive one. Bounds are of 95% intervals.
+    events: NotRequired[int]
+    forecast_rate: NotRequired[float]
+    event_rate: NotRequired[float]
+    event_rate_low: NotRequired[float]
+    event_rate_high: NotRequired[float]
+    average_precision: NotRequired[float]
+    slope: NotRequired[float]
+    slope_margin: NotRequired[float]
+    intercept: NotRequired[float]
+    intercept_margin: NotRequired[float]
 
 
 class Change(TypedDict):
@@ -62,7 +84,7 @@ class ForeignFigures(DecisionFigures):
 
 
 class ReliabilityPoint(TypedDict):
-    """One bin of confidence, with the 95% interval of its accuracy."""
+    """One bin of confidence or forecast, with the 95% interval of how often it came true."""
 
     confidence: float
     accuracy: float
@@ -98,12 +120,32 @@ class RangeFigures(TypedDict):
 
 
 class ClassFigures(TypedDict):
-    """The sets of one class's rows."""
+    """One class: the sets and decisions of its own rows, and the rows predicted to be of it."""
 
     name: str
     rows: int
     coverage: float
     mean_size: float
+    accepted_wrongly: float
+    """The share of its rows that were accepted as another class."""
+    is_neglected: bool
+    """Whether its coverage is clearly under half the target."""
+    predicted: int
+    calibration: "Gap"
+
+
+class Gap(TypedDict):
+    """What some rows were forecast to do, against what they did."""
+
+    of: Literal["confidence", "event"]
+    forecast: float
+    observed: float
+    low: float
+    high: float
+    p_value: float
+    """It allows for the number of groups that were looked at."""
+    is_off: bool
+    """Whether the gap is both beyond luck and large."""
 
 
 class ForecastAndRate(TypedDict):
@@ -120,6 +162,8 @@ class GroupFigures(TypedDict):
     rows: int
     before: ForecastAndRate
     after: ForecastAndRate
+    calibration: Gap
+    """After calibration. Of two classes, the worse of the confidence and the event's forecast."""
     coverage: float
     classes: list[list[Any]]
     """The most common ones, each as its name and share."""
@@ -128,7 +172,7 @@ class GroupFigures(TypedDict):
 
 
 class GroupTable(TypedDict):
-    """The largest of some groups, and the cluster ECE over all of them."""
+    """The groups with most evidence of harm, and the cluster ECE over all of them."""
 
     count: int
     before: float
@@ -156,6 +200,55 @@ class BundleFacts(TypedDict):
     threshold: float | None
     false_alarm_rate: float | None
     warnings: list[str]
+    has_actions: NotRequired[bool]
+
+
+class Band(TypedDict):
+    """The rows that get one action."""
+
+    action: str
+    rows: int
+    share: float
+    event_rate: float | None
+    """How many are of the positive class or, with more classes, of the action's own."""
+    low: float | None
+    high: float | None
+    share_of_events: float | None
+
+
+class CostFigures(TypedDict):
+    """The mean cost of a row."""
+
+    bundle: float
+    margin: float
+    """The half-width of its 95% interval."""
+    uncalibrated: float
+    """Of the cheapest actions by the model's own probabilities."""
+    nothing: float
+    """Of flagging no row or, with more classes, of always giving the one cheapest class."""
+
+
+class Counting(TypedDict):
+    """How the rows were counted."""
+
+    weights: str | None
+    groups: int | None
+    cross_fitted: bool
+    """Whether each row was scored by a bundle that was fitted without it."""
+
+
+class Finding(TypedDict):
+    """Something that a reader must know before relying on the bundle."""
+
+    severity: Literal["harm", "doubt", "note"]
+    text: str
+
+
+class Verdict(TypedDict):
+    """Whether the bundle can be trusted."""
+
+    trust: Literal["yes", "in part", "no", "unknown"]
+    text: str
 
 
 class Headline(TypedDict):
@@ -165,6 +258,7 @@ class Headline(TypedDict):
     calibrated: ProbabilityFigures
     conformal: SetFigures
     decisions: DecisionFigures
+    costs: NotRequired[CostFigures]
     out_of_distribution: NotRequired[ForeignFigures]
 
 
@@ -172,7 +266,15 @@ class EvaluationRecord(Headline):
     """All that is known of a bundle on some labelled rows."""
 
     format_version: int
+    verdict: Verdict
+    findings: list[Finding]
+    """The worst first."""
+    counting: Counting
     promises: list[AuditRecord]
+    trade_offs: list[AuditRecord]
+    """The same at other limits."""
+    bands: list[Band]
+    event_reliability: NotRequired[dict[str, list[ReliabilityPoint]]]
     changes: dict[str, Change]
     alphas: list[SetFigures]
     bundle: BundleFacts

@@ -1,65 +1,27 @@
-"""One pass over the test rows, and all that the report says about them."""
+"""All that the report says about a bundle on some labelled rows."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
 from ..bundle import Bundle
 from ..calibrators.auto import Auto
-from ..core.numerics import Array, at_labels
 from ..core.rows import Rows
 from ..promises.coverage import Coverage
-from . import curves, figures, groups
-from .outcomes import NO_CLUSTER, Outcomes, Scored, calibrate_rows, observe, score_raw
+from . import actions, curves, figures, findings, gaps, groups
+from .outcomes import NO_CLUSTER, Outcomes, observe
 from .records import (
     EVALUATION_FORMAT,
     BundleFacts,
+    Counting,
     EvaluationRecord,
     GroupTable,
     Headline,
     SetFigures,
 )
-
-_DESCRIBED_ROWS = 20_000
-
-
-@dataclass(frozen=True)
-class _Pass:
-    """What is kept of the test rows."""
-
-    before: Scored
-    after: Outcomes
-    ranks: Array
-    """The true label's rank among the calibrated probabilities."""
-    segments: dict[str, Array]
-    """Each row's place among the `segment_names` of each column."""
-    segment_names: dict[str, dict[str, int]]
-    first_rows: Rows
-
-
-def _run(bundle: Bundle, batches: Iterable[Rows]) -> _Pass:
-    before, after, ranks, first = [], [], [], None
-    segments: dict[str, list[Array]] = defaultdict(list)
-    names: dict[str, dict[str, int]] = defaultdict(dict)
-    for rows in batches:
-        first = first or rows[:_DESCRIBED_ROWS]
-        calibrated = calibrate_rows(bundle, rows)
-        before.append(score_raw(rows))
-        after.append(observe(bundle, rows, calibrated))
-        true = at_labels(calibrated.probabilities, rows.labels)[:, None]
-        ranks.append(1 + (calibrated.probabilities > true).sum(1, dtype=np.int32))
-        for column, values in rows.segments.items():
-            distinct, which = np.unique(values, return_inverse=True)
-            known = names[column]
-            numbers = [known.setdefault(str(name), len(known)) for name in distinct]
-            segments[column].append(np.array(numbers, np.int32)[which])
-    joined = {column: np.concatenate(parts) for column, parts in segments.items()}
-    scored = Scored.join(before), Outcomes.join(after)
-    return _Pass(*scored, np.concatenate(ranks), joined, names, first or rows)
+from .scoring_pass import ScoringPass
 
 
 def evaluate(
@@ -91,14 +53,44 @@ def evaluate(
         >>> pipeline.evaluate(bundle, pipeline.stream_rows(path))["calibrated"]["rows"]
         500
     """
-    seen = _run(bundle, batches)
+    evaluation, after = _summarise(
+        bundle, ((bundle, rows) for rows in batches), bins, cross_fitted=False
+    )
+    if out_of_distribution is not None:
+        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
+        evaluation["out_of_distribution"] = figures.unfamiliar_figures(
+            after, outcomes, bundle.novelty.has_energy_
+        )
+    return evaluation
+
+
+def evaluate_cross_fitted(
+    bundle: Bundle, folds: Iterable[tuple[Bundle, Rows]], bins: int
+) -> EvaluationRecord:
+    """The same for a bundle that used every row, from those that were each fitted without some."""
+    return _summarise(bundle, folds, bins, cross_fitted=True)[0]
+
+
+def _summarise(
+    bundle: Bundle, batches: Iterable[tuple[Bundle, Rows]], bins: int, cross_fitted: bool
+) -> tuple[EvaluationRecord, Outcomes]:
+    positive = bundle.schema.positive(bundle.class_prior)
+    has_event = positive is not None and bundle.schema.scores != "confidence"
+    seen = ScoringPass.over(batches, positive)
     before, after, first = seen.before, seen.after, seen.first_rows
     sets = [_set_figures(after, alpha) for alpha in bundle.sets.alphas]
     evaluation: EvaluationRecord = {
         "format_version": EVALUATION_FORMAT.version,
-        "uncalibrated": figures.probability_figures(before, bins),
-        "calibrated": figures.probability_figures(after, bins),
+        "verdict": {"trust": "unknown", "text": ""},
+        "findings": [],
+        "counting": _counting(after, first, cross_fitted),
+        "uncalibrated": figures.probability_figures(before, bins, has_event),
+        "calibrated": figures.probability_figures(after, bins, has_event),
         "promises": [audit.as_data() for audit in after.audits(bundle.promises)],
+        "trade_offs": [audit.as_data() for audit in seen.alternatives],
+        "bands": actions.bands(after, bundle.classes, positive)
+        if has_event or bundle.actions
+        else [],
         "conformal": sets[0],
         "decisions": figures.decision_figures(after),
         "changes": figures.changes(before, after),
@@ -114,7 +106,7 @@ def evaluate(
         ),
         "sizes": curves.by_range(after.size, after),
         "ranks": curves.by_range(seen.ranks, after),
-        "classes": groups.class_table(after, bundle.classes),
+        "classes": groups.class_table(after, bundle.classes, bundle.sets.alphas[0]),
         "clusters": _clusters(bundle, seen),
         "segments": {
             column: groups.group_table(
@@ -123,12 +115,31 @@ def evaluate(
             for column, names in seen.segment_names.items()
         },
     }
-    if out_of_distribution is not None:
-        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
-        evaluation["out_of_distribution"] = figures.unfamiliar_figures(
-            after, outcomes, bundle.novelty.has_energy_
+    if has_event:
+        sides = {"uncalibrated": before, "calibrated": after}
+        evaluation["event_reliability"] = {k: curves.event_reliability(v) for k, v in sides.items()}
+    if bundle.actions and seen.raw_actions is not None:
+        evaluation["costs"] = actions.costs(
+            after, seen.raw_actions, bundle.actions.matrix_, positive
         )
-    return evaluation
+    overall = gaps.each_view(np.zeros(len(after), np.int64), 1, after, has_event)
+    worth = (
+        min(float(overall[-1].trials[0]), len(after))
+        if after.group is not None or after.is_sampled
+        else len(after)
+    )
+    evaluation["verdict"], evaluation["findings"] = findings.judge(
+        evaluation, gaps.worst(overall, 0), worth
+    )
+    return evaluation, after
+
+
+def _counting(rows: Outcomes, first: Rows, cross_fitted: bool) -> Counting:
+    return Counting(
+        weights=None if first.weights is None else first.schema.weight_kind,
+        groups=None if rows.group is None else len(np.unique(rows.group)),
+        cross_fitted=cross_fitted,
+    )
 
 
 def headline(evaluation: EvaluationRecord) -> Headline:
@@ -150,10 +161,10 @@ def headline(evaluation: EvaluationRecord) -> Headline:
 
 def _set_figures(outcomes: Outcomes, alpha: float) -> SetFigures:
     tally = outcomes.tally(Coverage(alpha))
-    return figures.set_figures(tally.price, ~tally.failed, outcomes.label, alpha)
+    return figures.set_figures(tally.price, ~tally.failed, outcomes, alpha)
 
 
-def _clusters(bundle: Bundle, seen: _Pass) -> GroupTable | None:
+def _clusters(bundle: Bundle, seen: ScoringPass) -> GroupTable | None:
     clusters, first = seen.after.cluster, seen.first_rows
     if clusters[0] == NO_CLUSTER or first.features is None:
         return None
@@ -172,7 +183,7 @@ def _describe(bundle: Bundle) -> BundleFacts:
     calibrator, escalation = bundle.calibrator, bundle.escalation
     return {
         "classes": len(bundle.classes),
-        "positive": bundle.classes[1] if len(bundle.classes) == 2 else None,
+        "positive": bundle.positive,
         "scores": bundle.schema.scores,
         "precision": bundle.schema.precision,
         "method": bundle.method,
@@ -188,4 +199,5 @@ def _describe(bundle: Bundle) -> BundleFacts:
         "threshold": escalation.threshold_ if math.isfinite(escalation.threshold_) else None,
         "false_alarm_rate": bundle.novelty.false_alarm_rate if bundle.novelty.has_energy_ else None,
         "warnings": list(bundle.notes),
+        "has_actions": bundle.actions is not None,
     }

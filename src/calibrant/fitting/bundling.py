@@ -12,8 +12,10 @@ from ..core.errors import ConfigError, caution, collected_cautions
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..evaluation.outcomes import calibrate_rows, observe
-from ..promises import PROMISES
+from ..metrics.sampling import Sampling
+from ..promises import PROMISES, Evidence
 from ..promises.base import PER_CLUSTER
+from ..promises.evidence import Labelled
 from .clusters import fit_clusters
 from .splitting import sample_rows
 from .trials import fit_calibrator
@@ -58,7 +60,7 @@ def conformalize(
     if bundle.per == PER_CLUSTER and clustering is None:
         raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
     with collected_cautions() as cautions:
-        _certify(bundle, fit, held)
+        _certify(bundle, fit, held, params)
     for text in cautions:
         caution(text)
     reference = observe(bundle, sample_rows([held], REFERENCE_ROWS, params.seed)).as_reference()
@@ -73,16 +75,24 @@ def fit_bundle(fit: Rows, held: Rows, params: Params, progress: bool = False) ->
 
 
 def _class_prior(rows: Rows) -> Array:
-    counts = np.bincount(rows.labels, rows.weights, len(rows.schema.classes)) + 0.5
+    counts = np.bincount(rows.labels, rows.counts, len(rows.schema.classes)) + 0.5
     return counts / counts.sum()
 
 
-def _certify(bundle: Bundle, fit: Rows, held: Rows) -> None:
-    planning, testing = calibrate_rows(bundle, fit), calibrate_rows(bundle, held)
+def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
+    evidence = Evidence(
+        Labelled(calibrate_rows(bundle, fit), fit.labels, Sampling.of(fit)),
+        Labelled(calibrate_rows(bundle, held), held.labels, Sampling.of(held)),
+        labels_in_all=(len(fit) + len(held)) / (params.split.fit + params.split.conformal),
+        positive=bundle.schema.positive(bundle.class_prior),
+        class_shares=bundle.class_prior,
+        uses_features=bundle.calibrator.needs_features,
+    )
     for kind, rule in bundle.rules.items():
-        kind.certify(rule, planning, fit.labels, testing, held.labels)
-    if held.weights is not None and np.ptp(held.weights):
+        kind.certify(rule, evidence)
+    if held.weights is not None and np.ptp(held.weights) and held.schema.weight_kind == "counts":
         caution(
-            "The promises count each row once. They do not hold for the population that the "
-            "weights describe."
+            "The weights are taken as counts, so the promises count each row once. If the weights "
+            "say how the rows were sampled, set `weight_kind` (--weight-kind) to sampling: the "
+            "promises are then about the population."
         )

@@ -36,7 +36,7 @@ def fit_clusters(rows: Rows, params: Params) -> Clustering | None:
     clustering = Clustering(
         categorical=categorical, seed=params.seed, **params.cluster.model_dump()
     )
-    return clustering.fit(rows.features, rows.weights)
+    return clustering.fit(rows.features, rows.counts)
 
 
 def load_clusters(folder: Path) -> Clustering | None:

@@ -29,25 +29,56 @@ class Splitter:
     seed: int
     cuts: tuple[float, float] | None = None
     """The last times of the fit and conformal rows, when the split is by time."""
+    starts: tuple[Array, Array] | None = None
+    """Then also, if there are groups, their sorted hashes and the first time of each."""
 
     def by_time(self, batches: Iterable[Rows]) -> Self:
-        """A splitter that gives these rows' earliest to fit, and their latest to test."""
-        times = np.concatenate([_times(batch.labelled()) for batch in batches])
+        """A splitter that gives these rows' earliest to fit, and their latest to test.
+
+        A group goes whole to the part in which it first appears.
+        """
+        times, groups = [], []
+        for rows in (batch.labelled() for batch in batches):
+            times.append(_times(rows))
+            groups += [] if rows.groups is None else [hash_text(rows.groups)]
+        moments, starts = np.concatenate(times), None
+        if groups:
+            known, which = np.unique(np.concatenate(groups), return_inverse=True)
+            np.minimum.at(earliest := np.full(len(known), np.inf), which, moments)
+            moments, starts = earliest[which], (known, earliest)
         shares = [self.fit, self.fit + self.conformal]
-        first, second = np.quantile(times, shares, method="inverted_cdf") if len(times) else (0, 0)
-        return replace(self, cuts=(float(first), float(second)))
+        first, second = (
+            np.quantile(moments, shares, method="inverted_cdf") if len(moments) else (0, 0)
+        )
+        return replace(self, cuts=(float(first), float(second)), starts=starts)
 
     def split(self, rows: Rows) -> dict[str, Rows]:
         """The labelled rows of each part."""
         rows = rows.labelled()
-        if self.cuts is not None:
+        if self.cuts is None:
+            parts = np.searchsorted(
+                [self.fit, self.fit + self.conformal], uniform(units(rows), self.seed)
+            )
+        elif self.starts is None:
             parts = np.searchsorted(self.cuts, _times(rows))
         else:
-            draws = uniform(
-                rows.identities if rows.groups is None else hash_text(rows.groups), self.seed
-            )
-            parts = np.searchsorted([self.fit, self.fit + self.conformal], draws)
+            known, earliest = self.starts
+            parts = np.searchsorted(self.cuts, earliest[np.searchsorted(known, units(rows))])
         return {name: rows[parts == number] for number, name in enumerate(PARTS)}
+
+
+def units(rows: Rows) -> Array:
+    """A hash of each row's group, or of the row itself if there are no groups."""
+    return rows.identities if rows.groups is None else hash_text(rows.groups)
+
+
+def deal(rows: Rows, seed: int) -> Array:
+    """Each row's place, from 0 to 1, when the units are shuffled and spaced evenly.
+
+    Unlike a hash alone, that leaves no part of a few rows empty. New rows move the old a little.
+    """
+    distinct, which = np.unique(units(rows), return_inverse=True)
+    return ((uniform(distinct, seed).argsort().argsort() + 0.5) / len(distinct))[which]
 
 
 def split_rows(

@@ -46,7 +46,8 @@ class Trial(trial.Trial):
         if self.calibrator and self.held_out:
             save(self.calibrator, folder)
             with replacing(folder / _HELD_OUT) as temporary, temporary.open("wb") as file:
-                np.savez(file, allow_pickle=False, **vars(self.held_out))
+                arrays = {name: v for name, v in vars(self.held_out).items() if v is not None}
+                np.savez(file, allow_pickle=False, **arrays)
         record = {"method": self.method, "skipped": self.skipped, "cautions": self.cautions}
         write_json(folder / _RECORD, record)
 
@@ -130,7 +131,9 @@ def _auto(params: Params) -> Auto:
 
 def _sample(rows: Rows) -> tuple[Sample, list[str]]:
     with collected_cautions() as cautions:
-        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.weights).merged()
+        sample = Sample.of(
+            rows.logits, rows.labels, rows.features, rows.counts, rows.groups
+        ).merged()
     return sample, cautions
 
 

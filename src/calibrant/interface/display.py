@@ -1,47 +1,59 @@
 """Drawing and writing up a bundle or an evaluation, outside any project."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..bundle import Bundle
 from ..core.errors import InputError
 from ..core.files import replacing, write_text
-from ..evaluation.curves import reliability
+from ..evaluation import curves
 from ..evaluation.figures import probability_figures
 from ..evaluation.outcomes import reference_of
-from ..evaluation.records import EvaluationRecord, ReliabilityPoint
+from ..evaluation.records import EvaluationRecord
 from ..reporting.canvas import as_png
 from ..reporting.pages import calibration_page, untested_page
-from ..reporting.plots import calibration_plots, reliability_together
-
-Diagrams = Mapping[str, Sequence[ReliabilityPoint]]
+from ..reporting.plots import calibration_plots, event_reliability, reliability_together
 
 _BINS = 15
 
 
-def reliability_figure(diagrams: Diagrams, path: str | os.PathLike[str] | None) -> Figure:
-    """The reliability diagram, saved in the format that the path's ending names."""
-    figure = cast(Figure, reliability_together(diagrams).figure)
+def _saved(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
+    figure = cast(Figure, axes.figure)
     if path is not None:
         with replacing(Path(path)) as temporary:
             figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=180)
     return figure
 
 
+def evaluation_reliability(
+    evaluation: EvaluationRecord, path: str | os.PathLike[str] | None
+) -> Figure:
+    """The diagram of the positive class if there is one, and otherwise of the confidence."""
+    if "event_reliability" in evaluation:
+        return _saved(event_reliability(evaluation["event_reliability"]), path)
+    return _saved(reliability_together(evaluation["reliability"]), path)
+
+
 def bundle_reliability(bundle: Bundle, path: str | os.PathLike[str] | None) -> Figure:
     """The diagram of a bundle's test rows, or else of its reference rows."""
     if bundle.evaluation:
-        return reliability_figure(bundle.evaluation["reliability"], path)
+        return evaluation_reliability(bundle.evaluation, path)
     if not len(reference := reference_of(bundle).labelled()):
         raise InputError(
             "This bundle has seen no labels since it was corrected for a class mix. Draw "
             "calibrant.evaluate(bundle, scores, labels) instead."
         )
-    return reliability_figure({"calibrated": reliability(reference, _BINS)}, path)
+    if bundle.positive is None or bundle.schema.scores == "confidence":
+        return _saved(
+            reliability_together({"calibrated": curves.reliability(reference, _BINS)}), path
+        )
+    events = reference.about(bundle.classes.index(bundle.positive))
+    return _saved(event_reliability({"calibrated": curves.event_reliability(events)}), path)
 
 
 def write_report(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..bundle import Bundle, saving
-from ..core.errors import InputError
+from ..core.errors import InputError, caution
 from ..core.score_kinds import as_kind
 from ..evaluation import summary
 from ..evaluation.outcomes import observe
 from ..lifecycle.monitor import Check, Monitor
 from ..promises.base import PER_CLASS, PER_CLUSTER
-from .given_rows import Given, with_labels_only
+from .given_rows import Given, with_labels_only, with_weight_kind
 from .results import Evaluation
 
 REGISTERED = "models:/"
@@ -27,6 +27,7 @@ def fit(
     groups: Any = None,
     sample_weight: Any = None,
     *,
+    weight_kind: str = "counts",
     positive: Any = None,
     ids: Any = None,
     times: Any = None,
@@ -35,7 +36,8 @@ def fit(
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
 
     As in `calibrant fit`, half the rows choose and fit the calibrator, a quarter set the
-    thresholds, and a quarter test the result. If `scores` is a table, any other argument with a
+    thresholds, and a quarter test the result. Few labels are all used, and the figures are
+    cross-fitted. If `scores` is a table, any other argument with a
     value per row may be the name of its column, or a list of names for `features` and `segments`.
 
     Args:
@@ -48,13 +50,17 @@ def fit(
         classes: The class of each column. It is needed for an array whose labels are names.
         features: Shape (n, D): what the model sees of each row, to find subgroups in.
         segments: Values to report on, such as each row's country: one column, or a table of them.
-        groups: Rows with the same value, such as a patient's, stay in one split.
-        sample_weight: A weight of 2 counts as two rows.
-        positive: The class that a single score stands for. The default is the second.
+        groups: Rows with the same value, such as a patient's, are not independent. They stay in one
+            split and fold, and the promises count groups.
+        sample_weight: Shape (n,).
+        weight_kind: With `counts`, a weight of 2 is two rows. With `sampling`, the weights say how
+            much of the population each row stands for, and the promises are about that population.
+        positive: The positive one of two classes, which a single score stands for. The default is
+            `1`, or else a single score's second class, or else the rarer.
         ids: A value for each row that decides its split. By default its contents do.
         times: A date or number for each row, for `split={"by": "time"}`.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
-            `methods`, `keep_prediction`, `seed` and so on. `split` is given whole, as a dict.
+            `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
     Returns:
         The bundle, which carries its figures on the test rows.
@@ -66,7 +72,6 @@ def fit(
         >>> fitted.predict([[0.0, 0.0, 9.0]]).label_names
         ['fox']
     """
-    from ..fitting.splitting import split_rows
     from .given_settings import FITTING, params_of
     from .one_step import fit_and_test
 
@@ -74,10 +79,14 @@ def fit(
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
     rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
+    rows = with_weight_kind(rows, weight_kind)
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
-    [parts] = split_rows(lambda: [rows], params, "The input")
-    return fit_and_test(lambda part: [parts[part]], params)
+    bundle = fit_and_test(rows, params, "The input")
+    for finding in bundle.evaluation["findings"] if bundle.evaluation else ():
+        if finding["severity"] == "harm":
+            caution(finding["text"])
+    return bundle
 
 
 def evaluate(
@@ -88,7 +97,9 @@ def evaluate(
     kind: str | None = None,
     features: Any = None,
     segments: Any = None,
+    groups: Any = None,
     sample_weight: Any = None,
+    weight_kind: str | None = None,
     bins: int = 15,
 ) -> Evaluation:
     """Score a bundle on labelled rows that it has not learned from, and audit its promises.
@@ -100,7 +111,9 @@ def evaluate(
         kind: What the scores are, if not the kind that the bundle was fitted on.
         features: Shape (n, D), if the bundle needs them.
         segments: Values to report on. They must include the bundle's own segment, if it has one.
-        sample_weight: A weight of 2 counts as two rows. The audits count each row once.
+        groups: Rows with the same value count as one in every interval.
+        sample_weight: Shape (n,). As counts, they leave the audits counting each row once.
+        weight_kind: `counts` or `sampling`, if not what the fit had.
         bins: The bins of ECE and of the reliability diagram.
 
     Returns:
@@ -115,8 +128,9 @@ def evaluate(
         >>> result.promises[0]["name"], result.promises[0]["state"]
         ('coverage', 'kept')
     """
-    given = Given(scores, labels, features, segments, sample_weight)
+    given = Given(scores, labels, features, segments, sample_weight, groups)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
     return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
 
 
@@ -128,6 +142,8 @@ def monitor(
     kind: str | None = None,
     features: Any = None,
     segments: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
     **settings: Any,
 ) -> Check:
     """Say whether rows have shifted from those that a bundle was fitted on.
@@ -140,6 +156,8 @@ def monitor(
         kind: What the scores are, if not the kind that the bundle was fitted on.
         features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
         segments: Each row's value of the bundle's segment, if it has one.
+        groups: Rows with the same value count as one in the audits of the promises.
+        sample_weight: For rows that were sampled unevenly, as those of the fit were.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:
@@ -153,7 +171,7 @@ def monitor(
     """
     from .given_settings import params_of
 
-    given = Given(scores, labels, features, segments)
+    given = Given(scores, labels, features, segments, sample_weight, groups)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
     return Monitor(params_of(settings, ["monitor"]).monitor).check(bundle, observe(bundle, rows))
 

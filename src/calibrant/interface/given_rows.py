@@ -1,8 +1,8 @@
 """Rows from the arrays and tables that a Python caller gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ..bundle import Contract
 from ..bundle.scores_in_memory import Scores, table_of
 from ..core.arrays import as_features, as_numbers, as_weights
 from ..core.errors import InputError, caution, listed, unknown_name
+from ..core.estimator import one_of
 from ..core.frames import Frame, as_names
 from ..core.labels import NO_LABEL, match_labels
 from ..core.layouts import Kind, Layout, best_usual_layout, layout_of
@@ -17,7 +18,7 @@ from ..core.named_scores import classes_in
 from ..core.names import NameIndex, class_key
 from ..core.numerics import Array
 from ..core.row_keys import RowKeys
-from ..core.rows import Reading, Rows, Schema
+from ..core.rows import Reading, Rows, Schema, WeightKind
 from ..core.score_kinds import stored_kind
 from .given_classes import classes_of
 
@@ -74,7 +75,8 @@ class Given:
         logits = scores.logits(known, reading.positive)
         if scores.look_like_probabilities() != "no":
             caution(
-                f'These {scores.kind} look like probabilities. If they are, pass kind="probabilities".'
+                f"These {scores.kind} look like probabilities. If they are, pass "
+                'kind="probabilities".'
             )
         features, names = self._features_to_fit(count)
         rows = self._rows(
@@ -208,6 +210,12 @@ class Given:
                     f"{name} have the scores' index in another order, and rows are matched by "
                     f"position. To match them by index, pass {name}.loc[scores.index]."
                 )
+
+
+def with_weight_kind(rows: Rows, kind: str) -> Rows:
+    """Declare what the rows' weights are."""
+    one_of(*get_args(WeightKind)).check("weight_kind", kind)
+    return replace(rows, schema=replace(rows.schema, weight_kind=cast(WeightKind, kind)))
 
 
 def with_labels_only(rows: Rows) -> Rows:

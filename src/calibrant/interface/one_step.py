@@ -14,6 +14,7 @@ from ..core.files import write_text
 from ..core.rows import Rows
 from ..evaluation.records import EvaluationRecord
 from ..evaluation.summary import evaluate
+from ..fitting import few_labels
 from ..fitting.bundling import fit_bundle
 from ..fitting.splitting import sample_rows, split_rows
 from ..reporting.pages import calibration_page, shown_settings
@@ -21,35 +22,53 @@ from ..reporting.pages import calibration_page, shown_settings
 REPORT = "report.html"
 
 
-def fit_and_test(
+def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
+    """A bundle of some labelled rows, which carries its test figures."""
+    if len(rows) <= few_labels.MOST_ROWS and few_labels.are_few(rows, params):
+        return _carrying(*few_labels.cross_fit(rows, params), params)
+    [parts] = split_rows(lambda: [rows], params, source)
+    return _from_parts(lambda part: [parts[part]], params)
+
+
+def _from_parts(
     read: Callable[[str], Iterable[Rows]], params: Params, progress: bool = False
 ) -> Bundle:
-    """A bundle that carries its test figures. `read` streams a part's rows, given its name."""
     fit, held = (
         sample_rows(read(p), params.fit.max_rows, params.seed) for p in ("fit", "conformal")
     )
     bundle = fit_bundle(fit, held, params, progress)
+    return _carrying(bundle, evaluate(bundle, read("test"), params.evaluate.bins), params)
+
+
+def _carrying(bundle: Bundle, evaluation: EvaluationRecord, params: Params) -> Bundle:
     settings = {key: value for key, value in shown_settings(params).items() if key != "data"}
-    evaluation = evaluate(bundle, read("test"), params.evaluate.bins)
     return replace(bundle, evaluation=evaluation, settings=settings)
+
+
+def _from_stream(batches: Iterable[Rows], params: Params) -> Bundle:
+    from ..fitting.parts import write_parts
+    from ..io.stored_rows import read_rows, stream_rows, write_rows
+
+    with TemporaryDirectory() as name:
+        scratch, everything = Path(name), Path(name, "rows.parquet")
+        if write_rows(everything, batches) <= few_labels.MOST_ROWS:
+            rows = read_rows(everything)
+            if few_labels.are_few(rows, params):
+                return _carrying(*few_labels.cross_fit(rows, params), params)
+            del rows
+        write_parts(split_rows(lambda: stream_rows(everything), params, params.data.path), scratch)
+        return _from_parts(
+            lambda part: stream_rows(scratch / f"{part}.parquet"), params, progress=True
+        )
 
 
 def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> EvaluationRecord:
     """Write the bundle and its report, once both are ready. The rows need not fit in memory."""
-    from ..fitting.parts import write_parts
-    from ..io.stored_rows import stream_rows, write_rows
     from ..reporting.plots import calibration_plots
 
     if output.is_file() or ((output / REPORT).exists() and not (output / MANIFEST).exists()):
         raise InputError(f"{output} holds something that is not a bundle. Name another folder.")
-    with TemporaryDirectory() as name:
-        scratch = Path(name)
-        write_rows(scratch / "rows.parquet", batches)
-        parts = split_rows(lambda: stream_rows(scratch / "rows.parquet"), params, params.data.path)
-        write_parts(parts, scratch)
-        bundle = fit_and_test(
-            lambda p: stream_rows(scratch / f"{p}.parquet"), params, progress=True
-        )
+    bundle = _from_stream(batches, params)
     evaluation = cast(EvaluationRecord, bundle.evaluation)
     plots = calibration_plots(evaluation)
     page = calibration_page(params.data.path, evaluation, plots, shown_settings(params))

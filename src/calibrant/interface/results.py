@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..evaluation.records import EvaluationRecord, ProbabilityFigures
+from ..evaluation.records import EvaluationRecord, Finding, ProbabilityFigures, Verdict
 from ..promises.audit import AuditRecord
 
 if TYPE_CHECKING:
@@ -35,6 +35,16 @@ class Evaluation(Mapping[str, Any]):
         self._record, self._settings = record, settings
 
     @property
+    def verdict(self) -> Verdict:
+        """Whether the bundle can be trusted: its `trust` is yes, in part, no or unknown."""
+        return self._record["verdict"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What a reader must know before relying on it, the worst first."""
+        return self._record["findings"]
+
+    @property
     def uncalibrated(self) -> ProbabilityFigures:
         """The model's own `accuracy`, `ece`, `nll`, `brier` and so on."""
         return self._record["uncalibrated"]
@@ -54,14 +64,14 @@ class Evaluation(Mapping[str, Any]):
         return self._record
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw accuracy against confidence.
+        """Draw what was observed against what was forecast.
 
         Args:
             path: Where to save the figure too, such as `plot.png` or `plot.svg`.
         """
-        from .display import reliability_figure
+        from .display import evaluation_reliability
 
-        return reliability_figure(self._record["reliability"], path)
+        return evaluation_reliability(self._record, path)
 
     def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
         """Write the report on these rows, as one HTML file.

@@ -35,9 +35,10 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
         "set": prediction.set_names,
         "accept": prediction.accept,
         "unfamiliar": prediction.unfamiliar,
-        **prediction.others,
         "label": names[np.where(rows.labels == NO_LABEL, -1, rows.labels)].tolist(),
         **{f"prob_{name}": p for name, p in zip(prediction.classes, probabilities, strict=True)},
+        "action": prediction.action.tolist(),
+        **prediction.others,
     }
 
 
@@ -79,7 +80,7 @@ def _as_cells(results: Results) -> Results:
     """Sets become JSON, and an apostrophe goes before text that a spreadsheet would run."""
     texts = {
         name: [f"'{text}" if text and _FORMULA.match(text) else text for text in results[name]]
-        for name in ("id", "predicted", "label")
+        for name in ("id", "predicted", "label", "action")
     }
     encode = json.JSONEncoder(ensure_ascii=False).encode
     return results | texts | {"set": list(map(encode, results["set"]))}

@@ -7,7 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ..core.errors import InputError
-from ..promises import Promise
+from ..evaluation.outcomes import join
+from ..metrics.sampling import Sampling
+from ..promises import Audit, Promise
 from .backtest import Served, Step
 from .policy import Action
 
@@ -28,11 +30,13 @@ class Figures:
         labelled = [Served(one.promises, one.outcomes.labelled()) for one in windows]
         observed, prices = {}, {}
         for promise in _defaults(windows):
-            tallies = [one.outcomes.tally(promise) for one in labelled if _makes(one, promise)]
-            failed = np.concatenate([tally.failed[tally.at_risk] for tally in tallies])
-            observed[promise.name] = promise.figure(float(failed.mean())) if len(failed) else None
-            if len(price := np.concatenate([tally.price for tally in tallies])):
-                prices[promise.price_name] = float(price.mean())
+            making = [one.outcomes for one in labelled if _makes(one, promise)]
+            tally = join([outcomes.tally(promise) for outcomes in making])
+            sampling = Sampling.join([outcomes.sampling for outcomes in making])
+            audit = Audit.of(promise, tally, np.ones(len(tally.price), bool), sampling=sampling)
+            observed[promise.name] = audit.as_data()["observed"]
+            if audit.price is not None:
+                prices[promise.price_name] = audit.price
         weight, nll = (
             np.concatenate([getattr(w.outcomes, n) for w in labelled]) for n in ("weight", "nll")
         )
@@ -101,7 +105,7 @@ def _defaults(windows: Sequence[Served]) -> list[Promise]:
 
 
 def _makes(window: Served, promise: Promise) -> bool:
-    return (promise.name, promise.limit) in window.outcomes.tallies
+    return promise.key in window.outcomes.tallies
 
 
 def _flat(frozen: Figures, policy: Figures) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from ..bundle import Bundle
 from ..config.sections import RegistrySettings
 from ..core.numerics import Array
 from ..evaluation.outcomes import Outcomes, Scored
-from ..metrics.intervals import Interval, mean_and_error, rate_exceeds
+from ..metrics.intervals import Interval, rate_exceeds
+from ..metrics.sampling import Sampling
 from ..promises import Audit, Promise
 
 _GUARD_LEVEL = 0.001  # the chance that one promise stops a sound challenger
@@ -124,10 +124,11 @@ class Gate:
         return None
 
     def _difference(self, per_row: Array, rows: Scored) -> Interval:
-        # Scaled to sum to the effective number of rows, so that their unit sways no verdict.
-        weights = rows.weight * (rows.weight.sum() / (rows.weight @ rows.weight))
-        mean, error = mean_and_error(per_row, weights)
-        margin = NormalDist().inv_cdf(self.settings.confidence) * error
+        from scipy.special import stdtrit
+
+        sampling = Sampling(rows.weight, rows.group)  # the weights' unit must sway no verdict
+        mean, error = sampling.mean_and_error(per_row)
+        margin = stdtrit(max(sampling.size(len(rows)) - 1, 1), self.settings.confidence) * error
         return Interval(mean, mean - margin, mean + margin)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..bundle import Bundle
 from ..config.params import Params
 from ..core.numerics import Array
@@ -12,7 +14,7 @@ from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
 from .gate import Gate, TestedBundle, Verdict, change_between
 from .learned import was_learned
 
-_FEWEST_ROWS = 30
+_FEWEST_UNITS = {"rows": 30, "groups": 10}
 
 
 class Champion(NamedTuple):
@@ -41,8 +43,12 @@ def judge(
         return TestedBundle(bundle, Outcomes.join(observe(bundle, rows) for rows in unseen))
 
     ours = tested(challenger)
-    if champion and len(ours.outcomes) < _FEWEST_ROWS:
-        return Verdict(False, (f"Only {len(ours.outcomes)} test rows are new: too few to judge.",))
+    groups = ours.outcomes.group
+    count, unit = (
+        (len(ours.outcomes), "rows") if groups is None else (len(np.unique(groups)), "groups")
+    )
+    if champion and count < _FEWEST_UNITS[unit]:
+        return Verdict(False, (f"Only {count} test {unit} are new: too few to judge.",))
     if rival:
         return gate.against_champion(ours, tested(rival.bundle))
     return gate.against_model(ours, Scored.join(map(score_raw, test())), str(occasion))

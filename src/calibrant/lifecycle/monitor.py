@@ -128,7 +128,7 @@ class Monitor:
         if len(labelled) >= self.settings.min_rows:
             promises = (promise for promise in bundle.promises if promise.needs_labels)
             harm = (
-                *with_labels(reference, labelled, min_harm),
+                *with_labels(reference, labelled.as_population(), min_harm),
                 *of_promises(promises, labelled, min_harm),
             )
         drift = self._drift(bundle, reference, recent, bundle.promises)
@@ -161,6 +161,6 @@ class Monitor:
             return ()
         min_shift, min_harm = self.settings.min_shift, self.settings.min_harm
         return (
-            *without_labels(bundle, reference, rows, min_shift, min_harm),
+            *without_labels(bundle, reference, rows.as_population(), min_shift, min_harm),
             *of_promises((one for one in promises if not one.needs_labels), rows, min_harm),
         )

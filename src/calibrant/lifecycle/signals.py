@@ -16,6 +16,8 @@ from . import statistics
 
 FIXED_SIGNALS = 8
 """The most that a check has besides those of the promises."""
+DISTANCES = ("confidence", "logit_gap", "set_size", "energy", "class_mix", "cluster_shares")
+"""The signals whose effect is a distance between distributions."""
 _MOST_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
 _BINS = 10
 
@@ -87,11 +89,11 @@ def of_promises(promises: Iterable[Promise], rows: Outcomes, min_harm: float) ->
     for audit in rows.audits(promises):
         if audit.at_risk:
             families[audit.promise.family].append(audit)
-    default_limits: dict[str, float] = {}
+    keys: dict[str, dict[object, int]] = defaultdict(dict)
     for audits in families.values():
         promise = audits[0].promise
-        is_default = default_limits.setdefault(promise.name, promise.limit) == promise.limit
-        name = promise.name + f"_at_{promise.limit:g}" * (not is_default)
+        number = keys[promise.name].setdefault(promise.key, len(keys[promise.name]) + 1)
+        name = promise.name + f"_{number}" * (number > 1)
         # A breach that is no wrong answer is one more sign of movement, and as large a one matters.
         least = min(min_harm, promise.limit / 2) if promise.needs_labels else min_harm
         signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in audits)

@@ -13,16 +13,20 @@ from .calibration import (
     soft_ece,
 )
 from .intervals import Interval, binomial_interval, interval, paired_interval
-from .probabilities import accuracy, auc, brier, nll
+from .probabilities import accuracy, auc, average_precision, brier, nll
+from .recalibration import CalibrationLine, calibration_line
 from .sets import class_coverage_gap, coverage, size_stratified_gap
 
 __all__ = [
+    "CalibrationLine",
     "Interval",
     "accuracy",
     "adaptive_ece",
     "auc",
+    "average_precision",
     "binomial_interval",
     "brier",
+    "calibration_line",
     "class_coverage_gap",
     "classwise_ece",
     "cluster_ece",

@@ -37,12 +37,16 @@ class Bins:
         """The expected calibration error over these groups."""
         return float(np.average(self.gaps, weights=self.weight))
 
-    def chance_gap(self) -> float:
-        """The mean gap that these forecasts would show if they were exactly right."""
-        counts = np.maximum(np.rint(self.weight), 1).astype(np.int64)
+    def chance_gap(self, trials: Array | None = None) -> float:
+        """The mean gap that these forecasts would show if they were exactly right.
+
+        `trials` is what each group is worth as evidence, if that is not its weight.
+        """
+        counts = np.maximum(np.rint(self.weight if trials is None else trials), 1).astype(np.int64)
         rates = np.clip(self.forecast, 0, 1)
         draws = np.random.default_rng(0).binomial(counts, rates, size=(4000, len(counts)))
-        return float(np.abs(draws - counts * rates).sum(axis=1).mean() / counts.sum())
+        gaps = np.abs(draws / counts - rates).mean(axis=0)
+        return float(np.average(gaps, weights=counts if trials is None else self.weight))
 
 
 def equal_width(forecasts: Array, bins: int) -> Array:

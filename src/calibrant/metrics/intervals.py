@@ -1,17 +1,21 @@
 """How far a figure could be from the truth, given the number of rows."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.errors import InputError
 from ..core.estimator import FRACTION, whole
+from ..core.frames import as_names
 from ..core.named_scores import column_names, in_fitted_order
 from ..core.numerics import Array
 from .probabilities import checked
 
 Metric = Callable[[Array, Array], float]
+
+_MOST_TRIES = 10
 
 
 class Interval(NamedTuple):
@@ -40,14 +44,28 @@ def bootstrap(
     level: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
+    groups: Any = None,
 ) -> Interval:
-    """The percentile interval of a statistic, which takes the row numbers of a resample."""
+    """The percentile interval of a statistic, which takes the row numbers of a resample.
+
+    A resample on which it is undefined, as AUC is without a rare class, is drawn again.
+    """
     FRACTION.check("level", level)
     whole(1).check("resamples", resamples)
-    random = np.random.default_rng(seed)
-    draws = [statistic(random.integers(rows, size=rows)) for _ in range(resamples)]
-    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2])
-    return Interval(statistic(np.arange(rows)), float(low), float(high))
+    estimate, random, draws = statistic(np.arange(rows)), np.random.default_rng(seed), list[float]()
+    units = np.arange(rows)
+    if groups is not None:
+        units = np.unique(as_names(groups, "groups", rows), return_inverse=True)[1]
+    for _ in range(_MOST_TRIES * resamples):
+        drawn = random.integers(units.max() + 1, size=units.max() + 1)
+        if groups is not None:
+            drawn = np.repeat(np.arange(rows), np.bincount(drawn, minlength=len(drawn))[units])
+        with suppress(InputError):
+            draws.append(statistic(drawn))
+        if len(draws) == resamples:
+            low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2])
+            return Interval(estimate, float(low), float(high))
+    raise InputError("The metric is undefined on most resamples of these rows. Give more rows.")
 
 
 def interval(
@@ -58,6 +76,7 @@ def interval(
     level: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
+    groups: Any = None,
 ) -> Interval:
     """A bootstrap interval for any metric.
 
@@ -71,6 +90,7 @@ def interval(
         level: The confidence level.
         resamples: How many times to resample the rows.
         seed: Seeds the resampling.
+        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
 
     Example:
         >>> from calibrant.metrics import accuracy, interval
@@ -79,7 +99,7 @@ def interval(
     """
     matrix, truth, _ = checked(probabilities, labels, None)
     return bootstrap(
-        lambda rows: metric(matrix[rows], truth[rows]), len(truth), level, resamples, seed
+        lambda rows: metric(matrix[rows], truth[rows]), len(truth), level, resamples, seed, groups
     )
 
 
@@ -92,6 +112,7 @@ def paired_interval(
     level: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
+    groups: Any = None,
 ) -> Interval:
     """A bootstrap interval for `metric(first) - metric(second)` on the same rows.
 
@@ -104,6 +125,7 @@ def paired_interval(
         level: The confidence level.
         resamples: How many times to resample the rows.
         seed: Seeds the resampling.
+        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
 
     Example:
         >>> from calibrant.metrics import nll, paired_interval
@@ -117,14 +139,7 @@ def paired_interval(
     def difference(rows: Array) -> float:
         return metric(one[rows], truth[rows]) - metric(other[rows], truth[rows])
 
-    return bootstrap(difference, len(truth), level, resamples, seed)
-
-
-def mean_and_error(values: Array, weights: Array) -> tuple[float, float]:
-    """The mean and its standard error, where a weight counts as that many rows."""
-    mean = np.average(values, weights=weights)
-    variance = np.average((values - mean) ** 2, weights=weights)
-    return float(mean), float(np.sqrt(variance / max(weights.sum() - 1, 1)))
+    return bootstrap(difference, len(truth), level, resamples, seed, groups)
 
 
 def binomial_interval(successes: float, trials: float, level: float = 0.95) -> Interval:
@@ -157,8 +172,9 @@ def upper_bound(events: Array, trials: Array, risk: float) -> Array:
     return np.where(others > 0, betaincinv(events + 1, np.maximum(others, 1e-9), 1 - risk), 1.0)
 
 
-def rate_exceeds(events: int, trials: int, rate: float) -> float:
-    """The exact chance of this many events, or more, at the given rate."""
-    from scipy.special import bdtrc
+def rate_exceeds(events: Any, trials: Any, rate: Any) -> Any:
+    """The exact chance of this many events, or more, at the given rate. Counts may be fractions."""
+    from scipy.special import betainc
 
-    return float(bdtrc(events - 1, trials, rate)) if events else 1.0
+    tail = betainc(np.maximum(events, 1e-9), np.maximum(trials - events, 0) + 1, rate)
+    return np.where(np.asarray(events) > 0, tail, 1.0)[()]

@@ -105,7 +105,49 @@ def auc(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
     if len(present) < 2:
         raise InputError("AUC needs rows of at least two classes, but all have the same label.")
     classes = [1] if matrix.shape[1] == 2 else present
-    return float(np.mean([separation(matrix[:, k], truth == k, weights) for k in classes]))
+    return float(np.mean([separation(_odds(matrix, k), truth == k, weights) for k in classes]))
+
+
+def _odds(probabilities: Array, column: int) -> Array:
+    """Ranks rows as the class's probability does, and still does where that has rounded to 1."""
+    own = probabilities[:, column].astype(np.float64)
+    nearly_one = np.flatnonzero(own == 1)
+    rest = np.delete(probabilities[nearly_one], column, axis=1).sum(axis=1, dtype=np.float64)
+    own[nearly_one] -= np.log(np.maximum(rest, _SMALLEST))
+    return own
+
+
+def average_precision(probabilities: Any, labels: Any, *, sample_weight: Any = None) -> float:
+    """The mean, over the rows of class 1, of the precision among rows that score at least as high.
+
+    Unlike AUC it falls as the class gets rarer: ranking at random gives the class's own rate.
+
+    Args:
+        probabilities: Shape (n, 2), or (n,) for class 1.
+        labels: Shape (n,). 0 or 1, or names if the scores are a DataFrame.
+        sample_weight: Shape (n,). A weight of 2 counts as two rows.
+
+    Example:
+        >>> from calibrant.metrics import average_precision
+        >>> round(average_precision([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]), 4)
+        0.8333
+    """
+    matrix, truth, weights = checked(probabilities, labels, sample_weight)
+    if matrix.shape[1] != 2 or not weights @ truth:
+        raise InputError("Average precision needs two classes, and a row of class 1.")
+    return mean_precision(_odds(matrix, 1), truth == 1, weights)
+
+
+def mean_precision(scores: Array, positive: Array, weights: Array) -> float:
+    """`average_precision`, from any scores that rank the rows."""
+    _, level = np.unique(-scores, return_inverse=True)
+    positives, flagged = (
+        np.bincount(level, weights * positive),
+        np.cumsum(np.bincount(level, weights)),
+    )
+    return float(
+        positives @ (np.cumsum(positives) / np.where(flagged > 0, flagged, 1)) / positives.sum()
+    )
 
 
 def separation(scores: Array, positive: Array, weights: Array) -> float:

@@ -21,20 +21,27 @@ def _sizes_and_hits(sets: Any, labels: Any) -> tuple[Array, Array, Array]:
     return members.sum(axis=1), at_labels(members, truth), truth
 
 
-def _gaps(groups: Array, hits: Array, alpha: float) -> Array:
+def _gaps(groups: Array, hits: Array, alpha: float, weights: Array | None) -> Array:
     """The distance from `1 - α` of the coverage in each numbered group that has any rows."""
-    counts = np.bincount(groups)
-    return np.abs(np.bincount(groups, hits)[counts > 0] / counts[counts > 0] - (1 - alpha))
+    counts, covered = (
+        np.bincount(groups, weights),
+        np.bincount(groups, hits * (1 if weights is None else weights)),
+    )
+    return np.abs(covered[counts > 0] / counts[counts > 0] - (1 - alpha))
 
 
-def mean_gap_by_class(labels: Array, hits: Array, alpha: float) -> float:
+def mean_gap_by_class(
+    labels: Array, hits: Array, alpha: float, weights: Array | None = None
+) -> float:
     """`class_coverage_gap`, from whether each row's set held its label."""
-    return float(_gaps(labels, hits, alpha).mean())
+    return float(_gaps(labels, hits, alpha, weights).mean())
 
 
-def worst_gap_by_size(sizes: Array, hits: Array, alpha: float) -> float:
+def worst_gap_by_size(
+    sizes: Array, hits: Array, alpha: float, weights: Array | None = None
+) -> float:
     """`size_stratified_gap`, from each row's set size and whether the set held its label."""
-    return float(_gaps(np.searchsorted(SIZE_STRATA, sizes), hits, alpha).max())
+    return float(_gaps(np.searchsorted(SIZE_STRATA, sizes), hits, alpha, weights).max())
 
 
 def coverage(sets: Any, labels: Any) -> float:

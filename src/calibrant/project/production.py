@@ -4,7 +4,7 @@ from ..config.data import DataSettings
 from ..config.params import Params
 
 _ANNOTATIONS = {"id", "label", "weight", "group", "time", "segments"}
-_SPELLINGS = {"label_map", "first_label", "date_order"}
+_SPELLINGS = {"weight_kind", "label_map", "first_label", "date_order"}
 
 
 def production_settings(params: Params) -> DataSettings:

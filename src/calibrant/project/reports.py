@@ -7,6 +7,7 @@ from ..core.files import write_bytes
 from ..evaluation.records import EvaluationRecord
 from ..lifecycle.records import VersionStatus
 from ..reporting.pages import calibration_page, shown_settings
+from .fingerprints import current_window
 
 
 def draw_figures(evaluation: EvaluationRecord, folder: Path) -> None:
@@ -51,5 +52,7 @@ def render_report(
         >>> pipeline.write_text(Path("report.html"), page)
     """
     plots = {path.stem: path.read_bytes() for path in figures.glob("*.png")}
-    subject = standing["name"] if standing else params.data.path
-    return calibration_page(subject, evaluation, plots, shown_settings(params), standing)
+    settings, subject = shown_settings(params), params.data.path
+    if Path(subject).exists() and (window := current_window(params)):
+        settings["data"]["path"], subject = str(window), f"recent production rows ({window})"
+    return calibration_page(subject, evaluation, plots, settings, standing)

@@ -4,10 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..core.numerics import Array
+import numpy as np
+
+from ..core.numerics import Array, class_log_odds
 from ..decisions import Escalation
+from ..decisions.sequences import Planned, Ranked, Unplanned, are_few
 from .audit import Tally
-from .base import Calibrated, Promise, percent
+from .base import Promise, percent
+from .evidence import Calibrated, Evidence
+
+_SELDOM = 0.05  # a calibrator that changes more predictions knows too much to be passed over
 
 
 @dataclass(frozen=True)
@@ -23,20 +29,39 @@ class AcceptedError(Promise):
     confidence: float = 0.9
 
     @classmethod
-    def certify(
-        cls,
-        rule: Escalation,
-        fit: Calibrated,
-        fit_labels: Array,
-        held: Calibrated,
-        held_labels: Array,
-    ) -> None:
-        planning = fit.confidence, fit.predicted != fit_labels
-        rule.certify(planning, (held.confidence, held.predicted != held_labels))
+    def certify(cls, rule: Escalation, evidence: Evidence) -> None:
+        """With few labels, rank rows by the model's own confidence, so that all can test it."""
+        risk, labels = 1 - rule.confidence, evidence.labels_in_all
+        changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted).mean()
+        if changed > _SELDOM or not are_few(evidence.held.size(), rule.max_error, rule.confidence):
+            planning, testing = (
+                Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
+                for part in (evidence.fit, evidence.held)
+            )
+            rule.adopt(Planned.of(planning, testing, risk, floor=0), labels)
+            return
+        own = evidence.both(lambda part: _own_confidence(part.rows))
+        wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
+        rule.adopt(Unplanned.of(Ranked(own, wrong, evidence.sampling), risk), labels, on_model=True)
+        if rule.reachable:  # the calibrated confidence that accepts as many, for people to read
+            confidence = np.sort(evidence.both(lambda part: part.rows.confidence))
+            rule.threshold_ = float(confidence[(own < rule.threshold_).sum()])
 
     @classmethod
     def decide(cls, rule: Escalation, rows: Calibrated, limit: float | None = None) -> Array:
-        return rule.clears(rows.confidence)
+        rule.check_fitted()
+        own = getattr(rule, "model_threshold_", None)
+        threshold = rule.threshold_ if own is None else own
+        if limit not in (None, rule.max_error):
+            threshold = rule.other_thresholds_[limit]
+        if own is None:
+            return rows.confidence >= threshold
+        return (_own_confidence(rows) >= threshold) & (rows.predicted == rows.raw_predicted)
+
+    @classmethod
+    def alternatives(cls, rule: Escalation, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
+        for limit in getattr(rule, "other_thresholds_", ()):
+            yield cls(limit, confidence=rule.confidence), cls.decide(rule, rows, limit)
 
     @classmethod
     def made_by(cls, rule: Escalation, classes: Sequence[str]) -> Iterator[Self]:
@@ -44,7 +69,7 @@ class AcceptedError(Promise):
         yield cls(rule.max_error, confidence=rule.confidence)
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        return Tally(decided, rows.predicted != labels, decided)
+        return Tally(decided, rows.predicted != labels, decided, is_chosen=True)
 
     def statement(self) -> str:
         return (
@@ -59,3 +84,7 @@ class AcceptedError(Promise):
             f"{price:.1%} of rows are accepted without a person, and {rate:.1%} of those are "
             f"wrong (limit {percent(self.limit)})"
         )
+
+
+def _own_confidence(rows: Calibrated) -> Array:
+    return class_log_odds(rows.raw, rows.raw_predicted)

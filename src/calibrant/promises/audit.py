@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self, TypedDict
 
+import numpy as np
+
 from ..core.numerics import Array
 from ..metrics.intervals import Interval, binomial_interval
+from ..metrics.sampling import Sampling
 from .base import Promise
 
 _BROKEN_BELOW = 0.005  # a p-value, shared among the promise's scopes
@@ -29,6 +32,8 @@ class Tally:
     failed: Array
     """Whether it failed. It counts only for a row at risk."""
     price: Array
+    is_chosen: bool = False
+    """Whether the rule chose the rows at risk, so that any other row might have been among them."""
 
 
 class AuditRecord(TypedDict):
@@ -58,11 +63,12 @@ class Audit:
 
     Args:
         promise: What was promised.
-        at_risk: The rows in its scope that could have failed.
+        at_risk: The rows in its scope that could have failed, as independent trials.
         failures: Those that did.
         p_value: The chance of that many failures, if the promise holds.
         price: The mean cost of keeping it, such as the size of a set. None without rows.
         scopes: How many scopes had the same promise, and so as many chances of bad luck.
+        rows: The rows at risk, however few trials they are worth.
 
     Example:
         >>> from calibrant.promises.coverage import Coverage
@@ -72,24 +78,38 @@ class Audit:
     """
 
     promise: Promise
-    at_risk: int
-    failures: int
+    at_risk: float
+    failures: float
     p_value: float
     price: float | None
     scopes: int = 1
+    rows: int | None = None
 
     @classmethod
-    def of(cls, promise: Promise, tally: Tally, inside: Array, scopes: int = 1) -> Self:
+    def of(
+        cls,
+        promise: Promise,
+        tally: Tally,
+        inside: Array,
+        scopes: int = 1,
+        sampling: Sampling | None = None,
+    ) -> Self:
         """Count a tally's rows that are `inside` the promise's scope."""
-        risked = tally.at_risk & inside
-        at_risk, failures = int(risked.sum()), int((tally.failed & risked).sum())
-        p_value = promise.p_value(failures, at_risk, float(inside.mean())) if at_risk else 1.0
-        price = float(tally.price[inside].mean()) if inside.any() else None
-        return cls(promise, at_risk, failures, p_value, price, scopes)
+        share, sampling = (
+            float(inside.mean()) if len(inside) else 0.0,
+            (sampling or Sampling())[inside],
+        )
+        risked, everyone = tally.at_risk[inside], np.ones(inside.sum(), bool)
+        failures, at_risk = sampling.counts(
+            risked, tally.failed[inside], everyone if tally.is_chosen else None
+        )
+        p_value = promise.p_value(failures, at_risk, share) if at_risk else 1.0
+        price = sampling.mean(tally.price[inside]) if inside.any() else None
+        return cls(promise, at_risk, failures, p_value, price, scopes, int(risked.sum()))
 
     @property
     def rate(self) -> Interval | None:
-        """The rate of failure with its exact 95% interval, if any row was at risk."""
+        """The rate of failure with its 95% interval, if any row was at risk."""
         return binomial_interval(self.failures, self.at_risk) if self.at_risk else None
 
     @property
@@ -127,7 +147,7 @@ class Audit:
             observed=promise.figure(rate.estimate) if rate else None,
             low=min(ends, default=None),
             high=max(ends, default=None),
-            rows=self.at_risk,
+            rows=round(self.at_risk) if self.rows is None else self.rows,
             price_name=promise.price_name,
             price=self.price,
             promise=str(promise),

@@ -1,32 +1,19 @@
 """The type of every promise, and the rows that one is made about."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ..core.estimator import Estimator
 from ..core.numerics import Array
 from ..metrics.intervals import rate_exceeds
+from .evidence import Calibrated, Evidence
 
 if TYPE_CHECKING:
     from ..config.params import Params
     from .audit import Tally
 
 PER_CLASS, PER_CLUSTER = "class", "cluster"
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    """Rows after the calibrator, which is all that a rule sees."""
-
-    raw: Array
-    """The model's own logits, (n, K)."""
-    logits: Array
-    probabilities: Array
-    predicted: Array
-    confidence: Array
-    groups: Mapping[str, Array] = field(default_factory=dict)
-    """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +65,8 @@ class Promise:
         return cls.rule_type(**{key: value for key, value in settings.items() if key in taken})
 
     @classmethod
-    def certify(
-        cls, rule: Any, fit: Calibrated, fit_labels: Array, held: Calibrated, held_labels: Array
-    ) -> None:
-        """Set the rule's thresholds on the held rows. Only the fit rows may shape it."""
+    def certify(cls, rule: Any, evidence: Evidence) -> None:
+        """Set the rule's thresholds, on rows that did not shape it."""
         raise NotImplementedError
 
     @classmethod
@@ -95,6 +80,11 @@ class Promise:
         raise NotImplementedError
 
     @classmethod
+    def alternatives(cls, rule: Any, rows: Calibrated) -> Iterator[tuple["Promise", Array]]:
+        """What the rule would have promised and decided at some other limits."""
+        return iter(())
+
+    @classmethod
     def terms(cls, rule: Any) -> dict[str, Any]:
         """What the user asked of the rule. Bundles with other terms are not rivals."""
         return {key: value for key, value in rule.get_params().items() if key != "seed"}
@@ -103,9 +93,9 @@ class Promise:
         """Which rows were at risk and which failed, whatever their scope, and what each cost."""
         raise NotImplementedError
 
-    def p_value(self, failures: int, at_risk: int, share: float) -> float:
+    def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """The chance of this many failures if it holds. The scope has this `share` of all rows."""
-        return rate_exceeds(failures, at_risk, self.limit)
+        return float(rate_exceeds(failures, at_risk, self.limit))
 
     def figure(self, rate: float) -> float:
         """A rate of failure as people speak of it."""
@@ -120,9 +110,14 @@ class Promise:
         raise NotImplementedError
 
     @property
-    def family(self) -> tuple[str, float, str | None]:
+    def key(self) -> tuple[object, ...]:
+        """What tells it from the bundle's other promises, in whichever scope."""
+        return self.name, self.limit
+
+    @property
+    def family(self) -> tuple[object, ...]:
         """What it shares with the same promise in the other classes, clusters or segments."""
-        return self.name, self.limit, self.scope.per
+        return *self.key, self.scope.per
 
     def in_scope(self, words: str) -> str:
         """Make a sentence of some words about this promise's rows."""

@@ -8,12 +8,16 @@ import numpy as np
 
 from ..conformal import SetPredictor
 from ..conformal.threshold import rows_needed, shortfall_p_value
+from ..core.errors import collected_cautions
 from ..core.numerics import Array, at_labels
 from .audit import Tally
-from .base import PER_CLASS, Calibrated, Promise, Scope, percent
+from .base import PER_CLASS, Promise, Scope, percent
+from .evidence import Calibrated, Evidence
 
 if TYPE_CHECKING:
     from ..config.params import Params
+
+_OTHER_ALPHAS = (0.01, 0.05, 0.1, 0.2)
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,25 @@ class Coverage(Promise):
         return super().new_rule(params).set_params(per=params.conformal.per)
 
     @classmethod
-    def certify(
-        cls,
-        rule: SetPredictor,
-        fit: Calibrated,
-        fit_labels: Array,
-        held: Calibrated,
-        held_labels: Array,
-    ) -> None:
-        rule.prepare(fit.logits, fit_labels, raw_logits=fit.raw)
-        rule.conformalize(held.logits, held_labels, _groups(rule, held), raw_logits=held.raw)
+    def certify(cls, rule: SetPredictor, evidence: Evidence) -> None:
+        fit, held = evidence.fit, evidence.held
+        rule.prepare(fit.rows.logits, fit.labels, raw_logits=fit.rows.raw)
+        testing = held.rows.logits, held.labels, _groups(rule, held.rows), held.rows.raw
+        rule.conformalize(*testing, held.sampling)
+        if others := [alpha for alpha in _OTHER_ALPHAS if alpha not in rule.alphas]:
+            with collected_cautions():  # nobody asked for these
+                vars(rule)["others_"] = rule.prepared_for(others).conformalize(
+                    *testing, held.sampling
+                )
+
+    @classmethod
+    def alternatives(cls, rule: SetPredictor, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
+        others: SetPredictor | None = getattr(rule, "others_", None)
+        for alpha in others.alphas if others else ():
+            yield (
+                cls(alpha, Scope(), rule.rows_, rule.rows_),
+                cls.decide(others or rule, rows, alpha),
+            )
 
     @classmethod
     def decide(cls, rule: SetPredictor, rows: Calibrated, limit: float | None = None) -> Array:
@@ -69,7 +82,7 @@ class Coverage(Promise):
         everyone = np.ones(len(labels), bool)
         return Tally(everyone, ~at_labels(decided, labels), decided.sum(axis=1, dtype=np.int32))
 
-    def p_value(self, failures: int, at_risk: int, share: float) -> float:
+    def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """It allows for the luck of the rows that set the threshold, as the guarantee does."""
         rows = self.own_rows or max(round(share * self.held_rows), rows_needed(self.limit))
         return shortfall_p_value(failures, at_risk, rows, self.limit)

@@ -11,7 +11,10 @@ from ..conformal.threshold import shortfall_p_value
 from ..core.numerics import Array
 from ..decisions import Novelty
 from .audit import Tally
-from .base import Calibrated, Promise, percent
+from .base import Promise, percent
+from .evidence import Calibrated, Evidence
+
+_FEW_ALARMS = 10
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,12 @@ class FalseAlarms(Promise):
     held_rows: int = 0
 
     @classmethod
-    def certify(
-        cls, rule: Novelty, fit: Calibrated, fit_labels: Array, held: Calibrated, held_labels: Array
-    ) -> None:
-        rule.fit(held.raw)
+    def certify(cls, rule: Novelty, evidence: Evidence) -> None:
+        """The rule uses the model's own logits, so the fit rows may help where rows are few."""
+        if evidence.held.size() * rule.false_alarm_rate < _FEW_ALARMS:
+            rule.fit(evidence.both(lambda part: part.rows.raw), sampling=evidence.sampling)
+        else:
+            rule.fit(evidence.held.rows.raw, sampling=evidence.held.sampling)
 
     @classmethod
     def decide(cls, rule: Novelty, rows: Calibrated, limit: float | None = None) -> Array:
@@ -46,7 +51,7 @@ class FalseAlarms(Promise):
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         return Tally(np.ones(len(decided), bool), decided, decided)
 
-    def p_value(self, failures: int, at_risk: int, share: float) -> float:
+    def p_value(self, failures: float, at_risk: float, share: float) -> float:
         return shortfall_p_value(failures, at_risk, self.held_rows, self.limit)
 
     def statement(self) -> str:

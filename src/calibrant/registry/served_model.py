@@ -43,6 +43,7 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
             "sets": prediction.set_names,
             "accept": prediction.accept,
             "unfamiliar": prediction.unfamiliar,
+            "action": prediction.action.tolist(),
             **prediction.others,
             **({"warnings": cautions} if cautions else {}),
         }

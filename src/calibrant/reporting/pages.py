@@ -3,11 +3,13 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from ..bundle import Bundle
 from ..bundle.summary import describe_promises
 from ..config.params import Params
+from ..evaluation.findings import share
 from ..evaluation.records import EvaluationRecord, ProbabilityFigures, current
 from ..lifecycle.records import RunRecord, VersionStatus
 from ..system.software import software
@@ -33,7 +35,13 @@ def calibration_page(
     held_out: bool = True,
 ) -> str:
     """The report on one bundle. `held_out` says that it surely did not learn from these rows."""
-    facts = {"subject": subject, "status": status, "settings": settings, "held_out": held_out}
+    facts: dict[str, Any] = {
+        "subject": subject,
+        "status": status,
+        "settings": settings,
+        "held_out": held_out,
+    }
+    facts["today"] = f"{datetime.now(UTC):%Y-%m-%d}"
     return _render("report.html", plots, software=software(), **facts, **current(evaluation))
 
 
@@ -66,6 +74,7 @@ def _render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
     )
     environment.filters.update(
         percent="{:.1%}".format,
+        share=share,
         target=lambda share: f"{100 * share:g}%",
         figure="{:.4f}".format,
         signed="{:+.4f}".format,

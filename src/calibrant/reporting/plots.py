@@ -16,6 +16,9 @@ from ..evaluation.records import (
 )
 from .canvas import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
 
+_RAREST = 5e-5
+_ODDS_TICKS = (0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999)
+
 
 def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
     """Each plot that applies, as a PNG, by name."""
@@ -29,6 +32,9 @@ def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
             evaluation["risk_coverage"], evaluation["decisions"], bundle["max_error"]
         ),
     }
+    if "event_reliability" in evaluation:
+        del plots["reliability_before"], plots["reliability_after"]
+        plots["event_reliability"] = event_reliability(evaluation["event_reliability"])
     if bundle["selection"] and bundle["selection"]["scores"]:
         plots["methods"] = methods(bundle["selection"])
     if evaluation["temperature"]:
@@ -71,6 +77,47 @@ def reliability_together(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> 
         confidence, accuracy = columns(before, "confidence", "accuracy")
         axes.plot(confidence, accuracy, "s--", color=ORANGE, markersize=3, label="Uncalibrated")
         axes.legend(loc="best", frameon=False, fontsize=9)
+    return axes
+
+
+def event_reliability(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> Axes:
+    """The positive class's rate against its forecast, on a scale of odds that shows 0.1%."""
+    [axes] = canvas(4.2)
+    seen = [
+        p[key] for points in diagrams.values() for p in points for key in ("confidence", "accuracy")
+    ]
+    inner = [value for value in seen if 0 < value < 1] or [0.5]
+    lowest, highest = max(min(inner) / 2, _RAREST), min(1 - (1 - max(inner)) / 2, 1 - _RAREST)
+    axes.plot([lowest, highest], [lowest, highest], **GUIDE, label="Perfect")
+    for name, points in diagrams.items():
+        colour, marker = (BLUE, "o") if name == "calibrated" else (ORANGE, "s")
+        forecast, rate, low, high = (
+            column.clip(lowest, highest)
+            for column in columns(points, "confidence", "accuracy", "low", "high")
+        )
+        shown = (rate > lowest) & (rate < highest)  # a bin with no event has only its interval
+        axes.vlines(forecast, low, high, color=colour, alpha=0.35, linewidth=2)
+        axes.plot(
+            forecast[shown],
+            rate[shown],
+            color=colour,
+            marker=marker,
+            markersize=4,
+            label=name.capitalize(),
+        )
+    axes.set(xscale="logit", yscale="logit", xlim=(lowest, highest), ylim=(lowest, highest))
+    ticks = [tick for tick in _ODDS_TICKS if lowest <= tick <= highest]
+    ticks = (
+        ticks
+        if len(ticks) > 2
+        else [tick / 10 for tick in range(1, 10) if lowest <= tick / 10 <= highest]
+    )
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_ticks(ticks, [f"{100 * tick:g}%" for tick in ticks], fontsize=8)
+        axis.set_ticks([], minor=True)
+    axes.tick_params(axis="x", labelrotation=45 if len(ticks) > 6 else 0)
+    axes.set(xlabel="Forecast", ylabel="Observed rate")
+    axes.legend(loc="upper left", frameon=False, fontsize=9)
     return axes
 
 

@@ -7,8 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..lifecycle.backtest_results import Backtest
 from ..lifecycle.records import RunRecord
-from ..lifecycle.signals import SignalRecord
-from ..promises import PROMISES
+from ..lifecycle.signals import DISTANCES, SignalRecord
 from .canvas import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
 
 # For each signal: what is drawn, what it is held against, and the names of the two.
@@ -34,8 +33,7 @@ def signal_plots(checks: Sequence[RunRecord], first_number: int) -> dict[str, by
 def _signal(
     name: str, points: dict[int, SignalRecord], promotions: list[int], span: tuple[float, float]
 ) -> bytes:
-    is_promise = name.startswith(tuple(kind.name for kind in PROMISES))
-    drawn, held, quantity, guide = _PROMISED if is_promise else _LEVELS.get(name, _DISTANCE)
+    drawn, held, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, _PROMISED)
     number, (value, level, alarm) = (
         np.array(list(points)),
         columns(points.values(), drawn, held, "alarm"),

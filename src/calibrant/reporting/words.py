@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..evaluation.records import EvaluationRecord, ProbabilityFigures, current
+from ..evaluation.findings import is_above_noise, share
+from ..evaluation.records import (
+    Band,
+    CostFigures,
+    Counting,
+    EvaluationRecord,
+    ProbabilityFigures,
+    current,
+)
 from ..lifecycle.records import VersionStatus
 from ..promises import State
 from ..promises.audit import AuditRecord
@@ -13,9 +21,14 @@ if TYPE_CHECKING:
     from ..lifecycle.backtest_results import Backtest
 
 _SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
-_CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
+_OF_THE_EVENT = {
+    "slope": "slope",
+    "intercept": "intercept",
+    "auc": "AUC",
+    "average_precision": "average precision",
+}
 _MANY_EMPTY_SETS = 0.02
-_BROKEN_SCOPES_SHOWN = 5
+_MOST_BANDS = 12
 
 
 def describe_calibration(figures: ProbabilityFigures) -> str:
@@ -24,7 +37,7 @@ def describe_calibration(figures: ProbabilityFigures) -> str:
     rates = "{confidence:.1%} sure on average and right {accuracy:.1%} of the time".format(
         **figures
     )
-    if off <= _CLEARLY_ABOVE_NOISE * noise:
+    if not is_above_noise(figures):
         verdict = f"about what chance alone would give on {figures['rows']:,} rows ({noise:.1f})"
     else:
         verdict = f"where chance alone would give {noise:.1f}"
@@ -32,7 +45,7 @@ def describe_calibration(figures: ProbabilityFigures) -> str:
 
 
 def describe_audits(audits: Sequence[AuditRecord]) -> Iterator[str]:
-    """A line for each promise on all rows, a count of its narrower scopes, and the broken ones."""
+    """A line for each promise on all rows, and a count of its narrower scopes."""
     narrower: dict[tuple[str, float, str], list[AuditRecord]] = {}
     for audit in audits:
         if audit["per"] is None:
@@ -43,21 +56,67 @@ def describe_audits(audits: Sequence[AuditRecord]) -> Iterator[str]:
         states = Counter(audit["state"] for audit in each)
         counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
         yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% in each {per}: {counts}."
-        broken = [audit for audit in each if audit["state"] == State.BROKEN]
-        yield from (f"[broken] {audit['finding']}" for audit in broken[:_BROKEN_SCOPES_SHOWN])
+
+
+def describe_event(figures: ProbabilityFigures, positive: str | None) -> str:
+    """The positive class's forecast against its observed rate."""
+    return (
+        f"forecasts {share(figures['forecast_rate'])} “{positive}”, and "
+        f"{share(figures['event_rate'])} are (95% interval {share(figures['event_rate_low'])} to "
+        f"{share(figures['event_rate_high'])})."
+    )
+
+
+def describe_costs(costs: CostFigures) -> str:
+    """The bundle's mean cost beside the alternatives."""
+    return (
+        f"Its actions cost {costs['bundle']:.4f} ± {costs['margin']:.4f} a row, against "
+        f"{costs['uncalibrated']:.4f} for the uncalibrated model's and {costs['nothing']:.4f} "
+        "for doing nothing."
+    )
+
+
+def describe_counting(counting: Counting) -> list[str]:
+    """How the rows were counted, where that is not one by one."""
+    return [
+        *["Each row was scored by a bundle fitted without it; the bundle itself used them all."]
+        * counting["cross_fitted"],
+        *["All figures are weighted, to stand for the population."]
+        * (counting["weights"] == "sampling"),
+        *[
+            "Probability figures and costs are weighted by the counts; promises, sets and bands "
+            "count each row once."
+        ]
+        * (counting["weights"] == "counts"),
+        *[f"Intervals and promises count the {counting['groups'] or 0:,} groups, not the rows."]
+        * bool(counting["groups"]),
+    ]
 
 
 def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
-    """The main figures, side by side."""
-    heading = f"{'':<10}" + "".join(f"{name:>9}" for name in columns)
-    return [heading] + [
-        f"{title:<10}" + "".join(f"{dict(figures)[key]:>9.4f}" for figures in columns.values())
-        for key, title in _SHOWN.items()
+    """The main figures, side by side. Of two classes, those of the positive one come first."""
+    sides = [dict(figures) for figures in columns.values()]
+    titles = _OF_THE_EVENT | _SHOWN if "events" in sides[0] else _SHOWN
+    width = max(10, *(len(title) + 1 for title in titles.values()))
+    return [" " * width + "".join(f"{name:>9}" for name in columns)] + [
+        title.ljust(width)
+        + "".join(f"{side[key]:>9.4f}" if key in side else f"{'-':>9}" for side in sides)
+        for key, title in titles.items()
+    ]
+
+
+def describe_model(figures: ProbabilityFigures, positive: str | None) -> list[str]:
+    """A model's own figures, with no bundle."""
+    return [
+        f"On {figures['rows']:,} rows:",
+        *([f"The model {describe_event(figures, positive)}"] if "events" in figures else ()),
+        *figures_table({"": figures})[1:],
+        f"The model is {describe_calibration(figures)}",
     ]
 
 
 def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> list[str]:
-    """The figures before and after, the method, and how each promise did.
+    """The verdict and findings, the figures before and after, and how each promise did.
 
     Args:
         evaluation: What `pipeline.evaluate` returned.
@@ -74,28 +133,55 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
         >>> "Method: temperature" in lines
         True
     """
-    before, after = evaluation["uncalibrated"], evaluation["calibrated"]
-    audits, empty = current(evaluation)["promises"], evaluation["conformal"]["empty_rate"]
-    return [
-        f"On {after['rows']:,} {rows}:",
+    evaluation = current(evaluation)
+    before, after, positive = (
+        evaluation["uncalibrated"],
+        evaluation["calibrated"],
+        evaluation["bundle"]["positive"],
+    )
+    counting, empty = evaluation["counting"], evaluation["conformal"]["empty_rate"]
+    lines = [evaluation["verdict"]["text"], *(f"- {one['text']}" for one in evaluation["findings"])]
+    lines += [
+        f"On {after['rows']:,} {'rows' if counting['cross_fitted'] else rows}:",
+        *describe_counting(counting),
+    ]
+    if "events" in after:
+        lines += [
+            f"The model {describe_event(before, positive)}",
+            f"The bundle forecasts {share(after['forecast_rate'])}.",
+        ]
+    lines += [
         *figures_table({"before": before, "after": after}),
         f"Method: {evaluation['bundle']['method']}",
-        *(describe_audits(audits) if audits else ["To audit its promises, run: dvc repro"]),
-        *[f"{empty:.1%} of sets are empty, where no label is likely enough."]
-        * (empty >= _MANY_EMPTY_SETS),
     ]
+    if evaluation["bundle"].get("has_actions") and len(evaluation["bands"]) <= _MOST_BANDS:
+        lines += [_describe_band(band, positive) for band in evaluation["bands"]]
+    lines += [describe_costs(evaluation["costs"])] if "costs" in evaluation else []
+    lines += describe_audits(evaluation["promises"])
+    return lines + [f"{empty:.1%} of sets are empty, where no label is likely enough."] * (
+        empty >= _MANY_EMPTY_SETS
+    )
+
+
+def _describe_band(band: Band, positive: str | None) -> str:
+    rate = (
+        ""
+        if band["event_rate"] is None
+        else f", of which {share(band['event_rate'])} are “{positive or band['action']}”"
+    )
+    return f"Action “{band['action']}”: {share(band['share'])} of rows{rate}."
 
 
 def describe_backtest(result: "Backtest") -> Iterator[str]:
     """The loop beside the frozen bundle: the loss, and each promise with its price."""
     yield f"On {result.policy.rows:,} rows, each predicted before its label was known:"
-    yield f"{'':<18}{'frozen':>9}{'policy':>9}"
+    yield f"{'':<20}{'frozen':>9}{'policy':>9}"
     sides = [
         {"NLL": one.nll, **one.observed, **one.prices} for one in (result.frozen, result.policy)
     ]
     for name in ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]:
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
-        yield f"{name.replace('_', ' '):<18}" + "".join(f"{cell:>9}" for cell in cells)
+        yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
     yield f"The policy refitted {result.refits} time(s), and promoted {result.promotions}."
 
 

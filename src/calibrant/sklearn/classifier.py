@@ -11,20 +11,16 @@ from sklearn.utils import get_tags, indexable
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from ..bundle import Bundle, Prediction
-from ..config.params import Params
+from ..bundle import Prediction
 from ..core.arrays import as_weights
 from ..core.errors import InputError, NotFittedError, caution, collected_cautions
-from ..core.hashing import hash_text, uniform
 from ..core.numerics import Array
-from ..core.rows import Rows
 from ..fitting.bundling import fit_bundle
-from ..fitting.splitting import sample_rows
-from ..interface.given_rows import Given
+from ..fitting.few_labels import without_test
+from ..interface.given_rows import Given, with_weight_kind
 from ..interface.given_settings import FITTING, params_of
 from .scorer import Scorer, fitted
 
-_THRESHOLD_SHARE = 1 / 3
 _APPROXIMATE = (
     "Its thresholds were set on cross-validated scores, and the final estimator's differ a little, "
     "so its promises are approximate. With a FrozenEstimator they are exact."
@@ -47,7 +43,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         alpha: The share of sets that may miss the true label; or a list, with the default first.
         per: `class`, for that coverage in each class.
         max_error: The most errors among the rows that `predict_all` accepts. The default is 0.02.
-        settings: Any other settings that `calibrant.fit` takes, as a dict.
+        settings: Any other settings that `calibrant.fit` takes, such as `costs`, as a dict.
         n_jobs: How many folds to fit at once.
         random_state: Seeds the bundle's fit.
 
@@ -99,7 +95,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
             sample_weight: A weight of 2 counts as two rows, for the estimator and the calibrator.
             groups: Rows with the same value stay in one fold, and in one of the bundle's parts.
         """
-        params = params_of(self._settings(), FITTING, ["seed"])
+        settings = self._settings()
+        weight_kind = settings.pop("weight_kind", "counts")
+        params = params_of(settings, FITTING, ["seed"])
         y = _as_target(y)
         X, y, groups = indexable(X, y, groups)
         weights = None if sample_weight is None else as_weights(sample_weight, len(y))
@@ -114,7 +112,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         names = [str(name) for name in self.classes_]
         given = Given(scores, np.array(names)[labels[held]], sample_weight=weights, groups=groups)
         with collected_cautions() as cautions:
-            self.bundle_ = _bundle(given.to_fit(self.scorer_.kind, names, None), params)
+            rows = with_weight_kind(given.to_fit(self.scorer_.kind, names, None), weight_kind)
+            self.bundle_ = fit_bundle(*without_test(rows, params))
         for text in cautions:
             # One who asked for no limit on errors need not hear that it is out of reach.
             if "max_error" in self._settings() or text != self.bundle_.escalation.explain():
@@ -130,7 +129,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self.scorer_.scores(self.estimator_, X)
 
     def predict_all(self, X: Any, alpha: float | None = None) -> Prediction:
-        """The bundle's whole answer: probabilities, sets, and which rows to accept.
+        """The bundle's whole answer: probabilities, sets, actions, and which rows to accept.
 
         Args:
             X: Whatever the estimator takes, as for every method here.
@@ -206,18 +205,3 @@ def _positions(y: Array, classes: Array) -> Array:
     if unknown := [name for name in distinct.tolist() if name not in places]:
         raise InputError(f"y has the label {unknown[0]!r}, which the estimator was not trained on.")
     return np.array([places[name] for name in distinct.tolist()])[which]
-
-
-def _bundle(rows: Rows, params: Params) -> Bundle:
-    """Split by rank and not by share, so that even a few rows leave some on each side."""
-    units, which = np.unique(
-        rows.identities if rows.groups is None else hash_text(rows.groups), return_inverse=True
-    )
-    if len(units) < 2:
-        raise InputError("Calibration needs rows of at least two groups.")
-    ranks = uniform(units, params.seed).argsort().argsort()[which]
-    is_held = ranks < max(round(_THRESHOLD_SHARE * len(units)), 1)
-    fit, held = (
-        sample_rows([rows[part]], params.fit.max_rows, params.seed) for part in (~is_held, is_held)
-    )
-    return fit_bundle(fit, held, params)

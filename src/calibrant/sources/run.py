@@ -16,8 +16,9 @@ from ..config.data import DataSettings
 from ..config.model import ComputeSettings, ModelSettings
 from ..core.errors import InputError
 from ..core.row_keys import RowKeys
-from ..core.rows import Rows, Schema
+from ..core.rows import Reading, Rows, Schema
 from ..io.predictions.annotations import Annotator, label_column
+from ..io.predictions.classes import named_positive
 from ..io.predictions.labels import distinct_labels
 from ..io.tables.table import Batch
 from ..system.compute import map_ordered
@@ -104,7 +105,9 @@ class ModelRun:
         if examples.subfolders:
             check_subfolders(examples.data, examples.subfolders, classes)
         width = 0 if outputs.features is None else outputs.features.shape[1]
-        return output_schema(self._job.model, examples.columns, classes, width)
+        schema = output_schema(self._job.model, examples.columns, classes, width)
+        reading = Reading(positive=named_positive(examples.data, classes))
+        return replace(schema, reading=reading, weight_kind=examples.data.weight_kind)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...config.data import DataSettings, option
-from ...core.errors import InputError, listed, unknown_name
+from ...core.errors import InputError, caution, listed, unknown_name
 from ...core.labels import CONFIDENCE_CLASSES
 from ...core.layouts import Layout
 from ...core.names import (
@@ -44,6 +44,15 @@ def arrange_classes(
         raise InputError(f"{table.path} has two columns of scores for the class {repeated!r}.")
     classes = tuple(settings.classes or by_number(names))
     return classes, match_classes(table.path, names, classes)
+
+
+def named_positive(settings: DataSettings, classes: Sequence[str]) -> str | None:
+    """Which of two classes the settings call positive, where each has a score of its own."""
+    if settings.positive is None or len(classes) != 2:
+        return None
+    if (place := NameIndex(classes, class_key).find(settings.positive)) is None:
+        caution(f"{unknown_name('positive class', settings.positive, classes)} It is ignored.")
+    return None if place is None else classes[place]
 
 
 def match_classes(path: Path, found: Sequence[str], wanted: Sequence[str]) -> list[int]:

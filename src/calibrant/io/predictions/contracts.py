@@ -9,7 +9,7 @@ from ...bundle.contract import Contract
 from ...config.data import DataSettings, option
 from ...core.errors import InputError, caution
 from ...core.layouts import best_usual_layout, layout_of
-from ...core.rows import Reading, Rows
+from ...core.rows import Rows
 from ..stored_rows import is_rows_file
 from ..tables.table import Table, open_table
 from .reader import stream_predictions
@@ -53,9 +53,10 @@ def _settings_for(
                 f"The bundle's classes are {schema.classes}. Drop {option('classes')}."
             )
         said["classes"] = list(schema.classes)
+    said.setdefault("weight_kind", schema.weight_kind)
     if contract.needs_features and schema.feature_names:
         said.setdefault("features", list(schema.feature_names))
-    if schema.reading != Reading() and not is_rows_file(path):
+    if (schema.reading.score_columns or schema.reading.positive) and not is_rows_file(path):
         fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
         table, said = _open_as_fitted(contract, path, fitted, said)
         said = _other_columns(contract, table, fitted, said) | said

@@ -37,6 +37,8 @@ def stream_predictions(
         for rows in stream_rows(path):
             if not len(rows):
                 raise InputError(f"{path} is empty: it has no rows.")
+            if settings.weight_kind == "sampling":
+                rows = replace(rows, schema=replace(rows.schema, weight_kind="sampling"))
             yield _with_features(path, _with_classes(path, rows, settings), settings)
         return
     table = open_table(path, settings)
@@ -49,7 +51,10 @@ def stream_predictions(
     taken = scores.columns + annotator.columns
     features = FeatureReader(table, settings, set(taken))
     described = scores.classes, scores.kind, features.names, settings.feature_kind
-    schema, keys = Schema(*described, reading=scores.reading(settings)), RowKeys()
+    schema, keys = (
+        Schema(*described, reading=scores.reading(settings), weight_kind=settings.weight_kind),
+        RowKeys(),
+    )
     for batch in table.batches(taken + features.columns):
         logits = scores.read(batch)
         rows = Rows(schema, logits=logits, features=features.read(batch), **annotator.read(batch))

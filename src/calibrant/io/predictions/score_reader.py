@@ -4,13 +4,12 @@ import numpy as np
 
 from ...config.data import DataSettings, option
 from ...core.arrays import SUM_TOLERANCE, as_logits
-from ...core.errors import InputError, caution, unknown_name
-from ...core.names import NameIndex, class_key
+from ...core.errors import InputError, caution
 from ...core.numerics import Array, row_max, row_sum
 from ...core.rows import Reading
 from ...core.score_kinds import ROUNDING, stored_kind, to_logits
 from ..tables.table import Batch, Table
-from .classes import arrange_classes
+from .classes import arrange_classes, named_positive
 from .layout import find_layout
 
 _ROWS_TO_JUDGE_MARGINS = 50
@@ -42,19 +41,11 @@ class ScoreReader:
             tuple(columns[place] for place in self._order) if len(columns) > 1 else tuple(columns),
             chosen=bool(settings.score_columns),
             single=single,
-            positive=self.classes[self._order.index(1)] if single else self._positive(settings),
+            positive=self.classes[self._order.index(1)]
+            if single
+            else named_positive(settings, self.classes),
             settings=settings.model_dump(exclude=_NOT_REMEMBERED, exclude_defaults=True),
         )
-
-    def _positive(self, settings: DataSettings) -> str | None:
-        if settings.positive is None or len(self.classes) != 2:
-            return None
-        place = NameIndex(self.classes, class_key).find(settings.positive)
-        if place is None:
-            caution(
-                f"{self._path}: {unknown_name('positive class', settings.positive, self.classes)}"
-            )
-        return None if place is None else self.classes[place]
 
     def read(self, batch: Batch) -> Array:
         """float32 logits, (n, K), in the order of `classes`."""

@@ -1,0 +1,136 @@
+"""Each row's cheapest action, within any bounds on a class's recall and precision."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ..core.errors import ConfigError, caution
+from ..core.estimator import FRACTION, NONE, Estimator, Rule, setting
+from ..core.numerics import Array
+from .costs import COSTS, REVIEW, cost_matrix, expected_costs, find_class
+
+SHARES = FRACTION | Rule(
+    lambda value: (
+        isinstance(value, dict) and bool(value) and all(map(FRACTION.allows, value.values()))
+    ),
+    "a mapping of classes to such numbers",
+)
+_CLEAR_MAJORITY = 0.7
+
+
+@dataclass(eq=False, kw_only=True)
+class Actions(Estimator):
+    """Gives each row a class's number, or K for review.
+
+    A row takes its cheapest action, or with no costs its likeliest class. Then:
+
+    1. A row that a class needs for its recall gets that class, or review if that is cheaper or
+       another promise is at stake.
+    2. A row that falls short of its class's threshold for precision gets the next best action.
+
+    With precision and no costs, a class takes every row that its precision allows.
+    """
+
+    name = "actions"
+
+    costs: Any = setting(
+        None,
+        COSTS | NONE,
+        "What mistakes cost, as `{miss: 20, false_alarm: 1}` or `{TRUE_CLASS: {ACTION: cost}}`, "
+        "with an optional `review`.",
+    )
+    min_recall: Any = setting(
+        None,
+        SHARES | NONE,
+        "Of the positive class's rows, the share to flag or review; or `{CLASS: share}`.",
+    )
+    min_precision: Any = setting(
+        None,
+        SHARES | NONE,
+        "Of the rows flagged as the positive class, the share to be right; or `{CLASS: share}`.",
+    )
+    confidence: float = setting(0.9, FRACTION)
+
+    def prepare(self, classes: Sequence[str], positive: int | None, class_shares: Array) -> Self:
+        """Match the settings to the classes. No promise holds until its threshold is set."""
+        self.check_settings()
+        if REVIEW in classes:
+            raise ConfigError(f"A class is called {REVIEW!r}, as an action is. Rename the class.")
+        self.matrix_ = cost_matrix(self.costs or {}, classes, positive)
+        self.recall_ = _by_class("min_recall", self.min_recall, classes, positive)
+        self.precision_ = _by_class("min_precision", self.min_precision, classes, positive)
+        self.recall_thresholds_: dict[int, float] = {}
+        self.precision_thresholds_: dict[int, float] = {}
+        self.on_model_: list[tuple[str, int]] = []
+        """The promises whose thresholds are on the model's own log-odds, not the calibrated."""
+        if self.costs and len(self.recall_) + len(self.precision_) > 1 and not self.offers_review:
+            raise ConfigError(
+                "Rows on which two promises disagree go to review, so costs must give its price. "
+                "Add `review` to them."
+            )
+        is_implied = "miss" in (self.costs or ()) or any(
+            map(FRACTION.allows, (self.min_recall, self.min_precision))
+        )
+        if is_implied and positive is not None and class_shares[positive] > _CLEAR_MAJORITY:
+            caution(
+                f"The positive class is {classes[positive]!r}, which is "
+                f"{class_shares[positive]:.0%} of rows. If misses, recall and precision are about "
+                f"{classes[1 - positive]!r}, name that class in those settings."
+            )
+        return self
+
+    @property
+    def offers_review(self) -> bool:
+        """Whether the costs put a price on review."""
+        return bool(np.isfinite(self.matrix_[0, -1]))
+
+    def cheapest(self, probabilities: Array) -> Array:
+        """Each row's action by the costs alone."""
+        return expected_costs(probabilities, self.matrix_).argmin(axis=1)
+
+    def choose(
+        self,
+        probabilities: Array,
+        for_recall: Mapping[int, Array],
+        for_precision: Mapping[int, Array],
+    ) -> Array:
+        """Each row's action, given the scores that each class's thresholds are on."""
+        costs, review = expected_costs(probabilities, self.matrix_), len(self.matrix_)
+        cheapest = costs.argmin(axis=1)
+        actions, strict = cheapest.copy(), list(self.precision_)
+        if strict and not self.costs:
+            actions = np.array(strict)[probabilities[:, strict].argmax(axis=1)]
+
+        needed = {k: for_recall[k] >= at for k, at in self.recall_thresholds_.items()}
+        claims = sum(needed.values(), np.zeros(len(actions), int))
+        for k, rows in needed.items():
+            is_unmet = rows & (actions != k) & (actions != review)
+            is_reviewed = (claims > 1) | (k in strict) | (costs[:, review] < costs[:, k])
+            actions[is_unmet] = np.where(is_reviewed, review, k)[is_unmet]
+
+        if strict:
+            costs[:, strict] = np.inf
+            fallback = np.where(np.isinf(costs).all(axis=1), review, costs.argmin(axis=1))
+            if not self.costs and review > 2:  # the runner-up among many classes is a poor guess
+                fallback[np.isin(cheapest, strict)] = review
+            for k, at in self.precision_thresholds_.items():
+                falls_short = (actions == k) & (for_precision[k] < at)
+                actions[falls_short] = np.where(claims > 0, review, fallback)[falls_short]
+        return actions
+
+
+def _by_class(
+    name: str, value: Any, classes: Sequence[str], positive: int | None
+) -> dict[int, float]:
+    if value is None or isinstance(value, dict):
+        return {
+            find_class(key, classes, name): float(share) for key, share in (value or {}).items()
+        }
+    if positive is None:
+        raise ConfigError(
+            f"{name} must name its class when there are {len(classes)}, as in {name}: "
+            f"{{{classes[0]}: {value}}} or --{name.replace('_', '-')} {classes[0]}={value}."
+        )
+    return {positive: float(value)}

@@ -1,0 +1,53 @@
+"""Spending few labels well: the bundle gets them all, and its figures come from cross-fitting."""
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..config.params import Params
+from ..core.errors import collected_cautions
+from ..core.rows import Rows
+from ..evaluation.records import EvaluationRecord
+from ..evaluation.summary import evaluate_cross_fitted
+from .bundling import conformalize, fit_bundle
+from .splitting import deal, sample_rows, units
+from .trials import fit_calibrator
+
+MOST_ROWS = 50_000  # cross-fitting takes six fits
+
+_FOLDS = 5
+_FEW_UNITS, _FEW_EVENTS = 1000, 100
+_FOLD_SEED = 0xF01D  # keeps the folds apart from the split within each
+
+
+def are_few(rows: Rows, params: Params) -> bool:
+    """Whether these are too few rows, groups or rare events to set a quarter aside for a test."""
+    count, events = len(np.unique(units(rows))), np.bincount(rows.labels, minlength=2)
+    is_rare = len(rows.schema.classes) == 2 and events.min() < _FEW_EVENTS
+    return params.split.by == "id" and count >= 2 * _FOLDS and (count < _FEW_UNITS or is_rare)
+
+
+def without_test(rows: Rows, params: Params) -> tuple[Rows, Rows, Params]:
+    """Share all the rows between the fit and the thresholds, in the split's own ratio."""
+    share = params.split.fit / (params.split.fit + params.split.conformal)
+    places = deal(rows, params.seed)
+    is_held = (places > share) & (places > places.min()) | (places == places.max())
+    fit, held = (
+        sample_rows([rows[part]], params.fit.max_rows, params.seed) for part in (~is_held, is_held)
+    )
+    split = params.split.model_copy(update={"fit": share, "conformal": 1 - share})
+    return fit, held, params.model_copy(update={"split": split})
+
+
+def cross_fit(rows: Rows, params: Params) -> tuple[Bundle, EvaluationRecord]:
+    """A bundle of all the rows, and the figures of five that each left a fifth of them out.
+
+    Those had fewer labels, so their figures are a little worse than its own will be.
+    """
+    bundle = fit_bundle(*without_test(rows, params))
+    folds, scored = (deal(rows, params.seed + _FOLD_SEED) * _FOLDS).astype(int), []
+    with collected_cautions():  # the bundle's own fit has given them
+        for fold in range(_FOLDS):
+            fit, held, shares = without_test(rows[folds != fold], params)
+            other = conformalize(fit_calibrator(fit, params), bundle.clustering, fit, held, shares)
+            scored.append((other, rows[folds == fold]))
+        return bundle, evaluate_cross_fitted(bundle, scored, params.evaluate.bins)

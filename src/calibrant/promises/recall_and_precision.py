@@ -1,0 +1,205 @@
+"""A class's rows are flagged or reviewed, and the rows flagged as a class belong to it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..core.errors import caution
+from ..core.numerics import Array, class_log_odds
+from ..decisions.actions import Actions
+from ..decisions.costs import REVIEW
+from ..decisions.sequences import (
+    Planned,
+    Ranked,
+    Unplanned,
+    about,
+    are_few,
+    highest_for_recall,
+    trials_needed,
+)
+from .audit import Tally
+from .base import Promise, percent
+from .evidence import Calibrated, Evidence, Labelled
+
+if TYPE_CHECKING:
+    from ..config.params import Params
+
+
+@dataclass(frozen=True)
+class ActionPromise(Promise):
+    """A promise about one class, its `subject`, which bounds the rule behind `action`."""
+
+    name = "action"
+    rule_type = Actions
+    rule_name = "actions"
+    output = "action"
+
+    subject: str = ""
+    confidence: float = 0.9
+
+    @classmethod
+    def new_rule(cls, params: "Params") -> Any:
+        rule = super().new_rule(params)
+        return rule if rule.costs or rule.min_recall or rule.min_precision else None
+
+    @classmethod
+    def certify(cls, rule: Actions, evidence: Evidence) -> None:
+        """Recall comes first, so that precision is tested on the rows that stay flagged."""
+        rule.prepare(evidence.held.rows.classes, evidence.positive, evidence.class_shares)
+        for subject, share in rule.recall_.items():
+            rule.recall_thresholds_[subject] = _recall_threshold(rule, subject, share, evidence)
+        rule.precision_thresholds_ = {
+            subject: _precision_threshold(rule, subject, share, evidence)
+            for subject, share in rule.precision_.items()
+        }
+
+    @classmethod
+    def decide(cls, rule: Actions, rows: Calibrated, limit: float | None = None) -> Array:
+        rule.check_fitted()
+        return np.array([*rows.classes, REVIEW], object)[_choose(rule, rows)]
+
+    @classmethod
+    def made_by(cls, rule: Actions, classes: Sequence[str]) -> Iterator[Any]:
+        rule.check_fitted()
+        for kind, shares in ((Recall, rule.recall_), (Precision, rule.precision_)):
+            for subject, share in shares.items():
+                yield kind(
+                    round(1 - share, 12), subject=classes[subject], confidence=rule.confidence
+                )
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *super().key, self.subject
+
+    def figure(self, rate: float) -> float:
+        return 1 - rate
+
+
+@dataclass(frozen=True)
+class Recall(ActionPromise):
+    """Few of a class's rows are neither flagged nor reviewed. Its price is how many rows are."""
+
+    name = "recall"
+    price_name = "flagged_or_reviewed"
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        caught = (decided == self.subject) | (decided == REVIEW)
+        return Tally(labels == rows.classes.index(self.subject), ~caught, caught)
+
+    def statement(self) -> str:
+        return (
+            f"at least {percent(1 - self.limit)} of “{self.subject}” rows are flagged or reviewed, "
+            f"with {percent(self.confidence)} confidence"
+        )
+
+    def finding(self, rate: float | None, price: float) -> str:
+        cost = f"{price:.1%} of all rows are flagged as “{self.subject}” or reviewed"
+        if rate is None:
+            return f"{cost}, and no row of that class is here to test its recall"
+        return f"recall is {1 - rate:.1%} (target {percent(1 - self.limit)}), and {cost}"
+
+
+@dataclass(frozen=True)
+class Precision(ActionPromise):
+    """Few of the rows flagged as a class are of another. Its price is how few are flagged."""
+
+    name = "precision"
+    price_name = "flagged"
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        flagged = decided == self.subject
+        return Tally(flagged, labels != rows.classes.index(self.subject), flagged, is_chosen=True)
+
+    def statement(self) -> str:
+        return (
+            f"at least {percent(1 - self.limit)} of rows flagged as “{self.subject}” are right, "
+            f"with {percent(self.confidence)} confidence"
+        )
+
+    def finding(self, rate: float | None, price: float) -> str:
+        if rate is None:
+            return f"no row is flagged as “{self.subject}”"
+        return (
+            f"precision is {1 - rate:.1%} (target {percent(1 - self.limit)}), and {price:.2%} "
+            f"of all rows are flagged as “{self.subject}”"
+        )
+
+
+def _scores(rule: Actions, promise: str, subject: int, rows: Calibrated) -> Array:
+    return class_log_odds(
+        rows.raw if (promise, subject) in rule.on_model_ else rows.logits, subject
+    )
+
+
+def _choose(rule: Actions, rows: Calibrated) -> Array:
+    return rule.choose(
+        rows.probabilities,
+        {k: _scores(rule, Recall.name, k, rows) for k in rule.recall_thresholds_},
+        {k: _scores(rule, Precision.name, k, rows) for k in rule.precision_thresholds_},
+    )
+
+
+def _recall_threshold(rule: Actions, subject: int, share: float, evidence: Evidence) -> float:
+    """Of two classes, a calibrator without features only rescales the model's own ranking."""
+    held, classes = evidence.held, evidence.held.rows.classes
+    ranks_alike = len(classes) == 2 and not evidence.uses_features
+    if ranks_alike or are_few(held.size(held.labels == subject), 1 - share, rule.confidence):
+        rule.on_model_.append((Recall.name, subject))
+        scores = evidence.both(lambda part: _scores(rule, Recall.name, subject, part.rows))
+        own, sampling = evidence.both(lambda part: part.labels == subject), evidence.sampling
+    else:
+        scores = _scores(rule, Recall.name, subject, held.rows)
+        own, sampling = held.labels == subject, held.sampling
+    threshold = highest_for_recall(scores[own], sampling[own], 1 - share, 1 - rule.confidence)
+    if threshold == -math.inf:
+        _, have = sampling.counts(own, np.zeros(len(own), bool))
+        needed = trials_needed(1 - share, rule.confidence)
+        in_all = (
+            f": {about(2 * needed / have * evidence.labels_in_all)} in all would leave some room"
+        )
+        caution(
+            f"A recall of {percent(share)} for {classes[subject]!r} is out of reach, so every "
+            f"row is flagged or reviewed. It takes {needed} independent rows of that class, and "
+            f"there are {have:.0f}{in_all if have else ''}. Give more, or lower min_recall."
+        )
+    return threshold
+
+
+def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Evidence) -> float:
+    held, risk, target = evidence.held, 1 - rule.confidence, 1 - share
+    is_fixed = not rule.costs and len(rule.precision_) == 1 and rule.recall_.keys() <= {subject}
+
+    def ranked(part: Labelled) -> Ranked:
+        flagged, scores = (
+            _choose(rule, part.rows) == subject,
+            _scores(rule, Precision.name, subject, part.rows),
+        )
+        return Ranked(scores[flagged], part.labels[flagged] != subject, part.sampling[flagged])
+
+    if is_fixed and are_few(held.size(held.labels == subject), target, rule.confidence):
+        rule.on_model_.append((Precision.name, subject))
+        scores = evidence.both(lambda part: _scores(rule, Precision.name, subject, part.rows))
+        wrong = evidence.both(lambda part: part.labels != subject)
+        first = evidence.class_shares[subject] / 4
+        sequence: Planned | Unplanned = Unplanned.of(
+            Ranked(scores, wrong, evidence.sampling), risk, first
+        )
+    else:
+        sequence = Planned.of(ranked(evidence.fit), ranked(held), risk)
+    if (threshold := sequence.lowest(target).threshold) == math.inf:
+        growth = sequence.growth_needed(target)
+        remedy = (
+            "Lower min_precision: too many of even the highest scores are wrong for more to help."
+        )
+        if growth:
+            remedy = (
+                f"Lower min_precision, or give {about(growth * evidence.labels_in_all)} in all."
+            )
+        caution(
+            f"A precision of {percent(share)} for {held.rows.classes[subject]!r} is out of reach, "
+            f"so no row is flagged as that class. {remedy}"
+        )
+    return threshold

@@ -52,3 +52,11 @@ def predictions_table(rows, seed=0, temperature=2.5, prefix="row"):
     table = pd.DataFrame(logits.round(4), columns=[f"logit_{name}" for name in CLASSES])
     table.insert(0, "id", [f"{prefix}{number}" for number in range(rows)])
     return table.assign(label=np.array(CLASSES)[labels])
+
+
+def rare_events(rows, seed=0):
+    """A model's inflated log-odds of a 2% event, whether it happened, and its true chance."""
+    random = np.random.default_rng(seed)
+    odds = random.normal(-5.15, 1.7, rows)
+    chance = 1 / (1 + np.exp(-odds))
+    return 0.8 * odds + 2, (random.random(rows) < chance).astype(int), chance

@@ -93,12 +93,14 @@ def test_one_score_for_two_classes():
     ]
     reversed_ = fit(expit(-margins), labels == 1, "probabilities", positive=False)
     assert reversed_.predict(probabilities=[0.99, 0.01]).label_names == ["False", "True"]
-    with pytest.warns(CalibrantWarning, match='kind="probabilities"'):
+    with pytest.warns(CalibrantWarning) as caught:
         fit(expit(margins), labels, max_error=0.6)
+    assert 'kind="probabilities"' in str(caught[0].message)
 
 
 def test_groups_stay_together_and_times_order_the_split():
-    assert fit(LOGITS, LABELS, groups=np.arange(4000) // 100).sets.rows_ % 100 == 0
+    grouped = fit(LOGITS, LABELS, groups=np.arange(4000) // 4)
+    assert grouped.evaluation["calibrated"]["rows"] == 4 * grouped.evaluation["counting"]["groups"]
     dates = pd.date_range("2026-01-01", periods=4000, freq="h")
     tested = fit(LOGITS, LABELS, times=dates, split={"by": "time"}).evaluation["uncalibrated"]
     assert tested["accuracy"] == pytest.approx((LOGITS.argmax(axis=1) == LABELS)[3000:].mean())

@@ -99,7 +99,7 @@ def test_a_breach_in_one_small_scope_is_seen_by_the_report_and_the_monitor(bundl
     labels = np.where((site == "small") & (np.arange(6000) % 3 == 0), (labels + 1) % 3, labels)
     result = calibrant.evaluate(bundle, logits, labels, segments=site)
     assert {one["scope"] for one in result.promises if one["state"] == "broken"} == {"site small"}
-    assert "[broken] In site small" in str(result)
+    assert "A promise is broken. In site small" in str(result)
     assert "<b>Broken.</b> <bdi>In site small" in result.write_report(
         tmp_path / "r.html"
     ).read_text("utf-8")

@@ -1,4 +1,5 @@
 import copy
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -48,6 +49,30 @@ def test_short_coverage_stops_a_challenger_and_mending_it_is_enough(good, stale)
     passed, reason = verdict(good, with_short_sets(good))
     assert passed and "mends" in reason
     assert not verdict(stale, with_short_sets(good))[0]
+
+
+def test_cheaper_actions_or_a_promise_within_reach_are_enough():
+    costed = make_bundle(
+        seed=1, decisions={"costs": {"spam": {"ham": 9}}, "min_recall": {"eggs": 0.8}}
+    )
+    wasteful, helpless = copy.deepcopy(costed), copy.deepcopy(costed)
+    wasteful.actions.recall_thresholds_[2] -= 5
+    helpless.actions.recall_thresholds_[2] = -np.inf
+    assert verdict(costed, wasteful)[1].startswith("It is no worse, and its actions cost")
+    assert "reaches a recall" in verdict(costed, helpless)[1]
+    assert not verdict(wasteful, costed)[0]
+
+
+def test_the_gate_takes_copies_of_a_row_for_one(good):
+    rival = replace(good, prior_shift=np.array([0.25, 0, 0]))
+    group = np.arange(100).repeat(100)
+    copies = replace(TEST[group], ids=np.arange(10_000).astype(str))
+    reasons = [
+        judge(good, Champion(rival, NOTHING, True), lambda rows=rows: [rows], make_params())[1][1]
+        for rows in (copies, replace(copies, groups=group.astype(str)))
+    ]
+    ends = [np.array(re.findall(r"[+-]\d\.\d+", text), float) for text in reasons]
+    assert np.ptp(ends[1]) == pytest.approx(10 * np.ptp(ends[0]), rel=0.1)
 
 
 def test_lost_accuracy_stops_a_challenger_with_a_better_score(good, stale):

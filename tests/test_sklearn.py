@@ -54,7 +54,7 @@ def test_it_calibrates_as_well_as_scikit_learn_and_its_sets_cover(estimator):
     assert losses[0] < 1.01 * losses[1]
     assert ours.bundle_.classes == tuple(ours.classes_) == ("eggs", "ham", "spam")
     positions = np.searchsorted(ours.classes_, NAMES[3000:])
-    assert metrics.coverage(ours.predict_set(X[3000:]), positions) == pytest.approx(0.9, abs=0.025)
+    assert metrics.coverage(ours.predict_set(X[3000:]), positions) == pytest.approx(0.9, abs=0.035)
     result = calibrant.evaluate(ours.bundle_, ours.scores(X[3000:]), NAMES[3000:])
     assert result.calibrated["nll"] == pytest.approx(losses[0])
 

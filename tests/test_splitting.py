@@ -49,6 +49,13 @@ def test_a_split_by_time_fits_on_the_earliest():
     assert spans == [(0, 4999), (5000, 6999), (7000, 9999)]
 
 
+def test_a_split_by_time_keeps_each_group_in_one_part():
+    groups = np.random.default_rng(0).integers(500, size=10_000).astype(str)
+    rows = replace(ROWS, times=np.arange(10_000.0), groups=groups)
+    parts = SPLITTER.by_time([rows[:10], rows[10:]]).split(rows).values()
+    assert all(map(len, parts)) and sum(len(set(part.groups)) for part in parts) == 500
+
+
 @given(batch=st.integers(50, 4000), most=st.integers(1, 3000))
 def test_a_sample_does_not_depend_on_the_batches(batch, most):
     batches = (ROWS[start : start + batch] for start in range(0, 10_000, batch))

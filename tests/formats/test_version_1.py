@@ -1,6 +1,7 @@
 """Files as version 1 wrote them, with what they gave then. They are never written again."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +67,7 @@ def test_a_bundle_predicts_and_monitors(rows):
     prediction = predict_rows(bundle, rows)
     for name, values in EXPECTED["bundle"].items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
-    repeated = observe(bundle, concatenate([rows] * 100))
+    repeated = observe(bundle, concatenate([replace(rows, groups=None)] * 100))
     assert Monitor(Params().monitor).check(bundle, repeated).status == "shift"
 
 

@@ -35,7 +35,7 @@ def test_a_bundle_predicts_and_knows_its_contract_promises_and_figures():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
     assert bundle.schema.reading == READING
     assert [str(promise.scope) for promise in bundle.promises] == EXPECTED["scopes"]
-    assert f"On {EXPECTED['test_rows']} test rows:" in describe_figures(bundle.evaluation)
+    assert f"On {EXPECTED['test_rows']} " in "\n".join(describe_figures(bundle.evaluation))
 
 
 def test_keys_that_are_not_text():

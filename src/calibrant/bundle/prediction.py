@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ..core.errors import InputError
+from ..core.name_array import NameArray
 from ..core.numerics import Array
 from ..decisions.costs import REVIEW
 from ..promises import Calibrated
@@ -52,7 +53,7 @@ class Prediction:
         """The answer for some rows. Any further promise's decision is an attribute too."""
         own = {name: value for name, value in decided.items() if name in cls.__dataclass_fields__}
         answer = cls(classes, rows.probabilities, rows.predicted, rows.confidence, **own)
-        vars(answer).update(decided)
+        vars(answer).update({name: decided[name] for name in decided if name not in own})
         return answer
 
     @property
@@ -64,6 +65,7 @@ class Prediction:
         if self.action is None:
             names = np.array([*self.classes, REVIEW], object)
             object.__setattr__(self, "action", names[np.where(self.accept, self.label, -1)])
+        object.__setattr__(self, "action", np.asarray(self.action).view(NameArray))
         for answer in (self.probabilities, self.confidence):
             if isinstance(answer, np.ndarray):
                 _answers[id(answer)] = answer

@@ -31,6 +31,8 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
         )
         rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
         yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
+        if costs := evaluation.get("costs"):
+            yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."
         for audit in evaluation["promises"]:
             if audit["per"] is None:
                 yield f"    [{audit['state']}] {audit['finding']}"

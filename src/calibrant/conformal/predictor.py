@@ -28,7 +28,7 @@ from ..core.score_kinds import warn_if_probabilities
 from ..metrics.sampling import Sampling
 from .nonconformity import SCORES
 from .recipe import Cases, Recipe
-from .threshold import conformal_threshold, rows_needed
+from .threshold import conformal_threshold, rows_needed, threshold_for_rest
 from .tuning import Search
 
 NO_ENERGY = (
@@ -332,6 +332,10 @@ class SetPredictor(Estimator):
             }
             self.group_thresholds_.append(own)
             self._warn_of_weak_sets(cases, alpha, sampling, len(own), len(members))
+            if own and (rest := [rows for name, rows in members.items() if name not in own]):
+                self.thresholds_[-1] = threshold_for_rest(
+                    scores, np.concatenate(rest), self.thresholds_[-1], alpha, sampling
+                )
         return self
 
     def _warn_of_weak_sets(
@@ -342,8 +346,7 @@ class SetPredictor(Estimator):
             caution(
                 f"alpha = {alpha:g} needs at least {needed} {unit} to set its threshold, and more "
                 f"if they differ in weight. It has {self.rows_}, so every set holds every label. "
-                "Give "
-                "more, or raise alpha."
+                "Give more, or raise alpha."
             )
         else:
             first = cases[:_ROWS_TO_JUDGE_SETS]
@@ -352,8 +355,7 @@ class SetPredictor(Estimator):
                 caution(
                     f"At alpha = {alpha:g}, {full:.0%} of sets hold every label, and so say "
                     "nothing. The model gives over that share of true labels next to no "
-                    "probability. Raise "
-                    "alpha, or calibrate the scores and use the score `auto`."
+                    "probability. Raise alpha, or calibrate the scores and use the score `auto`."
                 )
         if self.per and own < (total := self.n_classes_ if self.per == "class" else groups):
             caution(

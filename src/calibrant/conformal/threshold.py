@@ -41,9 +41,24 @@ def conformal_threshold(scores: Array, alpha: float, sampling: Sampling | None =
         rank = threshold_rank(len(scores), alpha)
         return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
     order, weights = np.argsort(scores), sampling.weigh(np.ones(len(scores)))
-    total = weights.sum() + sampling.unit_totals(np.ones(len(scores))).max(initial=0)
+    total = weights.sum() + sampling.heaviest(np.ones(len(scores), bool))
     place = np.searchsorted(np.cumsum(weights[order]), (1 - alpha) * total * (1 - 1e-10))
     return float(scores[order[place]]) if place < len(scores) and total else math.inf
+
+
+def threshold_for_rest(
+    scores: Array, rest: Array, overall: float, alpha: float, sampling: Sampling
+) -> float:
+    """The threshold for the rows, at positions `rest`, whose classes or groups lack their own.
+
+    The others no longer cover more than their share, and so cannot make up for these. If that
+    would add over a tenth to α, the overall threshold is raised until these meet it themselves.
+    """
+    excess = np.zeros(len(scores))
+    excess[rest] = (scores[rest] > overall) - alpha
+    if sampling.mean(excess) <= alpha / 10:
+        return overall
+    return min(conformal_threshold(scores[rest], alpha, sampling[rest]), float(scores[rest].max()))
 
 
 def shortfall_p_value(missed: float, rows: float, threshold_rows: int, alpha: float) -> float:

@@ -51,15 +51,20 @@ class Schema:
     weight_kind: WeightKind = "counts"
     """Whether a weight is that many rows, or only says how the rows were sampled."""
 
-    def positive(self, class_shares: Array) -> int | None:
-        """Of two classes, the one that was named as positive, or else `1`, or else the rarer."""
+    @property
+    def named_positive(self) -> int | None:
+        """Of two classes, the one that was named as positive, or else `1`."""
         if len(self.classes) != 2:
             return None
         if self.scores == "confidence" or self.reading.positive is not None:
             return self.classes.index(self.reading.positive or "right")
         keys = [class_key(name) for name in self.classes]
-        if set(keys) in ({"0", "1"}, {"-1", "1"}):
-            return keys.index("1")
+        return keys.index("1") if set(keys) in ({"0", "1"}, {"-1", "1"}) else None
+
+    def positive(self, class_shares: Array) -> int | None:
+        """The same, or else the rarer of the two."""
+        if len(self.classes) != 2 or self.named_positive is not None:
+            return self.named_positive
         return int(class_shares[1] <= class_shares[0])
 
 
@@ -113,8 +118,10 @@ class Rows:
         return [name for name in _COLUMNS if getattr(self, name) is not None]
 
     def labelled(self) -> Self:
-        """The rows that have a label."""
+        """The rows that have a label, but for any whose sampling weight is 0."""
         known = self.labels != NO_LABEL
+        if self.weights is not None and self.schema.weight_kind == "sampling":
+            known &= self.weights > 0
         return self if known.all() else self[known]
 
 

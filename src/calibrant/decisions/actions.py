@@ -58,6 +58,13 @@ class Actions(Estimator):
         self.check_settings()
         if REVIEW in classes:
             raise ConfigError(f"A class is called {REVIEW!r}, as an action is. Rename the class.")
+        is_implied = "miss" in (self.costs or ()) and "miss" not in classes
+        is_implied |= any(map(FRACTION.allows, (self.min_recall, self.min_precision)))
+        if is_implied and len(classes) == 2 and positive is None:
+            raise ConfigError(
+                f"Misses, recall and precision are about the positive class, and neither "
+                f"{classes[0]!r} nor {classes[1]!r} is rare. Name one as `positive` (--positive)."
+            )
         self.matrix_ = cost_matrix(self.costs or {}, classes, positive)
         self.recall_ = _by_class("min_recall", self.min_recall, classes, positive)
         self.precision_ = _by_class("min_precision", self.min_precision, classes, positive)
@@ -70,9 +77,6 @@ class Actions(Estimator):
                 "Rows on which two promises disagree go to review, so costs must give its price. "
                 "Add `review` to them."
             )
-        is_implied = "miss" in (self.costs or ()) or any(
-            map(FRACTION.allows, (self.min_recall, self.min_precision))
-        )
         if is_implied and positive is not None and class_shares[positive] > _CLEAR_MAJORITY:
             caution(
                 f"The positive class is {classes[positive]!r}, which is "
@@ -85,6 +89,11 @@ class Actions(Estimator):
     def offers_review(self) -> bool:
         """Whether the costs put a price on review."""
         return bool(np.isfinite(self.matrix_[0, -1]))
+
+    def out_of_reach(self) -> list[tuple[str, int]]:
+        """The promises, with their classes, that are kept only by flagging every row or none."""
+        kinds = {"recall": self.recall_thresholds_, "precision": self.precision_thresholds_}
+        return [(name, k) for name, own in kinds.items() for k, at in own.items() if np.isinf(at)]
 
     def cheapest(self, probabilities: Array) -> Array:
         """Each row's action by the costs alone."""

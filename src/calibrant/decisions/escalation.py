@@ -76,17 +76,21 @@ class Escalation(Estimator):
         sequence = Planned.of(Ranked(*planning), Ranked(*testing), 1 - self.confidence, floor=0)
         return self.adopt(sequence, len(planning[0]) + len(testing[0]))
 
-    def adopt(self, sequence: FixedSequence, labels: float, on_model: bool = False) -> Self:
+    def adopt(
+        self, sequence: FixedSequence, labels: float, on_model: FixedSequence | None = None
+    ) -> Self:
         """Take the threshold that a sequence certifies, and those for some other limits.
 
         Args:
             sequence: The thresholds, with what the testing rows showed.
             labels: How many labels there were in all, to say how many a target would take.
-            on_model: Whether the thresholds are on the log-odds of the model's own confidence.
+            on_model: A sequence on the log-odds of the model's own confidence, for a bundle to use
+                instead. `threshold_` and `accept` stay those of `sequence`, which are valid too.
         """
-        passed = sequence.lowest(self.max_error)
-        self.threshold_, self.accepted_share_ = passed
-        self.model_threshold_ = passed.threshold if on_model else None
+        self.threshold_ = sequence.lowest(self.max_error).threshold
+        sequence = on_model or sequence
+        threshold, self.accepted_share_ = sequence.lowest(self.max_error)
+        self.model_threshold_ = threshold if on_model else None
         others = (limit for limit in _OTHER_LIMITS if limit != self.max_error)
         self.other_thresholds_ = {limit: sequence.lowest(limit).threshold for limit in others}
         self.best_error_, self.best_share_ = float(self.max_error), self.accepted_share_
@@ -103,7 +107,8 @@ class Escalation(Estimator):
     def reachable(self) -> bool:
         """Whether any threshold met the target."""
         self.check_fitted()
-        return self.threshold_ < math.inf
+        own = getattr(self, "model_threshold_", None)
+        return (self.threshold_ if own is None else own) < math.inf
 
     def accept(self, probabilities: Any) -> Array:
         """Which rows may be accepted, as (n,) booleans.
@@ -120,11 +125,6 @@ class Escalation(Estimator):
             confidence: An array of each row's largest probability, (n,).
         """
         self.check_fitted()
-        if self.reachable and getattr(self, "model_threshold_", None) is not None:
-            caution(
-                "With few labels, this rule was certified on the model's own confidence, so a "
-                "threshold on the calibrated one is only near it. Use the bundle's `accept`."
-            )
         return confidence.astype(np.float64) >= self.threshold_
 
     def explain(self) -> str:
@@ -134,8 +134,8 @@ class Escalation(Estimator):
             f"with {100 * self.confidence:g}% confidence"
         )
         if self.reachable:
-            return f"Accepting a confidence of {self._threshold_in_words()} or more gives {target}."
-        remedy = "Raise max_error: too many of even the surest rows are wrong for more to help."
+            return f"Accepting {self._threshold_in_words()} or more gives {target}."
+        remedy = "Raise max_error: these rows give no sign of how many more would do."
         if needed := getattr(self, "labels_needed_", None):
             remedy = f"Raise max_error, or give {about(needed)} in all."
         best = f" The best that these rows support is {self.best_error_:.1%} errors."
@@ -145,5 +145,6 @@ class Escalation(Estimator):
         )
 
     def _threshold_in_words(self) -> str:
-        is_exact = getattr(self, "model_threshold_", None) is None
-        return f"{self.threshold_:.4f}" if is_exact else f"about {self.threshold_:.2f}"
+        if (own := getattr(self, "model_threshold_", None)) is None:
+            return f"a confidence of {self.threshold_:.4f}"
+        return f"an uncalibrated confidence of {np.exp(-np.logaddexp(0, -own)):.6g}"

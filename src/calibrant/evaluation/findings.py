@@ -78,7 +78,7 @@ def _miscalibrated(evaluation: EvaluationRecord, overall: Gap) -> Iterator[str]:
     elif abs(slope - 1) > 1.5 * margin and not 1 / _STEEPEST < slope < _STEEPEST:
         how = "extreme" if slope < 1 else "timid"
         yield f"Its forecasts are too {how}: their slope is {slope:.2f} ± {margin:.2f}, and not 1."
-    if change["change"] > max(1.5 * change["margin"], 0.02 * evaluation["uncalibrated"]["nll"]):
+    if change["change"] > max(1.5 * change["margin"], 0.05 * evaluation["uncalibrated"]["nll"]):
         yield f"It is worse than the uncalibrated model: NLL is higher by {change['change']:.3f}."
 
 
@@ -87,6 +87,17 @@ def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
     yield from _first_few(
         [f"A promise is broken. {audit['finding']}" for audit in broken], "broken promises"
     )
+    bundle, bands = evaluation["bundle"], evaluation["bands"]
+    if broken and bundle.get("weight_kind") == "sampling" and not evaluation["counting"]["weights"]:
+        yield "It was fitted with sampling weights. If these rows were sampled too, give theirs."
+    for promise, name in (unmet := bundle.get("out_of_reach", [])):
+        result = "every row is flagged or reviewed" if promise == "recall" else "no row is flagged"
+        yield f"The {promise} that was asked for “{name}” was out of reach, so {result}."
+    if bundle.get("has_actions") and len(bands) == 1 and not unmet:
+        yield (
+            f"Every row gets the action “{bands[0]['action']}”. Check the costs and the promises, "
+            "and whether many scores are tied."
+        )
     costs = evaluation.get("costs")
     if costs and costs["bundle"] - costs["margin"] > costs["nothing"]:
         yield (

@@ -50,7 +50,7 @@ class Scored:
     @cached_property
     def sampling(self) -> Sampling:
         """What a promise rests on. Weights that are counts play no part."""
-        return Sampling(self.weight if self.is_sampled else None, self.group)
+        return Sampling.of_classes(self.label, self.weight if self.is_sampled else None, self.group)
 
     @cached_property
     def weighting(self) -> Sampling:
@@ -85,11 +85,12 @@ class Scored:
         return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
 
     def as_population(self) -> Self:
-        """Thin out rows that were sampled unevenly, until those left are a fair sample."""
-        if not self.is_sampled or not len(self):
+        """Thin out rows that came in groups or were sampled unevenly, to independent, fair ones."""
+        if self.sampling.is_simple or not len(self):
             return self
-        kept = self[np.random.default_rng(0).random(len(self)) * self.weight.max() < self.weight]
-        return replace(kept, weight=np.ones(len(kept), np.float32), is_sampled=False)
+        kept = self[self.sampling.fair_sample(len(self))]
+        weight = np.ones(len(kept), np.float32) if self.is_sampled else kept.weight
+        return replace(kept, weight=weight, is_sampled=False, group=None)
 
     @classmethod
     def join(cls, batches: Iterable[Self]) -> Self:

@@ -201,6 +201,9 @@ class BundleFacts(TypedDict):
     false_alarm_rate: float | None
     warnings: list[str]
     has_actions: NotRequired[bool]
+    out_of_reach: NotRequired[list[list[str]]]
+    """Each such promise of recall or precision, as its name and its class."""
+    weight_kind: NotRequired[str]
 
 
 class Band(TypedDict):

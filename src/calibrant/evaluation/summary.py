@@ -181,6 +181,7 @@ def _clusters(bundle: Bundle, seen: ScoringPass) -> GroupTable | None:
 
 def _describe(bundle: Bundle) -> BundleFacts:
     calibrator, escalation = bundle.calibrator, bundle.escalation
+    unmet = bundle.actions.out_of_reach() if bundle.actions else []
     return {
         "classes": len(bundle.classes),
         "positive": bundle.positive,
@@ -200,4 +201,6 @@ def _describe(bundle: Bundle) -> BundleFacts:
         "false_alarm_rate": bundle.novelty.false_alarm_rate if bundle.novelty.has_energy_ else None,
         "warnings": list(bundle.notes),
         "has_actions": bundle.actions is not None,
+        "out_of_reach": [[name, bundle.classes[place]] for name, place in unmet],
+        "weight_kind": bundle.schema.weight_kind,
     }

@@ -17,10 +17,13 @@ from ..promises import PROMISES, Evidence
 from ..promises.base import PER_CLUSTER
 from ..promises.evidence import Labelled
 from .clusters import fit_clusters
+from .doubts import warn_of_weak_evidence
 from .splitting import sample_rows
 from .trials import fit_calibrator
 
 REFERENCE_ROWS = 10_000
+
+_RARE = 0.3
 
 
 def conformalize(
@@ -61,6 +64,7 @@ def conformalize(
         raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
     with collected_cautions() as cautions:
         _certify(bundle, fit, held, params)
+        warn_of_weak_evidence(fit, held)
     for text in cautions:
         caution(text)
     reference = observe(bundle, sample_rows([held], REFERENCE_ROWS, params.seed)).as_reference()
@@ -79,20 +83,20 @@ def _class_prior(rows: Rows) -> Array:
     return counts / counts.sum()
 
 
+def _clear_positive(bundle: Bundle) -> int | None:
+    """A guess between two common classes could go the other way at a refit, and swap the costs."""
+    is_clear = bundle.schema.named_positive is not None or bundle.class_prior.min() < _RARE
+    return bundle.schema.positive(bundle.class_prior) if is_clear else None
+
+
 def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
     evidence = Evidence(
         Labelled(calibrate_rows(bundle, fit), fit.labels, Sampling.of(fit)),
         Labelled(calibrate_rows(bundle, held), held.labels, Sampling.of(held)),
         labels_in_all=(len(fit) + len(held)) / (params.split.fit + params.split.conformal),
-        positive=bundle.schema.positive(bundle.class_prior),
+        positive=_clear_positive(bundle),
         class_shares=bundle.class_prior,
         uses_features=bundle.calibrator.needs_features,
     )
     for kind, rule in bundle.rules.items():
         kind.certify(rule, evidence)
-    if held.weights is not None and np.ptp(held.weights) and held.schema.weight_kind == "counts":
-        caution(
-            "The weights are taken as counts, so the promises count each row once. If the weights "
-            "say how the rows were sampled, set `weight_kind` (--weight-kind) to sampling: the "
-            "promises are then about the population."
-        )

@@ -1,12 +1,15 @@
 """Spending few labels well: the bundle gets them all, and its figures come from cross-fitting."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..bundle import Bundle
 from ..config.params import Params
-from ..core.errors import collected_cautions
+from ..core.errors import InputError, collected_cautions
 from ..core.rows import Rows
-from ..evaluation.records import EvaluationRecord
+from ..evaluation.outcomes import observe
+from ..evaluation.records import EvaluationRecord, Finding
 from ..evaluation.summary import evaluate_cross_fitted
 from .bundling import conformalize, fit_bundle
 from .splitting import deal, sample_rows, units
@@ -16,10 +19,11 @@ MOST_ROWS = 50_000  # cross-fitting takes six fits
 
 _FOLDS = 5
 _FEW_UNITS, _FEW_EVENTS = 1000, 100
+_UNLIKE = 0.15
 _FOLD_SEED = 0xF01D  # keeps the folds apart from the split within each
 
 
-def are_few(rows: Rows, params: Params) -> bool:
+def needs_cross_fitting(rows: Rows, params: Params) -> bool:
     """Whether these are too few rows, groups or rare events to set a quarter aside for a test."""
     count, events = len(np.unique(units(rows))), np.bincount(rows.labels, minlength=2)
     is_rare = len(rows.schema.classes) == 2 and events.min() < _FEW_EVENTS
@@ -30,6 +34,8 @@ def without_test(rows: Rows, params: Params) -> tuple[Rows, Rows, Params]:
     """Share all the rows between the fit and the thresholds, in the split's own ratio."""
     share = params.split.fit / (params.split.fit + params.split.conformal)
     places = deal(rows, params.seed)
+    if places.min() == places.max():
+        raise InputError("Calibration needs rows of at least two groups.")
     is_held = (places > share) & (places > places.min()) | (places == places.max())
     fit, held = (
         sample_rows([rows[part]], params.fit.max_rows, params.seed) for part in (~is_held, is_held)
@@ -50,4 +56,20 @@ def cross_fit(rows: Rows, params: Params) -> tuple[Bundle, EvaluationRecord]:
             fit, held, shares = without_test(rows[folds != fold], params)
             other = conformalize(fit_calibrator(fit, params), bundle.clustering, fit, held, shares)
             scored.append((other, rows[folds == fold]))
-        return bundle, evaluate_cross_fitted(bundle, scored, params.evaluate.bins)
+        evaluation = evaluate_cross_fitted(bundle, scored, params.evaluate.bins)
+        evaluation["findings"] += _differences(bundle, rows, evaluation)
+    return bundle, evaluation
+
+
+def _differences(bundle: Bundle, rows: Rows, evaluation: EvaluationRecord) -> Iterator[Finding]:
+    """Thresholds on few labels vary, so the bundle's own may be unlike those behind the figures."""
+    own = observe(bundle, rows).audits(bundle.promises)
+    prices = {one["promise"]: one["price"] for one in evaluation["promises"] if not one["per"]}
+    for audit in own:
+        other = prices.get(str(audit.promise))
+        if other is not None and abs((audit.price or 0) - other) > _UNLIKE * max(other, 1):
+            yield Finding(
+                severity="note",
+                text="The saved bundle differs from the five behind these figures. On the rows "
+                f"that it learned from, {audit.finding[0].lower()}{audit.finding[1:]}",
+            )

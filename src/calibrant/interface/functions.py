@@ -79,7 +79,7 @@ def fit(
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
     rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
-    rows = with_weight_kind(rows, weight_kind)
+    rows = with_labels_only(with_weight_kind(rows, weight_kind))
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
     bundle = fit_and_test(rows, params, "The input")

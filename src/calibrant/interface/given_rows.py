@@ -221,10 +221,13 @@ def with_weight_kind(rows: Rows, kind: str) -> Rows:
 def with_labels_only(rows: Rows) -> Rows:
     """Leave out the rows that have no label, and say so."""
     labelled = rows.labelled()
+    weightless = " or a weight of 0" * (rows.schema.weight_kind == "sampling")
     if not len(labelled):
         raise InputError("No row has a label.")
     if len(labelled) < len(rows):
-        caution(f"{len(rows) - len(labelled):,} row(s) have no label, and are left out.")
+        caution(
+            f"{len(rows) - len(labelled):,} row(s) have no label{weightless}, and are left out."
+        )
     return labelled
 
 

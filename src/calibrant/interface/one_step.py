@@ -24,7 +24,7 @@ REPORT = "report.html"
 
 def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
     """A bundle of some labelled rows, which carries its test figures."""
-    if len(rows) <= few_labels.MOST_ROWS and few_labels.are_few(rows, params):
+    if len(rows) <= few_labels.MOST_ROWS and few_labels.needs_cross_fitting(rows, params):
         return _carrying(*few_labels.cross_fit(rows, params), params)
     [parts] = split_rows(lambda: [rows], params, source)
     return _from_parts(lambda part: [parts[part]], params)
@@ -53,7 +53,7 @@ def _from_stream(batches: Iterable[Rows], params: Params) -> Bundle:
         scratch, everything = Path(name), Path(name, "rows.parquet")
         if write_rows(everything, batches) <= few_labels.MOST_ROWS:
             rows = read_rows(everything)
-            if few_labels.are_few(rows, params):
+            if few_labels.needs_cross_fitting(rows, params):
                 return _carrying(*few_labels.cross_fit(rows, params), params)
             del rows
         write_parts(split_rows(lambda: stream_rows(everything), params, params.data.path), scratch)

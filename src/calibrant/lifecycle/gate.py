@@ -61,6 +61,7 @@ def requests(bundle: Bundle) -> dict[str, Any]:
     """What the user asked of a bundle. A champion that was asked something else is no rival."""
     selection = bundle.calibrator.get_params()
     asked = {key: selection.get(key) for key in ("keep_prediction", "logits_only")}
+    asked["weight_kind"] = bundle.schema.weight_kind
     for kind, rule in bundle.rules.items():
         asked |= kind.terms(rule)
     return asked
@@ -86,7 +87,7 @@ class Gate:
     settings: RegistrySettings
 
     def against_champion(self, challenger: TestedBundle, champion: TestedBundle) -> Verdict:
-        """Pass a challenger that is better, or that is no worse and mends a promise."""
+        """Pass a challenger that is better, or no worse and mends a promise or acts better."""
         ours, theirs = challenger.outcomes, champion.outcomes
         gain = self._difference(theirs.nll - ours.nll, ours)
         facts = _compared(ours, theirs, gain, "the champion")
@@ -100,6 +101,8 @@ class Gate:
                 if challenger.has_tested(audit.promise):
                     mended = "It is no worse, and mends a promise that the champion breaks."
                     return Verdict(True, (f"{mended} {audit.finding}", facts))
+            if better := self._better_actions(challenger, champion):
+                return Verdict(True, (f"It is no worse, and {better}.", facts))
         outcome = "worse than" if gain.high < 0 else "not clearly better than"
         return Verdict(False, (f"It is {outcome} the champion.", facts))
 
@@ -111,6 +114,18 @@ class Gate:
         if gain.high < -self.settings.tolerance * raw.mean(raw.nll):
             objection = "It is worse than the uncalibrated model."
         return Verdict(objection is None, (objection or occasion, facts))
+
+    def _better_actions(self, challenger: TestedBundle, champion: TestedBundle) -> str | None:
+        ours, theirs, rows = challenger.bundle.actions, champion.bundle.actions, challenger.outcomes
+        if ours is None or theirs is None:
+            return None
+        if set(ours.out_of_reach()) < set(theirs.out_of_reach()):
+            return "reaches a recall or precision that the champion could not"
+        if not ours.costs:
+            return None
+        paid = [ours.matrix_[rows.label, one.outcomes.action] for one in (champion, challenger)]
+        saving = self._difference(paid[0] - paid[1], rows)
+        return f"its actions cost {saving.estimate:.4g} less a row" if saving.low > 0 else None
 
     def _objection(self, challenger: TestedBundle, rival: Scored) -> str | None:
         drop = self._difference(1.0 * rival.correct - challenger.outcomes.correct, rival)

@@ -14,6 +14,8 @@ from .signals import FIXED_SIGNALS, Signal, SignalRecord, of_promises, with_labe
 if TYPE_CHECKING:
     from ..config.sections import MonitorSettings
 
+_FEWEST_UNITS = 30  # independent rows, however many rows they come as
+
 
 class CheckRecord(TypedDict):
     """A check as JSON."""
@@ -37,6 +39,7 @@ class Check:
         drift: Signals that need no labels; none if the rows were too few.
         harm: Signals that need labels; none if the labels were too few.
         labelled_rows_drifted: Whether the labelled rows, which may be older, have moved too.
+        independent_rows: What the rows are worth, if they have groups or sampling weights.
 
     Example:
         >>> import calibrant
@@ -52,6 +55,7 @@ class Check:
     drift: tuple[Signal, ...]
     harm: tuple[Signal, ...]
     labelled_rows_drifted: bool
+    independent_rows: int | None = None
 
     @property
     def alarms(self) -> list[Signal]:
@@ -76,6 +80,8 @@ class Check:
     def describe(self) -> list[str]:
         """The result in plain words, a sentence a line."""
         rows = f"{self.rows:,} rows and {self.labelled_rows:,} labels"
+        if self.independent_rows is not None:
+            rows += f" (worth {self.independent_rows:,} independent rows)"
         if not self.drift:
             return [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
         lines = [f"{self.status.capitalize()} in {rows}."]
@@ -125,7 +131,7 @@ class Monitor:
             self.settings.min_harm,
         )
         harm: tuple[Signal, ...] = ()
-        if len(labelled) >= self.settings.min_rows:
+        if self._are_enough(labelled):
             promises = (promise for promise in bundle.promises if promise.needs_labels)
             harm = (
                 *with_labels(reference, labelled.as_population(), min_harm),
@@ -138,7 +144,8 @@ class Monitor:
             else self._drift(bundle, reference, labelled, bundle.promises)
         )
         drifted = any(signal.alarms(level) for signal in own)
-        return Check(len(recent), len(labelled), level, drift, harm, drifted)
+        worth = None if recent.sampling.is_simple else round(recent.sampling.size(len(recent)))
+        return Check(len(recent), len(labelled), level, drift, harm, drifted, worth)
 
     def explained_by_mix(self, bundle: Bundle, recent: Outcomes, new_prior: Array) -> bool:
         """Whether the rows look like the reference would with this mix of classes."""
@@ -154,10 +161,14 @@ class Monitor:
         # Doubt should count against this explanation, so the level is a lenient one.
         return not any(signal.alarms(0.01) for signal in self._drift(bundle, remixed, recent, []))
 
+    def _are_enough(self, rows: Outcomes) -> bool:
+        least = self.settings.min_rows
+        return len(rows) >= least and rows.sampling.size(len(rows)) >= min(least, _FEWEST_UNITS)
+
     def _drift(
         self, bundle: Bundle, reference: Outcomes, rows: Outcomes, promises: list[Promise]
     ) -> tuple[Signal, ...]:
-        if len(rows) < self.settings.min_rows:
+        if not self._are_enough(rows):
             return ()
         min_shift, min_harm = self.settings.min_shift, self.settings.min_harm
         return (

@@ -11,6 +11,8 @@ from ..core.hashing import hash_text
 from ..core.numerics import Array
 from ..core.rows import Rows
 
+_MOST_CLIPPED = 0.03  # of the total weight
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -31,12 +33,28 @@ class Sampling:
     """Integers."""
     are_counts: bool = False
     """Whether a weight is that many independent rows. Otherwise only their ratios matter."""
+    spread: float = 1
+    """The greatest ratio of two weights within a class, among all the rows that these came from."""
+    greatest: float = 0
+    """The greatest weight there."""
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
         """What a promise about these rows rests on. Weights that are counts play no part."""
         weights = rows.weights if rows.schema.weight_kind == "sampling" else None
-        return cls(weights, None if rows.groups is None else hash_text(rows.groups))
+        groups = None if rows.groups is None else hash_text(rows.groups)
+        return cls.of_classes(rows.labels, weights, groups)
+
+    @classmethod
+    def of_classes(cls, labels: Array, weights: Array | None, groups: Array | None) -> Self:
+        """Note how far weights vary within a class, since a rare one may lack its heavy rows."""
+        if weights is None or not (drawn := weights > 0).any():
+            return cls(weights, groups)
+        names, which = np.unique(labels[drawn], return_inverse=True)
+        least, most = np.full(len(names), np.inf), np.zeros(len(names))
+        np.minimum.at(least, which, weights[drawn])
+        np.maximum.at(most, which, weights[drawn])
+        return cls(weights, groups, spread=float((most / least).max()), greatest=float(most.max()))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -46,7 +64,8 @@ class Sampling:
             return None if columns[0] is None else np.concatenate(columns)  # type: ignore[arg-type]
 
         weights, groups = joined([p.weights for p in parts]), joined([p.groups for p in parts])
-        return cls(weights, groups, parts[0].are_counts)
+        spread, greatest = max(p.spread for p in parts), max(p.greatest for p in parts)
+        return cls(weights, groups, parts[0].are_counts, spread, greatest)
 
     def __getitem__(self, rows: slice | Array) -> Self:
         weights, groups = (None if v is None else v[rows] for v in (self.weights, self.groups))
@@ -78,6 +97,14 @@ class Sampling:
             return float(totals.sum())
         return round(float(totals.sum() ** 2 / (totals @ totals)), 6)
 
+    def heaviest(self, among: Array) -> float:
+        """The greatest weight that one more unit like the marked rows might have."""
+        seen = float(self.unit_totals(among).max(initial=0))
+        if self.weights is None or not seen:
+            return seen
+        lightest = self.weights[among & (self.weights > 0)].min()
+        return max(seen, min(float(lightest) * self.spread, self.greatest))
+
     def mean_and_error(self, values: Array) -> tuple[float, float]:
         """The mean and its standard error."""
         mean, total = self.mean(values), float(self.weigh(np.ones(len(values))).sum())
@@ -98,7 +125,7 @@ class Sampling:
         if self.is_simple:
             return float(self.weigh(failed).sum()), float(self.weigh(at_risk).sum())
         sizes, events = self.unit_totals(at_risk), self.unit_totals(failed)
-        heaviest = (sizes if could_fail is None else self.unit_totals(could_fail)).max(initial=0)
+        heaviest = self.heaviest(at_risk if could_fail is None else could_fail)
         found = _as_binomial(np.zeros(len(sizes), np.int64), sizes, events, 1, heaviest)
         return float(found[0][0]), float(found[1][0])
 
@@ -118,6 +145,23 @@ class Sampling:
         heaviest = np.zeros(count)
         np.maximum.at(heaviest, bins, sizes)
         return _as_binomial(bins, sizes, events, count, heaviest)
+
+    def fair_sample(self, rows: int) -> Array:
+        """The positions of at most one row from each unit, drawn in proportion to their weights.
+
+        The heaviest units fall a little short, or they would thin the others to nothing.
+        """
+        random, weights = np.random.default_rng(0), self.weigh(np.ones(rows))
+        units, totals = (
+            np.arange(rows) if self.groups is None else self._units,
+            self.unit_totals(np.ones(rows)),
+        )
+        falling = np.sort(totals)[::-1]
+        excess = np.cumsum(falling) - falling * np.arange(1, len(falling) + 1)
+        full = falling[excess <= _MOST_CLIPPED * totals.sum()][-1]
+        order = np.argsort(-weights / random.exponential(size=rows))
+        drawn = order[np.unique(units[order], return_index=True)[1]]
+        return np.sort(drawn[random.random(len(totals)) * full < totals])
 
     @cached_property
     def _units(self) -> Array:

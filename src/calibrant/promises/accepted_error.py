@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from ..core.numerics import Array, class_log_odds
 from ..decisions import Escalation
 from ..decisions.sequences import Planned, Ranked, Unplanned, are_few
@@ -32,20 +30,18 @@ class AcceptedError(Promise):
     def certify(cls, rule: Escalation, evidence: Evidence) -> None:
         """With few labels, rank rows by the model's own confidence, so that all can test it."""
         risk, labels = 1 - rule.confidence, evidence.labels_in_all
-        changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted).mean()
-        if changed > _SELDOM or not are_few(evidence.held.size(), rule.max_error, rule.confidence):
-            planning, testing = (
-                Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
-                for part in (evidence.fit, evidence.held)
-            )
-            rule.adopt(Planned.of(planning, testing, risk, floor=0), labels)
-            return
-        own = evidence.both(lambda part: _own_confidence(part.rows))
-        wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
-        rule.adopt(Unplanned.of(Ranked(own, wrong, evidence.sampling), risk), labels, on_model=True)
-        if rule.reachable:  # the calibrated confidence that accepts as many, for people to read
-            confidence = np.sort(evidence.both(lambda part: part.rows.confidence))
-            rule.threshold_ = float(confidence[(own < rule.threshold_).sum()])
+        planning, testing = (
+            Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
+            for part in (evidence.fit, evidence.held)
+        )
+        changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted)
+        is_scarce = are_few(evidence.held.size(), rule.max_error, rule.confidence)
+        on_model = None
+        if is_scarce and evidence.sampling.mean(changed) <= _SELDOM:
+            own = evidence.both(lambda part: _own_confidence(part.rows))
+            wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
+            on_model = Unplanned.of(Ranked(own, wrong, evidence.sampling), risk)
+        rule.adopt(Planned.of(planning, testing, risk, floor=0), labels, on_model)
 
     @classmethod
     def decide(cls, rule: Escalation, rows: Calibrated, limit: float | None = None) -> Array:

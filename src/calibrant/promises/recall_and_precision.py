@@ -142,11 +142,19 @@ def _choose(rule: Actions, rows: Calibrated) -> Array:
     )
 
 
+def _runs_forwards(evidence: Evidence, subject: int) -> bool:
+    """Whether the calibrator agrees with the model on which end of the scores is the class's."""
+    rows = evidence.fit.rows
+    own = class_log_odds(rows.raw, subject)
+    return bool((own - own.mean()) @ rows.probabilities[:, subject] > -1e-6 * len(own))
+
+
 def _recall_threshold(rule: Actions, subject: int, share: float, evidence: Evidence) -> float:
     """Of two classes, a calibrator without features only rescales the model's own ranking."""
     held, classes = evidence.held, evidence.held.rows.classes
     ranks_alike = len(classes) == 2 and not evidence.uses_features
-    if ranks_alike or are_few(held.size(held.labels == subject), 1 - share, rule.confidence):
+    is_scarce = are_few(held.size(held.labels == subject), 1 - share, rule.confidence)
+    if (ranks_alike or is_scarce) and _runs_forwards(evidence, subject):
         rule.on_model_.append((Recall.name, subject))
         scores = evidence.both(lambda part: _scores(rule, Recall.name, subject, part.rows))
         own, sampling = evidence.both(lambda part: part.labels == subject), evidence.sampling
@@ -179,6 +187,7 @@ def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Ev
         )
         return Ranked(scores[flagged], part.labels[flagged] != subject, part.sampling[flagged])
 
+    is_fixed = is_fixed and _runs_forwards(evidence, subject)
     if is_fixed and are_few(held.size(held.labels == subject), target, rule.confidence):
         rule.on_model_.append((Precision.name, subject))
         scores = evidence.both(lambda part: _scores(rule, Precision.name, subject, part.rows))
@@ -191,13 +200,14 @@ def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Ev
         sequence = Planned.of(ranked(evidence.fit), ranked(held), risk)
     if (threshold := sequence.lowest(target).threshold) == math.inf:
         growth = sequence.growth_needed(target)
-        remedy = (
-            "Lower min_precision: too many of even the highest scores are wrong for more to help."
-        )
+        remedy = "Lower min_precision: these rows give no sign of how many more would do."
         if growth:
             remedy = (
                 f"Lower min_precision, or give {about(growth * evidence.labels_in_all)} in all."
             )
+        if rule.costs:
+            flagged = np.mean(_choose(rule, held.rows) == subject)
+            remedy += f" Only the rows that the costs flag, {flagged:.2%} of all, can test it."
         caution(
             f"A precision of {percent(share)} for {held.rows.classes[subject]!r} is out of reach, "
             f"so no row is flagged as that class. {remedy}"

@@ -1,0 +1,89 @@
+"""What a reader is told first."""
+
+import re
+from html import unescape
+
+import numpy as np
+import pytest
+
+import calibrant
+from calibrant import CalibrantWarning
+from tests.synthetic import draw, overconfident, rare_events
+
+pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+
+
+def page_of(result, folder):
+    page = result.write_report(folder / "report.html").read_text()
+    return unescape(re.sub(r"<style.*?</style>|<[^>]+>", " ", page, flags=re.S))
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return calibrant.fit(*overconfident(12_000), methods=["temperature"], max_error=0.1)
+
+
+def test_a_sound_bundle_is_seldom_doubted_however_many_segments_are_searched(bundle):
+    sites = {"site": np.arange(3000) % 30}
+    trusted = [
+        calibrant.evaluate(bundle, *overconfident(3000, seed=seed), segments=sites).verdict["trust"]
+        for seed in range(1, 21)
+    ]
+    assert trusted.count("yes") >= 18
+
+
+def test_a_shift_is_distrusted_and_few_rows_are_unknown(bundle):
+    logits, labels = overconfident(3000, seed=1)
+    assert calibrant.evaluate(bundle, 3 * logits, labels).verdict["trust"] == "no"
+    assert calibrant.evaluate(bundle, logits[:60], labels[:60]).verdict["trust"] == "unknown"
+
+
+def test_a_small_broken_segment_among_hundreds_comes_first(bundle, tmp_path):
+    logits, labels = overconfident(30_000, seed=1)
+    sites = np.array([f"site {number % 150}" for number in range(30_000)])
+    sites[:120] = "<tiny>"
+    labels[:120] = draw(np.full((120, 4), 0.25), np.random.default_rng(0))
+    result = calibrant.evaluate(bundle, logits, labels, segments={"site": sites})
+    assert result.verdict["trust"] == "in part"
+    assert result["segments"]["site"]["groups"][0]["name"] == "<tiny>"
+    assert "“<tiny>” (120 rows)" in str(result).splitlines()[1]
+    page = page_of(result, tmp_path)
+    assert page.index(result.verdict["text"]) < page.index("“<tiny>”") < page.index("ECE")
+
+
+def test_a_rare_class_that_the_promises_pass_over_is_told_first(tmp_path):
+    scores, labels, _ = rare_events(20_000)
+    with pytest.warns(CalibrantWarning, match="“1” rows.*accepted unaided.*costs or min_recall"):
+        fitted = calibrant.fit(scores, labels, methods=["platt"])
+    result = calibrant.evaluate(fitted, *rare_events(20_000, seed=1)[:2])
+    assert result.verdict["trust"] == "in part"
+    assert "accepted unaided" in str(result).splitlines()[1]
+    page = page_of(result, tmp_path)
+    assert page.index("accepted unaided") < page.index("ECE")
+
+
+def test_other_limits_show_what_they_would_have_given():
+    bundle = calibrant.fit(*overconfident(12_000, spread=5), methods=["temperature"])
+    result = calibrant.evaluate(bundle, *overconfident(5000, seed=1, spread=5))
+    for name in ("accepted_error", "coverage"):
+        others = [audit for audit in result["trade_offs"] if audit["name"] == name]
+        others.sort(key=lambda audit: audit["target"])
+        prices = [audit["price"] for audit in others]
+        assert len(set(prices)) >= 3 and prices == sorted(prices)
+        assert "broken" not in [audit["state"] for audit in others]
+
+
+def test_every_one_of_many_classes_is_in_the_report(tmp_path):
+    logits, labels = overconfident(4000, 40)
+    names = [f"kind-{number}-" for number in range(40)]
+    fitted = calibrant.fit(logits, labels, classes=names, methods=["temperature"])
+    page = page_of(calibrant.evaluate(fitted, *overconfident(2000, 40, seed=1)), tmp_path)
+    assert all(name in page for name in names)
+
+
+def test_sets_that_hold_every_label_are_called_useless():
+    random = np.random.default_rng(0)
+    labels = random.integers(7, size=4000)
+    said = np.where(random.random(4000) < 0.9, labels, random.integers(7, size=4000))
+    with pytest.warns(CalibrantWarning, match="sets hold every label"):
+        calibrant.make_conformal("lac", alpha=0.02).fit(200 * np.eye(7)[said], labels)

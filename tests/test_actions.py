@@ -202,6 +202,7 @@ def test_a_precision_out_of_reach_is_in_the_verdict():
     figures = fit_loans(costs=COSTS, min_precision=0.95).evaluation
     assert figures["verdict"]["trust"] == "in part"
     assert "out of reach, so no row is flagged" in figures["findings"][0]["text"]
+    assert fit_loans(costs=COSTS, min_precision=0.05).evaluation["verdict"]["trust"] == "yes"
 
 
 def test_probabilities_that_were_rounded_to_zero_are_queried():

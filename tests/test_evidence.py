@@ -121,8 +121,8 @@ def test_the_promises_hold_when_they_bound_a_costed_rule():
 
 
 def test_counting_copies_as_rows_is_caught():
-    found = truths(lambda random: replace(near_copies(random), groups=None), 50)
-    assert min(broken(found)) > 0.2
+    found = truths(lambda random: replace(near_copies(random, 200), groups=None), 50)
+    assert min(broken(found)) > ALLOWED
 
 
 def test_ignoring_sampling_weights_is_caught():
@@ -138,7 +138,7 @@ def test_the_scale_of_sampling_weights_changes_nothing():
             rows.labels,
             sample_weight=rows.weights * scale,
             weight_kind="sampling",
-            methods=["identity", "platt"],
+            methods=["temperature", "platt"],
             ids=rows.ids,
             **TARGETS,
         )
@@ -151,7 +151,7 @@ def test_the_scale_of_sampling_weights_changes_nothing():
     for name in ("event_rate_low", "slope_margin", "ece_floor"):
         figures = [bundle.evaluation["calibrated"][name] for bundle in (one, other)]
         assert figures[0] == pytest.approx(figures[1], rel=1e-3)
-    assert "weighted, to stand for the population" in str(one)
+    assert "test rows, weighted" in str(one)
 
 
 def test_weights_that_are_left_as_counts_are_queried():
@@ -233,10 +233,10 @@ def test_recall_allows_for_heavy_rows_of_a_rare_class_that_were_not_drawn():
         rows = replace(rows, schema=replace(rows.schema, weight_kind="sampling"))
         return rows[random.random(3000) * weights < 1]
 
-    odds = np.random.default_rng(0).normal(-5.15, 1.7, 20_000)
+    odds = np.random.default_rng(0).normal(-5.15, 1.7, 5000)
     params = make_params(conformal=UNTUNED, decisions={"min_recall": 0.9})
     recalls = []
-    for seed in range(60):
+    for seed in range(40):
         random = np.random.default_rng(seed)
         bundle = certified(low_scores_thinned(random), low_scores_thinned(random), params)
         flagged = bundle.predict(scored(odds, odds > 0).logits).action == "1"

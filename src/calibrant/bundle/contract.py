@@ -181,11 +181,9 @@ class Contract:
             )
         if self.segment not in (None, *rows.segments):
             raise InputError(f"{source} has no column {self.segment!r}, which the bundle needs.")
-        wanted, found, features = (
-            self.schema.feature_names,
-            rows.schema.feature_names,
-            rows.features,
-        )
+        wanted = self.schema.feature_names
+        found = rows.schema.feature_names
+        features = rows.features
         if features is not None and wanted and found and wanted != found:
             places = {name: place for place, name in enumerate(found)}
             features = (

@@ -30,6 +30,7 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
             f"{title} {before[key]:.4f} -> {after[key]:.4f}" for key, title in _SHOWN.items()
         )
         rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
+        rows += ", weighted" * bool(evaluation["counting"]["weights"])
         yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
         if costs := evaluation.get("costs"):
             yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."

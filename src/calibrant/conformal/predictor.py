@@ -311,10 +311,8 @@ class SetPredictor(Estimator):
     def _conformalize(
         self, cases: Cases, labels: Array, names: Array | None, sampling: Sampling | None = None
     ) -> Self:
-        names, sampling = (
-            labels.astype(np.str_) if self.per == "class" else names,
-            sampling or Sampling(),
-        )
+        names = labels.astype(np.str_) if self.per == "class" else names
+        sampling = sampling or Sampling()
         members = {} if names is None else _rows_by_name(names)
         self.rows_, self.thresholds_ = round(sampling.size(len(labels))), []
         self.group_thresholds_: list[dict[str, float]] = []

@@ -92,8 +92,10 @@ class Actions(Estimator):
 
     def out_of_reach(self) -> list[tuple[str, int]]:
         """The promises, with their classes, that are kept only by flagging every row or none."""
-        kinds = {"recall": self.recall_thresholds_, "precision": self.precision_thresholds_}
-        return [(name, k) for name, own in kinds.items() for k, at in own.items() if np.isinf(at)]
+        recall = [("recall", k) for k, at in self.recall_thresholds_.items() if at == -np.inf]
+        return recall + [
+            ("precision", k) for k, at in self.precision_thresholds_.items() if at == np.inf
+        ]
 
     def cheapest(self, probabilities: Array) -> Array:
         """Each row's action by the costs alone."""

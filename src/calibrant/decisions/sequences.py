@@ -106,10 +106,8 @@ class Planned(FixedSequence):
         """`floor` is the lowest threshold, which every score reaches."""
         thresholds = np.array([floor])
         if len(planning.scores):
-            scores, levels = (
-                planning.scores,
-                np.arange(1, _PLANNED_THRESHOLDS) / _PLANNED_THRESHOLDS,
-            )
+            scores = planning.scores
+            levels = np.arange(1, _PLANNED_THRESHOLDS) / _PLANNED_THRESHOLDS
             quantiles = np.quantile(scores.astype(np.float64), levels, method="lower")
             if planning.failed.mean() > 0.5:  # the few that pass are all in the top percents
                 successes = scores[~planning.failed] if not planning.failed.all() else scores
@@ -177,12 +175,9 @@ def highest_for_recall(scores: Array, sampling: Sampling, target: float, risk: f
 
     It is an order statistic of the scores, and -inf if they are too few for even the lowest.
     """
+    farthest = np.quantile(scores, min(3 * target, 1)) if len(scores) else -math.inf
     lowest = np.unique(scores)
-    lowest = (
-        lowest[: np.searchsorted(lowest, np.quantile(scores, min(3 * target, 1))) + 1]
-        if len(lowest)
-        else lowest
-    )
+    lowest = lowest[: np.searchsorted(lowest, farthest) + 1]
     passed = -math.inf
     for score in lowest[:: max(len(lowest) // _MOST_THRESHOLDS, 1)]:
         missed, trials = sampling.counts(np.ones(len(scores), bool), scores < score)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..promises import State
-from .records import EvaluationRecord, Finding, Gap, ProbabilityFigures, Verdict
+from .records import ClassFigures, EvaluationRecord, Finding, Gap, ProbabilityFigures, Verdict
 
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
@@ -118,13 +118,19 @@ def _lopsided(evaluation: EvaluationRecord) -> Iterator[str]:
         remedy = "Act on `action`, and not on `label`, `sets` or `accept`."
     only = f"It only ever predicts “{predicted[0]}”. " if len(predicted) == 1 < len(present) else ""
     texts = [
-        f"{only}Sets hold the true label in {share(one['coverage'])} of the {one['rows']:,} "
-        f"“{one['name']}” rows, and {share(one['accepted_wrongly'])} of those rows are accepted "
-        f"unaided as another class. {remedy} For sets, set per to class."
+        f"{only}{_neglect(one)} {remedy} For sets, set per to class."
         for one in classes
         if one["is_neglected"]
     ]
     yield from _first_few(texts, "classes") if texts or not only else [only + remedy]
+
+
+def _neglect(one: ClassFigures) -> str:
+    rows = f"{one['rows']:,} “{one['name']}” rows"
+    text = f"Sets hold the true label in {share(one['coverage'])} of the {rows}"
+    if wrongly := one["accepted_wrongly"]:
+        text += f", and {share(wrongly)} of those rows are accepted unaided as another class"
+    return f"{text}."
 
 
 def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:

@@ -18,10 +18,8 @@ def classes_of(scores: Scores, labels: Array, positive: str | None) -> tuple[str
         return tuple(by_number(scores.names))
     logits, positive = to_logits(scores.values, scores.kind), next(iter(scores.names), positive)
     seen = by_number([name for name in np.unique(labels).tolist() if name])
-    spelt, positions = (
-        {class_key(name): name for name in seen},
-        list(map(str, range(logits.shape[1]))),
-    )
+    spelt = {class_key(name): name for name in seen}
+    positions = list(map(str, range(logits.shape[1])))
     if spelt.keys() <= set(positions):
         return tuple(spelt.get(position, position) for position in positions)
     if len(seen) != len(positions):

@@ -89,10 +89,8 @@ class Given:
 
     def to_apply(self, contract: Contract, kind: Kind | None) -> Rows:
         """The rows, labelled or not, as a bundle with this contract needs them."""
-        logits, classes = (
-            contract.logits(self.scores, kind, contract.kind),
-            contract.schema.classes,
-        )
+        logits = contract.logits(self.scores, kind, contract.kind)
+        classes = contract.schema.classes
         labels, frame = np.full(len(logits), NO_LABEL), Frame.of(self.scores)
         usual = contract.schema.reading.settings.get("label", "label")
         if self.labels is None and frame and frame.find(usual):

@@ -126,10 +126,8 @@ class Monitor:
     def check(self, bundle: Bundle, recent: Outcomes, labelled: Outcomes | None = None) -> Check:
         """Compare rows with the bundle's reference. `labelled` defaults to those among them."""
         reference, level = reference_of(bundle), self.level(bundle)
-        labelled, min_harm = (
-            recent.labelled() if labelled is None else labelled,
-            self.settings.min_harm,
-        )
+        labelled = recent.labelled() if labelled is None else labelled
+        min_harm = self.settings.min_harm
         harm: tuple[Signal, ...] = ()
         if self._are_enough(labelled):
             promises = (promise for promise in bundle.promises if promise.needs_labels)

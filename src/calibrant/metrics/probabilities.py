@@ -141,10 +141,8 @@ def average_precision(probabilities: Any, labels: Any, *, sample_weight: Any = N
 def mean_precision(scores: Array, positive: Array, weights: Array) -> float:
     """`average_precision`, from any scores that rank the rows."""
     _, level = np.unique(-scores, return_inverse=True)
-    positives, flagged = (
-        np.bincount(level, weights * positive),
-        np.cumsum(np.bincount(level, weights)),
-    )
+    positives = np.bincount(level, weights * positive)
+    flagged = np.cumsum(np.bincount(level, weights))
     return float(
         positives @ (np.cumsum(positives) / np.where(flagged > 0, flagged, 1)) / positives.sum()
     )

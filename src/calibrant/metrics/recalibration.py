@@ -63,10 +63,8 @@ def fit_line(log_odds: Array, happened: Array, sampling: Sampling) -> Calibratio
     """The line, unless the classes are separated or the forecasts are all alike."""
     from scipy.special import expit
 
-    odds, weights = (
-        np.clip(log_odds, -_FARTHEST, _FARTHEST).astype(np.float64),
-        sampling.weigh(np.ones(len(log_odds))),
-    )
+    odds = np.clip(log_odds, -_FARTHEST, _FARTHEST).astype(np.float64)
+    weights = sampling.weigh(np.ones(len(log_odds)))
     hits, others = odds[happened & (weights > 0)], odds[~happened & (weights > 0)]
     if not (len(hits) and len(others) and hits.min() < others.max() and others.min() < hits.max()):
         return None

@@ -137,11 +137,9 @@ class Sampling:
             return np.bincount(bins, events, count), np.bincount(bins, sizes, count)
         if self.groups is not None:
             pairs, units = np.unique(self._units * count + bins, return_inverse=True)
-            bins, sizes, events = (
-                pairs % count,
-                np.bincount(units, sizes),
-                np.bincount(units, events),
-            )
+            bins = pairs % count
+            sizes = np.bincount(units, sizes)
+            events = np.bincount(units, events)
         heaviest = np.zeros(count)
         np.maximum.at(heaviest, bins, sizes)
         return _as_binomial(bins, sizes, events, count, heaviest)
@@ -152,10 +150,8 @@ class Sampling:
         The heaviest units fall a little short, or they would thin the others to nothing.
         """
         random, weights = np.random.default_rng(0), self.weigh(np.ones(rows))
-        units, totals = (
-            np.arange(rows) if self.groups is None else self._units,
-            self.unit_totals(np.ones(rows)),
-        )
+        units = np.arange(rows) if self.groups is None else self._units
+        totals = self.unit_totals(np.ones(rows))
         falling = np.sort(totals)[::-1]
         excess = np.cumsum(falling) - falling * np.arange(1, len(falling) + 1)
         full = falling[excess <= _MOST_CLIPPED * totals.sum()][-1]

@@ -23,10 +23,8 @@ def _sizes_and_hits(sets: Any, labels: Any) -> tuple[Array, Array, Array]:
 
 def _gaps(groups: Array, hits: Array, alpha: float, weights: Array | None) -> Array:
     """The distance from `1 - α` of the coverage in each numbered group that has any rows."""
-    counts, covered = (
-        np.bincount(groups, weights),
-        np.bincount(groups, hits * (1 if weights is None else weights)),
-    )
+    counts = np.bincount(groups, weights)
+    covered = np.bincount(groups, hits * (1 if weights is None else weights))
     return np.abs(covered[counts > 0] / counts[counts > 0] - (1 - alpha))
 
 

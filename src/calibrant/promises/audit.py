@@ -95,10 +95,8 @@ class Audit:
         sampling: Sampling | None = None,
     ) -> Self:
         """Count a tally's rows that are `inside` the promise's scope."""
-        share, sampling = (
-            float(inside.mean()) if len(inside) else 0.0,
-            (sampling or Sampling())[inside],
-        )
+        share = float(inside.mean()) if len(inside) else 0.0
+        sampling = (sampling or Sampling())[inside]
         risked, everyone = tally.at_risk[inside], np.ones(inside.sum(), bool)
         failures, at_risk = sampling.counts(
             risked, tally.failed[inside], everyone if tally.is_chosen else None

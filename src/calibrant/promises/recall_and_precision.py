@@ -181,10 +181,8 @@ def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Ev
     is_fixed = not rule.costs and len(rule.precision_) == 1 and rule.recall_.keys() <= {subject}
 
     def ranked(part: Labelled) -> Ranked:
-        flagged, scores = (
-            _choose(rule, part.rows) == subject,
-            _scores(rule, Precision.name, subject, part.rows),
-        )
+        flagged = _choose(rule, part.rows) == subject
+        scores = _scores(rule, Precision.name, subject, part.rows)
         return Ranked(scores[flagged], part.labels[flagged] != subject, part.sampling[flagged])
 
     is_fixed = is_fixed and _runs_forwards(evidence, subject)

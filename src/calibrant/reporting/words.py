@@ -134,11 +134,9 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
         True
     """
     evaluation = current(evaluation)
-    before, after, positive = (
-        evaluation["uncalibrated"],
-        evaluation["calibrated"],
-        evaluation["bundle"]["positive"],
-    )
+    before = evaluation["uncalibrated"]
+    after = evaluation["calibrated"]
+    positive = evaluation["bundle"]["positive"]
     counting, empty = evaluation["counting"], evaluation["conformal"]["empty_rate"]
     lines = [evaluation["verdict"]["text"], *(f"- {one['text']}" for one in evaluation["findings"])]
     lines += [

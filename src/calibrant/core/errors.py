@@ -89,8 +89,8 @@ class CalibrantWarning(UserWarning):
         >>> with warnings.catch_warnings(record=True) as caught:
         ...     warnings.simplefilter("always", calibrant.CalibrantWarning)
         ...     rule = calibrant.Novelty().fit(logits)
-        >>> print(caught[0].message)
-        A false-alarm rate of 0.01 needs 99 rows and has 20, so no row is flagged as unfamiliar.
+        >>> print(str(caught[0].message).split(",")[0])
+        A false-alarm rate of 0.01 needs 99 independent rows and has 20
     """
 
 

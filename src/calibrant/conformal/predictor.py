@@ -28,7 +28,7 @@ from ..core.score_kinds import warn_if_probabilities
 from ..metrics.sampling import Sampling
 from .nonconformity import SCORES
 from .recipe import Cases, Recipe
-from .threshold import conformal_threshold, rows_needed, threshold_for_rest
+from .threshold import are_enough, conformal_threshold, rows_needed, threshold_for_rest
 from .tuning import Search
 
 NO_ENERGY = (
@@ -326,7 +326,7 @@ class SetPredictor(Estimator):
             own = {
                 name: conformal_threshold(scores[rows], alpha, sampling[rows])
                 for name, rows in members.items()
-                if conformal_threshold(np.zeros(len(rows)), alpha, sampling[rows]) == 0
+                if are_enough(len(rows), alpha, sampling[rows])
             }
             self.group_thresholds_.append(own)
             self._warn_of_weak_sets(cases, alpha, sampling, len(own), len(members))
@@ -340,7 +340,7 @@ class SetPredictor(Estimator):
         self, cases: Cases, alpha: float, sampling: Sampling, own: int, groups: int
     ) -> None:
         needed, unit = rows_needed(alpha), "rows" if sampling.groups is None else "groups"
-        if conformal_threshold(np.zeros(len(cases.u)), alpha, sampling) > 0:
+        if not are_enough(len(cases.u), alpha, sampling):
             caution(
                 f"alpha = {alpha:g} needs at least {needed} {unit} to set its threshold, and more "
                 f"if they differ in weight. It has {self.rows_}, so every set holds every label. "

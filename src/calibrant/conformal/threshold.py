@@ -46,6 +46,11 @@ def conformal_threshold(scores: Array, alpha: float, sampling: Sampling | None =
     return float(scores[order[place]]) if place < len(scores) and total else math.inf
 
 
+def are_enough(rows: int, alpha: float, sampling: Sampling) -> bool:
+    """Whether so many rows, drawn in this way, can set a threshold, whatever their scores."""
+    return math.isfinite(conformal_threshold(np.zeros(rows), alpha, sampling))
+
+
 def threshold_for_rest(
     scores: Array, rest: Array, overall: float, alpha: float, sampling: Sampling
 ) -> float:

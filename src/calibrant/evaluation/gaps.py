@@ -36,11 +36,10 @@ class Gaps:
             else (scored.confidence, scored.correct)
         )
         weight = np.bincount(groups, scored.weight, count)
+        divisor = np.where(weight > 0, weight, 1)
         forecast, observed = (
-            (np.bincount(groups, scored.weight * v, count) / np.where(weight > 0, weight, 1)).clip(
-                0, 1
-            )
-            for v in (claims, outcomes)
+            (np.bincount(groups, scored.weight * values, count) / divisor).clip(0, 1)
+            for values in (claims, outcomes)
         )
         events, trials = scored.weighting.counts_by(groups, outcomes, count)
         tails = (

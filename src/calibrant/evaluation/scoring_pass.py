@@ -77,8 +77,6 @@ def _alternatives(
     tallies: dict[object, Tally] = {}
     for kind, rule in bundle.rules.items():
         for promise, decided in kind.alternatives(rule, rows):
-            promises[promise.key], tallies[promise.key] = (
-                promise,
-                promise.tally(decided, rows, labels),
-            )
+            promises[promise.key] = promise
+            tallies[promise.key] = promise.tally(decided, rows, labels)
     return tallies

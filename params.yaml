@@ -57,6 +57,7 @@ conformal:
   allow_empty: true
 
 decisions:
+  audit_rate: null           # the share of rows marked `audit`, to label whatever was decided
   max_error: 0.02            # at most this share of accepted rows is wrong...
   confidence: 0.9            # ...with this confidence
   costs: null                # such as {miss: 20, false_alarm: 1, review: 0.4}, for each row's action
@@ -76,8 +77,11 @@ registry:
 # For `python -m flows.recalibrate`.
 monitor:
   incoming: data/incoming    # where production drops predictions, and labels
+  labels: null               # how rows get labels: fair, by_score or audit; null checks
+  mature_after: null         # how long until a row's label is complete, such as 60d
 
 recalibrate:
-  rows: 2000                 # a refit takes all new labels, and older ones up to this many in all
+  steer: true                # correct the champion a little with each batch of fair labels
+  rows: 2000                 # a refit takes all labels since the shift, and at least this many
   min_labels: 500
   webhook: null              # a URL for alerts

@@ -25,7 +25,7 @@ from .decisions import Escalation, Novelty, adapt_to_prior
 from .interface.example import example_scores
 from .interface.functions import evaluate, fit, load, monitor
 from .interface.results import Evaluation
-from .lifecycle.monitor import Check
+from .lifecycle.check import Check
 from .version import __version__ as __version__
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -18,10 +19,12 @@ from ..core.numerics import Array, at_labels, softmax
 from ..core.rows import Schema
 from ..decisions import Escalation, Novelty
 from ..decisions.actions import Actions
+from ..decisions.audit_share import AuditShare
 from ..promises import PROMISES, Calibrated, Promise
 from ..promises.base import PER_CLASS, PER_CLUSTER
 from .contract import Contract
 from .prediction import Prediction
+from .steering import Steering
 from .summary import summarise
 
 if TYPE_CHECKING:
@@ -51,6 +54,9 @@ class Bundle:
         notes: What the fit warned of.
         evaluation: Its figures on test rows, if it was fitted and tested in one step.
         settings: The settings of that step, for its report.
+        audit_share: The rule behind `audit`, if it was given an `audit_rate`.
+        expected_rates: What its probabilities expected of each promise, on the conformal rows.
+        steering: How labels have corrected it since the fit, if they have.
 
     Example:
         >>> import calibrant
@@ -75,6 +81,9 @@ class Bundle:
     notes: tuple[str, ...] = ()
     evaluation: "EvaluationRecord | None" = None
     settings: dict[str, Any] = field(default_factory=dict)
+    audit_share: AuditShare | None = None
+    expected_rates: dict[str, float] = field(default_factory=dict)
+    steering: Steering | None = None
 
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
@@ -89,6 +98,18 @@ class Bundle:
         own = {name: rule for name, rule in rules.items() if name in cls.__dataclass_fields__}
         others = {name: rule for name, rule in rules.items() if name not in own}
         return cls(**own, other_rules=others, **parts)
+
+    def with_rules(self, rules: dict[str, Any], **parts: Any) -> Self:
+        """A copy with other rules, by their names, and any other parts."""
+        kept = {name: part for name, part in vars(self).items() if name not in rules}
+        del kept["other_rules"]
+        return self.of_rules(rules, **(kept | parts))
+
+    def as_fitted(self) -> Self:
+        """The bundle before any steering."""
+        if self.steering is None:
+            return self
+        return self.with_rules(self.steering.fitted_rules, steering=None)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -161,6 +182,7 @@ class Bundle:
         logprobs: Any = None,
         votes: Any = None,
         segments: Any = None,
+        ids: Any = None,
     ) -> Prediction:
         """Apply the bundle to a model's scores. Give them once, under the name of their kind.
 
@@ -174,6 +196,7 @@ class Bundle:
             logprobs: Log-probabilities, in either of those shapes.
             votes: Counts from repeated samples, (n, K).
             segments: In place of `segment`, a table or mapping that holds it, as `fit` takes.
+            ids: Each row's id, which decides its `audit`. The default is a table's own id column.
 
         Example:
             >>> import calibrant
@@ -201,7 +224,8 @@ class Bundle:
             contract.features(features, scores, len(raw)) if contract.needs_features else None,
             contract.segments(segments if segment is None else segment, scores, len(raw)),
         )
-        return self.decide(rows, alpha)
+        ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
+        return self.decide(rows, alpha, ids)
 
     def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
         """The first half of `predict`, for rows that have met the contract."""
@@ -221,18 +245,34 @@ class Bundle:
             raw, logits, probabilities, predicted, confidence, own, self.classes, groups
         )
 
-    def decide(self, rows: Calibrated, alpha: float | None = None) -> Prediction:
+    def decide(
+        self, rows: Calibrated, alpha: float | None = None, ids: Array | None = None
+    ) -> Prediction:
         """The second half of `predict`: apply every promise's rule."""
         decided = {
             kind.output: kind.decide(rule, rows, alpha if rule is self.sets else None)
             for kind, rule in self.rules.items()
         }
+        if share := self.audit_share:
+            count = len(rows.predicted)
+            decided["audit"] = share.marks_by_chance(count) if ids is None else share.marks(ids)
         return Prediction.of(self.classes, rows, decided)
+
+    def decisions(self, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
+        """Each promise, with what its rule decides at its limit."""
+        for kind, rule in self.rules.items():
+            by_limit: dict[float, Array] = {}
+            for promise in kind.made_by(rule, self.classes):
+                if promise.limit not in by_limit:
+                    by_limit[promise.limit] = kind.decide(rule, rows, promise.limit)
+                yield promise, by_limit[promise.limit]
 
     def calibrated_logits(self, logits: Any, features: Any = None) -> Array:
         """The logits whose softmax is the calibrated probabilities."""
         calibrated = self.calibrator.predict_logits(logits, features)
-        return calibrated if self.prior_shift is None else calibrated + self.prior_shift
+        if self.prior_shift is not None:
+            calibrated = calibrated + self.prior_shift
+        return calibrated if self.steering is None else self.steering.apply(calibrated)
 
     def groups(self, features: Any, segment: Any) -> Any:
         """Each row's group, when coverage is per cluster or per segment."""

@@ -173,6 +173,13 @@ class Contract:
             raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
         return {self.segment: as_names(segments, self.segment, rows)}
 
+    def ids(self, ids: Any, scores: Any, rows: int) -> Array | None:
+        """Each row's id as text, from its own argument or the table of scores, if it has one."""
+        if ids is None and (frame := Frame.of(scores)) is not None:
+            names = (self.schema.reading.settings.get("id", "id"), "id", "ids")
+            ids = next((frame.column(found) for name in names if (found := frame.find(name))), None)
+        return None if ids is None else as_names(ids, "ids", rows)
+
     def conform(self, rows: Rows, source: object) -> Rows:
         """Check rows whose classes are in order, and keep their features if they are the fit's."""
         if rows.schema.classes != self.schema.classes:

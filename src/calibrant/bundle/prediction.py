@@ -30,6 +30,7 @@ class Prediction:
         unfamiliar: Whether the row is unlike those that the bundle was fitted on.
         action: What to do with the row: a class's name, or `review`. Without costs, recall or
             precision it is the predicted class where that is accepted.
+        audit: Whether to have the row labelled, whatever was decided. See `audit_rate`.
 
     Example:
         >>> import calibrant
@@ -47,6 +48,7 @@ class Prediction:
     accept: Array
     unfamiliar: Array
     action: Array = None  # type: ignore[assignment]
+    audit: Array = None  # type: ignore[assignment]
 
     @classmethod
     def of(cls, classes: tuple[str, ...], rows: Calibrated, decided: Mapping[str, Array]) -> Self:
@@ -62,6 +64,8 @@ class Prediction:
         return {k: value for k, value in vars(self).items() if k not in self.__dataclass_fields__}
 
     def __post_init__(self) -> None:
+        if self.audit is None:
+            object.__setattr__(self, "audit", np.zeros(len(self.label), bool))
         if self.action is None:
             names = np.array([*self.classes, REVIEW], object)
             object.__setattr__(self, "action", names[np.where(self.accept, self.label, -1)])

@@ -20,9 +20,12 @@ from ..core.estimator import Estimator
 from ..core.files import read_json, write_bytes, write_json
 from ..core.numerics import Array
 from ..core.rows import Reading, Schema
+from ..decisions.audit_share import AuditShare
 from ..promises import PROMISES
+from ..promises.accounts import Account
 from .bundle import Bundle
 from .migrations import BUNDLE_FORMAT
+from .steering import Steering
 
 MANIFEST = "calibrant.json"
 
@@ -33,9 +36,11 @@ def _types() -> dict[str, type]:
         Chain,
         Scale,
         Clustering,
+        AuditShare,
         *(kind.rule_type for kind in PROMISES),
     )
     records = {"bundle": Bundle, "schema": Schema, "input reading": Reading}
+    records |= {"steering": Steering, "account": Account}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 

@@ -22,7 +22,12 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
         yield f"  Costs: {bundle.actions.costs}" + f", with {bundle.positive} as positive" * (
             "miss" in bundle.actions.costs
         )
-    yield "  Promises, on rows like those that it was fitted on:"
+    if bundle.audit_share:
+        yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"
+    if bundle.steering:
+        yield "  Promises, which steering holds over time and not on each batch:"
+    else:
+        yield "  Promises, on rows like those that it was fitted on:"
     yield from (f"    {line}" for line in describe_promises(bundle))
     if evaluation := bundle.evaluation:
         before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])

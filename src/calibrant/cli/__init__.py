@@ -5,7 +5,7 @@ import typer
 from ..system.console import speaking_plainly
 from ..system.telemetry import switch_off_telemetry
 from .file_commands import evaluate, fit, monitor, predict, replay
-from .project_commands import init, promote, rollback, servers, status
+from .project_commands import init, promote, reproduce, rollback, servers, status
 
 app = typer.Typer(
     help="Calibrate a classifier's confidence, add prediction sets, and keep both true.",
@@ -15,7 +15,7 @@ app = typer.Typer(
 )
 for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
-for _command in (init, status, promote, rollback, servers):
+for _command in (init, status, promote, rollback, reproduce, servers):
     app.command(rich_help_panel="For a project")(_command)
 
 

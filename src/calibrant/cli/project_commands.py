@@ -77,8 +77,10 @@ def _describe_registry(overview: Overview) -> list[str]:
         if number < _LINES_SHOWN or version["state"] == "champion":
             lines.insert(1, "  {version:>3}  {state:<17}  {created}  {method}".format(**version))
     newest = overview["versions"][-1]
-    if newest["state"] in ("refused", "awaiting approval"):
-        lines.append(f"Version {newest['version']}: {' '.join(newest['reasons'])}")
+    for version in overview["versions"]:
+        is_latest = version is newest or version["version"] == overview["challenger"]
+        if is_latest and version["state"] in ("refused", "awaiting approval", "withdrawn"):
+            lines.append(f"Version {version['version']}: {' '.join(version['reasons'])}")
     if len(overview["audit"]) > 1:
         lines.append("Changes of champion:")
         for entry in overview["audit"][-_LINES_SHOWN:]:
@@ -103,6 +105,25 @@ def rollback(reason: Reason = "", as_json: Json = False) -> None:
     with _versions() as versions:
         number = versions.roll_back(reason).number
     show(as_json, {"champion": number}, [f"Version {number} is the champion again."])
+
+
+def reproduce(
+    version: Annotated[int, typer.Argument(help="A steered version's number.")],
+    as_json: Json = False,
+) -> None:
+    """Work a steered version out again from what its run stored, and compare the bytes."""
+    from ..project.steered_versions import reproduces
+    from ..registry.store import open_store
+    from ..registry.versions import Versions
+
+    name = load_params().registry.name
+    with open_store() as store:
+        versions = Versions(store, name)
+        is_same = reproduces(store, versions, versions.get(version))
+    other = "comes out differently. Use the software that its `software` tag names."
+    line = f"Version {version} " + ("is reproduced to the byte." if is_same else other)
+    show(as_json, {"version": version, "reproduced": is_same}, [line])
+    raise typer.Exit(0 if is_same else 1)
 
 
 def servers(

@@ -6,6 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from ..calibrators.auto import DEFAULT_METHODS, Auto
 from ..clustering import Clustering
+from ..core.durations import seconds_in
+from ..decisions.audit_share import AuditShare
 from ..promises import PROMISES
 from .base import Settings, declared_by
 
@@ -33,8 +35,9 @@ class SplitSettings(Settings):
         return self
 
 
-def _of_promises(section: str, **defaults: Any) -> Any:
-    return declared_by(*(k.rule_type for k in PROMISES if k.section == section), **defaults)
+def _of_promises(section: str, *others: Any, **defaults: Any) -> Any:
+    rules = (kind.rule_type for kind in PROMISES if kind.section == section)
+    return declared_by(*rules, *others, **defaults)
 
 
 class ClusterSettings(declared_by(Clustering)):  # type: ignore[misc]
@@ -76,7 +79,7 @@ class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # 
         return self.alpha if isinstance(self.alpha, list) else [self.alpha]
 
 
-class DecisionSettings(_of_promises("decisions")):  # type: ignore[misc]
+class DecisionSettings(_of_promises("decisions", AuditShare)):  # type: ignore[misc]
     """When to accept a prediction, and when to distrust a row."""
 
 
@@ -103,6 +106,9 @@ class RegistrySettings(Settings):
     )
     tolerance: Fraction = _doc(0.02, "The share of NLL by which it may trail and be no worse.")
     max_accuracy_drop: Fraction = _doc(0.01, "A clear loss of more accuracy stops a challenger.")
+    max_price_rise: Annotated[float, Field(gt=0)] = _doc(
+        0.25, "If a promise's price, or the cost, rises by a larger share, a person decides."
+    )
 
 
 class MonitorSettings(Settings):
@@ -115,12 +121,28 @@ class MonitorSettings(Settings):
     checks: Count = _doc(100, "The number of checks that share that chance.")
     min_shift: Fraction = _doc(0.1, "The least move of a distribution that matters.")
     min_harm: Fraction = _doc(0.02, "The least change in accuracy, ECE or coverage that matters.")
+    labels: Literal["fair", "by_score", "audit"] | None = _doc(
+        None, "How rows get their labels. With null, the monitor checks that they are fair."
+    )
+    mature_after: str | None = _doc(
+        None, "How long until a row's label is complete, such as `60d`, `12h` or `4w`."
+    )
+
+    @field_validator("mature_after", mode="before")
+    @classmethod
+    def _is_a_duration(cls, text: Any) -> Any:
+        if text is not None:
+            seconds_in(str(text))
+        return text
 
 
 class RecalibrateSettings(Settings):
-    """What a refit learns from, and who hears of trouble."""
+    """Steering, what a refit learns from, and who hears of trouble."""
 
-    rows: Count = _doc(2000, "A refit takes all new labels, and older ones up to this many in all.")
+    steer: bool = _doc(
+        False, "Correct the champion with each batch of fair labels. New projects set it."
+    )
+    rows: Count = _doc(2000, "A refit takes all labels since the shift, and at least this many.")
     min_labels: Count = _doc(500, "With fewer labelled rows, a shift alerts and does not refit.")
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = _doc(
         None, "A URL to which alerts are posted as JSON."

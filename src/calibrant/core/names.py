@@ -5,7 +5,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from .errors import listed
+from .numerics import Array
 
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
@@ -62,6 +65,12 @@ def group_key(name: str) -> str:
         return f"{moment['day']} {moment['time'] or '00:00:00'}"
     number = whole_number(text)
     return text if number is None else str(number)
+
+
+def group_keys(values: Array) -> Array:
+    """The `group_key` of each of some values."""
+    distinct, which = np.unique(values, return_inverse=True)
+    return np.array([group_key(str(name)) for name in distinct], np.str_)[which]
 
 
 def by_number(names: Sequence[str]) -> list[str]:

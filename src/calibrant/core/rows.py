@@ -117,6 +117,12 @@ class Rows:
         """The names of the columns that these rows have, segments aside."""
         return [name for name in _COLUMNS if getattr(self, name) is not None]
 
+    def with_id_prefix(self, prefix: str) -> Self:
+        """The same rows, with some text before each id."""
+        return (
+            replace(self, ids=np.strings.add(prefix, self.ids.astype(np.str_))) if prefix else self
+        )
+
     def labelled(self) -> Self:
         """The rows that have a label, but for any whose sampling weight is 0."""
         known = self.labels != NO_LABEL

@@ -103,6 +103,22 @@ class Escalation(Estimator):
             caution(self.explain())
         return self
 
+    def move(self, threshold: float, share: float) -> None:
+        """Take a threshold that steering chose, in place of the certified one.
+
+        Args:
+            threshold: The least confidence to accept, which may be infinite.
+            share: The share of recent rows that reach it.
+        """
+        self.threshold_, self.accepted_share_, self.steered_ = threshold, share, True
+        self.model_threshold_, self.labels_needed_, self.other_thresholds_ = None, None, {}
+        self.best_error_, self.best_share_ = float(self.max_error) if share else 1.0, share
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether steering has moved the certified threshold."""
+        return getattr(self, "steered_", False)
+
     @property
     def reachable(self) -> bool:
         """Whether any threshold met the target."""
@@ -133,6 +149,11 @@ class Escalation(Estimator):
             f"at most {100 * self.max_error:g}% errors among accepted rows, "
             f"with {100 * self.confidence:g}% confidence"
         )
+        if self.is_steered:
+            taken = f"{self._threshold_in_words()} or more" if self.reachable else "no row for now"
+            return (
+                f"Steering accepts {taken}, to hold errors to {100 * self.max_error:g}% over time."
+            )
         if self.reachable:
             return f"Accepting {self._threshold_in_words()} or more gives {target}."
         remedy = "Raise max_error: these rows give no sign of how many more would do."

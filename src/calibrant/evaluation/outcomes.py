@@ -16,6 +16,7 @@ from ..bundle.bundle import predicted_labels
 from ..core.errors import InputError
 from ..core.hashing import hash_text
 from ..core.labels import NO_LABEL
+from ..core.names import group_keys
 from ..core.numerics import Array, at_labels, class_log_odds, free_energy, logit_gap, softmax
 from ..core.rows import Rows
 from ..decisions.costs import REVIEW
@@ -25,6 +26,9 @@ from ..promises import Audit, Calibrated, Promise, Tally
 from ..promises.base import PER_CLASS
 
 NO_CLUSTER = -1
+
+_SEGMENT = "segment:"
+_MOST_CELLS = 4_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,12 +140,20 @@ class Outcomes(Scored):
     """How each row fared under each promise, by its key."""
     scopes: dict[str, Array] = field(default_factory=dict)
     """A hash of each row's class, cluster or segment value, where a promise is made in each."""
+    segments: dict[str, Array] = field(default_factory=dict)
+    """A hash of each row's value in every named segment, where those are wanted."""
+
+    def by_segment(self, rows: Rows) -> Self:
+        """The same, with the segments of the rows that they are the outcomes of."""
+        hashes = {name: hash_text(group_keys(values)) for name, values in rows.segments.items()}
+        return replace(self, segments=hashes)
 
     def as_reference(self) -> dict[str, Array]:
         """The columns that a bundle stores by name, for the monitor to compare new rows with."""
         fair = self.as_population()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
-        return {item.name: getattr(fair, item.name) for item in stored}
+        segments = {_SEGMENT + name: values for name, values in fair.segments.items()}
+        return {item.name: getattr(fair, item.name) for item in stored} | segments
 
     def tally(self, promise: Promise) -> Tally:
         """How each row fared under a promise, in its scope or not."""
@@ -167,7 +179,10 @@ def reference_of(bundle: Bundle) -> Outcomes:
     """The bundle's outcomes on the rows that set its thresholds."""
     if not bundle.reference:
         raise InputError("This bundle has no reference rows. Make one with calibrant.fit.")
-    return Outcomes(**bundle.reference)  # type: ignore[arg-type]
+    columns: dict[str, Any] = dict(bundle.reference)
+    named = [key for key in columns if key.startswith(_SEGMENT)]
+    segments = {key.removeprefix(_SEGMENT): columns.pop(key) for key in named}
+    return Outcomes(**columns, segments=segments)
 
 
 def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
@@ -196,7 +211,7 @@ def score_raw(rows: Rows) -> Scored:
 
 def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
     """Apply a bundle to rows that have met its contract."""
-    return bundle.decide(calibrate_rows(bundle, rows), alpha)
+    return bundle.decide(calibrate_rows(bundle, rows), alpha, rows.ids)
 
 
 def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
@@ -207,7 +222,7 @@ def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
 def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) -> Outcomes:
     """Apply a bundle to rows, and note how it did. Give `calibrated` if it is already at hand."""
     calibrated = calibrated or calibrate_rows(bundle, rows)
-    prediction, cluster = bundle.decide(calibrated), np.full(len(rows), NO_CLUSTER)
+    prediction, cluster = bundle.decide(calibrated, ids=rows.ids), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
     actions = {name: place for place, name in enumerate([*bundle.classes, REVIEW])}
@@ -228,6 +243,13 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
         tallies=_tallies(bundle, calibrated, prediction, rows.labels),
         scopes=scopes,
     )
+
+
+def observe_in_parts(bundle: Bundle, rows: Rows) -> Outcomes:
+    """The same, with the probabilities of only some rows in memory at a time."""
+    step = _MOST_CELLS // len(bundle.classes)
+    starts = range(0, max(len(rows), 1), step)
+    return Outcomes.join(observe(bundle, rows[start : start + step]) for start in starts)
 
 
 def _tallies(

@@ -11,6 +11,7 @@ from ..config.params import Params
 from ..core.errors import ConfigError, caution, collected_cautions
 from ..core.numerics import Array
 from ..core.rows import Rows
+from ..decisions.audit_share import AuditShare
 from ..evaluation.outcomes import calibrate_rows, observe
 from ..metrics.sampling import Sampling
 from ..promises import PROMISES, Evidence
@@ -53,12 +54,14 @@ def conformalize(
         Sets hold the true label in at least 90% of rows.
     """
     rules = {kind.rule_name: kind.new_rule(params) for kind in PROMISES}
+    rate = params.decisions.audit_rate
     bundle = Bundle.of_rules(
         {name: rule for name, rule in rules.items() if rule is not None},
         schema=fit.schema,
         calibrator=calibrator,
         clustering=clustering,
         class_prior=_class_prior(fit),
+        audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
     )
     if bundle.per == PER_CLUSTER and clustering is None:
         raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
@@ -67,9 +70,21 @@ def conformalize(
         warn_of_weak_evidence(fit, held)
     for text in cautions:
         caution(text)
-    reference = observe(bundle, sample_rows([held], REFERENCE_ROWS, params.seed)).as_reference()
     notes = (*getattr(calibrator, "cautions_", ()), *cautions)
-    return replace(bundle, reference=reference, notes=notes)
+    sample = sample_rows([held], REFERENCE_ROWS, params.seed)
+    return with_reference(replace(bundle, notes=notes), sample)
+
+
+def with_reference(bundle: Bundle, rows: Rows) -> Bundle:
+    """Note how the bundle does on some rows, and what it expects of them, for the loop."""
+    calibrated, weights = calibrate_rows(bundle, rows), Sampling.of(rows).weigh(np.ones(len(rows)))
+    rates = {
+        promise.title: rate
+        for promise, decided in bundle.decisions(calibrated)
+        if (rate := promise.expected_rate(decided, calibrated, weights))
+    }
+    reference = observe(bundle, rows, calibrated).by_segment(rows).as_reference()
+    return replace(bundle, reference=reference, expected_rates=rates)
 
 
 def fit_bundle(fit: Rows, held: Rows, params: Params, progress: bool = False) -> Bundle:

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..bundle import Bundle, saving
 from ..core.errors import InputError, caution
 from ..core.score_kinds import as_kind
 from ..evaluation import summary
-from ..evaluation.outcomes import observe
-from ..lifecycle.monitor import Check, Monitor
+from ..lifecycle.check import Check
 from ..promises.base import PER_CLASS, PER_CLUSTER
 from .given_rows import Given, with_labels_only, with_weight_kind
 from .results import Evaluation
@@ -144,9 +144,12 @@ def monitor(
     segments: Any = None,
     groups: Any = None,
     sample_weight: Any = None,
+    ids: Any = None,
+    times: Any = None,
+    labelling: str | None = None,
     **settings: Any,
 ) -> Check:
-    """Say whether rows have shifted from those that a bundle was fitted on.
+    """Say whether rows have shifted from those that a bundle was fitted on, and to what harm.
 
     Args:
         bundle: What `fit` or `load` returned.
@@ -155,9 +158,13 @@ def monitor(
             label column. Without any, only a shift that moves the scores can be seen.
         kind: What the scores are, if not the kind that the bundle was fitted on.
         features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
-        segments: Each row's value of the bundle's segment, if it has one.
+        segments: A table or mapping of the segments to check, with the bundle's own if it has one.
         groups: Rows with the same value count as one in the audits of the promises.
         sample_weight: For rows that were sampled unevenly, as those of the fit were.
+        ids: The ids that `predict` was given, which tell the audited rows.
+        times: Each row's date, for `mature_after`.
+        labelling: How rows got their labels, as `monitor.labels` has it: `fair`, `by_score` or
+            `audit`. By default it checks that they are a fair sample.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:
@@ -169,11 +176,16 @@ def monitor(
         >>> print(calibrant.monitor(bundle, *calibrant.example_scores(2000, seed=1)))
         No shift in 2,000 rows and 2,000 labels.
     """
+    from ..lifecycle.loop import check_once
     from .given_settings import params_of
 
-    given = Given(scores, labels, features, segments, sample_weight, groups)
+    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
-    return Monitor(params_of(settings, ["monitor"]).monitor).check(bundle, observe(bundle, rows))
+    if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
+        rows = replace(rows, ids=own)
+    return check_once(
+        bundle, lambda: [rows], params_of(settings | {"labels": labelling}, ["monitor"])
+    )
 
 
 def load(path: str | os.PathLike[str]) -> Any:

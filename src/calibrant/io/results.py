@@ -38,6 +38,7 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
         "label": names[np.where(rows.labels == NO_LABEL, -1, rows.labels)].tolist(),
         **{f"prob_{name}": p for name, p in zip(prediction.classes, probabilities, strict=True)},
         "action": prediction.action.tolist(),
+        "audit": prediction.audit,
         **prediction.others,
     }
 

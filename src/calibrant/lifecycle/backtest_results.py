@@ -64,6 +64,12 @@ class Backtest:
     windows: list[Window]
     refits: int
     promotions: int
+    held: int
+    steps: int
+    """How many times it steered."""
+    turns_without_labels: int
+    why_without: tuple[str, ...]
+    """Why the last of those could not use its labels."""
 
     @classmethod
     def of(cls, steps: Sequence[Step], initial: int) -> Self:
@@ -79,10 +85,18 @@ class Backtest:
         if not windows:
             raise InputError("No row after --initial has a label, so there is nothing to score.")
         frozen, policy = [step.frozen for step in steps], [step.policy for step in steps]
-        refits = sum(step.action is Action.REFIT for step in steps)
-        promotions = sum(step.promoted for step in steps)
+        unused = [step.labels_unused for step in steps if step.labels_unused]
         return cls(
-            _defaults(policy), Figures.of(frozen), Figures.of(policy), windows, refits, promotions
+            _defaults(policy),
+            Figures.of(frozen),
+            Figures.of(policy),
+            windows,
+            refits=sum(step.action is Action.REFIT for step in steps),
+            promotions=sum(step.promoted for step in steps),
+            held=sum(step.held for step in steps),
+            steps=sum(step.steered for step in steps),
+            turns_without_labels=len(unused),
+            why_without=unused[-1] if unused else (),
         )
 
     def as_data(self) -> dict[str, Any]:
@@ -92,7 +106,8 @@ class Backtest:
             | {"end": one.end, "action": str(one.action), "promoted": one.promoted}
             for one in self.windows
         ]
-        counts = {"refits": self.refits, "promotions": self.promotions}
+        counts = {"refits": self.refits, "promotions": self.promotions, "held": self.held}
+        counts |= {"steered": self.steps, "labels_unused": self.turns_without_labels}
         return _flat(self.frozen, self.policy) | counts | {"windows": windows}
 
 

@@ -20,18 +20,19 @@ CAVEAT = (
 
 def corrected_for_mix(bundle: Bundle, rows: Rows, params: Params) -> Bundle | None:
     """The bundle under the rows' class mix, if that mix explains all that has moved."""
+    bundle = bundle.as_fitted()  # whose class mix is known
     calibrated = calibrate_rows(bundle, rows)
     prior = estimate_prior(calibrated.probabilities, bundle.class_prior)
     if mix_distance(prior, bundle.class_prior) < params.monitor.min_shift / 2:
         return None
-    if not Monitor(params.monitor).explained_by_mix(
-        bundle, observe(bundle, rows, calibrated), prior
+    if not Monitor(bundle, params.monitor).explained_by_mix(
+        observe(bundle, rows, calibrated), prior
     ):
         return None
     earlier = 0 if bundle.prior_shift is None else bundle.prior_shift
     shift, notes = earlier + np.log(prior / bundle.class_prior), (*bundle.notes, CAVEAT)
     corrected = replace(bundle, class_prior=prior, prior_shift=shift, notes=notes, evaluation=None)
-    return replace(corrected, reference=observe(corrected, rows).as_reference())
+    return replace(corrected, reference=observe(corrected, rows).by_segment(rows).as_reference())
 
 
 def mix_distance(one: Array, other: Array) -> float:

@@ -1,19 +1,16 @@
 """The gate: whether a challenger should replace the champion."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
-from ..bundle import Bundle
 from ..config.sections import RegistrySettings
 from ..core.numerics import Array
-from ..evaluation.outcomes import Outcomes, Scored
-from ..metrics.intervals import Interval, rate_exceeds
+from ..evaluation.outcomes import Scored
+from ..metrics.intervals import Interval
 from ..metrics.sampling import Sampling
-from ..promises import Audit, Promise
-
-_GUARD_LEVEL = 0.001  # the chance that one promise stops a sound challenger
-_SHORTFALL_LEVEL = 0.025
+from .contestants import TestedBundle
+from .setbacks import Setback, cost_rise, price_rises
 
 
 class Verdict(NamedTuple):
@@ -21,72 +18,34 @@ class Verdict(NamedTuple):
 
     passed: bool
     reasons: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    """What a person must hear of one that passed."""
+    waits: bool = False
+    """Whether a person must also agree."""
 
-
-@dataclass(frozen=True)
-class TestedBundle:
-    """A bundle, and its outcomes on rows that neither it nor its rival has learned from."""
-
-    bundle: Bundle
-    outcomes: Outcomes
-
-    @cached_property
-    def audits(self) -> list[Audit]:
-        """Of the promises whose breach is a wrong answer."""
-        return self.outcomes.audits(one for one in self.bundle.promises if one.needs_labels)
-
-    def broken(self) -> list[Audit]:
-        """The breaches that no luck explains, in these rows or in those of the threshold."""
-        return [audit for audit in self.audits if audit.shared_p_value <= _GUARD_LEVEL]
-
-    def falling_short(self) -> list[Audit]:
-        """The promises whose limit is clearly exceeded now, for whatever cause."""
-        return [
-            audit
-            for audit in self.audits
-            if rate_exceeds(audit.failures, audit.at_risk, audit.promise.limit) * audit.scopes
-            < _SHORTFALL_LEVEL
-        ]
-
-    def has_tested(self, promise: Promise) -> bool:
-        """Whether rows have tested its own promise of the same kind, limit and scope."""
-        return any(
-            (audit.promise.family, audit.promise.scope) == (promise.family, promise.scope)
-            and audit.at_risk
-            for audit in self.audits
+    def despite(self, setbacks: Iterable[Setback]) -> Self:
+        """The same, with some setbacks if it passed."""
+        found = list(setbacks) if self.passed else []
+        texts, waits = tuple(one.text for one in found), any(one.waits for one in found)
+        return type(self)(
+            self.passed, (*texts, *self.reasons), (*texts, *self.warnings), self.waits or waits
         )
-
-
-def requests(bundle: Bundle) -> dict[str, Any]:
-    """What the user asked of a bundle. A champion that was asked something else is no rival."""
-    selection = bundle.calibrator.get_params()
-    asked = {key: selection.get(key) for key in ("keep_prediction", "logits_only")}
-    asked["weight_kind"] = bundle.schema.weight_kind
-    for kind, rule in bundle.rules.items():
-        asked |= kind.terms(rule)
-    return asked
-
-
-def change_between(champion: Bundle, challenger: Bundle) -> str | None:
-    """Why the two cannot be compared, if they cannot."""
-    if champion.classes != challenger.classes:
-        return "The model's classes have changed."
-    before, after = requests(champion), requests(challenger)
-    changed = [
-        f"{key} from {before.get(key)} to {after.get(key)}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    ]
-    return f"The requested guarantees have changed: {', '.join(changed)}." if changed else None
 
 
 @dataclass(frozen=True)
 class Gate:
-    """Paired comparisons of log loss, with guards on every promise and on accuracy."""
+    """Compares what users act on: the probabilities, each promise, its price, and the cost."""
 
     settings: RegistrySettings
 
     def against_champion(self, challenger: TestedBundle, champion: TestedBundle) -> Verdict:
+        """One that passes on its merits waits if a promise or its actions are far dearer."""
+        verdict = self._on_merit(challenger, champion)
+        most, saving = self.settings.max_price_rise, self._saving(challenger, champion)
+        dearer = [*price_rises(challenger, champion, most), *cost_rise(saving, champion, most)]
+        return verdict.despite(dearer)
+
+    def _on_merit(self, challenger: TestedBundle, champion: TestedBundle) -> Verdict:
         """Pass a challenger that is better, or no worse and mends a promise or acts better."""
         ours, theirs = challenger.outcomes, champion.outcomes
         gain = self._difference(theirs.nll - ours.nll, ours)
@@ -101,7 +60,7 @@ class Gate:
                 if challenger.has_tested(audit.promise):
                     mended = "It is no worse, and mends a promise that the champion breaks."
                     return Verdict(True, (f"{mended} {audit.finding}", facts))
-            if better := self._better_actions(challenger, champion):
+            if better := self._acts_better(challenger, champion):
                 return Verdict(True, (f"It is no worse, and {better}.", facts))
         outcome = "worse than" if gain.high < 0 else "not clearly better than"
         return Verdict(False, (f"It is {outcome} the champion.", facts))
@@ -115,17 +74,21 @@ class Gate:
             objection = "It is worse than the uncalibrated model."
         return Verdict(objection is None, (objection or occasion, facts))
 
-    def _better_actions(self, challenger: TestedBundle, champion: TestedBundle) -> str | None:
-        ours, theirs, rows = challenger.bundle.actions, champion.bundle.actions, challenger.outcomes
+    def _acts_better(self, challenger: TestedBundle, champion: TestedBundle) -> str | None:
+        before, after = champion.out_of_reach(), challenger.out_of_reach()
+        if after < before:
+            name = min(promise.name for promise in before - after).replace("_", " ")
+            return f"reaches a promise of {name} that the champion could not"
+        saving = self._saving(challenger, champion)
+        if saving and saving.low > 0:
+            return f"its actions cost {saving.estimate:.4g} less a row"
+        return None
+
+    def _saving(self, challenger: TestedBundle, champion: TestedBundle) -> Interval | None:
+        ours, theirs = challenger.costs(), champion.costs()
         if ours is None or theirs is None:
             return None
-        if set(ours.out_of_reach()) < set(theirs.out_of_reach()):
-            return "reaches a recall or precision that the champion could not"
-        if not ours.costs:
-            return None
-        paid = [ours.matrix_[rows.label, one.outcomes.action] for one in (champion, challenger)]
-        saving = self._difference(paid[0] - paid[1], rows)
-        return f"its actions cost {saving.estimate:.4g} less a row" if saving.low > 0 else None
+        return self._difference(theirs - ours, challenger.outcomes)
 
     def _objection(self, challenger: TestedBundle, rival: Scored) -> str | None:
         drop = self._difference(1.0 * rival.correct - challenger.outcomes.correct, rival)

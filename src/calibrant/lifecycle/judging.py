@@ -11,8 +11,10 @@ from ..config.params import Params
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..evaluation.outcomes import Outcomes, Scored, observe, score_raw
-from .gate import Gate, TestedBundle, Verdict, change_between
+from .contestants import TestedBundle, change_between
+from .gate import Gate, Verdict
 from .learned import was_learned
+from .setbacks import against_record
 
 _FEWEST_UNITS = {"rows": 30, "groups": 10}
 
@@ -51,7 +53,10 @@ def judge(
         return Verdict(False, (f"Only {count} test {unit} are new: too few to judge.",))
     if rival:
         return gate.against_champion(ours, tested(rival.bundle))
-    return gate.against_model(ours, Scored.join(map(score_raw, test())), str(occasion))
+    verdict = gate.against_model(ours, Scored.join(map(score_raw, test())), str(occasion))
+    return verdict.despite(
+        against_record(ours, champion.bundle, params.registry) if champion else ()
+    )
 
 
 def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:

@@ -1,111 +1,37 @@
-"""One look at new rows."""
+"""One look at new rows: whether they have moved, and whether labels show any harm."""
 
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, TypedDict, cast
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..bundle import Bundle
 from ..core.numerics import Array
-from ..evaluation.outcomes import Outcomes, reference_of
-from ..promises import Promise
-from .signals import FIXED_SIGNALS, Signal, SignalRecord, of_promises, with_labels, without_labels
+from ..core.rows import Rows
+from ..evaluation.outcomes import Outcomes, observe_in_parts, reference_of
+from ..promises import Audit
+from . import miscalibration, signals
+from .check import Check
+from .history import History
+from .labels import Labels
+from .signals import Signal
 
 if TYPE_CHECKING:
     from ..config.sections import MonitorSettings
 
 _FEWEST_UNITS = 30  # independent rows, however many rows they come as
+_LENIENT = 0.01  # for when doubt should count against an explanation
+_MOST_PRECEDENTS = 30
 
 
-class CheckRecord(TypedDict):
-    """A check as JSON."""
+class Harm(NamedTuple):
+    """What some labelled rows show."""
 
-    shift: bool | None
-    status: str
-    rows: int
-    labelled_rows: int
-    summary: list[str]
-    signals: list[SignalRecord]
-
-
-@dataclass(frozen=True, repr=False)
-class Check:
-    """What the monitor saw. Printing it says so in words.
-
-    Args:
-        rows: How many rows it read.
-        labelled_rows: How many labels it read.
-        level: The p-value below which a signal is significant.
-        drift: Signals that need no labels; none if the rows were too few.
-        harm: Signals that need labels; none if the labels were too few.
-        labelled_rows_drifted: Whether the labelled rows, which may be older, have moved too.
-        independent_rows: What the rows are worth, if they have groups or sampling weights.
-
-    Example:
-        >>> import calibrant
-        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
-        >>> check = calibrant.monitor(bundle, calibrant.example_scores(seed=1)[0] / 4)
-        >>> check.status, check.shift
-        ('shift', True)
-    """
-
-    rows: int
-    labelled_rows: int
-    level: float
-    drift: tuple[Signal, ...]
-    harm: tuple[Signal, ...]
-    labelled_rows_drifted: bool
-    independent_rows: int | None = None
-
-    @property
-    def alarms(self) -> list[Signal]:
-        """The signals that are both significant and large."""
-        return [signal for signal in self.drift + self.harm if signal.alarms(self.level)]
-
-    @property
-    def broken(self) -> bool:
-        """Whether labels show that calibration or a promise has failed."""
-        return any(signal.alarms(self.level) for signal in self.harm)
-
-    @property
-    def shift(self) -> bool | None:
-        """Whether anything alarms, or None when the rows were too few to tell."""
-        return bool(self.alarms) if self.drift else None
-
-    @property
-    def status(self) -> str:
-        """One of "shift", "no shift" and "not enough data"."""
-        return "shift" if self.alarms else "no shift" if self.drift else "not enough data"
-
-    def describe(self) -> list[str]:
-        """The result in plain words, a sentence a line."""
-        rows = f"{self.rows:,} rows and {self.labelled_rows:,} labels"
-        if self.independent_rows is not None:
-            rows += f" (worth {self.independent_rows:,} independent rows)"
-        if not self.drift:
-            return [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
-        lines = [f"{self.status.capitalize()} in {rows}."]
-        lines += [signal.message for signal in self.alarms]
-        if not self.harm:
-            lines.append("There are too few labels to check calibration and the promises.")
-        return lines
-
-    def as_data(self) -> CheckRecord:
-        """The result as JSON."""
-        signals = [
-            asdict(one) | {"alarm": one.alarms(self.level)} for one in self.drift + self.harm
-        ]
-        return CheckRecord(
-            shift=self.shift,
-            status=self.status,
-            rows=self.rows,
-            labelled_rows=self.labelled_rows,
-            summary=self.describe(),
-            signals=cast(list[SignalRecord], signals),
-        )
-
-    def __repr__(self) -> str:
-        return "\n".join(self.describe())
+    signals: tuple[Signal, ...] = ()
+    audits: tuple[Audit, ...] = ()
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -116,60 +42,131 @@ class Monitor:
     they overlap.
     """
 
+    bundle: Bundle
     settings: "MonitorSettings"
 
-    def level(self, bundle: Bundle) -> float:
+    @cached_property
+    def level(self) -> float:
         """The p-value below which one signal of one check is significant."""
-        signals = FIXED_SIGNALS + len({promise.family for promise in bundle.promises})
-        return self.settings.false_alarm_rate / (self.settings.checks * signals)
+        count = signals.FIXED_SIGNALS + len({promise.family for promise in self.bundle.promises})
+        return self.settings.false_alarm_rate / (self.settings.checks * count)
 
-    def check(self, bundle: Bundle, recent: Outcomes, labelled: Outcomes | None = None) -> Check:
-        """Compare rows with the bundle's reference. `labelled` defaults to those among them."""
-        reference, level = reference_of(bundle), self.level(bundle)
-        labelled = recent.labelled() if labelled is None else labelled
-        min_harm = self.settings.min_harm
-        harm: tuple[Signal, ...] = ()
-        if self._are_enough(labelled):
-            promises = (promise for promise in bundle.promises if promise.needs_labels)
-            harm = (
-                *with_labels(reference, labelled.as_population(), min_harm),
-                *of_promises(promises, labelled, min_harm),
-            )
-        drift = self._drift(bundle, reference, recent, bundle.promises)
-        own = (
-            drift
-            if labelled is recent
-            else self._drift(bundle, reference, labelled, bundle.promises)
+    def check(self, recent: Outcomes, labels: Labels) -> Check:
+        """`recent` are the outcomes of the bundle as it was fitted, as its reference is."""
+        unlabelled = recent.audits(one for one in self.bundle.promises if not one.needs_labels)
+        drift = self._drift(self._reference, recent)
+        drift += tuple(signals.of_promises(unlabelled if drift else (), self.settings.min_harm))
+        harm = self._harm_so_far(labels)
+        is_harmed, has_moved = self.alarm(harm.signals), self.alarm(drift)
+        is_unfair = labels.p_value < self.level or (is_harmed and labels.kind == "unproven")
+        if not labels.usable:
+            harm = Harm(rows=harm.rows)
+        tested = {audit.promise: audit for audit in (*unlabelled, *harm.audits)}
+        return Check(
+            rows=len(recent),
+            labelled_rows=harm.rows,
+            level=self.level,
+            drift=drift,
+            harm=harm.signals,
+            audits=tuple(
+                tested.get(one, Audit(one, 0, 0, 1, None)) for one in self.bundle.promises
+            ),
+            labels=labels,
+            is_harmless=has_moved and not is_harmed and self._has_precedent(recent, labels),
+            labels_are_at_fault=is_unfair,
+            independent_rows=None if recent.sampling.is_simple else round(_worth(recent)),
         )
-        drifted = any(signal.alarms(level) for signal in own)
-        worth = None if recent.sampling.is_simple else round(recent.sampling.size(len(recent)))
-        return Check(len(recent), len(labelled), level, drift, harm, drifted, worth)
 
-    def explained_by_mix(self, bundle: Bundle, recent: Outcomes, new_prior: Array) -> bool:
+    def harm(self, rows: Rows, labels: Labels) -> Harm:
+        """Test calibration, and the promises that the labels can test, on some of their rows."""
+        outcomes, min_harm = observe_in_parts(self.bundle, rows), self.settings.min_harm
+        if not self._are_enough(outcomes):
+            return Harm(rows=len(rows))
+        promises = (one for one in self.bundle.promises if one.needs_labels)
+        audits = outcomes.audits(one for one in promises if one.title not in labels.untestable)
+        found = (
+            *signals.of_promises(audits, min_harm),
+            signals.calibration(self._reference.labelled(), outcomes.as_population(), min_harm),
+        )
+        if len(reference := self._reference.labelled()):
+            scoped = miscalibration.by_scope(
+                self.bundle, reference, outcomes, rows.segments, min_harm
+            )
+            found += tuple(scoped)
+        return Harm(found, tuple(audits), len(rows))
+
+    def alarm(self, found: tuple[Signal, ...]) -> bool:
+        """Whether any of some signals alarms."""
+        return any(signal.alarms(self.level) for signal in found)
+
+    def explained_by_mix(self, recent: Outcomes, new_prior: Array) -> bool:
         """Whether the rows look like the reference would with this mix of classes."""
-        reference = reference_of(bundle).labelled()
+        reference = self._reference.labelled()
         counts = np.bincount(reference.label, minlength=len(new_prior))
         wanted = new_prior[reference.label] / counts[reference.label]
         # Keep each row with a chance in proportion to its weight, so that none is repeated. The
         # rarest classes may fall short, or they would thin the others to nothing.
         full = np.quantile(wanted, 0.99) if len(wanted) else 1
         remixed = reference[np.random.default_rng(0).random(len(wanted)) * full < wanted]
-        if len(remixed) < self.settings.min_rows / 2:
+        return len(remixed) >= self.settings.min_rows / 2 and self.look_alike(remixed, recent)
+
+    def _harm_so_far(self, labels: Labels) -> Harm:
+        """The latest labels show a sudden harm, and all of the champion's a small or rare one."""
+        if (history := labels.history) is None:
+            return Harm()
+        latest = history.latest(max(labels.fresh, self.settings.rows))
+        if labels.kind == "unfair":
+            return Harm(rows=len(latest))
+        sudden = self.harm(latest.rows, labels)
+        if history.is_champions.sum() < 2 * len(latest):
+            return sudden
+        slow = self.harm(history[history.is_champions].rows, labels)
+        both = [harm._replace(signals=tuple(map(_of_two, harm.signals))) for harm in (sudden, slow)]
+        return both[0] if self.alarm(both[0].signals) else both[1]
+
+    def _has_precedent(self, recent: Outcomes, labels: Labels) -> bool:
+        """Whether rows like these have had labels, and those show no harm."""
+        if labels.history is None or not labels.stand_for_all:
             return False
-        # Doubt should count against this explanation, so the level is a lenient one.
-        return not any(signal.alarms(0.01) for signal in self._drift(bundle, remixed, recent, []))
+        for rows in _stretches(labels.history, self.settings.min_rows):
+            then = observe_in_parts(self.bundle.as_fitted(), rows).as_population()
+            if self.look_alike(then, recent):
+                found = self.harm(rows, labels).signals
+                return bool(found) and not self.alarm(found)
+        return False
+
+    def look_alike(self, old: Outcomes, new: Outcomes) -> bool:
+        """Whether no signal of drift so much as hints at a difference."""
+        return not any(signal.alarms(_LENIENT) for signal in self._drift(old, new))
+
+    def _drift(self, old: Outcomes, new: Outcomes) -> tuple[Signal, ...]:
+        if not self._are_enough(new):
+            return ()
+        least = self.settings.min_shift, self.settings.min_harm
+        return tuple(signals.without_labels(self.bundle, old, new.as_population(), *least))
 
     def _are_enough(self, rows: Outcomes) -> bool:
         least = self.settings.min_rows
-        return len(rows) >= least and rows.sampling.size(len(rows)) >= min(least, _FEWEST_UNITS)
+        return len(rows) >= least and _worth(rows) >= min(least, _FEWEST_UNITS)
 
-    def _drift(
-        self, bundle: Bundle, reference: Outcomes, rows: Outcomes, promises: list[Promise]
-    ) -> tuple[Signal, ...]:
-        if not self._are_enough(rows):
-            return ()
-        min_shift, min_harm = self.settings.min_shift, self.settings.min_harm
-        return (
-            *without_labels(bundle, reference, rows.as_population(), min_shift, min_harm),
-            *of_promises((one for one in promises if not one.needs_labels), rows, min_harm),
-        )
+    @cached_property
+    def _reference(self) -> Outcomes:
+        return reference_of(self.bundle)
+
+
+def _worth(rows: Outcomes) -> float:
+    return rows.sampling.size(len(rows))
+
+
+def _of_two(signal: Signal) -> Signal:
+    return replace(signal, p_value=min(2 * signal.p_value, 1.0))
+
+
+def _stretches(history: History, least: int) -> Iterator[Rows]:
+    """Runs of whole periods with at least so many labels each, the newest first."""
+    for _ in range(_MOST_PRECEDENTS):
+        if len(history) < least:
+            return
+        inside = history.period <= np.partition(history.period, least - 1)[least - 1]
+        yield history[inside].rows
+        history = history[~inside]

@@ -2,14 +2,15 @@
 
 from enum import StrEnum
 
-from .monitor import Check
+from .check import Check
 
 
 class Action(StrEnum):
     """The policy's answer, which `Watch.check` returns.
 
-    `WAIT` means that the rows are too few to tell, and `KEEP` that nothing has shifted. After a
-    shift it is `REFIT` if there are enough labels from after it, and otherwise `ALERT`.
+    `WAIT` means that the rows are too few to tell, and `KEEP` that nothing has done harm. It is
+    `REFIT` when enough fair labels show harm. It is `ALERT` when they are too few or unfair, or
+    when the rows have moved and no label can say whether that does harm.
 
     Example:
         >>> from calibrant.pipeline.watching import Action
@@ -23,10 +24,12 @@ class Action(StrEnum):
     ALERT = "alert"
 
 
-def decide(check: Check, window_labels: int, min_labels: int) -> Action:
-    """Refit after an alarm, if there are enough labels and they come from after the shift."""
-    if not check.alarms:
-        return Action.KEEP if check.drift else Action.WAIT
-    if (check.broken or check.labelled_rows_drifted) and window_labels >= min_labels:
-        return Action.REFIT
-    return Action.ALERT
+def decide(check: Check, min_labels: int) -> Action:
+    """Only harm leads to a refit, and only on enough labels, some new, that stand for all rows."""
+    labels = check.labels
+    if check.broken:
+        are_enough = labels.stand_for_all and len(labels.history or ()) >= min_labels
+        return Action.REFIT if are_enough and labels.fresh else Action.ALERT
+    if check.labels_are_at_fault or (check.alarms and not check.is_harmless):
+        return Action.ALERT
+    return Action.KEEP if check.drift else Action.WAIT

@@ -1,8 +1,10 @@
 """What the loop leaves behind as JSON, for the pages, the commands and MLflow to read."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from .monitor import CheckRecord
+from .check import CheckRecord
+
+TIME_FORMAT = "%Y-%m-%d %H:%M UTC"
 
 
 class RunRecord(CheckRecord):
@@ -15,6 +17,9 @@ class RunRecord(CheckRecord):
     """The champion afterwards."""
     action: str
     alert: bool
+    why: NotRequired[str]
+    """What the alert is about."""
+    steered: NotRequired[bool]
 
 
 class VersionStatus(TypedDict):

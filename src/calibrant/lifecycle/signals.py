@@ -11,11 +11,11 @@ from ..bundle import Bundle
 from ..core.numerics import Array
 from ..evaluation.outcomes import NO_CLUSTER, Outcomes
 from ..metrics.binning import Bins, equal_width
-from ..promises import Audit, Promise
+from ..promises import Audit
 from . import statistics
 
-FIXED_SIGNALS = 8
-"""The most that a check has besides those of the promises."""
+FIXED_SIGNALS = 13
+"""The most that a check has besides those of the promises, with the test of the labels."""
 DISTANCES = ("confidence", "logit_gap", "set_size", "energy", "class_mix", "cluster_shares")
 """The signals whose effect is a distance between distributions."""
 _MOST_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
@@ -78,25 +78,20 @@ def without_labels(
     )
 
 
-def with_labels(old: Outcomes, new: Outcomes, min_harm: float) -> Iterator[Signal]:
-    """The signals that need labels, besides those of the promises."""
-    yield _calibration(old.labelled(), new, min_harm)
-
-
-def of_promises(promises: Iterable[Promise], rows: Outcomes, min_harm: float) -> Iterator[Signal]:
+def of_promises(audits: Iterable[Audit], min_harm: float) -> Iterator[Signal]:
     """One signal for each promise and limit, and one for its worst class, cluster or segment."""
     families: dict[object, list[Audit]] = defaultdict(list)
-    for audit in rows.audits(promises):
+    for audit in audits:
         if audit.at_risk:
             families[audit.promise.family].append(audit)
     keys: dict[str, dict[object, int]] = defaultdict(dict)
-    for audits in families.values():
-        promise = audits[0].promise
+    for family in families.values():
+        promise = family[0].promise
         number = keys[promise.name].setdefault(promise.key, len(keys[promise.name]) + 1)
         name = promise.name + f"_{number}" * (number > 1)
         # A breach that is no wrong answer is one more sign of movement, and as large a one matters.
-        least = min(min_harm, promise.limit / 2) if promise.needs_labels else min_harm
-        signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in audits)
+        least = min(min_harm, promise.limit / 5) if promise.needs_labels else min_harm
+        signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in family)
         yield min(signals, key=lambda signal: (signal.effect < least, signal.p_value))
 
 
@@ -129,7 +124,7 @@ def _mix(name: str, old: Array, new: Array, categories: Sequence[str], least: fl
     return Signal(name, float(before[most]), float(now[most]), distance, least, p_value, message)
 
 
-def _calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
+def calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
     """The calibration error beyond what the reference, or chance on this many rows, would show."""
     table = _bins(new)
     p_value = statistics.forecasts_miss(new.forecast, new.happened)

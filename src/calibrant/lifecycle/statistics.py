@@ -8,6 +8,7 @@ from ..core.numerics import Array
 from ..metrics.binning import equal_mass_edges
 
 _RESIDUAL_BINS = 5
+_SLACK = 0.005  # of a standard deviation
 
 
 def _chi_square_tail(statistic: float, freedom: int) -> float:
@@ -17,13 +18,18 @@ def _chi_square_tail(statistic: float, freedom: int) -> float:
 
 
 def distributions_differ(old: Array, new: Array) -> tuple[float, float]:
-    """The largest distance between two distribution functions, and its Smirnov p-value."""
+    """The largest distance between two distribution functions, and its Smirnov p-value.
+
+    Values that all but agree count as equal, or rounding would move whole blocks of ties.
+    """
     old, new = np.sort(old), np.sort(new)
+    slack = _SLACK * old.std(dtype=np.float64) + 1e-6
     distance = max(
-        np.abs(
-            np.searchsorted(old, old, side) / len(old) - np.searchsorted(new, old, side) / len(new)
-        ).max()
-        for side in ("left", "right")
+        (
+            np.searchsorted(one, one, "right") / len(one)
+            - np.searchsorted(other, one + slack, "right") / len(other)
+        ).max(initial=0)
+        for one, other in ((old, new), (new, old))
     )
     rows = 1 / (1 / len(old) + 1 / len(new))
     return float(distance), min(2 * math.exp(-2 * rows * distance**2), 1.0)

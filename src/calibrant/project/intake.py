@@ -1,23 +1,18 @@
 """Taking production's files into the ledger, and setting bad ones aside."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-
 from ..bundle import Bundle
 from ..config.data import DataSettings
 from ..core.errors import InputError
 from ..core.files import digest, write_text
 from ..core.rows import Rows
-from ..io.predictions.contracts import rows_for, where_present
+from ..io.predictions.contracts import id_prefix, rows_for, where_present
 from ..io.predictions.reader import read_labels
-from ..io.stored_rows import is_rows_file
-from ..io.tables.table import open_table
 from .ledger import Ledger
 
 REJECTED = "rejected"
@@ -83,15 +78,10 @@ def _take(path: Path, ledger: Ledger, bundle: Bundle, settings: DataSettings) ->
 
 
 def _with_lasting_ids(path: Path, bundle: Bundle, settings: DataSettings) -> Iterator[Rows]:
-    """Row numbers are qualified by the file's first rows, which outlast growth and renaming."""
-    table = None if is_rows_file(path) else open_table(path, settings)
-    numbered = table is not None and not (settings.id or table.find("id") or table.find("ids"))
-    prefix = ""
+    prefix = None
     for rows in rows_for(bundle.contract, path, settings):
-        if numbered:
-            prefix = prefix or hashlib.sha256(rows.logits[:20].tobytes()).hexdigest()[:12] + "-"
-            rows = replace(rows, ids=np.strings.add(prefix, rows.ids.astype(np.str_)))
-        yield replace(rows, keys=None)
+        prefix = id_prefix(bundle.contract, path, settings, rows) if prefix is None else prefix
+        yield replace(rows.with_id_prefix(prefix), keys=None)
 
 
 def _set_aside(path: Path, folder: Path, error: InputError) -> Path:

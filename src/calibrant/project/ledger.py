@@ -4,13 +4,19 @@ A batch's files are written first, and count only once `state.json` lists them. 
 moment leaves either the old state or the new one. docs/formats.md describes the files.
 """
 
-from collections.abc import Iterable, Iterator
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
+from ..bundle import Bundle
 from ..core.errors import InputError
 from ..core.files import read_json, replacing, write_json
 from ..core.formats import StoredFormat
@@ -19,9 +25,21 @@ from ..core.labels import NO_LABEL
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..io.stored_rows import stream_rows, writing_rows
-from ..lifecycle.records import RunRecord
+from ..lifecycle.history import Arrival, Period, Production
+from ..lifecycle.records import TIME_FORMAT, RunRecord
 
-STATE_FORMAT = StoredFormat()
+
+def _add_times(state: Any) -> Any:
+    """Version 2 has the time of each delivery and check. A delivery gets that of its check."""
+    for check in state["checks"]:
+        check["at"] = datetime.strptime(check["time"], TIME_FORMAT).replace(tzinfo=UTC).timestamp()
+    for batch in state["batches"]:
+        later = (check["at"] for check in state["checks"] if check["batches"] >= batch["number"])
+        batch["at"] = next(later, time.time())
+    return state
+
+
+STATE_FORMAT = StoredFormat([_add_times])
 FOLDER = Path(".calibrant/monitor")
 
 _KEYS = np.dtype([("id", "<u8"), ("logits", "<u8"), ("label", "<i4")])
@@ -36,11 +54,14 @@ class Delivery(TypedDict):
     model: str
     rows: int
     labels: int
+    at: float
+    """When the file was last written, in seconds since 1970."""
 
 
 class _Checked(RunRecord):
     batches: int
     """How many deliveries there were by then."""
+    at: float
 
 
 class _State(TypedDict):
@@ -114,33 +135,66 @@ class Ledger:
 
     def unchecked(self) -> tuple[int, int]:
         """How many rows, and labels, have arrived since the last check."""
-        done = self._state["checks"][-1]["batches"] if self._state["checks"] else 0
-        new = [batch for batch in self._batches() if batch["number"] > done]
+        new = [batch for batch in self._batches() if batch["number"] > self._checked()]
         return sum(batch["rows"] for batch in new), sum(batch["labels"] for batch in new)
 
-    def latest(self, count: int, labelled: bool = False) -> Iterator[Rows]:
-        """Stream the last `count` rows, or labelled rows, in their order of arrival."""
-        late, chosen = _latest(self._keys(self._batches(), "labels")), []
-        for batch in reversed(self._batches()):
-            if count <= 0:
-                break
-            labels = _labels(self._keys([batch], "rows"), late)
-            wanted = labels != NO_LABEL if labelled else np.ones(len(labels), dtype=bool)
-            wanted[np.flatnonzero(wanted)[:-count]] = False
-            count -= int(wanted.sum())
-            if wanted.any():
-                chosen.append((batch["number"], labels, wanted))
-        for number, labels, wanted in reversed(chosen):
-            start = 0
-            for rows in stream_rows(self._file(number, "parquet")):
-                here, start = slice(start, start + len(rows)), start + len(rows)
-                if wanted[here].any():
-                    yield replace(rows, labels=labels[here])[wanted[here]]
+    def production(
+        self, champion: int, fetch: Callable[[int], Bundle], rolled_back: Collection[int] = ()
+    ) -> Production:
+        """The rows by period. `fetch` loads a version that served some of them.
 
-    def record(self, check: RunRecord) -> None:
+        A rollback disowns the labels that had come by then, so their periods are left out.
+        """
+        checks, (rows, labels) = self._state["checks"], self.unchecked()
+        spent = max((c["batches"] for c in checks if c["champion"] in rolled_back), default=0)
+        return Production(
+            periods=partial(self._periods, champion, fetch, spent),
+            new_rows=rows,
+            new_labels=labels,
+            now=time.time(),
+            last_check=checks[-1]["at"] if checks else -np.inf,
+        )
+
+    def record(self, check: RunRecord, at: float) -> None:
         """Add a check to the history, which marks all present rows as checked."""
-        self._state["checks"].append({**check, "batches": len(self._state["batches"])})
+        self._state["checks"].append({**check, "batches": len(self._state["batches"]), "at": at})
         self._save()
+
+    def _periods(
+        self, champion: int, fetch: Callable[[int], Bundle], spent: int
+    ) -> Iterator[Period]:
+        checks, batches = self._state["checks"], self._batches()
+        ends = [check["batches"] for check in checks]
+        late = _latest(self._keys(batches, "labels"))
+        used = _latest(self._keys((b for b in batches if b["number"] <= spent), "labels"))
+        new = _latest(self._keys((b for b in batches if b["number"] > self._checked()), "labels"))
+        with_rows = (batch for batch in reversed(batches) if batch["rows"])
+        for place, group in groupby(with_rows, lambda batch: bisect_left(ends, batch["number"])):
+            members = list(group)[::-1]
+            keys, is_new = self._keys(members, "rows"), place == len(checks)
+            known = _labels(keys, late) != NO_LABEL
+            if members[0]["number"] <= spent and (_labels(keys, used) != NO_LABEL).any():
+                continue
+            served = champion if is_new else checks[place]["checked"]
+            yield Period(
+                read=partial(self._arrivals, members, late),
+                rows=len(keys),
+                labels=int(known.sum()),
+                new_labels=int(
+                    (known & (is_new | (find_hashes(keys["id"], new["id"]) >= 0))).sum()
+                ),
+                served_by=None if served == champion else partial(fetch, served),
+            )
+
+    def _arrivals(self, batches: list[Delivery], late: Array) -> Iterator[Arrival]:
+        for batch in batches:
+            labels, start = _labels(self._keys([batch], "rows"), late), 0
+            for rows in stream_rows(self._file(batch["number"], "parquet")):
+                yield Arrival(replace(rows, labels=labels[start : start + len(rows)]), batch["at"])
+                start += len(rows)
+
+    def _checked(self) -> int:
+        return self._state["checks"][-1]["batches"] if self._state["checks"] else 0
 
     def _commit(self, path: Path, digest: str, rows: Array, late: Array) -> Delivery:
         batches = self._batches()
@@ -158,6 +212,7 @@ class Ledger:
             "model": self._model,
             "rows": len(rows),
             "labels": int((rows["label"] != NO_LABEL).sum()) + len(late),
+            "at": min(path.stat().st_mtime, time.time()),
         }
         self._state["batches"].append(batch)
         self._save()

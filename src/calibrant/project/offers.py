@@ -1,30 +1,33 @@
-"""Registering a challenger that is corrected for a new class mix."""
+"""Versions that wait for a person: offering one for a new class mix, and withdrawing any."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..bundle import Bundle
+import numpy as np
+
 from ..bundle.saving import content_hash, save
-from ..config.params import Params
-from ..core.rows import Rows
 from ..fitting.bundling import REFERENCE_ROWS
 from ..fitting.splitting import sample_rows
 from ..lifecycle.class_mix import CAVEAT, corrected_for_mix, mix_distance
+from ..lifecycle.judging import Champion, why_no_rival
+from ..lifecycle.loop import Turn
 from ..registry.packaging import fetch_bundle
 from ..registry.store import open_store
 from ..registry.tracking import start_run
 from ..registry.versions import CHALLENGER, WAITING, Version, Versions
 from .registering import add_version, fetch_learned
 
+_MOST_TESTED = 3
 
-def offer_for_new_mix(
-    champion: Version, bundle: Bundle, recent: Iterable[Rows], params: Params
-) -> str | None:
+
+def offer_for_new_mix(champion: Version, turn: Turn) -> str | None:
     """Register the corrected bundle as the challenger, and say so. It is never promoted unasked."""
-    corrected = corrected_for_mix(bundle, sample_rows(recent, REFERENCE_ROWS, params.seed), params)
-    if corrected is None:
+    params = turn.params
+    recent = sample_rows(turn.recent(), REFERENCE_ROWS, params.seed)
+    corrected = corrected_for_mix(turn.champion, recent, params)
+    if corrected is None or turn.objection_to(corrected):
         return None
     with open_store() as store, TemporaryDirectory() as scratch:
         versions, files = Versions(store, params.registry.name), Path(scratch, "files")
@@ -48,7 +51,22 @@ def offer_for_new_mix(
             with start_run(store, versions.name, "adapt to class mix", tags) as run:
                 offer = add_version(run, versions, folder, files, tags, params)
             versions.challenge(offer)
+    if not offer.awaits_approval:
+        return None
     return (
         f"Only the class mix has moved, so version {offer.number} is on offer. {CAVEAT} "
         f"To use it: calibrant promote {offer.number}"
     )
+
+
+def withdraw_refuted(versions: Versions, champion: Version, turn: Turn) -> Iterator[str]:
+    """Test the latest waiting versions on any new labels, and withdraw those that fail."""
+    waiting = (one for one in versions.all() if one.awaits_approval and "steers" not in one.tags)
+    rival = Champion(turn.champion, np.empty(0, np.uint64))
+    for version in [one for one in waiting if one.tags["model"] == champion.tags["model"]][
+        -_MOST_TESTED:
+    ]:
+        bundle = fetch_bundle(version.source)
+        if not why_no_rival(bundle, rival) and (objection := turn.objection_to(bundle)):
+            versions.withdraw(version, objection)
+            yield f"Version {version.number} is withdrawn. {objection}"

@@ -1,5 +1,6 @@
 """What a version was made from."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,6 +17,11 @@ def git_commit() -> str:
         return ""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def is_experiment() -> bool:
+    """Whether `dvc exp run` started this stage."""
+    return "DVC_EXP_BASELINE_REV" in os.environ
 
 
 def copy_project_files(destination: Path, webhook: str | None) -> None:

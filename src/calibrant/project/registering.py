@@ -1,7 +1,9 @@
 """Logging a bundle to MLflow, registering it, and promoting it if it passes the gate."""
 
+import hashlib
 import json
 import shutil
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,22 +14,33 @@ import numpy as np
 from ..bundle import Bundle
 from ..bundle.saving import content_hash, load_bundle
 from ..config.params import Params
-from ..core.files import write_text
+from ..core.files import digest, write_text
 from ..core.numerics import Array
 from ..evaluation.records import EvaluationRecord
 from ..evaluation.summary import headline
 from ..fitting.splitting import PARTS
 from ..io.stored_rows import stream_rows
+from ..lifecycle.contestants import requests
 from ..lifecycle.judging import Champion, judge, why_no_rival
 from ..lifecycle.learned import learned_hashes
 from ..lifecycle.records import VersionStatus
+from ..lifecycle.setbacks import Setback
 from ..registry.packaging import fetch_bundle, plugins_tag, save_model
 from ..registry.store import Store, open_store
 from ..registry.tracking import Run, log_methods, start_run
-from ..registry.versions import CHAMPION, PASSED, REFUSED, WAITING, Version, Versions
+from ..registry.versions import (
+    CHAMPION,
+    EXPERIMENT,
+    PASSED,
+    REFUSED,
+    WAITING,
+    WITHDRAWN,
+    Version,
+    Versions,
+)
 from ..system.software import software
 from . import provenance
-from .fingerprints import model_id
+from .fingerprints import current_window, model_id
 from .reports import render_report
 
 LEARNED = "learned_ids.npy"
@@ -38,7 +51,8 @@ def register(
 ) -> VersionStatus:
     """Register the bundle unless it is already, and gate it.
 
-    Every step can be repeated, so the next run finishes what a killed one began.
+    Every step can be repeated, so the next run finishes what a killed one began. Under
+    `dvc exp run` the version is only tracked.
 
     Args:
         bundle: The folder of a saved bundle.
@@ -77,8 +91,11 @@ def register(
             with start_run(store, params.registry.name, "calibrate", identity) as run:
                 _log(run, evaluation, params)
                 tags = identity | {"method": evaluation["bundle"]["method"]}
+                if provenance.is_experiment():
+                    tags |= {"gate": EXPERIMENT, EXPERIMENT: _terms(load_bundle(bundle))}
                 version = add_version(run, versions, bundle, files, tags, params)
-        version = _contest(store, versions, version, load_bundle(bundle), parts, params)
+        if not provenance.is_experiment():
+            version = _contest(store, versions, version, load_bundle(bundle), parts, params)
         status = versions.status(version)
         write_text(Path(scratch, "report.html"), render_report(evaluation, figures, params, status))
         store.client.log_artifact(version.run_id, str(Path(scratch, "report.html")))
@@ -118,7 +135,8 @@ def _contest(
 ) -> Version:
     """Put a version to the gate, if it is still in the running."""
     champion, rival = versions.aliased(CHAMPION), None
-    if version.rolled_back or (champion and champion.number == version.number):
+    is_out = version.rolled_back or version.tags.get("gate") == WITHDRAWN
+    if is_out or (champion and champion.number == version.number):
         return version
     if champion:
         same_model = champion.tags.get("model") == version.tags["model"]
@@ -128,23 +146,51 @@ def _contest(
         return version  # its old test rows say nothing against a champion fitted on newer ones
 
     versions.challenge(version)
-    passed, reasons = judge(bundle, rival, lambda: stream_rows(parts / "test.parquet"), params)
-    outcome = REFUSED if not passed else PASSED if params.registry.approval == "auto" else WAITING
-    if passed and on_merit and (twin := _rolled_back_twin(store, versions, version)):
-        outcome = WAITING
-        reasons = (
-            *reasons,
-            f"It learned mostly from the rows of version {twin}, which was rolled back.",
+    verdict = judge(bundle, rival, lambda: stream_rows(parts / "test.parquet"), params)
+    if champion and rival:
+        verdict = verdict.despite(
+            [
+                *(_undoing_a_rollback(store, versions, version) if on_merit else ()),
+                *_undoing_steering(champion, rival, params),
+                *_left_by_an_experiment(versions, version, bundle, rival.bundle),
+            ]
         )
-    version = versions.tag(version, reasons=json.dumps(reasons), gate=outcome)
+    waits = verdict.waits or params.registry.approval == "manual"
+    outcome = REFUSED if not verdict.passed else WAITING if waits else PASSED
+    told = {"reasons": json.dumps(verdict.reasons), "warnings": json.dumps(verdict.warnings)}
+    version = versions.tag(version, **told, gate=outcome)
     if outcome == PASSED:
-        versions.promote(version, " ".join(reasons))
+        versions.promote(version, " ".join(verdict.reasons))
     return version
 
 
-def _rolled_back_twin(store: Store, versions: Versions, version: Version) -> int | None:
-    """The latest rollback's number, if this version would all but undo it."""
+def _undoing_a_rollback(store: Store, versions: Versions, version: Version) -> Iterator[Setback]:
     for undone in [other for other in versions.all() if other.rolled_back][-1:]:
         if np.isin(_learned(store, version), _learned(store, undone)).mean() > 0.5:
-            return undone.number
-    return None
+            yield Setback(
+                f"Most of its rows are those of version {undone.number}, which was rolled back."
+            )
+
+
+def _undoing_steering(champion: Version, rival: Champion, params: Params) -> Iterator[Setback]:
+    """Only the loop's own refit is tested on rows as new as those that steered the champion."""
+    window = current_window(params)
+    is_refit = window is not None and champion.tags.get("window") == digest(window)
+    if rival.same_model and rival.bundle.steering and not is_refit:
+        yield Setback(
+            "It was fitted and tested without the labels that have since steered the champion, "
+            "so it would start from before any drift."
+        )
+
+
+def _left_by_an_experiment(
+    versions: Versions, version: Version, bundle: Bundle, champion: Bundle
+) -> Iterator[Setback]:
+    """`dvc exp run` leaves its settings in `params.yaml`, where a later run finds them."""
+    tried = {other.tags.get(EXPERIMENT) for other in versions.all()} - {_terms(champion)}
+    if EXPERIMENT in version.tags or _terms(bundle) in tried:
+        yield Setback("It has the settings of an experiment, which may still be in params.yaml.")
+
+
+def _terms(bundle: Bundle) -> str:
+    return hashlib.sha256(repr(sorted(requests(bundle).items())).encode()).hexdigest()[:16]

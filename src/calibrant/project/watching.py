@@ -1,32 +1,36 @@
-"""The steps of one scheduled run: take in, check, prepare a refit or an alert, and record."""
+"""The steps of one scheduled run: take in, check, prepare a refit, steer, alert and record."""
 
-import json
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
+from ..bundle import Bundle
 from ..config.params import Params
-from ..core.errors import ConfigError, caution
-from ..core.files import write_text
+from ..core.errors import ConfigError
+from ..core.files import digest, write_text
 from ..io.stored_rows import write_rows
+from ..lifecycle.check import Check
 from ..lifecycle.loop import Turn
-from ..lifecycle.monitor import Check
 from ..lifecycle.policy import Action
-from ..lifecycle.records import RunRecord
+from ..lifecycle.records import TIME_FORMAT, RunRecord
+from ..lifecycle.steering import stopped
 from ..orchestration.stages import track
 from ..registry.packaging import fetch_bundle
-from ..registry.store import open_store
+from ..registry.store import Store, open_store
 from ..registry.tracking import log_check
 from ..registry.versions import CHALLENGER, CHAMPION, Version, Versions
 from ..reporting.pages import monitor_page
+from ..reporting.words import describe_status
 from ..system.console import say
+from .alerts import Alert, post
 from .fingerprints import WINDOWS, model_id, window_file
 from .intake import take_in
 from .ledger import Ledger
-from .offers import offer_for_new_mix
+from .offers import offer_for_new_mix, withdraw_refuted
 from .production import production_settings
+from .steered_versions import register_step
 
 MONITOR_PAGE = Path("reports/monitor.html")
 
@@ -73,15 +77,18 @@ class Watch:
 
     def __init__(self, params: Params) -> None:
         if (champion := _champion(params)) is None:
-            raise ConfigError(
+            problem = (
                 f"{params.registry.name} has no champion for this model, so there is nothing to "
                 "monitor. See `calibrant status`, and approve a version with `calibrant promote`."
             )
-        with open_store():
+            post(params, "approval", [problem])
+            raise ConfigError(problem)
+        with open_store() as store:
             self._bundle = fetch_bundle(champion.source)
+            self._known = {one.number: one for one in Versions(store, params.registry.name).all()}
         self._params, self._champion = params, champion
         self._ledger = Ledger(champion.tags["model"])
-        self._turn = Turn(self._bundle, self._ledger, params)
+        self._turn = self._next_turn()
         self._lines: list[str] = []
         self._result: Check | None = None
         self._action, self._refused_files = Action.WAIT, False
@@ -95,7 +102,7 @@ class Watch:
 
     def check(self) -> Action:
         """Compare recent rows with the champion's reference, and ask the policy what to do."""
-        self._turn = Turn(self._bundle, self._ledger, self._params)
+        self._turn = self._next_turn()
         self._result, self._action = self._turn.check, self._turn.action
         if self._result is None:
             self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
@@ -110,13 +117,18 @@ class Watch:
         for other in set(WINDOWS.glob("*.parquet")) - {path}:
             other.unlink()
         track(WINDOWS)
+        with open_store() as store:
+            Versions(store, self._params.registry.name).tag(self._champion, window=digest(path))
         self._tell(f"Refitting on the latest {len(window):,} labelled rows.")
 
     def offer_for_new_mix(self) -> None:
         """If only the class mix has moved, register a challenger that is corrected for it."""
-        offer = offer_for_new_mix(self._champion, self._bundle, self._turn.recent(), self._params)
-        needed = f"{self._params.recalibrate.min_labels:,} labels, with some from after the shift"
-        self._tell(offer or f"A refit needs {needed}. The champion stays.")
+        if self._result and self._result.alarms:
+            if offer := offer_for_new_mix(self._champion, self._turn):
+                self._tell(offer)
+            elif not self._result.labels_are_at_fault and not self._result.labels.untestable:
+                needed = f"{self._params.recalibrate.min_labels:,} labels"
+                self._tell(f"A refit needs {needed}, with new ones that show harm.")
 
     @contextmanager
     def alerting_on_failure(self) -> Iterator[None]:
@@ -129,7 +141,7 @@ class Watch:
             raise
 
     def finish(self) -> str | None:
-        """Record the check, and post any alert. Returns the alert, for as long as it stands."""
+        """Steer, record the check, and post any alert. Returns the alert, while it stands."""
         if self._result is None:
             if self._refused_files:
                 self._post("rejected file")
@@ -140,35 +152,102 @@ class Watch:
 
         with open_store() as store:
             versions = Versions(store, self._params.registry.name)
+            self._tell(*withdraw_refuted(versions, self._champion, self._turn))
+            refitted = self._refitted(versions)
+            steered = self._steer(store, versions, refitted)
             champion = versions.aliased(CHAMPION) or self._champion
-            alert = self._needs_a_person(self._result, champion, versions.aliased(CHALLENGER))
-            record = self._record(self._result, champion, alert)
+            if champion.number != self._champion.number:
+                self._tell(f"Version {champion.number} is the new champion.")
+            elif self._action is not Action.KEEP and self._action is not Action.WAIT:
+                self._tell(f"The champion stays: version {champion.number}.")
+            alert = self._alert(self._result, versions, refitted, steered)
+            record = self._record(self._result, champion, alert, bool(steered and not refitted))
             page = monitor_page(self._params.registry.name, [*self._ledger.checks, record])
             log_check(store, self._params.registry.name, record, page)
         write_text(MONITOR_PAGE, page)
-        if alert or self._refused_files:
-            self._post("shift" if alert else "rejected file")
-        self._ledger.record(record)
-        return f"The data has shifted. See {MONITOR_PAGE}." if alert else None
+        if alert:
+            self._post(alert.event)
+        elif refitted and refitted.warnings:
+            self._post("price")
+        elif self._refused_files:
+            self._post("rejected file")
+        self._ledger.record(record, self._turn.production.now)
+        return f"{alert.text} See {MONITOR_PAGE}." if alert else None
 
-    def _needs_a_person(self, result: Check, champion: Version, newest: Version | None) -> bool:
-        if self._action is not Action.REFIT:
-            return self._action is Action.ALERT
-        if champion.number != self._champion.number:
-            self._tell(f"Version {champion.number} is the new champion.")
-            return False
-        self._tell(f"Version {champion.number} stays champion.")
-        return result.broken or bool(newest and newest.awaits_approval)
+    def _next_turn(self) -> Turn:
+        @cache
+        def fetch(number: int) -> Bundle:
+            version = self._known.get(number)  # which a person may have deleted
+            return fetch_bundle(version.source) if version else self._bundle
 
-    def _record(self, result: Check, champion: Version, alert: bool) -> RunRecord:
+        undone = {number for number, version in self._known.items() if version.rolled_back}
+        production = self._ledger.production(self._champion.number, fetch, undone)
+        return Turn(self._bundle, production, self._params)
+
+    def _refitted(self, versions: Versions) -> Version | None:
+        """The version that this run's refit has made champion."""
+        champion = versions.aliased(CHAMPION)
+        if (
+            self._action is not Action.REFIT
+            or not champion
+            or champion.number <= self._champion.number
+        ):
+            return None
+        self._tell(*champion.warnings)
+        return champion
+
+    def _steer(self, store: Store, versions: Versions, refitted: Version | None) -> Bundle | None:
+        """The bundle that steering has made champion. It gives way to a person's change."""
+        parent, now = refitted or self._champion, versions.aliased(CHAMPION)
+        if not now or now.number != parent.number:
+            return None
+        if (lesson := self._turn.lesson(has_refitted=refitted is not None)) is None:
+            return None
+        version, bundle = register_step(
+            store, versions, parent, self._champion, lesson, self._params
+        )
+        if version.awaits_approval or version.rolled_back:
+            self._tell(describe_status(versions.status(version)))
+            return None
+        self._tell(*version.reasons)
+        return bundle
+
+    def _alert(
+        self, result: Check, versions: Versions, refitted: Version | None, steered: Bundle | None
+    ) -> Alert | None:
+        """Why a person is needed, if one is."""
+        newest = versions.aliased(CHALLENGER) if self._action is Action.REFIT else None
+        if halted := stopped(steered) if steered else []:
+            text = f"Labels show a promise broken, so its rule takes no row for now: {halted[0]}"
+            self._tell(text)
+            return Alert("stopped", text)
+        if newest and newest.awaits_approval:
+            self._tell(describe_status(versions.status(newest)))
+            return Alert(
+                "shift", f"The data has shifted, and version {newest.number} waits for approval."
+            )
+        if result.labels_are_at_fault:
+            return Alert(
+                "labels", "The labels cannot be trusted, so the loop cannot learn from them."
+            )
+        is_mended = refitted or (steered and result.broken and self._turn.is_mended_by(steered))
+        if self._action in (Action.REFIT, Action.ALERT) and not is_mended:
+            return Alert("shift", "The data has shifted, and no new champion has mended it.")
+        return None
+
+    def _record(
+        self, result: Check, champion: Version, alert: Alert | None, steered: bool
+    ) -> RunRecord:
         return {
             **result.as_data(),
-            "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            "time": datetime.now(UTC).strftime(TIME_FORMAT),
             "summary": self._lines,
             "checked": self._champion.number,
             "champion": champion.number,
             "action": str(self._action),
-            "alert": alert,
+            "alert": alert is not None,
+            "why": alert.text if alert else "",
+            "steered": steered,
         }
 
     def _tell(self, *lines: str) -> None:
@@ -177,15 +256,4 @@ class Watch:
             say(*lines)
 
     def _post(self, event: str) -> None:
-        if url := self._params.recalibrate.webhook:
-            alert = {
-                "model": self._params.registry.name,
-                "event": event,
-                "text": "\n".join(self._lines),
-            }
-            headers = {"Content-Type": "application/json"}
-            request = urllib.request.Request(url, json.dumps(alert).encode(), headers)
-            try:
-                urllib.request.urlopen(request, timeout=10).close()
-            except OSError as error:
-                caution(f"The alert could not be posted to recalibrate.webhook: {error}")
+        post(self._params, event, self._lines)

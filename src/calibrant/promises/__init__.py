@@ -3,6 +3,7 @@
 from .accepted_error import AcceptedError
 from .audit import Audit, State, Tally
 from .base import Promise, Scope
+from .course import Course
 from .coverage import Coverage
 from .evidence import Calibrated, Evidence
 from .false_alarms import FalseAlarms
@@ -11,4 +12,14 @@ from .recall_and_precision import ActionPromise
 PROMISES: tuple[type[Promise], ...] = (ActionPromise, Coverage, AcceptedError, FalseAlarms)
 """The one table of promises, which the settings, the fit, bundles and saved files all read."""
 
-__all__ = ["PROMISES", "Audit", "Calibrated", "Evidence", "Promise", "Scope", "State", "Tally"]
+__all__ = [
+    "PROMISES",
+    "Audit",
+    "Calibrated",
+    "Course",
+    "Evidence",
+    "Promise",
+    "Scope",
+    "State",
+    "Tally",
+]

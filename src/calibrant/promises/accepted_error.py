@@ -1,17 +1,24 @@
 """Rows that are accepted without a person are seldom wrong."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from ..core.numerics import Array, class_log_odds
 from ..decisions import Escalation
 from ..decisions.sequences import Planned, Ranked, Unplanned, are_few
+from ..metrics.intervals import upper_bound
 from .audit import Tally
 from .base import Promise, percent
+from .course import Course, threshold_taking
 from .evidence import Calibrated, Evidence
 
 _SELDOM = 0.05  # a calibrator that changes more predictions knows too much to be passed over
+_RECORD_THRESHOLDS = 200
+_RECORD_MARGIN = 0.9
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,12 @@ class AcceptedError(Promise):
     """At most `max_error` of the accepted rows are wrong. Its price is how few are accepted."""
 
     name = "accepted_error"
-    price_name = "accepted"
+    price_name, price_column = "accepted", "accept"
     rule_type = Escalation
     rule_name = "escalation"
     output = "accept"
+    chooses_rows = True
+    margin = 0.8
 
     confidence: float = 0.9
 
@@ -60,12 +69,50 @@ class AcceptedError(Promise):
             yield cls(limit, confidence=rule.confidence), cls.decide(rule, rows, limit)
 
     @classmethod
+    def steer(cls, rule: Escalation, course: Course) -> None:
+        """A row is accepted only if both today's probabilities and the past record allow it."""
+        rows, weights = course.recent, course.weights
+        [promise] = cls.made_by(rule, rows.classes)
+        aim = min(_RECORD_MARGIN * course.account(promise).aim(cls.chooses_rows), 1) * promise.limit
+        threshold = max(
+            threshold_taking(rows.confidence, 1 - rows.confidence, weights, course.target(promise)),
+            _lowest_on_record(course.record, aim, 1 - rule.confidence),
+        )
+        share = float(np.average(rows.confidence >= threshold, weights=weights))
+        if not promise._certificate_stands(rule, course, share):
+            rule.move(threshold, share)
+
+    def _certificate_stands(self, rule: Escalation, course: Course, share: float) -> bool:
+        """The fit may have had more labels than the record, so it stands until labels object."""
+        accepted, account = self.decide(rule, course.recent), course.account(self)
+        expected = self.expected_rate(accepted, course.recent, course.weights)
+        luck = math.sqrt(self.limit * account.at_risk)
+        return (
+            not rule.is_steered
+            and not account.is_broken
+            and account.debt <= luck
+            and expected is not None
+            and expected <= self.limit
+            and np.average(accepted, weights=course.weights) > share
+        )
+
+    @classmethod
     def made_by(cls, rule: Escalation, classes: Sequence[str]) -> Iterator[Self]:
         rule.check_fitted()
         yield cls(rule.max_error, confidence=rule.confidence)
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        return Tally(decided, rows.predicted != labels, decided, is_chosen=True)
+        return Tally(decided, rows.predicted != labels, decided)
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        return decided, decided * (1 - rows.confidence)
+
+    def is_out_of_reach(self, rule: Escalation) -> bool:
+        return not rule.reachable
+
+    def least_price(self, confidence: Array, weights: Array) -> float:
+        lowest = threshold_taking(confidence, 1 - confidence, weights, self.margin * self.limit)
+        return float(np.average(confidence >= lowest, weights=weights))
 
     def statement(self) -> str:
         return (
@@ -80,6 +127,14 @@ class AcceptedError(Promise):
             f"{price:.1%} of rows are accepted without a person, and {rate:.1%} of those are "
             f"wrong (limit {percent(self.limit)})"
         )
+
+
+def _lowest_on_record(record: Ranked, rate: float, risk: float) -> float:
+    """The lowest confidence above which the record's errors are under a rate, with a margin."""
+    levels = np.linspace(0, 1, _RECORD_THRESHOLDS)
+    thresholds = np.unique(np.quantile(record.scores, levels, method="lower"))
+    events, trials, _ = record.tally(thresholds)
+    return float(thresholds[upper_bound(events, trials, risk) <= rate].min(initial=math.inf))
 
 
 def _own_confidence(rows: Calibrated) -> Array:

@@ -32,8 +32,6 @@ class Tally:
     failed: Array
     """Whether it failed. It counts only for a row at risk."""
     price: Array
-    is_chosen: bool = False
-    """Whether the rule chose the rows at risk, so that any other row might have been among them."""
 
 
 class AuditRecord(TypedDict):
@@ -99,7 +97,7 @@ class Audit:
         sampling = (sampling or Sampling())[inside]
         risked, everyone = tally.at_risk[inside], np.ones(inside.sum(), bool)
         failures, at_risk = sampling.counts(
-            risked, tally.failed[inside], everyone if tally.is_chosen else None
+            risked, tally.failed[inside], everyone if promise.chooses_rows else None
         )
         p_value = promise.p_value(failures, at_risk, share) if at_risk else 1.0
         price = sampling.mean(tally.price[inside]) if inside.any() else None

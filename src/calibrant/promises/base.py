@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from ..core.estimator import Estimator
 from ..core.numerics import Array
 from ..metrics.intervals import rate_exceeds
+from .course import Course
 from .evidence import Calibrated, Evidence
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from .audit import Tally
 
 PER_CLASS, PER_CLUSTER = "class", "cluster"
+
+_SMALL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Promise:
     name: ClassVar[str]
     """What the monitor, the report and the backtest call its figure."""
     price_name: ClassVar[str]
+    price_column: ClassVar[str] = ""
+    """The column of a bundle's reference that holds each row's price, if one does."""
     rule_type: ClassVar[type[Estimator]]
     rule_name: ClassVar[str]
     """The bundle's name for the rule."""
@@ -53,6 +58,10 @@ class Promise:
     """The section of `params.yaml` that holds the rule's settings."""
     needs_labels: ClassVar[bool] = True
     """Whether a failure is a wrong answer. If it is not, a breach shows that rows have moved."""
+    chooses_rows: ClassVar[bool] = False
+    """Whether the rule picks the rows at risk. Its price is their share, so more is better."""
+    margin: ClassVar[float] = 1
+    """The share of its limit that steering aims at, when it has neither debt nor credit."""
 
     limit: float
     scope: Scope = Scope()
@@ -85,6 +94,10 @@ class Promise:
         return iter(())
 
     @classmethod
+    def steer(cls, rule: Any, course: Course) -> None:
+        """Move the rule's thresholds to where the course aims. By default they stay."""
+
+    @classmethod
     def terms(cls, rule: Any) -> dict[str, Any]:
         """What the user asked of the rule. Bundles with other terms are not rivals."""
         return {key: value for key, value in rule.get_params().items() if key != "seed"}
@@ -92,6 +105,31 @@ class Promise:
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> "Tally":
         """Which rows were at risk and which failed, whatever their scope, and what each cost."""
         raise NotImplementedError
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array] | None:
+        """Each row's chance of being at risk in this scope, and of failing, as forecast."""
+        return None
+
+    def expected_rate(self, decided: Array, rows: Calibrated, weights: Array) -> float | None:
+        """The rate of failure that the probabilities expect, if they put any row at risk."""
+        chances = self.expected(decided, rows)
+        if chances is None or not (at_risk := weights @ chances[0]):
+            return None
+        return float(weights @ chances[1] / at_risk)
+
+    def is_out_of_reach(self, rule: Any) -> bool:
+        """Whether the rule keeps it only by an answer that says nothing, as by accepting no row."""
+        return False
+
+    def least_price(self, confidence: Array, weights: Array) -> float | None:
+        """What plenty of labels would let it cost, on rows of this confidence, if that is known."""
+        return None
+
+    def price_rise(self, before: float, after: float) -> float:
+        """How much dearer it has become, as a share. A trifle of all rows counts for little."""
+        if self.chooses_rows:
+            return (before - after) / min(max(before, _SMALL_SHARE), 0.5)
+        return (after - before) / max(before, _SMALL_SHARE)
 
     def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """The chance of this many failures if it holds. The scope has this `share` of all rows."""
@@ -118,6 +156,11 @@ class Promise:
     def family(self) -> tuple[object, ...]:
         """What it shares with the same promise in the other classes, clusters or segments."""
         return *self.key, self.scope.per
+
+    @property
+    def title(self) -> str:
+        """What tells it from every other promise, as text to store its figures under."""
+        return " ".join(map(str, (*self.key, self.scope)))
 
     def in_scope(self, words: str) -> str:
         """Make a sentence of some words about this promise's rows."""

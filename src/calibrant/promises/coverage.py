@@ -1,5 +1,6 @@
 """Prediction sets hold the true label."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -7,17 +8,24 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..conformal import SetPredictor
+from ..conformal.recipe import Cases
 from ..conformal.threshold import rows_needed, shortfall_p_value
 from ..core.errors import collected_cautions
 from ..core.numerics import Array, at_labels
 from .audit import Tally
 from .base import PER_CLASS, Promise, Scope, percent
+from .course import Course, threshold_missing
 from .evidence import Calibrated, Evidence
 
 if TYPE_CHECKING:
     from ..config.params import Params
 
+Cells = tuple[slice | Array, slice]
+
+_ALL = slice(None)
 _OTHER_ALPHAS = (0.01, 0.05, 0.1, 0.2)
+_BORROWED_ROWS = 10  # of all the others, for a group that has few of its own
+_STEERED_MISSES = 50  # a steered threshold varies as much as one set on this many
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Coverage(Promise):
     """At most α of the sets miss the true label. Its price is their size."""
 
     name = "coverage"
-    price_name = "mean_size"
+    price_name, price_column = "mean_size", "size"
     rule_type = SetPredictor
     rule_name = output = "sets"
     section = "conformal"
@@ -74,6 +82,27 @@ class Coverage(Promise):
                 yield cls(alpha, scope, rule.rows_, rule.group_rows_[group])
 
     @classmethod
+    def steer(cls, rule: SetPredictor, course: Course) -> None:
+        rows = course.recent
+        cases = Cases.of(rows.logits, rows.raw, rule.seed if rule.randomized else None)
+        mass = rows.probabilities * course.weights[:, None]
+        promises = list(cls.made_by(rule, rows.classes))
+        for level, alpha in enumerate(rule.alphas):
+            overall, *narrower = (one for one in promises if one.limit == alpha)
+            scores, own = rule.recipe(alpha).all_scores(cases), rule.group_thresholds_[level]
+            rest = mass.copy()
+            for name, promise in zip(own, narrower, strict=True):
+                rest[cells := promise._cells(rows)] = 0
+                own[name] = _within(cells, scores, mass, course.target(promise))
+            rest = rest if rest.any() else mass
+            target = course.target(overall)
+            rule.thresholds_[level] = threshold_missing(scores.ravel(), rest.ravel(), target)
+        most = math.ceil(_STEERED_MISSES / min(rule.alphas))
+        rule.rows_ = min(rule.rows_, most)
+        rule.group_rows_ = {name: n and min(n, most) for name, n in rule.group_rows_.items()}
+        vars(rule).pop("others_", None)
+
+    @classmethod
     def terms(cls, rule: SetPredictor) -> dict[str, Any]:
         asked = ("per", "goal", "allow_empty", "randomized")  # the score is only a means
         return {"alpha": rule.alphas} | {key: getattr(rule, key) for key in asked}
@@ -81,6 +110,21 @@ class Coverage(Promise):
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         everyone = np.ones(len(labels), bool)
         return Tally(everyone, ~at_labels(decided, labels), decided.sum(axis=1, dtype=np.int32))
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        members, labels = self._cells(rows)
+        at_risk, failed = np.zeros((2, len(decided)))
+        chances = rows.probabilities[members, labels]
+        at_risk[members] = chances.sum(axis=1)
+        failed[members] = (chances * ~decided[members, labels]).sum(axis=1)
+        return at_risk, failed
+
+    def _cells(self, rows: Calibrated) -> Cells:
+        """The rows and labels that its threshold applies to."""
+        per, name = self.scope.per, self.scope.name
+        if per == PER_CLASS:
+            return _ALL, slice(label := rows.classes.index(name), label + 1)
+        return (rows.groups[per] == name if per else _ALL), _ALL
 
     def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """It allows for the luck of the rows that set the threshold, as the guarantee does."""
@@ -98,6 +142,14 @@ class Coverage(Promise):
             f"sets hold the true label in {1 - (rate or 0):.1%} of rows (target "
             f"{percent(1 - self.limit)}), with {price:.2f} labels on average"
         )
+
+
+def _within(cells: Cells, scores: Array, mass: Array, share: float) -> float:
+    """The threshold of one class or group."""
+    if isinstance(cells[0], slice):
+        return threshold_missing(scores[cells].ravel(), mass[cells].ravel(), share)
+    emphasis = np.where(cells[0], 1, _BORROWED_ROWS / len(mass))[:, None]
+    return threshold_missing(scores.ravel(), (mass * emphasis).ravel(), share)
 
 
 def _groups(rule: SetPredictor, rows: Calibrated) -> Array | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from ..decisions.sequences import (
 )
 from .audit import Tally
 from .base import Promise, percent
+from .course import Course, threshold_missing, threshold_taking
 from .evidence import Calibrated, Evidence, Labelled
 
 if TYPE_CHECKING:
@@ -36,9 +37,12 @@ class ActionPromise(Promise):
     rule_type = Actions
     rule_name = "actions"
     output = "action"
+    margin = 0.8
 
     subject: str = ""
     confidence: float = 0.9
+    column: int = field(default=0, compare=False)
+    """The subject's position among the classes."""
 
     @classmethod
     def new_rule(cls, params: "Params") -> Any:
@@ -62,13 +66,35 @@ class ActionPromise(Promise):
         return np.array([*rows.classes, REVIEW], object)[_choose(rule, rows)]
 
     @classmethod
+    def steer(cls, rule: Actions, course: Course) -> None:
+        """A promise that the fit could not reach waits for a refit."""
+        rows, weights = course.recent, course.weights
+        for promise in cls.made_by(rule, rows.classes):
+            subject = promise.column
+            if promise.title not in course.expected_rates and promise.is_out_of_reach(rule):
+                continue
+            rule.on_model_ = [one for one in rule.on_model_ if one != (promise.name, subject)]
+            scores, chance = class_log_odds(rows.logits, subject), rows.probabilities[:, subject]
+            target = course.target(promise)
+            if promise.chooses_rows:
+                rule.precision_thresholds_[subject] = -math.inf
+                flagged = weights * (_choose(rule, rows) == subject)
+                lowest = threshold_taking(scores, 1 - chance, flagged, target)
+                rule.precision_thresholds_[subject] = lowest
+            else:
+                lowest = -threshold_missing(-scores, weights * chance, target)
+                rule.recall_thresholds_[subject] = lowest
+
+    @classmethod
     def made_by(cls, rule: Actions, classes: Sequence[str]) -> Iterator[Any]:
         rule.check_fitted()
         for kind, shares in ((Recall, rule.recall_), (Precision, rule.precision_)):
             for subject, share in shares.items():
-                yield kind(
-                    round(1 - share, 12), subject=classes[subject], confidence=rule.confidence
-                )
+                limit, name = round(1 - share, 12), classes[subject]
+                yield kind(limit, subject=name, confidence=rule.confidence, column=subject)
+
+    def is_out_of_reach(self, rule: Actions) -> bool:
+        return (self.name, self.column) in rule.out_of_reach()
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -87,7 +113,11 @@ class Recall(ActionPromise):
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         caught = (decided == self.subject) | (decided == REVIEW)
-        return Tally(labels == rows.classes.index(self.subject), ~caught, caught)
+        return Tally(labels == self.column, ~caught, caught)
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        chance = rows.probabilities[:, self.column]
+        return chance, chance * ((decided != self.subject) & (decided != REVIEW))
 
     def statement(self) -> str:
         return (
@@ -108,10 +138,15 @@ class Precision(ActionPromise):
 
     name = "precision"
     price_name = "flagged"
+    chooses_rows = True
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         flagged = decided == self.subject
-        return Tally(flagged, labels != rows.classes.index(self.subject), flagged, is_chosen=True)
+        return Tally(flagged, labels != self.column, flagged)
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        flagged = decided == self.subject
+        return flagged, flagged * (1 - rows.probabilities[:, self.column])
 
     def statement(self) -> str:
         return (

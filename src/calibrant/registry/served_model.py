@@ -44,6 +44,7 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
             "accept": prediction.accept,
             "unfamiliar": prediction.unfamiliar,
             "action": prediction.action.tolist(),
+            "audit": prediction.audit,
             **prediction.others,
             **({"warnings": cautions} if cautions else {}),
         }

@@ -14,6 +14,7 @@ from .store import Store
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 PASSED, REFUSED, WAITING = "passed", "refused", "awaiting approval"
+EXPERIMENT, WITHDRAWN = "experiment", "withdrawn"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,14 @@ class Version:
         return list(json.loads(self.tags.get("reasons", "[]")))
 
     @property
+    def warnings(self) -> list[str]:
+        """Those of the reasons that a person must hear."""
+        return list(json.loads(self.tags.get("warnings", "[]")))
+
+    @property
     def awaits_approval(self) -> bool:
         """Whether only a person's word stands between it and promotion."""
-        return self.tags.get("gate") == WAITING
+        return self.tags.get("gate") == WAITING and self.tags.get("served") != "true"
 
     @property
     def rolled_back(self) -> bool:
@@ -85,19 +91,33 @@ class Versions:
                 self._client.set_model_version_tag(self.name, str(version.number), key, value)
         return _version(self._client.get_model_version(self.name, str(version.number)))
 
+    def withdraw(self, version: Version, reason: str) -> None:
+        """End a version's wait for approval. `promote` can still crown it."""
+        self.tag(version, gate=WITHDRAWN, reasons=json.dumps([reason]))
+
     def challenge(self, version: Version) -> None:
         """Make a version the challenger."""
         self._client.set_registered_model_alias(self.name, CHALLENGER, str(version.number))
 
-    def promote(self, version: Version, reason: str, by_hand: bool = False) -> None:
-        """Make a version the champion. Going back to an older one by hand is a rollback."""
+    def promote(
+        self, version: Version, reason: str, by_hand: bool = False, after: Version | None = None
+    ) -> None:
+        """Make a version the champion. Going back to an earlier one by hand is a rollback.
+
+        Its own rollback returns to the present champion, or to the version that it comes `after`.
+        """
         champion = self.aliased(CHAMPION)
         if champion and champion.number == version.number:
             raise InputError(f"Version {version.number} is the champion already.")
-        if champion and by_hand and version.number < champion.number:
+        if (
+            champion
+            and by_hand
+            and version.number < champion.number
+            and not version.awaits_approval
+        ):
             self.tag(champion, rolled_back="true")
         elif champion:
-            self.tag(version, replaced=str(champion.number))
+            self.tag(version, replaced=str((after or champion).number))
         self._crown(version, champion, "promote" if by_hand else "gate", reason)
 
     def roll_back(self, reason: str) -> Version:

@@ -180,7 +180,15 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
     for name in ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]:
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
         yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
-    yield f"The policy refitted {result.refits} time(s), and promoted {result.promotions}."
+    yield (
+        f"The policy steered {result.steps} time(s), refitted {result.refits}, and promoted "
+        f"{result.promotions}."
+        + f" {result.held} would have waited for a person."
+        * bool(result.held)
+    )
+    if result.turns_without_labels:
+        yield f"After {result.turns_without_labels} window(s) it could not learn from the labels:"
+        yield from (f"  {reason}" for reason in result.why_without)
 
 
 def describe_status(status: VersionStatus) -> str:
@@ -198,8 +206,10 @@ def describe_status(status: VersionStatus) -> str:
     number = status["version"]
     state = {
         "champion": "is the champion",
-        "awaiting approval": f"passed the gate, and waits for `calibrant promote {number}`",
+        "awaiting approval": f"waits for a person to run `calibrant promote {number}`",
+        "former champion": "has been champion, and a later version now is",
+        "experiment": "comes from an experiment, so it is tracked and not promoted",
         "rolled back": "was rolled back, and is not promoted again",
     }.get(status["state"], "was not promoted")
-    reasons = status["reasons"] if status["state"] != "rolled back" else []
+    reasons = status["reasons"] if status["state"] not in ("rolled back", "former champion") else []
     return " ".join([f"Version {number} of {status['name']} {state}.", *reasons])

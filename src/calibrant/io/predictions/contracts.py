@@ -1,5 +1,6 @@
 """Reading a file for a bundle that exists: as its fit read one, and held to its contract."""
 
+import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,21 @@ def rows_for(
     for rows in stream_predictions(path, _settings_for(contract, path, settings, unused)):
         contract.check_kind(rows.schema.scores, path)
         yield contract.conform(rows, path)
+
+
+def id_prefix(contract: Contract, path: Path, settings: DataSettings, first: Rows) -> str:
+    """What sets a file's row numbers apart from another's, if it has no ids.
+
+    It comes from the first rows, which outlast growth and renaming.
+    """
+    if is_rows_file(path) or settings.id:
+        return ""
+    table, _ = _open_as_fitted(
+        contract, path, contract.schema.reading.settings, settings.model_dump(exclude_defaults=True)
+    )
+    if any(map(table.find, (contract.schema.reading.settings.get("id", "id"), "id", "ids"))):
+        return ""
+    return hashlib.sha256(first.logits[:20].tobytes()).hexdigest()[:12] + "-"
 
 
 def where_present(path: Path, settings: DataSettings) -> DataSettings:

@@ -1,0 +1,208 @@
+"""Production's rows as the loop sees them: in periods, from one check to the next."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..core.errors import InputError, caution
+from ..core.hashing import uniform
+from ..core.labels import NO_LABEL
+from ..core.numerics import Array
+from ..core.rows import Rows, concatenate
+from ..decisions.audit_share import AuditShare
+
+_THINNING_SEED = 0x7A1  # keeps the draw apart from the split's and the audit's
+_MOST_PERIODS = 1000
+_UNLABELLED_PER_LABEL, _FEWEST_UNLABELLED = 4, 200
+_EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
+
+
+class Arrival(NamedTuple):
+    """Some rows, and when they came, in seconds since 1970."""
+
+    rows: Rows
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """The rows that came between two checks, with the labels that they have by now.
+
+    Their order within it is not trusted, since a file may be sorted by anything.
+    """
+
+    read: Callable[[], Iterable[Arrival]]
+    rows: int
+    labels: int
+    new_labels: int
+    """Those that came since the last check."""
+    served_by: Callable[[], Bundle] | None = None
+    """What was champion when they came, if not today's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Production:
+    """All that has come in: the ledger, a stream that is being replayed, or one file."""
+
+    periods: Callable[[], Iterable[Period]]
+    """The newest first."""
+    new_rows: int
+    new_labels: int
+    now: float
+    last_check: float = -np.inf
+
+
+@dataclass(frozen=True)
+class History:
+    """The latest labelled rows, and a sample of the unlabelled ones of their periods."""
+
+    rows: Rows
+    """The oldest period first."""
+    period: Array
+    """Each row's place among the `periods`, of which 0 is the newest."""
+    stands_for: Array
+    """How many of production's rows each was sampled from."""
+    times: Array
+    is_fresh: Array
+    """Whether it has a label that no check has seen."""
+    periods: dict[int, Period]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Array) -> Self:
+        columns = self.rows, self.period, self.stands_for, self.times, self.is_fresh
+        return type(self)(*(column[which] for column in columns), self.periods)  # type: ignore[call-arg, arg-type]
+
+    @property
+    def is_labelled(self) -> Array:
+        """Which rows have a label."""
+        return self.rows.labels != NO_LABEL
+
+    @property
+    def is_champions(self) -> Array:
+        """Which rows today's champion served."""
+        own = [number for number, period in self.periods.items() if period.served_by is None]
+        return np.isin(self.period, own)
+
+    def latest(self, labels: int) -> Self:
+        """The newest periods, with the oldest of them thinned to leave this many labels."""
+        known = self.is_labelled
+        if known.sum() <= labels:
+            return self
+        places = self.period + uniform(self.rows.identities, _THINNING_SEED)
+        return self[places < np.partition(places[known], labels)[labels]]
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Which of production's rows to gather."""
+
+    champion: Bundle
+    labels: int
+    """How many are wanted. The periods that hold them are taken whole."""
+    most: int
+    """The most labels to take from one period."""
+    mature_after: float = 0
+    audit: AuditShare | None = None
+    """If given, only the rows that it marks are gathered."""
+
+    def history(self, production: Production) -> History | None:
+        """The latest rows that are mature, if any of them has a label."""
+        parts, found = list[History](), 0
+        for number, period in enumerate(islice(production.periods(), _MOST_PERIODS)):
+            if period.labels and (part := self._sample(number, period, production)):
+                parts.insert(0, part)
+                if (found := found + int(part.is_labelled.sum())) >= self.labels:
+                    break
+        return _join(parts) if parts else None
+
+    def _sample(self, number: int, period: Period, production: Production) -> History | None:
+        rate = (self.audit and self.audit.audit_rate) or 1
+        labels = min(period.labels, rate * period.rows)
+        others = min(max(_UNLABELLED_PER_LABEL * labels, _FEWEST_UNLABELLED), self.most / 2)
+        shares = np.minimum(
+            [others / max(rate * (period.rows - period.labels), 1), self.most / labels], 1
+        )
+        parts = []
+        for rows, arrived in conformed(period.read(), self.champion):
+            times = _dates(rows, arrived, production.now)
+            share = shares[(rows.labels != NO_LABEL).astype(int)]
+            kept = times + self.mature_after <= production.now if self.mature_after else share > 0
+            if shares.min() < 1:
+                kept &= uniform(rows.identities, _THINNING_SEED + 1) < share
+            if self.audit:
+                kept &= self.audit.marks(rows.ids)
+            is_due = times + self.mature_after > production.last_check
+            columns = np.full(len(rows), number), 1 / share, times, is_due & (self.mature_after > 0)
+            parts.append(History(rows, *columns, {number: period})[kept])
+        if not parts or not (known := (part := _join(parts)).is_labelled).any():
+            return None
+        is_fresh = known & (part.is_fresh | (np.cumsum(known) <= period.new_labels))
+        return _while_labelling(replace(part, is_fresh=is_fresh))
+
+
+def conformed(arrivals: Iterable[Arrival], champion: Bundle) -> Iterator[Arrival]:
+    """The rows that the champion can score."""
+    contract = champion.contract
+    for rows, time in arrivals:
+        try:
+            yield Arrival(contract.conform(rows, "an earlier file"), time)
+        except InputError as error:
+            caution(f"Some rows were taken in for another champion, and are left out: {error}")
+
+
+def latest_rows(production: Production, champion: Bundle, count: int) -> Iterator[Rows]:
+    """Stream the newest periods, with the oldest of them thinned to leave about `count` rows."""
+    for period in production.periods():
+        share = count / max(period.rows, 1)
+        for rows, _ in conformed(period.read(), champion):
+            yield rows if share >= 1 else rows[uniform(rows.identities, _THINNING_SEED) < share]
+        if (count := count - period.rows) <= 0:
+            return
+
+
+def joined(batches: list[Rows]) -> Rows:
+    """Join production's batches, though some may lack groups, weights or a segment."""
+    if any(rows.groups is not None for rows in batches):
+        batches = [replace(r, groups=r.ids) if r.groups is None else r for r in batches]
+    if any(rows.weights is not None for rows in batches):
+        batches = [replace(r, weights=np.ones(len(r))) if r.weights is None else r for r in batches]
+    names = dict.fromkeys(name for rows in batches for name in rows.segments)
+    if any(len(rows.segments) < len(names) for rows in batches):
+        batches = [
+            replace(r, segments={n: r.segments.get(n, np.full(len(r), "")) for n in names})
+            for r in batches
+        ]
+    return concatenate(batches)
+
+
+def are_dates(times: Array | None, now: float) -> bool:
+    """Whether some times are seconds since 1970, and not a source's own numbers."""
+    return times is not None and bool(((times > _EARLIEST_DATE) & (times < now + _YEAR)).all())
+
+
+def _dates(rows: Rows, arrived: float, now: float) -> Array:
+    if rows.times is not None and are_dates(rows.times, now):
+        return rows.times
+    return np.full(len(rows), arrived)
+
+
+def _while_labelling(part: History) -> History:
+    """Leave out the rows from after the last label's time, whose turn has not come."""
+    if (times := part.rows.times) is None:
+        return part
+    return part[times <= times[part.is_labelled].max()]
+
+
+def _join(parts: list[History]) -> History:
+    if len(parts) == 1:
+        return parts[0]
+    names = "period", "stands_for", "times", "is_fresh"
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    periods = {number: period for part in parts for number, period in part.periods.items()}
+    return History(joined([part.rows for part in parts]), periods=periods, **columns)

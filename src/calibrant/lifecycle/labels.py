@@ -1,0 +1,226 @@
+"""Where labels came from, and so which of them the loop may believe. See docs/labels.md."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..config.params import Params
+from ..core.durations import in_words, seconds_in
+from ..core.numerics import Array
+from ..core.rows import Rows
+from ..evaluation.outcomes import calibrate_rows
+from ..promises import Promise
+from .fairness import DOUBT, Comparison, Difference
+from .history import Gathering, History, Production
+from .score_bands import band_weights
+
+DECLARED_WEIGHTS = "declared_weight_kind"
+"""Where a schema's reading keeps the user's own `weight_kind`, once bands have weighted rows."""
+
+_MOST_REMEMBERED, _MOST_CELLS = 20_000, 4_000_000
+_MOST_WINDOW_CELLS = 40_000_000
+_COMPLETE = 0.98  # of a period's rows
+_AUDIT_COMPLETE = 0.9
+_OLD = 3600  # seconds, from which the labels' age is worth saying
+
+_SETTINGS = (
+    "If rows are labelled by their score or decision, set decisions.audit_rate and label the rows "
+    "marked `audit` too, or set monitor.labels: by_score. If some outcomes are reported sooner "
+    "than others, set monitor.mature_after, such as 60d."
+)
+_NO_AUDIT = "Set decisions.audit_rate, run `dvc repro`, and label the rows marked `audit`."
+
+
+def remembered(bundle: Bundle) -> int:
+    """How many of the latest labels steering and the monitor look back on."""
+    return min(_MOST_REMEMBERED, _MOST_CELLS // len(bundle.classes))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels that stand for production, or why there are none."""
+
+    kind: str = "none"
+    """`fair`, `audit` or `by_score`; or `unfair`, `unproven` or `none`, if they cannot be used."""
+    history: History | None = None
+    """The labelled rows alone, weighted if need be. They are here even if they cannot be used."""
+    remarks: tuple[str, ...] = ()
+    p_value: float = 1
+    """The chance that fair labels would look as unfair."""
+    untestable: frozenset[str] = frozenset()
+    """The titles of the promises that rest on scores with no labels."""
+
+    @property
+    def usable(self) -> History | None:
+        """The rows, if they can test anything."""
+        return self.history if self.kind in ("fair", "audit", "by_score") else None
+
+    @property
+    def stand_for_all(self) -> bool:
+        """Whether the loop may learn from them."""
+        return self.usable is not None and not self.untestable
+
+    @property
+    def fresh(self) -> int:
+        """How many no check has seen."""
+        return int(self.history.is_fresh.sum()) if self.history else 0
+
+    def can_test(self, promise: Promise) -> bool:
+        """Whether they may call a promise kept or broken."""
+        return self.usable is not None and promise.title not in self.untestable
+
+
+@dataclass(frozen=True)
+class Vetting:
+    """Finds the labels to believe, by `monitor.labels` and `monitor.mature_after`."""
+
+    champion: Bundle
+    production: Production
+    params: Params
+
+    def labels(self) -> Labels:
+        """The labels, with their age if they are old."""
+        labels = self._chosen()
+        if labels.history is None:
+            return labels
+        age = self.production.now - labels.history.times.max()
+        remarks = ["No label is new since the last check."] * (not labels.fresh)
+        if age > _OLD or not labels.fresh:
+            remarks.append(f"The newest labelled row is {in_words(age)} old.")
+        return replace(labels, remarks=(*labels.remarks, *remarks))
+
+    def _chosen(self) -> Labels:
+        declared, audit = self.params.monitor.labels, self.champion.audit_share
+        if declared == "audit" and audit is None:
+            return Labels("unfair", None, (f"The champion marks no row for audit. {_NO_AUDIT}",), 0)
+        if declared == "audit":
+            return self._audited() or self._none("marked `audit` ")
+        if (history := self._gathering.history(self.production)) is None:
+            return self._none("")
+        if declared == "by_score":
+            return self._by_score(history)
+        labels = self._checked(history, "fair")
+        if declared == "fair":
+            said = "They are used, since monitor.labels is fair, but"
+            doubts = (
+                (f"{said} {labels.remarks[0][0].lower()}{labels.remarks[0][1:]}",)
+                if labels.kind == "unfair"
+                else ()
+            )
+            return Labels("fair", labels.history, doubts)
+        if labels.usable:
+            return labels
+        if audit and (audited := self._audited()) and audited.usable:
+            return replace(audited, remarks=("Only the audited labels are fair, and are used.",))
+        complete = _is_complete(history, _COMPLETE)
+        if complete[history.period == history.period.min()].all():  # the bias is in the past
+            return Labels("fair", history[complete & history.is_labelled])
+        return labels
+
+    def _audited(self) -> Labels | None:
+        """A period from before the audit began, or whose audit is under way, is incomplete."""
+        gathering = replace(self._gathering, audit=self.champion.audit_share)
+        if (history := gathering.history(self.production)) is None:
+            return None
+        if (labels := self._checked(history, "audit")).usable:
+            return labels
+        complete = _is_complete(history, _AUDIT_COMPLETE)
+        if complete.any() and (finished := self._checked(history[complete], "audit")).usable:
+            return finished
+        share = np.average(history.is_labelled, weights=history.stands_for)
+        remark = (
+            f"Only {share:.0%} of the rows marked `audit` have a label, and those are no fair "
+            "sample. Label all of them, and log the ids that `predict` was given."
+        )
+        return replace(labels, remarks=(remark,))
+
+    def _checked(self, history: History, kind: str) -> Labels:
+        labelled, recent = history[history.is_labelled], history.latest(remembered(self.champion))
+        partial = recent[~_is_complete(recent, 1)]
+        if not partial.is_labelled.any():
+            return Labels(kind, labelled)
+        comparison = Comparison(partial, calibrate_rows(self.champion.as_fitted(), partial.rows))
+        if (difference := comparison.difference()).p_value < DOUBT:
+            return Labels("unfair", labelled, _unfair(difference), difference.p_value)
+        if (favoured := comparison.favoured_class()) is None:
+            return Labels(kind, labelled)
+        remark = (
+            f"The labels hold more “{self.champion.classes[favoured]}” than was forecast. That may "
+            "be a shift, or only that those are reported first, and the scores cannot tell which. "
+            "If labels are drawn at random, set monitor.labels: fair. If they take time to be "
+            "complete, set monitor.mature_after, such as 60d."
+        )
+        return Labels("unproven", labelled, (remark,))
+
+    def _by_score(self, history: History) -> Labels:
+        if history.is_labelled.all():
+            return Labels("by_score", history)
+        weights = band_weights(history, calibrate_rows(self.champion.as_fitted(), history.rows))
+        is_blind, known = np.isinf(weights), history.is_labelled
+        labelled = history[known]
+        labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
+        if not (untestable := self._resting_on(history, is_blind)):
+            return Labels("by_score", labelled)
+        remark = (
+            f"{np.average(is_blind, weights=history.stands_for):.0%} of rows have scores that are "
+            "never labelled. No promise about them can be tested, and nothing is refitted or "
+            f"steered, since that would change their answers blind. {_NO_AUDIT}"
+        )
+        return Labels("by_score", labelled, (remark,), untestable=untestable)
+
+    def _resting_on(self, history: History, is_blind: Array) -> frozenset[str]:
+        """The promises that have enough of their rows among these to break them unseen."""
+        rows, titles = calibrate_rows(self.champion, history.rows), set()
+        for promise, decided in self.champion.decisions(rows) if is_blind.any() else ():
+            if promise.needs_labels:
+                chances = promise.expected(decided, rows)
+                at_risk = history.stands_for * (1 if chances is None else chances[0])
+                if at_risk[is_blind].sum() > promise.limit / 5 * at_risk.sum():
+                    titles.add(promise.title)
+        return frozenset(titles)
+
+    def _none(self, which: str) -> Labels:
+        if not (mature_after := self.params.monitor.mature_after):
+            return Labels(remarks=(f"No row {which}has a label.",) * bool(which))
+        return Labels(remarks=(f"No row {which}that is over {mature_after} old has a label.",))
+
+    @cached_property
+    def _gathering(self) -> Gathering:
+        params, champion = self.params, self.champion
+        width = len(champion.classes) + (champion.contract.feature_count or 0)
+        most = max(min(2 * params.fit.max_rows, _MOST_WINDOW_CELLS // width), params.monitor.rows)
+        wanted = remembered(champion), params.monitor.rows, params.recalibrate.rows
+        mature_after = seconds_in(params.monitor.mature_after or "0s")
+        return Gathering(
+            champion, min(max(self.production.new_labels, *wanted), most), most, mature_after
+        )
+
+
+def _is_complete(history: History, least: float) -> Array:
+    """Which rows are in a period that has at least this share labelled."""
+    period, weights = history.period, history.stands_for
+    labelled, everyone = (
+        np.bincount(period, weights * history.is_labelled),
+        np.bincount(period, weights),
+    )
+    return (labelled >= least * everyone)[period]
+
+
+def _unfair(difference: Difference) -> tuple[str, ...]:
+    finding = (
+        f"The labelled rows are no fair sample: they differ in {difference.trait} from the "
+        "unlabelled rows that came with them."
+    )
+    return finding, _SETTINGS
+
+
+def _weighted(rows: Rows, weights: Array) -> Rows:
+    schema, reading = rows.schema, rows.schema.reading
+    reading = replace(reading, settings={DECLARED_WEIGHTS: schema.weight_kind} | reading.settings)
+    return replace(
+        rows,
+        schema=replace(schema, weight_kind="sampling", reading=reading),
+        weights=weights * (1 if rows.weights is None else rows.weights),
+    )

@@ -1,0 +1,155 @@
+"""One step of steering: a batch of fair labels corrects the probabilities, then the thresholds."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..bundle.steering import Steering, bounded
+from ..core.hashing import find_hashes, uniform
+from ..core.numerics import Array
+from ..core.rows import Rows
+from ..decisions.sequences import Ranked
+from ..evaluation.outcomes import Outcomes, calibrate_rows, observe_in_parts, reference_of
+from ..fitting.splitting import units
+from ..metrics.sampling import Sampling
+from ..promises import Course, Promise
+from ..promises.accounts import Account
+from .corrections import Blend, Observed, relearned
+from .history import History
+
+_RECORD_ROWS, _RECORD_ERRORS = 5000, 300
+_HALVING_SEED = 0x4A1F
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """All that a step learns from. With the bundle before it, that gives the same bytes again."""
+
+    labelled: Rows
+    ages: Array
+    is_new: Array
+    recent: Rows
+    """The latest rows, with or without labels, on which the thresholds are placed."""
+    counts: dict[str, tuple[float, float]]
+    """Each promise's failures and rows at risk among the new rows, as those were served."""
+    record: dict[str, Array]
+    """The new rows' entries for `Steering.record`."""
+    lag: int
+    """How many periods have come since the newest of them."""
+
+    @classmethod
+    def of(cls, history: History, is_new: Array, recent: Rows, champion: Bundle) -> Self:
+        """Late labels are set against the version that served their rows, not today's."""
+        counts, records, new = dict[str, tuple[float, float]](), [], history[is_new]
+        for number in np.unique(new.period)[::-1]:
+            rows, served_by = new[new.period == number].rows, history.periods[number].served_by
+            served = served_by() if served_by else champion
+            outcomes = observe_in_parts(served, rows)
+            records.append(_record(outcomes, units(rows)))
+            for audit in outcomes.audits(one for one in served.promises if one.needs_labels):
+                failures, at_risk = counts.get(audit.promise.title, (0, 0))
+                counts[audit.promise.title] = failures + audit.failures, at_risk + audit.at_risk
+        sizes = np.bincount(history.period)
+        ages = (np.cumsum(sizes) - sizes)[history.period]
+        labelled, recent = (_bare(rows, champion) for rows in (history.rows, recent))
+        return cls(labelled, ages, is_new, recent, counts, _latest(records), int(new.period.min()))
+
+
+def unseen(history: History, earlier: Steering | None) -> Array:
+    """Which labels steering has yet to learn from. At first, older champions' are passed over."""
+    if earlier is None:
+        return history.is_champions | history.is_fresh
+    return find_hashes(history.rows.identities, earlier.seen) < 0
+
+
+def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
+    """The champion's next version. After a refit, `earlier` is its predecessor's steering."""
+    fitted, is_refit = champion.as_fitted(), champion.steering is None
+    blend = _blend(fitted, lesson, champion.steering)
+
+    accounts = {}
+    for promise in (one for one in champion.promises if one.needs_labels):
+        account = (earlier.accounts if earlier else {}).get(promise.title, Account())
+        account = account.after(
+            *lesson.counts.get(promise.title, (0, 0)), promise.limit, lesson.lag
+        )
+        # A refit has been certified on these very labels.
+        accounts[promise.title] = (
+            replace(account, is_broken=False) if earlier and is_refit else account
+        )
+
+    start = earlier.record if earlier else _record(reference_of(fitted).labelled())
+    most = max(_RECORD_ROWS, round(_RECORD_ERRORS / champion.escalation.max_error))
+    steering = Steering(
+        **blend._asdict(),
+        fitted_rules={kind.rule_name: rule for kind, rule in fitted.rules.items()},
+        accounts=accounts,
+        record=_latest([start, lesson.record], most),
+        seen=np.sort(lesson.labelled.identities),
+    )
+    rules = {kind.rule_name: copy.deepcopy(rule) for kind, rule in champion.rules.items()}
+    steered = champion.with_rules(rules, steering=steering, evaluation=None)
+    course = Course(
+        calibrate_rows(steered, lesson.recent),
+        Sampling.of(lesson.recent).weigh(np.ones(len(lesson.recent))),
+        accounts,
+        champion.expected_rates,
+        _ranked(steering.record, is_grouped=lesson.labelled.groups is not None),
+    )
+    for kind, rule in steered.rules.items():
+        kind.steer(rule, course)
+    return steered
+
+
+def stopped(bundle: Bundle) -> list[Promise]:
+    """The promises whose rule takes no row for now, because labels showed them broken."""
+    accounts = bundle.steering.accounts if bundle.steering else {}
+    return [
+        promise
+        for promise in bundle.promises
+        if promise.chooses_rows and accounts.get(promise.title, Account()).is_broken
+    ]
+
+
+def _blend(fitted: Bundle, lesson: Lesson, own: Steering | None) -> Blend:
+    before = Blend(own.correction, own.candidates, own.losses) if own else None
+    rows = lesson.labelled
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    weights = weights * Sampling.of(rows).size(len(rows)) / weights.sum()
+    logs = bounded(fitted.calibrated_logits(rows.logits, rows.features))
+    keep_prediction = bool(fitted.calibrator.get_params().get("keep_prediction"))
+    is_held = uniform(units(rows), _HALVING_SEED) < 0.5
+    observed = Observed(logs, rows.labels, weights, lesson.ages)
+    return relearned(observed, lesson.is_new, is_held, before, keep_prediction)
+
+
+def _bare(rows: Rows, bundle: Bundle) -> Rows:
+    """Without the columns that steering never reads, since a lesson is stored."""
+    return replace(rows, times=None, features=rows.features if bundle.needs_features else None)
+
+
+def _record(outcomes: Outcomes, unit: Array | None = None) -> dict[str, Array]:
+    weights = outcomes.sampling.weigh(np.ones(len(outcomes)))
+    return {
+        "confidence": outcomes.confidence,
+        "wrong": ~outcomes.correct,
+        "weight": (weights / (weights.mean() if weights.any() else 1)).astype(np.float32),
+        "unit": np.arange(len(outcomes), dtype=np.uint64) if unit is None else unit,
+    }
+
+
+def _latest(records: Iterable[dict[str, Array]], most: int | None = None) -> dict[str, Array]:
+    """Join some records. The last is never cut, as its order may mean something."""
+    *older, last = records
+    start = 0 if most is None else -max(most, len(last["unit"]))
+    return {key: np.concatenate([one[key] for one in (*older, last)])[start:] for key in last}
+
+
+def _ranked(record: dict[str, Array], is_grouped: bool) -> Ranked:
+    weights = record["weight"].astype(np.float64) if np.ptp(record["weight"]) else None
+    sampling = Sampling(weights, record["unit"] if is_grouped else None)
+    return Ranked(record["confidence"], record["wrong"], sampling)

@@ -1,0 +1,83 @@
+"""A promise's running account with the labels, which says what its next threshold aims at."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from ..metrics.intervals import rate_exceeds
+
+# These count failures, so that they suit any limit.
+MOST_DEBT = 300
+"""At this debt a promise about every row aims at no failure at all."""
+_MOST_BURST = 25
+_SLOW_DEBT = 60  # lowers the aim of a promise about chosen rows by a factor of e
+_OWN_EVIDENCE = 100  # is worth as much as what the fit knew of the promise
+
+_MOST_RELIEF = 1.25
+_BROKEN_BELOW = 0.002
+
+
+@dataclass(frozen=True)
+class Account:
+    """How a promise has fared on the rows as they were served.
+
+    A rule cannot foresee a shift, but it can pay back what one cost, by aiming under its limit
+    while it is in debt (Gibbs and Candès 2021; Angelopoulos, Candès and Tibshirani 2023).
+
+    >>> Account().after(failures=50, at_risk=250, limit=0.1).debt
+    25.0
+    """
+
+    at_risk: float = 0
+    failures: float = 0
+    debt: float = 0
+    """Failures beyond the limit. Credit is capped, so a good year cannot excuse a bad month."""
+    burst: float = 0
+    """The recent part of that debt, which is paid back faster."""
+    streak: tuple[float, float] = (0, 0)
+    """The failures and the rows at risk since it was last within its limit."""
+    pace: float = 1
+    """How much more gently to steer, because batches are large or their labels late."""
+    is_broken: bool = False
+    """Whether luck cannot explain the latest batch, or the streak that it ended."""
+
+    def after(self, failures: float, at_risk: float, limit: float, lag: int = 0) -> Self:
+        """Enter a batch. Some `lag` further batches were served before its labels came."""
+        allowed = limit * at_risk
+        earlier = self.pace * 0.5 ** (allowed / _most_debt(self.pace))
+        excess, pace = failures - allowed, max(allowed * (1 + lag) / _MOST_BURST, earlier, 1)
+        most_credit = (_MOST_RELIEF - 1) * _most_debt(pace)
+        fading = 0.5 ** (allowed / (2 * _MOST_BURST * pace))
+        streak = self.streak[0] + failures, self.streak[1] + at_risk
+        luck = min(rate_exceeds(failures, at_risk, limit), rate_exceeds(*streak, limit))
+        is_broken = bool(luck < _BROKEN_BELOW)
+        return type(self)(
+            at_risk=self.at_risk + at_risk,
+            failures=self.failures + failures,
+            debt=max(self.debt + excess, -most_credit),
+            burst=max(fading * self.burst + excess, 0),
+            streak=(0, 0) if is_broken or streak[0] <= limit * streak[1] else streak,
+            pace=pace,
+            is_broken=is_broken,
+        )
+
+    def aim(self, chooses_rows: bool) -> float:
+        """The share of its limit that the rule should now aim at.
+
+        A rule that chooses its rows has to keep some to pay its debt with, so it stops only for
+        as long as it is broken.
+        """
+        if not chooses_rows:
+            aim = 1 - self.debt / _most_debt(self.pace) - self.burst / (_MOST_BURST * self.pace)
+            return min(max(aim, 0), _MOST_RELIEF)
+        if self.is_broken:
+            return 0
+        return min(math.exp(-self.debt / max(_SLOW_DEBT, _MOST_BURST * self.pace)), _MOST_RELIEF)
+
+    def trust_in_fit(self, limit: float) -> float:
+        """From 1 down to 0, as its own labels come to outweigh those of the fit."""
+        return _OWN_EVIDENCE / (_OWN_EVIDENCE + limit * self.at_risk)
+
+
+def _most_debt(pace: float) -> float:
+    return max(MOST_DEBT, 4 * _MOST_BURST * pace)

@@ -1,6 +1,7 @@
-"""The recalibration policy on real streams, and the correction for a new class mix."""
+"""The loop on real streams, and the correction for a new class mix."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ from calibrant import adapt_to_prior, make_calibrator, metrics
 from calibrant.config import Params
 from calibrant.core.rows import Rows
 from calibrant.io.predictions.reader import read_predictions
-from calibrant.lifecycle.backtest import replay
+from calibrant.lifecycle.backtest import labelling, replay
 from calibrant.lifecycle.backtest_results import Backtest
 
 from .common import data_folder, is_standard, logit_sets, print_table
 
-INITIAL, WINDOW, MEMORY = 3000, 1000, 2000
+INITIAL, WINDOW, MEMORY = 3000, 250, 2000
 
 
 def always_refitting(rows: Rows) -> float:
@@ -28,31 +29,34 @@ def always_refitting(rows: Rows) -> float:
     return metrics.nll(np.concatenate(predicted), rows.labels[INITIAL:])
 
 
+def backtest(
+    rows: Rows, steer: bool = True, max_error: float = 0.1, late: int = 0
+) -> dict[str, Any]:
+    """What `calibrant replay` gives, with the lowest coverage of any 1,000 rows in a row."""
+    params = Params(decisions={"max_error": max_error}, recalibrate={"steer": steer})  # type: ignore[arg-type]
+    steps = list(replay(rows, INITIAL, WINDOW, params, labelling(late)))
+    covered = np.concatenate([step.policy.outcomes.covered for step in steps])
+    worst = np.convolve(covered, np.ones(1000) / 1000, "valid").min()
+    return Backtest.of(steps, INITIAL).as_data() | {"worst": worst}
+
+
 def streams(folder: Path) -> Iterator[list[Any]]:
     """Each stream in its own order, and shuffled so that nothing shifts."""
+    keys = "frozen_nll policy_nll coverage worst accepted accepted_error refits".split()
     for path in sorted(folder.glob("streams/*.parquet")):
         rows = read_predictions(path)
-        ordered, shuffled = (
-            Backtest.of(list(replay(stream, INITIAL, WINDOW, Params())), INITIAL).as_data()
-            for stream in (rows, rows[np.random.default_rng(0).permutation(len(rows))])
-        )
-        frozen, policy, always = (
-            ordered["frozen_nll"],
-            ordered["policy_nll"],
-            always_refitting(rows),
-        )
-        recovered = f"{(frozen - policy) / (frozen - always):.0%}"
-        refits = f"{ordered['refits']} of {len(ordered['windows'])}"
-        yield [
-            path.stem,
-            frozen,
-            always,
-            policy,
-            recovered,
-            ordered["coverage"],
-            refits,
-            shuffled["refits"],
-        ]
+        shuffled = rows[np.random.default_rng(0).permutation(len(rows))]
+        runs = {
+            "steered": partial(backtest, rows),
+            "refits only": partial(backtest, rows, steer=False),
+            "labels 1,000 rows late": partial(backtest, rows, late=1000 // WINDOW),
+            "a limit of 5%": partial(backtest, rows, max_error=0.05),
+            "shuffled": partial(backtest, shuffled),
+        }
+        for name, run in runs.items():
+            result = run()
+            yield [path.stem, name, *("-" if result[key] is None else result[key] for key in keys)]
+        yield [path.stem, "always refit", "", always_refitting(rows), *[""] * 5]
 
 
 def class_mixes(folder: Path) -> Iterator[list[Any]]:
@@ -69,6 +73,6 @@ def class_mixes(folder: Path) -> Iterator[list[Any]]:
 
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    header = "Stream, Frozen NLL, Always refit, Policy, Gain recovered, Coverage, Refits, Shuffled"
+    header = "Stream, Run, Frozen NLL, NLL, Coverage, Worst, Accepted, Wrong, Refits"
     print_table("Streams", header.split(", "), streams(data))
     print_table("A new class mix", ["Set", "NLL", "Adapted", "Change"], class_mixes(data))

@@ -8,8 +8,9 @@ import pytest
 from scipy.special import softmax
 
 from calibrant.config.loading import checked_params
-from calibrant.core.rows import Rows, Schema
+from calibrant.core.rows import Rows, Schema, concatenate
 from calibrant.fitting.bundling import fit_bundle
+from calibrant.lifecycle.history import Arrival, Period, Production
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -60,3 +61,29 @@ def rare_events(rows, seed=0):
     odds = random.normal(-5.15, 1.7, rows)
     chance = 1 / (1 + np.exp(-odds))
     return 0.8 * odds + 2, (random.random(rows) < chance).astype(int), chance
+
+
+def production_of(days, new=1):
+    """One period a day, the oldest first. The last `new` have not been checked."""
+    day, now = 86_400, 1.7e9
+    periods = [
+        Period(
+            read=[Arrival(rows, now - age * day)].copy,
+            rows=len(rows),
+            labels=len(rows.labelled()),
+            new_labels=len(rows.labelled()) * (age < new),
+        )
+        for age, rows in enumerate(reversed(days))
+    ]
+    return Production(
+        periods=periods.copy,
+        new_rows=sum(period.rows for period in periods[:new]),
+        new_labels=sum(period.new_labels for period in periods),
+        now=now,
+        last_check=now - new * day,
+    )
+
+
+def ledger_rows(ledger):
+    periods = reversed(list(ledger.production(1, None).periods()))
+    return concatenate(arrival.rows for period in periods for arrival in period.read())

@@ -4,26 +4,27 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency, ks_2samp
 
+import calibrant
 from calibrant.config import Params
 from calibrant.core.rows import concatenate
 from calibrant.evaluation.outcomes import observe
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.lifecycle import statistics
-from calibrant.lifecycle.backtest import replay
+from calibrant.lifecycle.backtest import labelling, replay
 from calibrant.lifecycle.backtest_results import Backtest
 from calibrant.lifecycle.class_mix import corrected_for_mix
-from calibrant.lifecycle.monitor import Monitor
+from calibrant.lifecycle.loop import check_once
 from calibrant.lifecycle.policy import Action, decide
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
+    draw,
     make_bundle,
     make_params,
     needs_real_data,
     overconfident,
+    rare_events,
 )
-
-MONITOR = Monitor(Params().monitor)
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +44,14 @@ def unlabelled(rows):
     return replace(rows, labels=np.full(len(rows), -1))
 
 
+def checked(bundle, rows, **settings):
+    params = Params()
+    monitor = params.monitor.model_copy(update=settings)
+    return check_once(bundle, lambda: [rows], params.model_copy(update={"monitor": monitor}))
+
+
 def alarms(bundle, rows):
-    return {signal.name for signal in MONITOR.check(bundle, observe(bundle, rows)).alarms}
+    return {signal.name for signal in checked(bundle, rows).alarms}
 
 
 def test_statistics_match_scipy():
@@ -57,15 +64,21 @@ def test_statistics_match_scipy():
     assert statistics.shares_differ(*counts) == pytest.approx((0.15, expected))
 
 
-def lives_with_a_false_alarm(monitor, lives):
+def lives_with_a_false_alarm(settings, lives):
     """Each life is a new bundle and ten checks of rows that have not shifted."""
     count = 0
     for life in range(lives):
         bundle = make_bundle(
             1000, seed=life, fit={"methods": {"temperature": {}}}, decisions={"max_error": 0.4}
         )
-        outcomes = observe(bundle, fresh(3000, seed=1000 + life))
-        count += any(monitor.check(bundle, outcomes[check::10]).alarms for check in range(10))
+        rows = fresh(4000, seed=1000 + life)
+        rows = replace(
+            rows,
+            labels=np.where(np.arange(4000) < 2500, rows.labels, -1),
+            segments={"site": (np.arange(4000) // 10 % 4).astype(str)},
+        )
+        checks = (checked(bundle, rows[check::10], **settings) for check in range(10))
+        count += any(check.alarms or check.labels_are_at_fault for check in checks)
     return count
 
 
@@ -73,20 +86,20 @@ def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate():
     """With no least effect, significance alone has to hold the rate."""
     strict = {"false_alarm_rate": 0.1, "checks": 10, "min_shift": 0, "min_harm": 0}
     lax = strict | {"false_alarm_rate": 0.9, "checks": 1}
-    assert lives_with_a_false_alarm(Monitor(Params().monitor.model_copy(update=strict)), 100) <= 10
-    assert lives_with_a_false_alarm(Monitor(Params().monitor.model_copy(update=lax)), 10) > 5
+    assert lives_with_a_false_alarm(strict, 100) <= 10
+    assert lives_with_a_false_alarm(lax, 10) > 5
 
 
 def test_a_trifling_shift_does_not_alarm_however_many_rows_show_it(bundle):
-    check = MONITOR.check(bundle, observe(bundle, fresh(1_000_000, temperature=2.7)))
+    check = checked(bundle, fresh(1_000_000, temperature=2.7))
     assert any(signal.p_value < check.level for signal in check.drift)
     assert check.status == "no shift"
 
 
 def test_too_few_rows_are_not_enough_data(bundle):
-    check = MONITOR.check(bundle, observe(bundle, fresh(50, spread=0.3)))
+    check = checked(bundle, fresh(50, spread=0.3))
     assert (check.status, check.as_data()["shift"]) == ("not enough data", None)
-    assert decide(check, 10_000, 500) is Action.WAIT
+    assert decide(check, 500) is Action.WAIT
 
 
 def test_harder_rows_are_seen_without_labels(bundle):
@@ -97,16 +110,111 @@ def test_harder_rows_are_seen_without_labels(bundle):
 def test_wrong_labels_break_every_promise_and_move_nothing_else(bundle):
     rows = fresh(1000)
     rows = replace(rows, labels=np.where(np.arange(1000) % 3, rows.labels, 0))
-    assert alarms(bundle, rows) == {"calibration", "coverage", "accepted_error"}
+    assert alarms(bundle, rows) == {
+        "calibration",
+        "calibration_in_class",
+        "coverage",
+        "accepted_error",
+    }
     assert alarms(bundle, unlabelled(rows)) == set()
 
 
-def test_the_policy_refits_only_on_labels_from_after_the_shift(bundle):
-    old, shifted = (observe(bundle, fresh(1000, spread=spread)) for spread in (2, 1))
-    assert decide(MONITOR.check(bundle, old), 1000, 500) is Action.KEEP
-    assert decide(MONITOR.check(bundle, shifted), 1000, 500) is Action.REFIT
-    assert decide(MONITOR.check(bundle, shifted), 499, 500) is Action.ALERT
-    assert decide(MONITOR.check(bundle, shifted, labelled=old), 1000, 500) is Action.ALERT
+def test_only_harm_leads_to_a_refit(bundle):
+    harmed, easier = (
+        checked(bundle, fresh(1000, temperature=6)),
+        checked(bundle, fresh(1000, spread=4)),
+    )
+    assert decide(checked(bundle, fresh(1000)), 500) is Action.KEEP
+    assert (decide(harmed, 500), decide(harmed, 1001)) == (Action.REFIT, Action.ALERT)
+    assert (easier.shift, easier.as_data()["harm"], decide(easier, 500)) == (
+        True,
+        False,
+        Action.KEEP,
+    )
+    blind = checked(bundle, unlabelled(fresh(1000, spread=4)))
+    assert (blind.as_data()["harm"], decide(blind, 500)) == (None, Action.ALERT)
+
+
+def test_a_rare_event_that_doubles_alarms():
+    def one_percent(rows, seed, factor=1):
+        odds, _, chance = rare_events(rows, seed)
+        return odds, 1 * (np.random.default_rng(seed + 99).random(rows) < factor * chance / 2)
+
+    for seed in range(3):
+        bundle = calibrant.fit(*one_percent(20_000, seed), methods=["platt"])
+        assert not calibrant.monitor(bundle, *one_percent(100_000, 10 + seed)).shift
+        doubled = calibrant.monitor(bundle, *one_percent(100_000, 10 + seed, factor=2))
+        assert "event_rate" in {signal.name for signal in doubled.alarms}
+
+
+@pytest.mark.parametrize("per", ["class", "site", None])
+def test_harm_to_two_percent_of_rows_is_named(per):
+    def rows(count, seed, is_harmed):
+        logits, labels = overconfident(count, 3, seed=seed)
+        kept = (labels != 2) | (np.arange(count) % 25 == 0) | (per != "class")
+        logits, labels = logits[kept], labels[kept]
+        sites = np.where(np.arange(len(labels)) % 50, "main", "isle")
+        small = labels == 2 if per == "class" else sites == "isle"
+        logits[small & is_harmed] = np.roll(logits[small & is_harmed], 1, axis=1)
+        return {"scores": logits, "labels": labels, "segments": {"site": sites}}
+
+    bundle = calibrant.fit(**rows(40_000, 0, False), per=per, methods=["vector"], score="lac")
+    assert not calibrant.monitor(bundle, **rows(6000, 1, False)).shift
+    check = calibrant.monitor(bundle, **rows(6000, 1, True))
+    wanted = {"class": "In class 2: sets", "site": "In site isle: sets", None: "in site isle"}
+    assert check.broken and wanted[per] in str(check)
+
+
+def test_harm_in_a_cluster_is_named():
+    logits, labels = overconfident(16_000, 3)
+    features = np.eye(3)[np.arange(16_000) % 3] + np.random.default_rng(0).normal(
+        0, 0.05, (16_000, 3)
+    )
+    bundle = calibrant.fit(
+        logits[:8000], labels[:8000], features=features[:8000], clusters=3, methods=["temperature"]
+    )
+    labels = np.where(np.arange(16_000) % 6, labels, 0)
+    [cluster] = bundle.clustering.predict(np.eye(3)[:1])
+    check = calibrant.monitor(bundle, logits[8000:], labels[8000:], features=features[8000:])
+    assert f"rows in cluster {cluster}," in str(check)
+
+
+@pytest.mark.parametrize(("error", "alarm"), [(0.025, True), (0.0225, False)])
+def test_a_promise_that_is_broken_by_little_is_still_said(error, alarm):
+    bundle = make_bundle(40_000, decisions={"max_error": 0.02})
+    rows = fresh(100_000, spread=8)
+    answer = bundle.predict(rows.logits)
+    is_wrong = np.cumsum(answer.accept) % 400 < 400 * error
+    rows = replace(rows, labels=np.where(answer.accept, (answer.label + is_wrong) % 3, rows.labels))
+    check = checked(bundle, rows)
+    assert ("accepted_error" in {signal.name for signal in check.alarms}) == alarm
+    assert "of those are wrong (limit 2%)" in str(check)
+    assert {one["name"]: one["state"] for one in check.promises}["accepted_error"] == "broken"
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("score", ["auto", "aps"])
+def test_rounding_a_trees_few_scores_is_no_shift(seed, score):
+    random = np.random.default_rng(seed)
+    leaves = random.uniform(0.01, 0.95, 6)
+    chances = random.choice(leaves, 12_000)
+    labels = draw(np.column_stack([1 - chances, chances]), random)
+    bundle = calibrant.fit(
+        chances[:6000], labels[:6000], kind="probabilities", score=score, methods=["platt"]
+    )
+    assert calibrant.monitor(bundle, chances[6000:].round(6), labels[6000:]).status == "no shift"
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_harmless_weekly_cycle_asks_for_nothing(late):
+    def day(number):
+        """Weekends are easier, and every promise holds on both kinds of day."""
+        return fresh(500, seed=100 + number, spread=3.5 if number % 7 > 4 else 2)
+
+    rows = concatenate([fresh(4000), *map(day, range(42))])
+    steps = list(replay(rows, 4000, 500, make_params(), labelling(late)))
+    assert Action.REFIT not in {step.action for step in steps}
+    assert {step.action for step in steps[14:]} == {Action.KEEP}
 
 
 def test_only_a_shift_in_the_class_mix_is_corrected_without_labels(bundle):

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from calibrant.core.hashing import hash_text
+from calibrant.core.rows import concatenate
+from calibrant.fitting.bundling import fit_bundle
+from calibrant.lifecycle.backtest import replay
 from calibrant.lifecycle.judging import Champion, judge
-from tests.synthetic import as_rows, make_bundle, make_params, overconfident
+from calibrant.lifecycle.loop import Turn
+from tests.synthetic import as_rows, make_bundle, make_params, overconfident, production_of
 
 TEST = as_rows(*overconfident(3000, 3, seed=9))
 NOTHING = np.zeros(1, np.uint64)
@@ -25,7 +29,7 @@ def stale():
 
 def verdict(challenger, champion, learned=NOTHING, same_model=True):
     rival = champion and Champion(champion, learned, same_model)
-    passed, reasons = judge(challenger, rival, lambda: [TEST], make_params())
+    passed, reasons, *_ = judge(challenger, rival, lambda: [TEST], make_params())
     return passed, reasons[0]
 
 
@@ -59,7 +63,7 @@ def test_cheaper_actions_or_a_promise_within_reach_are_enough():
     wasteful.actions.recall_thresholds_[2] -= 5
     helpless.actions.recall_thresholds_[2] = -np.inf
     assert verdict(costed, wasteful)[1].startswith("It is no worse, and its actions cost")
-    assert "reaches a recall" in verdict(costed, helpless)[1]
+    assert "reaches a promise of recall" in verdict(costed, helpless)[1]
     assert not verdict(wasteful, costed)[0]
 
 
@@ -93,3 +97,70 @@ def test_a_new_model_or_new_guarantees_pass_unless_they_do_harm(good):
 def test_rows_that_the_champion_learned_from_are_not_used(good, stale):
     passed, reason = verdict(good, stale, np.sort(hash_text(TEST.ids[10:])))
     assert not passed and reason.startswith("Only 10 test rows")
+
+
+def judged(challenger, champion, same_model=True, test=TEST):
+    return judge(challenger, Champion(champion, NOTHING, same_model), lambda: [test], make_params())
+
+
+def test_a_better_challenger_waits_if_a_promise_costs_far_more(good):
+    blunt = replace(good, prior_shift=np.array([0.4, 0, 0]))
+    assert judged(good, blunt)[::3] == (True, False)
+    timid, wide = copy.deepcopy(good), copy.deepcopy(good)
+    timid.escalation.move(0.99, 0.03)
+    wide.sets.thresholds_[0] = 0.99
+    for dearer, price in ((timid, "accepted goes from 0.6"), (wide, "mean size goes from 1.")):
+        found = judged(dearer, blunt)
+        assert found.passed and found.waits and price in found.reasons[0]
+
+
+def test_the_price_of_mending_a_promise_is_told_and_waits_only_if_needless(good):
+    reckless = make_bundle(seed=2, temperature=1)
+    reckless.escalation.move(0, 1)
+    fair = judged(good, reckless)
+    assert fair.passed and not fair.waits and "accepted goes from 1.00" in fair.warnings[0]
+    idle = copy.deepcopy(good)
+    idle.escalation.move(np.inf, 0)
+    assert judged(idle, reckless).waits
+
+
+def test_far_dearer_actions_wait():
+    costed = make_bundle(seed=1, decisions={"costs": {"spam": {"ham": 9}}})
+    wasteful = copy.deepcopy(costed)
+    wasteful.actions.recall_thresholds_[2] = -4.0
+    found = judged(wasteful, replace(costed, prior_shift=np.array([0.4, 0, 0])))
+    assert found.waits and found.reasons[0].startswith("Its actions cost")
+
+
+@pytest.mark.parametrize(
+    ("spread", "waits"), [(2.0, False), (2.5, False), (1.3, True), (0.01, True)]
+)
+def test_a_retrained_model_waits_if_it_is_clearly_worse(good, spread, waits):
+    rows = as_rows(*overconfident(7000, 3, seed=5, spread=spread))
+    retrained = fit_bundle(rows[:2000], rows[2000:4000], make_params())
+    found = judged(retrained, good, same_model=False, test=rows[4000:])
+    assert (found.passed, found.waits) == (True, waits)
+
+
+def test_a_refit_on_few_labels_keeps_accepting_or_waits():
+    """After a mild shift, 2% errors allow about half of the rows."""
+    params, shares = make_params(decisions={"max_error": 0.02}), []
+    after = {"classes": 3, "spread": 4.2, "temperature": 4}
+    truth = as_rows(*overconfident(20_000, seed=99, **after))
+    for seed in range(10):
+        before = as_rows(*overconfident(8000, 3, seed=seed, spread=5), prefix="old")
+        new = as_rows(*overconfident(2000, seed=50 + seed, **after))
+        rows = concatenate([before, new, truth.with_id_prefix("later")])
+        first, *rest = replay(rows[:12_000], 8000, 2000, params)
+        if first.promoted:
+            shares.append(rest[0].policy.outcomes.accept.mean())
+    assert len(shares) >= 7 and min(shares) > 0.3
+
+
+def test_a_refit_takes_every_label_since_the_shift_began(good):
+    days = [
+        as_rows(*overconfident(1000, 3, 2.5 if day < 5 else 4, seed=day), prefix=f"{day}-")
+        for day in range(11)
+    ]
+    window = Turn(good, production_of(days), make_params()).window()
+    assert {name.split("-")[0] for name in window.ids} == {"5", "6", "7", "8", "9", "10"}

@@ -13,14 +13,15 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.config import Params
-from calibrant.core.rows import Schema, concatenate
-from calibrant.evaluation.outcomes import observe, predict_rows
+from calibrant.core.rows import Schema
+from calibrant.evaluation.outcomes import predict_rows
 from calibrant.fitting.splitting import Splitter
 from calibrant.io.stored_rows import read_rows
 from calibrant.lifecycle.learned import was_learned
-from calibrant.lifecycle.monitor import Monitor
+from calibrant.lifecycle.loop import check_once
 from calibrant.project.ledger import Ledger
 from calibrant.reporting.pages import monitor_page
+from tests.synthetic import ledger_rows
 
 FOLDER = Path(__file__).with_name("v1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -67,8 +68,8 @@ def test_a_bundle_predicts_and_monitors(rows):
     prediction = predict_rows(bundle, rows)
     for name, values in EXPECTED["bundle"].items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
-    repeated = observe(bundle, concatenate([replace(rows, groups=None)] * 100))
-    assert Monitor(Params().monitor).check(bundle, repeated).status == "shift"
+    repeated = [replace(rows, groups=None)] * 100
+    assert check_once(bundle, repeated.copy, Params()).status == "shift"
 
 
 def test_a_bundle_lists_its_promises_and_reports(tmp_path):
@@ -91,6 +92,6 @@ def test_a_set_predictor(rows):
 def test_the_monitors_state():
     ledger = Ledger("model", FOLDER / "monitor")
     assert ledger.unchecked() == (0, 1) and ledger.has_seen(Path("monday.csv"), [1, 2])
-    assert concatenate(ledger.latest(8)).labels.tolist() == [*EXPECTED["labels"][:7], 2]
+    assert ledger_rows(ledger).labels.tolist() == [*EXPECTED["labels"][:7], 2]
     assert ledger.count_unknown(np.array(["row0", "row99"])) == 1
     assert "2026-01-05" in monitor_page("model", ledger.checks)

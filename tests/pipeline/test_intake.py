@@ -1,13 +1,14 @@
 import os
 
+import pandas as pd
 import pytest
 
 from calibrant.config.data import DataSettings
-from calibrant.core.rows import concatenate
 from calibrant.project import ledger as ledger_module
 from calibrant.project.intake import take_in
 from calibrant.project.ledger import Ledger
-from tests.synthetic import CLASSES, make_bundle, predictions_table
+from tests.pipeline.projects import Project
+from tests.synthetic import CLASSES, ledger_rows, make_bundle, predictions_table
 
 TABLE = predictions_table(100)
 BARE = TABLE.drop(columns="label")
@@ -34,8 +35,8 @@ class Production:
     def ledger(self, model="model"):
         return Ledger(model, self.state)
 
-    def rows(self, count=1000, labelled=False):
-        return concatenate(self.ledger().latest(count, labelled))
+    def rows(self):
+        return ledger_rows(self.ledger())
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_labels_may_come_late_early_or_corrected(production):
     production.deliver("late.csv", TABLE[["id", "label"]][5:30])
     production.deliver("again.csv", TABLE[25:50])
     assert production.ledger().unchecked() == (100, 50)
-    assert production.rows(20, labelled=True).ids.tolist() == TABLE["id"][30:50].tolist()
+    assert production.rows().labelled().ids.tolist() == TABLE["id"][:50].tolist()
     production.deliver("fix.csv", TABLE[["id"]][:50].assign(label="eggs"))
     assert production.rows().labels.tolist() == [2] * 50 + [-1] * 50
 
@@ -97,10 +98,10 @@ def test_a_crash_before_the_state_is_saved_loses_nothing(production, monkeypatch
 
 def test_a_check_covers_what_came_before_it_and_another_model_starts_afresh(production):
     production.deliver("a.csv", BARE[:60])
-    production.ledger().record({})
+    production.ledger().record({"checked": 1, "champion": 1}, 0)
     production.deliver("b.csv", BARE[60:])
     assert production.ledger().unchecked() == (40, 0)
-    assert list(production.ledger("another").latest(10)) == []
+    assert list(production.ledger("another").production(1, None).periods()) == []
 
 
 def test_a_file_that_is_read_again_and_again_as_it_grows(production):
@@ -121,3 +122,26 @@ def test_labels_for_no_row_are_pointed_out(production):
     production.deliver("a.csv", BARE[:60])
     [line], _ = production.deliver("labels.csv", TABLE[["id", "label"]])
     assert line.endswith("40 of its ids match no row yet.")
+
+
+def test_a_period_is_what_came_between_two_checks_and_knows_what_served_it(production):
+    production.deliver("a.csv", BARE[:30])
+    production.deliver("b.csv", TABLE[30:60])
+    production.ledger().record({"checked": 1, "champion": 2}, 0)
+    production.deliver("c.csv", BARE[60:])
+    production.deliver("late.csv", TABLE[["id", "label"]][:10])
+    new, old = production.ledger().production(2, "version {}".format).periods()
+    assert (new.rows, new.labels, new.new_labels, new.served_by) == (40, 0, 0, None)
+    assert (old.rows, old.labels, old.new_labels, old.served_by()) == (60, 40, 10, "version 1")
+    assert [arrival.time for arrival in old.read()] == [2, 3]
+    [left] = production.ledger().production(1, None, rolled_back={2}).periods()
+    assert left.rows == 40
+
+
+def test_the_audit_of_a_file_without_ids_is_the_one_that_the_ledger_finds(production, tmp_path):
+    bundle = make_bundle(decisions={"max_error": 0.15, "audit_rate": 0.3})
+    bundle.save(tmp_path / "bundle")
+    production.deliver("a.csv", BARE.drop(columns="id"))
+    Project(tmp_path).run("calibrant predict incoming/a.csv -o out.csv --model bundle")
+    marked = bundle.audit_share.marks(production.rows().ids)
+    assert pd.read_csv(tmp_path / "out.csv")["audit"].tolist() == marked.tolist()

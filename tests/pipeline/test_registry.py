@@ -1,10 +1,12 @@
 """The registry and the watch, on a real MLflow store, with the stages' code run in this process."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import threading
+import time
 import urllib.error
 import urllib.request
 from dataclasses import replace
@@ -284,3 +286,95 @@ def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook
     assert [(post["event"], post["text"]) for post in posts] == [
         ("failure", "The run failed: no room")
     ]
+
+
+def run_watch(name=None, table=None, **sections):
+    """What the flow does, with the stages' code run in this process."""
+    Path("data/incoming").mkdir(parents=True, exist_ok=True)
+    if table is not None:
+        table.to_csv(f"data/incoming/{name}.csv", index=False)
+    watch = Watch(make_params(**sections))
+    watch.take_in()
+    if (action := watch.check()) is Action.ALERT:
+        watch.offer_for_new_mix()
+    return action, watch.finish()
+
+
+def versions_now():
+    with open_store() as store:
+        return Versions(store, "calibrant").overview()["versions"]
+
+
+def test_after_a_rollback_the_labels_that_led_there_are_not_used_again(capsys):
+    steering = {"recalibrate": {"steer": True, "min_labels": 10**6}}
+    run_watch("monday", predictions_table(3000, seed=1, temperature=8, prefix="a"), **steering)
+    with open_store() as store:
+        assert Versions(store, "calibrant").roll_back("the camera is repaired").number == 1
+    clean = predictions_table(400, seed=2, prefix="b")
+    assert run_watch("tuesday", clean.drop(columns="label"), **steering) == (Action.KEEP, None)
+    assert run_watch("labels", clean[["id", "label"]], **steering) == (Action.KEEP, None)
+    assert abs(registered_bundle(None, Params()).steering.correction[0]) < 0.1
+
+
+def test_labels_ask_for_one_refit_and_then_only_their_age_is_news(capsys):
+    shifted = predictions_table(4000, seed=1, temperature=8)
+    Path("data/incoming").mkdir(parents=True)
+    shifted[:3000].to_csv("data/incoming/monday.csv", index=False)
+    os.utime("data/incoming/monday.csv", (time.time() - 3.5 * 86_400,) * 2)
+    assert run_watch()[0] is Action.REFIT
+    assert run_watch("friday", shifted[3000:].drop(columns="label"))[0] is Action.ALERT
+    assert "The newest labelled row is 3 days old." in capsys.readouterr().out
+
+
+def test_an_offer_that_labels_refute_is_withdrawn_and_not_made_again():
+    table = predictions_table(16_000, seed=1)
+    skewed = table[(table["label"] == "spam") | (table.index % 5 == 0)]
+    run_watch("monday", skewed[:3000].drop(columns="label"))
+    assert versions_now()[1]["state"] == "awaiting approval"
+    never = {"recalibrate": {"min_labels": 10**6}}
+    run_watch("labels", skewed[:3000][["id"]].assign(label="eggs"), **never)
+    run_watch("tuesday", skewed[3000:].drop(columns="label"), **never)
+    [_, offer] = versions_now()
+    assert offer["state"] == "withdrawn" and "on 3,000 new labels" in offer["reasons"][0]
+
+
+def test_a_stop_and_a_jump_in_price_are_posted(webhook):
+    settings = {"recalibrate": {"steer": True, "min_labels": 10**6, "webhook": webhook[0]}}
+    table = predictions_table(1000, seed=1)
+    _, alert = run_watch(
+        "monday", table.assign(label=table["label"].where(table.index % 3 > 0, "ham")), **settings
+    )
+    assert "takes no row for now" in alert
+    [post] = webhook[1]
+    assert post["event"] == "stopped" and "The price of accepted error jumps" in post["text"]
+    assert not registered_bundle(None, Params()).predict(LOGITS).accept.any()
+
+
+def test_with_manual_approval_steering_waits_and_only_its_latest_version():
+    settings = {"recalibrate": {"steer": True}, "registry": {"approval": "manual"}}
+    for day in (1, 2):
+        run_watch(f"day{day}", predictions_table(500, seed=day, prefix=f"{day}-"), **settings)
+    assert [one["state"] for one in versions_now()] == [
+        "champion",
+        "withdrawn",
+        "awaiting approval",
+    ]
+    assert "by 1,000 new labels" in versions_now()[2]["reasons"][0]
+
+
+@pytest.mark.parametrize("step", ["log_artifacts", "set_registered_model_alias", "log_batch"])
+def test_a_crash_while_steering_learns_from_the_labels_just_once(step, monkeypatch):
+    settings = {"recalibrate": {"steer": True}}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(mlflow.MlflowClient, step, lambda *_, **__: 1 / 0)
+        run_watch("monday", predictions_table(500, seed=1, prefix="a"), **settings)
+    run_watch(**settings)
+    assert [one["state"] for one in versions_now()] == ["former champion", "champion"]
+    accounts = registered_bundle(None, Params()).steering.accounts
+    assert accounts["coverage 0.1 all rows"].at_risk == 500
+
+
+def test_a_fit_on_old_rows_does_not_undo_steering_unasked():
+    run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
+    assert submit() == (1, "former champion")
+    assert submit(conformal={"score": "lac", "alpha": 0.05}) == (3, "awaiting approval")

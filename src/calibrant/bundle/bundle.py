@@ -26,6 +26,7 @@ from .contract import Contract
 from .prediction import Prediction
 from .steering import Steering
 from .summary import summarise
+from .ties import snapped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,6 +58,7 @@ class Bundle:
         audit_share: The rule behind `audit`, if it was given an `audit_rate`.
         expected_rates: What its probabilities expected of each promise, on the conformal rows.
         steering: How labels have corrected it since the fit, if they have.
+        common_scores: The few rows of logits that the model gives, if it gives few, as a tree does.
 
     Example:
         >>> import calibrant
@@ -84,6 +86,7 @@ class Bundle:
     audit_share: AuditShare | None = None
     expected_rates: dict[str, float] = field(default_factory=dict)
     steering: Steering | None = None
+    common_scores: Array | None = None
 
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
@@ -231,6 +234,8 @@ class Bundle:
         """The first half of `predict`, for rows that have met the contract."""
         # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
         raw = raw.astype(np.float32, copy=False)
+        if self.common_scores is not None:
+            raw = snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
         logits = self.calibrated_logits(raw, features)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..promises import Audit
+
 if TYPE_CHECKING:
     from .bundle import Bundle
 
@@ -29,6 +31,7 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
     else:
         yield "  Promises, on rows like those that it was fitted on:"
     yield from (f"    {line}" for line in describe_promises(bundle))
+    yield from (f"    {line}" for line in describe_accounts(bundle))
     if evaluation := bundle.evaluation:
         before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
         changes = (
@@ -57,3 +60,19 @@ def describe_promises(bundle: "Bundle") -> Iterator[str]:
                 if per and tuple(key) == promise.key
             )
             yield f"{promise}{''.join(narrower)}"
+
+
+def describe_accounts(bundle: "Bundle") -> Iterator[str]:
+    """How each promise about all rows has fared as served, ever since steering began."""
+    accounts = bundle.steering.accounts if bundle.steering else {}
+    for promise in bundle.promises:
+        account = accounts.get(promise.title)
+        if account and account.at_risk and not promise.scope.per:
+            luck = promise.p_value(account.failures, account.at_risk, 1)
+            state = Audit(promise, account.at_risk, account.failures, luck, None).state
+            rates = account.failures / account.at_risk, promise.limit
+            observed, promised = map(promise.figure, rates)
+            yield (
+                f"[{state}] Since steering began, {promise.name.replace('_', ' ')} is "
+                f"{observed:.1%} on {account.at_risk:,.0f} labels ({promised:.1%} promised)."
+            )

@@ -15,7 +15,7 @@ from .score_kinds import ScoreKind
 FeatureKind = Literal["values", "shap", "leaves"]
 WeightKind = Literal["counts", "sampling"]
 
-_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times", "keys")
+_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times", "keys", "later")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ class Rows:
     """Strings to report on, such as country or device, by column name."""
     keys: Array | None = None
     """uint64 hashes of the rows' contents, where `ids` are mere row numbers."""
+    later: Array | None = None
+    """uint8. In a window, 1 for the rows that came after the others, and so are to test on."""
 
     @property
     def identities(self) -> Array:

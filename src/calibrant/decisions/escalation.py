@@ -110,14 +110,20 @@ class Escalation(Estimator):
             threshold: The least confidence to accept, which may be infinite.
             share: The share of recent rows that reach it.
         """
-        self.threshold_, self.accepted_share_, self.steered_ = threshold, share, True
+        self.reach_ = max(share, self.reach / 2)
+        self.threshold_, self.accepted_share_ = threshold, share
         self.model_threshold_, self.labels_needed_, self.other_thresholds_ = None, None, {}
         self.best_error_, self.best_share_ = float(self.max_error) if share else 1.0, share
 
     @property
     def is_steered(self) -> bool:
         """Whether steering has moved the certified threshold."""
-        return getattr(self, "steered_", False)
+        return hasattr(self, "reach_")
+
+    @property
+    def reach(self) -> float:
+        """The share of rows that it has lately been trusted with. A stop halves it."""
+        return getattr(self, "reach_", self.accepted_share_)
 
     @property
     def reachable(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..bundle import Bundle
+from ..bundle.ties import common_scores
 from ..calibrators import Calibrator
 from ..clustering import Clustering
 from ..config.params import Params
@@ -61,6 +62,7 @@ def conformalize(
         calibrator=calibrator,
         clustering=clustering,
         class_prior=_class_prior(fit),
+        common_scores=common_scores(fit.logits),
         audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
     )
     if bundle.per == PER_CLUSTER and clustering is None:

@@ -55,7 +55,10 @@ class Splitter:
     def split(self, rows: Rows) -> dict[str, Rows]:
         """The labelled rows of each part."""
         rows = rows.labelled()
-        if self.cuts is None:
+        if self.cuts is None and rows.later is not None:
+            is_held = uniform(units(rows), self.seed) > self.fit / (self.fit + self.conformal)
+            parts = np.where(rows.later, 2, is_held)
+        elif self.cuts is None:
             parts = np.searchsorted(
                 [self.fit, self.fit + self.conformal], uniform(units(rows), self.seed)
             )

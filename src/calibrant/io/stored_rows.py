@@ -33,6 +33,7 @@ _COLUMN_NAMES = {
     "groups": "group",
     "times": "time",
     "keys": "key",
+    "later": "later",
 }
 _GROUP_CELLS = 1 << 22  # 4,096 rows of 1,000 classes
 _MOST_GROUP_ROWS = 1 << 17

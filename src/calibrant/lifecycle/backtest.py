@@ -125,24 +125,26 @@ def replay(
         turn = Turn(bundle, stream.add(new, delays(new, served.outcomes, bundle), bundle), params)
         promoted = held = False
         if turn.action is Action.REFIT:
-            challenger, test = _fit(turn.window(), params)
-            verdict = judge(challenger.bundle, champion, [test].copy, params)
+            challenger, (*learned, test) = _fit(turn.window(), params)
+            verdict = judge(challenger.bundle, champion, [test].copy, params, learned.copy)
             promoted, held = verdict.passed and not verdict.waits, verdict.waits
             champion = challenger if promoted else champion
-        if lesson := turn.lesson(has_refitted=promoted):
-            champion = champion._replace(bundle=steer(champion.bundle, lesson, bundle.steering))
+        lesson = turn.lesson(has_refitted=True) if promoted else None
+        steered = steer(champion.bundle, lesson, bundle.steering) if lesson else None
+        steered = steered if promoted else turn.steered
+        champion = champion._replace(bundle=steered or champion.bundle)
         unused = (
             turn.labels.remarks if turn.labels.history and not turn.labels.stand_for_all else ()
         )
         yield Step(
-            Served.by(frozen, new), served, turn.action, promoted, bool(lesson), held, unused
+            Served.by(frozen, new), served, turn.action, promoted, bool(steered), held, unused
         )
 
 
-def _fit(rows: Rows, params: Params) -> tuple[Champion, Rows]:
-    """What the stages do for the flow."""
+def _fit(rows: Rows, params: Params) -> tuple[Champion, list[Rows]]:
+    """What the stages do for the flow. It returns the fit, conformal and test rows too."""
     [parts] = split_rows(lambda: [rows], params, "The window")
     learned = parts["fit"], parts["conformal"]
     fit, held = (sample_rows([part], params.fit.max_rows, params.seed) for part in learned)
     with collected_cautions():  # dozens of fits would repeat them
-        return Champion(fit_bundle(fit, held, params), learned_hashes(learned)), parts["test"]
+        return Champion(fit_bundle(fit, held, params), learned_hashes(learned)), [*parts.values()]

@@ -9,7 +9,7 @@ import numpy as np
 from ..core.errors import InputError
 from ..evaluation.outcomes import join
 from ..metrics.sampling import Sampling
-from ..promises import Audit, Promise
+from ..promises import Audit, Promise, State
 from .backtest import Served, Step
 from .policy import Action
 
@@ -23,24 +23,27 @@ class Figures:
     observed: dict[str, float | None]
     """Each promise's figure by its name, or None if no row was at risk."""
     prices: dict[str, float]
+    broken: list[str]
+    """What was found of each promise that these rows break."""
 
     @classmethod
     def of(cls, windows: Sequence[Served]) -> Self:
         """Pool the windows, of which at least one has a label."""
         labelled = [Served(one.promises, one.outcomes.labelled()) for one in windows]
-        observed, prices = {}, {}
+        observed, prices, broken = {}, {}, []
         for promise in _defaults(windows):
             making = [one.outcomes for one in labelled if _makes(one, promise)]
             tally = join([outcomes.tally(promise) for outcomes in making])
             sampling = Sampling.join([outcomes.sampling for outcomes in making])
             audit = Audit.of(promise, tally, np.ones(len(tally.price), bool), sampling=sampling)
             observed[promise.name] = audit.as_data()["observed"]
+            broken += [audit.finding] * (audit.state is State.BROKEN)
             if audit.price is not None:
                 prices[promise.price_name] = audit.price
         weight, nll = (
             np.concatenate([getattr(w.outcomes, n) for w in labelled]) for n in ("weight", "nll")
         )
-        return cls(len(nll), float(np.average(nll, weights=weight)), observed, prices)
+        return cls(len(nll), float(np.average(nll, weights=weight)), observed, prices, broken)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,11 @@ class Backtest:
         ]
         counts = {"refits": self.refits, "promotions": self.promotions, "held": self.held}
         counts |= {"steered": self.steps, "labels_unused": self.turns_without_labels}
-        return _flat(self.frozen, self.policy) | counts | {"windows": windows}
+        return (
+            _flat(self.frozen, self.policy)
+            | counts
+            | {"broken": self.policy.broken, "windows": windows}
+        )
 
 
 def _defaults(windows: Sequence[Served]) -> list[Promise]:

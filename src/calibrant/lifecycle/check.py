@@ -104,7 +104,7 @@ class Check:
         broken = (one["finding"] for one in self.promises if one["state"] == State.BROKEN)
         lines += [f"[broken] {text}" for text in broken if text not in said][:_MOST_SAID]
         if self.is_harmless:
-            lines.append("Labels on rows like these show no harm, so nothing needs a refit.")
+            lines.append("Labels on rows like these show no harm that calls for a refit.")
         elif self.labels.kind in ("unfair", "unproven"):
             lines.append("Calibration and the promises are unknown, so the champion must stay.")
         elif not self.harm:

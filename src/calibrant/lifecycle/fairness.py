@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.numerics import Array
 from ..metrics.intervals import rate_exceeds
+from ..metrics.sampling import Sampling
 from ..promises import Calibrated
 from .history import History
 
@@ -69,12 +70,14 @@ class Comparison:
         """Each class's chance of a label if the forecasts are right, where those clearly differ."""
         weights, known = self.history.stands_for * span, self._known & span
         probabilities, labels = self.calibrated.probabilities, self.history.rows.labels[known]
-        count, classes = len(labels), probabilities.shape[1]
-        seen, forecast = np.bincount(labels, minlength=classes), probabilities[known].mean(axis=0)
+        classes, sampling = probabilities.shape[1], Sampling.of(self.history.rows)
+        count, weights = sampling[known].size(len(labels)), sampling.weigh(weights)
+        labelled = np.bincount(labels, weights[known], classes)
+        seen = count * labelled / labelled.sum()
+        forecast = np.minimum(np.average(probabilities[known], axis=0, weights=weights[known]), 1)
         luck = np.minimum(
             rate_exceeds(seen, count, forecast), rate_exceeds(count - seen, count, 1 - forecast)
         )
-        labelled = np.bincount(labels, weights[known], classes)
         missing = np.maximum(weights @ probabilities - labelled, 1e-9)
         missing *= weights[~known].sum() / missing.sum()
         rates = labelled / (labelled + missing)

@@ -9,6 +9,7 @@ from ..core.numerics import Array
 from ..evaluation.outcomes import Scored
 from ..metrics.intervals import Interval
 from ..metrics.sampling import Sampling
+from ..promises import Audit
 from .contestants import TestedBundle
 from .setbacks import Setback, cost_rise, price_rises
 
@@ -26,10 +27,9 @@ class Verdict(NamedTuple):
     def despite(self, setbacks: Iterable[Setback]) -> Self:
         """The same, with some setbacks if it passed."""
         found = list(setbacks) if self.passed else []
-        texts, waits = tuple(one.text for one in found), any(one.waits for one in found)
-        return type(self)(
-            self.passed, (*texts, *self.reasons), (*texts, *self.warnings), self.waits or waits
-        )
+        held, told = (tuple(one.text for one in found if one.waits == w) for w in (True, False))
+        reasons, warnings = (*held, *self.reasons, *told), (*self.warnings, *held, *told)
+        return type(self)(self.passed, reasons, warnings, self.waits or bool(held))
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,24 @@ class Gate:
 
     settings: RegistrySettings
 
-    def against_champion(self, challenger: TestedBundle, champion: TestedBundle) -> Verdict:
-        """One that passes on its merits waits if a promise or its actions are far dearer."""
-        verdict = self._on_merit(challenger, champion)
+    def against_champion(
+        self, challenger: TestedBundle, champion: TestedBundle, short: list[Audit]
+    ) -> Verdict:
+        """One that passes on its merits waits if a promise or its actions are far dearer.
+
+        `short` are the promises that the champion falls short of.
+        """
+        verdict = self._on_merit(challenger, champion, short)
         most, saving = self.settings.max_price_rise, self._saving(challenger, champion)
-        dearer = [*price_rises(challenger, champion, most), *cost_rise(saving, champion, most)]
+        dearer = [
+            *price_rises(challenger, champion, most, short),
+            *cost_rise(saving, champion, most, short),
+        ]
         return verdict.despite(dearer)
 
-    def _on_merit(self, challenger: TestedBundle, champion: TestedBundle) -> Verdict:
+    def _on_merit(
+        self, challenger: TestedBundle, champion: TestedBundle, short: list[Audit]
+    ) -> Verdict:
         """Pass a challenger that is better, or no worse and mends a promise or acts better."""
         ours, theirs = challenger.outcomes, champion.outcomes
         gain = self._difference(theirs.nll - ours.nll, ours)
@@ -56,7 +66,7 @@ class Gate:
             return Verdict(True, ("It beat the champion before it.", facts))
         allowance = self.settings.tolerance * theirs.mean(theirs.nll)
         if gain.high >= 0 and gain.estimate >= -allowance and not challenger.falling_short():
-            for audit in champion.falling_short():
+            for audit in short:
                 if challenger.has_tested(audit.promise):
                     mended = "It is no worse, and mends a promise that the champion breaks."
                     return Verdict(True, (f"{mended} {audit.finding}", facts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -33,18 +34,22 @@ def judge(
     champion: Champion | None,
     test: Callable[[], Iterable[Rows]],
     params: Params,
+    others: Callable[[], Iterable[Rows]] = tuple,
 ) -> Verdict:
-    """The gate's verdict. `test` streams the challenger's test rows."""
+    """The gate's verdict. `test` streams the challenger's test rows, and `others` its other rows.
+
+    Those cannot test the challenger, but do help to show which promises the champion is short of.
+    """
     gate, occasion = Gate(params.registry), why_no_rival(challenger, champion)
     rival = None if occasion else champion
 
-    def tested(bundle: Bundle) -> TestedBundle:
-        unseen = (rows[~was_learned(rows, rival.learned)] if rival else rows for rows in test())
+    def tested(bundle: Bundle, batches: Iterable[Rows]) -> TestedBundle:
+        unseen = (rows[~was_learned(rows, rival.learned)] if rival else rows for rows in batches)
         if not bundle.needs_features:  # which it may not know
             unseen = (replace(rows, features=None) for rows in unseen)
         return TestedBundle(bundle, Outcomes.join(observe(bundle, rows) for rows in unseen))
 
-    ours = tested(challenger)
+    ours = tested(challenger, test())
     groups = ours.outcomes.group
     count, unit = (
         (len(ours.outcomes), "rows") if groups is None else (len(np.unique(groups)), "groups")
@@ -52,7 +57,8 @@ def judge(
     if champion and count < _FEWEST_UNITS[unit]:
         return Verdict(False, (f"Only {count} test {unit} are new: too few to judge.",))
     if rival:
-        return gate.against_champion(ours, tested(rival.bundle))
+        short = tested(rival.bundle, chain(test(), others())).falling_short()
+        return gate.against_champion(ours, tested(rival.bundle, test()), short)
     verdict = gate.against_model(ours, Scored.join(map(score_raw, test())), str(occasion))
     return verdict.despite(
         against_record(ours, champion.bundle, params.registry) if champion else ()

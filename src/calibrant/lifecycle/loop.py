@@ -20,12 +20,13 @@ from .history import Arrival, History, Period, Production, joined, latest_rows
 from .labels import Labels, Vetting, remembered
 from .monitor import Monitor
 from .policy import Action, decide
-from .steering import Lesson, unseen
+from .steering import Lesson, steer, unseen
 
 FEWEST_TO_STEER = 100
 """New labels. Fewer wait for the next turn."""
 
 _PLACING_ROWS = 2000
+_MOST_LATER = 1 / 3  # of a window
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,25 @@ class Turn:
         is_new = self.production.new_rows or self.production.new_labels
         if not is_new and not (self.params.monitor.mature_after and self.labels.fresh):
             return None
-        return self._monitor.check(self._outcomes, self.labels) if self._outcomes else None
+        if not self._outcomes:
+            return None
+        return self._monitor.check(self._outcomes, self.labels, self.production.new_rows)
 
     @cached_property
     def action(self) -> Action:
-        """What the policy says."""
+        """What the policy says. Once steering is under way, a refit is for what it cannot mend."""
         if self.check is None:
             return Action.WAIT
-        return decide(self.check, self.params.recalibrate.min_labels)
+        action = decide(self.check, self.params.recalibrate.min_labels)
+        if action is Action.REFIT and self.champion.steering and (steered := self.steered):
+            return Action.KEEP if self.is_mended_by(steered) else action
+        return action
+
+    @cached_property
+    def steered(self) -> Bundle | None:
+        """The champion's next version, if it is not refitted."""
+        lesson = self.lesson(has_refitted=False)
+        return steer(self.champion, lesson, self.champion.steering) if lesson else None
 
     def recent(self, least: int | None = None) -> Iterator[Rows]:
         """All the new rows, and older ones up to about `monitor.rows` in all."""
@@ -66,7 +78,8 @@ class Turn:
         history = self._history()
         latest = history.latest(max(self.labels.fresh, self.params.recalibrate.rows))
         since = history.period <= _start_of_shift(history, latest, self.champion.as_fitted())
-        window = history[since].rows if since.sum() > len(latest) else latest.rows
+        chosen = history[since] if since.sum() > len(latest) else latest
+        window = replace(chosen.rows, later=self._later(chosen))
         if self.champion.clustering is not None and window.features is None:
             caution("Some recent files lack features, so the refit does without.")
         if self.params.split.by == "time" and window.times is None:
@@ -79,16 +92,15 @@ class Turn:
     def lesson(self, has_refitted: bool) -> Lesson | None:
         """What to steer by, if steering is on and has enough new labels that stand for all rows.
 
-        A refit takes over its predecessor's accounts at once. If there are none, it is left be.
+        A refit is steered at once, to take over any accounts and the labels that it was spared.
         """
         earlier = self.champion.steering
         if not self.params.recalibrate.steer or not self.check or not self.labels.stand_for_all:
             return None
         history = self._history().latest(remembered(self.champion))
         is_new = unseen(history, earlier)
-        if is_new.sum() < (1 if has_refitted else FEWEST_TO_STEER) or (
-            has_refitted and not earlier
-        ):
+        has_all = has_refitted and not earlier and self.window().later is None
+        if has_all or is_new.sum() < (1 if has_refitted else FEWEST_TO_STEER):
             return None
         most = max(remembered(self.champion) // 2, _PLACING_ROWS)
         samples = [
@@ -115,6 +127,21 @@ class Turn:
         for audit in TestedBundle(waiting, observe_in_parts(waiting, rows)).broken():
             return f"It breaks a promise on {len(rows):,} new labels. {audit.finding}"
         return None
+
+    def _later(self, window: History) -> Array | None:
+        """Neighbouring rows are alike, so testing on rows among its own flatters a challenger.
+
+        It may do without the newest labels only because steering will then learn from them.
+        """
+        least = max(self.params.monitor.min_rows, len(window) // 10)
+        if (
+            not self.params.recalibrate.steer
+            or window.rows.groups is not None
+            or len(window) <= least
+        ):
+            return None
+        is_later = window.period <= np.partition(window.period, least - 1)[least - 1]
+        return is_later.astype(np.uint8) if is_later.mean() <= _MOST_LATER else None
 
     @cached_property
     def _monitor(self) -> Monitor:

@@ -51,8 +51,8 @@ class Monitor:
         count = signals.FIXED_SIGNALS + len({promise.family for promise in self.bundle.promises})
         return self.settings.false_alarm_rate / (self.settings.checks * count)
 
-    def check(self, recent: Outcomes, labels: Labels) -> Check:
-        """`recent` are the outcomes of the bundle as it was fitted, as its reference is."""
+    def check(self, recent: Outcomes, labels: Labels, new_rows: int) -> Check:
+        """`recent` start with the new rows. Like the reference, they are unsteered."""
         unlabelled = recent.audits(one for one in self.bundle.promises if not one.needs_labels)
         drift = self._drift(self._reference, recent)
         drift += tuple(signals.of_promises(unlabelled if drift else (), self.settings.min_harm))
@@ -61,6 +61,7 @@ class Monitor:
         is_unfair = labels.p_value < self.level or (is_harmed and labels.kind == "unproven")
         if not labels.usable:
             harm = Harm(rows=harm.rows)
+        newest = recent[: max(new_rows, self.settings.min_rows)]
         tested = {audit.promise: audit for audit in (*unlabelled, *harm.audits)}
         return Check(
             rows=len(recent),
@@ -72,7 +73,7 @@ class Monitor:
                 tested.get(one, Audit(one, 0, 0, 1, None)) for one in self.bundle.promises
             ),
             labels=labels,
-            is_harmless=has_moved and not is_harmed and self._has_precedent(recent, labels),
+            is_harmless=has_moved and not is_harmed and self._has_precedent(newest, labels),
             labels_are_at_fault=is_unfair,
             independent_rows=None if recent.sampling.is_simple else round(_worth(recent)),
         )

@@ -1,6 +1,6 @@
 """What a person must hear of a challenger that has passed, and may have to agree to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,29 +21,33 @@ class Setback(NamedTuple):
     waits: bool = True
 
 
-def price_rises(challenger: TestedBundle, champion: TestedBundle, most: float) -> Iterator[Setback]:
+def price_rises(
+    challenger: TestedBundle, champion: TestedBundle, most: float, short: Sequence[Audit] = ()
+) -> Iterator[Setback]:
     """The promises whose price jumps.
 
-    A champion that falls short of one was never paying its true price. That jump is only told,
+    A champion that is `short` of one was never paying its true price. That jump is only told,
     unless the challenger pays far more than plenty of labels would let it.
     """
-    short = {audit.promise.key for audit in champion.falling_short()}
+    unpaid = {audit.promise.key for audit in short}
     prices = {audit.promise.title: audit.price for audit in champion.audits}
     rows, lost = challenger.outcomes, challenger.out_of_reach()
     for audit in challenger.audits:
         promise = audit.promise
         if text := _jump(audit, prices.get(promise.title), most):
             overpays = _jump(audit, promise.least_price(rows.confidence, rows.weight), most)
-            yield Setback(text, promise.key not in short or promise in lost or bool(overpays))
+            yield Setback(text, promise.key not in unpaid or promise in lost or bool(overpays))
 
 
-def cost_rise(saving: Interval | None, champion: TestedBundle, most: float) -> Iterator[Setback]:
+def cost_rise(
+    saving: Interval | None, champion: TestedBundle, most: float, short: Sequence[Audit] = ()
+) -> Iterator[Setback]:
     """A jump in what the actions cost, which a broken promise excuses likewise."""
     if saving is not None and (costs := champion.costs()) is not None:
         before = champion.outcomes.mean(costs)
         if saving.high < 0 and -saving.estimate > most * before:
             text = f"Its actions cost {before - saving.estimate:.4g} a row, against {before:.4g}."
-            yield Setback(text, waits=not champion.falling_short())
+            yield Setback(text, waits=not short)
 
 
 def against_record(
@@ -54,6 +58,8 @@ def against_record(
     Other rows may have another class mix, so each NLL is a share of that of the mix alone.
     """
     if not champion.reference or len(theirs := reference_of(champion).labelled()) < 2:
+        return
+    if set(champion.classes).isdisjoint(challenger.bundle.classes):  # another task altogether
         return
     ours = challenger.outcomes
     now, before = (rows.nll / _entropy(rows) for rows in (ours, theirs))

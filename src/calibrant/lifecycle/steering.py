@@ -69,7 +69,7 @@ def unseen(history: History, earlier: Steering | None) -> Array:
 def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
     """The champion's next version. After a refit, `earlier` is its predecessor's steering."""
     fitted, is_refit = champion.as_fitted(), champion.steering is None
-    blend = _blend(fitted, lesson, champion.steering)
+    blend = _blend(fitted, lesson, _handed_on(earlier, is_refit) if earlier else None)
 
     accounts = {}
     for promise in (one for one in champion.promises if one.needs_labels):
@@ -99,6 +99,7 @@ def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
         accounts,
         champion.expected_rates,
         _ranked(steering.record, is_grouped=lesson.labelled.groups is not None),
+        int(lesson.is_new.sum()),
     )
     for kind, rule in steered.rules.items():
         kind.steer(rule, course)
@@ -115,8 +116,14 @@ def stopped(bundle: Bundle) -> list[Promise]:
     ]
 
 
-def _blend(fitted: Bundle, lesson: Lesson, own: Steering | None) -> Blend:
-    before = Blend(own.correction, own.candidates, own.losses) if own else None
+def _handed_on(earlier: Steering, is_refit: bool) -> Blend:
+    """A refit needs none of the old corrections, but how fast the data moves is still known."""
+    if not is_refit:
+        return Blend(earlier.correction, earlier.candidates, earlier.losses)
+    return Blend(0 * earlier.correction, 0 * earlier.candidates, np.append(0, earlier.losses[1:]))
+
+
+def _blend(fitted: Bundle, lesson: Lesson, before: Blend | None) -> Blend:
     rows = lesson.labelled
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     weights = weights * Sampling.of(rows).size(len(rows)) / weights.sum()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -146,7 +147,8 @@ def _contest(
         return version  # its old test rows say nothing against a champion fitted on newer ones
 
     versions.challenge(version)
-    verdict = judge(bundle, rival, lambda: stream_rows(parts / "test.parquet"), params)
+    *learned, test = (partial(stream_rows, parts / f"{name}.parquet") for name in PARTS)
+    verdict = judge(bundle, rival, test, params, lambda: chain(*(read() for read in learned)))
     if champion and rival:
         verdict = verdict.despite(
             [

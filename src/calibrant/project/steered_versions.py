@@ -13,7 +13,10 @@ from ..config.params import Params
 from ..core.errors import InputError
 from ..core.files import read_json, write_json
 from ..core.formats import StoredFormat
+from ..evaluation.outcomes import observe_in_parts
 from ..io.stored_rows import read_rows, write_rows
+from ..lifecycle.contestants import TestedBundle
+from ..lifecycle.setbacks import price_rises
 from ..lifecycle.steering import Lesson, steer
 from ..registry.packaging import fetch_bundle
 from ..registry.store import Store
@@ -38,7 +41,13 @@ def register_step(
 
     `earlier` is the champion, or the one that a refit has just replaced.
     """
-    bundle, is_manual = _steered(champion, earlier, lesson), params.registry.approval == "manual"
+    parent, is_manual = fetch_bundle(champion.source), params.registry.approval == "manual"
+    bundle, new = (
+        steer(parent, lesson, fetch_bundle(earlier.source).steering),
+        lesson.labelled[lesson.is_new],
+    )
+    after, before = (TestedBundle(one, observe_in_parts(one, new)) for one in (bundle, parent))
+    warnings = [rise.text for rise in price_rises(after, before, params.registry.max_price_rise)]
     reason = f"Steered from version {champion.number} by {lesson.is_new.sum():,} new labels."
     with TemporaryDirectory() as scratch:
         save(bundle, folder := Path(scratch, "bundle"))
@@ -52,7 +61,8 @@ def register_step(
                 "steers": str(champion.number),
                 "accounts_of": str(earlier.number),
                 "gate": WAITING if is_manual else PASSED,
-                "reasons": json.dumps([reason]),
+                "reasons": json.dumps([reason, *warnings]),
+                "warnings": json.dumps(warnings),
             }
             with start_run(store, versions.name, "steer", tags) as run:
                 version = add_version(run, versions, folder, files, tags, params)
@@ -71,16 +81,15 @@ def reproduces(store: Store, versions: Versions, version: Version) -> bool:
             f"Version {version.number} was not steered. To rebuild it, check out its git_commit, "
             "copy in the files under `project/` in its MLflow run, and run `dvc repro`."
         )
-    parent, earlier = (versions.get(int(version.tags[key])) for key in ("steers", "accounts_of"))
+    parent, earlier = (
+        fetch_bundle(versions.get(int(version.tags[key])).source)
+        for key in ("steers", "accounts_of")
+    )
     root = store.client.get_run(version.run_id).info.artifact_uri
     with TemporaryDirectory() as scratch:
         stored = mlflow.artifacts.download_artifacts(f"{root}/{_LESSON}", dst_path=scratch)
-        save(_steered(parent, earlier, _read_lesson(Path(stored))), Path(scratch, "bundle"))
+        save(steer(parent, _read_lesson(Path(stored)), earlier.steering), Path(scratch, "bundle"))
         return content_hash(Path(scratch, "bundle")) == version.tags["bundle"]
-
-
-def _steered(parent: Version, earlier: Version, lesson: Lesson) -> Bundle:
-    return steer(fetch_bundle(parent.source), lesson, fetch_bundle(earlier.source).steering)
 
 
 def _write_lesson(lesson: Lesson, folder: Path) -> None:

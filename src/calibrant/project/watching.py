@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from ..bundle import Bundle
+from ..bundle.summary import describe_accounts
 from ..config.params import Params
 from ..core.errors import ConfigError
 from ..core.files import digest, write_text
@@ -89,7 +90,7 @@ class Watch:
         self._params, self._champion = params, champion
         self._ledger = Ledger(champion.tags["model"])
         self._turn = self._next_turn()
-        self._lines: list[str] = []
+        self._lines, self._warnings = list[str](), list[str]()
         self._result: Check | None = None
         self._action, self._refused_files = Action.WAIT, False
 
@@ -167,7 +168,7 @@ class Watch:
         write_text(MONITOR_PAGE, page)
         if alert:
             self._post(alert.event)
-        elif refitted and refitted.warnings:
+        elif self._warnings:
             self._post("price")
         elif self._refused_files:
             self._post("rejected file")
@@ -193,6 +194,7 @@ class Watch:
             or champion.number <= self._champion.number
         ):
             return None
+        self._warnings += champion.warnings
         self._tell(*champion.warnings)
         return champion
 
@@ -209,7 +211,8 @@ class Watch:
         if version.awaits_approval or version.rolled_back:
             self._tell(describe_status(versions.status(version)))
             return None
-        self._tell(*version.reasons)
+        self._warnings += version.warnings
+        self._tell(*version.reasons, *describe_accounts(bundle))
         return bundle
 
     def _alert(
@@ -231,7 +234,7 @@ class Watch:
                 "labels", "The labels cannot be trusted, so the loop cannot learn from them."
             )
         is_mended = refitted or (steered and result.broken and self._turn.is_mended_by(steered))
-        if self._action in (Action.REFIT, Action.ALERT) and not is_mended:
+        if (result.broken or self._action is Action.ALERT) and not is_mended:
             return Alert("shift", "The data has shifted, and no new champion has mended it.")
         return None
 

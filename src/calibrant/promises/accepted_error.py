@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ..core.numerics import Array, class_log_odds
+from ..core.numerics import Array, class_log_odds, weighted_quantiles
 from ..decisions import Escalation
 from ..decisions.sequences import Planned, Ranked, Unplanned, are_few
 from ..metrics.intervals import upper_bound
@@ -18,7 +18,8 @@ from .evidence import Calibrated, Evidence
 
 _SELDOM = 0.05  # a calibrator that changes more predictions knows too much to be passed over
 _RECORD_THRESHOLDS = 200
-_RECORD_MARGIN = 0.9
+_LEAST_AIM = 0.8  # a lower one keeps only the surest rows, where a shift is as likely to strike
+_GROWTH = 0.1 / 250  # in the share accepted, for each new label
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,19 @@ class AcceptedError(Promise):
 
     @classmethod
     def steer(cls, rule: Escalation, course: Course) -> None:
-        """A row is accepted only if both today's probabilities and the past record allow it."""
+        """Today's probabilities and the past record must both allow a row.
+
+        No rule can foresee a shift, so the rows at risk also grow only as labels bear them out.
+        """
         rows, weights = course.recent, course.weights
         [promise] = cls.made_by(rule, rows.classes)
-        aim = min(_RECORD_MARGIN * course.account(promise).aim(cls.chooses_rows), 1) * promise.limit
+        aim = min(course.account(promise).aim(cls.chooses_rows, _LEAST_AIM), 1)
+        target = course.target(promise, _LEAST_AIM)
+        refused = 1 - rule.reach - _GROWTH * course.new_labels
         threshold = max(
-            threshold_taking(rows.confidence, 1 - rows.confidence, weights, course.target(promise)),
-            _lowest_on_record(course.record, aim, 1 - rule.confidence),
+            threshold_taking(rows.confidence, 1 - rows.confidence, weights, target),
+            _lowest_on_record(course.record, aim * promise.limit, 1 - rule.confidence),
+            float(weighted_quantiles(rows.confidence, weights, np.array(max(refused, 0)))),
         )
         share = float(np.average(rows.confidence >= threshold, weights=weights))
         if not promise._certificate_stands(rule, course, share):

@@ -61,18 +61,19 @@ class Account:
             is_broken=is_broken,
         )
 
-    def aim(self, chooses_rows: bool) -> float:
+    def aim(self, chooses_rows: bool, least: float = 0) -> float:
         """The share of its limit that the rule should now aim at.
 
-        A rule that chooses its rows has to keep some to pay its debt with, so it stops only for
-        as long as it is broken.
+        A rule that chooses its rows has to keep some to pay its debt with. So it aims at
+        `least` or more, and stops only for as long as it is broken.
         """
         if not chooses_rows:
             aim = 1 - self.debt / _most_debt(self.pace) - self.burst / (_MOST_BURST * self.pace)
             return min(max(aim, 0), _MOST_RELIEF)
         if self.is_broken:
             return 0
-        return min(math.exp(-self.debt / max(_SLOW_DEBT, _MOST_BURST * self.pace)), _MOST_RELIEF)
+        aim = math.exp(-self.debt / max(_SLOW_DEBT, _MOST_BURST * self.pace))
+        return min(max(aim, least), _MOST_RELIEF)
 
     def trust_in_fit(self, limit: float) -> float:
         """From 1 down to 0, as its own labels come to outweigh those of the fit."""

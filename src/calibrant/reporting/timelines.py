@@ -16,6 +16,7 @@ _LEVELS = {
     "calibration": ("current", "reference", "Calibration error", "Reference"),
 }
 _PROMISED = ("current", "reference", "Observed", "Promised")
+_FORECAST = ("effect", "least_effect", "Off the forecast by", "Large enough to matter")
 _DISTANCE = ("effect", "least_effect", "Distance from the reference", "Large enough to matter")
 
 
@@ -25,7 +26,11 @@ def signal_plots(checks: Sequence[RunRecord], first_number: int) -> dict[str, by
     for number, check in enumerate(checks, first_number):
         for signal in check["signals"]:
             series.setdefault(signal["name"], {})[number] = signal
-    promotions = [n for n, c in enumerate(checks, first_number) if c["champion"] != c["checked"]]
+    promotions = [
+        number
+        for number, check in enumerate(checks, first_number)
+        if check["champion"] != check["checked"] and not check.get("steered")
+    ]
     span = first_number - 0.5, first_number + len(checks) - 0.3
     return {name: _signal(name, points, promotions, span) for name, points in series.items()}
 
@@ -33,7 +38,8 @@ def signal_plots(checks: Sequence[RunRecord], first_number: int) -> dict[str, by
 def _signal(
     name: str, points: dict[int, SignalRecord], promotions: list[int], span: tuple[float, float]
 ) -> bytes:
-    drawn, held, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, _PROMISED)
+    usual = _FORECAST if name.startswith(("calibration_in", "event_rate")) else _PROMISED
+    drawn, held, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, usual)
     number, (value, level, alarm) = (
         np.array(list(points)),
         columns(points.values(), drawn, held, "alarm"),
@@ -43,7 +49,7 @@ def _signal(
     axes.plot(number, value, color=BLUE, marker="o", markersize=4)
     axes.plot(number[alarm], value[alarm], "X", color=ORANGE, markersize=10, label="Alarm")
     for order, at in enumerate(promotions):
-        axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "New champion")
+        axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "Refitted")
     axes.set(xlabel="Check", ylabel=quantity, xlim=span)
     if level.max() < 0.5:  # a rate of failure, which is read from zero
         axes.set_ylim(0, 1.15 * max(value.max(), level.max()))
@@ -77,7 +83,7 @@ def replay_plot(result: Backtest) -> bytes:
             end, frozen, color=ORANGE, marker="s", markersize=3, linestyle="--", label="Frozen"
         )
         axes.plot(end, policy, color=BLUE, marker="o", markersize=3, label="Policy")
-        axes.plot(end[promoted], policy[promoted], "^", color="black", label="Then promoted")
+        axes.plot(end[promoted], policy[promoted], "^", color="black", label="Then refitted")
     for axes, promise in zip(others, result.promises, strict=True):
         axes.axhline(promise.figure(promise.limit), **GUIDE)
         axes.set(ylabel=promise.name.replace("_", " ").capitalize())

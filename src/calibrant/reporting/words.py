@@ -180,6 +180,7 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
     for name in ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]:
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
         yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
+    yield from (f"[broken] Under the policy: {finding}" for finding in result.policy.broken)
     yield (
         f"The policy steered {result.steps} time(s), refitted {result.refits}, and promoted "
         f"{result.promotions}."

@@ -1,0 +1,120 @@
+"""The loop through the real flow: DVC, Prefect and MLflow, on a project's own commands."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.pipeline.projects import Project, free_port
+from tests.synthetic import predictions_table, rare_events
+
+RECALIBRATE = "python -m flows.recalibrate"
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A project with a champion, whose flows report to one Prefect server."""
+    project, port = Project.small(tmp_path_factory.mktemp("loop") / "project"), free_port()
+    project.run("dvc repro")
+    command = f"calibrant servers --prefect-port {port} --mlflow-port {free_port()}"
+    host = Project.small(tmp_path_factory.mktemp("servers") / "project")
+    with host.serving(command, f"http://127.0.0.1:{port}/api/health"):
+        yield project, f"http://127.0.0.1:{port}/api"
+
+
+@pytest.fixture
+def project(first, tmp_path):
+    project = first[0].copy(tmp_path / "project")
+    project.environment["PREFECT_API_URL"] = first[1]
+    return project
+
+
+def states(project):
+    return [version["state"] for version in project.status()["versions"]]
+
+
+def deliver(project, name, table):
+    """Log some rows, and label those that `predict` escalates or marks for audit."""
+    table.drop(columns="label").to_csv(project.folder / f"data/incoming/{name}.csv", index=False)
+    project.run(f"calibrant predict data/incoming/{name}.csv -o answers.parquet")
+    answers = pd.read_parquet(project.folder / "answers.parquet")
+    labels = table[["id", "label"]][~answers["accept"] | answers["audit"]]
+    labels.to_csv(project.folder / f"data/incoming/{name}-labels.csv", index=False)
+
+
+def figures(project, table):
+    table.to_csv(project.folder / "truth.csv", index=False)
+    return json.loads(project.run("calibrant evaluate truth.csv --json"))
+
+
+def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_mended(project):
+    deliver(project, "monday", predictions_table(4000, seed=1, prefix="monday"))
+    told = project.run(RECALIBRATE, exit_code=1)
+    assert "no fair sample" in told and "decisions.audit_rate" in told
+    assert states(project) == ["champion"]
+
+    project.set("decisions", audit_rate=0.2)
+    project.set("monitor", labels="audit")
+    assert "audit_rate from None to 0.2" in project.run("dvc repro")
+    truth = predictions_table(20_000, seed=9, temperature=6)
+    before = figures(project, truth)
+    deliver(project, "tuesday", predictions_table(12_000, seed=2, temperature=6, prefix="tuesday"))
+    assert "Version 3 is the new champion" in project.run(RECALIBRATE)
+    deliver(
+        project, "wednesday", predictions_table(6000, seed=3, temperature=6, prefix="wednesday")
+    )
+    assert "Steered from version 3" in project.run(RECALIBRATE)
+    after = figures(project, truth)
+    assert after["nll"] < 0.85 * before["nll"]
+    assert before["promises"][0]["state"] == "broken"
+    assert after["promises"][0]["observed"] > 0.88 and after["promises"][1]["observed"] < 0.2
+
+    assert "reproduced to the byte" in project.run("calibrant reproduce 4")
+    assert "Version 3 is the champion again" in project.run("calibrant rollback")
+
+
+def test_defaults_that_are_reported_first_change_nothing(project):
+    def loans(rows, seed):
+        odds, labels, _ = rare_events(rows, seed)
+        return pd.DataFrame(
+            {"id": [f"{seed}-{n}" for n in range(rows)], "logit": odds, "label": labels}
+        )
+
+    loans(20_000, 0).to_csv(project.folder / "data/scores.csv", index=False)
+    project.set("fit", methods={"platt": {}})
+    project.run("dvc repro")
+    new = loans(10_000, 1)
+    new["label"] = new["label"].astype("Int64").where((new["label"] == 1) | (new.index % 10 < 3))
+    new.to_csv(project.folder / "data/incoming/new.csv", index=False)
+    assert "monitor.mature_after" in project.run(RECALIBRATE, exit_code=1)
+    assert states(project) == ["former champion", "champion"]
+
+
+def test_a_new_model_that_is_no_better_than_chance_waits_for_a_person(project):
+    table = pd.read_csv(project.folder / "data/scores.csv")
+    table["label"] = np.random.default_rng(0).permutation(table["label"])
+    table.to_csv(project.folder / "data/scores.csv", index=False)
+    project.set("model", version="2")
+    told = project.run(RECALIBRATE, exit_code=2)
+    assert "clearly worse than the champion was" in told
+    assert states(project) == ["champion", "awaiting approval"]
+
+
+def test_an_experiment_is_tracked_and_never_promoted(project):
+    for command in (
+        "git config user.name test",
+        "git config user.email test@example.org",
+        "git add -A",
+        "git commit -qm first",
+    ):
+        project.run(command)
+    assert "tracked and not promoted" in project.run("dvc exp run -S conformal.alpha=0.3")
+    assert states(project) == ["champion", "experiment"]
+
+    # Its settings are still in params.yaml when the schedule next refits.
+    shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
+    shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
+    assert "settings of an experiment" in project.run(RECALIBRATE, exit_code=1)
+    assert states(project) == ["former champion", "experiment", "awaiting approval", "champion"]
+    assert figures(project, shifted)["promises"][0]["target"] == 0.9

@@ -55,6 +55,14 @@ def _positives_first(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
     return np.where(is_early, 0, LATE_WEEKS)
 
 
+def _positives_last(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
+    return np.where(rows.labels == 1, LATE_WEEKS, 0)
+
+
+def _by_score(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
+    return np.where(outcomes.accept, _at_random(rows, outcomes, bundle), 0)
+
+
 class Way(NamedTuple):
     """How labels come, and what the user has said of that."""
 
@@ -69,6 +77,8 @@ WAYS = {
     "random": Way(_at_random, True),
     "escalated": Way(labelling(only_escalated=True), False),
     "audit": Way(labelling(only_escalated=True), True, {"labels": "audit"}, 0.1),
+    "by score": Way(_by_score, True, {"labels": "by_score"}),
+    "positives last": Way(_positives_last, False),
     "positives first": Way(_positives_first, False),
     "matured": Way(_positives_first, True, {"mature_after": f"{LATE_WEEKS}w"}),
 }
@@ -167,7 +177,7 @@ def _line(cell: Cell) -> list[Any]:
 
 def lines(problems: list[str], seed: int) -> Iterator[list[Any]]:
     """Every cell's figures, frozen and then with the loop."""
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(2) as pool:
         yield from pool.map(
             _line, [Cell(*key, seed=seed) for key in product(problems, SHIFTS, WAYS)]
         )

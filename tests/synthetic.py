@@ -11,6 +11,7 @@ from calibrant.config.loading import checked_params
 from calibrant.core.rows import Rows, Schema, concatenate
 from calibrant.fitting.bundling import fit_bundle
 from calibrant.lifecycle.history import Arrival, Period, Production
+from calibrant.project.ledger import Served
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -85,5 +86,5 @@ def production_of(days, new=1):
 
 
 def ledger_rows(ledger):
-    periods = reversed(list(ledger.production(1, None).periods()))
+    periods = reversed(list(ledger.production(Served(1, None)).periods()))
     return concatenate(arrival.rows for period in periods for arrival in period.read())

@@ -121,7 +121,23 @@ def test_monitor_and_replay(run, bundle, tmp_path):
         predictions_table(1000, 1, temperature).drop(columns="label").to_csv("new.csv", index=False)
         assert run("monitor", "new.csv", "--model", "bundle", "--json")["shift"] is shift
     result = run("replay", "scores.csv", "--initial", 2000, "--window", 500, "--json")
-    assert result["refits"] == 0 and result["policy_nll"] == result["frozen_nll"]
+    assert result["refits"] == 0 and result["steered"] == len(result["windows"])
+    assert result["policy_nll"] == pytest.approx(result["frozen_nll"], rel=0.005)
+    options = (
+        "replay",
+        "scores.csv",
+        "--initial",
+        2000,
+        "--window",
+        500,
+        "--max-error",
+        0.15,
+        "--json",
+    )
+    for more in (["--no-steer"], ["--only-escalated"], ["--delay", 10_000]):
+        result = run(*options, *more)
+        assert result["policy_nll"] == result["frozen_nll"] and result["accepted"] > 0.5
+    assert run(*options, "--only-escalated", "--audit-rate", 0.3)["steered"]
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -77,7 +77,7 @@ def states(check):
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_labels_for_escalated_rows_alone_change_nothing_and_name_the_settings(plain, seed):
     found = turn(plain, [only(rows := day(seed), escalated(plain, rows))])
-    assert (found.action, found.steered, found.check.shift) == (Action.ALERT, None, False)
+    assert (found.action, found.step(), found.check.shift) == (Action.ALERT, None, False)
     assert set(states(found.check).values()) == {"unknown"}
     for setting in ("decisions.audit_rate", "monitor.labels: by_score", "monitor.mature_after"):
         assert setting in str(found.check)
@@ -89,7 +89,7 @@ def test_positives_that_are_reported_first_change_nothing_however_weak_the_model
     for seed in range(1, 6):
         new = loans(seed, rows, blur)
         found = turn(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3, seed))])
-        assert found.action is not Action.REFIT and found.steered is None
+        assert found.action is not Action.REFIT and found.step() is None
         assert "mature_after" in str(found.check)
 
 
@@ -167,7 +167,7 @@ def test_labels_by_score_are_weighted_back_to_the_population(plain):
     truth = {one["name"]: one["observed"] for one in turn(plain, [rows]).check.promises}
     days = [only(rows, escalated(plain, rows) | by_chance(rows, 0.15))]
     found = turn(plain, days, labels="by_score")
-    assert found.action is Action.KEEP and found.steered
+    assert found.action is Action.KEEP and found.step()
     for audit in found.check.promises:
         assert audit["observed"] == pytest.approx(truth[audit["name"]], abs=0.012)
 
@@ -177,7 +177,7 @@ def test_a_refit_on_labels_by_score_still_has_to_beat_the_champion(plain):
     found = turn(
         plain, [only(rows, escalated(plain, rows) | by_chance(rows, 0.2))], labels="by_score"
     )
-    window = found.window()
+    window = found.window
     challenger = fit_bundle(window[::2], window[1::2], make_params())
     assert found.action is Action.REFIT and change_between(plain, challenger) is None
     assert observe(challenger, day(2, 20_000, 5)).covered.mean() == pytest.approx(0.9, abs=0.02)
@@ -187,14 +187,14 @@ def test_scores_that_are_never_labelled_leave_their_promises_unknown(plain):
     rows = day(1, 10_000)
     accepted = ~escalated(plain, rows)
     unseen = turn(plain, [only(rows, ~accepted)], labels="by_score")
-    assert (unseen.action, unseen.steered) == (Action.KEEP, None)
+    assert (unseen.action, unseen.step()) == (Action.KEEP, None)
     assert states(unseen.check) == {"coverage": "unknown", "accepted_error": "unknown"}
     assert unseen.check.as_data()["harm"] is None and "never labelled" in str(unseen.check)
 
     harmed = replace(rows, labels=np.where(np.arange(10_000) % 3, rows.labels, 0))
     approved = turn(plain, [only(harmed, accepted)], labels="by_score")
     assert states(approved.check) == {"coverage": "unknown", "accepted_error": "broken"}
-    assert (approved.action, approved.steered) == (Action.ALERT, None)
+    assert (approved.action, approved.step()) == (Action.ALERT, None)
 
 
 @pytest.mark.parametrize("declared", ["audit", None])
@@ -204,7 +204,7 @@ def test_an_audit_makes_escalated_labels_usable_from_the_day_that_it_began(bundl
     days = [only(before, escalated(bundle, before)), only(rows, audit | escalated(bundle, rows))]
     found = turn(bundle, days, labels=declared)
     assert found.labels.history.rows.ids.tolist() == rows.ids[audit].tolist()
-    assert found.action is Action.KEEP and found.steered
+    assert found.action is Action.KEEP and found.step()
     assert turn(bundle, days[:1], labels=declared).action is Action.ALERT
 
 
@@ -223,3 +223,34 @@ def test_the_audit_follows_the_id_and_never_the_scores(bundle, plain, tmp_path):
     with pytest.warns(UserWarning, match="Pass ids="):
         assert 0.15 < bundle.predict(tied).audit.mean() < 0.25
     assert not plain.predict(tied).audit.any()
+
+
+def test_rare_positives_that_are_reported_last_change_nothing():
+    champion, new = lender(), loans(1, 20_000, factor=0.9)
+    assert (new.labels == 0).mean() > 0.98
+    found = turn(champion, [only(new, new.labels == 0)])
+    assert (found.action, found.step()) == (Action.ALERT, None)
+
+
+def test_by_score_is_no_cover_for_labels_that_are_chosen_by_outcome():
+    champion, new = lender(), loans(1, 30_000)
+    biased = turn(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3))], labels="by_score")
+    assert (biased.labels.kind, biased.step()) == ("unproven", None)
+    risen = loans(2, 30_000, factor=2.5)
+    chosen = only(risen, (risen.logits[:, 1] > -1) | by_chance(risen, 0.3))
+    assert turn(champion, [chosen], labels="by_score").action is Action.REFIT
+
+
+def test_mature_labels_are_found_behind_any_number_of_young_periods(plain):
+    young = [day(2, 1)] * 1100
+    assert len(turn(plain, [day(1), *young], mature_after="1100d").labels.history) == 3000
+
+
+def test_a_fit_or_an_evaluation_on_biased_labels_is_warned_of(plain):
+    rows = day(1)
+    labels = [
+        label if keep else None
+        for label, keep in zip(rows.labels, escalated(plain, rows), strict=True)
+    ]
+    with pytest.warns(UserWarning, match="no fair sample"):
+        calibrant.evaluate(plain, rows.logits, labels)

@@ -13,8 +13,8 @@ from calibrant.lifecycle import statistics
 from calibrant.lifecycle.backtest import labelling, replay
 from calibrant.lifecycle.backtest_results import Backtest
 from calibrant.lifecycle.class_mix import corrected_for_mix
-from calibrant.lifecycle.loop import check_once
-from calibrant.lifecycle.policy import Action, decide
+from calibrant.lifecycle.loop import Turn, check_once
+from calibrant.lifecycle.policy import Action
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -23,6 +23,7 @@ from tests.synthetic import (
     make_params,
     needs_real_data,
     overconfident,
+    production_of,
     rare_events,
 )
 
@@ -48,6 +49,10 @@ def checked(bundle, rows, **settings):
     params = Params()
     monitor = params.monitor.model_copy(update=settings)
     return check_once(bundle, lambda: [rows], params.model_copy(update={"monitor": monitor}))
+
+
+def action(bundle, rows, **settings):
+    return Turn(bundle, production_of([rows]), Params(recalibrate=settings)).action
 
 
 def alarms(bundle, rows):
@@ -99,7 +104,7 @@ def test_a_trifling_shift_does_not_alarm_however_many_rows_show_it(bundle):
 def test_too_few_rows_are_not_enough_data(bundle):
     check = checked(bundle, fresh(50, spread=0.3))
     assert (check.status, check.as_data()["shift"]) == ("not enough data", None)
-    assert decide(check, 500) is Action.WAIT
+    assert action(bundle, fresh(50, spread=0.3)) is Action.WAIT
 
 
 def test_harder_rows_are_seen_without_labels(bundle):
@@ -120,19 +125,15 @@ def test_wrong_labels_break_every_promise_and_move_nothing_else(bundle):
 
 
 def test_only_harm_leads_to_a_refit(bundle):
-    harmed, easier = (
-        checked(bundle, fresh(1000, temperature=6)),
-        checked(bundle, fresh(1000, spread=4)),
-    )
-    assert decide(checked(bundle, fresh(1000)), 500) is Action.KEEP
-    assert (decide(harmed, 500), decide(harmed, 1001)) == (Action.REFIT, Action.ALERT)
-    assert (easier.shift, easier.as_data()["harm"], decide(easier, 500)) == (
-        True,
-        False,
-        Action.KEEP,
-    )
-    blind = checked(bundle, unlabelled(fresh(1000, spread=4)))
-    assert (blind.as_data()["harm"], decide(blind, 500)) == (None, Action.ALERT)
+    harmed, easier = fresh(1000, temperature=6), fresh(1000, spread=4)
+    assert (action(bundle, fresh(1000)), action(bundle, harmed)) == (Action.KEEP, Action.REFIT)
+    assert action(bundle, harmed, min_labels=1001) is Action.ALERT
+    for rows, harm, wanted in (
+        (easier, False, Action.KEEP),
+        (unlabelled(easier), None, Action.ALERT),
+    ):
+        found = checked(bundle, rows).as_data()
+        assert (found["shift"], found["harm"], action(bundle, rows)) == (True, harm, wanted)
 
 
 def test_a_rare_event_that_doubles_alarms():

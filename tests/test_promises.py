@@ -105,7 +105,7 @@ def test_a_breach_in_one_small_scope_is_seen_by_the_report_and_the_monitor(bundl
     ).read_text("utf-8")
     check = calibrant.monitor(bundle, logits, labels, segments=site)
     assert check.broken and all(
-        signal.message.startswith("In site small") for signal in check.alarms
+        "in site small" in signal.message.lower() for signal in check.alarms
     )
 
 
@@ -114,7 +114,7 @@ def test_the_gate_guards_every_scope_and_the_accepted_error(bundle):
 
     def verdict(challenger, champion=None):
         rival = champion and Champion(champion, np.zeros(1, np.uint64))
-        passed, reasons = judge(challenger, rival, lambda: [test], make_params())
+        passed, reasons, *_ = judge(challenger, rival, lambda: [test], make_params())
         return passed, reasons[0]
 
     narrow, careless, idle = (copy.deepcopy(bundle) for _ in range(3))

@@ -162,5 +162,5 @@ def test_a_refit_takes_every_label_since_the_shift_began(good):
         as_rows(*overconfident(1000, 3, 2.5 if day < 5 else 4, seed=day), prefix=f"{day}-")
         for day in range(11)
     ]
-    window = Turn(good, production_of(days), make_params()).window()
+    window = Turn(good, production_of(days), make_params()).window
     assert {name.split("-")[0] for name in window.ids} == {"5", "6", "7", "8", "9", "10"}

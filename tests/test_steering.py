@@ -16,6 +16,7 @@ from calibrant.bundle.steering import bounded
 from calibrant.config import Params
 from calibrant.core.rows import concatenate
 from calibrant.evaluation.outcomes import Outcomes
+from calibrant.fitting.bundling import fit_bundle
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.lifecycle.backtest import labelling, replay
 from calibrant.lifecycle.backtest_results import Backtest
@@ -42,9 +43,11 @@ def day(seed, rows=1000, classes=3, **shift):
 
 def steered(bundle, *days):
     for count in range(1, len(days) + 1):
-        bundle = Turn(
-            bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS)
-        ).steered
+        bundle = (
+            Turn(bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS))
+            .step()
+            .bundle
+        )
     return bundle
 
 
@@ -138,8 +141,8 @@ def test_accepting_stops_when_labels_show_it_broken_and_comes_back():
 def test_each_label_is_learned_once_and_a_few_wait_for_more():
     params, days = make_params(recalibrate=NO_REFITS), [day(1), day(2, 60), day(3, 60)]
     once = steered(make_bundle(), days[0])
-    assert Turn(once, production_of(days[:2]), params).steered is None
-    assert Turn(once, production_of(days), params).lesson(False).is_new.sum() == 120
+    assert Turn(once, production_of(days[:2]), params).step() is None
+    assert Turn(once, production_of(days), params).step().lesson.is_new.sum() == 120
 
 
 def test_the_order_of_a_files_rows_changes_nothing():
@@ -181,6 +184,45 @@ def test_a_threshold_from_more_labels_than_steering_has_is_kept():
         one.predict(few.logits).accept.mean() for one in (champion, steered(champion, rows))
     )
     assert after >= before > 0.5
+
+
+def test_flagging_comes_back_after_a_burst_of_wrong_labels():
+    days = [day(n, 2000, classes=2) for n in range(9)]
+    days[2] = replace(days[2], labels=1 - days[2].labels)
+    params = make_params(recalibrate=NO_REFITS, decisions={"max_error": 0.1, "min_precision": 0.9})
+    steps = list(replay(concatenate(days), 4000, 2000, params))
+    flagged = [(step.policy.outcomes.action == 1).mean() for step in steps]
+    assert flagged[1] == 0 and flagged[-1] > flagged[0] / 3
+
+
+def test_the_debt_of_all_rows_fills_every_classs_sets():
+    """No one class is at the most debt here."""
+    rows = day(0, 8000, classes=20)
+    params = make_params(conformal={"score": "lac", "per": "class"})
+    champion, new = fit_bundle(rows[:4000], rows[4000:], params), day(1, 600, classes=20)
+    hostile = replace(new, labels=np.arange(600) % 20, logits=new.logits * 20)
+    assert steered(champion, hostile).predict(rows.logits[:100]).sets.all()
+
+
+def test_slow_harm_in_a_small_segment_is_still_seen_while_steering():
+    def with_site(rows, harmed):
+        sites = np.where(np.arange(len(rows)) % 50, "main", "isle")
+        noisy = (np.arange(len(rows)) % 150 == 0) & harmed
+        return replace(rows, labels=np.where(noisy, 0, rows.labels), segments={"site": sites})
+
+    days = [with_site(day(0, 40_000), False), *(with_site(day(n), True) for n in range(1, 20))]
+    steps = list(replay(concatenate(days), 40_000, 1000, make_params(recalibrate=NO_REFITS)))
+    assert (steps[0].action, steps[-1].action) == ("keep", "alert")
+
+
+def test_labels_count_once_though_an_audit_stands_in_for_a_day():
+    champion = make_bundle(decisions={"max_error": 0.15, "audit_rate": 0.3})
+    days = [day(1), day(2)]
+    answer = champion.predict(days[1].logits, ids=days[1].ids)
+    early = replace(days[1], labels=np.where(answer.audit | ~answer.accept, days[1].labels, -1))
+    bundle = steered(champion, days[0], early)
+    step = Turn(bundle, production_of(days), make_params(recalibrate=NO_REFITS)).step()
+    assert step.bundle.steering.accounts["coverage 0.1 all rows"].at_risk == 2000
 
 
 SHORT_YEAR = [

@@ -6,7 +6,7 @@ import pytest
 from calibrant.config.data import DataSettings
 from calibrant.project import ledger as ledger_module
 from calibrant.project.intake import take_in
-from calibrant.project.ledger import Ledger
+from calibrant.project.ledger import Ledger, Served
 from tests.pipeline.projects import Project
 from tests.synthetic import CLASSES, ledger_rows, make_bundle, predictions_table
 
@@ -101,7 +101,7 @@ def test_a_check_covers_what_came_before_it_and_another_model_starts_afresh(prod
     production.ledger().record({"checked": 1, "champion": 1}, 0)
     production.deliver("b.csv", BARE[60:])
     assert production.ledger().unchecked() == (40, 0)
-    assert list(production.ledger("another").production(1, None).periods()) == []
+    assert list(production.ledger("another").production(Served(1, None)).periods()) == []
 
 
 def test_a_file_that_is_read_again_and_again_as_it_grows(production):
@@ -130,11 +130,11 @@ def test_a_period_is_what_came_between_two_checks_and_knows_what_served_it(produ
     production.ledger().record({"checked": 1, "champion": 2}, 0)
     production.deliver("c.csv", BARE[60:])
     production.deliver("late.csv", TABLE[["id", "label"]][:10])
-    new, old = production.ledger().production(2, "version {}".format).periods()
+    new, old = production.ledger().production(Served(2, "version {}".format)).periods()
     assert (new.rows, new.labels, new.new_labels, new.served_by) == (40, 0, 0, None)
     assert (old.rows, old.labels, old.new_labels, old.served_by()) == (60, 40, 10, "version 1")
     assert [arrival.time for arrival in old.read()] == [2, 3]
-    [left] = production.ledger().production(1, None, rolled_back={2}).periods()
+    [left] = production.ledger().production(Served(1, None, rolled_back={2})).periods()
     assert left.rows == 40
 
 

@@ -27,6 +27,7 @@ from calibrant.core.errors import RegistryError
 from calibrant.fitting.bundling import fit_bundle
 from calibrant.project import intake
 from calibrant.project.registering import register
+from calibrant.project.steered_versions import reproduces
 from calibrant.project.watching import Action, Watch
 from calibrant.registry.lookup import registered_bundle
 from calibrant.registry.store import open_store
@@ -378,3 +379,19 @@ def test_a_fit_on_old_rows_does_not_undo_steering_unasked():
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
     assert submit() == (1, "former champion")
     assert submit(conformal={"score": "lac", "alpha": 0.05}) == (3, "awaiting approval")
+
+
+def test_a_version_that_a_person_promotes_takes_over_the_accounts():
+    steering = {"recalibrate": {"steer": True}}
+    run_watch("monday", predictions_table(500, seed=1, prefix="a"), **steering)
+    assert submit(ROWS[100:])[0] == 3
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        versions.promote(versions.get(3), "reviewed", by_hand=True)
+    run_watch("tuesday", predictions_table(500, seed=2, prefix="b"), **steering)
+    accounts = registered_bundle(None, Params()).steering.accounts
+    assert accounts["coverage 0.1 all rows"].at_risk == 1000
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        assert reproduces(store, versions, versions.get(4))
+        assert not reproduces(store, versions, versions.tag(versions.get(4), accounts_of="3"))

@@ -25,7 +25,7 @@ from ..promises import PROMISES
 from ..promises.accounts import Account
 from .bundle import Bundle
 from .migrations import BUNDLE_FORMAT
-from .steering import Steering
+from .steering import Record, Steering
 
 MANIFEST = "calibrant.json"
 
@@ -40,7 +40,7 @@ def _types() -> dict[str, type]:
         *(kind.rule_type for kind in PROMISES),
     )
     records = {"bundle": Bundle, "schema": Schema, "input reading": Reading}
-    records |= {"steering": Steering, "account": Account}
+    records |= {"steering": Steering, "account": Account, "record": Record}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 

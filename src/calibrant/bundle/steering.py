@@ -1,7 +1,7 @@
 """What steering has made of a fitted bundle. `lifecycle/steering.py` works it out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,6 +9,26 @@ from ..core.numerics import Array, log_softmax
 from ..promises.accounts import Account
 
 _LEAST_LOG_PROBABILITY = -40
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """Some labelled rows as they were served, the oldest first."""
+
+    confidence: Array
+    wrong: Array
+    weight: Array
+    unit: Array
+    """A hash of the row's group, or of the row."""
+
+    def __len__(self) -> int:
+        return len(self.wrong)
+
+    def then(self, later: Self, most: int | None = None) -> Self:
+        """Add rows, and keep the last `most`. The later are never cut, as they may be sorted."""
+        start = 0 if most is None else -max(most, len(later))
+        pairs = zip(vars(self).values(), vars(later).values(), strict=True)
+        return type(self)(*(np.concatenate(pair)[start:] for pair in pairs))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,10 +45,9 @@ class Steering:
     """The corrections that `correction` is a blend of, a row each."""
     losses: Array
     """How each has done lately, on labels that it had not seen."""
-    record: dict[str, Array]
-    """The latest labelled rows' `confidence` as served, `wrong`, `weight` and `unit`."""
+    record: Record
     seen: Array
-    """The sorted hashes of the rows that it has learned from."""
+    """Hashes of the latest rows that it has learned from, the oldest first."""
 
     def apply(self, logits: Array) -> Array:
         """The corrected logits. A class that was ruled out stays so."""

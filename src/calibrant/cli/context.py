@@ -14,6 +14,7 @@ from ..core.rows import Rows
 from ..interface.functions import REGISTERED
 from ..io.predictions.contracts import rows_for, where_present
 from ..io.predictions.reader import stream_predictions
+from ..lifecycle.fairness import doubt_labels
 from ..project.production import production_settings
 from ..system.progress import with_progress
 from .options import Reading
@@ -82,17 +83,20 @@ def read_for(bundle: Bundle, params: Params, unused: Collection[str] = ()) -> It
 
 
 class Labelled:
-    """Passes on the labelled rows, and counts the rest."""
+    """Passes on the labelled rows, counts the rest, and warns if the two plainly differ."""
 
     def __init__(self, batches: Iterable[Rows], source: Path) -> None:
         self._batches, self._source = batches, source
         self.unlabelled = 0
 
     def __iter__(self) -> Iterator[Rows]:
-        found = False
+        found = is_checked = False
         for batch in self._batches:
             labelled, self.schema = batch.labelled(), batch.schema
             self.unlabelled += len(batch) - len(labelled)
+            if not is_checked and 0 < len(labelled) < len(batch):
+                is_checked = True
+                doubt_labels(batch)
             if len(labelled):
                 found = True
                 yield labelled

@@ -18,8 +18,8 @@ class AuditShare(Estimator):
 
     Scores play no part, or tied rows would be all in or all out.
 
-    >>> int(AuditShare(audit_rate=0.1).marks(np.arange(10_000).astype(str)).sum()) // 100
-    10
+    >>> round(float(AuditShare(audit_rate=0.1).marks(np.arange(10_000).astype(str)).mean()), 2)
+    0.1
     """
 
     name = "audit share"

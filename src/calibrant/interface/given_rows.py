@@ -223,9 +223,12 @@ def with_labels_only(rows: Rows) -> Rows:
     if not len(labelled):
         raise InputError("No row has a label.")
     if len(labelled) < len(rows):
+        from ..lifecycle.fairness import doubt_labels
+
         caution(
             f"{len(rows) - len(labelled):,} row(s) have no label{weightless}, and are left out."
         )
+        doubt_labels(rows)
     return labelled
 
 

@@ -20,7 +20,6 @@ from .judging import Champion, judge
 from .learned import learned_hashes
 from .loop import Turn
 from .policy import Action
-from .steering import steer
 
 Labelling = Callable[[Rows, Outcomes, Bundle], Array]
 """For each row of a window as it was served, how many windows late its label is. It may be inf."""
@@ -101,6 +100,7 @@ class _Stream:
             labels=int((due <= turn).sum()),
             new_labels=int((due == turn).sum()),
             served_by=None if served is champion else lambda: served,
+            is_same_fit=served.calibrator is champion.calibrator,
         )
 
 
@@ -123,21 +123,19 @@ def replay(
         new, bundle = rows[start : start + window], champion.bundle
         served = Served.by(bundle, new)
         turn = Turn(bundle, stream.add(new, delays(new, served.outcomes, bundle), bundle), params)
-        promoted = held = False
+        refit, held = None, False
         if turn.action is Action.REFIT:
-            challenger, (*learned, test) = _fit(turn.window(), params)
+            challenger, (*learned, test) = _fit(turn.window, params)
             verdict = judge(challenger.bundle, champion, [test].copy, params, learned.copy)
-            promoted, held = verdict.passed and not verdict.waits, verdict.waits
-            champion = challenger if promoted else champion
-        lesson = turn.lesson(has_refitted=True) if promoted else None
-        steered = steer(champion.bundle, lesson, bundle.steering) if lesson else None
-        steered = steered if promoted else turn.steered
-        champion = champion._replace(bundle=steered or champion.bundle)
+            if not (held := verdict.waits) and verdict.passed:
+                champion, refit = challenger, challenger.bundle
+        if step := turn.step(refit):
+            champion = champion._replace(bundle=step.bundle)
         unused = (
             turn.labels.remarks if turn.labels.history and not turn.labels.stand_for_all else ()
         )
         yield Step(
-            Served.by(frozen, new), served, turn.action, promoted, bool(steered), held, unused
+            Served.by(frozen, new), served, turn.action, bool(refit), bool(step), held, unused
         )
 
 

@@ -1,15 +1,31 @@
 """What the monitor saw, in words and as JSON."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import NotRequired, TypedDict, cast
 
 from ..promises import Audit, State
 from ..promises.audit import AuditRecord
-from .labels import Labels
 from .signals import Signal, SignalRecord
 
 _MOST_SAID = 5  # of the promises that are broken by too little to alarm
 _MOST_RECORDED = 50  # of a check's narrower promises, which is kept for good
+
+
+class LabelKind(StrEnum):
+    """Which labels could be believed, or why none could."""
+
+    FAIR = "fair"
+    AUDIT = "audit"
+    BY_SCORE = "by_score"
+    UNFAIR = "unfair"
+    UNPROVEN = "unproven"
+    NONE = "none"
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether there are labels, which may not be used."""
+        return self in (LabelKind.UNFAIR, LabelKind.UNPROVEN)
 
 
 class CheckRecord(TypedDict):
@@ -37,7 +53,10 @@ class Check:
         drift: Signals that need no labels; none if the rows were too few.
         harm: Signals that need labels; none if the labels were too few, or cannot be believed.
         audits: Each promise, in each of its scopes.
-        labels: How the labels came, as `labels.kind`, and whether they could be used.
+        labels: Those used were `fair`, `audit` or `by_score`; or else they were `unfair`,
+            `unproven`, or there were `none`.
+        remarks: What there is to say of the labels, such as their age.
+        is_partly_blind: Whether some scores are never labelled, which leaves promises unknown.
         is_harmless: Whether the rows have moved, but labels on rows like them show no harm.
         labels_are_at_fault: Whether labels are surely unfair, or show harm and may be.
         independent_rows: What the rows are worth, if they have groups or sampling weights.
@@ -56,7 +75,9 @@ class Check:
     drift: tuple[Signal, ...]
     harm: tuple[Signal, ...]
     audits: tuple[Audit, ...] = ()
-    labels: Labels = field(default_factory=Labels)
+    labels: LabelKind = LabelKind.NONE
+    remarks: tuple[str, ...] = ()
+    is_partly_blind: bool = False
     is_harmless: bool = False
     labels_are_at_fault: bool = False
     independent_rows: int | None = None
@@ -98,18 +119,18 @@ class Check:
             rows += f" (worth {self.independent_rows:,} independent rows)"
         if self.shift is None:
             lines = [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
-            return [*lines, *self.labels.remarks]
+            return [*lines, *self.remarks]
         said = [signal.message for signal in self.alarms]
         lines = [f"{self.status.capitalize()} in {rows}.", *said]
         broken = (one["finding"] for one in self.promises if one["state"] == State.BROKEN)
         lines += [f"[broken] {text}" for text in broken if text not in said][:_MOST_SAID]
         if self.is_harmless:
             lines.append("Labels on rows like these show no harm that calls for a refit.")
-        elif self.labels.kind in ("unfair", "unproven"):
+        elif self.labels.is_in_doubt:
             lines.append("Calibration and the promises are unknown, so the champion must stay.")
         elif not self.harm:
             lines.append("There are too few labels to check calibration and the promises.")
-        return [*lines, *self.labels.remarks]
+        return [*lines, *self.remarks]
 
     def as_data(self) -> CheckRecord:
         """The result as JSON. Of many narrower promises, it has those that are not kept."""
@@ -119,14 +140,14 @@ class Check:
         order = [State.BROKEN, State.UNKNOWN, State.KEPT]
         overall, narrower = ([p for p in self.promises if bool(p["per"]) == n] for n in (0, 1))
         narrower.sort(key=lambda one: order.index(State(one["state"])))
-        is_known = bool(self.harm) and not self.labels.untestable
+        is_known = bool(self.harm) and not self.is_partly_blind
         return CheckRecord(
             shift=self.shift,
             status=self.status,
             harm=self.broken or (False if is_known else None),
             rows=self.rows,
             labelled_rows=self.labelled_rows,
-            labels=self.labels.kind,
+            labels=str(self.labels),
             summary=self.describe(),
             signals=cast(list[SignalRecord], signals),
             promises=overall + narrower[:_MOST_RECORDED],

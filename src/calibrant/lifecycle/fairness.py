@@ -1,13 +1,17 @@
 """Whether the labelled rows of a period are a fair sample of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.numerics import Array
+from ..core.errors import caution
+from ..core.labels import NO_LABEL
+from ..core.numerics import Array, row_max, softmax
+from ..core.rows import Rows
+from ..fitting.splitting import sample_rows
 from ..metrics.intervals import rate_exceeds
 from ..metrics.sampling import Sampling
 from ..promises import Calibrated
@@ -19,6 +23,7 @@ DOUBT = 0.01
 _LEAST_GAP = 0.03  # in standard deviations, between the labelled rows and all rows
 _LEAST_SKEW = 0.15  # in a class's chance of a label, as a share of the usual
 _MOST_VALUES = 20
+_MOST_CELLS = 1_000_000
 _PROOF, _SUSPICION = np.log(100), np.log(10)
 
 
@@ -65,6 +70,23 @@ class Comparison:
                 if here > _SUSPICION or ever > -_PROOF:
                     return int(rates.argmax())
         return None
+
+    def favoured_despite(self, bands: Array) -> int | None:
+        """The same, for labels that are said to be chosen by score.
+
+        A choice by outcome looks like one by score, but a smooth one. The bands must explain which
+        rows have labels clearly better than it does, or the surplus is in doubt.
+        """
+        if (rates := self._skewed_rates(self._spans[0])) is None:
+            return None
+        chances = np.clip(self.calibrated.probabilities @ rates, 1e-9, 1 - 1e-9)
+        mean = self._period_mean(chances)
+        odds = chances / (1 - chances) * (1 - mean) / mean * self._share
+        by_outcome = odds / (odds + 1 - self._share)
+        by_band = (np.bincount(bands, self._known) / np.maximum(np.bincount(bands), 1))[bands]
+        fits = [np.log(np.where(self._known, p, 1 - p) + 1e-9).sum() for p in (by_band, by_outcome)]
+        is_proved = fits[0] - fits[1] > _PROOF * len(np.unique(bands))
+        return None if is_proved else int(rates.argmax())
 
     def _skewed_rates(self, span: Array) -> Array | None:
         """Each class's chance of a label if the forecasts are right, where those clearly differ."""
@@ -154,3 +176,30 @@ def _tail(excess: float, variance: float, largest: float) -> float:
         return 1.0
     ratio = largest * excess / variance
     return min(2 * np.exp(-variance / largest**2 * ((1 + ratio) * np.log1p(ratio) - ratio)), 1.0)
+
+
+def doubt_labels(rows: Rows) -> None:
+    """Warn if the labelled ones are plainly no fair sample of some rows, by the model's scores."""
+    if (rows.labels == NO_LABEL).all() or (rows.labels != NO_LABEL).all():
+        return
+    rows = sample_rows([replace(rows, features=None)], _MOST_CELLS // rows.logits.shape[1], seed=0)
+    probabilities, zeros = softmax(rows.logits), np.zeros(len(rows), np.int64)
+    predicted, confidence = probabilities.argmax(axis=1), row_max(probabilities)
+    own = Calibrated(
+        rows.logits,
+        rows.logits,
+        probabilities,
+        predicted,
+        confidence,
+        predicted,
+        rows.schema.classes,
+    )
+    history = History(rows, zeros, zeros + 1, zeros, rows.labels != NO_LABEL, {})
+    if (
+        history.is_labelled.any()
+        and (found := Comparison(history, own).difference()).p_value < DOUBT / 10
+    ):
+        caution(
+            f"The labelled rows differ in {found.trait} from the unlabelled ones, so they are no "
+            "fair sample. No figure or promise from them holds for all rows. Label a random share."
+        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -42,6 +41,8 @@ class Period:
     """Those that came since the last check."""
     served_by: Callable[[], Bundle] | None = None
     """What was champion when they came, if not today's."""
+    is_same_fit: bool = True
+    """Whether that differs from today's by steering at most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +85,14 @@ class History:
         return self.rows.labels != NO_LABEL
 
     @property
-    def is_champions(self) -> Array:
-        """Which rows today's champion served."""
-        own = [number for number, period in self.periods.items() if period.served_by is None]
-        return np.isin(self.period, own)
+    def is_same_fit(self) -> Array:
+        """Which rows were served by today's champion, or a version of the same fit."""
+        return np.isin(self.period, [n for n, period in self.periods.items() if period.is_same_fit])
+
+    def newest(self, rows: int) -> Array:
+        """Which rows are in the fewest of the newest periods that hold this many."""
+        place = min(rows, len(self)) - 1
+        return self.period <= np.partition(self.period, place)[place]
 
     def latest(self, labels: int) -> Self:
         """The newest periods, with the oldest of them thinned to leave this many labels."""
@@ -114,10 +119,11 @@ class Gathering:
     def history(self, production: Production) -> History | None:
         """The latest rows that are mature, if any of them has a label."""
         parts, found = list[History](), 0
-        for number, period in enumerate(islice(production.periods(), _MOST_PERIODS)):
+        for number, period in enumerate(production.periods()):
             if period.labels and (part := self._sample(number, period, production)):
                 parts.insert(0, part)
-                if (found := found + int(part.is_labelled.sum())) >= self.labels:
+                found += int(part.is_labelled.sum())
+                if found >= self.labels or len(parts) >= _MOST_PERIODS:
                     break
         return _join(parts) if parts else None
 

@@ -43,6 +43,8 @@ def judge(
     gate, occasion = Gate(params.registry), why_no_rival(challenger, champion)
     rival = None if occasion else champion
 
+    rival = rival and _minding_steering(rival, test, params.monitor.min_rows)
+
     def tested(bundle: Bundle, batches: Iterable[Rows]) -> TestedBundle:
         unseen = (rows[~was_learned(rows, rival.learned)] if rival else rows for rows in batches)
         if not bundle.needs_features:  # which it may not know
@@ -63,6 +65,15 @@ def judge(
     return verdict.despite(
         against_record(ours, champion.bundle, params.registry) if champion else ()
     )
+
+
+def _minding_steering(rival: Champion, test: Callable[[], Iterable[Rows]], least: int) -> Champion:
+    """Leave out the rows that steered it too, if enough remain. They flatter it only a little."""
+    if (steering := rival.bundle.steering) is None:
+        return rival
+    learned = np.union1d(rival.learned, steering.seen)
+    left = sum(int((~was_learned(rows, learned)).sum()) for rows in test())
+    return rival._replace(learned=learned) if left >= least else rival
 
 
 def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:

@@ -11,10 +11,10 @@ from ..core.durations import in_words, seconds_in
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..evaluation.outcomes import calibrate_rows
-from ..promises import Promise
+from .check import LabelKind
 from .fairness import DOUBT, Comparison, Difference
 from .history import Gathering, History, Production
-from .score_bands import band_weights
+from .score_bands import band_weights, find_bands
 
 DECLARED_WEIGHTS = "declared_weight_kind"
 """Where a schema's reading keeps the user's own `weight_kind`, once bands have weighted rows."""
@@ -30,6 +30,7 @@ _SETTINGS = (
     "marked `audit` too, or set monitor.labels: by_score. If some outcomes are reported sooner "
     "than others, set monitor.mature_after, such as 60d."
 )
+_CONTRADICTED = "The labels are used, since monitor.labels is fair, but the rows say otherwise."
 _NO_AUDIT = "Set decisions.audit_rate, run `dvc repro`, and label the rows marked `audit`."
 
 
@@ -42,8 +43,7 @@ def remembered(bundle: Bundle) -> int:
 class Labels:
     """The labels that stand for production, or why there are none."""
 
-    kind: str = "none"
-    """`fair`, `audit` or `by_score`; or `unfair`, `unproven` or `none`, if they cannot be used."""
+    kind: LabelKind = LabelKind.NONE
     history: History | None = None
     """The labelled rows alone, weighted if need be. They are here even if they cannot be used."""
     remarks: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class Labels:
     @property
     def usable(self) -> History | None:
         """The rows, if they can test anything."""
-        return self.history if self.kind in ("fair", "audit", "by_score") else None
+        return None if self.kind.is_in_doubt else self.history
 
     @property
     def stand_for_all(self) -> bool:
@@ -66,10 +66,6 @@ class Labels:
     def fresh(self) -> int:
         """How many no check has seen."""
         return int(self.history.is_fresh.sum()) if self.history else 0
-
-    def can_test(self, promise: Promise) -> bool:
-        """Whether they may call a promise kept or broken."""
-        return self.usable is not None and promise.title not in self.untestable
 
 
 @dataclass(frozen=True)
@@ -94,29 +90,26 @@ class Vetting:
     def _chosen(self) -> Labels:
         declared, audit = self.params.monitor.labels, self.champion.audit_share
         if declared == "audit" and audit is None:
-            return Labels("unfair", None, (f"The champion marks no row for audit. {_NO_AUDIT}",), 0)
+            return Labels(
+                LabelKind.UNFAIR, None, (f"The champion marks no row for audit. {_NO_AUDIT}",), 0
+            )
         if declared == "audit":
             return self._audited() or self._none("marked `audit` ")
         if (history := self._gathering.history(self.production)) is None:
             return self._none("")
         if declared == "by_score":
             return self._by_score(history)
-        labels = self._checked(history, "fair")
+        labels = self._checked(history, LabelKind.FAIR)
         if declared == "fair":
-            said = "They are used, since monitor.labels is fair, but"
-            doubts = (
-                (f"{said} {labels.remarks[0][0].lower()}{labels.remarks[0][1:]}",)
-                if labels.kind == "unfair"
-                else ()
-            )
-            return Labels("fair", labels.history, doubts)
+            doubts = (_CONTRADICTED, labels.remarks[0]) if labels.kind is LabelKind.UNFAIR else ()
+            return Labels(LabelKind.FAIR, labels.history, doubts)
         if labels.usable:
             return labels
         if audit and (audited := self._audited()) and audited.usable:
             return replace(audited, remarks=("Only the audited labels are fair, and are used.",))
         complete = _is_complete(history, _COMPLETE)
-        if complete[history.period == history.period.min()].all():  # the bias is in the past
-            return Labels("fair", history[complete & history.is_labelled])
+        if complete[history.newest(1)].all():  # the bias may be in the past
+            return self._checked(history[complete], LabelKind.FAIR)
         return labels
 
     def _audited(self) -> Labels | None:
@@ -124,10 +117,13 @@ class Vetting:
         gathering = replace(self._gathering, audit=self.champion.audit_share)
         if (history := gathering.history(self.production)) is None:
             return None
-        if (labels := self._checked(history, "audit")).usable:
+        if (labels := self._checked(history, LabelKind.AUDIT)).usable:
             return labels
         complete = _is_complete(history, _AUDIT_COMPLETE)
-        if complete.any() and (finished := self._checked(history[complete], "audit")).usable:
+        if (
+            complete.any()
+            and (finished := self._checked(history[complete], LabelKind.AUDIT)).usable
+        ):
             return finished
         share = np.average(history.is_labelled, weights=history.stands_for)
         remark = (
@@ -136,39 +132,44 @@ class Vetting:
         )
         return replace(labels, remarks=(remark,))
 
-    def _checked(self, history: History, kind: str) -> Labels:
+    def _checked(self, history: History, kind: LabelKind) -> Labels:
         labelled, recent = history[history.is_labelled], history.latest(remembered(self.champion))
         partial = recent[~_is_complete(recent, 1)]
         if not partial.is_labelled.any():
             return Labels(kind, labelled)
         comparison = Comparison(partial, calibrate_rows(self.champion.as_fitted(), partial.rows))
         if (difference := comparison.difference()).p_value < DOUBT:
-            return Labels("unfair", labelled, _unfair(difference), difference.p_value)
+            return Labels(LabelKind.UNFAIR, labelled, _unfair(difference), difference.p_value)
         if (favoured := comparison.favoured_class()) is None:
             return Labels(kind, labelled)
+        return self._unproven(labelled, favoured)
+
+    def _unproven(self, labelled: History, favoured: int) -> Labels:
         remark = (
             f"The labels hold more “{self.champion.classes[favoured]}” than was forecast. That may "
             "be a shift, or only that those are reported first, and the scores cannot tell which. "
             "If labels are drawn at random, set monitor.labels: fair. If they take time to be "
             "complete, set monitor.mature_after, such as 60d."
         )
-        return Labels("unproven", labelled, (remark,))
+        return Labels(LabelKind.UNPROVEN, labelled, (remark,))
 
     def _by_score(self, history: History) -> Labels:
         if history.is_labelled.all():
-            return Labels("by_score", history)
-        weights = band_weights(history, calibrate_rows(self.champion.as_fitted(), history.rows))
-        is_blind, known = np.isinf(weights), history.is_labelled
-        labelled = history[known]
+            return Labels(LabelKind.BY_SCORE, history)
+        rows, known = calibrate_rows(self.champion.as_fitted(), history.rows), history.is_labelled
+        bands, labelled = find_bands(history, rows), history[known]
+        if (favoured := Comparison(history, rows).favoured_despite(bands)) is not None:
+            return self._unproven(labelled, favoured)
+        is_blind = np.isinf(weights := band_weights(history, bands))
         labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
         if not (untestable := self._resting_on(history, is_blind)):
-            return Labels("by_score", labelled)
+            return Labels(LabelKind.BY_SCORE, labelled)
         remark = (
             f"{np.average(is_blind, weights=history.stands_for):.0%} of rows have scores that are "
             "never labelled. No promise about them can be tested, and nothing is refitted or "
             f"steered, since that would change their answers blind. {_NO_AUDIT}"
         )
-        return Labels("by_score", labelled, (remark,), untestable=untestable)
+        return Labels(LabelKind.BY_SCORE, labelled, (remark,), untestable=untestable)
 
     def _resting_on(self, history: History, is_blind: Array) -> frozenset[str]:
         """The promises that have enough of their rows among these to break them unseen."""

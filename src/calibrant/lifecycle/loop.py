@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-
-import numpy as np
+from typing import NamedTuple
 
 from ..bundle import Bundle
+from ..bundle.steering import Steering
 from ..config.params import Params
-from ..core.errors import caution
-from ..core.numerics import Array
 from ..core.rows import Rows
-from ..evaluation.outcomes import Outcomes, observe, observe_in_parts, reference_of
+from ..evaluation.outcomes import Outcomes, observe, observe_in_parts
 from ..fitting.splitting import sample_rows
 from .check import Check
 from .contestants import TestedBundle
@@ -21,12 +19,17 @@ from .labels import Labels, Vetting, remembered
 from .monitor import Monitor
 from .policy import Action, decide
 from .steering import Lesson, steer, unseen
+from .window import choose_window
 
-FEWEST_TO_STEER = 100
-"""New labels. Fewer wait for the next turn."""
-
+_FEWEST_TO_STEER = 100  # new labels; fewer wait for the next turn, unless they show harm
 _PLACING_ROWS = 2000
-_MOST_LATER = 1 / 3  # of a window
+
+
+class Step(NamedTuple):
+    """A steered version, and what it learned from."""
+
+    bundle: Bundle
+    lesson: Lesson
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Turn:
     champion: Bundle
     production: Production
     params: Params
+    inherited: Steering | None = None
+    """That of the champion's predecessor, if the champion has yet to take it over."""
 
     @cached_property
     def labels(self) -> Labels:
@@ -57,63 +62,35 @@ class Turn:
         """What the policy says. Once steering is under way, a refit is for what it cannot mend."""
         if self.check is None:
             return Action.WAIT
-        action = decide(self.check, self.params.recalibrate.min_labels)
-        if action is Action.REFIT and self.champion.steering and (steered := self.steered):
-            return Action.KEEP if self.is_mended_by(steered) else action
+        action = decide(self.check, self.labels, self.params.recalibrate.min_labels)
+        if action is Action.REFIT and self.champion.steering and self._step:
+            return Action.KEEP if self.is_mended_by(self._step.bundle) else action
         return action
 
     @cached_property
-    def steered(self) -> Bundle | None:
-        """The champion's next version, if it is not refitted."""
-        lesson = self.lesson(has_refitted=False)
-        return steer(self.champion, lesson, self.champion.steering) if lesson else None
+    def window(self) -> Rows:
+        """The labelled rows that a refit learns from."""
+        return choose_window(self._history(), self.champion, self.params)
+
+    def step(self, refit: Bundle | None = None) -> Step | None:
+        """Steer the champion, or the refit that has just replaced it, if there is cause.
+
+        A refit is steered at once, to take over any accounts and the labels that it was spared.
+        """
+        if refit is None:
+            return self._step
+        has_more = self._earlier or self.window.later is not None
+        return self._steered(refit, fewest=1) if has_more else None
 
     def recent(self, least: int | None = None) -> Iterator[Rows]:
         """All the new rows, and older ones up to about `monitor.rows` in all."""
         count = max(self.production.new_rows, least or self.params.monitor.rows)
         return latest_rows(self.production, self.champion, count)
 
-    def window(self) -> Rows:
-        """The labelled rows that a refit learns from: all since the shift, and a few at least."""
-        history = self._history()
-        latest = history.latest(max(self.labels.fresh, self.params.recalibrate.rows))
-        since = history.period <= _start_of_shift(history, latest, self.champion.as_fitted())
-        chosen = history[since] if since.sum() > len(latest) else latest
-        window = replace(chosen.rows, later=self._later(chosen))
-        if self.champion.clustering is not None and window.features is None:
-            caution("Some recent files lack features, so the refit does without.")
-        if self.params.split.by == "time" and window.times is None:
-            window = replace(window, times=np.arange(len(window), dtype=np.float64))
-        if (segment := self.champion.segment) is not None:  # files may spell a value differently
-            spelt = {segment: self.champion.sets.as_fitted(window.segments[segment])}
-            window = replace(window, segments={**window.segments, **spelt})
-        return window
-
-    def lesson(self, has_refitted: bool) -> Lesson | None:
-        """What to steer by, if steering is on and has enough new labels that stand for all rows.
-
-        A refit is steered at once, to take over any accounts and the labels that it was spared.
-        """
-        earlier = self.champion.steering
-        if not self.params.recalibrate.steer or not self.check or not self.labels.stand_for_all:
-            return None
-        history = self._history().latest(remembered(self.champion))
-        is_new = unseen(history, earlier)
-        has_all = has_refitted and not earlier and self.window().later is None
-        if has_all or is_new.sum() < (1 if has_refitted else FEWEST_TO_STEER):
-            return None
-        most = max(remembered(self.champion) // 2, _PLACING_ROWS)
-        samples = [
-            sample_rows([rows], most, self.params.seed) for rows in self.recent(_PLACING_ROWS)
-        ]
-        recent = sample_rows([joined(samples)], most, self.params.seed)
-        return Lesson.of(history, is_new, recent, self.champion)
-
-    def is_mended_by(self, bundle: Bundle) -> bool:
-        """Whether the newest labels, if they are enough, show no harm under another bundle."""
-        monitor = Monitor(bundle, self.params.monitor)
-        latest = self._history().latest(max(self.labels.fresh, self.params.monitor.min_rows))
-        found = monitor.harm(latest.rows, self.labels).signals
+    def is_mended_by(self, steered: Bundle) -> bool:
+        """Whether the labels are enough to test a steered version, and show no harm under it."""
+        monitor = Monitor(steered, self.params.monitor)
+        found = monitor.harm_so_far(self.labels).signals
         return bool(found) and not monitor.alarm(found)
 
     def objection_to(self, waiting: Bundle) -> str | None:
@@ -128,20 +105,27 @@ class Turn:
             return f"It breaks a promise on {len(rows):,} new labels. {audit.finding}"
         return None
 
-    def _later(self, window: History) -> Array | None:
-        """Neighbouring rows are alike, so testing on rows among its own flatters a challenger.
-
-        It may do without the newest labels only because steering will then learn from them.
-        """
-        least = max(self.params.monitor.min_rows, len(window) // 10)
-        if (
-            not self.params.recalibrate.steer
-            or window.rows.groups is not None
-            or len(window) <= least
-        ):
+    def _steered(self, bundle: Bundle, fewest: int) -> Step | None:
+        if not self.params.recalibrate.steer or not self.check or not self.labels.stand_for_all:
             return None
-        is_later = window.period <= np.partition(window.period, least - 1)[least - 1]
-        return is_later.astype(np.uint8) if is_later.mean() <= _MOST_LATER else None
+        history = self._history().latest(remembered(bundle))
+        if (is_new := unseen(history, self._earlier)).sum() < fewest:
+            return None
+        most, seed = max(remembered(bundle) // 2, _PLACING_ROWS), self.params.seed
+        samples = [sample_rows([rows], most, seed) for rows in self.recent(_PLACING_ROWS)]
+        lesson = Lesson.of(
+            history, is_new, sample_rows([joined(samples)], most, seed), self.champion
+        )
+        return Step(steer(bundle, lesson, self._earlier), lesson)
+
+    @cached_property
+    def _step(self) -> Step | None:
+        is_urgent = self.check is not None and self.check.broken
+        return self._steered(self.champion, fewest=1 if is_urgent else _FEWEST_TO_STEER)
+
+    @property
+    def _earlier(self) -> Steering | None:
+        return self.champion.steering or self.inherited
 
     @cached_property
     def _monitor(self) -> Monitor:
@@ -175,20 +159,3 @@ def check_once(
     production = Production(periods=lambda: [period], new_rows=rows, new_labels=labels, now=now)
     turn = Turn(bundle, production, params)
     return turn.check or Check(0, 0, 0, (), ())
-
-
-def _start_of_shift(history: History, latest: History, bundle: Bundle) -> int:
-    """The period from which rows are most like the latest, and unlike the reference (Page 1954)."""
-    if len(history) == len(latest) or not len(reference := reference_of(bundle).labelled()):
-        return 0
-    outcomes = observe_in_parts(bundle, history.rows)
-    traits, old = _traits(outcomes), _traits(reference).mean(axis=0)
-    is_latest = history.period < max(latest.period.max(), latest.period.min() + 1)
-    new = np.average(traits[is_latest], axis=0, weights=outcomes.weight[is_latest])
-    likeness = (traits - (old + new) / 2) @ ((new - old) / (traits.var(axis=0) + 1e-12))
-    return int(np.cumsum(np.bincount(history.period, likeness * outcomes.weight)).argmax())
-
-
-def _traits(rows: Outcomes) -> Array:
-    misses = rows.correct - rows.confidence, rows.happened - rows.forecast
-    return np.column_stack([*misses, rows.covered, rows.confidence, rows.forecast])

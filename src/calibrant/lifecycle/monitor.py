@@ -1,6 +1,6 @@
 """One look at new rows: whether they have moved, and whether labels show any harm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,7 @@ from ..core.rows import Rows
 from ..evaluation.outcomes import Outcomes, observe_in_parts, reference_of
 from ..promises import Audit
 from . import miscalibration, signals
-from .check import Check
+from .check import Check, LabelKind
 from .history import History
 from .labels import Labels
 from .signals import Signal
@@ -56,9 +56,9 @@ class Monitor:
         unlabelled = recent.audits(one for one in self.bundle.promises if not one.needs_labels)
         drift = self._drift(self._reference, recent)
         drift += tuple(signals.of_promises(unlabelled if drift else (), self.settings.min_harm))
-        harm = self._harm_so_far(labels)
+        harm = self.harm_so_far(labels)
         is_harmed, has_moved = self.alarm(harm.signals), self.alarm(drift)
-        is_unfair = labels.p_value < self.level or (is_harmed and labels.kind == "unproven")
+        is_unfair = labels.p_value < self.level or (is_harmed and labels.kind is LabelKind.UNPROVEN)
         if not labels.usable:
             harm = Harm(rows=harm.rows)
         newest = recent[: max(new_rows, self.settings.min_rows)]
@@ -72,7 +72,9 @@ class Monitor:
             audits=tuple(
                 tested.get(one, Audit(one, 0, 0, 1, None)) for one in self.bundle.promises
             ),
-            labels=labels,
+            labels=labels.kind,
+            remarks=labels.remarks,
+            is_partly_blind=bool(labels.untestable),
             is_harmless=has_moved and not is_harmed and self._has_precedent(newest, labels),
             labels_are_at_fault=is_unfair,
             independent_rows=None if recent.sampling.is_simple else round(_worth(recent)),
@@ -96,7 +98,7 @@ class Monitor:
             found += tuple(scoped)
         return Harm(found, tuple(audits), len(rows))
 
-    def alarm(self, found: tuple[Signal, ...]) -> bool:
+    def alarm(self, found: Iterable[Signal]) -> bool:
         """Whether any of some signals alarms."""
         return any(signal.alarms(self.level) for signal in found)
 
@@ -111,19 +113,31 @@ class Monitor:
         remixed = reference[np.random.default_rng(0).random(len(wanted)) * full < wanted]
         return len(remixed) >= self.settings.min_rows / 2 and self.look_alike(remixed, recent)
 
-    def _harm_so_far(self, labels: Labels) -> Harm:
-        """The latest labels show a sudden harm, and all of the champion's a small or rare one."""
+    def harm_so_far(self, labels: Labels) -> Harm:
+        """The latest labels show a sudden harm, and all since the fit a small or rare one.
+
+        A steered version is meant for today's rows. So older ones count only where it suits them
+        as a whole, for harm within some part of them.
+        """
         if (history := labels.history) is None:
             return Harm()
-        latest = history.latest(max(labels.fresh, self.settings.rows))
-        if labels.kind == "unfair":
+        if self.bundle.steering:
+            latest = history[history.newest(max(labels.fresh, self.settings.min_rows))]
+        else:
+            latest = history.latest(max(labels.fresh, self.settings.rows))
+        if labels.kind is LabelKind.UNFAIR:
             return Harm(rows=len(latest))
         sudden = self.harm(latest.rows, labels)
-        if history.is_champions.sum() < 2 * len(latest):
+        if history.is_same_fit.sum() < 2 * len(latest):
             return sudden
-        slow = self.harm(history[history.is_champions].rows, labels)
-        both = [harm._replace(signals=tuple(map(_of_two, harm.signals))) for harm in (sudden, slow)]
-        return both[0] if self.alarm(both[0].signals) else both[1]
+        sudden, slow = (
+            harm._replace(signals=tuple(map(_of_two, harm.signals)))
+            for harm in (sudden, self.harm(history[history.is_same_fit].rows, labels))
+        )
+        is_stale = self.bundle.steering and self.alarm(
+            one for one in slow.signals if not one.is_local
+        )
+        return sudden if is_stale or self.alarm(sudden.signals) else slow
 
     def _has_precedent(self, recent: Outcomes, labels: Labels) -> bool:
         """Whether rows like these have had labels, and those show no harm."""
@@ -168,6 +182,6 @@ def _stretches(history: History, least: int) -> Iterator[Rows]:
     for _ in range(_MOST_PRECEDENTS):
         if len(history) < least:
             return
-        inside = history.period <= np.partition(history.period, least - 1)[least - 1]
+        inside = history.newest(least)
         yield history[inside].rows
         history = history[~inside]

@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from .check import Check
+from .labels import Labels
 
 
 class Action(StrEnum):
@@ -24,9 +25,8 @@ class Action(StrEnum):
     ALERT = "alert"
 
 
-def decide(check: Check, min_labels: int) -> Action:
+def decide(check: Check, labels: Labels, min_labels: int) -> Action:
     """Only harm leads to a refit, and only on enough labels, some new, that stand for all rows."""
-    labels = check.labels
     if check.broken:
         are_enough = labels.stand_for_all and len(labels.history or ()) >= min_labels
         return Action.REFIT if are_enough and labels.fresh else Action.ALERT

@@ -10,8 +10,8 @@ _MOST_BANDS, _FEWEST_ROWS = 64, 20
 _LEAST_GAIN = 12  # bits, which chance seldom gives a split
 
 
-def band_weights(history: History, rows: Calibrated) -> Array:
-    """The inverse of the share that is labelled in each row's band; infinite where none is.
+def find_bands(history: History, rows: Calibrated) -> Array:
+    """Each row's band of scores, within which the share that is labelled is even.
 
     A small tree finds the bands, so their edges fall where the user's own rule has them.
     """
@@ -27,7 +27,11 @@ def band_weights(history: History, rows: Calibrated) -> Array:
         min_impurity_decrease=_LEAST_GAIN / len(known),
         random_state=0,
     )
-    bands = tree.fit(traits, known).apply(traits)
+    return tree.fit(traits, known).apply(traits)
+
+
+def band_weights(history: History, bands: Array) -> Array:
+    """The inverse of the share that is labelled in each row's band; infinite where none is."""
     everyone = np.bincount(bands, history.stands_for)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return (everyone / np.bincount(bands, history.stands_for * known))[bands]
+        return (everyone / np.bincount(bands, history.stands_for * history.is_labelled))[bands]

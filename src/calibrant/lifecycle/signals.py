@@ -47,6 +47,11 @@ class Signal:
     p_value: float
     message: str
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is about the calibration of one cluster or segment value."""
+        return self.name.startswith(("calibration_in_cluster", "calibration_in_segment"))
+
     def alarms(self, level: float) -> bool:
         """Whether it is significant at this level, and large enough to matter."""
         return self.p_value < level and self.effect >= self.least_effect

@@ -1,15 +1,15 @@
 """One step of steering: a batch of fair labels corrects the probabilities, then the thresholds."""
 
 import copy
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Self
 
 import numpy as np
 
 from ..bundle import Bundle
-from ..bundle.steering import Steering, bounded
-from ..core.hashing import find_hashes, uniform
+from ..bundle.steering import Record, Steering, bounded
+from ..core.hashing import uniform
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..decisions.sequences import Ranked
@@ -22,6 +22,7 @@ from .corrections import Blend, Observed, relearned
 from .history import History
 
 _RECORD_ROWS, _RECORD_ERRORS = 5000, 300
+_MOST_FORGOTTEN = 20_000
 _HALVING_SEED = 0x4A1F
 
 
@@ -36,8 +37,8 @@ class Lesson:
     """The latest rows, with or without labels, on which the thresholds are placed."""
     counts: dict[str, tuple[float, float]]
     """Each promise's failures and rows at risk among the new rows, as those were served."""
-    record: dict[str, Array]
-    """The new rows' entries for `Steering.record`."""
+    record: Record
+    """The new rows, likewise."""
     lag: int
     """How many periods have come since the newest of them."""
 
@@ -56,14 +57,22 @@ class Lesson:
         sizes = np.bincount(history.period)
         ages = (np.cumsum(sizes) - sizes)[history.period]
         labelled, recent = (_bare(rows, champion) for rows in (history.rows, recent))
-        return cls(labelled, ages, is_new, recent, counts, _latest(records), int(new.period.min()))
+        return cls(
+            labelled,
+            ages,
+            is_new,
+            recent,
+            counts,
+            reduce(Record.then, records),
+            int(new.period.min()),
+        )
 
 
 def unseen(history: History, earlier: Steering | None) -> Array:
     """Which labels steering has yet to learn from. At first, older champions' are passed over."""
     if earlier is None:
-        return history.is_champions | history.is_fresh
-    return find_hashes(history.rows.identities, earlier.seen) < 0
+        return history.is_same_fit | history.is_fresh
+    return ~np.isin(history.rows.identities, earlier.seen)
 
 
 def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
@@ -71,16 +80,12 @@ def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
     fitted, is_refit = champion.as_fitted(), champion.steering is None
     blend = _blend(fitted, lesson, _handed_on(earlier, is_refit) if earlier else None)
 
-    accounts = {}
+    accounts, new_labels = {}, int(lesson.is_new.sum())
     for promise in (one for one in champion.promises if one.needs_labels):
         account = (earlier.accounts if earlier else {}).get(promise.title, Account())
-        account = account.after(
-            *lesson.counts.get(promise.title, (0, 0)), promise.limit, lesson.lag
-        )
-        # A refit has been certified on these very labels.
-        accounts[promise.title] = (
-            replace(account, is_broken=False) if earlier and is_refit else account
-        )
+        account = account.forgiven(new_labels) if promise.chooses_rows else account
+        failures, at_risk = lesson.counts.get(promise.title, (0, 0))
+        accounts[promise.title] = account.after(failures, at_risk, promise.limit, lesson.lag)
 
     start = earlier.record if earlier else _record(reference_of(fitted).labelled())
     most = max(_RECORD_ROWS, round(_RECORD_ERRORS / champion.escalation.max_error))
@@ -88,8 +93,8 @@ def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
         **blend._asdict(),
         fitted_rules={kind.rule_name: rule for kind, rule in fitted.rules.items()},
         accounts=accounts,
-        record=_latest([start, lesson.record], most),
-        seen=np.sort(lesson.labelled.identities),
+        record=start.then(lesson.record, most),
+        seen=_seen(earlier, lesson.labelled),
     )
     rules = {kind.rule_name: copy.deepcopy(rule) for kind, rule in champion.rules.items()}
     steered = champion.with_rules(rules, steering=steering, evaluation=None)
@@ -99,7 +104,7 @@ def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
         accounts,
         champion.expected_rates,
         _ranked(steering.record, is_grouped=lesson.labelled.groups is not None),
-        int(lesson.is_new.sum()),
+        new_labels,
     )
     for kind, rule in steered.rules.items():
         kind.steer(rule, course)
@@ -139,24 +144,21 @@ def _bare(rows: Rows, bundle: Bundle) -> Rows:
     return replace(rows, times=None, features=rows.features if bundle.needs_features else None)
 
 
-def _record(outcomes: Outcomes, unit: Array | None = None) -> dict[str, Array]:
+def _record(outcomes: Outcomes, unit: Array | None = None) -> Record:
     weights = outcomes.sampling.weigh(np.ones(len(outcomes)))
-    return {
-        "confidence": outcomes.confidence,
-        "wrong": ~outcomes.correct,
-        "weight": (weights / (weights.mean() if weights.any() else 1)).astype(np.float32),
-        "unit": np.arange(len(outcomes), dtype=np.uint64) if unit is None else unit,
-    }
+    weights = (weights / (weights.mean() if weights.any() else 1)).astype(np.float32)
+    unit = np.arange(len(outcomes), dtype=np.uint64) if unit is None else unit
+    return Record(outcomes.confidence, ~outcomes.correct, weights, unit)
 
 
-def _latest(records: Iterable[dict[str, Array]], most: int | None = None) -> dict[str, Array]:
-    """Join some records. The last is never cut, as its order may mean something."""
-    *older, last = records
-    start = 0 if most is None else -max(most, len(last["unit"]))
-    return {key: np.concatenate([one[key] for one in (*older, last)])[start:] for key in last}
+def _ranked(record: Record, is_grouped: bool) -> Ranked:
+    weights = record.weight.astype(np.float64) if np.ptp(record.weight) else None
+    sampling = Sampling(weights, record.unit if is_grouped else None)
+    return Ranked(record.confidence, record.wrong, sampling)
 
 
-def _ranked(record: dict[str, Array], is_grouped: bool) -> Ranked:
-    weights = record["weight"].astype(np.float64) if np.ptp(record["weight"]) else None
-    sampling = Sampling(weights, record["unit"] if is_grouped else None)
-    return Ranked(record["confidence"], record["wrong"], sampling)
+def _seen(earlier: Steering | None, rows: Rows) -> Array:
+    """More is kept than these rows, since an audit may stand in for the other labels a while."""
+    now = rows.identities
+    before = np.empty(0, np.uint64) if earlier is None else earlier.seen
+    return np.concatenate([before[~np.isin(before, now)][-_MOST_FORGOTTEN:], now])

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -56,6 +56,16 @@ class Delivery(TypedDict):
     labels: int
     at: float
     """When the file was last written, in seconds since 1970."""
+
+
+class Served(NamedTuple):
+    """What the ledger must know of the versions that served its rows, by their numbers."""
+
+    champion: int
+    fetch: Callable[[int], Bundle]
+    same_fit: Collection[int] = ()
+    """Those that the champion was steered from."""
+    rolled_back: Collection[int] = ()
 
 
 class _Checked(RunRecord):
@@ -138,17 +148,17 @@ class Ledger:
         new = [batch for batch in self._batches() if batch["number"] > self._checked()]
         return sum(batch["rows"] for batch in new), sum(batch["labels"] for batch in new)
 
-    def production(
-        self, champion: int, fetch: Callable[[int], Bundle], rolled_back: Collection[int] = ()
-    ) -> Production:
-        """The rows by period. `fetch` loads a version that served some of them.
+    def production(self, served: Served) -> Production:
+        """The rows by period.
 
         A rollback disowns the labels that had come by then, so their periods are left out.
         """
         checks, (rows, labels) = self._state["checks"], self.unchecked()
-        spent = max((c["batches"] for c in checks if c["champion"] in rolled_back), default=0)
+        spent = max(
+            (c["batches"] for c in checks if c["champion"] in served.rolled_back), default=0
+        )
         return Production(
-            periods=partial(self._periods, champion, fetch, spent),
+            periods=partial(self._periods, served, spent),
             new_rows=rows,
             new_labels=labels,
             now=time.time(),
@@ -160,9 +170,7 @@ class Ledger:
         self._state["checks"].append({**check, "batches": len(self._state["batches"]), "at": at})
         self._save()
 
-    def _periods(
-        self, champion: int, fetch: Callable[[int], Bundle], spent: int
-    ) -> Iterator[Period]:
+    def _periods(self, served: Served, spent: int) -> Iterator[Period]:
         checks, batches = self._state["checks"], self._batches()
         ends = [check["batches"] for check in checks]
         late = _latest(self._keys(batches, "labels"))
@@ -175,7 +183,7 @@ class Ledger:
             known = _labels(keys, late) != NO_LABEL
             if members[0]["number"] <= spent and (_labels(keys, used) != NO_LABEL).any():
                 continue
-            served = champion if is_new else checks[place]["checked"]
+            number = served.champion if is_new else checks[place]["checked"]
             yield Period(
                 read=partial(self._arrivals, members, late),
                 rows=len(keys),
@@ -183,7 +191,8 @@ class Ledger:
                 new_labels=int(
                     (known & (is_new | (find_hashes(keys["id"], new["id"]) >= 0))).sum()
                 ),
-                served_by=None if served == champion else partial(fetch, served),
+                served_by=None if number == served.champion else partial(served.fetch, number),
+                is_same_fit=number == served.champion or number in served.same_fit,
             )
 
     def _arrivals(self, batches: list[Delivery], late: Array) -> Iterator[Arrival]:

@@ -1,6 +1,7 @@
 """Registering each step of steering as a version, and working one out again from what it stored."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,13 +10,15 @@ import numpy as np
 
 from ..bundle import Bundle
 from ..bundle.saving import content_hash, save
+from ..bundle.steering import Record
 from ..config.params import Params
 from ..core.errors import InputError
 from ..core.files import read_json, write_json
 from ..core.formats import StoredFormat
 from ..evaluation.outcomes import observe_in_parts
 from ..io.stored_rows import read_rows, write_rows
-from ..lifecycle.contestants import TestedBundle
+from ..lifecycle.contestants import TestedBundle, change_between
+from ..lifecycle.loop import Step
 from ..lifecycle.setbacks import price_rises
 from ..lifecycle.steering import Lesson, steer
 from ..registry.packaging import fetch_bundle
@@ -29,37 +32,47 @@ LESSON_FORMAT = StoredFormat()
 _LESSON = "lesson"
 
 
-def register_step(
-    store: Store,
-    versions: Versions,
-    champion: Version,
-    earlier: Version,
-    lesson: Lesson,
-    params: Params,
-) -> tuple[Version, Bundle]:
-    """Steer the champion, and promote the result unless approval is manual.
+def same_fit(version: Version, known: Mapping[int, Version]) -> set[int]:
+    """The versions that one was steered from, back to its fit."""
+    numbers = set[int]()
+    while (parent := known.get(int(version.tags.get("steers", 0)))) is not None:
+        numbers.add((version := parent).number)
+    return numbers
 
-    `earlier` is the champion, or the one that a refit has just replaced.
-    """
-    parent, is_manual = fetch_bundle(champion.source), params.registry.approval == "manual"
-    bundle, new = (
-        steer(parent, lesson, fetch_bundle(earlier.source).steering),
-        lesson.labelled[lesson.is_new],
+
+def holder_of_accounts(champion: Version, bundle: Bundle, known: Mapping[int, Version]) -> Version:
+    """The champion, or the steered version that it replaced, if it has yet to take over."""
+    before = known.get(int(champion.tags.get("replaced", 0)))
+    if bundle.steering or not before or "steers" not in before.tags or before.rolled_back:
+        return champion
+    is_same_model = before.tags["model"] == champion.tags["model"]
+    return (
+        before
+        if is_same_model and not change_between(fetch_bundle(before.source), bundle)
+        else champion
     )
-    after, before = (TestedBundle(one, observe_in_parts(one, new)) for one in (bundle, parent))
-    warnings = [rise.text for rise in price_rises(after, before, params.registry.max_price_rise)]
-    reason = f"Steered from version {champion.number} by {lesson.is_new.sum():,} new labels."
+
+
+def register_step(
+    store: Store, versions: Versions, parent: Version, holder: Version, step: Step, params: Params
+) -> Version:
+    """Register a step from `parent`, which took over the accounts of `holder`."""
+    (bundle, lesson), is_manual = step, params.registry.approval == "manual"
+    reason = f"Steered from version {parent.number} by {lesson.is_new.sum():,} new labels."
     with TemporaryDirectory() as scratch:
         save(bundle, folder := Path(scratch, "bundle"))
-        identity = {"bundle": content_hash(folder), "model": champion.tags["model"]}
+        identity = {"bundle": content_hash(folder), "model": parent.tags["model"]}
         version = next((v for v in versions.all() if identity.items() <= v.tags.items()), None)
         if version is None:
-            fetch_learned(store, champion, files := Path(scratch, "files"))
+            fetch_learned(store, parent, files := Path(scratch, "files"))
             _write_lesson(lesson, files / _LESSON)
+            warnings = _price_jumps(
+                fetch_bundle(parent.source), step, params.registry.max_price_rise
+            )
             tags = identity | {
                 "method": f"{bundle.method}, steered",
-                "steers": str(champion.number),
-                "accounts_of": str(earlier.number),
+                "steers": str(parent.number),
+                "accounts_of": str(holder.number),
                 "gate": WAITING if is_manual else PASSED,
                 "reasons": json.dumps([reason, *warnings]),
                 "warnings": json.dumps(warnings),
@@ -69,9 +82,7 @@ def register_step(
     for other in versions.all():
         if other.awaits_approval and "steers" in other.tags and other.number < version.number:
             versions.withdraw(other, f"Version {version.number} has learned from later labels.")
-    if not is_manual and not version.rolled_back:
-        versions.promote(version, reason, after=earlier)
-    return version, bundle
+    return version
 
 
 def reproduces(store: Store, versions: Versions, version: Version) -> bool:
@@ -92,6 +103,19 @@ def reproduces(store: Store, versions: Versions, version: Version) -> bool:
         return content_hash(Path(scratch, "bundle")) == version.tags["bundle"]
 
 
+def _price_jumps(parent: Bundle, step: Step, most: float) -> list[str]:
+    """In this one step, or else on crossing the line after many small ones."""
+    new = step.lesson.labelled[step.lesson.is_new]
+    after, before, fitted = (
+        TestedBundle(one, observe_in_parts(one, new))
+        for one in (step.bundle, parent, parent.as_fitted())
+    )
+    if sudden := [rise.text for rise in price_rises(after, before, most)]:
+        return sudden
+    slow = [] if any(price_rises(before, fitted, most)) else price_rises(after, fitted, most)
+    return [f"Since the fit: {rise.text}" for rise in slow]
+
+
 def _write_lesson(lesson: Lesson, folder: Path) -> None:
     write_rows(folder / "labelled.parquet", [lesson.labelled])
     write_rows(folder / "recent.parquet", [lesson.recent])
@@ -100,7 +124,7 @@ def _write_lesson(lesson: Lesson, folder: Path) -> None:
         allow_pickle=False,
         ages=lesson.ages,
         is_new=lesson.is_new,
-        **lesson.record,
+        **vars(lesson.record),
     )
     facts = {"format_version": LESSON_FORMAT.version, "counts": lesson.counts, "lag": lesson.lag}
     write_json(folder / "lesson.json", facts)
@@ -116,7 +140,7 @@ def _read_lesson(folder: Path) -> Lesson:
         recent=read_rows(folder / "recent.parquet"),
         ages=arrays.pop("ages"),
         is_new=arrays.pop("is_new"),
-        record=arrays,
+        record=Record(**arrays),
         counts=facts["counts"],
         lag=facts["lag"],
     )

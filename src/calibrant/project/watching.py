@@ -28,10 +28,10 @@ from ..system.console import say
 from .alerts import Alert, post
 from .fingerprints import WINDOWS, model_id, window_file
 from .intake import take_in
-from .ledger import Ledger
+from .ledger import Ledger, Served
 from .offers import offer_for_new_mix, withdraw_refuted
 from .production import production_settings
-from .steered_versions import register_step
+from .steered_versions import holder_of_accounts, register_step, same_fit
 
 MONITOR_PAGE = Path("reports/monitor.html")
 
@@ -87,6 +87,10 @@ class Watch:
         with open_store() as store:
             self._bundle = fetch_bundle(champion.source)
             self._known = {one.number: one for one in Versions(store, params.registry.name).all()}
+            self._holder = holder_of_accounts(champion, self._bundle, self._known)
+            self._inherited = (
+                None if self._holder is champion else fetch_bundle(self._holder.source).steering
+            )
         self._params, self._champion = params, champion
         self._ledger = Ledger(champion.tags["model"])
         self._turn = self._next_turn()
@@ -113,7 +117,7 @@ class Watch:
 
     def write_window(self) -> None:
         """Put the recent labelled rows where `extract` finds them, and under DVC."""
-        path, window = window_file(self._params), self._turn.window()
+        path, window = window_file(self._params), self._turn.window
         write_rows(path, [window])
         for other in set(WINDOWS.glob("*.parquet")) - {path}:
             other.unlink()
@@ -127,7 +131,7 @@ class Watch:
         if self._result and self._result.alarms:
             if offer := offer_for_new_mix(self._champion, self._turn):
                 self._tell(offer)
-            elif not self._result.labels_are_at_fault and not self._result.labels.untestable:
+            elif not self._result.labels_are_at_fault and not self._result.is_partly_blind:
                 needed = f"{self._params.recalibrate.min_labels:,} labels"
                 self._tell(f"A refit needs {needed}, with new ones that show harm.")
 
@@ -162,7 +166,12 @@ class Watch:
             elif self._action is not Action.KEEP and self._action is not Action.WAIT:
                 self._tell(f"The champion stays: version {champion.number}.")
             alert = self._alert(self._result, versions, refitted, steered)
-            record = self._record(self._result, champion, alert, bool(steered and not refitted))
+            record = self._record(
+                self._result,
+                champion,
+                alert,
+                not refitted and champion.number != self._champion.number,
+            )
             page = monitor_page(self._params.registry.name, [*self._ledger.checks, record])
             log_check(store, self._params.registry.name, record, page)
         write_text(MONITOR_PAGE, page)
@@ -182,8 +191,8 @@ class Watch:
             return fetch_bundle(version.source) if version else self._bundle
 
         undone = {number for number, version in self._known.items() if version.rolled_back}
-        production = self._ledger.production(self._champion.number, fetch, undone)
-        return Turn(self._bundle, production, self._params)
+        served = Served(self._champion.number, fetch, same_fit(self._champion, self._known), undone)
+        return Turn(self._bundle, self._ledger.production(served), self._params, self._inherited)
 
     def _refitted(self, versions: Versions) -> Version | None:
         """The version that this run's refit has made champion."""
@@ -199,29 +208,34 @@ class Watch:
         return champion
 
     def _steer(self, store: Store, versions: Versions, refitted: Version | None) -> Bundle | None:
-        """The bundle that steering has made champion. It gives way to a person's change."""
+        """The bundle that steering has made, which may wait. It gives way to a person's change."""
         parent, now = refitted or self._champion, versions.aliased(CHAMPION)
         if not now or now.number != parent.number:
             return None
-        if (lesson := self._turn.lesson(has_refitted=refitted is not None)) is None:
+        if (step := self._turn.step(fetch_bundle(refitted.source) if refitted else None)) is None:
             return None
-        version, bundle = register_step(
-            store, versions, parent, self._champion, lesson, self._params
-        )
+        version = register_step(store, versions, parent, self._holder, step, self._params)
         if version.awaits_approval or version.rolled_back:
             self._tell(describe_status(versions.status(version)))
-            return None
-        self._warnings += version.warnings
-        self._tell(*version.reasons, *describe_accounts(bundle))
-        return bundle
+        else:
+            versions.promote(version, version.reasons[0], after=self._champion)
+            self._warnings += version.warnings
+            self._tell(*version.reasons, *describe_accounts(step.bundle))
+        return step.bundle
 
     def _alert(
         self, result: Check, versions: Versions, refitted: Version | None, steered: Bundle | None
     ) -> Alert | None:
         """Why a person is needed, if one is."""
         newest = versions.aliased(CHALLENGER) if self._action is Action.REFIT else None
-        if halted := stopped(steered) if steered else []:
-            text = f"Labels show a promise broken, so its rule takes no row for now: {halted[0]}"
+        serves = self._params.registry.approval == "auto"
+        if (steered or not refitted) and (halted := stopped(steered or self._bundle)):
+            text = "Labels show a promise broken, so its rule takes no row for now"
+            text += (
+                f": {halted[0]}"
+                if serves
+                else f", once you promote the steered version: {halted[0]}"
+            )
             self._tell(text)
             return Alert("stopped", text)
         if newest and newest.awaits_approval:
@@ -233,7 +247,9 @@ class Watch:
             return Alert(
                 "labels", "The labels cannot be trusted, so the loop cannot learn from them."
             )
-        is_mended = refitted or (steered and result.broken and self._turn.is_mended_by(steered))
+        is_mended = refitted or (
+            steered and serves and result.broken and self._turn.is_mended_by(steered)
+        )
         if (result.broken or self._action is Action.ALERT) and not is_mended:
             return Alert("shift", "The data has shifted, and no new champion has mended it.")
         return None

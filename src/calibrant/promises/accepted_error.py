@@ -18,7 +18,6 @@ from .evidence import Calibrated, Evidence
 
 _SELDOM = 0.05  # a calibrator that changes more predictions knows too much to be passed over
 _RECORD_THRESHOLDS = 200
-_LEAST_AIM = 0.8  # a lower one keeps only the surest rows, where a shift is as likely to strike
 _GROWTH = 0.1 / 250  # in the share accepted, for each new label
 
 
@@ -33,6 +32,7 @@ class AcceptedError(Promise):
     output = "accept"
     chooses_rows = True
     margin = 0.8
+    least_aim = 0.8  # any lower keeps only the surest rows, where a shift is as likely to strike
 
     confidence: float = 0.9
 
@@ -77,11 +77,10 @@ class AcceptedError(Promise):
         """
         rows, weights = course.recent, course.weights
         [promise] = cls.made_by(rule, rows.classes)
-        aim = min(course.account(promise).aim(cls.chooses_rows, _LEAST_AIM), 1)
-        target = course.target(promise, _LEAST_AIM)
+        aim = min(course.account(promise).aim(cls.chooses_rows, cls.least_aim), 1)
         refused = 1 - rule.reach - _GROWTH * course.new_labels
         threshold = max(
-            threshold_taking(rows.confidence, 1 - rows.confidence, weights, target),
+            threshold_taking(rows.confidence, 1 - rows.confidence, weights, course.target(promise)),
             _lowest_on_record(course.record, aim * promise.limit, 1 - rule.confidence),
             float(weighted_quantiles(rows.confidence, weights, np.array(max(refused, 0)))),
         )

@@ -1,7 +1,7 @@
 """A promise's running account with the labels, which says what its next threshold aims at."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from ..metrics.intervals import rate_exceeds
@@ -13,6 +13,7 @@ _MOST_BURST = 25
 _SLOW_DEBT = 60  # lowers the aim of a promise about chosen rows by a factor of e
 _OWN_EVIDENCE = 100  # is worth as much as what the fit knew of the promise
 
+_FORGIVEN_AFTER = 10_000  # labels, by half
 _MOST_RELIEF = 1.25
 _BROKEN_BELOW = 0.002
 
@@ -60,6 +61,15 @@ class Account:
             pace=pace,
             is_broken=is_broken,
         )
+
+    def forgiven(self, labels: int) -> Self:
+        """For a rule that chooses its rows, and so might choose too few ever to pay its debt."""
+        return replace(self, debt=min(self.debt, self.debt * 0.5 ** (labels / _FORGIVEN_AFTER)))
+
+    @property
+    def room(self) -> float:
+        """From 1 with no debt, to 0 at the most."""
+        return min(max(1 - self.debt / _most_debt(self.pace), 0), 1)
 
     def aim(self, chooses_rows: bool, least: float = 0) -> float:
         """The share of its limit that the rule should now aim at.

@@ -62,6 +62,8 @@ class Promise:
     """Whether the rule picks the rows at risk. Its price is their share, so more is better."""
     margin: ClassVar[float] = 1
     """The share of its limit that steering aims at, when it has neither debt nor credit."""
+    least_aim: ClassVar[float] = 0
+    """The share of that to which debt may lower it, if the rule chooses its rows."""
 
     limit: float
     scope: Scope = Scope()

@@ -38,7 +38,7 @@ class Course:
         """The promise's account, which is blank at first."""
         return self.accounts.get(promise.title, Account())
 
-    def target(self, promise: "Promise", least_aim: float = 0) -> float:
+    def target(self, promise: "Promise") -> float:
         """The rate of failure that the probabilities should expect of the new threshold.
 
         It starts from what they expected of the certified one, so with no shift little moves.
@@ -47,7 +47,7 @@ class Course:
         fitted = self.expected_rates.get(promise.title, usual)
         fitted = np.clip(fitted, usual / _FARTHEST_FROM_LIMIT, usual * _FARTHEST_FROM_LIMIT)
         rate = usual + account.trust_in_fit(promise.limit) * (fitted - usual)
-        return float(rate * account.aim(promise.chooses_rows, least_aim))
+        return float(rate * account.aim(promise.chooses_rows, promise.least_aim))
 
 
 def threshold_missing(scores: Array, mass: Array, share: float) -> float:

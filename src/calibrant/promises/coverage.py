@@ -76,13 +76,17 @@ class Coverage(Promise):
     def made_by(cls, rule: SetPredictor, classes: Sequence[str]) -> Iterator[Self]:
         rule.check_fitted()
         for alpha, thresholds in zip(rule.alphas, rule.group_thresholds_, strict=True):
-            yield cls(alpha, Scope(), rule.rows_, rule.rows_)
+            is_steered = hasattr(rule, "steered_")
+            most = min(rule.rows_, math.ceil(_STEERED_MISSES / alpha)) if is_steered else rule.rows_
+            yield cls(alpha, Scope(), most, most)
             for group in thresholds:
                 scope = Scope(rule.per, classes[int(group)] if rule.per == PER_CLASS else group)
-                yield cls(alpha, scope, rule.rows_, rule.group_rows_[group])
+                own = rule.group_rows_[group]
+                yield cls(alpha, scope, most, own and min(own, most) if is_steered else own)
 
     @classmethod
     def steer(cls, rule: SetPredictor, course: Course) -> None:
+        """A class or group answers for its own debt, and for that of all rows."""
         rows = course.recent
         cases = Cases.of(rows.logits, rows.raw, rule.seed if rule.randomized else None)
         mass = rows.probabilities * course.weights[:, None]
@@ -93,13 +97,12 @@ class Coverage(Promise):
             rest = mass.copy()
             for name, promise in zip(own, narrower, strict=True):
                 rest[cells := promise._cells(rows)] = 0
-                own[name] = _within(cells, scores, mass, course.target(promise))
+                target = course.target(promise) * course.account(overall).room
+                own[name] = _within(cells, scores, mass, target)
             rest = rest if rest.any() else mass
             target = course.target(overall)
             rule.thresholds_[level] = threshold_missing(scores.ravel(), rest.ravel(), target)
-        most = math.ceil(_STEERED_MISSES / min(rule.alphas))
-        rule.rows_ = min(rule.rows_, most)
-        rule.group_rows_ = {name: n and min(n, most) for name, n in rule.group_rows_.items()}
+        vars(rule)["steered_"] = True
         vars(rule).pop("others_", None)
 
     @classmethod

@@ -139,6 +139,7 @@ class Precision(ActionPromise):
     name = "precision"
     price_name = "flagged"
     chooses_rows = True
+    least_aim = 0.6
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         flagged = decided == self.subject

@@ -1,0 +1,59 @@
+"""Choosing the labelled rows that a refit learns from, and those of them that test it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..config.params import Params
+from ..core.errors import caution
+from ..core.numerics import Array
+from ..core.rows import Rows
+from ..evaluation.outcomes import Outcomes, observe_in_parts, reference_of
+from .history import History
+
+_MOST_LATER = 1 / 3  # of a window
+
+
+def choose_window(history: History, champion: Bundle, params: Params) -> Rows:
+    """All labels since the shift began, and at least the new ones and `recalibrate.rows`."""
+    latest = history.latest(max(history.is_fresh.sum(), params.recalibrate.rows))
+    since = history.period <= _start_of_shift(history, latest, champion.as_fitted())
+    chosen = history[since] if since.sum() > len(latest) else latest
+    window = replace(chosen.rows, later=_later(chosen, params))
+    if champion.clustering is not None and window.features is None:
+        caution("Some recent files lack features, so the refit does without.")
+    if params.split.by == "time" and window.times is None:
+        window = replace(window, times=np.arange(len(window), dtype=np.float64))
+    if (segment := champion.segment) is not None:  # files may spell a value differently
+        spelt = {segment: champion.sets.as_fitted(window.segments[segment])}
+        window = replace(window, segments={**window.segments, **spelt})
+    return window
+
+
+def _later(window: History, params: Params) -> Array | None:
+    """Neighbouring rows are alike, so testing on rows among its own flatters a challenger.
+
+    It can spare the newest labels only because steering will then learn from them.
+    """
+    if not params.recalibrate.steer or window.rows.groups is not None:
+        return None
+    is_later = window.newest(max(params.monitor.min_rows, len(window) // 10))
+    return is_later.astype(np.uint8) if is_later.mean() <= _MOST_LATER else None
+
+
+def _start_of_shift(history: History, latest: History, bundle: Bundle) -> int:
+    """The period from which rows are most like the latest, and unlike the reference (Page 1954)."""
+    if len(history) == len(latest) or not len(reference := reference_of(bundle).labelled()):
+        return 0
+    outcomes = observe_in_parts(bundle, history.rows)
+    traits, old = _traits(outcomes), _traits(reference).mean(axis=0)
+    is_latest = history.period < max(latest.period.max(), latest.period.min() + 1)
+    new = np.average(traits[is_latest], axis=0, weights=outcomes.weight[is_latest])
+    likeness = (traits - (old + new) / 2) @ ((new - old) / (traits.var(axis=0) + 1e-12))
+    return int(np.cumsum(np.bincount(history.period, likeness * outcomes.weight)).argmax())
+
+
+def _traits(rows: Outcomes) -> Array:
+    misses = rows.correct - rows.confidence, rows.happened - rows.forecast
+    return np.column_stack([*misses, rows.covered, rows.confidence, rows.forecast])

@@ -254,3 +254,17 @@ def test_a_fit_or_an_evaluation_on_biased_labels_is_warned_of(plain):
     ]
     with pytest.warns(UserWarning, match="no fair sample"):
         calibrant.evaluate(plain, rows.logits, labels)
+
+
+@pytest.mark.parametrize(("declared", "days"), [(None, 1), ("audit", 8)])
+def test_an_old_audit_does_not_hide_that_no_new_label_is_fair(bundle, declared, days):
+    biased = [only(rows := day(n), rows.labels == 0) for n in range(2, 2 + days)]
+    assert turn(bundle, [day(1), *biased], labels=declared).action is Action.ALERT
+
+
+def test_a_backfill_is_used_only_for_want_of_later_labels(plain):
+    for today, used in ((day(2), 3000), (only(day(2), False), 5000)):
+        production = production_of([day(1, 5000), today], new=2)
+        new, old = production.periods()
+        production = replace(production, periods=[new, replace(old, is_backfill=True)].copy)
+        assert len(Turn(plain, production, make_params()).labels.history) == used

@@ -43,11 +43,8 @@ def day(seed, rows=1000, classes=3, **shift):
 
 def steered(bundle, *days):
     for count in range(1, len(days) + 1):
-        bundle = (
-            Turn(bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS))
-            .step()
-            .bundle
-        )
+        step = Turn(bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS)).step()
+        bundle = step.bundle if step else bundle
     return bundle
 
 
@@ -223,6 +220,15 @@ def test_labels_count_once_though_an_audit_stands_in_for_a_day():
     bundle = steered(champion, days[0], early)
     step = Turn(bundle, production_of(days), make_params(recalibrate=NO_REFITS)).step()
     assert step.bundle.steering.accounts["coverage 0.1 all rows"].at_risk == 2000
+
+
+def test_late_labels_for_old_rows_do_not_outweigh_newer_ones():
+    old, today = day(1, 6000, temperature=6), day(2, 3000)
+    bundle = steered(make_bundle(), replace(old, labels=old.labels * 0 - 1), today)
+    step = Turn(
+        bundle, production_of([old, today], new=2), make_params(recalibrate=NO_REFITS)
+    ).step()
+    assert step.lesson.is_new.sum() == 6000 and abs(step.bundle.steering.correction[0]) < 0.08
 
 
 SHORT_YEAR = [

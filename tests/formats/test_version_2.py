@@ -12,7 +12,10 @@ from calibrant.evaluation.outcomes import predict_rows
 from calibrant.fitting.splitting import Splitter
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.io.stored_rows import read_rows
+from calibrant.lifecycle.steering import steer
 from calibrant.pipeline import describe_figures
+from calibrant.project.ledger import Ledger, Served
+from calibrant.project.steered_versions import read_lesson
 
 FOLDER = Path(__file__).with_name("v2")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -40,3 +43,22 @@ def test_a_bundle_predicts_and_knows_its_contract_promises_and_figures():
 
 def test_keys_that_are_not_text():
     assert calibrant.load(FOLDER / "calibrator").table_ == {0: {1, 2}, (1, "a"): 0.5}
+
+
+def test_a_steered_bundle_predicts_and_takes_another_step():
+    bundle, expected = (
+        calibrant.load(FOLDER / "steered"),
+        json.loads((FOLDER / "steered.json").read_text()),
+    )
+    lesson = read_lesson(FOLDER / "lesson")
+    prediction = predict_rows(bundle, lesson.recent[:8])
+    for name, values in expected.items():
+        assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
+    accounts = steer(bundle, lesson, bundle.steering).steering.accounts
+    assert accounts["coverage 0.1 all rows"].at_risk == 2 * 120
+
+
+def test_the_monitors_state():
+    [period] = Ledger("model", FOLDER / "monitor").production(Served(1, None)).periods()
+    assert (period.rows, period.labels, period.new_labels) == (8, 8, 0)
+    assert [arrival.time for arrival in period.read()] == [1_700_000_000]

@@ -23,14 +23,14 @@ class Production:
     def __init__(self, folder, bundle):
         self.incoming, self.state, self.bundle = folder / "incoming", folder / "state", bundle
         self.incoming.mkdir()
-        self.clock = 1
+        self.clock, self.settings = 1, DataSettings(label="label")
 
     def deliver(self, name, content):
         content = content if isinstance(content, bytes) else content.to_csv(index=False).encode()
         (self.incoming / name).write_bytes(content)
         self.clock += 1
         os.utime(self.incoming / name, (self.clock, self.clock))
-        return take_in(self.incoming, self.ledger(), self.bundle, DataSettings(label="label"))
+        return take_in(self.incoming, self.ledger(), self.bundle, self.settings)
 
     def ledger(self, model="model"):
         return Ledger(model, self.state)
@@ -145,3 +145,26 @@ def test_the_audit_of_a_file_without_ids_is_the_one_that_the_ledger_finds(produc
     Project(tmp_path).run("calibrant predict incoming/a.csv -o out.csv --model bundle")
     marked = bundle.audit_share.marks(production.rows().ids)
     assert pd.read_csv(tmp_path / "out.csv")["audit"].tolist() == marked.tolist()
+
+
+def test_a_file_that_grows_does_not_undo_a_correction(production):
+    production.deliver("log.csv", TABLE[:50])
+    production.deliver("fix.csv", TABLE[["id"]][:50].assign(label="eggs"))
+    assert production.deliver("log.csv", TABLE)[0] == [
+        "Took in log.csv: 50 new rows and 50 new labels."
+    ]
+    assert production.rows().labels[:50].tolist() == [2] * 50
+
+
+@pytest.mark.parametrize("is_checked_between", [True, False])
+def test_a_backfill_of_old_rows_goes_behind_later_ones(production, is_checked_between):
+    production.settings = DataSettings(label="label", time="day")
+    production.deliver("monday.csv", TABLE[:20].assign(day="2024-06-03"))
+    production.deliver("tuesday.csv", TABLE[20:40].assign(day="2024-06-04"))
+    if is_checked_between:
+        production.ledger().record({"checked": 1, "champion": 1}, 0)
+    production.deliver("archive.csv", TABLE[40:].assign(day="2023-03-01"))
+    assert [batch["file"] for batch in production.ledger().backfills()] == ["archive.csv"]
+    found = production.ledger().production(Served(1, None))
+    assert [(one.rows, one.is_backfill) for one in found.periods()] == [(40, False), (60, True)]
+    assert found.new_rows == (0 if is_checked_between else 40)

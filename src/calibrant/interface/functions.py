@@ -181,6 +181,8 @@ def monitor(
 
     given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    if settings.get("mature_after") and times is None:
+        raise InputError("mature_after needs each row's date. Pass times=.")
     if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
         rows = replace(rows, ids=own)
     return check_once(

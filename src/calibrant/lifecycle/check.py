@@ -122,6 +122,8 @@ class Check:
             return [*lines, *self.remarks]
         said = [signal.message for signal in self.alarms]
         lines = [f"{self.status.capitalize()} in {rows}.", *said]
+        if self.labels.is_in_doubt and not said:
+            lines = [f"The scores have not moved in {rows}, but the labels cannot be believed."]
         broken = (one["finding"] for one in self.promises if one["state"] == State.BROKEN)
         lines += [f"[broken] {text}" for text in broken if text not in said][:_MOST_SAID]
         if self.is_harmless:

@@ -20,7 +20,7 @@ _LEAST_SCALE = 0.05
 _NEGLIGIBLE = 0.005
 _LOSS_HALF_LIFE, _LEARNING_RATE = 4000, 0.2
 _HEAD_START = 5  # nats, for making no correction
-_ENOUGH_TO_HALVE = 400
+_CURRENT = 400  # labels
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,20 @@ def relearned(
     """Score the candidates on the new rows, and only then let them learn from those.
 
     That alone would follow a sudden shift one batch late. So a large batch, or the first, also
-    scores them on its `is_held` half after they have learned from the other.
+    scores them on the `is_held` half of the newest rows, after they have learned from the rest.
+    Late labels for older rows are learned from, but say nothing of which candidate suits today.
     """
-    new = rows[is_new]
+    is_current = rows.ages < _CURRENT
+    new, is_held = rows[is_new & is_current], is_held & is_current
     candidates = np.zeros((len(HALF_LIVES) + 1, rows.log_probabilities.shape[1] + 1))
     losses = _HEAD_START * (np.arange(len(candidates)) > 0.0)
     if before is not None:
         candidates, fading = before.candidates, 0.5 ** (len(new.labels) / _LOSS_HALF_LIFE)
         losses = losses + fading * (before.losses - losses) + [new.loss(c) for c in candidates]
     evidence = losses
-    if before is None or len(new.labels) >= _ENOUGH_TO_HALVE:
-        halfway = _refitted(rows[~(is_new & is_held)], candidates, keep_prediction)
-        evidence = losses + [rows[is_new & is_held].loss(one) for one in halfway]
+    if before is None or is_new.sum() >= _CURRENT:
+        halfway = _refitted(rows[~is_held], candidates, keep_prediction)
+        evidence = losses + [rows[is_held].loss(one) for one in halfway]
     candidates = _refitted(rows, candidates, keep_prediction)
     trust = np.exp(_LEARNING_RATE * (evidence.min() - evidence))
     return Blend(trust @ candidates / trust.sum(), candidates, losses - losses.min())

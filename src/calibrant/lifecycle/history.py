@@ -16,6 +16,7 @@ from ..decisions.audit_share import AuditShare
 
 _THINNING_SEED = 0x7A1  # keeps the draw apart from the split's and the audit's
 _MOST_PERIODS = 1000
+_ENOUGH_WITHOUT_BACKFILL = 500  # labels
 _UNLABELLED_PER_LABEL, _FEWEST_UNLABELLED = 4, 200
 _EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
 
@@ -43,6 +44,8 @@ class Period:
     """What was champion when they came, if not today's."""
     is_same_fit: bool = True
     """Whether that differs from today's by steering at most."""
+    is_backfill: bool = False
+    """Whether they came with or after much later rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,12 +120,18 @@ class Gathering:
     """If given, only the rows that it marks are gathered."""
 
     def history(self, production: Production) -> History | None:
-        """The latest rows that are mature, if any of them has a label."""
-        parts, found = list[History](), 0
+        """The latest rows that are mature, if any of them has a label.
+
+        A backfill counts only for want of later labels, as when rows are logged once mature.
+        """
+        parts, found, timely = list[History](), 0, 0
         for number, period in enumerate(production.periods()):
+            if period.is_backfill and timely >= _ENOUGH_WITHOUT_BACKFILL:
+                continue
             if period.labels and (part := self._sample(number, period, production)):
                 parts.insert(0, part)
-                found += int(part.is_labelled.sum())
+                count = int(part.is_labelled.sum())
+                found, timely = found + count, timely + count * (not period.is_backfill)
                 if found >= self.labels or len(parts) >= _MOST_PERIODS:
                     break
         return _join(parts) if parts else None

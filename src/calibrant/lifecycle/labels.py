@@ -23,6 +23,7 @@ _MOST_REMEMBERED, _MOST_CELLS = 20_000, 4_000_000
 _MOST_WINDOW_CELLS = 40_000_000
 _COMPLETE = 0.98  # of a period's rows
 _AUDIT_COMPLETE = 0.9
+_OVERDUE = 7 * 86_400  # seconds, from which an audit that has stalled is an alert
 _OLD = 3600  # seconds, from which the labels' age is worth saying
 
 _SETTINGS = (
@@ -105,7 +106,8 @@ class Vetting:
             return Labels(LabelKind.FAIR, labels.history, doubts)
         if labels.usable:
             return labels
-        if audit and (audited := self._audited()) and audited.usable:
+        audited = self._audited() if audit else None
+        if audited and audited.usable and audited.usable.period.min() <= history.period.min():
             return replace(audited, remarks=("Only the audited labels are fair, and are used.",))
         complete = _is_complete(history, _COMPLETE)
         if complete[history.newest(1)].all():  # the bias may be in the past
@@ -124,7 +126,12 @@ class Vetting:
             complete.any()
             and (finished := self._checked(history[complete], LabelKind.AUDIT)).usable
         ):
-            return finished
+            overdue = history.times.max() - history.times[complete].max()
+            waiting = "The latest rows' audit is incomplete, so their labels are not used yet."
+            if finished.fresh or overdue < _OVERDUE:
+                return replace(
+                    finished, remarks=(waiting,) * (not complete[history.newest(1)].all())
+                )
         share = np.average(history.is_labelled, weights=history.stands_for)
         remark = (
             f"Only {share:.0%} of the rows marked `audit` have a label, and those are no fair "

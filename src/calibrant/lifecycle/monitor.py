@@ -14,6 +14,7 @@ from ..evaluation.outcomes import Outcomes, observe_in_parts, reference_of
 from ..promises import Audit
 from . import miscalibration, signals
 from .check import Check, LabelKind
+from .contestants import requests
 from .history import History
 from .labels import Labels
 from .signals import Signal
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _FEWEST_UNITS = 30  # independent rows, however many rows they come as
 _LENIENT = 0.01  # for when doubt should count against an explanation
 _MOST_PRECEDENTS = 30
+_UNWEIGHTED = "The fit had sampling weights. If these rows were sampled too, give their weights."
 
 
 class Harm(NamedTuple):
@@ -73,7 +75,7 @@ class Monitor:
                 tested.get(one, Audit(one, 0, 0, 1, None)) for one in self.bundle.promises
             ),
             labels=labels.kind,
-            remarks=labels.remarks,
+            remarks=(*labels.remarks, *[_UNWEIGHTED] * (is_harmed and self._lacks_weights(labels))),
             is_partly_blind=bool(labels.untestable),
             is_harmless=has_moved and not is_harmed and self._has_precedent(newest, labels),
             labels_are_at_fault=is_unfair,
@@ -138,6 +140,10 @@ class Monitor:
             one for one in slow.signals if not one.is_local
         )
         return sudden if is_stale or self.alarm(sudden.signals) else slow
+
+    def _lacks_weights(self, labels: Labels) -> bool:
+        was_sampled = requests(self.bundle)["weight_kind"] == "sampling"
+        return was_sampled and labels.usable is not None and labels.usable.rows.weights is None
 
     def _has_precedent(self, recent: Outcomes, labels: Labels) -> bool:
         """Whether rows like these have had labels, and those show no harm."""

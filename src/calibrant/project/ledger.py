@@ -5,12 +5,10 @@ moment leaves either the old state or the new one. docs/formats.md describes the
 """
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -25,8 +23,9 @@ from ..core.labels import NO_LABEL
 from ..core.numerics import Array
 from ..core.rows import Rows
 from ..io.stored_rows import stream_rows, writing_rows
-from ..lifecycle.history import Arrival, Period, Production
+from ..lifecycle.history import Arrival, Period, Production, are_dates
 from ..lifecycle.records import TIME_FORMAT, RunRecord
+from .periods import Delivery, Group, in_periods
 
 
 def _add_times(state: Any) -> Any:
@@ -35,7 +34,7 @@ def _add_times(state: Any) -> Any:
         check["at"] = datetime.strptime(check["time"], TIME_FORMAT).replace(tzinfo=UTC).timestamp()
     for batch in state["batches"]:
         later = (check["at"] for check in state["checks"] if check["batches"] >= batch["number"])
-        batch["at"] = next(later, time.time())
+        batch["at"], batch["dates"] = next(later, time.time()), None
     return state
 
 
@@ -43,19 +42,6 @@ STATE_FORMAT = StoredFormat([_add_times])
 FOLDER = Path(".calibrant/monitor")
 
 _KEYS = np.dtype([("id", "<u8"), ("logits", "<u8"), ("label", "<i4")])
-
-
-class Delivery(TypedDict):
-    """What one reading of one file added."""
-
-    number: int
-    file: str
-    digest: str
-    model: str
-    rows: int
-    labels: int
-    at: float
-    """When the file was last written, in seconds since 1970."""
 
 
 class Served(NamedTuple):
@@ -114,13 +100,14 @@ class Ledger:
     def add_rows(self, path: Path, digest: str, batches: Iterable[Rows]) -> Delivery:
         """Store the rows whose ids are new. Of the others, only the labels are of use."""
         known = _latest(self._keys(self._batches(), "rows"))
-        fresh, repeats = [], []
+        fresh, repeats, times = [], [], [np.empty(0)]
         with writing_rows(self._file(self._next(), "parquet")) as writer:
             for rows in batches:
                 keys = _make_keys(rows.ids, rows.labels, hash_rows(rows.logits))
                 is_new = find_hashes(keys["id"], known["id"]) < 0
                 writer.add(rows[is_new])
                 fresh.append(keys[is_new])
+                times += [] if rows.times is None else [rows.times[is_new]]
                 repeats.append(keys[~is_new])
             repeated = np.concatenate(repeats)
             # Each earlier reading of a growing file may have cut one row's last number short.
@@ -132,7 +119,7 @@ class Ledger:
                     f"{path}: {differing} of its ids came before with other scores. Give each "
                     "prediction an id of its own, or change model.version if the model is new."
                 )
-        return self._commit(path, digest, np.concatenate(fresh), repeated)
+        return self._commit(path, digest, np.concatenate(fresh), repeated, _dates(times))
 
     def add_labels(self, path: Path, digest: str, ids: Array, labels: Array) -> Delivery:
         """Store late labels. They may come before their rows, and the last to arrive stands."""
@@ -143,9 +130,14 @@ class Ledger:
         known = _latest(self._keys(self._batches(), "rows"))
         return int((find_hashes(hash_text(ids), known["id"]) < 0).sum())
 
+    def backfills(self) -> list[Delivery]:
+        """The deliveries since the last check whose rows are dated well before others."""
+        late = (batch for group in self._groups() if group.is_backfill for batch in group.members)
+        return [batch for batch in late if batch["number"] > self._checked()]
+
     def unchecked(self) -> tuple[int, int]:
         """How many rows, and labels, have arrived since the last check."""
-        new = [batch for batch in self._batches() if batch["number"] > self._checked()]
+        new = [b for b in self._batches() if b["number"] > self._checked()]
         return sum(batch["rows"] for batch in new), sum(batch["labels"] for batch in new)
 
     def production(self, served: Served) -> Production:
@@ -159,7 +151,7 @@ class Ledger:
         )
         return Production(
             periods=partial(self._periods, served, spent),
-            new_rows=rows,
+            new_rows=rows - sum(batch["rows"] for batch in self.backfills()),
             new_labels=labels,
             now=time.time(),
             last_check=checks[-1]["at"] if checks else -np.inf,
@@ -172,16 +164,16 @@ class Ledger:
 
     def _periods(self, served: Served, spent: int) -> Iterator[Period]:
         checks, batches = self._state["checks"], self._batches()
-        ends = [check["batches"] for check in checks]
         late = _latest(self._keys(batches, "labels"))
         used = _latest(self._keys((b for b in batches if b["number"] <= spent), "labels"))
         new = _latest(self._keys((b for b in batches if b["number"] > self._checked()), "labels"))
-        with_rows = (batch for batch in reversed(batches) if batch["rows"])
-        for place, group in groupby(with_rows, lambda batch: bisect_left(ends, batch["number"])):
-            members = list(group)[::-1]
+        for place, members, is_backfill in self._groups():
             keys, is_new = self._keys(members, "rows"), place == len(checks)
             known = _labels(keys, late) != NO_LABEL
-            if members[0]["number"] <= spent and (_labels(keys, used) != NO_LABEL).any():
+            if (
+                min(batch["number"] for batch in members) <= spent
+                and (_labels(keys, used) != NO_LABEL).any()
+            ):
                 continue
             number = served.champion if is_new else checks[place]["checked"]
             yield Period(
@@ -192,8 +184,13 @@ class Ledger:
                     (known & (is_new | (find_hashes(keys["id"], new["id"]) >= 0))).sum()
                 ),
                 served_by=None if number == served.champion else partial(served.fetch, number),
+                is_backfill=is_backfill,
                 is_same_fit=number == served.champion or number in served.same_fit,
             )
+
+    def _groups(self) -> list[Group]:
+        ends = [check["batches"] for check in self._state["checks"]]
+        return in_periods([batch for batch in self._batches() if batch["rows"]], ends)
 
     def _arrivals(self, batches: list[Delivery], late: Array) -> Iterator[Arrival]:
         for batch in batches:
@@ -205,12 +202,18 @@ class Ledger:
     def _checked(self) -> int:
         return self._state["checks"][-1]["batches"] if self._state["checks"] else 0
 
-    def _commit(self, path: Path, digest: str, rows: Array, late: Array) -> Delivery:
+    def _commit(
+        self, path: Path, digest: str, rows: Array, late: Array, dates: list[float] | None = None
+    ) -> Delivery:
         batches = self._batches()
         known = _latest(
             np.concatenate([self._keys(batches, "rows"), self._keys(batches, "labels")])
         )
         late = late[(late["label"] != NO_LABEL) & (late["label"] != _labels(late, known, NO_LABEL))]
+        # A file that has grown says its old labels again, which must not undo a correction.
+        own = [batch for batch in batches if batch["file"] == path.name]
+        said = _latest(np.concatenate([self._keys(own, "rows"), self._keys(own, "labels")]))
+        late = late[late["label"] != _labels(late, said, NO_LABEL)]
         for kind, keys in (("rows", rows), ("labels", late)):
             with replacing(self._file(self._next(), f"{kind}.npy")) as new, new.open("wb") as file:
                 np.save(file, keys)
@@ -222,6 +225,7 @@ class Ledger:
             "rows": len(rows),
             "labels": int((rows["label"] != NO_LABEL).sum()) + len(late),
             "at": min(path.stat().st_mtime, time.time()),
+            "dates": dates,
         }
         self._state["batches"].append(batch)
         self._save()
@@ -242,6 +246,14 @@ class Ledger:
 
     def _save(self) -> None:
         write_json(self._folder / "state.json", self._state)
+
+
+def _dates(times: list[Array]) -> list[float] | None:
+    """A few stray rows do not date a file."""
+    joined = np.concatenate(times)
+    if not len(joined) or not are_dates(joined, time.time()):
+        return None
+    return list(np.quantile(joined, [0.05, 0.95]).tolist())
 
 
 def _make_keys(ids: Array, labels: Array, logits: Array | int) -> Array:

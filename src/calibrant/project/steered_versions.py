@@ -65,7 +65,7 @@ def register_step(
         version = next((v for v in versions.all() if identity.items() <= v.tags.items()), None)
         if version is None:
             fetch_learned(store, parent, files := Path(scratch, "files"))
-            _write_lesson(lesson, files / _LESSON)
+            write_lesson(lesson, files / _LESSON)
             warnings = _price_jumps(
                 fetch_bundle(parent.source), step, params.registry.max_price_rise
             )
@@ -99,7 +99,7 @@ def reproduces(store: Store, versions: Versions, version: Version) -> bool:
     root = store.client.get_run(version.run_id).info.artifact_uri
     with TemporaryDirectory() as scratch:
         stored = mlflow.artifacts.download_artifacts(f"{root}/{_LESSON}", dst_path=scratch)
-        save(steer(parent, _read_lesson(Path(stored)), earlier.steering), Path(scratch, "bundle"))
+        save(steer(parent, read_lesson(Path(stored)), earlier.steering), Path(scratch, "bundle"))
         return content_hash(Path(scratch, "bundle")) == version.tags["bundle"]
 
 
@@ -116,7 +116,8 @@ def _price_jumps(parent: Bundle, step: Step, most: float) -> list[str]:
     return [f"Since the fit: {rise.text}" for rise in slow]
 
 
-def _write_lesson(lesson: Lesson, folder: Path) -> None:
+def write_lesson(lesson: Lesson, folder: Path) -> None:
+    """Store what a step learned from. docs/formats.md describes the files."""
     write_rows(folder / "labelled.parquet", [lesson.labelled])
     write_rows(folder / "recent.parquet", [lesson.recent])
     np.savez(
@@ -130,7 +131,8 @@ def _write_lesson(lesson: Lesson, folder: Path) -> None:
     write_json(folder / "lesson.json", facts)
 
 
-def _read_lesson(folder: Path) -> Lesson:
+def read_lesson(folder: Path) -> Lesson:
+    """Read it back."""
     facts = read_json(path := folder / "lesson.json")
     facts = LESSON_FORMAT.upgraded(facts, facts["format_version"], path)
     with np.load(folder / "arrays.npz", allow_pickle=False) as stored:

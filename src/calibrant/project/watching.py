@@ -9,7 +9,7 @@ from pathlib import Path
 from ..bundle import Bundle
 from ..bundle.summary import describe_accounts
 from ..config.params import Params
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, listed
 from ..core.files import digest, write_text
 from ..io.stored_rows import write_rows
 from ..lifecycle.check import Check
@@ -109,7 +109,13 @@ class Watch:
         """Compare recent rows with the champion's reference, and ask the policy what to do."""
         self._turn = self._next_turn()
         self._result, self._action = self._turn.check, self._turn.action
-        if self._result is None:
+        if old := [batch["file"] for batch in self._ledger.backfills()]:
+            self._tell(
+                f"Rows in {listed(old, 3)} are older than others, so later labels come first."
+            )
+        if self._result is None and self._turn.production.new_labels:
+            self._tell("The new labels match no row, or only rows from before a rollback.")
+        elif self._result is None:
             self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
         else:
             self._tell(*self._result.describe())
@@ -230,7 +236,7 @@ class Watch:
         newest = versions.aliased(CHALLENGER) if self._action is Action.REFIT else None
         serves = self._params.registry.approval == "auto"
         if (steered or not refitted) and (halted := stopped(steered or self._bundle)):
-            text = "Labels show a promise broken, so its rule takes no row for now"
+            text = "The latest labels show a promise broken, so its rule takes no row for now"
             text += (
                 f": {halted[0]}"
                 if serves

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..metrics.intervals import rate_exceeds
 from ..promises import Audit
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def describe_accounts(bundle: "Bundle") -> Iterator[str]:
     for promise in bundle.promises:
         account = accounts.get(promise.title)
         if account and account.at_risk and not promise.scope.per:
-            luck = promise.p_value(account.failures, account.at_risk, 1)
+            luck = float(rate_exceeds(account.failures, account.at_risk, promise.limit))
             state = Audit(promise, account.at_risk, account.failures, luck, None).state
             rates = account.failures / account.at_risk, promise.limit
             observed, promised = map(promise.figure, rates)

@@ -4,7 +4,8 @@ import typer
 
 from ..system.console import speaking_plainly
 from ..system.telemetry import switch_off_telemetry
-from .file_commands import evaluate, fit, monitor, predict, replay
+from .file_commands import evaluate, fit, predict
+from .loop_commands import monitor, replay
 from .project_commands import init, promote, reproduce, rollback, servers, status
 
 app = typer.Typer(

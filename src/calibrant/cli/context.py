@@ -1,6 +1,7 @@
 """The settings and the bundle that a command works with, inside a project or outside one."""
 
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..config.params import Params
 from ..core.errors import ConfigError, InputError, caution
 from ..core.rows import Rows
 from ..interface.functions import REGISTERED
-from ..io.predictions.contracts import rows_for, where_present
+from ..io.predictions.contracts import id_prefix, rows_for, where_present
 from ..io.predictions.reader import stream_predictions
 from ..lifecycle.fairness import doubt_labels
 from ..project.production import production_settings
@@ -108,3 +109,14 @@ class Labelled:
             caution(
                 f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out."
             )
+
+
+def with_id_prefix(
+    bundle: Bundle, batches: Iterator[Rows], params: Params
+) -> tuple[Iterator[Rows], str]:
+    """The same batches, and what goes before their ids when the audit is drawn."""
+    if bundle.audit_share is None:
+        return batches, ""
+    first = next(batches)
+    prefix = id_prefix(bundle.contract, Path(params.data.path), params.data, first)
+    return chain([first], batches), prefix

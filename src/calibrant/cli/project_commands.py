@@ -25,7 +25,12 @@ Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
 _EVALUATION, _REPORT = Path("reports/evaluation.json"), Path("reports/report.html")
 _STATUS = Path("build/standing.json")
-_ACTIONS = {"gate": "passed the gate", "promote": "promoted", "rollback": "restored"}
+_ACTIONS = {
+    "gate": "passed the gate",
+    "steer": "took over",
+    "promote": "promoted",
+    "rollback": "restored",
+}
 _LINES_SHOWN = 10
 
 

@@ -18,7 +18,7 @@ from .history import Arrival, History, Period, Production, joined, latest_rows
 from .labels import Labels, Vetting, remembered
 from .monitor import Monitor
 from .policy import Action, decide
-from .steering import Lesson, steer, unseen
+from .steering import Lesson, at_its_quickest, steer, unseen
 from .window import choose_window
 
 _FEWEST_TO_STEER = 100  # new labels; fewer wait for the next turn, unless they show harm
@@ -88,10 +88,19 @@ class Turn:
         return latest_rows(self.production, self.champion, count)
 
     def is_mended_by(self, steered: Bundle) -> bool:
-        """Whether the labels are enough to test a steered version, and show no harm under it."""
-        monitor = Monitor(steered, self.params.monitor)
-        found = monitor.harm_so_far(self.labels).signals
-        return bool(found) and not monitor.alarm(found)
+        """Whether the harm is of a kind that steering mends, so that a refit has nothing to add.
+
+        A promise's account pays back its own failures. And if the quickest correction would mend
+        the probabilities, the blend takes it up as soon as the harm proves to last.
+        """
+        for bundle in (steered, at_its_quickest(steered)):
+            monitor = Monitor(bundle, self.params.monitor)
+            found = [s for s in monitor.harm_so_far(self.labels).signals if s.is_of_calibration]
+            if not found or monitor.alarm(signal for signal in found if signal.is_local):
+                return False
+            if not monitor.alarm(found):
+                return True
+        return False
 
     def objection_to(self, waiting: Bundle) -> str | None:
         """The promise that a waiting version breaks, on new labels of rows like today's."""

@@ -53,7 +53,8 @@ def by_scope(
 
     if positive is not None:
         yield worst("event_rate", _Cells(0 * old.label, 0 * new.label, ["all rows"]))
-    yield worst("calibration_in_class", _Cells(old.predicted, new.predicted, predicted))
+    if positive is None or np.ptp(new.predicted):
+        yield worst("calibration_in_class", _Cells(old.predicted, new.predicted, predicted))
     if bundle.clustering is not None and NO_CLUSTER not in (old.cluster.min(), new.cluster.min()):
         names = [f"rows in cluster {n}" for n in range(len(bundle.clustering.centres_))]
         yield worst("calibration_in_cluster", divided(_Cells(old.cluster, new.cluster, names)))

@@ -48,6 +48,11 @@ class Signal:
     message: str
 
     @property
+    def is_of_calibration(self) -> bool:
+        """Whether it is about the probabilities, and not a promise or the scores."""
+        return self.name.startswith(("calibration", "event_rate"))
+
+    @property
     def is_local(self) -> bool:
         """Whether it is about the calibration of one cluster or segment value."""
         return self.name.startswith(("calibration_in_cluster", "calibration_in_segment"))

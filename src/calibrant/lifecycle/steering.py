@@ -111,6 +111,13 @@ def steer(champion: Bundle, lesson: Lesson, earlier: Steering | None) -> Bundle:
     return steered
 
 
+def at_its_quickest(bundle: Bundle) -> Bundle:
+    """The bundle with only the correction that has the shortest memory."""
+    if (steering := bundle.steering) is None:
+        return bundle
+    return replace(bundle, steering=replace(steering, correction=steering.candidates[1]))
+
+
 def stopped(bundle: Bundle) -> list[Promise]:
     """The promises whose rule takes no row for now, because labels showed them broken."""
     accounts = bundle.steering.accounts if bundle.steering else {}

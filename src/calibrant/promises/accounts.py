@@ -15,6 +15,7 @@ _OWN_EVIDENCE = 100  # is worth as much as what the fit knew of the promise
 
 _FORGIVEN_AFTER = 10_000  # labels, by half
 _MOST_RELIEF = 1.25
+_LEAST_AFTER_BURST = 0.25  # so that one bad batch does not fill every set of a large one
 _BROKEN_BELOW = 0.002
 
 
@@ -78,8 +79,9 @@ class Account:
         `least` or more, and stops only for as long as it is broken.
         """
         if not chooses_rows:
-            aim = 1 - self.debt / _most_debt(self.pace) - self.burst / (_MOST_BURST * self.pace)
-            return min(max(aim, 0), _MOST_RELIEF)
+            gentlest = _LEAST_AFTER_BURST * (1 - 1 / self.pace)
+            haste = max(1 - self.burst / (_MOST_BURST * self.pace), gentlest)
+            return haste * max(1 - self.debt / _most_debt(self.pace), 0)
         if self.is_broken:
             return 0
         aim = math.exp(-self.debt / max(_SLOW_DEBT, _MOST_BURST * self.pace))

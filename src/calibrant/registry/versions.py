@@ -118,7 +118,8 @@ class Versions:
             self.tag(champion, rolled_back="true")
         elif champion:
             self.tag(version, replaced=str((after or champion).number))
-        self._crown(version, champion, "promote" if by_hand else "gate", reason)
+        action = "promote" if by_hand else "steer" if "steers" in version.tags else "gate"
+        self._crown(version, champion, action, reason)
 
     def roll_back(self, reason: str) -> Version:
         """Bring back the champion that the present one replaced."""

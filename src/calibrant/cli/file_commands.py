@@ -1,4 +1,4 @@
-"""The commands that fit, judge and apply a bundle on a predictions file, with or without a project."""
+"""The commands that fit, judge and apply a bundle on a file, with or without a project."""
 
 from pathlib import Path
 from typing import Annotated, Any

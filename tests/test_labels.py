@@ -90,6 +90,7 @@ def test_positives_that_are_reported_first_change_nothing_however_weak_the_model
         new = loans(seed, rows, blur)
         found = turn(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3, seed))])
         assert found.action is not Action.REFIT and found.step() is None
+        assert found.action is Action.ALERT or rows < 20_000
         assert "mature_after" in str(found.check)
 
 

@@ -123,6 +123,10 @@ def test_the_price_of_mending_a_promise_is_told_and_waits_only_if_needless(good)
     idle.escalation.move(np.inf, 0)
     assert judged(idle, reckless).waits
 
+    hard = as_rows(*overconfident(3000, 3, seed=9, spread=0.3))  # where no row could be accepted
+    found = judged(idle, reckless, test=hard)
+    assert found.passed and not found.waits and "to 0.00" in found.warnings[-1]
+
 
 def test_far_dearer_actions_wait():
     costed = make_bundle(seed=1, decisions={"costs": {"spam": {"ham": 9}}})

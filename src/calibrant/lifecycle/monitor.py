@@ -13,7 +13,7 @@ from ..core.rows import Rows
 from ..evaluation.outcomes import Outcomes, observe_in_parts, reference_of
 from ..promises import Audit
 from . import miscalibration, signals
-from .check import Check, LabelKind
+from .check import Check
 from .contestants import requests
 from .history import History
 from .labels import Labels
@@ -60,7 +60,7 @@ class Monitor:
         drift += tuple(signals.of_promises(unlabelled if drift else (), self.settings.min_harm))
         harm = self.harm_so_far(labels)
         is_harmed, has_moved = self.alarm(harm.signals), self.alarm(drift)
-        is_unfair = labels.p_value < self.level or (is_harmed and labels.kind is LabelKind.UNPROVEN)
+        is_unfair = labels.p_value < self.level or (is_harmed and labels.kind.is_in_doubt)
         if not labels.usable:
             harm = Harm(rows=harm.rows)
         newest = recent[: max(new_rows, self.settings.min_rows)]
@@ -127,7 +127,7 @@ class Monitor:
             latest = history[history.newest(max(labels.fresh, self.settings.min_rows))]
         else:
             latest = history.latest(max(labels.fresh, self.settings.rows))
-        if labels.kind is LabelKind.UNFAIR:
+        if labels.p_value < self.level:  # nothing that they show could add to that
             return Harm(rows=len(latest))
         sudden = self.harm(latest.rows, labels)
         if history.is_same_fit.sum() < 2 * len(latest):

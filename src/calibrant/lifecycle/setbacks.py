@@ -35,8 +35,9 @@ def price_rises(
     for audit in challenger.audits:
         promise = audit.promise
         if text := _jump(audit, prices.get(promise.title), most):
-            overpays = _jump(audit, promise.least_price(rows.confidence, rows.weight), most)
-            yield Setback(text, promise.key not in unpaid or promise in lost or bool(overpays))
+            least = promise.least_price(rows.confidence, rows.weight)
+            overpays = promise in lost if least is None else bool(_jump(audit, least, most))
+            yield Setback(text, promise.key not in unpaid or overpays)
 
 
 def cost_rise(

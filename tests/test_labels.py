@@ -226,8 +226,10 @@ def test_the_audit_follows_the_id_and_never_the_scores(bundle, plain, tmp_path):
     assert not plain.predict(tied).audit.any()
 
 
-def test_rare_positives_that_are_reported_last_change_nothing():
+@pytest.mark.parametrize("are_blurred", [False, True])
+def test_rare_positives_that_are_reported_last_change_nothing(are_blurred):
     champion, new = lender(), loans(1, 20_000, factor=0.9)
+    new = replace(new, labels=new.labels[::-1]) if are_blurred else new
     assert (new.labels == 0).mean() > 0.98
     found = turn(champion, [only(new, new.labels == 0)])
     assert (found.action, found.step()) == (Action.ALERT, None)

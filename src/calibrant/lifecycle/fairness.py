@@ -22,6 +22,7 @@ DOUBT = 0.01
 
 _LEAST_GAP = 0.03  # in standard deviations, between the labelled rows and all rows
 _LEAST_SKEW = 0.15  # in a class's chance of a label, as a share of the usual
+_NEARLY_ALL = 0.9
 _MOST_VALUES = 20
 _MOST_CELLS = 1_000_000
 _PROOF, _SUSPICION = np.log(100), np.log(10)
@@ -67,7 +68,7 @@ class Comparison:
             if (rates := self._skewed_rates(span)) is not None:
                 chances = self.calibrated.probabilities @ rates
                 here, ever = (self._evidence_of(chances, rows) for rows in (span, everything))
-                if here > _SUSPICION or ever > -_PROOF:
+                if here > _SUSPICION or ever > -_PROOF or self._hides_a_class(rates, span):
                     return int(rates.argmax())
         return None
 
@@ -105,6 +106,14 @@ class Comparison:
         rates = labelled / (labelled + missing)
         is_skewed = np.abs(rates * weights.sum() / labelled.sum() - 1) > _LEAST_SKEW
         return rates if (is_skewed & (2 * classes * luck < DOUBT)).any() else None
+
+    def _hides_a_class(self, rates: Array, span: Array) -> bool:
+        """Whether the few unlabelled rows may be just those of a rare class that is missing.
+
+        A shift that blurs that class's scores would pass the likelihood ratio.
+        """
+        share = np.average(self._known[span], weights=self.history.stands_for[span])
+        return bool(share > _NEARLY_ALL and rates.min() < share / 2)
 
     def _evidence_of(self, chances: Array, span: Array) -> float:
         """The log-likelihood ratio that rows are labelled with these chances, and not fairly."""

@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK ?= true
 
 UV := $(or $(shell command -v uv),.venv/bin/uv)
-EXTRAS := torch,trees,text,dask
+EXTRAS := torch,trees,text,dask,onnx
 
 .PHONY: repro test constraints
 

@@ -100,7 +100,8 @@ stages:
       - build/standing.json
     params: [seed, data, model, split, cluster, fit, select, conformal, decisions, evaluate]
     outs:
-      - reports/report.html
+      - reports/report.html:
+          cache: false  # a change of champion rewrites a line of it
 
 metrics:
   - reports/metrics.json

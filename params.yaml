@@ -79,9 +79,10 @@ monitor:
   incoming: data/incoming    # where production drops predictions, and labels
   labels: null               # how rows get labels: fair, by_score or audit; null checks
   mature_after: null         # how long until a row's label is complete, such as 60d
+  retention: 400d            # how long to keep production's rows; null keeps all
 
 recalibrate:
   steer: true                # correct the champion a little with each batch of fair labels
   rows: 2000                 # a refit takes all labels since the shift, and at least this many
   min_labels: 500
-  webhook: null              # a URL for alerts
+  webhook: null              # a URL for alerts; or set CALIBRANT_WEBHOOK, to keep it out of git

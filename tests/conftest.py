@@ -6,11 +6,19 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from calibrant import cli
+from calibrant.system.secrets import TOKEN, WEBHOOK
 from calibrant.system.telemetry import switch_off_telemetry
 
 switch_off_telemetry()
 # Tests must never reach a developer's own servers.
-for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE", "DVC_ROOT"):
+for name in (
+    "MLFLOW_TRACKING_URI",
+    "PREFECT_API_URL",
+    "PREFECT_PROFILE",
+    "DVC_ROOT",
+    TOKEN,
+    WEBHOOK,
+):
     os.environ.pop(name, None)
 
 settings.register_profile(

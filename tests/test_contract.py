@@ -13,7 +13,7 @@ from scipy.special import expit, log_softmax, logit, softmax
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
 from calibrant.config.data import DataSettings
-from calibrant.project.intake import take_in
+from calibrant.project.intake import Intake
 from calibrant.project.ledger import Ledger
 from tests.synthetic import CLASSES, overconfident, predictions_table
 
@@ -193,8 +193,8 @@ def test_a_bundles_own_answers_are_set_aside_by_the_monitor_and_refused_elsewher
     assert run("evaluate", answers, "--json")["ece"] < 0.03
     os.utime(answers, (1, 1))
     ledger = Ledger("model", tmp_path / "state")
-    _, [refusal] = take_in(tmp_path / "incoming", ledger, bundle, DataSettings())
-    assert "own answers" in refusal and ledger.unchecked() == (0, 0)
+    (intake := Intake(tmp_path / "incoming", ledger, bundle, DataSettings())).run()
+    assert "own answers" in intake.refused[0] and ledger.unchecked() == (0, 0)
 
 
 def test_own_answers_are_refused_in_python_but_raw_scores_beside_them_are_read(run):

@@ -1,6 +1,7 @@
 """Files as version 1 wrote them, with what they gave then. They are never written again."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calibrant
+from calibrant.alerts.journal import read_journal
 from calibrant.config import Params
 from calibrant.core.rows import Schema
 from calibrant.evaluation.outcomes import predict_rows
@@ -19,7 +21,8 @@ from calibrant.fitting.splitting import Splitter
 from calibrant.io.stored_rows import read_rows
 from calibrant.lifecycle.learned import was_learned
 from calibrant.lifecycle.loop import check_once
-from calibrant.project.ledger import Ledger
+from calibrant.project.ledger import Ledger, upgrading
+from calibrant.project.situation import Records
 from calibrant.reporting.pages import monitor_page
 from tests.synthetic import ledger_rows
 
@@ -89,9 +92,20 @@ def test_a_set_predictor(rows):
     assert calibrant.load(FOLDER / "sets").predict_set(rows.logits).tolist() == EXPECTED["sets"]
 
 
-def test_the_monitors_state():
-    ledger = Ledger("model", FOLDER / "monitor")
-    assert ledger.unchecked() == (0, 1) and ledger.has_seen(Path("monday.csv"), [1, 2])
+def test_the_monitors_state(tmp_path, monkeypatch):
+    folder = shutil.copytree(FOLDER / "monitor", tmp_path / "monitor")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(ZeroDivisionError),
+    ):  # killed at the last step
+        patch.setattr(upgrading, "write_bytes", lambda *_, **__: 1 / 0)
+        Ledger("model", folder)
+    assert Ledger("model", folder).was_migrated
+    ledger = Ledger("model", folder)
+    assert ledger.unchecked() == (0, 1) and ledger.files_seen()["monday.csv"] == (1, 2)
     assert ledger_rows(ledger).labels.tolist() == [*EXPECTED["labels"][:7], 2]
-    assert ledger.count_unknown(np.array(["row0", "row99"])) == 1
-    assert "2026-01-05" in monitor_page("model", ledger.checks)
+    assert ledger.knows(np.array(["row0", "row99"])).tolist() == [True, False]
+    [check] = ledger.checks(10)
+    assert check["time"].startswith("2026-01-05") and not ledger.was_migrated
+    situation = Records(Params(), read_journal(folder / "absent"), checks=[check]).situation()
+    assert "2026-01-05" in monitor_page("model", situation, [check])

@@ -1,6 +1,7 @@
 """Files as version 2 wrote them, with what they gave then. They are never written again."""
 
 import json
+import shutil
 from pathlib import Path
 
 from numpy.testing import assert_allclose
@@ -58,7 +59,8 @@ def test_a_steered_bundle_predicts_and_takes_another_step():
     assert accounts["coverage 0.1 all rows"].at_risk == 2 * 120
 
 
-def test_the_monitors_state():
-    [period] = Ledger("model", FOLDER / "monitor").production(Served(1, None)).periods()
+def test_the_monitors_state(tmp_path):
+    folder = shutil.copytree(FOLDER / "monitor", tmp_path / "monitor")
+    [period] = Ledger("model", folder).production(Served(1, None)).periods()
     assert (period.rows, period.labels, period.new_labels) == (8, 8, 0)
     assert [arrival.time for arrival in period.read()] == [1_700_000_000]

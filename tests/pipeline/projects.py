@@ -8,11 +8,15 @@ import socket
 import subprocess
 import sysconfig
 import time
+import urllib.error
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 
 from ruamel.yaml import YAML
 
+from calibrant.config import load_params
+from calibrant.project.fingerprints import model_id
+from calibrant.project.ledger import Ledger
 from calibrant.system.imports import LIBRARY
 from tests.synthetic import predictions_table
 
@@ -81,6 +85,11 @@ class Project:
     def status(self):
         return json.loads(self.run("calibrant status --json"))
 
+    def ledger(self):
+        """That of its base model."""
+        with chdir(self.folder):
+            return Ledger(model_id(load_params()), self.folder / ".calibrant/monitor")
+
     def read_json(self, name):
         return json.loads((self.folder / name).read_text())
 
@@ -93,9 +102,10 @@ class Project:
                 with suppress(OSError), urllib.request.urlopen(url, timeout=5):
                     break
                 time.sleep(0.3)
-            yield
+            yield process
         finally:
-            os.killpg(process.pid, 15)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, 15)
             process.communicate()
 
 
@@ -103,3 +113,23 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def call(url, body=None, **headers):
+    """The status and the JSON of an answer. A body that is not bytes is sent as JSON."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json", **headers})
+    try:
+        with urllib.request.urlopen(request, timeout=120) as answer:
+            return answer.status, json.load(answer)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
+
+
+def eventually(find, seconds=180):
+    """What `find` gives, once that is true. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.1)
+    return found

@@ -1,12 +1,16 @@
 import os
+import time
 
+import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from calibrant.config.data import DataSettings
-from calibrant.project import ledger as ledger_module
-from calibrant.project.intake import take_in
-from calibrant.project.ledger import Ledger, Served
+from calibrant.project.intake import Intake, drop_old, rejected_files
+from calibrant.project.ledger import Ledger, LedgerError, Served
+from calibrant.project.ledger.entries import Entries
 from tests.pipeline.projects import Project
 from tests.synthetic import CLASSES, ledger_rows, make_bundle, predictions_table
 
@@ -30,7 +34,14 @@ class Production:
         (self.incoming / name).write_bytes(content)
         self.clock += 1
         os.utime(self.incoming / name, (self.clock, self.clock))
-        return take_in(self.incoming, self.ledger(), self.bundle, self.settings)
+        return self.take_in()
+
+    def take_in(self):
+        (intake := Intake(self.incoming, self.ledger(), self.bundle, self.settings)).run()
+        return intake.taken, intake.refused
+
+    def check(self):
+        self.ledger().record({"checked": 1, "champion": 1}, 0)
 
     def ledger(self, model="model"):
         return Ledger(model, self.state)
@@ -89,7 +100,7 @@ def test_a_bad_file_is_set_aside_with_its_reason(production, content, reason):
 
 def test_a_crash_before_the_state_is_saved_loses_nothing(production, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(ledger_module, "write_json", lambda *_: 1 / 0)
+        patch.setattr(Entries, "close_delivery", lambda *_: 1 / 0)
         production.deliver("a.csv", TABLE[:60])
     assert production.ledger().unchecked() == (0, 0)
     production.deliver("b.csv", TABLE[60:])
@@ -164,7 +175,111 @@ def test_a_backfill_of_old_rows_goes_behind_later_ones(production, is_checked_be
     if is_checked_between:
         production.ledger().record({"checked": 1, "champion": 1}, 0)
     production.deliver("archive.csv", TABLE[40:].assign(day="2023-03-01"))
-    assert [batch["file"] for batch in production.ledger().backfills()] == ["archive.csv"]
+    assert [batch.file for batch in production.ledger().backfills()] == ["archive.csv"]
     found = production.ledger().production(Served(1, None))
     assert [(one.rows, one.is_backfill) for one in found.periods()] == [(40, False), (60, True)]
     assert found.new_rows == (0 if is_checked_between else 40)
+
+
+def one_label(label, row=0):
+    return TABLE[["id"]][row : row + 1].assign(label=label)
+
+
+@pytest.mark.parametrize("names", ["abc", "aaa"])
+@pytest.mark.parametrize("rows_come_first", [True, False])
+def test_a_label_that_is_corrected_and_corrected_back(production, names, rows_come_first):
+    if rows_come_first:
+        production.deliver("rows.csv", BARE)
+    for name, label in zip(names, ["ham", "eggs", "ham"], strict=True):
+        production.deliver(f"{name}.csv", one_label(label))
+    production.deliver("rows.csv", BARE)
+    assert CLASSES[production.rows().labels[0]] == "ham"
+
+
+def test_renaming_or_growing_a_file_of_labels_does_not_undo_a_correction(production):
+    production.deliver("rows.csv", BARE)
+    production.deliver("a.csv", one_label("ham"))
+    production.deliver("b.csv", one_label("ham", 1))
+    production.deliver("fix.csv", TABLE[["id"]][:2].assign(label="eggs"))
+    (production.incoming / "a.csv").rename(production.incoming / "old.csv")
+    production.deliver("b.csv", TABLE[["id"]][1:3].assign(label="ham"))
+    assert production.rows().labels[:3].tolist() == [2, 2, 1]
+
+
+def test_a_later_row_with_its_own_label_overrules_an_earlier_file_of_labels(production):
+    production.deliver("labels.csv", one_label("ham"))
+    production.deliver("rows.csv", TABLE[:1].assign(label="eggs"))
+    assert production.rows().labels.tolist() == [2]
+
+
+Step = st.tuples(
+    st.booleans(), st.dictionaries(st.integers(0, 7), st.sampled_from(CLASSES), min_size=1)
+)
+
+
+@given(st.lists(Step, min_size=1, max_size=8))
+def test_whatever_the_order_each_row_counts_once_and_its_last_label_stands(
+    tmp_path_factory, bundle, steps
+):
+    production, last = Production(tmp_path_factory.mktemp("order"), bundle), {}
+    for number, (has_scores, labels) in enumerate(steps):
+        table = TABLE.iloc[list(labels)].assign(label=list(labels.values()), step=number)
+        production.deliver(f"{number}.csv", table if has_scores else table[["id", "label"]])
+        last |= {f"row{row}": label for row, label in labels.items()}
+    production.deliver("all.csv", BARE)
+    labelled = (rows := production.rows()).labelled()
+    assert sorted(rows.ids) == sorted(TABLE["id"])
+    assert dict(zip(labelled.ids, map(CLASSES.__getitem__, labelled.labels), strict=True)) == last
+
+
+def test_a_short_file_without_ids_that_grows(production):
+    for count in (10, 15, 100):
+        production.deliver("log.csv", TABLE.drop(columns="id")[:count])
+    assert production.ledger().unchecked() == (100, 100)
+
+
+def test_every_id_is_found_among_many_files_whose_index_stays_short(production):
+    table = predictions_table(600).drop(columns="label")
+    for start in range(0, 600, 10):
+        production.deliver(f"{start}.csv", table[start : start + 10])
+    asked = np.array([*table["id"], "other"])
+    assert production.ledger().knows(asked).tolist() == [True] * 600 + [False]
+    assert not production.ledger("another").knows(asked).any()
+    assert len(list((production.state / "ids").iterdir())) <= 8
+
+
+@pytest.mark.parametrize("name", ["a" * 240 + ".csv", "é" * 125 + ".csv", "\udcff.csv"])
+def test_a_file_with_an_awkward_name_is_set_aside_or_read(production, name):
+    assert production.deliver(name, b"id,label\nrow0,toast\n")[1]
+    [reason] = rejected_files(production.incoming).values()
+    assert "toast" in reason
+    assert not production.deliver(name, TABLE)[1] and len(production.rows()) == 100
+    assert production.take_in() == ([], [])
+
+
+@pytest.mark.parametrize("pattern", ["state.json", "ledger.db", "ids/*"])
+@pytest.mark.parametrize("kept", [0, 50])
+def test_a_damaged_ledger_is_named_and_costs_no_file_its_place(production, pattern, kept):
+    production.deliver("a.csv", TABLE[:50])
+    [path] = production.state.glob(pattern)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(LedgerError, match=f"{path.name} is damaged"):
+        production.deliver("b.csv", TABLE[50:])
+    assert (production.incoming / "b.csv").exists()
+
+
+def test_retention_drops_only_what_is_old_and_checked_and_it_does_not_come_back(
+    production, monkeypatch
+):
+    production.deliver("log.csv", TABLE[:40])
+    assert drop_old(production.incoming, production.ledger(), 0) == 0
+    production.check()
+    later = time.time() + 1000
+    monkeypatch.setattr(time, "time", lambda: later)
+    production.deliver("b.csv", TABLE[80:])
+    production.check()
+    assert drop_old(production.incoming, production.ledger(), 500) == 40
+    assert len(list(production.state.glob("*.parquet"))) == 1
+    production.deliver("log.csv", TABLE[:50])
+    assert sorted(production.rows().ids) == sorted([*TABLE["id"][40:50], *TABLE["id"][80:]])
+    assert {path.name for path in production.incoming.iterdir()} == {"log.csv", "b.csv"}

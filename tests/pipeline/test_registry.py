@@ -2,15 +2,12 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-import threading
 import time
 import urllib.error
 import urllib.request
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import mlflow
@@ -21,54 +18,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import calibrant
-from calibrant import InputError, pipeline
+from calibrant import InputError
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
-from calibrant.fitting.bundling import fit_bundle
-from calibrant.project import intake
-from calibrant.project.registering import register
 from calibrant.project.steered_versions import reproduces
 from calibrant.project.watching import Action, Watch
 from calibrant.registry.lookup import registered_bundle
 from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions
+from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
 from tests.pipeline.projects import Project, free_port
-from tests.synthetic import CLASSES, as_rows, make_params, overconfident, predictions_table
+from tests.synthetic import CLASSES, make_params, predictions_table
 
 CHAMPION = "models:/calibrant@champion"
-ROWS = as_rows(*overconfident(4000, 3))
+pytestmark = pytest.mark.usefixtures("folder")
 LOGITS = ROWS.logits[:20]
-
-
-def submit(rows=ROWS, **sections):
-    params, parts = make_params(**sections), Path("parts")
-    pipeline.write_parts(pipeline.split_rows(lambda: [rows], params, "rows"), parts)
-    fit, held = (
-        pipeline.read_sample(parts / f"{name}.parquet", params) for name in ("fit", "conformal")
-    )
-    calibrant.save(bundle := fit_bundle(fit, held, params), "bundle")
-    evaluation = pipeline.evaluate(bundle, pipeline.stream_rows(parts / "test.parquet"))
-    pipeline.write_text(Path("figures/plot.png"), "")
-    standing = register(Path("bundle"), parts, evaluation, Path("figures"), params)
-    return standing["version"], standing["state"]
-
-
-@pytest.fixture(scope="module")
-def first_project(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("first"))
-        assert submit() == (1, "champion")
-    return folder.rename(folder.with_name("moved"))
-
-
-@pytest.fixture(autouse=True)
-def folder(first_project, tmp_path, monkeypatch):
-    """Each test has a copy of a project whose original is gone, which is to say a moved one."""
-    monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
-    monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
-    with open_store():
-        return folder
 
 
 def test_the_run_has_its_params_metrics_plots_and_methods_and_no_pickle(folder):
@@ -77,7 +41,7 @@ def test_the_run_has_its_params_metrics_plots_and_methods_and_no_pickle(folder):
             run.info.run_name: run
             for run in store.client.search_runs([store.experiment("calibrant")])
         }
-        main = runs.pop("calibrate")
+        [main] = (runs.pop(name) for name in list(runs) if name.startswith("v1: ECE "))
         files = {item.path for item in store.client.list_artifacts(main.info.run_id)}
     assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {main.info.run_id}
     assert runs["temperature"].data.metrics["cv.nll"] < runs["identity"].data.metrics["cv.nll"]
@@ -217,27 +181,11 @@ def test_the_tracking_uri_overrides_the_store_and_its_absence_is_a_clear_error(f
         submit()
 
 
-@pytest.fixture
-def webhook():
-    posts = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}", posts
-        server.shutdown()
-
-
 def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     def watch_over(table, name):
         (folder / "data/incoming").mkdir(parents=True, exist_ok=True)
         table.drop(columns="label").to_csv(f"data/incoming/{name}.csv", index=False)
-        watch = Watch(make_params(recalibrate={"webhook": webhook[0]}))
+        watch = Watch(make_params(recalibrate={"webhook": webhook.url}))
         watch.take_in()
         assert watch.check() is Action.ALERT
         watch.offer_for_new_mix()
@@ -247,7 +195,7 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     skewed = table[(table["label"] == "spam") | (table.index % 5 == 0)]
     watch_over(skewed[:2000], "monday")
     watch_over(skewed[2000:], "tuesday")
-    assert ["calibrant promote 2" in post["text"] for post in webhook[1]] == [True, True]
+    assert ["calibrant promote 2" in post["text"] for post in webhook.posts] == [True, True]
     with open_store() as store:
         states = [
             version["state"] for version in Versions(store, "calibrant").overview()["versions"]
@@ -256,9 +204,6 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     assert states == ["champion", "awaiting approval"]
     assert [run.data.tags["status"] for run in checks] == ["shift", "shift"]
     assert registered_bundle("models:/calibrant/2", Params()).class_prior[0] > 0.65
-
-
-SHIFTED = as_rows(*overconfident(4000, 3, temperature=7, seed=1), prefix="shifted")
 
 
 def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guarantees():
@@ -276,7 +221,7 @@ def test_a_refit_on_the_same_rows_does_not_undo_a_rollback():
 
 
 def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):
-    url, posts = webhook
+    url, posts = webhook.url, webhook.posts
     (folder / "params.yaml").write_text(f"recalibrate: {{webhook: '{url}'}}")
     submit(SHIFTED, recalibrate={"webhook": url})
     [logged] = folder.glob("mlruns/*/artifacts/project/params.yaml")
@@ -287,23 +232,6 @@ def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook
     assert [(post["event"], post["text"]) for post in posts] == [
         ("failure", "The run failed: no room")
     ]
-
-
-def run_watch(name=None, table=None, **sections):
-    """What the flow does, with the stages' code run in this process."""
-    Path("data/incoming").mkdir(parents=True, exist_ok=True)
-    if table is not None:
-        table.to_csv(f"data/incoming/{name}.csv", index=False)
-    watch = Watch(make_params(**sections))
-    watch.take_in()
-    if (action := watch.check()) is Action.ALERT:
-        watch.offer_for_new_mix()
-    return action, watch.finish()
-
-
-def versions_now():
-    with open_store() as store:
-        return Versions(store, "calibrant").overview()["versions"]
 
 
 def test_after_a_rollback_the_labels_that_led_there_are_not_used_again(capsys):
@@ -340,13 +268,13 @@ def test_an_offer_that_labels_refute_is_withdrawn_and_not_made_again():
 
 
 def test_a_stop_and_a_jump_in_price_are_posted(webhook):
-    settings = {"recalibrate": {"steer": True, "min_labels": 10**6, "webhook": webhook[0]}}
+    settings = {"recalibrate": {"steer": True, "min_labels": 10**6, "webhook": webhook.url}}
     table = predictions_table(1000, seed=1)
     _, alert = run_watch(
         "monday", table.assign(label=table["label"].where(table.index % 3 > 0, "ham")), **settings
     )
     assert "takes no row for now" in alert
-    [post] = webhook[1]
+    [post] = webhook.posts
     assert post["event"] == "stopped" and "The price of accepted error jumps" in post["text"]
     assert not registered_bundle(None, Params()).predict(LOGITS).accept.any()
 

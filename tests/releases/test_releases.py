@@ -88,7 +88,7 @@ def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
     assert (
         "again.csv: 0 new rows and 0 new labels" in told and "Version 4 is the new champion" in told
     )
-    assert len(project.read_json(".calibrant/monitor/state.json")["checks"]) == 2
+    assert len(project.ledger().checks(9)) == 2
     assert "Version 2 is the champion again" in project.run("calibrant rollback")
     assert own == [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]
 

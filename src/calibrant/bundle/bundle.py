@@ -14,7 +14,6 @@ from ..clustering import Clustering
 from ..conformal import SetPredictor
 from ..core.errors import InputError
 from ..core.estimator import Estimator
-from ..core.layouts import Kind
 from ..core.numerics import Array, at_labels, softmax
 from ..core.rows import Schema
 from ..decisions import Escalation, Novelty
@@ -207,20 +206,8 @@ class Bundle:
             >>> bundle.predict([[0.0, 9.0, 0.0]]).label_names
             ['1']
         """
-        offered: dict[Kind | None, Any] = {
-            None: logits,
-            "probabilities": probabilities,
-            "log_probabilities": logprobs,
-            "votes": votes,
-        }
-        given = [(kind, scores) for kind, scores in offered.items() if scores is not None]
-        if len(given) != 1:
-            raise InputError(
-                "Give the scores once: as logits, or as probabilities=, logprobs= or votes=."
-            )
-        [(kind, scores)], contract = given, self.contract
-        if kind == "probabilities" and self.schema.scores == "confidence":
-            kind = "confidence"
+        contract = self.contract
+        scores, kind = contract.one_kind(logits, probabilities, logprobs, votes)
         raw = contract.logits(scores, kind)
         rows = self.calibrate(
             raw,

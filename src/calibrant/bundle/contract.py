@@ -110,6 +110,23 @@ class Contract:
                 + ". If that is not the same score, give the fit's columns."
             )
 
+    def one_kind(
+        self, logits: Any, probabilities: Any, logprobs: Any, votes: Any
+    ) -> tuple[Any, Kind | None]:
+        """Whichever scores were given, and the kind that this declares them to be."""
+        offered: dict[Kind | None, Any] = {
+            None: logits,
+            "confidence" if self.schema.scores == "confidence" else "probabilities": probabilities,
+            "log_probabilities": logprobs,
+            "votes": votes,
+        }
+        given = [(scores, kind) for kind, scores in offered.items() if scores is not None]
+        if len(given) != 1:
+            raise InputError(
+                "Give the scores once: as logits, or as probabilities=, logprobs= or votes=."
+            )
+        return given[0]
+
     def find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
         """An array as it is, or the columns of a table that hold the classes' scores."""
         frame = table_of(scores)

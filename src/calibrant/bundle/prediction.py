@@ -74,6 +74,11 @@ class Prediction:
             if isinstance(answer, np.ndarray):
                 _answers[id(answer)] = answer
 
+    def by_name(self) -> dict[str, Any]:
+        """Every field, as a service answers: `label` and `sets` hold the classes' names."""
+        named = {"classes": list(self.classes), "label": self.label_names, "sets": self.set_names}
+        return vars(self) | named | {"action": self.action.tolist()}
+
     @property
     def label_names(self) -> list[str]:
         """The predicted classes by name."""

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.numerics import Array, log_softmax
 from ..promises.accounts import Account
 
-_LEAST_LOG_PROBABILITY = -40
+LEAST_LOG_PROBABILITY = -40
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Steering:
 
 def bounded(logits: Array) -> Array:
     """Log-probabilities with a floor, so that no one row can sway a correction."""
-    return np.maximum(log_softmax(logits), _LEAST_LOG_PROBABILITY)
+    return np.maximum(log_softmax(logits), LEAST_LOG_PROBABILITY)
 
 
 def corrected(log_probabilities: Array, correction: Array) -> Array:

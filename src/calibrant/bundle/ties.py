@@ -6,7 +6,7 @@ from ..core.hashing import hash_rows
 from ..core.numerics import Array
 
 _LEAST_SHARE, _FEWEST_ROWS = 0.01, 5
-_TOLERANCE = 1e-3  # in a logit
+TOLERANCE = 1e-3  # in a logit
 
 
 def common_scores(logits: Array) -> Array | None:
@@ -16,7 +16,7 @@ def common_scores(logits: Array) -> Array | None:
     if counts[is_common].sum() <= len(logits) / 2:
         return None
     common = logits[first[is_common]].astype(np.float32)
-    return common[np.argsort(_place(common))]
+    return common[np.argsort(place_of(common))]
 
 
 def snapped(logits: Array, common: Array) -> Array:
@@ -26,12 +26,12 @@ def snapped(logits: Array, common: Array) -> Array:
     array([[0. , 2. ],
            [0. , 2.1]])
     """
-    places = _place(common)
-    nearest = common[np.searchsorted((places[1:] + places[:-1]) / 2, _place(logits))]
-    is_same = np.isclose(logits, nearest, rtol=0, atol=_TOLERANCE).all(axis=1, keepdims=True)
+    places = place_of(common)
+    nearest = common[np.searchsorted((places[1:] + places[:-1]) / 2, place_of(logits))]
+    is_same = np.isclose(logits, nearest, rtol=0, atol=TOLERANCE).all(axis=1, keepdims=True)
     return np.where(is_same, nearest, logits)
 
 
-def _place(logits: Array) -> Array:
+def place_of(logits: Array) -> Array:
     """One number for each row, which differs between rows that do."""
     return np.maximum(logits, -1e3) @ np.sqrt(np.arange(2, logits.shape[1] + 2))

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.estimator import POSITIVE, setting
-from ..core.numerics import Array
+from ..core.numerics import WIDEST_GAP, Array
 from .linear import LinearCalibrator, Prior
 from .sample import Sample
-
-_FARTHEST = 1e4
 
 
 def log_odds(logits: Array) -> Array:
     """The log-odds of class 1, kept finite."""
-    return np.clip(logits[:, 1].astype(np.float64) - logits[:, 0], -_FARTHEST, _FARTHEST)
+    return np.clip(logits[:, 1].astype(np.float64) - logits[:, 0], -WIDEST_GAP, WIDEST_GAP)
 
 
 @dataclass(eq=False, kw_only=True)

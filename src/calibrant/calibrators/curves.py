@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.estimator import setting, whole
-from ..core.numerics import Array, at_labels, log_softmax, row_max, row_sum
+from ..core.numerics import WIDEST_GAP, Array, at_labels, log_softmax, row_max, row_sum
 from ..metrics.binning import Bins, equal_mass_edges
 from .base import Calibrator, as_masked_logits
 from .sample import Sample
 
-_FARTHEST = 1e4
 _SPLINE_POINTS = 1000
 _TIE_BREAK = 1e-9
 
@@ -18,7 +17,7 @@ _TIE_BREAK = 1e-9
 def _against_the_rest(logits: Array) -> tuple[Array, Array, Array]:
     """The class that the curve is about, its log-odds, and how the others share the rest."""
     event = np.ones(len(logits), np.int64) if logits.shape[1] == 2 else logits.argmax(axis=1)
-    others = np.maximum(log_softmax(logits), -_FARTHEST)
+    others = np.maximum(log_softmax(logits), -WIDEST_GAP)
     own = at_labels(others, event)
     others[np.arange(len(logits)), event] = -np.inf
     top = row_max(others)

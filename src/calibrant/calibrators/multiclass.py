@@ -11,7 +11,7 @@ from .sample import Sample
 from .temperature import fit_temperature
 
 MOST_MATRIX_CLASSES = 256
-_LOWEST_LOG = -100.0
+LOWEST_LOG = -100.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,7 +28,7 @@ class AfterTemperature(LinearCalibrator):
         masked = x == -np.inf
         if masked.any():  # to the other classes, a masked one looks like the least likely
             x = np.where(masked, x.min(axis=1, where=~masked, initial=0, keepdims=True), x)
-        return np.maximum(x, _LOWEST_LOG, out=x)
+        return np.maximum(x, LOWEST_LOG, out=x)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -11,8 +11,8 @@ from .network import initial_parameters, log_temperature
 from .sample import Sample
 from .solvers import Objective, lbfgs
 
-_WIDTHS = (10, 5, 5, 1)
-_FARTHEST = 30.0  # in units of T; a class further below the top has no say
+WIDTHS = (10, 5, 5, 1)
+FARTHEST = 30.0  # in units of T; a class further below the top has no say
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,8 +30,8 @@ class Pts(AdaptiveTemperature):
     seed: int = setting(0, whole(0))
 
     def _top(self, logits: Array) -> Array:
-        top = np.maximum(largest(logits, _WIDTHS[0]) / self.temperature_, -_FARTHEST)
-        return np.pad(top, ((0, 0), (0, _WIDTHS[0] - top.shape[1])))
+        top = np.maximum(largest(logits, WIDTHS[0]) / self.temperature_, -FARTHEST)
+        return np.pad(top, ((0, 0), (0, WIDTHS[0] - top.shape[1])))
 
     def describe(self, sample: Sample) -> None:
         top = self._top(sample.logits)
@@ -43,11 +43,11 @@ class Pts(AdaptiveTemperature):
         return (self._top(logits) - self.means_) / self.deviations_
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
-        return log_temperature(_WIDTHS, parameters, inputs)
+        return log_temperature(WIDTHS, parameters, inputs)
 
     def pull(self, size: float) -> float:
         return self.shrinkage / size
 
     def search(self, objective: Objective, size: float) -> Array:
-        start = initial_parameters(_WIDTHS, self.seed, self.temperature_)
+        start = initial_parameters(WIDTHS, self.seed, self.temperature_)
         return lbfgs(objective, start, self.steps, name=None)

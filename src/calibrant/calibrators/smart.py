@@ -12,7 +12,7 @@ from .network import initial_parameters, log_temperature
 from .sample import Sample
 from .solvers import Objective, adam, lbfgs
 
-_WIDTHS = (1, 16, 1)
+WIDTHS = (1, 16, 1)
 _BINS = 15
 _SMOOTHING = 0.001
 
@@ -42,7 +42,7 @@ class Smart(AdaptiveTemperature):
         return ((logit_gap(logits) - self.gap_mean_) / self.gap_deviation_)[:, None]
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
-        return log_temperature(_WIDTHS, parameters, inputs)
+        return log_temperature(WIDTHS, parameters, inputs)
 
     def loss(self, profile: Profile, log_t: Array) -> tuple[float, Array]:
         confidence, slope = profile.confidence(log_t)
@@ -59,7 +59,7 @@ class Smart(AdaptiveTemperature):
 
     def search(self, objective: Objective, size: float) -> Array:
         if self.plain:
-            start = initial_parameters(_WIDTHS, self.seed, None)
+            start = initial_parameters(WIDTHS, self.seed, None)
             return adam(objective, start, self.steps or 2000, rate=0.005)
-        start = initial_parameters(_WIDTHS, self.seed, self.temperature_)
+        start = initial_parameters(WIDTHS, self.seed, self.temperature_)
         return lbfgs(objective, start, self.steps or 100, name=None, tolerance=1e-7)

@@ -6,7 +6,8 @@ from ..system.console import speaking_plainly
 from ..system.telemetry import switch_off_telemetry
 from .file_commands import evaluate, fit, predict
 from .loop_commands import monitor, replay
-from .project_commands import init, promote, reproduce, rollback, servers, status
+from .project_commands import init, promote, reproduce, rollback, servers, status, upgrade
+from .serving_commands import export, serve
 
 app = typer.Typer(
     help="Calibrate a classifier's confidence, add prediction sets, and keep both true.",
@@ -16,8 +17,10 @@ app = typer.Typer(
 )
 for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
-for _command in (init, status, promote, rollback, reproduce, servers):
+for _command in (init, upgrade, status, promote, rollback, reproduce, servers):
     app.command(rich_help_panel="For a project")(_command)
+for _command in (serve, export):
+    app.command(rich_help_panel="In production")(_command)
 
 
 def main() -> None:

@@ -1,37 +1,31 @@
 """The commands that make a project and look after its registry."""
 
-import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..config.loading import checked_params, load_params
-from ..core.errors import ConfigError
+from ..config.loading import checked_params, in_project, load_params
+from ..core.errors import CalibrantError, ConfigError, caution
 from ..core.files import read_json
-from ..lifecycle.records import Overview
 from ..project.scaffold import create_project
+from ..reporting.status import describe_registry, describe_situation
 from ..reporting.words import describe_figures
 from ..system.console import say
 from .options import Json, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
+    from ..project.situation import Records
     from ..registry.versions import Versions
 
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
-_EVALUATION, _REPORT = Path("reports/evaluation.json"), Path("reports/report.html")
-_STATUS = Path("build/standing.json")
-_ACTIONS = {
-    "gate": "passed the gate",
-    "steer": "took over",
-    "promote": "promoted",
-    "rollback": "restored",
-}
-_LINES_SHOWN = 10
+_EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
+_PAGES = {"Report": Path("reports/report.html"), "Monitor": Path("reports/monitor.html")}
 
 
 @with_reading_options
@@ -42,13 +36,32 @@ def init(
         Path | None, typer.Option(help="Your predictions file. Without it, the example.")
     ] = None,
 ) -> None:
-    """Make a project in which `dvc repro` works. No existing file is changed."""
+    """Make a project in which `dvc repro` works. It joins any git and DVC repository around it."""
     if reading and predictions is None:
         raise ConfigError("The options for reading a file need --predictions.")
     data = checked_params({"data": reading}, "option").data
-    for path in create_project(folder, predictions, data):
-        say(f"Kept your own {path}.")
-    say(f"The project is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
+    told = create_project(folder, predictions, data)
+    say(*told, f"The project is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
+
+
+def upgrade(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Change nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Bring the unedited stages, flows and dvc.yaml up to date, and show a diff for edited ones."""
+    from ..project.upgrade import upgrade_project
+
+    if not in_project():
+        raise ConfigError("This is no Calibrant project. Run this in the folder that `init` made.")
+    params, done = load_params(), upgrade_project(dry_run)
+    lines = [f"{'Would update' if dry_run else 'Updated'} {name}." for name in done.updated]
+    for name, diff in done.edited.items():
+        lines += [f"Kept {name}, which you have edited. It still works. Today's differs so:", diff]
+    lines = [*lines, *done.notes] or ["The project is up to date."]
+    for section, key in (("recalibrate", "steer"), ("monitor", "retention")):
+        if key not in getattr(params, section).model_fields_set:
+            lines.append(f"New projects also set {section}.{key}. See docs/params.md.")
+    show(as_json, asdict(done), lines)
 
 
 @contextmanager
@@ -62,36 +75,32 @@ def _versions() -> Iterator["Versions"]:
 
 
 def status(as_json: Json = False) -> None:
-    """Show the latest figures, the registered versions and the changes of champion."""
-    with _versions() as versions:
-        overview = versions.overview()
-    lines = []
+    """Show what is serving, when the monitor last ran, what needs a person, and the versions."""
+    records = _refreshed()
+    situation, lines = records.situation(), []
     if _EVALUATION.exists() and _STATUS.exists():
         lines.append(f"The pipeline's latest run made version {read_json(_STATUS)['version']}.")
         lines += [*describe_figures(read_json(_EVALUATION)), ""]
-    lines += _describe_registry(overview)
-    show(as_json, overview, lines + [f"Report: {_REPORT}"] * _REPORT.exists())
+    lines += describe_registry(records.overview) if records.overview else [situation["serving"]]
+    lines += describe_situation(situation)
+    lines += [f"{title}: {page}" for title, page in _PAGES.items() if page.exists()]
+    show(as_json, {**(records.overview or {}), **situation}, lines)
+    if records.faults:
+        raise CalibrantError(" ".join(records.faults))
 
 
-def _describe_registry(overview: Overview) -> list[str]:
-    if not overview["versions"]:
-        return [f"{overview['name']} has no versions yet. Run: dvc repro"]
-    champion = f"version {overview['champion']}" if overview["champion"] else "none yet"
-    lines = [f"Registered model {overview['name']}. Champion: {champion}."]
-    for number, version in enumerate(reversed(overview["versions"])):
-        if number < _LINES_SHOWN or version["state"] == "champion":
-            lines.insert(1, "  {version:>3}  {state:<17}  {created}  {method}".format(**version))
-    newest = overview["versions"][-1]
-    for version in overview["versions"]:
-        is_latest = version is newest or version["version"] == overview["challenger"]
-        if is_latest and version["state"] in ("refused", "awaiting approval", "withdrawn"):
-            lines.append(f"Version {version['version']}: {' '.join(version['reasons'])}")
-    if len(overview["audit"]) > 1:
-        lines.append("Changes of champion:")
-        for entry in overview["audit"][-_LINES_SHOWN:]:
-            what = f"version {entry['to']} {_ACTIONS[entry['action']]} ({entry['user']})"
-            lines.append(f"  {entry['time']}  {what}. {entry['reason'].split('. ')[0]}")
-    return lines
+def _refreshed() -> "Records":
+    """The project's records, once its pages have been brought up to date with them."""
+    params = load_params()
+    from ..project.pages import refresh_pages
+    from ..project.situation import Records
+
+    records = Records.read(params)
+    try:
+        refresh_pages(records)
+    except OSError as error:
+        caution(f"The pages could not be brought up to date: {error}")
+    return records
 
 
 def promote(
@@ -103,6 +112,7 @@ def promote(
     with _versions() as versions:
         versions.promote(versions.get(version), reason, by_hand=True)
     show(as_json, {"champion": version}, [f"Version {version} is the champion."])
+    _refreshed()
 
 
 def rollback(reason: Reason = "", as_json: Json = False) -> None:
@@ -110,6 +120,7 @@ def rollback(reason: Reason = "", as_json: Json = False) -> None:
     with _versions() as versions:
         number = versions.roll_back(reason).number
     show(as_json, {"champion": number}, [f"Version {number} is the champion again."])
+    _refreshed()
 
 
 def reproduce(
@@ -137,9 +148,10 @@ def servers(
 ) -> None:
     """Run a Prefect server and MLflow's UI on 127.0.0.1, until interrupted."""
     from ..orchestration.servers import run_servers
-    from ..registry.store import tracking_uri
+    from ..registry.store import open_store, tracking_uri
+    from ..registry.tracking import ui_pages
 
-    with _versions():  # creates the database, which the UI's processes would race to do
-        pass
-    elsewhere = os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http")
-    run_servers(prefect_port, mlflow_port, None if elsewhere else tracking_uri())
+    name = load_params().registry.name
+    with open_store() as store:  # creates the database, which the UI's processes would race to do
+        pages = ui_pages(store, name)
+    run_servers(prefect_port, mlflow_port, tracking_uri(), pages)

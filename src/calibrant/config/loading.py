@@ -52,7 +52,15 @@ def read_yaml(path: Path) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(path) or {}
     except (YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from error
+        raise ConfigError(f"{path} is not valid YAML: {_yaml_fault(error)}") from None
+
+
+def _yaml_fault(error: Exception) -> str:
+    """Its place and kind, without the lines around it, one of which may hold the webhook."""
+    if (mark := getattr(error, "problem_mark", None)) is None:
+        return str(error)
+    problem = str(getattr(error, "problem", "")).partition(" with value")[0]
+    return f"{problem}, at line {mark.line + 1}, column {mark.column + 1}."
 
 
 def checked_params(values: Any, source: str, folder: Path = Path()) -> Params:

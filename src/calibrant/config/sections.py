@@ -127,13 +127,26 @@ class MonitorSettings(Settings):
     mature_after: str | None = _doc(
         None, "How long until a row's label is complete, such as `60d`, `12h` or `4w`."
     )
+    retention: str | None = _doc(
+        None, "How long to keep production's rows and labels, such as `400d`. Null keeps all."
+    )
+    overdue_after: str | None = _doc(
+        None, "With no run for this long, one is overdue. Null goes by `--cron`, or else is `2d`."
+    )
 
-    @field_validator("mature_after", mode="before")
+    @field_validator("mature_after", "retention", "overdue_after", mode="before")
     @classmethod
     def _is_a_duration(cls, text: Any) -> Any:
         if text is not None:
             seconds_in(str(text))
         return text
+
+    @model_validator(mode="after")
+    def _keeps_rows_until_mature(self) -> Self:
+        kept, mature = self.retention, self.mature_after
+        if kept and mature and seconds_in(kept) <= seconds_in(mature):
+            raise ValueError("retention must be longer than mature_after, or no label would count.")
+        return self
 
 
 class RecalibrateSettings(Settings):
@@ -144,6 +157,13 @@ class RecalibrateSettings(Settings):
     )
     rows: Count = _doc(2000, "A refit takes all labels since the shift, and at least this many.")
     min_labels: Count = _doc(500, "With fewer labelled rows, a shift alerts and does not refit.")
-    webhook: Annotated[str, Field(pattern=r"^https?://")] | None = _doc(
-        None, "A URL to which alerts are posted as JSON."
+    webhook: str | None = _doc(
+        None, "A URL to which alerts are posted as JSON. `CALIBRANT_WEBHOOK` overrides it."
     )
+
+    @field_validator("webhook", mode="before")
+    @classmethod
+    def _is_a_url(cls, url: Any) -> Any:
+        if url is not None and not str(url).startswith(("http://", "https://")):
+            raise ValueError("It must start with http:// or https://.")  # the value is a secret
+        return url

@@ -133,7 +133,7 @@ class SetPredictor(Estimator):
     @property
     def alphas(self) -> list[float]:
         """Every α, the default first."""
-        return [float(alpha) for alpha in np.atleast_1d(self.alpha)]
+        return np.array(self.alpha, float, ndmin=1).tolist()
 
     @property
     def tunes(self) -> bool:
@@ -218,7 +218,7 @@ class SetPredictor(Estimator):
             return recipe.all_scores(cases) <= np.array(limits)
         names = self._group_names(groups, len(cases.u))
         if names is None:
-            return recipe.sets(cases, np.broadcast_to(overall, len(cases.u)))
+            return recipe.sets(cases, np.full(len(cases.u), overall))
         distinct, which = np.unique(names, return_inverse=True)
         known = self.as_fitted(distinct).tolist()
         if new := [name for name in known if name not in self.group_rows_]:

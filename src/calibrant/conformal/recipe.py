@@ -9,7 +9,7 @@ from ..core.hashing import hash_rows, uniform
 from ..core.numerics import Array, at_labels, by_blocks, descending, free_energy, softmax
 from .nonconformity import SCORES, Ranking
 
-_TINY = 1e-30
+TINY = 1e-30
 _FIRST_DEPTH = 48  # most labels and sets lie within this many ranks, so the rest are not sorted
 
 
@@ -73,10 +73,10 @@ class Recipe:
         """
         if self.reweighting == "energy":
             familiarity = np.logaddexp(0, -self.beta * free_energy(raw, self.tau)) / self.beta
-            return np.maximum(familiarity, _TINY)
+            return np.maximum(familiarity, TINY)
         if self.reweighting == "entropy":
             p = softmax(raw.astype(np.float32, copy=False), self.tau)
-            return 1 / np.maximum(-np.einsum("ij,ij->i", p, np.log(p + _TINY)), _TINY)
+            return 1 / np.maximum(-np.einsum("ij,ij->i", p, np.log(p + TINY)), TINY)
         return np.ones(len(raw))
 
     def unweighted(self, ranking: Ranking) -> Array:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from .errors import InputError
-from .numerics import Array, by_blocks, row_max, row_sum
+from .numerics import Array, map_blocks, row_max, row_sum
 
-_LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
-_ZERO_PROBABILITY = 1e-12
+LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
+ZERO_PROBABILITY = 1e-12
 SUM_TOLERANCE = 0.0501  # ten classes, each rounded to two places
 
 
@@ -54,17 +54,14 @@ def as_logits(values: Any, classes: int | None = None) -> Array:
     logits = _as_matrix(values, "logits", classes)
     if logits.shape[1] < 2:
         raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
-    ordinary = by_blocks(
-        lambda rows: np.array([logits[rows].min(initial=0), logits[rows].max(initial=0)]),
-        logits.shape,
-    )
-    if np.abs(ordinary).max() <= _LARGEST_LOGIT:
+    sizes = map_blocks(lambda rows: np.abs(logits[rows]).max(initial=0), logits.shape)
+    if all(size <= LARGEST_LOGIT for size in sizes):
         return logits
     _refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
     top = row_max(logits)
     _refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
-    shrink = np.maximum(np.abs(top) / _LARGEST_LOGIT, 1)[:, None]
-    return np.where(logits / shrink < -2 * _LARGEST_LOGIT, -np.inf, logits / shrink)
+    shrink = np.maximum(np.abs(top) / LARGEST_LOGIT, 1)[:, None]
+    return np.where(logits / shrink < -2 * LARGEST_LOGIT, -np.inf, logits / shrink)
 
 
 def as_probabilities(values: Any) -> Array:
@@ -149,5 +146,5 @@ def logits_from_probabilities(probabilities: Any) -> Array:
                [  0.  , -27.63]])
     """
     checked = as_probabilities(probabilities).astype(np.float64)
-    floor = checked.min(axis=1, where=checked > 0, initial=_ZERO_PROBABILITY, keepdims=True)
+    floor = checked.min(axis=1, where=checked > 0, initial=ZERO_PROBABILITY, keepdims=True)
     return np.log(np.maximum(checked, floor))

@@ -1,6 +1,9 @@
-"""Lengths of time, as settings give them and as messages say them."""
+"""Lengths of time, as settings give them, and times as messages say them."""
 
 import re
+from datetime import UTC, datetime
+
+TIME_FORMAT = "%Y-%m-%d %H:%M UTC"
 
 _UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
@@ -31,3 +34,12 @@ def in_words(seconds: float) -> str:
         if (count := int(seconds // _UNITS[name])) > 0:
             return f"{count:,} {name}{'s' * (count > 1)}"
     return "under a minute"
+
+
+def as_date(seconds: float) -> str:
+    """A moment, given in seconds since 1970.
+
+    >>> as_date(90_000)
+    '1970-01-02 01:00 UTC'
+    """
+    return datetime.fromtimestamp(seconds, UTC).strftime(TIME_FORMAT)

@@ -5,9 +5,11 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 _MOST_CHOICES_SHOWN = 25
+_listener: ContextVar[list[str] | None] = ContextVar("listener", default=None)
 
 
 class CalibrantError(Exception):
@@ -96,6 +98,9 @@ class CalibrantWarning(UserWarning):
 
 def caution(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
+    if (heard := _listener.get()) is not None:
+        heard.append(message)
+        return
     package = str(Path(__file__).parents[1])
     frame, depth = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
@@ -145,3 +150,13 @@ def collected_cautions() -> Iterator[list[str]]:
             warnings.warn(warning.message, stacklevel=1)
         elif str(warning.message) not in texts:
             texts.append(str(warning.message))
+
+
+@contextmanager
+def cautions_of_this_thread() -> Iterator[list[str]]:
+    """The same for a service, whose threads would share Python's record of warnings."""
+    token = _listener.set(texts := list[str]())
+    try:
+        yield texts
+    finally:
+        _listener.reset(token)

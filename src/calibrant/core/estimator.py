@@ -113,7 +113,7 @@ class Estimator:
 
     def check_fitted(self) -> None:
         """Raise unless `fit` has run, and with the present settings."""
-        if not self.learned():
+        if not any(map(_is_learned, reversed(vars(self)))):
             raise NotFittedError(f"This {self.name} is not fitted yet. Call fit first.")
         self.check_unchanged()
 

@@ -1,7 +1,9 @@
 """Writing a file so that a failure or a kill leaves the earlier one whole."""
 
+import errno
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,24 +12,46 @@ from typing import Any
 
 from .errors import InputError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` only if the block succeeds."""
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` only if the block succeeds.
+
+    A `durable` file is on the disk before it is renamed, so that a power cut cannot empty it.
+    """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = path.with_name(f".{shortened(path.name)}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
+        if durable:
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def shortened(name: str) -> str:
+    """A file's name, with its middle cut out if there would be no room to add to it.
+
+    >>> len(shortened("a" * 240 + ".csv")), shortened("a" * 240 + ".csv")[-6:]
+    (200, 'aa.csv')
+    """
+    raw = os.fsencode(name)
+    return name if len(raw) <= 200 else (raw[:170] + raw[-30:]).decode(errors="ignore")
+
+
+def write_bytes(path: Path, content: bytes, durable: bool = False) -> None:
     """Write a file, all or nothing."""
-    with replacing(path) as temporary:
+    with replacing(path, durable) as temporary:
         temporary.write_bytes(content)
 
 

@@ -1,23 +1,42 @@
 """Hashes of ids and of rows that are the same in every process, batch and release."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from .numerics import Array, by_blocks
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+MIXING = [
+    (np.uint64(shift), np.uint64(multiplier))
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+]
+"""Each round's shift and multiplier."""
 
 
 def scramble(keys: Array) -> Array:
     """Spread 64-bit integers evenly, with SplitMix64's finaliser."""
-    mixed = keys.astype(np.uint64) + _GOLDEN
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed = keys.astype(np.uint64) + GOLDEN
+    for shift, multiplier in MIXING:
+        mixed = (mixed ^ (mixed >> shift)) * multiplier
+    return mixed
+
+
+@lru_cache
+def word_multipliers(count: int) -> Array:
+    """An odd number for each place in a row."""
+    return scramble(np.arange(count)) | np.uint64(1)
+
+
+@lru_cache
+def salt_of(seed: int) -> Array:
+    """What sets one seed's draws apart from another's."""
+    return scramble(np.array([seed % 2**63]))
 
 
 def _combine(words: Array) -> Array:
     """Hash each row of 32-bit words. Trailing zeros change nothing, so padding is harmless."""
-    multipliers = scramble(np.arange(words.shape[1])) | np.uint64(1)
+    multipliers = word_multipliers(words.shape[1])
     return scramble(
         by_blocks(lambda rows: np.einsum("ij,j", words[rows], multipliers), words.shape)
     )
@@ -48,5 +67,4 @@ def find_hashes(hashes: Array, known: Array) -> Array:
 
 def uniform(hashes: Array, seed: int) -> Array:
     """A number in [0, 1) for each hash, independent from seed to seed."""
-    salt = scramble(np.array([seed % 2**63]))
-    return (scramble(hashes ^ salt) >> np.uint64(11)) / 2.0**53
+    return (scramble(hashes ^ salt_of(seed)) >> np.uint64(11)) / 2.0**53

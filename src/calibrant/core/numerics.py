@@ -13,7 +13,8 @@ Result = TypeVar("Result")
 
 _BLOCK_CELLS = 1 << 18
 _NARROW = 12  # NumPy reduces rows this short faster a column at a time
-_WIDEST_GAP = 1e4
+_FEW_ROWS = 32  # unless there are so few that the calls are all the cost
+WIDEST_GAP = 1e4
 
 
 def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[Result]:
@@ -22,7 +23,9 @@ def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[
     The slices depend on the shape alone, so results do not depend on the number of cores.
     """
     step = max(1, _BLOCK_CELLS // shape[1])
-    blocks = [slice(start, start + step) for start in range(0, max(shape[0], 1), step)]
+    if shape[0] <= step:
+        return [work(slice(0, step))]
+    blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
     if len(blocks) < 4:
         return [work(block) for block in blocks]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -37,6 +40,8 @@ def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
 
 
 def _by_column(operation: np.ufunc, values: Array) -> Array:
+    if len(values) <= _FEW_ROWS:  # in the same order, so no sum depends on its batch
+        return operation.accumulate(values, axis=1, dtype=values.dtype)[:, -1]
     result = values[:, 0].copy()
     for column in values.T[1:]:
         operation(result, column, out=result)
@@ -69,12 +74,11 @@ def softmax(logits: Array, temperature: float | Array = 1.0) -> Array:
     >>> softmax(np.log([[9.0, 1.0]]), temperature=2.0)
     array([[0.75, 0.25]])
     """
-    divisor = np.broadcast_to(temperature, len(logits))[:, None]
-    result = np.empty(logits.shape)
+    divisor, result = np.asarray(temperature), np.empty(logits.shape)
 
     def fill(rows: slice) -> None:
         block = below_top(logits[rows])
-        block /= divisor[rows]
+        block /= divisor[rows, None] if divisor.ndim else divisor
         np.exp(block, out=block)
         np.divide(block, row_sum(block)[:, None], out=result[rows])
 
@@ -126,7 +130,7 @@ def largest(logits: Array, count: int) -> Array:
 
     def work(rows: slice) -> Array:
         top = descending(logits[rows], count).astype(np.float64)
-        return np.maximum(top - top[:, :1], -_WIDEST_GAP)
+        return np.maximum(top - top[:, :1], -WIDEST_GAP)
 
     return by_blocks(work, logits.shape)
 
@@ -147,7 +151,7 @@ def class_log_odds(logits: Array, columns: Array | int) -> Array:
     >>> class_log_odds(np.array([[0.0, 900.0], [0.0, 901.0]]), 1)
     array([900., 901.])
     """
-    chosen = np.broadcast_to(columns, len(logits))
+    chosen = np.full(len(logits), columns)
 
     def work(rows: slice) -> Array:
         others = np.maximum(below_top(logits[rows]), -1e30)

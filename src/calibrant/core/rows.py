@@ -15,7 +15,7 @@ from .score_kinds import ScoreKind
 FeatureKind = Literal["values", "shap", "leaves"]
 WeightKind = Literal["counts", "sampling"]
 
-_COLUMNS = ("ids", "logits", "labels", "features", "weights", "groups", "times", "keys", "later")
+_COLUMNS = "ids logits labels features weights groups times keys later versions".split()
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,8 @@ class Rows:
     """uint64 hashes of the rows' contents, where `ids` are mere row numbers."""
     later: Array | None = None
     """uint8. In a window, 1 for the rows that came after the others, and so are to test on."""
+    versions: Array | None = None
+    """int32. In a service's log, the registered version that answered, or 0 if none is known."""
 
     @property
     def identities(self) -> Array:

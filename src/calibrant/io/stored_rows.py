@@ -20,7 +20,7 @@ from ..core.rows import Reading, Rows, Schema, concatenate
 from .tables import cells
 
 ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}])
-"""Version 2 adds how the source was read, and the column `key`."""
+"""Version 2 adds how the source was read, and the columns `key`, `later` and `version`."""
 
 _KEY = b"calibrant"
 _SEGMENT = "segment:"
@@ -34,6 +34,7 @@ _COLUMN_NAMES = {
     "times": "time",
     "keys": "key",
     "later": "later",
+    "versions": "version",
 }
 _GROUP_CELLS = 1 << 22  # 4,096 rows of 1,000 classes
 _MOST_GROUP_ROWS = 1 << 17
@@ -84,9 +85,9 @@ class RowWriter:
 
 
 @contextmanager
-def writing_rows(path: Path) -> Iterator[RowWriter]:
+def writing_rows(path: Path, durable: bool = False) -> Iterator[RowWriter]:
     """Stream rows into a file that appears only when it is complete."""
-    with replacing(path) as temporary, ExitStack() as stack:
+    with replacing(path, durable) as temporary, ExitStack() as stack:
         writer = RowWriter(temporary, stack)
         yield writer
         writer.finish()
@@ -118,9 +119,14 @@ def write_rows(path: Path, batches: Iterable[Rows]) -> int:
 
 
 def is_rows_file(path: Path) -> bool:
-    """Whether this is a readable Parquet file that Calibrant wrote."""
+    """Whether this is a readable Parquet file of rows that Calibrant wrote."""
+    return has_metadata(path, _KEY)
+
+
+def has_metadata(path: Path, key: bytes) -> bool:
+    """Whether this is a readable Parquet file with that key."""
     try:
-        return path.is_file() and _KEY in (pq.read_schema(path).metadata or {})
+        return path.is_file() and key in (pq.read_schema(path).metadata or {})
     except (pa.ArrowException, OSError, ValueError):
         return False
 
@@ -176,7 +182,7 @@ def _read_schema(path: Path, arrow_schema: Any) -> Schema:
         raise InputError(f"{path} was not written by Calibrant, or is damaged.") from error
 
 
-def _to_arrow(values: Array, missing: Array | None = None) -> Any:
+def to_arrow(values: Array, missing: Array | None = None) -> Any:
     """A column for a vector, or a fixed-size list column for a matrix.
 
     It is built from buffers, since `pa.array` imports pandas.
@@ -184,16 +190,16 @@ def _to_arrow(values: Array, missing: Array | None = None) -> Any:
     if values.dtype.kind in "UO":
         return cells.string_array(values.tolist())
     if values.ndim == 2:
-        return pa.FixedSizeListArray.from_arrays(_to_arrow(values.ravel()), values.shape[1])
+        return pa.FixedSizeListArray.from_arrays(to_arrow(values.ravel()), values.shape[1])
     valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
     buffers = [valid, pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def _to_table(rows: Rows) -> Any:
-    columns = {_COLUMN_NAMES[name]: _to_arrow(getattr(rows, name)) for name in rows.present()}
-    columns["label"] = _to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
-    columns |= {_SEGMENT + name: _to_arrow(values) for name, values in rows.segments.items()}
+    columns = {_COLUMN_NAMES[name]: to_arrow(getattr(rows, name)) for name in rows.present()}
+    columns["label"] = to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
+    columns |= {_SEGMENT + name: to_arrow(values) for name, values in rows.segments.items()}
     described = json.dumps({"format_version": ROWS_FORMAT.version, **asdict(rows.schema)})
     return pa.Table.from_arrays(list(columns.values()), list(columns), metadata={_KEY: described})
 

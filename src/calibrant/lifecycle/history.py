@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,11 @@ _MOST_PERIODS = 1000
 _ENOUGH_WITHOUT_BACKFILL = 500  # labels
 _UNLABELLED_PER_LABEL, _FEWEST_UNLABELLED = 4, 200
 _EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
+_WHERE_ABSENT: dict[str, Callable[[Rows], Any]] = {
+    "groups": lambda rows: rows.ids,
+    "weights": lambda rows: np.ones(len(rows)),
+    "versions": lambda rows: np.zeros(len(rows), np.int32),
+}
 
 
 class Arrival(NamedTuple):
@@ -42,10 +47,22 @@ class Period:
     """Those that came since the last check."""
     served_by: Callable[[], Bundle] | None = None
     """What was champion when they came, if not today's."""
+    fetch_version: Callable[[int], Bundle] | None = None
+    """For rows that were logged with the version that answered them."""
     is_same_fit: bool = True
     """Whether that differs from today's by steering at most."""
     is_backfill: bool = False
     """Whether they came with or after much later rows."""
+
+    def as_served(self, rows: Rows, champion: Bundle) -> Iterator[tuple[Bundle, Rows]]:
+        """Some of its rows, in parts, each with the bundle that answered it."""
+        versions = np.zeros(len(rows), int) if rows.versions is None else rows.versions
+        for version in np.unique(versions).tolist():
+            if version and self.fetch_version:
+                served = self.fetch_version(version)
+            else:
+                served = self.served_by() if self.served_by else champion
+            yield served, rows[versions == version]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,11 +199,10 @@ def latest_rows(production: Production, champion: Bundle, count: int) -> Iterato
 
 
 def joined(batches: list[Rows]) -> Rows:
-    """Join production's batches, though some may lack groups, weights or a segment."""
-    if any(rows.groups is not None for rows in batches):
-        batches = [replace(r, groups=r.ids) if r.groups is None else r for r in batches]
-    if any(rows.weights is not None for rows in batches):
-        batches = [replace(r, weights=np.ones(len(r))) if r.weights is None else r for r in batches]
+    """Join production's batches, though some may lack groups, weights, versions or a segment."""
+    for name, fill in _WHERE_ABSENT.items():
+        if any(name in rows.present() for rows in batches):
+            batches = [r if name in r.present() else replace(r, **{name: fill(r)}) for r in batches]
     names = dict.fromkeys(name for rows in batches for name in rows.segments)
     if any(len(rows.segments) < len(names) for rows in batches):
         batches = [

@@ -4,8 +4,6 @@ from typing import NotRequired, TypedDict
 
 from .check import CheckRecord
 
-TIME_FORMAT = "%Y-%m-%d %H:%M UTC"
-
 
 class RunRecord(CheckRecord):
     """A scheduled run's check, and what came of it."""
@@ -29,6 +27,8 @@ class VersionStatus(TypedDict):
     version: int
     state: str
     reasons: list[str]
+    champion: NotRequired[int | None]
+    """The version that serves."""
 
 
 class VersionSummary(VersionStatus):
@@ -52,3 +52,45 @@ class Overview(TypedDict):
     challenger: int | None
     versions: list[VersionSummary]
     audit: list[ChampionChange]
+
+
+class Notice(TypedDict):
+    """Something that needs a person now, and what to run once it is dealt with."""
+
+    kind: str
+    text: str
+    command: str
+
+
+class Happening(TypedDict):
+    """A line of the project's history."""
+
+    day: str
+    time: str
+    kind: str
+    text: str
+
+
+class PromiseState(TypedDict):
+    """How one of the champion's promises stands."""
+
+    promise: str
+    state: str
+    finding: str
+
+
+class Situation(TypedDict):
+    """How a project stands, which `calibrant status` and the monitor's page both tell."""
+
+    serving: str
+    last_run: str | None
+    last_check: str | None
+    due: str | None
+    """The time after which the next run is overdue."""
+    overdue: bool
+    notices: list[Notice]
+    promises: list[PromiseState]
+    promises_as_of: str
+    history: list[Happening]
+    """The newest first."""
+    next_command: str

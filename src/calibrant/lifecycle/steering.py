@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -46,9 +47,10 @@ class Lesson:
     def of(cls, history: History, is_new: Array, recent: Rows, champion: Bundle) -> Self:
         """Late labels are set against the version that served their rows, not today's."""
         counts, records, new = dict[str, tuple[float, float]](), [], history[is_new]
-        for number in np.unique(new.period)[::-1]:
-            rows, served_by = new[new.period == number].rows, history.periods[number].served_by
-            served = served_by() if served_by else champion
+        for served, rows in chain.from_iterable(
+            history.periods[number].as_served(new[new.period == number].rows, champion)
+            for number in np.unique(new.period)[::-1]
+        ):
             outcomes = observe_in_parts(served, rows)
             records.append(_record(outcomes, units(rows)))
             for audit in outcomes.audits(one for one in served.promises if one.needs_labels):
@@ -148,7 +150,8 @@ def _blend(fitted: Bundle, lesson: Lesson, before: Blend | None) -> Blend:
 
 def _bare(rows: Rows, bundle: Bundle) -> Rows:
     """Without the columns that steering never reads, since a lesson is stored."""
-    return replace(rows, times=None, features=rows.features if bundle.needs_features else None)
+    features = rows.features if bundle.needs_features else None
+    return replace(rows, times=None, versions=None, features=features)
 
 
 def _record(outcomes: Outcomes, unit: Array | None = None) -> Record:

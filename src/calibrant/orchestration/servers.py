@@ -1,6 +1,7 @@
 """A Prefect server and MLflow's UI, on loopback, for as long as one command runs."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -19,14 +20,17 @@ _STARTUP_SECONDS = 180
 _LOGS = Path(".calibrant/logs")
 
 
-def run_servers(prefect_port: int, mlflow_port: int, store_uri: str | None) -> None:
-    """Run until interrupted. With no `store_uri`, MLflow is elsewhere and is not started."""
+def run_servers(prefect_port: int, mlflow_port: int, store_uri: str, pages: dict[str, str]) -> None:
+    """Run until interrupted, and print where MLflow's `pages` are. It may be running elsewhere."""
     prepare_environment()
     api = f"http://{HOST}:{prefect_port}/api"
     servers = {"prefect": (prefect_port, ["server", "start"])}
-    if store_uri:
-        options = ["server", "--workers", "1", "--backend-store-uri", store_uri]
-        servers["mlflow"] = (mlflow_port, options)
+    if store_uri.startswith("http"):
+        mlflow = re.sub(r"://[^/]*@", "://", store_uri).rstrip("/")
+    else:
+        mlflow = f"http://{HOST}:{mlflow_port}"
+        servers["mlflow"] = (mlflow_port, ["server", "--workers", "1"])
+        os.environ["MLFLOW_BACKEND_STORE_URI"] = store_uri  # a command line would show a password
     for name, (port, _) in servers.items():
         if _answers(port):
             raise ConfigError(f"Port {port} is in use. Choose another with --{name}-port.")
@@ -37,7 +41,8 @@ def run_servers(prefect_port: int, mlflow_port: int, store_uri: str | None) -> N
         deadline = time.monotonic() + _STARTUP_SECONDS
         while not all(_answers(port) for port, _ in servers.values()):
             _check(running, late=time.monotonic() > deadline)
-        say(*(f"{name}: http://{HOST}:{port}" for name, (port, _) in servers.items()))
+        say(f"Flows: http://{HOST}:{prefect_port}")
+        say(*(f"{title}: {mlflow}{page}" for title, page in pages.items()))
         say(f"For flows: export PREFECT_API_URL={api}", "Press Ctrl-C to stop.")
         while True:
             _check(running)

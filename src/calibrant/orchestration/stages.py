@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import CalibrantError
 from ..system.console import BAD_INPUT, say
+from ..system.secrets import without_secrets
 
 Graph = Mapping[str, set[str]]
 
@@ -43,7 +44,9 @@ def dvc(*arguments: str) -> str:
     command = [sys.executable, "-m", "dvc", "--wait-for-lock", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise StageError(f"dvc {' '.join(arguments)} failed:\n{done.stderr.strip()}")
+        raise StageError(
+            f"dvc {' '.join(arguments)} failed:\n{without_secrets(done.stderr.strip())}"
+        )
     if remarks := _without_chatter(done.stderr):
         print("\n".join(remarks), file=sys.stderr)
     return done.stdout
@@ -98,7 +101,8 @@ def stage_graph() -> dict[str, set[str]]:
     graph: dict[str, set[str]] = {}
     for line in dvc("dag", "--dot").splitlines():
         names = re.findall(r'"([^"]+)"', line)
-        if not any(name.endswith(".dvc") for name in names):
+        # A repository that the project has joined may have other pipelines.
+        if not any(name.endswith(".dvc") or "dvc.yaml:" in name for name in names):
             for name in names:
                 graph.setdefault(name, set())
             if len(names) == 2:
@@ -121,7 +125,7 @@ def stale_stages(graph: Graph, just_run: str) -> set[str]:
         >>> graph = orchestration.stage_graph()  # doctest: +SKIP
         >>> stale = orchestration.stale_stages(graph, just_run="fingerprint")  # doctest: +SKIP
     """
-    stale = set(json.loads(dvc("status", "--json"))) - {just_run}
+    stale = set(json.loads(dvc("status", "--json", "dvc.yaml"))) - {just_run}
     for name, upstream in graph.items():
         if upstream & stale:
             stale.add(name)

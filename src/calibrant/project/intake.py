@@ -1,92 +1,178 @@
-"""Taking production's files into the ledger, and setting bad ones aside."""
+"""Taking production's files into the ledger, setting bad ones aside, and dropping old ones."""
 
+import os
 import time
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import count
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
+
+import numpy as np
 
 from ..bundle import Bundle
 from ..config.data import DataSettings
 from ..core.errors import InputError
-from ..core.files import digest, write_text
+from ..core.files import shortened, write_text
 from ..core.rows import Rows
-from ..io.predictions.contracts import id_prefix, rows_for, where_present
+from ..io.predictions.contracts import (
+    ROWS_IN_A_PREFIX,
+    id_prefix,
+    prefix_from,
+    rows_for,
+    where_present,
+)
 from ..io.predictions.reader import read_labels
-from .ledger import Ledger
+from ..io.service_logs import is_log, logged_version
+from .ledger import Incoming, Ledger, LedgerError, Stamp, stamp_of
 
 REJECTED = "rejected"
 
+_REASON = ".reason.txt"
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload")
 _QUIET_SECONDS = 2.0
+_MOST_LINES = 10
 
 
-def take_in(
-    folder: Path, ledger: Ledger, bundle: Bundle, settings: DataSettings
-) -> tuple[list[str], list[str]]:
-    """Read each new or changed file, the oldest first. Returns what was taken, and what was not.
+@dataclass
+class Intake:
+    """One pass over the incoming folder."""
 
-    A good file stays where it is, so one that was still growing is simply read again.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    taken, refused = [], []
-    for path in _candidates(folder):
-        if ledger.has_seen(path, _stamp(path)):
-            continue
-        stamp = _stamp(path)
-        time.sleep(min(max(stamp[1] / 1e9 + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
-        if _stamp(path) != stamp:
-            taken.append(f"{path.name} is still being written, and waits for the next run.")
-            continue
-        try:
-            taken.append(_take(path, ledger, bundle, settings))
-        except InputError as error:
-            refused.append(f"Set {path.name} aside in {_set_aside(path, folder, error)}: {error}")
+    folder: Path
+    ledger: Ledger
+    bundle: Bundle
+    settings: DataSettings
+    other_models: Collection[int] = ()
+    """The versions that were fitted for other base models than the bundle."""
+    taken: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    """What was left out, and why."""
+
+    def run(self) -> None:
+        """Read each new or changed file, the oldest first.
+
+        A good file stays where it is, so one that was still growing is simply read again.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        present, seen = dict(_files_in(self.folder, but=REJECTED)), self.ledger.files_seen()
+        if gone := seen.keys() - present.keys():
+            self.ledger.forget_files(gone)
+        new = sorted((stamp[1], name) for name, stamp in present.items() if seen.get(name) != stamp)
+        for path in (Path(name) for _, name in new):
+            try:
+                if (file := _once_quiet(path)) is None:
+                    self.taken.append(
+                        f"{path.name} is still being written, and waits for the next run."
+                    )
+                else:
+                    self.taken.append(self._take(file))
+            except (InputError, FileNotFoundError, PermissionError) as error:
+                if not _is_fault_of(path, error):
+                    raise
+                if path.exists():
+                    place = _set_aside(path, self.folder, error)
+                    self.refused.append(f"Set {path.name} aside in {place}: {error}")
+
+    def summary(self) -> list[str]:
+        """What was taken: a line a file, unless there were many."""
+        more = len(self.taken) - _MOST_LINES
+        return [f"Read {more:,} files, and then these:"] * (more > 0) + self.taken[-_MOST_LINES:]
+
+    def _take(self, file: Incoming) -> str:
+        path, copies = file.path, self.ledger.copies_of(file)
+        settings = where_present(path, self.settings)
+        late = read_labels(path, settings, self.bundle.classes)
+        # The same labels may come again to undo a correction, unless the file was only renamed.
+        if any(late is None or copy.at == file.at for copy in copies):
+            self.ledger.mark_seen(file)
+            return f"{path.name} has come before, and adds nothing."
+        if (version := logged_version(path)) in self.other_models:
+            self.ledger.mark_seen(file)
+            return f"{path.name} is passed over: version {version} was for another base model."
+        remark = ""
+        if late:
+            batch = self.ledger.add_labels(file, late)
+            if unknown := (~self.ledger.knows(late.ids)).sum():
+                remark = f" {unknown:,} of its ids match no row yet."
         else:
-            ledger.mark_seen(path, stamp)
-    return taken, refused
+            batch, reused = self.ledger.add_rows(file, self._with_lasting_ids(path, settings))
+            if reused:
+                self.refused.append(
+                    f"{reused:,} row(s) of {path.name} reuse an id for other scores. They are left "
+                    "out, and those ids take no label. Give each prediction an id of its own."
+                )
+        return (
+            f"Took in {path.name}: {batch.rows:,} new rows and {batch.labels:,} new labels.{remark}"
+        )
+
+    def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
+        batches = rows_for(self.bundle.contract, path, settings)
+        first = next(batches)
+        prefix = id_prefix(self.bundle.contract, path, settings, first)
+        first = self._as_first_known(first.with_id_prefix(prefix)) if prefix else first
+        every = chain([first], (rows.with_id_prefix(prefix) for rows in batches))
+        return (replace(rows, keys=None) for rows in every)
+
+    def _as_first_known(self, rows: Rows) -> Rows:
+        """A file without ids had other prefixes while it was very short. Those rows keep them."""
+        lengths = range(min(len(rows), ROWS_IN_A_PREFIX) - 1, 0, -1)
+        prefixes = [prefix_from(rows.logits[:length]) for length in lengths]
+        last_ids = [f"{prefix}{n - 1}" for prefix, n in zip(prefixes, lengths, strict=True)]
+        ids = rows.ids.copy()
+        for at in np.flatnonzero(self.ledger.knows(np.array(last_ids, np.str_))):
+            ids[: lengths[at]] = [f"{prefixes[at]}{place}" for place in range(lengths[at])]
+        return replace(rows, ids=ids)
 
 
-def _candidates(folder: Path) -> list[Path]:
-    def is_ready(path: Path) -> bool:
-        parts = path.relative_to(folder).parts
-        hidden = parts[0] == REJECTED or any(part.startswith((".", "_", "~$")) for part in parts)
-        return path.is_file() and not hidden and not path.name.endswith(_UNFINISHED)
-
-    return sorted(filter(is_ready, folder.rglob("*")), key=lambda path: (_stamp(path)[1], path))
-
-
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+def drop_old(folder: Path, ledger: Ledger, seconds: float) -> int:
+    """Drop what is older from the ledger, and the services' own logs of it. Returns the rows."""
+    moment, seen = time.time() - seconds, ledger.files_seen()
+    for name, stamp in _files_in(folder, but=REJECTED):
+        if stamp[1] < 1e9 * moment and seen.get(name) == stamp and is_log(Path(name)):
+            Path(name).unlink()
+    return ledger.drop_before(moment)
 
 
-def _take(path: Path, ledger: Ledger, bundle: Bundle, settings: DataSettings) -> str:
-    content = digest(path)
-    if ledger.has_content(content):
-        return f"{path.name} has come before, and adds nothing."
-    settings = where_present(path, settings)
-    remark = ""
-    if late := read_labels(path, settings, bundle.classes):
-        batch = ledger.add_labels(path, content, *late)
-        if unknown := ledger.count_unknown(late[0]):
-            remark = f" {unknown:,} of its ids match no row yet."
-    else:
-        batch = ledger.add_rows(path, content, _with_lasting_ids(path, bundle, settings))
-    counts = f"{batch['rows']:,} new rows and {batch['labels']:,} new labels"
-    return f"Took in {path.name}: {counts}.{remark}"
+def rejected_files(folder: Path) -> dict[Path, str]:
+    """The files that are still set aside, with their reasons, the newest first."""
+    reasons = sorted((folder / REJECTED).glob(f"*{_REASON}"), key=lambda path: -stamp_of(path)[1])
+    files = {path.with_name(path.name.removesuffix(_REASON)): path for path in reasons}
+    return {file: path.read_text("utf-8").strip() for file, path in files.items() if file.exists()}
 
 
-def _with_lasting_ids(path: Path, bundle: Bundle, settings: DataSettings) -> Iterator[Rows]:
-    prefix = None
-    for rows in rows_for(bundle.contract, path, settings):
-        prefix = id_prefix(bundle.contract, path, settings, rows) if prefix is None else prefix
-        yield replace(rows.with_id_prefix(prefix), keys=None)
+def _files_in(folder: Path, but: str = "") -> Iterator[tuple[str, Stamp]]:
+    for entry in list(os.scandir(folder)):
+        if entry.name == but or entry.name.startswith((".", "_", "~$")):
+            continue
+        with suppress(FileNotFoundError):  # its writer has just moved it
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files_in(Path(entry.path))
+            elif entry.is_file() and not entry.name.endswith(_UNFINISHED):
+                yield entry.path.replace(os.sep, "/"), stamp_of(entry)
 
 
-def _set_aside(path: Path, folder: Path, error: InputError) -> Path:
-    names = (folder / REJECTED / (f"{n}-{path.name}" if n > 1 else path.name) for n in count(1))
-    target = next(name for name in names if not name.exists())
-    write_text(target.with_name(f"{target.name}.reason.txt"), f"{error}\n")
+def _once_quiet(path: Path) -> Incoming | None:
+    """The file, unless it is still changing. A service's log is whole at every moment."""
+    stamp = stamp_of(path)
+    wait = min(stamp[1] / 1e9 + _QUIET_SECONDS - time.time(), _QUIET_SECONDS)
+    if wait > 0 and not is_log(path):
+        time.sleep(wait)
+        if stamp_of(path) != stamp:
+            return None
+    return Incoming.of(path)
+
+
+def _is_fault_of(path: Path, error: Exception) -> bool:
+    """A fault of the ledger's own must not cost a good file its place."""
+    if isinstance(error, OSError):
+        return str(error.filename) == str(path)
+    return not isinstance(error, LedgerError)
+
+
+def _set_aside(path: Path, folder: Path, error: Exception) -> Path:
+    name = shortened(path.name)
+    targets = (folder / REJECTED / (f"{n}-{name}" if n > 1 else name) for n in count(1))
+    target = next(target for target in targets if not target.exists())
+    write_text(target.with_name(f"{target.name}{_REASON}"), f"{error}\n")
     path.rename(target)
     return target.parent

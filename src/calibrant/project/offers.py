@@ -48,7 +48,10 @@ def offer_for_new_mix(champion: Version, turn: Turn) -> str | None:
                 "gate": WAITING,
                 "reasons": json.dumps([CAVEAT]),
             }
-            with start_run(store, versions.name, "adapt to class mix", tags) as run:
+            name = f"corrected v{champion.number} for a new class mix"
+            with start_run(
+                store, versions.name, name, tags | {"kind": "adapt to class mix"}
+            ) as run:
                 offer = add_version(run, versions, folder, files, tags, params)
             versions.challenge(offer)
     if not offer.awaits_approval:

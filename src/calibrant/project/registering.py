@@ -14,6 +14,7 @@ import numpy as np
 
 from ..bundle import Bundle
 from ..bundle.saving import content_hash, load_bundle
+from ..bundle.summary import describe_promises
 from ..config.params import Params
 from ..core.files import digest, write_text
 from ..core.numerics import Array
@@ -30,7 +31,6 @@ from ..registry.packaging import fetch_bundle, plugins_tag, save_model
 from ..registry.store import Store, open_store
 from ..registry.tracking import Run, log_methods, start_run
 from ..registry.versions import (
-    CHAMPION,
     EXPERIMENT,
     PASSED,
     REFUSED,
@@ -42,6 +42,7 @@ from ..registry.versions import (
 from ..system.software import software
 from . import provenance
 from .fingerprints import current_window, model_id
+from .pages import refresh_monitor_page
 from .reports import render_report
 
 LEARNED = "learned_ids.npy"
@@ -89,7 +90,9 @@ def register(
             provenance.copy_project_files(files / "project", params.recalibrate.webhook)
             learned = (stream_rows(parts / f"{name}.parquet", features=False) for name in PARTS[:2])
             np.save(files / LEARNED, learned_hashes(chain(*learned)))
-            with start_run(store, params.registry.name, "calibrate", identity) as run:
+            with start_run(
+                store, versions.name, _found(evaluation), identity | {"kind": "calibrate"}
+            ) as run:
                 _log(run, evaluation, params)
                 tags = identity | {"method": evaluation["bundle"]["method"]}
                 if provenance.is_experiment():
@@ -100,7 +103,9 @@ def register(
         status = versions.status(version)
         write_text(Path(scratch, "report.html"), render_report(evaluation, figures, params, status))
         store.client.log_artifact(version.run_id, str(Path(scratch, "report.html")))
-        return status
+    if not provenance.is_experiment():
+        refresh_monitor_page(params)
+    return status
 
 
 def add_version(
@@ -110,13 +115,21 @@ def add_version(
     save_model(bundle, params.plugins, files / "model")
     run.attach(files)
     origin = {"git_commit": provenance.git_commit(), "software": json.dumps(software())}
-    return versions.add(f"{run.artifacts}/model", run.id, tags | origin)
+    promises = {"promises": " ".join(describe_promises(load_bundle(bundle)))[:2000]}
+    version = versions.add(f"{run.artifacts}/model", run.id, tags | origin | promises)
+    run.rename(f"v{version.number}: {run.name}")
+    return version
 
 
 def fetch_learned(store: Store, version: Version, folder: Path) -> Path:
     """Download the hashes of the rows that a version learned from."""
     root = store.client.get_run(version.run_id).info.artifact_uri
     return Path(mlflow.artifacts.download_artifacts(f"{root}/{LEARNED}", dst_path=str(folder)))
+
+
+def _found(evaluation: EvaluationRecord) -> str:
+    before, after = (evaluation[side]["ece"] for side in ("uncalibrated", "calibrated"))
+    return f"ECE {before:.1%} to {after:.1%}, by {evaluation['bundle']['method']}"
 
 
 def _log(run: Run, evaluation: EvaluationRecord, params: Params) -> None:
@@ -135,7 +148,7 @@ def _contest(
     store: Store, versions: Versions, version: Version, bundle: Bundle, parts: Path, params: Params
 ) -> Version:
     """Put a version to the gate, if it is still in the running."""
-    champion, rival = versions.aliased(CHAMPION), None
+    champion, rival = versions.champion(), None
     is_out = version.rolled_back or version.tags.get("gate") == WITHDRAWN
     if is_out or (champion and champion.number == version.number):
         return version

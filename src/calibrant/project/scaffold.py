@@ -4,7 +4,6 @@ import filecmp
 import json
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 from ..config.data import DataSettings
@@ -14,16 +13,11 @@ from ..core.files import replacing, write_text
 from ..core.labels import NO_LABEL
 from ..io.predictions.reader import stream_predictions
 from ..system.imports import LIBRARY
+from .joining import add_ignored, join_repository, refuse_other_pipeline
 
-_COPIED = (
-    "stages",
-    "flows",
-    "dvc.yaml",
-    ".dvcignore",
-    ".gitignore",
-    ".dvc/config",
-    ".dvc/.gitignore",
-)
+FOLLOWED = ("stages", "flows", "dvc.yaml")
+"""What users keep copies of, and `calibrant upgrade` brings forward."""
+
 _EXAMPLE = "data/example"
 
 
@@ -33,13 +27,14 @@ def template() -> Path:
     return shipped if shipped.is_dir() else LIBRARY.parents[1]
 
 
-def create_project(folder: Path, predictions: Path | None, data: DataSettings) -> list[Path]:
-    """Write whatever the project lacks, and return the user's own files that were kept."""
+def create_project(folder: Path, predictions: Path | None, data: DataSettings) -> list[str]:
+    """Write whatever the project lacks, and return what there is to say of the user's own files."""
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name a folder for the project.")
     source = template()
+    refuse_other_pipeline(folder, files_in(source, FOLLOWED))
     brings_data = predictions or (folder / "params.yaml").exists()
-    copies = _files(source, _COPIED if brings_data else (*_COPIED, _EXAMPLE))
+    copies = files_in(source, FOLLOWED if brings_data else (*FOLLOWED, _EXAMPLE))
     params = (source / "params.yaml").read_text(encoding="utf-8")
     if predictions:
         _check_labelled(predictions, data)
@@ -62,8 +57,8 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
     elif (folder / "params.yaml").read_bytes() != params.encode():
         kept.append(folder / "params.yaml")
     (folder / MonitorSettings().incoming).mkdir(parents=True, exist_ok=True)
-    _put_under_git(folder)
-    return kept
+    told = [f"Kept your own {path}." for path in kept]
+    return told + join_repository(folder, source) + add_ignored(folder, source)
 
 
 def _walk(path: Path) -> list[Path]:
@@ -71,7 +66,8 @@ def _walk(path: Path) -> list[Path]:
     return [file for file in found if file.is_file() and file.suffix != ".pyc"]
 
 
-def _files(root: Path, names: tuple[str, ...]) -> dict[Path, Path]:
+def files_in(root: Path, names: tuple[str, ...]) -> dict[Path, Path]:
+    """Each file at or under these names, by its path from the root."""
     return {file.relative_to(root): file for name in names for file in _walk(root / name)}
 
 
@@ -97,17 +93,3 @@ def _for_predictions(params: str, data: DataSettings, folder: Path) -> str:
         params = params[:start] + body + params[end:]
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-") or "calibrant"
     return params.replace("name: fashion-mnist", f"name: {json.dumps(name, ensure_ascii=False)}")
-
-
-def _put_under_git(folder: Path) -> None:
-    """DVC wants a repository that does not ignore the project, or to be told that there is none."""
-    config = folder / ".dvc" / "config.local"
-    if not shutil.which("git"):
-        if not config.exists():
-            write_text(config, "[core]\n    no_scm = true\n")
-        return
-    ignored = subprocess.run(
-        ["git", "check-ignore", "-q", "dvc.yaml"], cwd=folder, capture_output=True, check=False
-    )
-    if ignored.returncode != 1:  # 0 is ignored, and 128 is outside any repository
-        subprocess.run(["git", "init", "-q"], cwd=folder, capture_output=True, check=True)

@@ -77,7 +77,8 @@ def register_step(
                 "reasons": json.dumps([reason, *warnings]),
                 "warnings": json.dumps(warnings),
             }
-            with start_run(store, versions.name, "steer", tags) as run:
+            name = f"steered from v{parent.number} by {lesson.is_new.sum():,} labels"
+            with start_run(store, versions.name, name, tags | {"kind": "steer"}) as run:
                 version = add_version(run, versions, folder, files, tags, params)
     for other in versions.all():
         if other.awaits_approval and "steers" in other.tags and other.number < version.number:

@@ -1,44 +1,54 @@
 """The steps of one scheduled run: take in, check, prepare a refit, steer, alert and record."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from ..alerts.journal import editing_journal
+from ..alerts.webhook import Webhook, posted
 from ..bundle import Bundle
 from ..bundle.summary import describe_accounts
 from ..config.params import Params
+from ..core.durations import as_date, seconds_in
 from ..core.errors import ConfigError, listed
-from ..core.files import digest, write_text
+from ..core.files import digest
 from ..io.stored_rows import write_rows
 from ..lifecycle.check import Check
 from ..lifecycle.loop import Turn
 from ..lifecycle.policy import Action
-from ..lifecycle.records import TIME_FORMAT, RunRecord
+from ..lifecycle.records import RunRecord
 from ..lifecycle.steering import stopped
 from ..orchestration.stages import track
 from ..registry.packaging import fetch_bundle
-from ..registry.store import Store, open_store
+from ..registry.store import Store, open_store, tracking_uri
 from ..registry.tracking import log_check
 from ..registry.versions import CHALLENGER, CHAMPION, Version, Versions
-from ..reporting.pages import monitor_page
-from ..reporting.words import describe_status
+from ..reporting.words import describe_check, describe_status
 from ..system.console import say
-from .alerts import Alert, post
 from .fingerprints import WINDOWS, model_id, window_file
-from .intake import take_in
+from .intake import Intake, drop_old
 from .ledger import Ledger, Served
 from .offers import offer_for_new_mix, withdraw_refuted
+from .pages import MONITOR_PAGE, refresh_pages, showing_failure
 from .production import production_settings
+from .situation import Records
 from .steered_versions import holder_of_accounts, register_step, same_fit
 
-MONITOR_PAGE = Path("reports/monitor.html")
+
+class Alert(NamedTuple):
+    """Why a run needs a person."""
+
+    event: str
+    """What the webhook calls it."""
+    text: str
 
 
 def _champion(params: Params) -> Version | None:
-    with open_store() as store:
-        champion = Versions(store, params.registry.name).aliased(CHAMPION)
+    with showing_failure(params), open_store() as store:
+        champion = Versions(store, params.registry.name).champion()
     return champion if champion and champion.tags.get("model") == model_id(params) else None
 
 
@@ -82,9 +92,9 @@ class Watch:
                 f"{params.registry.name} has no champion for this model, so there is nothing to "
                 "monitor. See `calibrant status`, and approve a version with `calibrant promote`."
             )
-            post(params, "approval", [problem])
-            raise ConfigError(problem)
-        with open_store() as store:
+            Webhook.of(params).post("approval", [problem])
+            raise posted(ConfigError(problem))
+        with showing_failure(params), open_store() as store:
             self._bundle = fetch_bundle(champion.source)
             self._known = {one.number: one for one in Versions(store, params.registry.name).all()}
             self._holder = holder_of_accounts(champion, self._bundle, self._known)
@@ -92,24 +102,35 @@ class Watch:
                 None if self._holder is champion else fetch_bundle(self._holder.source).steering
             )
         self._params, self._champion = params, champion
-        self._ledger = Ledger(champion.tags["model"])
-        self._turn = self._next_turn()
+        with showing_failure(params):
+            self._ledger = Ledger(champion.tags["model"])
+            self._turn = self._next_turn()
         self._lines, self._warnings = list[str](), list[str]()
         self._result: Check | None = None
-        self._action, self._refused_files = Action.WAIT, False
+        self._action = Action.WAIT
 
     def take_in(self) -> None:
         """Read the incoming folder's new files."""
         folder, settings = Path(self._params.monitor.incoming), production_settings(self._params)
-        taken, refused = take_in(folder, self._ledger, self._bundle, settings)
-        self._refused_files = bool(refused)
-        self._tell(*taken, *refused)
+        model = self._champion.tags["model"]
+        others = {n for n, version in self._known.items() if version.tags.get("model") != model}
+        intake = Intake(folder, self._ledger, self._bundle, settings, others)
+        try:
+            intake.run()
+        finally:  # a file is set aside just once, so this is the only chance to say so
+            self._tell(*intake.summary(), *intake.refused)
+            if intake.refused:
+                Webhook.of(self._params).post("rejected file", intake.refused)
+        if (retention := self._params.monitor.retention) and (
+            dropped := drop_old(folder, self._ledger, seconds_in(retention))
+        ):
+            self._tell(f"Dropped {dropped:,} rows that came over {retention} ago.")
 
     def check(self) -> Action:
         """Compare recent rows with the champion's reference, and ask the policy what to do."""
         self._turn = self._next_turn()
         self._result, self._action = self._turn.check, self._turn.action
-        if old := [batch["file"] for batch in self._ledger.backfills()]:
+        if old := [batch.file for batch in self._ledger.backfills()]:
             self._tell(
                 f"Rows in {listed(old, 3)} are older than others, so later labels come first."
             )
@@ -144,23 +165,26 @@ class Watch:
     @contextmanager
     def alerting_on_failure(self) -> Iterator[None]:
         """Post any error as an alert. The rows stay unchecked, so the next run tries again."""
-        try:
+        with showing_failure(self._params):
             yield
-        except Exception as error:
-            self._lines.append(f"The run failed: {error}")
-            self._post("failure")
-            raise
 
     def finish(self) -> str | None:
         """Steer, record the check, and post any alert. Returns the alert, while it stands."""
-        if self._result is None:
-            if self._refused_files:
-                self._post("rejected file")
-            for last in self._ledger.checks[-1:]:
-                if last["alert"] and last["champion"] == self._champion.number:
-                    return f"The alert of {last['time']} still stands."
-            return None
+        record = self._result and self._conclude(self._result)
+        with editing_journal() as journal:
+            journal["finished"], journal["failure"] = time.time(), None
+        refresh_pages(Records.read(self._params), create=True)
+        if record:
+            with open_store() as store:
+                page = MONITOR_PAGE.read_text(encoding="utf-8")
+                log_check(store, self._params.registry.name, describe_check(record), record, page)
+            return f"{record['why']} See {MONITOR_PAGE}." if record["alert"] else None
+        for last in self._ledger.checks(1):
+            if last["alert"] and last["champion"] == self._champion.number:
+                return f"The alert of {last['time']} still stands."
+        return None
 
+    def _conclude(self, result: Check) -> RunRecord:
         with open_store() as store:
             versions = Versions(store, self._params.registry.name)
             self._tell(*withdraw_refuted(versions, self._champion, self._turn))
@@ -171,30 +195,21 @@ class Watch:
                 self._tell(f"Version {champion.number} is the new champion.")
             elif self._action is not Action.KEEP and self._action is not Action.WAIT:
                 self._tell(f"The champion stays: version {champion.number}.")
-            alert = self._alert(self._result, versions, refitted, steered)
-            record = self._record(
-                self._result,
-                champion,
-                alert,
-                not refitted and champion.number != self._champion.number,
-            )
-            page = monitor_page(self._params.registry.name, [*self._ledger.checks, record])
-            log_check(store, self._params.registry.name, record, page)
-        write_text(MONITOR_PAGE, page)
-        if alert:
-            self._post(alert.event)
-        elif self._warnings:
-            self._post("price")
-        elif self._refused_files:
-            self._post("rejected file")
+            alert = self._alert(result, versions, refitted, steered)
+        if alert or self._warnings:
+            Webhook.of(self._params).post(alert.event if alert else "price", self._lines)
+        is_steered = not refitted and champion.number != self._champion.number
+        record = self._record(result, champion, alert, is_steered)
         self._ledger.record(record, self._turn.production.now)
-        return f"{alert.text} See {MONITOR_PAGE}." if alert else None
+        return record
 
     def _next_turn(self) -> Turn:
         @cache
         def fetch(number: int) -> Bundle:
             version = self._known.get(number)  # which a person may have deleted
-            return fetch_bundle(version.source) if version else self._bundle
+            if version is None or number == self._champion.number:
+                return self._bundle
+            return fetch_bundle(version.source, tracking_uri())
 
         undone = {number for number, version in self._known.items() if version.rolled_back}
         served = Served(self._champion.number, fetch, same_fit(self._champion, self._known), undone)
@@ -265,7 +280,7 @@ class Watch:
     ) -> RunRecord:
         return {
             **result.as_data(),
-            "time": datetime.now(UTC).strftime(TIME_FORMAT),
+            "time": as_date(time.time()),
             "summary": self._lines,
             "checked": self._champion.number,
             "champion": champion.number,
@@ -279,6 +294,3 @@ class Watch:
         if lines:
             self._lines += lines
             say(*lines)
-
-    def _post(self, event: str) -> None:
-        post(self._params, event, self._lines)

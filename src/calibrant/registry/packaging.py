@@ -58,10 +58,11 @@ def _copy_runtime(scratch: Path) -> Path:
     return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")
 
 
-def fetch_bundle(model_uri: str) -> Bundle:
+def fetch_bundle(model_uri: str, store_uri: str | None = None) -> Bundle:
     """The bundle inside a logged or registered model. None of the model's code is run."""
     with TemporaryDirectory() as scratch:
-        folder = Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=scratch))
+        fetch = mlflow.artifacts.download_artifacts
+        folder = Path(fetch(model_uri, dst_path=scratch, tracking_uri=store_uri))
         if not (folder / "artifacts" / "bundle" / MANIFEST).exists():
             raise InputError(f"{model_uri} is not a model that Calibrant registered.")
         return load_bundle(folder / "artifacts" / "bundle")

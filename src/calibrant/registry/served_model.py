@@ -2,14 +2,11 @@
 
 import importlib
 import runpy
-import threading
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
-
-_one_at_a_time = threading.Lock()  # Python's record of warnings is shared between threads
 
 
 class ServedBundle(PythonModel):  # type: ignore[misc]
@@ -29,33 +26,21 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
         alpha = (params or {}).get("alpha")
         errors = importlib.import_module(f"{self.package}.core.errors")
         try:
-            with _one_at_a_time, errors.collected_cautions() as cautions:
+            with errors.cautions_of_this_thread() as cautions:
                 prediction = self.bundle.predict(_by_column(model_input), alpha=alpha)
         except ValueError as error:  # over HTTP, MLflow shows the message of its own errors only
             raise MlflowException.invalid_parameter_value(str(error)) from error
         for text in cautions:
             errors.caution(text)
-        return {
-            "classes": list(prediction.classes),
-            "probabilities": prediction.probabilities,
-            "label": prediction.label_names,
-            "confidence": prediction.confidence,
-            "sets": prediction.set_names,
-            "accept": prediction.accept,
-            "unfamiliar": prediction.unfamiliar,
-            "action": prediction.action.tolist(),
-            "audit": prediction.audit,
-            **prediction.others,
-            **({"warnings": cautions} if cautions else {}),
-        }
+        return prediction.by_name() | ({"warnings": cautions} if cautions else {})
 
 
 def _by_column(given: Any) -> Any:
     if not (isinstance(given, list) and given and isinstance(given[0], dict)):
         return given
     for number, row in enumerate(given):
-        if not isinstance(row, dict) or not row.keys() >= given[0].keys():
-            raise ValueError(f"Row {number} lacks a key of the first row's: {list(given[0])}.")
+        if not isinstance(row, dict) or row.keys() != given[0].keys():
+            raise ValueError(f"Row {number} has other keys than the first row's: {list(given[0])}.")
     return {key: [row[key] for row in given] for key in given[0]}
 
 

@@ -8,15 +8,16 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import mlflow
 from filelock import FileLock
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from ..core.errors import RegistryError
 from ..core.files import replacing
+from ..system.secrets import without_secrets
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
 
@@ -43,7 +44,8 @@ class Store:
         """The id of an experiment, which is created or restored if need be."""
         found = self.client.get_experiment_by_name(name)
         if found is None:
-            return str(self.client.create_experiment(name, self.artifacts))
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
+            return str(self.client.create_experiment(name, self.artifacts, kind))
         if found.lifecycle_stage == "deleted":
             self.client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
@@ -51,12 +53,24 @@ class Store:
 
 def project_root() -> Path:
     """The project's folder, even when `dvc exp run` works in a temporary copy of it."""
-    return Path(os.environ.get("DVC_ROOT", ".")).resolve()
+    here = Path().resolve()
+    top = next((folder for folder in (here, *here.parents) if (folder / ".dvc").is_dir()), here)
+    return Path(os.environ.get("DVC_ROOT", top), here.relative_to(top)).resolve()
 
 
 def tracking_uri() -> str:
     """`MLFLOW_TRACKING_URI`, or else the project's SQLite file."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{project_root() / DATABASE}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or _address(project_root() / DATABASE)
+
+
+def _address(database: Path) -> str:
+    """SQLAlchemy decodes the path, and would take a `?` in it for the start of options."""
+    return URL.create("sqlite", database=str(database)).render_as_string()
+
+
+def database_at(uri: str) -> Path | None:
+    """The file of a SQLite store."""
+    return Path(make_url(uri).database or "") if uri.startswith("sqlite:") else None
 
 
 def store_exists() -> bool:
@@ -72,25 +86,43 @@ def open_store(reading: bool = False) -> Iterator[Store]:
     `reading` another store takes no lock, so a service needs no folder that it can write to.
     """
     root, uri = project_root(), tracking_uri()
-    is_own = uri == f"sqlite:///{root / DATABASE}"
+    is_own = database_at(uri) == root / DATABASE
     named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    with nullcontext() if reading and not is_own else _lock(root):
+    with nullcontext() if reading and not is_own else _lock(root), naming_the_store(uri):
         try:
             mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
             if artifacts:
                 _prepare(root / DATABASE, artifacts)
             yield Store(mlflow.MlflowClient(uri), artifacts)
-        except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
-            place = urlsplit(uri).netloc.rpartition("@")[2] or uri  # without any password
-            raise RegistryError(
-                f"The MLflow store at {place} failed: {str(error).splitlines()[0]} "
-                "Check it and MLFLOW_TRACKING_URI, then run this again."
-            ) from error
         finally:
             if not named_by_user:  # or the caller's own MLflow runs would come here too
                 mlflow.set_tracking_uri(None)
                 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@contextmanager
+def glancing_at(uri: str) -> Iterator[Store]:
+    """Open a store to read, from any thread: no lock is taken, and nothing is made or set."""
+    if (database := database_at(uri)) and not (database.exists() and database.stat().st_size):
+        raise RegistryError(f"The MLflow store at {database} is missing or empty.")
+    with naming_the_store(uri):
+        yield Store(mlflow.MlflowClient(uri, uri), None)
+
+
+@contextmanager
+def naming_the_store(uri: str) -> Iterator[None]:
+    """Turn a store's error into ours. MLflow's own hold the whole URI, password and all."""
+    try:
+        yield
+    except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
+        place = database_at(uri) or uri.split("://")[-1].rpartition("@")[2].partition("?")[0]
+        raise RegistryError(
+            without_secrets(
+                f"The MLflow store at {place} failed: {str(error).splitlines()[0].rstrip('.')}. "
+                "Check it and MLFLOW_TRACKING_URI, then run this again."
+            )
+        ) from None
 
 
 def _lock(root: Path) -> Any:
@@ -116,4 +148,4 @@ def _prepare(database: Path, artifacts: str) -> None:
 
 def _create(database: Path) -> None:
     with replacing(database) as temporary:
-        mlflow.MlflowClient(f"sqlite:///{temporary}").search_experiments()
+        mlflow.MlflowClient(_address(temporary)).search_experiments()

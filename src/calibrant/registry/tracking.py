@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from mlflow.entities import Metric, Param
 
@@ -15,7 +16,7 @@ from ..calibrators.selection import Selection
 from ..lifecycle.records import RunRecord
 from .store import Store
 
-_LONGEST_VALUE = 5000
+_LONGEST_VALUE, _LONGEST_NAME = 5000, 200
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Run:
 
     store: Store
     id: str
+    name: str
     experiment: str
     artifacts: str
 
@@ -40,6 +42,10 @@ class Run:
             ],
         )
 
+    def rename(self, name: str) -> None:
+        """Change the name that MLflow lists it by."""
+        self.store.client.update_run(self.id, name=name[:_LONGEST_NAME])
+
     def attach(self, folder: Path) -> None:
         """Upload everything in a folder."""
         self.store.client.log_artifacts(self.id, str(folder))
@@ -47,13 +53,13 @@ class Run:
 
 @contextmanager
 def start_run(store: Store, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[Run]:
-    """Start a run, and end it as finished or failed."""
+    """Start a run, whose `name` says what it found, and end it as finished or failed."""
     info = store.client.create_run(
-        store.experiment(experiment), tags=dict(tags), run_name=name
+        store.experiment(experiment), tags=dict(tags), run_name=name[:_LONGEST_NAME]
     ).info
     status = "FAILED"
     try:
-        yield Run(store, info.run_id, experiment, info.artifact_uri)
+        yield Run(store, info.run_id, name, experiment, info.artifact_uri)
         status = "FINISHED"
     finally:
         store.client.set_terminated(info.run_id, status)
@@ -88,9 +94,10 @@ def _as_text(value: Any) -> str:
     return text[:_LONGEST_VALUE]
 
 
-def log_check(store: Store, model: str, check: RunRecord, page: str) -> None:
+def log_check(store: Store, model: str, name: str, check: RunRecord, page: str) -> None:
     """Log one of the monitor's checks, with its page, in an experiment of their own."""
     tags = {
+        "kind": "check",
         "status": check["status"],
         "action": check["action"],
         "checked": str(check["checked"]),
@@ -106,6 +113,16 @@ def log_check(store: Store, model: str, check: RunRecord, page: str) -> None:
         one["name"]: {"current": one["current"], "effect": one["effect"], "p_value": one["p_value"]}
         for one in check["signals"]
     }
-    with start_run(store, f"{model} monitor", "check", tags) as run:
+    with start_run(store, f"{model} monitor", name, tags) as run:
         run.log({}, {**counts, **signals})
         store.client.log_text(run.id, page, "monitor.html")
+
+
+def ui_pages(store: Store, model: str) -> dict[str, str]:
+    """Where MLflow's UI shows a project. Its front page is about language models, and empty."""
+    runs = "/#/experiments/{}/runs?workflowType=machine_learning".format
+    return {
+        "Runs": runs(store.experiment(model)),
+        "Checks": runs(store.experiment(f"{model} monitor")),
+        "Versions": f"/#/models/{quote(model)}?workflowType=machine_learning",
+    }

@@ -1,6 +1,6 @@
-"""The versions of one registered model, its aliases, and the audit trail of their moves."""
+"""The versions of one registered model, and the moves of its aliases."""
 
-import getpass
+import html
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,10 +11,23 @@ from mlflow.exceptions import MlflowException
 from ..core.errors import InputError, caution
 from ..lifecycle.records import ChampionChange, Overview, VersionStatus
 from .store import Store
+from .trail import OUTSIDE, as_tag, change, recorded_changes, timestamp
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 PASSED, REFUSED, WAITING = "passed", "refused", "awaiting approval"
 EXPERIMENT, WITHDRAWN = "experiment", "withdrawn"
+
+_ABOUT = (
+    "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
+    "version with the alias `champion` serves."
+)
+_OUTCOMES = {
+    PASSED: "It was promoted.",
+    REFUSED: "The gate refused it.",
+    WAITING: "A person promoted it.",
+    EXPERIMENT: "It comes from an experiment, so it is only tracked.",
+    WITHDRAWN: "It was withdrawn.",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,19 @@ class Version:
         """Whether a person took it down, so that only a person may put it back."""
         return self.tags.get("rolled_back") == "true"
 
+    @property
+    def description(self) -> str:
+        """For MLflow's page. Its aliases say what serves, so this holds nothing that they move."""
+        outcome = _OUTCOMES.get(self.tags.get("gate", ""), "It has not been judged yet.")
+        if self.awaits_approval:
+            outcome = f"It waits for a person to run `calibrant promote {self.number}`."
+        if self.rolled_back:
+            outcome = "It served, and was rolled back."
+        parts = [f"Method: {self.tags.get('method', 'unknown')}.", outcome, *self.reasons]
+        return html.escape(" ".join([*parts, self.tags.get("promises", "")]).strip(), quote=False)[
+            :5000
+        ]
+
 
 class Versions:
     """One registered model."""
@@ -73,23 +99,45 @@ class Versions:
 
     def aliased(self, alias: str) -> Version | None:
         """The version that an alias names, if any."""
-        model = self._model()
-        if model is None or alias not in model.aliases:
-            return None
-        return _version(self._client.get_model_version(self.name, model.aliases[alias]))
+        try:
+            return _version(self._client.get_model_version_by_alias(self.name, alias))
+        except MlflowException as error:
+            is_unset = error.error_code == "INVALID_PARAMETER_VALUE" and "not found" in str(error)
+            if is_unset or error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+
+    def champion(self) -> Version | None:
+        """The champion. If someone moved the alias in MLflow itself, that is recorded first."""
+        champion, trail = self.aliased(CHAMPION), self.audit()
+        if champion is None or (trail and trail[-1]["to"] == champion.number):
+            return champion
+        before = trail[-1]["to"] if trail else None
+        for old in (version for version in self.all() if version.number == before):
+            self._succeed(old, champion, by_hand=True)
+        self.tag(champion, served="true", rolled_back="false")
+        entry = change(OUTSIDE, before, champion.number, "The time is when Calibrant noticed.")
+        self._client.set_registered_model_tag(self.name, *as_tag(len(trail) + 1, entry))
+        return self.aliased(CHAMPION)
 
     def add(self, source: str, run_id: str, tags: dict[str, str]) -> Version:
         """Register a logged model as the next version."""
         if self._model() is None:
-            self._client.create_registered_model(self.name)
-        return _version(self._client.create_model_version(self.name, source, run_id, tags))
+            self._client.create_registered_model(self.name, description=_ABOUT)
+        return self.tag(
+            _version(self._client.create_model_version(self.name, source, run_id, tags))
+        )
 
     def tag(self, version: Version, **tags: str) -> Version:
-        """Set some of a version's tags."""
+        """Set some of a version's tags, and its description, unless a person wrote that."""
         for key, value in tags.items():
             if version.tags.get(key) != value:
                 self._client.set_model_version_tag(self.name, str(version.number), key, value)
-        return _version(self._client.get_model_version(self.name, str(version.number)))
+        item = self._client.get_model_version(self.name, str(version.number))
+        version, written = _version(item), item.description or "Method: "
+        if written.startswith("Method: ") and written != version.description:
+            self._client.update_model_version(self.name, str(version.number), version.description)
+        return version
 
     def withdraw(self, version: Version, reason: str) -> None:
         """End a version's wait for approval. `promote` can still crown it."""
@@ -106,28 +154,29 @@ class Versions:
 
         Its own rollback returns to the present champion, or to the version that it comes `after`.
         """
-        champion = self.aliased(CHAMPION)
+        champion = self.champion()
         if champion and champion.number == version.number:
             raise InputError(f"Version {version.number} is the champion already.")
-        if (
-            champion
-            and by_hand
-            and version.number < champion.number
-            and not version.awaits_approval
-        ):
-            self.tag(champion, rolled_back="true")
-        elif champion:
-            self.tag(version, replaced=str((after or champion).number))
+        if champion:
+            self._succeed(champion, version, by_hand, after)
         action = "promote" if by_hand else "steer" if "steers" in version.tags else "gate"
         self._crown(version, champion, action, reason)
 
     def roll_back(self, reason: str) -> Version:
         """Bring back the champion that the present one replaced."""
-        champion = earlier = self.aliased(CHAMPION)
-        seen = set()
+        champion = earlier = self.champion()
+        seen, known = set(), {version.number: version for version in self.all()}
         while champion and earlier and "replaced" in earlier.tags and earlier.number not in seen:
             seen.add(earlier.number)
-            earlier = self.get(int(earlier.tags["replaced"]))
+            if (number := int(earlier.tags["replaced"])) not in known:
+                served = [n for n, one in known.items() if one.tags.get("served") == "true"]
+                others = [n for n in served if n != champion.number and not known[n].rolled_back]
+                raise InputError(
+                    f"Version {number}, which served before, has been deleted from MLflow, so "
+                    f"version {champion.number} stays. "
+                    + (f"To go further back: calibrant promote {others[-1]}" if others else "")
+                )
+            earlier = known[number]
             if not earlier.rolled_back and earlier.number != champion.number:
                 self.tag(champion, rolled_back="true")
                 self._crown(earlier, champion, "rollback", reason)
@@ -136,19 +185,22 @@ class Versions:
 
     def audit(self) -> list[ChampionChange]:
         """Every change of champion, the oldest first."""
-        tags = getattr(self._model(), "tags", {})
-        entries = [json.loads(tags[key]) for key in sorted(tags) if key.startswith("audit.")]
-        if entries and entries[-1]["from"] == getattr(self.aliased(CHAMPION), "number", None):
-            entries.pop()  # written just before a kill, and never carried out
-        return entries
+        if (model := self._model()) is None:
+            return []
+        number = model.aliases.get(CHAMPION)
+        return recorded_changes(model.tags, number and int(number))
 
     def status(self, version: Version) -> VersionStatus:
         """Whether a version serves, waits or was refused, and why."""
-        return self._status(version, self.aliased(CHAMPION))
+        champion = self.aliased(CHAMPION)
+        return {
+            **self._status(version, champion),
+            "champion": champion.number if champion else None,
+        }
 
     def overview(self) -> Overview:
         """The whole registered model."""
-        champion, challenger = self.aliased(CHAMPION), self.aliased(CHALLENGER)
+        champion, challenger = self.champion(), self.aliased(CHALLENGER)
         return {
             "name": self.name,
             "champion": champion.number if champion else None,
@@ -176,6 +228,14 @@ class Versions:
             name=self.name, version=version.number, state=state, reasons=version.reasons
         )
 
+    def _succeed(
+        self, old: Version, new: Version, by_hand: bool, after: Version | None = None
+    ) -> None:
+        if by_hand and new.number < old.number and not new.awaits_approval:
+            self.tag(old, rolled_back="true")
+        else:
+            self.tag(new, replaced=str((after or old).number))
+
     def _crown(self, version: Version, old: Version | None, action: str, reason: str) -> None:
         """The entry is written first, so that no move goes unrecorded."""
         if action != "gate" and old and old.tags.get("model") != version.tags.get("model"):
@@ -183,18 +243,14 @@ class Versions:
                 f"Version {version.number} was fitted for another base model than version "
                 f"{old.number}. Serve it with that model, and put it back in params.yaml."
             )
-        entry: ChampionChange = {
-            "time": _timestamp(datetime.now(UTC)),
-            "user": _user(),
-            "action": action,
-            "from": old.number if old else None,
-            "to": version.number,
-            "reason": reason[:2000],
-        }
-        place = len(self.audit()) + 1
-        self._client.set_registered_model_tag(self.name, f"audit.{place:05d}", json.dumps(entry))
+        place, entry = (
+            len(self.audit()) + 1,
+            change(action, old.number if old else None, version.number, reason),
+        )
+        self._client.set_registered_model_tag(self.name, *as_tag(place, entry, pending=True))
         self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
         self.tag(version, served="true", rolled_back="false")
+        self._client.set_registered_model_tag(self.name, *as_tag(place, entry))
 
     def _model(self) -> Any:
         try:
@@ -206,17 +262,6 @@ class Versions:
 
 
 def _version(item: Any) -> Version:
-    created = _timestamp(datetime.fromtimestamp(item.creation_timestamp / 1000, UTC))
+    created = timestamp(datetime.fromtimestamp(item.creation_timestamp / 1000, UTC))
     # The number is an int on SQLite and a string over HTTP.
     return Version(int(item.version), item.run_id, item.source, created, dict(item.tags))
-
-
-def _timestamp(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"

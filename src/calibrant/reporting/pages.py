@@ -1,21 +1,25 @@
 """HTML pages that work offline, as single files."""
 
 import base64
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
+
+from markupsafe import escape
 
 from ..bundle import Bundle
 from ..bundle.summary import describe_promises
 from ..config.params import Params
+from ..core.durations import as_date
 from ..evaluation.findings import share
 from ..evaluation.records import EvaluationRecord, ProbabilityFigures, current
-from ..lifecycle.records import RunRecord, VersionStatus
+from ..lifecycle.records import RunRecord, Situation, VersionStatus
 from ..system.software import software
 from . import words
-
-_CHECKS_SHOWN = 200
 
 
 def shown_settings(params: Params) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def calibration_page(
         "held_out": held_out,
     }
     facts["today"] = f"{datetime.now(UTC):%Y-%m-%d}"
-    return _render("report.html", plots, software=software(), **facts, **current(evaluation))
+    return render("report.html", plots, software=software(), **facts, **current(evaluation))
 
 
 def untested_page(
@@ -50,19 +54,36 @@ def untested_page(
 ) -> str:
     """The report on a bundle that carries no test figures, from its reference rows."""
     promises = list(describe_promises(bundle))
-    return _render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
+    return render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
 
 
-def monitor_page(name: str, checks: Sequence[RunRecord]) -> str:
-    """The monitor's checks over time."""
+def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -> str:
+    """How a project stands, and the monitor's checks over time."""
     from .timelines import signal_plots
 
-    shown = checks[-_CHECKS_SHOWN:]
-    first = len(checks) - len(shown) + 1
-    return _render("monitor.html", signal_plots(shown, first), name=name, checks=shown, first=first)
+    facts = {"now": as_date(time.time()), "mark": mark_of(situation)}
+    return render(
+        "monitor.html", signal_plots(checks), name=name, checks=checks, **facts, **situation
+    )
 
 
-def _render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
+def mark_of(situation: Situation) -> str:
+    """Text that a page holds for as long as it is true of this."""
+    return hashlib.sha256(json.dumps(situation).encode()).hexdigest()
+
+
+def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -> str:
+    """A report that has been written, with today's status of its version."""
+
+    def replace(found: re.Match[str]) -> str:
+        status = status_of(int(found[2]))
+        return found[1] + str(escape(words.describe_status(status))) if status else found[0]
+
+    return re.sub(r"(<dt>Registry</dt><dd>)Version (\d+) [^<]*", replace, report, count=1)
+
+
+def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
+    """Fill in a template. Every value is escaped."""
     import jinja2
 
     environment = jinja2.Environment(

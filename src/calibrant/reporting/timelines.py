@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 from ..lifecycle.backtest_results import Backtest
 from ..lifecycle.records import RunRecord
@@ -20,23 +19,23 @@ _FORECAST = ("effect", "least_effect", "Off the forecast by", "Large enough to m
 _DISTANCE = ("effect", "least_effect", "Distance from the reference", "Large enough to matter")
 
 
-def signal_plots(checks: Sequence[RunRecord], first_number: int) -> dict[str, bytes]:
+def signal_plots(checks: Sequence[RunRecord]) -> dict[str, bytes]:
     """Each signal across some checks, as a PNG, by name."""
     series: dict[str, dict[int, SignalRecord]] = {}
-    for number, check in enumerate(checks, first_number):
+    for number, check in enumerate(checks):
         for signal in check["signals"]:
             series.setdefault(signal["name"], {})[number] = signal
     promotions = [
         number
-        for number, check in enumerate(checks, first_number)
+        for number, check in enumerate(checks)
         if check["champion"] != check["checked"] and not check.get("steered")
     ]
-    span = first_number - 0.5, first_number + len(checks) - 0.3
-    return {name: _signal(name, points, promotions, span) for name, points in series.items()}
+    times = [check["time"] for check in checks]
+    return {name: _signal(name, points, promotions, times) for name, points in series.items()}
 
 
 def _signal(
-    name: str, points: dict[int, SignalRecord], promotions: list[int], span: tuple[float, float]
+    name: str, points: dict[int, SignalRecord], promotions: list[int], times: list[str]
 ) -> bytes:
     usual = _FORECAST if name.startswith(("calibration_in", "event_rate")) else _PROMISED
     drawn, held, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, usual)
@@ -50,10 +49,11 @@ def _signal(
     axes.plot(number[alarm], value[alarm], "X", color=ORANGE, markersize=10, label="Alarm")
     for order, at in enumerate(promotions):
         axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "Refitted")
-    axes.set(xlabel="Check", ylabel=quantity, xlim=span)
+    axes.set(ylabel=quantity, xlim=(-0.5, len(times) - 0.3))
     if level.max() < 0.5:  # a rate of failure, which is read from zero
         axes.set_ylim(0, 1.15 * max(value.max(), level.max()))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ticks = np.unique(np.linspace(0, len(times) - 1, 4).round().astype(int))
+    axes.set_xticks(ticks, [times[at].replace(" ", "\n", 1) for at in ticks], fontsize=8)
     axes.legend(
         loc="lower center",
         bbox_to_anchor=(0.45, 1),

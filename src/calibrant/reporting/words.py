@@ -13,7 +13,7 @@ from ..evaluation.records import (
     ProbabilityFigures,
     current,
 )
-from ..lifecycle.records import VersionStatus
+from ..lifecycle.records import ChampionChange, RunRecord, VersionStatus
 from ..promises import State
 from ..promises.audit import AuditRecord
 
@@ -208,9 +208,36 @@ def describe_status(status: VersionStatus) -> str:
     state = {
         "champion": "is the champion",
         "awaiting approval": f"waits for a person to run `calibrant promote {number}`",
-        "former champion": "has been champion, and a later version now is",
+        "former champion": "has served, and no longer does",
         "experiment": "comes from an experiment, so it is tracked and not promoted",
         "rolled back": "was rolled back, and is not promoted again",
     }.get(status["state"], "was not promoted")
     reasons = status["reasons"] if status["state"] not in ("rolled back", "former champion") else []
-    return " ".join([f"Version {number} of {status['name']} {state}.", *reasons])
+    champion = status.get("champion")
+    serving = [f"Version {champion} is the champion."] * (champion not in (None, number))
+    return " ".join([f"Version {number} of {status['name']} {state}.", *reasons, *serving])
+
+
+def describe_check(check: RunRecord) -> str:
+    """What a check found and what came of it, in a few words."""
+    alarms = [one["name"].replace("_", " ") for one in check["signals"] if one["alarm"]]
+    found = check["status"].capitalize()
+    if alarms:
+        found += f" in {', '.join(alarms[:2])}" + f" and {len(alarms) - 2} more" * (len(alarms) > 2)
+    outcome = f"kept v{check['champion']}"
+    if check["champion"] != check["checked"]:
+        outcome = f"{'steered' if check.get('steered') else 'refitted'} to v{check['champion']}"
+    return f"{found}; {outcome}" + ", and alerted" * check["alert"]
+
+
+def describe_change(entry: ChampionChange) -> str:
+    """A change of champion, with the first sentence of its reason."""
+    what = {
+        "gate": "passed the gate",
+        "steer": "took over",
+        "promote": f"was promoted by {entry['user']}",
+        "rollback": f"was restored by {entry['user']}",
+        "outside": "was made champion in MLflow itself",
+    }[entry["action"]]
+    reason = entry["reason"].split(". ")[0].rstrip(".")
+    return f"Version {entry['to']} {what}." + f" {reason}." * bool(reason)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.errors import CalibrantError, CalibrantWarning
+from .secrets import without_secrets
 
 BAD_INPUT = 2
 
@@ -49,7 +50,7 @@ def speaking_plainly() -> Iterator[None]:
             usual(message, category, *details, **more)
         elif str(message) not in shown:
             shown.add(str(message))
-            print(f"Warning: {message}", file=sys.stderr)
+            print(without_secrets(f"Warning: {message}"), file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show
@@ -58,5 +59,5 @@ def speaking_plainly() -> Iterator[None]:
         except BrokenPipeError:
             raise
         except (CalibrantError, OSError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            print(without_secrets(f"Error: {error}"), file=sys.stderr)
             raise SystemExit(BAD_INPUT if isinstance(error, _USERS_TO_MEND) else 1) from None

@@ -10,10 +10,14 @@ from ...bundle.contract import Contract
 from ...config.data import DataSettings, option
 from ...core.errors import InputError, caution
 from ...core.layouts import best_usual_layout, layout_of
+from ...core.numerics import Array
 from ...core.rows import Rows
+from ..stored_labels import is_labels_file
 from ..stored_rows import is_rows_file
 from ..tables.table import Table, open_table
 from .reader import stream_predictions
+
+ROWS_IN_A_PREFIX = 20
 
 _OPTIONAL_COLUMNS = ("label", "weight", "group", "time")
 _SHAPE = ("columns", "header_line", "delimiter")
@@ -44,12 +48,17 @@ def id_prefix(contract: Contract, path: Path, settings: DataSettings, first: Row
     )
     if any(map(table.find, (contract.schema.reading.settings.get("id", "id"), "id", "ids"))):
         return ""
-    return hashlib.sha256(first.logits[:20].tobytes()).hexdigest()[:12] + "-"
+    return prefix_from(first.logits[:ROWS_IN_A_PREFIX])
+
+
+def prefix_from(logits: Array) -> str:
+    """The prefix of a file without ids that begins with these rows."""
+    return hashlib.sha256(logits.tobytes()).hexdigest()[:12] + "-"
 
 
 def where_present(path: Path, settings: DataSettings) -> DataSettings:
     """The settings, less any columns that a project names but production may not log."""
-    if is_rows_file(path):
+    if is_rows_file(path) or is_labels_file(path):
         return settings
     table = open_table(path, settings)
     absent: dict[str, Any] = {

@@ -11,9 +11,9 @@ from ...config.data import DataSettings, option
 from ...core.errors import InputError, unknown_name
 from ...core.labels import NO_LABEL
 from ...core.layouts import refuse_answers
-from ...core.numerics import Array
 from ...core.row_keys import RowKeys
 from ...core.rows import Rows, Schema, concatenate
+from ..stored_labels import LateLabels, is_labels_file, read_stored_labels
 from ..stored_rows import is_rows_file, stream_rows
 from ..tables.table import open_table
 from .annotations import Annotator
@@ -68,10 +68,10 @@ def read_predictions(path: Path, settings: DataSettings = _DEFAULTS) -> Rows:
     return concatenate(stream_predictions(path, settings, keyed=True))
 
 
-def read_labels(
-    path: Path, settings: DataSettings, classes: Sequence[str]
-) -> tuple[Array, Array] | None:
+def read_labels(path: Path, settings: DataSettings, classes: Sequence[str]) -> LateLabels | None:
     """The ids and labels of a file of late labels, or None if the file has scores."""
+    if is_labels_file(path):
+        return read_stored_labels(path, classes)
     if is_rows_file(path):
         return None
     table = open_table(path, settings)
@@ -88,7 +88,7 @@ def read_labels(
     parts = [annotator.read(batch) for batch in table.batches(annotator.columns)]
     annotator.finish()
     ids, labels = (np.concatenate([part[key] for part in parts]) for key in ("ids", "labels"))
-    return ids, labels
+    return LateLabels(ids, labels)
 
 
 def _with_classes(path: Path, rows: Rows, settings: DataSettings) -> Rows:

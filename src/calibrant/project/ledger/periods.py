@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 _GAP = 7 * 86_400  # between dates, beyond which rows are of another time
 
 
-class Delivery(TypedDict):
+class Delivery(NamedTuple):
     """What one reading of one file added."""
 
     number: int
@@ -19,8 +19,19 @@ class Delivery(TypedDict):
     labels: int
     at: float
     """When the file was last written, in seconds since 1970."""
-    dates: list[float] | None
-    """Those between which most of its new rows lie, if they have any."""
+    taken: float
+    first_date: float | None
+    last_date: float | None
+    labelled: int
+    """How many of its rows have a label by now."""
+    first_label: int | None
+    last_label: int | None
+    """The numbers of the deliveries that brought those."""
+
+    @property
+    def dates(self) -> list[float]:
+        """Those between which most of its new rows lie, if they have any."""
+        return [date for date in (self.first_date, self.last_date) if date is not None]
 
 
 class Group(NamedTuple):
@@ -34,7 +45,7 @@ class Group(NamedTuple):
     @property
     def dates(self) -> tuple[float, float]:
         """The first and the last."""
-        dates = [date for member in self.members for date in member["dates"] or ()]
+        dates = [date for member in self.members for date in member.dates]
         return min(dates), max(dates)
 
 
@@ -43,10 +54,10 @@ def in_periods(deliveries: Sequence[Delivery], ends: Sequence[int]) -> list[Grou
 
     Rows that come with or after much later ones are a backfill, and go where their dates put them.
     """
-    runs = groupby(deliveries, lambda delivery: bisect_left(ends, delivery["number"]))
+    runs = groupby(deliveries, lambda delivery: bisect_left(ends, delivery.number))
     placed, latest = list[tuple[float, Group]](), float("-inf")
     for run in (Group(check, list(members)) for check, members in runs):
-        if not all(member["dates"] for member in run.members):
+        if not all(member.dates for member in run.members):
             placed.append((latest, run))
             continue
         for part in reversed(list(_split_at_gaps(run))):
@@ -57,7 +68,7 @@ def in_periods(deliveries: Sequence[Delivery], ends: Sequence[int]) -> list[Grou
 
 
 def _split_at_gaps(run: Group) -> Iterator[Group]:
-    first, *others = sorted(run.members, key=lambda member: member["dates"] or [])
+    first, *others = sorted(run.members, key=lambda member: member.dates)
     part = Group(run.check, [first])
     for member in others:
         if Group(run.check, [member]).dates[0] > part.dates[1] + _GAP:

@@ -1,0 +1,125 @@
+"""Posting alerts. One that cannot be delivered is kept, shown, and tried again at the next run."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from ..config.loading import PARAMS_FILE, read_yaml
+from ..config.params import Params
+from ..core.errors import CalibrantError, caution
+from ..system.secrets import WEBHOOK, without_secrets
+from .journal import Event, editing_journal, read_journal
+
+_PAUSES = (0, 1, 3)  # seconds before each try
+_PATIENCE = 10
+_LONGEST_TEXT = 20_000
+
+
+class Webhook(NamedTuple):
+    """Where alerts go, if anywhere, and the model that they are about."""
+
+    url: str | None
+    model: str
+
+    @classmethod
+    def of(cls, params: Params) -> Self:
+        """The environment's, or else the settings'."""
+        return cls(os.environ.get(WEBHOOK) or params.recalibrate.webhook, params.registry.name)
+
+    @classmethod
+    def here(cls) -> Self:
+        """That of the working folder's project, even if its settings are what is at fault."""
+        url = _as_written("recalibrate", "webhook")
+        return cls(os.environ.get(WEBHOOK) or url, _as_written("registry", "name") or "calibrant")
+
+    def post(self, event: str, lines: Iterable[str]) -> None:
+        """Post an alert, and add it to the journal."""
+        text = without_secrets("\n".join(lines), self.url).encode(errors="replace").decode()
+        entry = Event(at=time.time(), event=event, text=text[:_LONGEST_TEXT], unposted=None)
+        for pause in _PAUSES if self.url else ():
+            time.sleep(pause)
+            entry["unposted"] = self._refusal_of(entry)
+            if entry["unposted"] is None:
+                break
+        else:
+            if self.url:
+                caution(
+                    f"The alert could not be posted in {len(_PAUSES)} tries: the webhook "
+                    f"{entry['unposted']}. Check recalibrate.webhook or {WEBHOOK}. The next run "
+                    "tries again."
+                )
+        with editing_journal() as journal:
+            journal["events"].append(entry)
+
+    def post_backlog(self) -> None:
+        """Try again the alerts that were not delivered, the oldest first."""
+        waiting = (entry for entry in read_journal()["events"] if entry["unposted"])
+        done = list(takewhile(lambda entry: not self.url or not self._refusal_of(entry), waiting))
+        if done:
+            with editing_journal() as journal:
+                for entry in journal["events"]:
+                    if entry["text"] in {one["text"] for one in done}:
+                        entry["unposted"] = None
+
+    @contextmanager
+    def posting_failure(self) -> Iterator[None]:
+        """Post any error that ends the block, unless a block within it has."""
+        try:
+            yield
+        except Exception as error:
+            if not vars(error).get("is_posted"):
+                posted(error)
+                kind = (
+                    ""
+                    if isinstance(error, CalibrantError | OSError)
+                    else f"{type(error).__name__}: "
+                )
+                self.post_failure(f"The run failed: {kind}{error}")
+            raise
+
+    def post_failure(self, text: str) -> None:
+        """Post a failure, which stands until a run succeeds."""
+        self.post("failure", [text])
+        with editing_journal() as journal:
+            journal["failure"] = without_secrets(text, self.url)[:_LONGEST_TEXT]
+
+    def _refusal_of(self, entry: Event) -> str | None:
+        """Post once. An error's own words would give the address away."""
+        import requests
+
+        when = datetime.fromtimestamp(entry["at"], UTC).isoformat(timespec="seconds")
+        body = {"model": self.model, "event": entry["event"], "text": entry["text"], "time": when}
+        try:
+            # A redirect would turn the POST into a GET, which succeeds and says nothing.
+            with requests.post(
+                str(self.url), json=body, timeout=_PATIENCE, allow_redirects=False, stream=True
+            ) as answer:
+                status = answer.status_code
+        except (OSError, ValueError) as error:
+            return f"gave no proper answer ({type(error).__name__})"
+        return None if 200 <= status < 300 else f"answered {status}"
+
+
+def posted(error: Exception) -> Exception:
+    """Mark an error as one that the webhook has heard of."""
+    vars(error)["is_posted"] = True
+    return error
+
+
+def _as_written(section: str, key: str) -> str | None:
+    """A setting, from as much of the file as can be read."""
+    with suppress(CalibrantError, OSError, ValueError, TypeError, LookupError):
+        value = read_yaml(Path(PARAMS_FILE))[section][key]
+        return None if value is None else str(value)
+    with suppress(OSError):
+        text = Path(PARAMS_FILE).read_text(encoding="utf-8", errors="replace")
+        pattern = rf"^{section}:.*\n(?:[ #].*\n|\n)*? +{key}: *[\"']?(?!null\b)([^\s\"']+)"
+        if found := re.search(pattern, text, re.MULTILINE):
+            return found[1]
+    return None

@@ -1,0 +1,184 @@
+"""A whole bundle as one ONNX model."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto, checker, helper
+
+from ..bundle import Bundle
+from ..bundle.steering import LEAST_LOG_PROBABILITY
+from ..bundle.summary import describe_promises
+from ..bundle.ties import TOLERANCE, place_of
+from ..core.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
+from ..core.errors import ConfigError, UnsuitableError, caution
+from ..core.files import write_bytes
+from ..core.numerics import Array
+from ..decisions.costs import REVIEW
+from ..version import __version__
+from . import decisions
+from .arithmetic import log_softmax, search_sorted, softmax
+from .calibrators import Given, keep_masks, transform
+from .clusters import distances
+from .graph import Graph, Value
+from .sets import group_names, prediction_sets
+
+OPSET, IR_VERSION = 18, 8
+
+_MAKING_LOGITS = {
+    "logits": "the model's raw logits",
+    "log_probabilities": "the model's log-probabilities",
+    "probabilities": f"the logs of the model's probabilities, with {ZERO_PROBABILITY:g} for a zero",
+    "confidence": "log(1 - confidence) and log(confidence)",
+    "votes": "log((votes + 0.5) / their sum)",
+}
+
+
+def write_onnx(
+    bundle: Bundle, path: Path, alpha: float | None = None, takes_probabilities: bool = False
+) -> ModelProto:
+    """Write the model, and return it. Its `doc_string` says what it takes."""
+    _refuse_what_cannot_be_exported(bundle, takes_probabilities)
+    bundle.sets.recipe(alpha)  # which refuses one that was not fitted
+    alpha, graph, count = alpha or bundle.sets.alphas[0], Graph(), len(bundle.classes)
+    scores = Value(graph, "raw_probabilities" if takes_probabilities else "logits", np.dtype("f4"))
+    features, segment = (
+        Value(graph, "features", scores.dtype),
+        Value(graph, "segment", np.dtype("O")),
+    )
+    inputs = [_declared(scores.name, scores, count)]
+    inputs += [
+        _declared("features", features, bundle.contract.feature_count)
+    ] * bundle.needs_features
+    inputs += [_declared("segment", segment)] * bool(bundle.segment)
+
+    raw, valid = _read(scores.to(np.float64), takes_probabilities)
+    wide = features.to(np.float64) if bundle.needs_features else features
+    if bundle.needs_features:
+        valid &= (~(abs(wide) < np.inf)).count().equals(0)
+    outputs = []
+    for name, value in _answers(bundle, alpha, raw, wide, segment, valid).items():
+        is_matrix = name in ("probabilities", "sets")
+        (value if is_matrix else value.flat()).op("Identity")
+        graph.nodes[-1].output[0] = name
+        outputs.append(_declared(name, value, count if is_matrix else None))
+
+    graph.keep_only_what_makes([output.name for output in outputs])
+    opsets = [helper.make_opsetid("", OPSET)]
+    opsets += [helper.make_opsetid("ai.onnx.ml", 2)] * bool(bundle.segment)
+    takes = (
+        "the model's probabilities" if takes_probabilities else _MAKING_LOGITS[bundle.schema.scores]
+    )
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "calibrant", inputs, outputs, graph.constants),
+        opset_imports=opsets,
+        ir_version=IR_VERSION,
+        producer_name="calibrant",
+        producer_version=__version__,
+        doc_string=f"`{scores.name}` takes {takes}, with a column for each class.{_of_one(bundle)}",
+    )
+    about = {"classes": bundle.classes, "alpha": alpha, "promises": list(describe_promises(bundle))}
+    helper.set_model_props(model, {f"calibrant.{key}": json.dumps(v) for key, v in about.items()})
+    checker.check_model(model, full_check=True)
+    write_bytes(path, model.SerializeToString())
+    return model
+
+
+def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -> None:
+    for name, rule in bundle.other_rules.items():
+        if rule is not bundle.actions:
+            raise UnsuitableError(f"The rule {name!r} cannot be exported to ONNX. Fit without it.")
+    if takes_probabilities and bundle.schema.scores not in ("probabilities", "confidence"):
+        raise ConfigError("This bundle was not fitted on probabilities. Drop --probabilities.")
+    if bundle.audit_share:
+        caution(
+            "`audit` cannot be exported, since ONNX cannot hash an id. To find the rows that are "
+            "to be labelled, run `calibrant predict` on their log."
+        )
+
+
+def _of_one(bundle: Bundle) -> str:
+    """How to spread a single score over the two columns."""
+    reading = bundle.schema.reading
+    if not reading.single or bundle.schema.scores == "confidence":
+        return ""
+    pair = ["0", "m"] if bundle.schema.scores == "logits" else ["1 - p", "p"]
+    ordered = pair[::-1] if reading.positive == bundle.classes[0] else pair
+    return f" A single score {pair[1]} stands for [{', '.join(ordered)}]."
+
+
+def _read(scores: Value, are_probabilities: bool) -> tuple[Value, Value]:
+    """Logits as the contract makes them, and which rows it would not have refused."""
+    if are_probabilities:
+        valid = (~(scores >= 0)).count().equals(0) & (abs(scores.sum() - 1) <= SUM_TOLERANCE)
+        floor = (scores > 0).pick(scores, ZERO_PROBABILITY).min().at_most(ZERO_PROBABILITY)
+        logits = scores.at_least(floor).log().to(np.float32).to(np.float64)
+    else:
+        logits = (scores < -2 * LARGEST_LOGIT).pick(-np.inf, scores)
+        valid = (~(scores <= LARGEST_LOGIT)).count().equals(0) & (logits.max() > -np.inf)
+    return valid.pick(logits, 0), valid
+
+
+def _answers(
+    bundle: Bundle, alpha: float, raw: Value, features: Value, segment: Value, valid: Value
+) -> dict[str, Value]:
+    """A graph cannot raise, so a row that is not `valid` goes to review with no probabilities."""
+    if bundle.needs_features:
+        features = valid.pick(features, 0)
+    rows, count = _calibrate(bundle, raw, features), len(bundle.classes)
+    group, names = None, group_names(bundle.sets)
+    if bundle.segment:
+        codes = {"keys_strings": names, "values_int64s": list(range(len(names)))}
+        coded = segment.op("LabelEncoder", dtype=np.int64, domain="ai.onnx.ml", **codes)
+        group = coded.shaped(0, 1)
+    elif bundle.sets.by == "group" and bundle.clustering:
+        clusters = map(str, range(len(bundle.clustering.centres_)))
+        places = [names.index(name) if name in names else -1 for name in clusters]
+        group = distances(bundle.clustering, features).argmin().look_up(places, np.int64)
+    accept = decisions.accept(bundle.escalation, rows) & valid
+    if bundle.actions:
+        action = valid.pick(decisions.choose(bundle.actions, rows), count)
+    else:
+        action = accept.pick(rows.predicted, count)
+    answers = {
+        "probabilities": valid.pick(rows.probabilities, np.nan).to(np.float32),
+        "label": rows.predicted,
+        "confidence": valid.pick(rows.confidence, np.nan).to(np.float32),
+        "sets": prediction_sets(bundle.sets, alpha, rows.logits, rows.raw, group) | ~valid,
+        "accept": accept,
+        "unfamiliar": decisions.unfamiliar(bundle.novelty, rows) | ~valid,
+        "action": action.look_up([*bundle.classes, REVIEW], object),
+        "valid": valid,
+    }
+    return answers | ({"known_segment": group >= 0} if group and bundle.segment else {})
+
+
+def _calibrate(bundle: Bundle, raw: Value, features: Value) -> decisions.Calibrated:
+    count = len(bundle.classes)
+    if bundle.common_scores is not None:
+        raw = _snapped(raw, bundle.common_scores)
+    logits = transform(bundle.calibrator, Given(raw, features, count))
+    if bundle.prior_shift is not None:
+        logits += bundle.prior_shift
+    if steering := bundle.steering:
+        logs = log_softmax(logits).at_least(LEAST_LOG_PROBABILITY)
+        logits = keep_masks(logs * (1 + steering.correction[0]) + steering.correction[1:], logits)
+    probabilities = softmax(logits)
+    predicted, own = probabilities.argmax(), raw.argmax()
+    if bundle.schema.scores == "confidence":
+        predicted = own = own * 0 + 1
+    confidence = probabilities.at(predicted)
+    return decisions.Calibrated(raw, logits, probabilities, predicted, own, confidence, count)
+
+
+def _snapped(logits: Value, common: Array) -> Value:
+    places, count = place_of(common), common.shape[1]
+    own = logits.at_least(-1e3) @ place_of(np.eye(count))[:, None]
+    nearest = search_sorted((places[1:] + places[:-1]) / 2, own).flat().look_up(common)
+    is_near = logits.equals(nearest) | (abs(logits - nearest) <= TOLERANCE)
+    return is_near.count().equals(count).pick(nearest, logits)
+
+
+def _declared(name: str, value: Value, columns: int | None = None) -> ValueInfoProto:
+    shape: list[str | int] = ["rows"] if columns is None else ["rows", columns]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)

@@ -1,0 +1,76 @@
+"""The bundle that an alias names, kept up to date, and kept when the registry is down."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..bundle.saving import load_bundle
+from ..config.params import Params
+from ..core.errors import CalibrantError, InputError, RegistryError, cautions_of_this_thread
+from ..core.files import read_json, write_json
+from ..registry.lookup import Address, doubt_plugins
+from ..registry.packaging import fetch_bundle, plugins_tag
+from ..registry.store import glancing_at, open_store, store_exists, tracking_uri
+from .chore import log
+from .current import Serving
+
+
+class Follower:
+    """Follows a `models:/` URI. `current` is replaced whole, so a request sees one version."""
+
+    def __init__(self, uri: str | None, params: Params, spare: Path | None) -> None:
+        self.current: Serving | None = None
+        self.confirmed: float | None = None
+        """When the registry last answered, in seconds since 1970."""
+        self._address, self._store = Address.of(uri, params), tracking_uri()
+        self._plugins = plugins_tag(params.plugins)
+        self._spare = spare and spare / self._address.name / str(self._address.alias)
+
+    def start(self) -> RegistryError | None:
+        """Load the first bundle. If the registry is down, take the last one served, and say why."""
+        try:
+            if store_exists():
+                with open_store(reading=True):  # which mends a project that has moved
+                    pass
+            self.refresh()
+        except RegistryError as error:
+            if not (self._spare and (self._spare / "version.json").exists()):
+                if not store_exists():
+                    raise InputError(self._absent()) from None
+                raise
+            number = read_json(self._spare / "version.json")["version"]
+            self.current = Serving(load_bundle(self._spare / str(number)), number)
+            return error
+        return None
+
+    def refresh(self) -> None:
+        """Ask the registry, and load the version if it has changed."""
+        with glancing_at(self._store) as store:
+            if (version := self._address.find(store)) is None:
+                raise InputError(self._absent())
+            before = self.current
+            if before is None or before.identity != version.source:
+                with cautions_of_this_thread() as doubts:
+                    doubt_plugins(version, self._plugins)
+                bundle, model = fetch_bundle(version.source, self._store), version.tags.get("model")
+                self.current = Serving(bundle, version.number, version.source, model, tuple(doubts))
+                log.info(f"Serving version {version.number} of {self._address.name}.")
+                if before and before.base_model not in (None, model):
+                    log.warning(f"Version {version.number} needs the scores of a new base model.")
+                self._keep_spare(self.current)
+        self.confirmed = time.time()
+
+    def _keep_spare(self, serving: Serving) -> None:
+        if self._spare and self._address.alias:
+            with suppress(CalibrantError, OSError):  # the folder may be read-only
+                serving.bundle.save(kept := self._spare / str(serving.version))
+                write_json(self._spare / "version.json", {"version": serving.version})
+                for older in set(self._spare.glob("[0-9]*")) - {kept}:
+                    shutil.rmtree(older)
+
+    def _absent(self) -> str:
+        return (
+            f"{self._address} is not registered. Run `dvc repro` in its project, or set "
+            "MLFLOW_TRACKING_URI, or give the folder of a bundle as the model."
+        )

@@ -1,0 +1,181 @@
+"""The follower and the logs together, for `calibrant serve` and for a user's own service."""
+
+import atexit
+import os
+import time
+from pathlib import Path
+from typing import Any, Self, TypedDict
+
+import numpy as np
+
+from ..alerts.webhook import Webhook
+from ..bundle import Bundle
+from ..bundle.saving import load_bundle
+from ..config.loading import in_project, project_params
+from ..core.errors import CalibrantError, InputError
+from .answering import Answer, Answerer
+from .chore import Chore
+from .current import Serving
+from .logger import LabelLog, RowLog
+from .request_rows import label_positions, names_in
+
+_ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
+_SILENT_TOO_LONG = 15
+
+
+class Health(TypedDict):
+    """How a service is doing. While it is `degraded` it still answers, and has `problems`."""
+
+    status: str
+    version: int | None
+    classes: list[str]
+    takes: str
+    problems: list[str]
+    rows_logged: int
+    rows_waiting: int
+    rows_dropped: int
+    labels_logged: int
+
+
+class Service:
+    """Answers with the champion, follows it as it changes, and logs each row for the monitor.
+
+    Threads may share one. Rows are written every second, and when it is closed or Python exits.
+
+    Args:
+        model: A `models:/` URI or a bundle's folder. The default is the champion of the project in
+            the working folder.
+        incoming: The folder to log to. The default is that project's `monitor.incoming`.
+
+    Example:
+        >>> import calibrant
+        >>> from calibrant.serving import Service
+        >>> calibrant.fit(*calibrant.example_scores(), methods=["temperature"]).save("bundle")
+        >>> with Service("bundle", incoming="logs") as service:
+        ...     answer = service.predict([[0.0, 9.0, 0.0]])
+        ...     service.label(answer.ids, ["1"])
+        1
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        incoming: str | os.PathLike[str] | None = None,
+    ) -> None:
+        params, uri = project_params(), None if model is None else os.fspath(model)
+        webhook, self._data, self._is_closed = Webhook.of(params), params.data, False
+        self.incoming = Path(incoming or params.monitor.incoming).resolve()
+        self._rows, self._labels = RowLog(self.incoming), LabelLog(self.incoming)
+        self._chores = [
+            Chore(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook)
+        ]
+        self.answerer = Answerer(self._serving, self._data, self._rows)
+        self._follower = None
+        if uri is None or uri.startswith("models:/"):
+            from .follower import Follower
+
+            spare = Path(".calibrant/serving").resolve() if in_project() else None
+            self._follower = Follower(uri, params, spare)
+            loss = "A new champion would not be served."
+            self._chores.append(Chore(self._follower.refresh, _ASK_EVERY, loss, webhook))
+            if fault := self._follower.start():
+                self._chores[-1].fail(fault)
+        else:
+            self._fixed = Serving(load_bundle(uri))
+        self.incoming.mkdir(parents=True, exist_ok=True)
+        self._serving()
+        atexit.register(self.close)
+
+    @property
+    def bundle(self) -> Bundle:
+        """The one that answers now."""
+        return self._serving().bundle
+
+    def predict(
+        self,
+        logits: Any = None,
+        *,
+        probabilities: Any = None,
+        logprobs: Any = None,
+        votes: Any = None,
+        ids: Any = None,
+        features: Any = None,
+        segments: Any = None,
+        groups: Any = None,
+        alpha: float | None = None,
+    ) -> Answer:
+        """Answer as `Bundle.predict` does, and log the rows. Rows that are refused are not logged.
+
+        Args:
+            logits: Raw logits, (n, K), or a table of scores.
+            probabilities: Shape (n, K), or (n,) for the positive class of two.
+            logprobs: Log-probabilities, in either of those shapes.
+            votes: Counts from repeated samples, (n, K).
+            ids: One for each prediction, never used again. The default is a random one.
+            features: Shape (n, D). Give them if the fit had them, so that a refit has them too.
+            segments: Each segment's values by its name, or the values of the only one.
+            groups: Each row's group, such as its patient, if the project has `data.group`.
+            alpha: One of those that were fitted; the default is the first.
+        """
+        given = {"logits": logits, "probabilities": probabilities, "logprobs": logprobs}
+        given |= {"votes": votes, "ids": ids, "features": features}
+        given |= {"segments": segments, "groups": groups}
+        return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
+
+    def label(self, ids: Any, labels: Any) -> int:
+        """Log true labels, and return how many once they are on the disk. An id's last stands.
+
+        Args:
+            ids: Those of the rows' answers.
+            labels: A class's name for each.
+        """
+        contract, count = self.bundle.contract, np.size(ids)
+        if not count:
+            raise InputError("ids: There are none. Give at least one.")
+        names = names_in(ids, "ids", count)
+        positions = label_positions(contract, self._data, labels, count)
+        self._labels.add(names, positions, contract.schema.classes)
+        return count
+
+    def health(self) -> Health:
+        """What it serves and takes, any `problems`, and how many rows it has logged."""
+        serving = self._serving()
+        problems = [*serving.doubts, *(chore.problem for chore in self._chores if chore.problem)]
+        confirmed = self._follower and self._follower.confirmed
+        if confirmed and not problems and (silence := time.time() - confirmed) > _SILENT_TOO_LONG:
+            problems.append(f"The registry has not answered for {silence:.0f} seconds.")
+        return Health(
+            status="degraded" if problems else "ok",
+            version=serving.version,
+            classes=list(serving.bundle.classes),
+            takes=str(serving.bundle.contract),
+            problems=problems,
+            rows_logged=self._rows.written,
+            rows_waiting=self._rows.waiting,
+            rows_dropped=self._rows.dropped,
+            labels_logged=self._labels.written,
+        )
+
+    def close(self) -> None:
+        """Write the last rows, and stop following. It answers no more."""
+        self._is_closed = True
+        atexit.unregister(self.close)
+        for chore in self._chores:
+            chore.stop()
+        try:
+            self._rows.flush()
+        except OSError as error:
+            raise CalibrantError(f"{self._rows.waiting:,} rows were not logged: {error}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _serving(self) -> Serving:
+        if self._is_closed:
+            raise CalibrantError("This service is closed. Make another.")
+        for chore in self._chores:
+            chore.keep_going()
+        return (self._follower and self._follower.current) or self._fixed

@@ -1,0 +1,151 @@
+"""`calibrant serve` over HTTP, following a real MLflow server."""
+
+import os
+import signal
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from calibrant.serving.bodies import PredictAnswer
+from tests.pipeline.projects import Project, call, eventually, free_port
+from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
+
+ROW, TOKEN = [[9.0, 0, 0]], {"Authorization": "Bearer a-long-token"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    project, port = Project(tmp_path_factory.mktemp("serve") / "folder"), free_port()
+    make_bundle().save(project.folder / "bundle")
+    url = f"http://127.0.0.1:{port}"
+    with project.serving(
+        f"calibrant serve --model bundle --port {port} --max-mb 1", f"{url}/health"
+    ):
+        yield url
+
+
+@pytest.mark.parametrize("rows", [3, 5000])
+def test_it_gives_the_bundles_answer_as_its_schema_says(server, rows):
+    logits = overconfident(rows, 3)[0]
+    status, answer = call(f"{server}/predict", {"logits": logits.tolist(), "ids": [*range(rows)]})
+    expected = make_bundle().predict(logits)
+    assert status == 200 and answer.keys() == PredictAnswer.model_fields.keys() - {"warnings"}
+    assert PredictAnswer(**answer).ids[:2] == ["0", "1"] and answer["classes"] == list(CLASSES)
+    assert_allclose(answer["probabilities"], expected.probabilities)
+    assert (answer["label"], answer["sets"]) == (expected.label_names, expected.set_names)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "said"),
+    [
+        ("predict", {"logit": ROW}, "Unknown field 'logit'. Did you mean 'logits'?"),
+        ("predict", [{"logits": ROW[0]}, {"logit": ROW[0]}], "body: "),
+        ("predict", {"logits": [ROW[0], [1, "2", 3]]}, "logits[1][1]: "),
+        ("predict", {"logits": [ROW[0], [1, 2]]}, "logits: "),
+        ("predict", {"logits": [[1, 2]]}, "logits: scores have 2 columns, but the fit saw 3"),
+        ("predict", {"logits": []}, "logits: "),
+        ("predict", b'{"logits": [[NaN, 0, 1]]}', "logits hold nan at row 0"),
+        ("predict", b"[" * 100_000, "body: Invalid JSON"),
+        ("predict", {}, "Give the scores once"),
+        ("predict", {"probabilities": [[0.5, 0.5, 0]]}, "probabilities: "),
+        ("predict", {"logits": ROW, "ids": ["a", "b"]}, "ids must have one value per row"),
+        ("predict", {"logits": ROW * 2, "ids": ["a", "a"]}, "ids: 'a' came twice"),
+        ("predict", {"logits": ROW, "ids": [" "]}, "ids, row 0"),
+        ("predict", {"logits": ROW, "ids": ["a" * 999]}, "ids[0]: "),
+        ("predict", {"logits": ROW, "alpha": 0.3}, "alpha 0.3 was not fitted"),
+        ("labels", {"ids": ["a"], "labels": ["hm"]}, "labels, row 0: Unknown label 'hm'"),
+        ("labels", {"ids": ["a"], "labels": []}, "labels must have one value per row"),
+        ("labels", {"labels": ["ham"]}, "ids: Field required"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_body_names_its_field_and_logs_nothing(server, route, body, said):
+    def logged():
+        health = call(f"{server}/health")[1]
+        return health["rows_logged"] + health["rows_waiting"] + health["labels_logged"]
+
+    before, (status, answer) = logged(), call(f"{server}/{route}", body)
+    assert status == 400 and said in answer["detail"] and logged() == before
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(server):
+    status, answer = call(f"{server}/predict", b"{", **{"Content-Length": str(2**30)})
+    assert status == 413 and "--max-mb" in answer["detail"]
+
+
+def test_another_sites_page_cannot_post_through_the_users_browser(server):
+    labels = {"ids": ["a"], "labels": ["ham"]}
+    assert call(f"{server}/labels", labels, Origin="https://example.com")[0] == 401
+    assert call(f"{server}/labels", labels, Origin=server) == (200, {"labels": 1})
+
+
+def test_the_routes_are_described_on_a_page_that_works_offline(server):
+    schema = call(f"{server}/openapi.json")[1]
+    assert schema["paths"].keys() == {"/predict", "/labels", "/health"}
+    with urllib.request.urlopen(f"{server}/docs") as answer:
+        page = answer.read().decode()
+    assert "raw logits of spam, ham, eggs" in page and "<script" not in page
+
+
+def test_any_other_address_needs_a_token(run):
+    assert "Set CALIBRANT_TOKEN" in run("serve", "--host", "0.0.0.0", exit_code=2)
+
+
+def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_row(tmp_path):
+    project = Project.small(tmp_path / "project")
+    registry, port, answers, done = free_port(), free_port(), [], threading.Event()
+    url, store = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{registry}"
+    mlflow = (
+        f"mlflow server --host 127.0.0.1 --port {registry} --workers 1 --backend-store-uri "
+        f"sqlite:///{tmp_path}/shared.db --artifacts-destination {tmp_path}/artifacts"
+    )
+    project.environment |= {
+        "MLFLOW_TRACKING_URI": store,
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "CALIBRANT_TOKEN": "a-long-token",
+    }
+
+    def load():
+        while not done.wait(0.05):
+            status, answer = call(f"{url}/predict", {"logits": ROW}, **TOKEN)
+            assert status == 200, answer
+            answers.append((answer["ids"][0], answer["version"]))
+
+    with ExitStack() as stack:
+        tracking = stack.enter_context(project.serving(mlflow, f"{store}/health"))
+        project.run("dvc repro register")
+        server = stack.enter_context(
+            project.serving(f"calibrant serve --port {port}", f"{url}/health")
+        )
+        assert call(f"{url}/predict", {"logits": ROW}, Authorization="Bearer wrong")[0] == 401
+        assert call(f"{url}/health")[1] == {"status": "ok"}
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+        stack.callback(done.set)
+        loads = [pool.submit(load) for _ in range(2)]
+
+        project.set("conformal", alpha=0.05)
+        assert "Version 2 of project is the champion" in project.run("dvc repro register")
+        eventually(lambda: answers[-1][1] == 2)
+        os.killpg(tracking.pid, signal.SIGKILL)
+        tracking.wait()
+        eventually(lambda: call(f"{url}/health")[1]["status"] == "degraded")
+        count = len(answers)
+        eventually(lambda: len(answers) > count + 5)
+
+        stack.enter_context(project.serving(mlflow, f"{store}/health"))
+        project.run("calibrant rollback")
+        eventually(lambda: answers[-1][1] == 1)
+        done.set()
+        assert [one.result() for one in loads] == [None, None]
+        server.terminate()
+        assert server.wait() == 0
+        logged = pd.concat(map(pd.read_parquet, project.folder.glob("data/incoming/*")))
+        assert sorted(zip(logged["id"], logged["version"], strict=True)) == sorted(answers)
+        project.run("python -m flows.recalibrate", exit_code=int(len(answers) >= 200))
+    assert len(ledger_rows(project.ledger())) == len(answers)
+    assert not (project.folder / "mlflow.db").exists()

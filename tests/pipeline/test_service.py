@@ -1,0 +1,205 @@
+"""A `Service` in this process, and what the monitor makes of its logs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import calibrant
+from calibrant import CalibrantError, InputError
+from calibrant.config import Params
+from calibrant.config.data import DataSettings
+from calibrant.project.intake import Intake, drop_old
+from calibrant.project.ledger import Ledger
+from calibrant.registry.lookup import registered_bundle
+from calibrant.serving import Service, chore, logger
+from calibrant.serving import service as service_module
+from calibrant.system.secrets import WEBHOOK
+from tests.pipeline.in_process import SHIFTED, run_watch, submit
+from tests.pipeline.projects import eventually
+from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
+
+LOGITS, LABELS = overconfident(600, 3, seed=7)
+NAMES, IDS = np.array(CLASSES)[LABELS], [f"order-{number}" for number in range(600)]
+
+
+@pytest.fixture(autouse=True)
+def hurried(folder, monkeypatch):
+    monkeypatch.setattr(service_module, "_ASK_EVERY", 0.05)
+    monkeypatch.setattr(service_module, "_WRITE_EVERY", 0.05)
+    monkeypatch.setattr(chore, "_POSTED_AFTER", 0)
+
+
+def taken_in(bundle="bundle", **options):
+    """With settings that would misread any table, which the logs do not depend on."""
+    settings, ledger = DataSettings(id="customer", label="outcome"), Ledger("model")
+    intake = Intake(Path("data/incoming"), ledger, calibrant.load(bundle), settings, **options)
+    intake.run()
+    return ledger, intake
+
+
+def test_threads_lose_no_row_and_each_is_logged_with_its_scores_id_and_version(monkeypatch):
+    monkeypatch.setattr(logger, "_MOST_ROWS", 250)
+    with Service() as service, ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda n: service.predict(LOGITS[[n]], ids=[IDS[n]]), range(600)))
+        eventually(lambda: service.health()["rows_logged"] == 600)
+        assert service.label(IDS[:100], NAMES[:100]) == 100
+    expected = calibrant.load("bundle").predict(LOGITS).probabilities
+    assert_allclose([answer.prediction.probabilities[0] for answer in answers], expected)
+    logged = pd.concat(map(pd.read_parquet, Path("data/incoming").glob("served-*"))).set_index("id")
+    assert len(logged) == 600 and set(logged["version"]) == {1}
+    assert_array_equal(np.stack(logged["logits"][IDS]), LOGITS.astype(np.float32))
+    labelled = ledger_rows(taken_in()[0]).labelled()
+    assert dict(zip(labelled.ids, labelled.labels, strict=True)) == dict(
+        zip(IDS, LABELS[:100], strict=False)
+    )
+    with pytest.raises(CalibrantError, match="closed"):
+        service.predict(LOGITS)
+
+
+def test_a_log_that_grows_between_runs_counts_a_retry_once_and_the_last_label():
+    with Service() as service:
+        for label in ("ham", "eggs", "ham"):
+            service.predict(LOGITS[:2], ids=IDS[:2])
+            service.label(IDS[:1], [label])
+            eventually(lambda: not service.health()["rows_waiting"])
+            rows = ledger_rows(taken_in()[0])
+            assert rows.labels.tolist() == [CLASSES.index(label), -1]
+    assert len(list(Path("data/incoming").iterdir())) == 2
+
+
+def test_of_two_services_the_later_label_stands_whichever_file_is_written_last():
+    with Service() as one, Service() as other:
+        one.predict(LOGITS[:2], ids=IDS[:2])
+        one.label(IDS[:1], ["spam"])
+        other.label(IDS[:1], ["eggs"])
+        one.label(IDS[1:2], ["ham"])
+    assert ledger_rows(taken_in()[0]).labels.tolist() == [2, 1]
+
+
+def test_an_id_that_is_reused_is_told_and_takes_no_label_and_the_rest_are_kept():
+    with Service() as service:
+        service.predict(LOGITS[:3], ids=IDS[:3])
+        service.predict(LOGITS[3:4], ids=IDS[:1])
+        service.label(IDS[:3], ["ham"] * 3)
+    ledger, intake = taken_in()
+    assert "1 row(s)" in intake.refused[0] and ledger_rows(ledger).labels.tolist() == [-1, 1, 1]
+
+
+def test_the_logs_of_another_base_model_are_passed_over_and_old_logs_are_dropped():
+    with Service() as service:
+        service.predict(LOGITS)
+    assert drop_old(Path("data/incoming"), Ledger("model"), 0) == 0
+    ledger, intake = taken_in(other_models={1})
+    assert "another base model" in intake.taken[0] and ledger.unchecked() == (0, 0)
+    drop_old(Path("data/incoming"), ledger, 0)
+    assert not list(Path("data/incoming").iterdir())
+
+
+def test_steering_sets_each_label_against_the_version_that_answered_its_row():
+    first = calibrant.load("bundle")
+    with Service("models:/calibrant/1") as behind:
+        assert submit(conformal={"score": "lac", "alpha": 0.1}, rows=SHIFTED) == (2, "champion")
+        behind.predict(LOGITS, ids=IDS)
+        behind.label(IDS, NAMES)
+    run_watch(recalibrate={"steer": True})
+    account = registered_bundle(None, Params()).steering.accounts["coverage 0.1 all rows"]
+    misses = [
+        (~one.predict(LOGITS).sets[np.arange(600), LABELS]).sum()
+        for one in (first, calibrant.load("bundle"))
+    ]
+    assert account.failures == misses[0] != misses[1]
+
+
+def test_it_keeps_serving_and_starts_again_while_the_registry_is_gone(webhook, monkeypatch):
+    monkeypatch.setenv(WEBHOOK, webhook.url)
+    monkeypatch.setattr(service_module, "in_project", lambda: True)
+    with Service() as service:
+        Path("mlflow.db").rename("away.db")
+        eventually(lambda: webhook.posts)
+        assert service.predict(LOGITS).version == 1 and service.health()["status"] == "degraded"
+        with Service() as restarted:
+            assert restarted.predict(LOGITS).version == 1 and restarted.health()["problems"]
+        Path("away.db").rename("mlflow.db")
+        submit(SHIFTED)
+        eventually(lambda: service.predict(LOGITS[:1]).version == 2)
+        eventually(lambda: service.health()["status"] == "ok")
+    assert webhook.posts[0]["event"] == "serving" and "mlflow.db" in webhook.posts[0]["text"]
+
+
+def test_rows_wait_while_the_folder_fails_and_too_many_are_counted(monkeypatch):
+    monkeypatch.setattr(logger, "_MOST_WAITING_CELLS", 2000)
+    with Service() as service:
+        shutil.rmtree("data/incoming")
+        Path("data/incoming").touch()
+        assert not service.predict(LOGITS).warnings
+        assert "not logged" in service.predict(LOGITS[:5]).warnings[0]
+        assert "Rows are not being logged" in eventually(lambda: service.health()["problems"])[0]
+        Path("data/incoming").unlink()
+        eventually(lambda: service.health()["rows_logged"] == 600)
+        assert service.health()["rows_dropped"] == 5
+
+
+def test_segments_features_and_the_audit_reach_the_ledger():
+    site, features = np.array(["north", "south"])[np.arange(600) % 2], np.tanh(LOGITS)
+    settings = {"methods": ["temperature"], "audit_rate": 0.3, "max_error": 0.3}
+    bundle = calibrant.fit(
+        LOGITS, LABELS, features=features, segments={"site": site}, per="site", **settings
+    )
+    bundle.save("own")
+    with Service("own") as service:
+        with pytest.raises(InputError, match="segments: This bundle needs each row's 'site'"):
+            service.predict(LOGITS)
+        with pytest.raises(InputError, match="Unknown segment 'sight'"):
+            service.predict(LOGITS, segments={"sight": site})
+        answer = service.predict(LOGITS, features=features, segments=site)
+        features[:] = 0  # a caller's buffer, used again
+    rows = ledger_rows(taken_in("own")[0])
+    assert answer.version is None and rows.ids.tolist() == answer.ids
+    assert_array_equal(rows.segments["site"], site)
+    assert_allclose(rows.features, np.tanh(LOGITS), atol=1e-6)
+    assert_array_equal(answer.prediction.audit, bundle.audit_share.marks(rows.ids))
+
+
+def test_requests_that_are_answered_together_keep_their_own_answers_and_warnings():
+    site = np.array(["north", "south"])[np.arange(600) % 2]
+    calibrant.fit(
+        LOGITS, LABELS, segments={"site": site}, per="site", methods=["temperature"], max_error=0.3
+    ).save("own")
+    with Service("own") as service:
+        for last in ("south", "west"):
+            asked = [
+                {"logits": LOGITS[:2], "segments": site[:2]},
+                {"logits": LOGITS[2:3], "segments": [last]},
+            ]
+            together = service.answerer.answer(list(map(service.answerer.check, asked)))
+            for given, answer in zip(asked, together, strict=True):
+                assert answer.as_data() == service.predict(**given, ids=answer.ids).as_data()
+        assert [bool(answer.warnings) for answer in together] == [False, True]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_worker_logs_its_own_rows_and_an_exit_loses_none():
+    make_bundle().save("own")
+    code = """
+import os, time
+from calibrant.serving import Service
+service = Service("own")
+service.predict([[9, 0, 0]], ids=["parent"])
+if not os.fork():
+    service.predict([[9, 0, 0]], ids=["child"])
+    while service.health()["rows_waiting"]:
+        time.sleep(0.05)
+    os._exit(0)
+os.wait()
+service.predict([[9, 0, 0]], ids=["last"])
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert sorted(ledger_rows(taken_in("own")[0]).ids) == ["child", "last", "parent"]

@@ -1,5 +1,7 @@
 """The example, and its story of drift, from start to end."""
 
+import re
+
 import pytest
 
 import calibrant
@@ -30,6 +32,8 @@ def test_drift_alarms_labels_mend_it_and_a_rollback_undoes_that(story):
     assert "No shift" in monday
     assert "Shift in" in tuesday and "The champion stays" in tuesday
     assert "Version 2 is the new champion" in friday
+    assert re.findall(r"version (\d) answered", told) == ["1", "2", "2", "1"]
+    assert "rows that were answered are in the logs" in told
     status = project.status()
     assert [version["state"] for version in status["versions"]] == ["champion", "rolled back"]
     page = (project.folder / "reports/monitor.html").read_text()

@@ -13,9 +13,10 @@ import pytest
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, InputError, orchestration, pipeline
 from calibrant.alerts import webhook as posting
-from calibrant.alerts.journal import editing_journal, read_journal
+from calibrant.alerts.journal import read_journal
 from calibrant.alerts.overdue import deadline
 from calibrant.alerts.webhook import Webhook
+from calibrant.project.watching import Watch
 from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions
 from calibrant.system.secrets import WEBHOOK, without_secrets
@@ -76,8 +77,9 @@ def no_room_for_files_over(size):
 def test_a_full_disk_is_posted_by_name_and_the_next_run_loses_nothing(webhook, capsys):
     a_day()
     predictions_table(5000, seed=2, prefix="b").to_csv("data/incoming/b.csv", index=False)
-    with pytest.raises(OSError), no_room_for_files_over(100), orchestration.flow_lock():
-        run_watch()
+    watch = Watch(make_params())
+    with pytest.raises(OSError), no_room_for_files_over(100), watch.alerting_on_failure():
+        watch.take_in()
     assert ".calibrant/monitor/" in webhook.posts[0]["text"]
     run_watch()
     assert "b.csv: 5,000 new rows" in capsys.readouterr().out
@@ -136,28 +138,38 @@ def test_settings_that_cannot_be_read_are_posted_to_the_webhook_in_them(webhook,
     assert "not valid YAML" in post["text"] and "s3cret" not in post["text"]
 
 
-def test_a_killed_run_is_posted_once_and_stands_until_one_succeeds(webhook, run):
+def test_a_killed_run_is_posted_once_and_stands_until_one_succeeds(webhook, run, capsys):
     with pytest.raises(KeyboardInterrupt), orchestration.flow_lock():
         raise KeyboardInterrupt
     assert all("was killed before it finished" in run("status") for _ in range(2))
     assert [post["event"] for post in webhook.posts] == ["failure"]
     with orchestration.flow_lock():
         a_day()
+    capsys.readouterr()
     assert run("status", "--json")["notices"] == [] and "was killed" in PAGE.read_text()
 
 
 def test_status_says_when_the_monitor_ran_and_warns_once_it_is_overdue(run, monkeypatch):
     assert "No check has run yet" in run("status")
     a_day()
-    assert f"last ran at {time.strftime('%Y', time.gmtime())}" in (told := run("status"))
+    told = run("status")
+    assert f"last ran at {time.strftime('%Y', time.gmtime())}" in told
     assert "overdue" not in told and "[kept] Sets hold the true label" in told
     later = time.time() + 3.5 * DAY
     monkeypatch.setattr(time, "time", lambda: later)
     assert "Warning: A check is overdue: the monitor has not run for 3 days" in run("status")
     assert "Overdue since" in PAGE.read_text()
-    with editing_journal() as journal:
-        journal["cron"] = "0 0 29 2 *"
-    assert not run("status", "--json")["overdue"] or time.gmtime(later).tm_mon in (2, 3)
+    Path("params.yaml").write_text("monitor: {overdue_after: 1w}")
+    assert not run("status", "--json")["overdue"]
+
+
+def test_runs_that_find_no_rows_for_a_week_are_posted_once(run, webhook, monkeypatch):
+    a_day()
+    later = time.time() + 8 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert [run_watch()[1] for _ in range(2)] == [None, None]
+    assert [post["event"] for post in webhook.posts] == ["idle"]
+    assert "No rows or labels have come since" in run("status")
 
 
 @pytest.mark.parametrize(
@@ -195,12 +207,13 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     REPORT.write_text(pipeline.render_report(evaluation, Path("none"), make_params(), waiting))
     page = PAGE.read_text()
     assert_works_offline(page, images=page.count("<figure>"))
-    assert "Version 2 waits for approval. It is better" in page
+    assert "Version 2 waits for approval." in page and "against" in page
     assert "Next: <code>calibrant promote 2</code>" in page
     assert "&lt;b&gt;.csv" in page and "Unknown label &#39;toast&#39;" in page
 
     run("promote", 2)
-    assert "Version 2 is the champion, since" in (page := PAGE.read_text())
+    page = PAGE.read_text()
+    assert "Version 2 is the champion, since" in page
     assert "Version 2 has not been checked" in page and "waits for approval" not in page
     assert "Version 2 of calibrant is the champion" in REPORT.read_text()
     run("rollback", "--reason", "complaints")

@@ -8,6 +8,9 @@ from cronsim import CronSim, CronSimError
 from ..core.durations import seconds_in
 from .journal import Journal
 
+IDLE = 7 * 86_400
+"""With runs but no new rows for this long, production has likely stopped logging."""
+
 _UNSCHEDULED = "2d"
 _NAMED = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0"}
 _LEAST_GRACE, _MOST_GRACE = 120, 3600
@@ -32,4 +35,5 @@ def deadline(journal: Journal, last_run: float | None, overdue_after: str | None
             times = CronSim(cron, datetime.fromtimestamp(since, UTC))
             first, second = next(times).timestamp(), next(times).timestamp()
             due = first + min(max(second - first, _LEAST_GRACE), _MOST_GRACE)
-    return max(due, journal["running"] + _LONGEST_RUN) if journal["running"] else due
+    began = journal["running"] or 0
+    return max(due, began + _LONGEST_RUN) if began > (last_run or 0) else due

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from ..alerts.journal import Journal, read_journal
-from ..alerts.overdue import deadline
+from ..alerts.overdue import IDLE, deadline
 from ..bundle.summary import describe_promises
 from ..config.params import Params
 from ..core.durations import as_date, in_words
@@ -71,6 +71,12 @@ class Records:
                 "Prefect's server are running, or set monitor.overdue_after."
             )
             notices.append(Notice(kind="overdue", text=text, command=RECALIBRATE))
+        elif self.last_check and (last_run or 0) - self.last_check > IDLE:
+            text = (
+                f"No rows or labels have come since {as_date(self.last_check)}, so nothing is "
+                f"being checked. See that production still logs to {self.params.monitor.incoming}."
+            )
+            notices.append(Notice(kind="idle", text=text, command=RECALIBRATE))
         promises, as_of = self._promises()
         usual = RECALIBRATE if self.champion else "dvc repro"
         return Situation(

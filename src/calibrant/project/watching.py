@@ -173,7 +173,8 @@ class Watch:
         record = self._result and self._conclude(self._result)
         with editing_journal() as journal:
             journal["finished"], journal["failure"] = time.time(), None
-        refresh_pages(Records.read(self._params), create=True)
+        refresh_pages(records := Records.read(self._params), create=True)
+        self._post_if_idle(records)
         if record:
             with open_store() as store:
                 page = MONITOR_PAGE.read_text(encoding="utf-8")
@@ -183,6 +184,13 @@ class Watch:
             if last["alert"] and last["champion"] == self._champion.number:
                 return f"The alert of {last['time']} still stands."
         return None
+
+    def _post_if_idle(self, records: Records) -> None:
+        """Once, for each spell without rows."""
+        posts = [one["at"] for one in records.journal["events"] if one["event"] == "idle"]
+        for notice in records.situation()["notices"]:
+            if notice["kind"] == "idle" and max(posts, default=0) < (records.last_check or 0):
+                Webhook.of(self._params).post("idle", [notice["text"]])
 
     def _conclude(self, result: Check) -> RunRecord:
         with open_store() as store:

@@ -117,9 +117,10 @@ def naming_the_store(uri: str) -> Iterator[None]:
         yield
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
         place = database_at(uri) or uri.split("://")[-1].rpartition("@")[2].partition("?")[0]
+        why = " ".join(without_secrets(str(error)).split("\n[SQL:")[0].split())[:600].rstrip(".")
         raise RegistryError(
             without_secrets(
-                f"The MLflow store at {place} failed: {str(error).splitlines()[0].rstrip('.')}. "
+                f"The MLflow store at {place} failed: {why}. "
                 "Check it and MLFLOW_TRACKING_URI, then run this again."
             )
         ) from None

@@ -11,7 +11,7 @@ from ..core.errors import CalibrantError, InputError, RegistryError, cautions_of
 from ..core.files import read_json, write_json
 from ..registry.lookup import Address, doubt_plugins
 from ..registry.packaging import fetch_bundle, plugins_tag
-from ..registry.store import glancing_at, open_store, store_exists, tracking_uri
+from ..registry.store import database_at, glancing_at, open_store, store_exists, tracking_uri
 from .chore import log
 from .current import Serving
 
@@ -30,7 +30,7 @@ class Follower:
     def start(self) -> RegistryError | None:
         """Load the first bundle. If the registry is down, take the last one served, and say why."""
         try:
-            if store_exists():
+            if (database := database_at(self._store)) and database.exists():
                 with open_store(reading=True):  # which mends a project that has moved
                     pass
             self.refresh()

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,14 @@ class LabelLog:
                 file = _Open(self._folder / log_name(None), late, time.monotonic(), os.getpid())
             write_labels(file.path, file.held, classes)
             self._open, self.written = {classes: file}, self.written + len(ids)
+
+
+def sweep(folder: Path) -> None:
+    """Delete the temporary files of services that were killed while they wrote."""
+    for file in (*folder.glob(".served-v*.tmp"), *folder.glob(".labels-*.tmp")):
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > _LONGEST_OPEN:
+                file.unlink()
 
 
 def _cells(rows: Rows) -> int:

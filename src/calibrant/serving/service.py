@@ -16,7 +16,7 @@ from ..core.errors import CalibrantError, InputError
 from .answering import Answer, Answerer
 from .chore import Chore
 from .current import Serving
-from .logger import LabelLog, RowLog
+from .logger import LabelLog, RowLog, sweep
 from .request_rows import label_positions, names_in
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
@@ -83,6 +83,7 @@ class Service:
         else:
             self._fixed = Serving(load_bundle(uri))
         self.incoming.mkdir(parents=True, exist_ok=True)
+        sweep(self.incoming)
         self._serving()
         atexit.register(self.close)
 

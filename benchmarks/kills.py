@@ -1,0 +1,180 @@
+"""Kill the server, the flow and Prefect at random moments under load, and then count the rows."""
+
+import argparse
+import os
+import shlex
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import chdir, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import requests
+
+import calibrant
+from benchmarks.common import LogitSet, print_table
+from calibrant.config import load_params
+from calibrant.project.fingerprints import model_id
+from calibrant.project.ledger import Ledger, Served, stamp_of
+from calibrant.system.telemetry import switch_off_telemetry
+
+_BETWEEN_KILLS = 30  # seconds, on average
+_ROWS_A_REQUEST, _PAUSE = 2, 0.1
+
+
+def free_port() -> int:
+    """One of loopback's."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start(command: str) -> psutil.Popen:
+    """Its output goes to the project's log."""
+    with Path("kills.log").open("a") as log:
+        return psutil.Popen(shlex.split(command), stdout=log, stderr=log)
+
+
+def kill(process: psutil.Process) -> None:
+    """SIGKILL, for it and all that it started."""
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.Error):
+            member.kill()
+    with suppress(psutil.Error):
+        process.wait(10)
+
+
+class Traffic(threading.Thread):
+    """Sends rows, and labels each request's a moment later. It retries while the server is down."""
+
+    def __init__(self, address: str, logits: np.ndarray, labels: np.ndarray) -> None:
+        super().__init__(daemon=True)
+        self.address, self.logits, self.labels = address, logits, labels
+        self.is_over = threading.Event()
+        self.answered: dict[str, tuple[float, int, int]] = {}
+        """When, by which version, and the row's label."""
+
+    def run(self) -> None:
+        random = np.random.default_rng(0)
+        while not self.is_over.wait(_PAUSE):
+            rows = random.integers(len(self.labels), size=_ROWS_A_REQUEST)
+            ids = [f"row-{len(self.answered) + place}" for place in range(len(rows))]
+            version = self.post("predict", ids=ids, logits=self.logits[rows].tolist())["version"]
+            for name, label in zip(ids, self.labels[rows].tolist(), strict=True):
+                self.answered[name] = time.time(), version, label
+            self.post("labels", ids=ids, labels=self.labels[rows].tolist())
+
+    def post(self, route: str, **body: list) -> dict:
+        """Only a lost connection is tried again."""
+        while True:
+            with suppress(requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
+                answer = requests.post(f"{self.address}/{route}", json=body, timeout=120)
+                answer.raise_for_status()
+                return answer.json()
+            time.sleep(0.5)
+
+
+def rampage(data: LogitSet, minutes: float, seed: int) -> None:
+    """In an empty working folder. Production's scores are twice as sure as those of the fit."""
+    np.savez("scores.npz", logits=data.fit_logits, labels=data.fit_labels)
+    for command in ("calibrant init . --predictions scores.npz", "dvc repro -q"):
+        subprocess.run(command.split(), check=True, stdout=subprocess.DEVNULL)
+    port, prefect = free_port(), free_port()
+    os.environ |= {
+        "PREFECT_API_URL": f"http://127.0.0.1:{prefect}/api",
+        "PREFECT_HOME": str(Path("prefect").resolve()),
+    }
+    commands = {
+        "server": f"calibrant serve --port {port}",
+        "Prefect": f"prefect server start --host 127.0.0.1 --port {prefect}",
+        "flow": "python -m flows.recalibrate --cron '* * * * *'",
+    }
+    running = {name: start(command) for name, command in commands.items()}
+    traffic = Traffic(f"http://127.0.0.1:{port}", 2 * data.test_logits, data.test_labels)
+    random, kills = np.random.default_rng(seed), {name: list[float]() for name in commands}
+    try:
+        traffic.start()
+        end = time.time() + 60 * minutes
+        while time.time() < end:
+            for name in random.permutation(list(commands)):
+                time.sleep(random.uniform(0, 2 * _BETWEEN_KILLS))
+                kill(running[name])
+                kills[name].append(time.time())
+                running[name] = start(commands[name])
+        ledger, calm = Ledger(model_id(load_params())), time.time()
+        wait_for("a scheduled check", lambda: (ledger.last_check() or 0) > calm)
+        wait_for(
+            "a new version", lambda: len({one[1] for one in list(traffic.answered.values())}) > 1
+        )
+        traffic.is_over.set()
+        traffic.join()
+        running["server"].terminate()
+        running["server"].wait()
+        logs = {path.as_posix(): stamp_of(path) for path in Path("data/incoming").glob("[!.]*")}
+        wait_for("a last intake", lambda: ledger.files_seen() == logs)
+    finally:
+        for process in running.values():
+            if process.poll() is None:
+                kill(process)
+    count(traffic, ledger, kills)
+
+
+def wait_for(what: str, is_done: Callable[[], bool]) -> None:
+    """Give up after ten minutes."""
+    deadline = time.time() + 600
+    while not is_done():
+        if time.time() > deadline:
+            raise SystemExit(f"There was never {what}.\n{Path('kills.log').read_text()[-5000:]}")
+        time.sleep(1)
+
+
+def count(traffic: Traffic, ledger: Ledger, kills: dict[str, list[float]]) -> None:
+    """Set the ledger against what the caller was told."""
+    champion = calibrant.load(f"models:/{load_params().registry.name}@champion")
+    periods = ledger.production(Served(0, lambda _: champion)).periods()
+    held = [
+        (name, (version, label))
+        for period in periods
+        for rows, _ in period.read()
+        for name, version, label in zip(rows.ids, rows.versions, rows.labels, strict=True)
+    ]
+    found, answered = dict(held), traffic.answered
+    lost = [answered[name][0] for name in answered.keys() - found.keys()]
+    ages = [
+        min((at - when for at in kills["server"] if at > when - 0.5), default=np.inf)
+        for when in lost
+    ]
+    lines = {
+        "Kills": ", ".join(f"{name} {len(times)}" for name, times in kills.items()),
+        "Rows answered, by version": dict(Counter(one[1] for one in answered.values())),
+        "Rows in the ledger": len(held),
+        "Counted twice": len(held) - len(found),
+        "With a wrong or missing label or version": sum(
+            answered[k][1:] != v for k, v in found.items()
+        ),
+        "Lost": len(lost),
+        "Oldest lost row, at the server's kill": f"{max(ages, default=0):.1f} s",
+    }
+    print_table("After the kills", ["", ""], lines.items())
+
+
+def main() -> None:
+    """Run it in a temporary project."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logits", type=Path, help="one of the .npz files of DATA/logits")
+    parser.add_argument("--minutes", type=float, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    switch_off_telemetry()
+    data = LogitSet(**np.load(given.logits))
+    with TemporaryDirectory() as folder, chdir(folder):
+        rampage(data, given.minutes, given.seed)
+
+
+if __name__ == "__main__":
+    main()

@@ -53,12 +53,12 @@ class Project:
         self.environment |= {"PYTHONPATH": str(library.parent), "PYTHONDONTWRITEBYTECODE": ""}
         return library
 
-    def start(self, command):
+    def start(self, command, output=subprocess.PIPE):
         return subprocess.Popen(
             command.split(),
             cwd=self.folder,
             env=self.environment,
-            stdout=subprocess.PIPE,
+            stdout=output,
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
@@ -95,10 +95,12 @@ class Project:
 
     @contextmanager
     def serving(self, command, url):
-        process = self.start(command)
+        log = self.folder.parent / f"{command.split()[0]}.log"  # a pipe would fill, and block it
+        with log.open("a") as output:
+            process = self.start(command, output)
         try:
             while True:
-                assert process.poll() is None, process.stdout.read()
+                assert process.poll() is None, log.read_text()
                 with suppress(OSError), urllib.request.urlopen(url, timeout=5):
                     break
                 time.sleep(0.3)

@@ -131,8 +131,8 @@ def test_rows_without_ids_are_known_under_another_name(production):
 
 def test_labels_for_no_row_are_pointed_out(production):
     production.deliver("a.csv", BARE[:60])
-    [line], _ = production.deliver("labels.csv", TABLE[["id", "label"]])
-    assert line.endswith("40 of its ids match no row yet.")
+    lines, _ = production.deliver("labels.csv", TABLE[["id", "label"]])
+    assert lines[-1] == "40 of the new labels' ids match no row yet."
 
 
 def test_a_period_is_what_came_between_two_checks_and_knows_what_served_it(production):

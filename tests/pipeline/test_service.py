@@ -37,9 +37,9 @@ def hurried(folder, monkeypatch):
     monkeypatch.setattr(chore, "_POSTED_AFTER", 0)
 
 
-def taken_in(bundle="bundle", **options):
+def taken_in(bundle="bundle", model="model", **options):
     """With settings that would misread any table, which the logs do not depend on."""
-    settings, ledger = DataSettings(id="customer", label="outcome"), Ledger("model")
+    settings, ledger = DataSettings(id="customer", label="outcome"), Ledger(model)
     intake = Intake(Path("data/incoming"), ledger, calibrant.load(bundle), settings, **options)
     intake.run()
     return ledger, intake
@@ -93,14 +93,38 @@ def test_an_id_that_is_reused_is_told_and_takes_no_label_and_the_rest_are_kept()
     assert "1 row(s)" in intake.refused[0] and ledger_rows(ledger).labels.tolist() == [-1, 1, 1]
 
 
-def test_the_logs_of_another_base_model_are_passed_over_and_old_logs_are_dropped():
+def test_the_logs_of_another_base_model_wait_for_it_and_old_logs_are_dropped():
     with Service() as service:
-        service.predict(LOGITS)
-    assert drop_old(Path("data/incoming"), Ledger("model"), 0) == 0
-    ledger, intake = taken_in(other_models={1})
-    assert "another base model" in intake.taken[0] and ledger.unchecked() == (0, 0)
+        service.predict(LOGITS, ids=IDS)
+        service.label(IDS, NAMES)
+    ledger, intake = taken_in(model="another", other_models={1})
+    assert "1 log(s) of another base model" in intake.taken[1] and ledger.unchecked()[0] == 0
+    assert ledger_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
     drop_old(Path("data/incoming"), ledger, 0)
     assert not list(Path("data/incoming").iterdir())
+
+
+@pytest.mark.parametrize("rows_come_first", [True, False])
+def test_a_growing_log_of_labels_does_not_undo_a_correction_in_an_older_file(rows_come_first):
+    with Service() as service:
+        if rows_come_first:
+            service.predict(LOGITS[:1], ids=IDS[:1])
+            eventually(lambda: service.health()["rows_logged"])
+        service.label(IDS[:1], ["spam"])
+        taken_in()
+        Path("data/incoming/fix.csv").write_text(f"customer,outcome\n{IDS[0]},eggs\n")
+        os.utime("data/incoming/fix.csv", (1, 1))
+        taken_in()
+        service.label(IDS[1:2], ["ham"])
+        service.predict(LOGITS[:2], ids=IDS[:2])
+    assert ledger_rows(taken_in()[0]).labels.tolist() == [2, 1]
+
+
+def test_a_call_that_is_under_way_when_it_closes_is_logged():
+    with Service() as service:
+        checked = service.answerer.check({"logits": LOGITS})
+    service.answerer.answer([checked])
+    assert taken_in()[0].unchecked() == (600, 0)
 
 
 def test_steering_sets_each_label_against_the_version_that_answered_its_row():
@@ -159,6 +183,8 @@ def test_segments_features_and_the_audit_reach_the_ledger():
             service.predict(LOGITS)
         with pytest.raises(InputError, match="Unknown segment 'sight'"):
             service.predict(LOGITS, segments={"sight": site})
+        with pytest.raises(InputError, match="features hold inf"):
+            service.predict(LOGITS, features=1e60 * features, segments=site)
         answer = service.predict(LOGITS, features=features, segments=site)
         features[:] = 0  # a caller's buffer, used again
     rows = ledger_rows(taken_in("own")[0])

@@ -93,6 +93,7 @@ def test_a_webhook_that_misbehaves_is_retried_then_told_and_later_caught_up(answ
     with pytest.warns(CalibrantWarning, match="could not be posted in 3 tries") as caught:
         Webhook.here().post("shift", ["second"])
     assert "s3cret" not in str(caught[0].message) + run("status")
+    Webhook(None, "as in a shell without the variable").post_backlog()
     assert "1 alert(s) have not been posted" in run("status")
     with orchestration.flow_lock():
         assert [post["text"] for post in webhook.posts] == ["first", "second"]
@@ -142,9 +143,10 @@ def test_a_killed_run_is_posted_once_and_stands_until_one_succeeds(webhook, run,
     with pytest.raises(KeyboardInterrupt), orchestration.flow_lock():
         raise KeyboardInterrupt
     assert all("was killed before it finished" in run("status") for _ in range(2))
-    assert [post["event"] for post in webhook.posts] == ["failure"]
-    with orchestration.flow_lock():
+    with pytest.raises(SystemExit), orchestration.flow_lock():
         a_day()
+        raise SystemExit(0)
+    assert [post["event"] for post in webhook.posts] == ["failure"]
     capsys.readouterr()
     assert run("status", "--json")["notices"] == [] and "was killed" in PAGE.read_text()
 
@@ -236,6 +238,20 @@ def test_a_move_in_mlflow_itself_is_added_to_the_history_and_a_deletion_is_told(
     assert len(run("status", "--json")["audit"]) == 4
 
 
+def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkeypatch):
+    submit(SHIFTED)
+    run("rollback")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Versions, "_complete", lambda *_: 1 / 0)
+        run("promote", 2)
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        assert not versions.champion().rolled_back
+        store.client.set_registered_model_alias("calibrant", "champion", "1")
+        actions = [entry["action"] for entry in versions.overview()["audit"]]
+    assert actions[2:] == ["rollback", "promote", "outside"]
+
+
 def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
     with open_store() as store:
@@ -243,7 +259,7 @@ def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
         experiments = [store.experiment(name) for name in ("calibrant", "calibrant monitor")]
         names = {run.info.run_name for run in store.client.search_runs(experiments)}
         first, second = (store.client.get_model_version("calibrant", n).description for n in "12")
-    assert names >= {"No shift; steered to v2", "v2: steered from v1 by 500 labels"}
+    assert names >= {"Steered to v2: no shift", "v2: steered from v1 by 500 labels"}
     assert "It was promoted." in first and "in at least 90% of rows" in first
     assert "It served, and was rolled back." in second
 

@@ -14,6 +14,7 @@ from ..core.formats import StoredFormat
 
 JOURNAL_FORMAT = StoredFormat()
 JOURNAL = Path(".calibrant/journal.json")
+UNTRIED = "has yet to be tried"
 
 _MOST_EVENTS = 200
 
@@ -64,9 +65,7 @@ def read_journal(path: Path = JOURNAL) -> Journal:
     if isinstance(stored, dict) and stored.keys() >= blank.keys():
         return JOURNAL_FORMAT.upgraded(stored, stored["format_version"], path)
     text = f"{path} was damaged, so earlier runs and alerts are no longer listed."
-    blank["events"].append(
-        Event(at=time.time(), event="failure", text=text, unposted="has yet to be tried")
-    )
+    blank["events"].append(Event(at=time.time(), event="failure", text=text, unposted=UNTRIED))
     return blank
 
 

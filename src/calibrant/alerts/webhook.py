@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,7 +13,7 @@ from ..config.loading import PARAMS_FILE, read_yaml
 from ..config.params import Params
 from ..core.errors import CalibrantError, caution
 from ..system.secrets import WEBHOOK, without_secrets
-from .journal import Event, editing_journal, read_journal
+from .journal import UNTRIED, Event, editing_journal
 
 _PAUSES = (0, 1, 3)  # seconds before each try
 _PATIENCE = 10
@@ -42,30 +41,26 @@ class Webhook(NamedTuple):
         """Post an alert, and add it to the journal."""
         text = without_secrets("\n".join(lines), self.url).encode(errors="replace").decode()
         entry = Event(at=time.time(), event=event, text=text[:_LONGEST_TEXT], unposted=None)
-        for pause in _PAUSES if self.url else ():
+        with editing_journal() as journal:  # first, so that a kill does not lose it
+            journal["events"].append({**entry, "unposted": UNTRIED if self.url else None})
+        if not self.url:
+            return
+        for pause in _PAUSES:
             time.sleep(pause)
-            entry["unposted"] = self._refusal_of(entry)
-            if entry["unposted"] is None:
-                break
-        else:
-            if self.url:
-                caution(
-                    f"The alert could not be posted in {len(_PAUSES)} tries: the webhook "
-                    f"{entry['unposted']}. Check recalibrate.webhook or {WEBHOOK}. The next run "
-                    "tries again."
-                )
-        with editing_journal() as journal:
-            journal["events"].append(entry)
+            if (refusal := self._try(entry)) is None:
+                return
+        caution(
+            f"The alert could not be posted in {len(_PAUSES)} tries: the webhook {refusal}. Check "
+            f"recalibrate.webhook or {WEBHOOK}. The next run tries again."
+        )
 
     def post_backlog(self) -> None:
         """Try again the alerts that were not delivered, the oldest first."""
-        waiting = (entry for entry in read_journal()["events"] if entry["unposted"])
-        done = list(takewhile(lambda entry: not self.url or not self._refusal_of(entry), waiting))
-        if done:
-            with editing_journal() as journal:
-                for entry in journal["events"]:
-                    if entry["text"] in {one["text"] for one in done}:
-                        entry["unposted"] = None
+        with editing_journal() as journal:
+            backlog = [entry for entry in journal["events"] if entry["unposted"]]
+        for entry in backlog if self.url else ():
+            if self._try(entry):
+                return
 
     @contextmanager
     def posting_failure(self) -> Iterator[None]:
@@ -88,6 +83,13 @@ class Webhook(NamedTuple):
         self.post("failure", [text])
         with editing_journal() as journal:
             journal["failure"] = without_secrets(text, self.url)[:_LONGEST_TEXT]
+
+    def _try(self, entry: Event) -> str | None:
+        refusal = self._refusal_of(entry)
+        with editing_journal() as journal:
+            for kept in (one for one in journal["events"] if one["at"] == entry["at"]):
+                kept["unposted"] = refusal
+        return refusal
 
     def _refusal_of(self, entry: Event) -> str | None:
         """Post once. An error's own words would give the address away."""

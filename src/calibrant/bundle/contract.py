@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ..core.arrays import as_features
 from ..core.errors import InputError, caution, listed
 from ..core.frames import Frame, as_names
@@ -177,7 +179,9 @@ class Contract:
             )
         if features is None:
             return None
-        return as_features(features, rows, self.feature_count).astype("float32", copy=False)
+        with np.errstate(over="ignore"):  # what float32 cannot hold is then refused as infinite
+            narrowed = as_features(features, rows, self.feature_count).astype("float32", copy=False)
+        return as_features(narrowed)
 
     def segments(self, segments: Any, scores: Any, rows: int) -> dict[str, Array]:
         """The segment that the bundle needs, from its own argument or the table of scores."""

@@ -210,8 +210,9 @@ class SetPredictor(Estimator):
         if not getattr(self, "thresholds_", None):
             raise NotFittedError("This set predictor has no thresholds yet. Call fit first.")
         self.check_unchanged()
-        cases = self._cases(logits, raw_logits)
-        recipe, level = self.recipe(alpha), self._level(alpha)
+        level = self._level(alpha)
+        recipe = Recipe(**self.recipes_[level])
+        cases = self._cases(logits, raw_logits, needs_u=recipe.score != "lac")
         overall, own = self.thresholds_[level], self.group_thresholds_[level]
         if self.per == "class":
             limits = [own.get(str(label), overall) for label in range(self.n_classes_)]
@@ -251,9 +252,11 @@ class SetPredictor(Estimator):
         return Recipe(**self.recipes_[self._level(alpha)])
 
     def _level(self, alpha: float | None) -> int:
-        if alpha is not None and alpha not in self.alphas:
+        if alpha is None:
+            return 0
+        if alpha not in self.alphas:
             raise ConfigError(f"alpha {alpha} was not fitted. Choose from {self.alphas}.")
-        return 0 if alpha is None else self.alphas.index(alpha)
+        return self.alphas.index(alpha)
 
     def _columns(self) -> list[str] | None:
         return getattr(self, "columns_", None)
@@ -266,13 +269,13 @@ class SetPredictor(Estimator):
         self.thresholds_: list[float] = []
         return self._cases(matrix, raw_logits), truth
 
-    def _cases(self, logits: Any, raw_logits: Any) -> Cases:
+    def _cases(self, logits: Any, raw_logits: Any, needs_u: bool = True) -> Cases:
         matrix = raw = as_logits(in_fitted_order(logits, self._columns()), self.n_classes_)
         if raw_logits is not None:
             raw = as_logits(in_fitted_order(raw_logits, self._columns()))
         if raw.shape != matrix.shape:
             raise InputError(f"raw_logits have shape {raw.shape}, but logits have {matrix.shape}.")
-        return Cases.of(matrix, raw, self.seed if self.randomized else None)
+        return Cases.of(matrix, raw, self.seed if self.randomized and needs_u else None)
 
     def _group_names(self, groups: Any, rows: int) -> Array | None:
         if (groups is None) == (self.by == "group"):

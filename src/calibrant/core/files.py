@@ -19,7 +19,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block succeeds.
 
-    A `durable` file is on the disk before it is renamed, so that a power cut cannot empty it.
+    A `durable` file outlasts a power cut: it is on the disk before it is renamed, and so is its
+    new name before this returns.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
@@ -28,15 +29,24 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     try:
         yield temporary
         if durable:
-            with temporary.open("r+b") as file:
-                os.fsync(file.fileno())
+            _sync(temporary)
         temporary.replace(path)
+        if durable and os.name == "posix":
+            _sync(path.parent)
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def shortened(name: str) -> str:

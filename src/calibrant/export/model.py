@@ -47,10 +47,10 @@ def write_onnx(
         Value(graph, "segment", np.dtype("O")),
     )
     inputs = [_declared(scores.name, scores, count)]
-    inputs += [
-        _declared("features", features, bundle.contract.feature_count)
-    ] * bundle.needs_features
-    inputs += [_declared("segment", segment)] * bool(bundle.segment)
+    if bundle.needs_features:
+        inputs.append(_declared("features", features, bundle.contract.feature_count))
+    if bundle.segment:
+        inputs.append(_declared("segment", segment))
 
     raw, valid = _read(scores.to(np.float64), takes_probabilities)
     wide = features.to(np.float64) if bundle.needs_features else features
@@ -65,7 +65,8 @@ def write_onnx(
 
     graph.keep_only_what_makes([output.name for output in outputs])
     opsets = [helper.make_opsetid("", OPSET)]
-    opsets += [helper.make_opsetid("ai.onnx.ml", 2)] * bool(bundle.segment)
+    if bundle.segment:
+        opsets.append(helper.make_opsetid("ai.onnx.ml", 2))
     takes = (
         "the model's probabilities" if takes_probabilities else _MAKING_LOGITS[bundle.schema.scores]
     )

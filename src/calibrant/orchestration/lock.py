@@ -54,8 +54,15 @@ def flow_lock() -> Iterator[None]:
             lock.release()
 
 
+def unreported_death() -> str | None:
+    """What to say of a run that began, and has neither ended nor still holds the lock."""
+    with suppress(Timeout, OSError), FileLock(_LOCK, blocking=False):
+        return _death()
+    return None
+
+
 def report_if_killed() -> None:
-    """Post the death of a run that began, and neither ended nor still holds the lock."""
+    """Post that."""
     if read_journal()["running"]:
         with suppress(Timeout), FileLock(_LOCK, blocking=False):
             _report_death(Webhook.here())
@@ -69,18 +76,24 @@ def _journalled(webhook: Webhook) -> Iterator[None]:
         journal["running"], journal["failure"] = time.time(), None
     try:
         yield
-    except Exception:
+    except (Exception, SystemExit):
         _mark_ended()
         raise
     _mark_ended()
 
 
+def _death() -> str | None:
+    if (began := read_journal()["running"]) is None:
+        return None
+    return (
+        f"The run that began at {as_date(began)} was killed before it finished. The next one "
+        "carries on from there."
+    )
+
+
 def _report_death(webhook: Webhook) -> None:
-    if began := read_journal()["running"]:
-        webhook.post_failure(
-            f"The run that began at {as_date(began)} was killed before it finished. The next one "
-            "carries on from there."
-        )
+    if death := _death():
+        webhook.post_failure(death)
         _mark_ended()
 
 

@@ -47,6 +47,7 @@ class Intake:
     taken: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     """What was left out, and why."""
+    _unmatched: list[str] = field(default_factory=list)
 
     def run(self) -> None:
         """Read each new or changed file, the oldest first.
@@ -58,7 +59,9 @@ class Intake:
         if gone := seen.keys() - present.keys():
             self.ledger.forget_files(gone)
         new = sorted((stamp[1], name) for name, stamp in present.items() if seen.get(name) != stamp)
-        for path in (Path(name) for _, name in new):
+        paths = [Path(name) for _, name in new]
+        others = {path for path in paths if logged_version(path) in self.other_models}
+        for path in (path for path in paths if path not in others):
             try:
                 if (file := _once_quiet(path)) is None:
                     self.taken.append(
@@ -73,6 +76,11 @@ class Intake:
                     place = _set_aside(path, self.folder, error)
                     self.refused.append(f"Set {path.name} aside in {place}: {error}")
 
+        if others:
+            self.taken.append(f"{len(others):,} log(s) of another base model wait until it serves.")
+        if unknown := (~self.ledger.knows(np.array(self._unmatched, np.str_))).sum():
+            self.taken.append(f"{unknown:,} of the new labels' ids match no row yet.")
+
     def summary(self) -> list[str]:
         """What was taken: a line a file, unless there were many."""
         more = len(self.taken) - _MOST_LINES
@@ -86,14 +94,9 @@ class Intake:
         if any(late is None or copy.at == file.at for copy in copies):
             self.ledger.mark_seen(file)
             return f"{path.name} has come before, and adds nothing."
-        if (version := logged_version(path)) in self.other_models:
-            self.ledger.mark_seen(file)
-            return f"{path.name} is passed over: version {version} was for another base model."
-        remark = ""
         if late:
             batch = self.ledger.add_labels(file, late)
-            if unknown := (~self.ledger.knows(late.ids)).sum():
-                remark = f" {unknown:,} of its ids match no row yet."
+            self._unmatched += late.ids[~self.ledger.knows(late.ids)].tolist()
         else:
             batch, reused = self.ledger.add_rows(file, self._with_lasting_ids(path, settings))
             if reused:
@@ -101,9 +104,7 @@ class Intake:
                     f"{reused:,} row(s) of {path.name} reuse an id for other scores. They are left "
                     "out, and those ids take no label. Give each prediction an id of its own."
                 )
-        return (
-            f"Took in {path.name}: {batch.rows:,} new rows and {batch.labels:,} new labels.{remark}"
-        )
+        return f"Took in {path.name}: {batch.rows:,} new rows and {batch.labels:,} new labels."
 
     def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
         batches = rows_for(self.bundle.contract, path, settings)
@@ -125,10 +126,10 @@ class Intake:
 
 
 def drop_old(folder: Path, ledger: Ledger, seconds: float) -> int:
-    """Drop what is older from the ledger, and the services' own logs of it. Returns the rows."""
-    moment, seen = time.time() - seconds, ledger.files_seen()
+    """After an intake, drop what is older, with the services' own logs of it. Returns the rows."""
+    moment = time.time() - seconds
     for name, stamp in _files_in(folder, but=REJECTED):
-        if stamp[1] < 1e9 * moment and seen.get(name) == stamp and is_log(Path(name)):
+        if stamp[1] < 1e9 * moment and is_log(Path(name)):
             Path(name).unlink()
     return ledger.drop_before(moment)
 

@@ -4,16 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import shorten
 from typing import Self
 
-from ..alerts.journal import Journal, read_journal
+from ..alerts.journal import Event, Journal, read_journal
 from ..alerts.overdue import IDLE, deadline
 from ..bundle.summary import describe_promises
 from ..config.params import Params
 from ..core.durations import as_date, in_words
 from ..core.errors import CalibrantError, listed
 from ..lifecycle.records import Happening, Notice, Overview, PromiseState, RunRecord, Situation
-from ..orchestration.lock import report_if_killed
+from ..orchestration.lock import unreported_death
 from ..registry.packaging import fetch_bundle
 from ..registry.store import open_store
 from ..registry.versions import WAITING, Versions
@@ -44,9 +45,15 @@ class Records:
     @classmethod
     def read(cls, params: Params, known_fault: str | None = None) -> Self:
         """Read them all. A `known_fault` of the registry saves waiting for it again."""
-        report_if_killed()
-        records = cls(params, read_journal(), faults=[known_fault] if known_fault else [])
-        for read in (records._read_ledger, *[records._read_registry] * (not known_fault)):
+        journal = read_journal()
+        if journal["running"] and (death := unreported_death()):  # which the next run posts
+            journal["running"], journal["failure"] = None, death
+        records = cls(params, journal)
+        readers = [records._read_ledger, records._read_registry]
+        if known_fault:
+            records.faults.append(known_fault)
+            readers.pop()
+        for read in readers:
             try:
                 read()
             except (CalibrantError, OSError) as error:
@@ -136,6 +143,12 @@ class Records:
                 yield Notice(
                     kind="alert", text=f"Alert of {last['time']}. {why}", command=RECALIBRATE
                 )
+            elif last["checked"] == self.champion != last["champion"] and last.get("harm"):
+                text = (
+                    f"Version {self.champion} is back, though the last check found that it did "
+                    "harm. The next one, on new rows, will tell whether it still does."
+                )
+                yield Notice(kind="alert", text=text, command=RECALIBRATE)
         if rejected := rejected_files(Path(self.params.monitor.incoming)):
             first, reason = next(iter(rejected.items()))
             text = (
@@ -173,7 +186,7 @@ class Records:
             for one in self.checks
         ]
         found += [
-            (as_date(one["at"]), "alert", f"{one['event'].capitalize()}. {one['text'][:500]}")
+            (as_date(one["at"]), "alert", _in_brief(one))
             for one in self.journal["events"]
             if one["event"] not in _OF_CHECKS
         ]
@@ -186,6 +199,11 @@ class Records:
             Happening(day=when[:10], time=when[11:16], kind=kind, text=text)
             for when, kind, text in found[: -_MOST_SHOWN - 1 : -1]
         ]
+
+
+def _in_brief(event: Event) -> str:
+    text = event["text"].partition("\n")[0] if event["event"] == "price" else event["text"]
+    return shorten(text, 400, placeholder=" …")
 
 
 def _with_counts(check: RunRecord) -> str:

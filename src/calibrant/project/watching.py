@@ -205,7 +205,8 @@ class Watch:
                 self._tell(f"The champion stays: version {champion.number}.")
             alert = self._alert(result, versions, refitted, steered)
         if alert or self._warnings:
-            Webhook.of(self._params).post(alert.event if alert else "price", self._lines)
+            lines = self._lines if alert else dict.fromkeys([*self._warnings, *self._lines])
+            Webhook.of(self._params).post(alert.event if alert else "price", lines)
         is_steered = not refitted and champion.number != self._champion.number
         record = self._record(result, champion, alert, is_steered)
         self._ledger.record(record, self._turn.production.now)
@@ -288,7 +289,7 @@ class Watch:
     ) -> RunRecord:
         return {
             **result.as_data(),
-            "time": as_date(time.time()),
+            "time": as_date(self._turn.production.now),
             "summary": self._lines,
             "checked": self._champion.number,
             "champion": champion.number,

@@ -108,17 +108,21 @@ class Versions:
             raise
 
     def champion(self) -> Version | None:
-        """The champion. If someone moved the alias in MLflow itself, that is recorded first."""
-        champion, trail = self.aliased(CHAMPION), self.audit()
-        if champion is None or (trail and trail[-1]["to"] == champion.number):
-            return champion
-        before = trail[-1]["to"] if trail else None
-        for old in (version for version in self.all() if version.number == before):
-            self._succeed(old, champion, by_hand=True)
-        self.tag(champion, served="true", rolled_back="false")
-        entry = change(OUTSIDE, before, champion.number, "The time is when Calibrant noticed.")
-        self._client.set_registered_model_tag(self.name, *as_tag(len(trail) + 1, entry))
-        return self.aliased(CHAMPION)
+        """The champion, once the records agree with the alias.
+
+        They may not if someone moved it in MLflow itself, or if a kill cut a promotion short.
+        """
+        model = self._model()  # the alias and the trail in one reading, as another may be writing
+        if model is None or CHAMPION not in model.aliases:
+            return None
+        champion = _version(self._client.get_model_version(self.name, model.aliases[CHAMPION]))
+        trail = recorded_changes(model.tags, champion.number)
+        if (before := trail[-1]["to"] if trail else None) != champion.number:
+            for old in (version for version in self.all() if version.number == before):
+                self._succeed(old, champion, by_hand=True)
+            trail.append(change(OUTSIDE, before, champion.number, "This is when it was noticed."))
+        key, entry = as_tag(len(trail), trail[-1])
+        return champion if model.tags.get(key) == entry else self._complete(champion, key, entry)
 
     def add(self, source: str, run_id: str, tags: dict[str, str]) -> Version:
         """Register a logged model as the next version."""
@@ -249,8 +253,12 @@ class Versions:
         )
         self._client.set_registered_model_tag(self.name, *as_tag(place, entry, pending=True))
         self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
-        self.tag(version, served="true", rolled_back="false")
-        self._client.set_registered_model_tag(self.name, *as_tag(place, entry))
+        self._complete(version, *as_tag(place, entry))
+
+    def _complete(self, champion: Version, key: str, entry: str) -> Version:
+        champion = self.tag(champion, served="true", rolled_back="false")
+        self._client.set_registered_model_tag(self.name, key, entry)
+        return champion
 
     def _model(self) -> Any:
         try:

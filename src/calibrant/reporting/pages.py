@@ -61,13 +61,13 @@ def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -
     """How a project stands, and the monitor's checks over time."""
     from .timelines import signal_plots
 
-    facts = {"now": as_date(time.time()), "mark": mark_of(situation)}
+    facts = {"now": as_date(time.time()), "mark": digest_of(situation)}
     return render(
         "monitor.html", signal_plots(checks), name=name, checks=checks, **facts, **situation
     )
 
 
-def mark_of(situation: Situation) -> str:
+def digest_of(situation: Situation) -> str:
     """Text that a page holds for as long as it is true of this."""
     return hashlib.sha256(json.dumps(situation).encode()).hexdigest()
 

@@ -221,13 +221,12 @@ def describe_status(status: VersionStatus) -> str:
 def describe_check(check: RunRecord) -> str:
     """What a check found and what came of it, in a few words."""
     alarms = [one["name"].replace("_", " ") for one in check["signals"] if one["alarm"]]
-    found = check["status"].capitalize()
-    if alarms:
-        found += f" in {', '.join(alarms[:2])}" + f" and {len(alarms) - 2} more" * (len(alarms) > 2)
-    outcome = f"kept v{check['champion']}"
+    found = check["status"] + (f" in {', '.join(alarms[:2])}" if alarms else "")
+    found += f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
+    outcome = f"Kept v{check['champion']}"
     if check["champion"] != check["checked"]:
-        outcome = f"{'steered' if check.get('steered') else 'refitted'} to v{check['champion']}"
-    return f"{found}; {outcome}" + ", and alerted" * check["alert"]
+        outcome = f"{'Steered' if check.get('steered') else 'Refitted'} to v{check['champion']}"
+    return f"{outcome}{' and alerted' if check['alert'] else ''}: {found}"
 
 
 def describe_change(entry: ChampionChange) -> str:
@@ -240,4 +239,6 @@ def describe_change(entry: ChampionChange) -> str:
         "outside": "was made champion in MLflow itself",
     }[entry["action"]]
     reason = entry["reason"].split(". ")[0].rstrip(".")
-    return f"Version {entry['to']} {what}." + f" {reason}." * bool(reason)
+    by_hand = entry["action"] in ("promote", "rollback")
+    why = (f" Reason: {reason}." if by_hand else f" {reason}.") if reason else ""
+    return f"Version {entry['to']} {what}.{why}"

@@ -12,7 +12,7 @@ from ..bundle import Prediction
 from ..config.data import DataSettings
 from ..core.errors import cautions_of_this_thread
 from ..core.rows import Rows, concatenate
-from .current import Serving
+from .current import Current
 from .logger import RowLog
 from .request_rows import request_rows
 
@@ -55,7 +55,7 @@ class Answer:
 class Checked(NamedTuple):
     """A request that has met the contract of the version which will answer it."""
 
-    serving: Serving
+    serving: Current
     rows: Rows
     alpha: float | None
     doubts: list[str]
@@ -70,7 +70,7 @@ class Checked(NamedTuple):
 class Answerer:
     """The two halves of `Service.predict`, apart so that a server can gather requests between."""
 
-    serving: Callable[[], Serving]
+    serving: Callable[[], Current]
     data: DataSettings
     log: RowLog
 
@@ -91,7 +91,9 @@ class Answerer:
             prediction = serving.predict(rows, alpha)
         if doubts and len(requests) > 1:  # which may be about any of them
             return [self.answer([request])[0] for request in requests]
-        doubts += [*serving.doubts, *[_UNLOGGED] * (not self.log.add(rows, serving.identity))]
+        doubts += serving.doubts
+        if not self.log.add(rows, serving.identity):
+            doubts.append(_UNLOGGED)
         parts = _split(prediction, [len(request.rows) for request in requests])
         return [
             Answer(serving.version, request.rows.ids.tolist(), part, [*request.doubts, *doubts])

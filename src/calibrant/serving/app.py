@@ -121,12 +121,12 @@ def _examples(contract: Contract) -> dict[str, Any]:
         "confidence": {"probabilities": [0.8]},
         "votes": {"votes": [[9] + [0] * others]},
     }
-    body = {"ids": ["example-1"], **scores[kind]}
+    body = scores[kind]
     if contract.needs_features:
         body["features"] = [[0] * (contract.feature_count or 1)]
     if contract.segment:
         body["segments"] = {contract.segment: ["a value"]}
-    return {"/predict": body, "/labels": {"ids": ["example-1"], "labels": [classes[0]]}}
+    return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}
 
 
 async def _read(request: Request, most: int) -> bytes:

@@ -42,7 +42,7 @@ class PredictRequest(_Strict):
 
 
 class PredictAnswer(BaseModel):
-    """The bundle's answer. After `classes`, each list has an item for each row."""
+    """The bundle's answer. After classes, each list has an item for each row."""
 
     version: int | None = Field(description="The registered version that answered.")
     classes: list[str] = Field(description="The order of each row's probabilities.")

@@ -9,7 +9,7 @@ from ..core.rows import Rows
 
 
 @dataclass(frozen=True)
-class Serving:
+class Current:
     """A bundle, with its version if it is registered."""
 
     bundle: Bundle

@@ -13,16 +13,17 @@ from ..registry.lookup import Address, doubt_plugins
 from ..registry.packaging import fetch_bundle, plugins_tag
 from ..registry.store import database_at, glancing_at, open_store, store_exists, tracking_uri
 from .chore import log
-from .current import Serving
+from .current import Current
+
+_SILENT_TOO_LONG = 15  # seconds
 
 
 class Follower:
     """Follows a `models:/` URI. `current` is replaced whole, so a request sees one version."""
 
     def __init__(self, uri: str | None, params: Params, spare: Path | None) -> None:
-        self.current: Serving | None = None
-        self.confirmed: float | None = None
-        """When the registry last answered, in seconds since 1970."""
+        self.current: Current | None = None
+        self._asking_since: float | None = None
         self._address, self._store = Address.of(uri, params), tracking_uri()
         self._plugins = plugins_tag(params.plugins)
         self._spare = spare and spare / self._address.name / str(self._address.alias)
@@ -40,12 +41,24 @@ class Follower:
                     raise InputError(self._absent()) from None
                 raise
             number = read_json(self._spare / "version.json")["version"]
-            self.current = Serving(load_bundle(self._spare / str(number)), number)
+            self.current = Current(load_bundle(self._spare / str(number)), number)
             return error
         return None
 
     def refresh(self) -> None:
         """Ask the registry, and load the version if it has changed."""
+        self._asking_since = time.monotonic()
+        try:
+            self._refresh()
+        finally:
+            self._asking_since = None
+
+    def mind_silence(self) -> None:
+        """Raise if `refresh` hangs in another thread, as MLflow's client does for minutes."""
+        if (since := self._asking_since) and time.monotonic() - since > _SILENT_TOO_LONG:
+            raise RegistryError("The registry does not answer.")
+
+    def _refresh(self) -> None:
         with glancing_at(self._store) as store:
             if (version := self._address.find(store)) is None:
                 raise InputError(self._absent())
@@ -54,14 +67,13 @@ class Follower:
                 with cautions_of_this_thread() as doubts:
                     doubt_plugins(version, self._plugins)
                 bundle, model = fetch_bundle(version.source, self._store), version.tags.get("model")
-                self.current = Serving(bundle, version.number, version.source, model, tuple(doubts))
+                self.current = Current(bundle, version.number, version.source, model, tuple(doubts))
                 log.info(f"Serving version {version.number} of {self._address.name}.")
                 if before and before.base_model not in (None, model):
                     log.warning(f"Version {version.number} needs the scores of a new base model.")
                 self._keep_spare(self.current)
-        self.confirmed = time.time()
 
-    def _keep_spare(self, serving: Serving) -> None:
+    def _keep_spare(self, serving: Current) -> None:
         if self._spare and self._address.alias:
             with suppress(CalibrantError, OSError):  # the folder may be read-only
                 serving.bundle.save(kept := self._spare / str(serving.version))

@@ -48,6 +48,7 @@ class RowLog:
 
     def __init__(self, folder: Path) -> None:
         self.written = self.dropped = 0
+        self._is_closed = False
         self._folder, self._open = folder, dict[Hashable, _Open]()
         self._waiting: list[tuple[Hashable, Rows]] = []
         self._cells, self._adding, self._writing = 0, threading.Lock(), threading.Lock()
@@ -66,7 +67,14 @@ class RowLog:
                 return False
             self._waiting.append(((fit, *rows.present(), tuple(rows.segments)), rows))
             self._cells += _cells(rows) + _CELLS_A_REQUEST
+        if self._is_closed:  # a call that was under way, and that no later flush will cover
+            self.flush()
         return True
+
+    def close(self) -> None:
+        """Write all that waits, and from now on each row at once."""
+        self._is_closed = True
+        self.flush()
 
     def flush(self) -> None:
         """Write all that waits. What cannot be written goes on waiting."""

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import time
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -15,12 +14,11 @@ from ..config.loading import in_project, project_params
 from ..core.errors import CalibrantError, InputError
 from .answering import Answer, Answerer
 from .chore import Chore
-from .current import Serving
+from .current import Current
 from .logger import LabelLog, RowLog, sweep
 from .request_rows import label_positions, names_in
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
-_SILENT_TOO_LONG = 15
 
 
 class Health(TypedDict):
@@ -77,11 +75,15 @@ class Service:
             spare = Path(".calibrant/serving").resolve() if in_project() else None
             self._follower = Follower(uri, params, spare)
             loss = "A new champion would not be served."
-            self._chores.append(Chore(self._follower.refresh, _ASK_EVERY, loss, webhook))
+            following = Chore(self._follower.refresh, _ASK_EVERY, loss, webhook)
+            self._chores += [
+                following,
+                Chore(self._follower.mind_silence, _ASK_EVERY, loss, webhook),
+            ]
             if fault := self._follower.start():
-                self._chores[-1].fail(fault)
+                following.fail(fault)
         else:
-            self._fixed = Serving(load_bundle(uri))
+            self._fixed = Current(load_bundle(uri))
         self.incoming.mkdir(parents=True, exist_ok=True)
         sweep(self.incoming)
         self._serving()
@@ -142,9 +144,6 @@ class Service:
         """What it serves and takes, any `problems`, and how many rows it has logged."""
         serving = self._serving()
         problems = [*serving.doubts, *(chore.problem for chore in self._chores if chore.problem)]
-        confirmed = self._follower and self._follower.confirmed
-        if confirmed and not problems and (silence := time.time() - confirmed) > _SILENT_TOO_LONG:
-            problems.append(f"The registry has not answered for {silence:.0f} seconds.")
         return Health(
             status="degraded" if problems else "ok",
             version=serving.version,
@@ -164,7 +163,7 @@ class Service:
         for chore in self._chores:
             chore.stop()
         try:
-            self._rows.flush()
+            self._rows.close()
         except OSError as error:
             raise CalibrantError(f"{self._rows.waiting:,} rows were not logged: {error}") from None
 
@@ -174,7 +173,7 @@ class Service:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serving(self) -> Serving:
+    def _serving(self) -> Current:
         if self._is_closed:
             raise CalibrantError("This service is closed. Make another.")
         for chore in self._chores:

@@ -18,7 +18,7 @@ _SECRET = (
 )
 _ADDRESSES = ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", WEBHOOK)
 _LOGIN = re.compile(r"(?<=://)[^\s/]*@")
-_PASSWORD = re.compile(r"://[^/:]*:(.+)@|[?&](?:password|token|pwd)=([^&]+)")
+_PASSWORD = re.compile(r"://[^/:]*:(.+)@|[?&]\w*(?:password|token|pwd|key|secret)=([^&]+)")
 _SHORTEST = 4  # hiding less would garble ordinary words
 
 

@@ -5,7 +5,6 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -72,7 +71,7 @@ def read_facts(database: sqlite3.Connection, delivery: int) -> Array | None:
 
 
 class Entries:
-    """One base model's rows. Another's may have the same ids."""
+    """One base model's rows. Another's may have the same ids. Labels without rows wait for any."""
 
     def __init__(self, database: sqlite3.Connection, folder: Path, model: str) -> None:
         self._database, self._model = database, model
@@ -112,7 +111,9 @@ class Entries:
             return
         facts, has_label = np.zeros(len(keys), FACTS), keys["label"] != NO_LABEL
         facts["logits"], facts["label"] = keys["logits"], NO_LABEL
-        which, early = self._take_early(keys["id"])
+        which, early = self._early(keys["id"])
+        taken = keys["id"][which].astype(np.int64)[:, None].tolist()
+        self._database.executemany("DELETE FROM early_labels WHERE id = ?", taken)
         for column, name in enumerate(("label", "since", "at")):
             facts[name][which] = early[:, column]
         for name, own in (("label", keys["label"][has_label]), ("since", number), ("at", at)):
@@ -130,10 +131,11 @@ class Entries:
         is_early = np.ones(len(keys), bool)
         for delivery, facts, which, places in self._by_delivery(keys["id"]):
             is_early[which], before = False, facts["at"][places]
-            stands = before != _NEVER if times is None else before <= given[which]
+            stands = before != _NEVER if times is None else before < given[which]
             which, places = which[stands], places[stands]
             changed = places[facts["label"][places] != keys["label"][which]]
-            facts["label"][places], facts["at"][places] = keys["label"][which], given[which]
+            facts["label"][places] = keys["label"][which]
+            facts["at"][places] = np.maximum(before[stands], given[which])
             facts["since"][changed] = number
             self._write_facts(delivery, facts)
             news += len(changed)
@@ -182,27 +184,31 @@ class Entries:
         )
 
     def _add_early(self, number: int, keys: Array, times: Array, by_time: bool) -> int:
-        ids = (keys["id"] ^ self._salt).view(np.int64)
-        return self._database.executemany(
-            "INSERT INTO early_labels VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
-            "SET label = excluded.label, since = excluded.since, at = excluded.at "
-            f"WHERE {'at < excluded.at' if by_time else 'label != excluded.label'}",
-            zip(ids.tolist(), keys["label"].tolist(), repeat(number), times.tolist()),
-        ).rowcount
+        ids, before = keys["id"].astype(np.int64), np.full((len(keys), 3), -np.inf)
+        which, waiting = self._early(keys["id"])
+        before[which] = waiting
+        label, since, at = before.T
+        stands, changed = (at < times) | (not by_time), label != keys["label"]
+        columns = (
+            ids,
+            keys["label"],
+            np.where(changed, number, since).astype(int),
+            np.maximum(at, times),
+        )
+        rows = zip(*(column[stands].tolist() for column in columns), strict=True)
+        self._database.executemany("REPLACE INTO early_labels VALUES (?, ?, ?, ?)", rows)
+        return int((stands & changed).sum())
 
-    def _take_early(self, ids: Array) -> tuple[Array, Array]:
+    def _early(self, ids: Array) -> tuple[Array, Array]:
         """Which ids have a label waiting, and the `label`, `since` and `at` of each."""
         if not self._database.execute("SELECT 1 FROM early_labels LIMIT 1").fetchone():
             return np.empty(0, int), np.empty((0, 3))
-        wanted = (json.dumps((ids ^ self._salt).view(np.int64).tolist()),)
+        wanted = (json.dumps(ids.astype(np.int64).tolist()),)
         query = (
             "SELECT key, label, since, at FROM json_each(?) "
             "CROSS JOIN early_labels ON early_labels.id = value"
         )
         found = np.array(list(map(tuple, self._database.execute(query, wanted)))).reshape(-1, 4)
-        if len(found):
-            query = "DELETE FROM early_labels WHERE id IN (SELECT value FROM json_each(?))"
-            self._database.execute(query, wanted)
         return found[:, 0].astype(int), found[:, 1:]
 
 

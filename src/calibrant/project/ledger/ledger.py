@@ -104,7 +104,8 @@ class Ledger:
                     keys = make_keys(rows.ids, rows.labels, hash_rows(rows.logits))
                     scores, is_new = _first_scores(keys, entries.scores_of(keys["id"]))
                     is_old = repeated(keys, said, "logits")  # even if retention has dropped it
-                    writer.add(rows[is_new := is_new & ~is_old])
+                    is_new &= ~is_old
+                    writer.add(rows[is_new])
                     parts.append((keys, is_new, (scores != keys["logits"]) & ~is_old))
                     times += [] if rows.times is None else [rows.times[is_new]]
                     is_log = rows.versions is not None
@@ -140,12 +141,9 @@ class Ledger:
 
     def drop_before(self, moment: float) -> int:
         """Delete the checked rows and labels that were taken in before then, and count the rows."""
-        last, rows = self._select(
-            "SELECT coalesce(max(number), 0), total(rows) FROM deliveries "
-            "WHERE taken < ? AND number <= ?",
-            moment,
-            self._checked(),
-        )[0]
+        [(recent,)] = self._select("SELECT min(number) FROM deliveries WHERE taken >= ?", moment)
+        last = self._checked() if recent is None else min(self._checked(), recent - 1)
+        [(rows,)] = self._select("SELECT total(rows) FROM deliveries WHERE number <= ?", last)
         with transaction(self._folder / DATABASE, writing=True) as database:
             for table, column in _BY_DELIVERY.items():
                 database.execute(f"DELETE FROM {table} WHERE {column} <= ?", (last,))

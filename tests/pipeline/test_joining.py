@@ -60,7 +60,7 @@ def test_in_a_subfolder_it_joins_and_leaves_the_other_pipeline_alone(repository)
 
 
 def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
-    (repository.folder / ".gitignore").write_text("*.log")
+    (repository.folder / ".gitignore").write_text("data/\n*.log")
     (repository.folder / "models").mkdir()
     (repository.folder / "models/net.py").touch()
     for _ in range(2):
@@ -68,9 +68,12 @@ def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
     assert (repository.folder / ".gitignore").read_text().count("/mlruns/") == 1
     repository.set("fit", methods={"temperature": {}})
     repository.run("dvc repro")
+    (repository.folder / "data/window").mkdir()
+    (repository.folder / "data/window/rows").touch()
+    repository.run("dvc add data/window")
     (repository.folder / "a.log").touch()
     seen = repository.run("git status --porcelain --untracked-files=all").split()
-    assert "models/net.py" in seen
+    assert {"models/net.py", "data/window.dvc"} <= set(seen) and "data/scores.csv" not in seen
     state = ("mlflow.db", "mlruns", ".calibrant", "a.log", "models/bundle", "reports/report")
     assert not [name for name in seen if name.startswith(state)]
 

@@ -19,8 +19,11 @@ from calibrant.config.data import DataSettings
 from calibrant.project.intake import Intake, drop_old
 from calibrant.project.ledger import Ledger
 from calibrant.registry.lookup import registered_bundle
+from calibrant.registry.store import open_store
+from calibrant.registry.versions import Versions
 from calibrant.serving import Service, chore, logger
 from calibrant.serving import service as service_module
+from calibrant.serving.request_rows import label_positions
 from calibrant.system.secrets import WEBHOOK
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import eventually
@@ -118,6 +121,30 @@ def test_a_growing_log_of_labels_does_not_undo_a_correction_in_an_older_file(row
         service.label(IDS[1:2], ["ham"])
         service.predict(LOGITS[:2], ids=IDS[:2])
     assert ledger_rows(taken_in()[0]).labels.tolist() == [2, 1]
+
+
+def test_a_rollback_disowns_the_labels_that_no_run_had_read_yet_and_keeps_the_later(capsys):
+    submit(SHIFTED)
+    with Service("models:/calibrant/1") as service:
+        service.predict(LOGITS[:400], ids=IDS[:400])
+        service.label(IDS[:350], ["ham"] * 350)
+        with open_store() as store:
+            Versions(store, "calibrant").roll_back("the labels are wrong")
+        service.predict(LOGITS[400:], ids=IDS[400:])
+        service.label(IDS[400:], NAMES[400:])
+    assert run_watch(recalibrate={"steer": True})[1] is None
+    assert "No shift in 200 rows and 200 labels" in capsys.readouterr().out
+
+
+def test_labels_are_the_classes_names_where_the_datas_own_spelling_would_mislead():
+    contract = calibrant.fit(
+        *overconfident(600, 2), methods=["temperature"], max_error=0.4
+    ).contract
+    plain, shifted = (DataSettings(label_map={a: "0", b: "1"}) for a, b in (("ok", "bad"), "12"))
+    assert label_positions(contract, plain, ["bad", "0", True], 3).tolist() == [1, 0, 1]
+    assert label_positions(contract, shifted, ["0", "1"], 2).tolist() == [0, 1]
+    with pytest.raises(InputError, match="Send each as its class's name"):
+        label_positions(contract, shifted, [1, 2], 2)
 
 
 def test_a_call_that_is_under_way_when_it_closes_is_logged():

@@ -155,7 +155,7 @@ def test_status_says_when_the_monitor_ran_and_warns_once_it_is_overdue(run, monk
     assert "No check has run yet" in run("status")
     a_day()
     told = run("status")
-    assert f"last ran at {time.strftime('%Y', time.gmtime())}" in told
+    assert f"last ran to its end at {time.strftime('%Y', time.gmtime())}" in told
     assert "overdue" not in told and "[kept] Sets hold the true label" in told
     later = time.time() + 3.5 * DAY
     monkeypatch.setattr(time, "time", lambda: later)

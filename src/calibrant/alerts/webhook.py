@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -63,7 +63,7 @@ class Webhook(NamedTuple):
                 return
 
     @contextmanager
-    def posting_failure(self) -> Iterator[None]:
+    def posting_failure(self, found: Sequence[str] = ()) -> Iterator[None]:
         """Post any error that ends the block, unless a block within it has."""
         try:
             yield
@@ -75,7 +75,8 @@ class Webhook(NamedTuple):
                     if isinstance(error, CalibrantError | OSError)
                     else f"{type(error).__name__}: "
                 )
-                self.post_failure(f"The run failed: {kind}{error}")
+                so_far = ["Before that, it found:", *found] if found else []
+                self.post_failure("\n".join([f"The run failed: {kind}{error}", *so_far]))
             raise
 
     def post_failure(self, text: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ..alerts.journal import editing_journal, read_journal
 from ..alerts.webhook import Webhook
@@ -34,24 +34,27 @@ def flow_lock() -> Iterator[None]:
     """
     webhook = Webhook.here()
     with webhook.posting_failure():
-        _LOCK.parent.mkdir(exist_ok=True)
-        lock = FileLock(_LOCK.resolve(), thread_local=False, is_singleton=True)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            say("Another flow is running in this project. Waiting for it to finish.")
-            lock.acquire()
-        try:
-            with _journalled(webhook) if lock.lock_counter == 1 else nullcontext():
-                yield
-        except BaseException as error:
-            if not isinstance(
-                error, Exception
-            ):  # a signal: ending DVC alone would orphan its stage
-                _end_stages()
-            raise
-        finally:
-            lock.release()
+        lock = _acquired()
+    try:
+        with _as_one_run(webhook) if lock.lock_counter == 1 else nullcontext():
+            yield
+    except BaseException as error:
+        if not isinstance(error, Exception):  # a signal: ending DVC alone would orphan its stage
+            _end_stages()
+        raise
+    finally:
+        lock.release()
+
+
+def _acquired() -> BaseFileLock:
+    _LOCK.parent.mkdir(exist_ok=True)
+    lock = FileLock(_LOCK.resolve(), thread_local=False, is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Another flow is running in this project. Waiting for it to finish.")
+        lock.acquire()
+    return lock
 
 
 def unreported_death() -> str | None:
@@ -69,13 +72,14 @@ def report_if_killed() -> None:
 
 
 @contextmanager
-def _journalled(webhook: Webhook) -> Iterator[None]:
+def _as_one_run(webhook: Webhook) -> Iterator[None]:
     webhook.post_backlog()
     _report_death(webhook)
     with editing_journal() as journal:
         journal["running"], journal["failure"] = time.time(), None
     try:
-        yield
+        with webhook.posting_failure():
+            yield
     except (Exception, SystemExit):
         _mark_ended()
         raise

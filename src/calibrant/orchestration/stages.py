@@ -134,4 +134,4 @@ def stale_stages(graph: Graph, just_run: str) -> set[str]:
 
 def track(path: Path) -> None:
     """Put a file or folder under DVC, so that its present contents can be restored."""
-    dvc("add", "--quiet", str(path))
+    dvc("add", str(path))

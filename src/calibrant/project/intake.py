@@ -94,8 +94,9 @@ class Intake:
         if any(late is None or copy.at == file.at for copy in copies):
             self.ledger.mark_seen(file)
             return f"{path.name} has come before, and adds nothing."
+        replaced = 0
         if late:
-            batch = self.ledger.add_labels(file, late)
+            batch, replaced = self.ledger.add_labels(file, late)
             self._unmatched += late.ids[~self.ledger.knows(late.ids)].tolist()
         else:
             batch, reused = self.ledger.add_rows(file, self._with_lasting_ids(path, settings))
@@ -104,7 +105,9 @@ class Intake:
                     f"{reused:,} row(s) of {path.name} reuse an id for other scores. They are left "
                     "out, and those ids take no label. Give each prediction an id of its own."
                 )
-        return f"Took in {path.name}: {batch.rows:,} new rows and {batch.labels:,} new labels."
+        counts = f"{batch.rows:,} new rows and {batch.labels:,} new labels"
+        remark = f", of which {replaced:,} replace earlier ones" if replaced else ""
+        return f"Took in {path.name}: {counts}{remark}."
 
     def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
         batches = rows_for(self.bundle.contract, path, settings)

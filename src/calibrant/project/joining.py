@@ -11,6 +11,7 @@ from ..config.params import Params
 from ..core.errors import InputError, listed
 from ..core.files import write_bytes, write_text
 
+_WINDOW = "data/window.dvc"
 _NEEDED = {"data", "model", "fit"}
 _TOO_BROAD = {
     "/build/": ["/build/trials/"],
@@ -64,6 +65,11 @@ def add_ignored(folder: Path, source: Path, dry_run: bool = False) -> list[str]:
             ours = "\n".join([*_missing(ours.decode(), ""), ""]).encode()
         if not dry_run:
             write_bytes(path, ours)
+    if shutil.which("git") and _git(folder, "check-ignore", "-q", _WINDOW) == 0:
+        told.append(f"Made git see {_WINDOW}, which DVC needs for a refit.")
+        if not dry_run:
+            path = folder / ".gitignore"
+            write_bytes(path, path.read_bytes() + f"\n!/data/\n/data/*\n!/{_WINDOW}\n".encode())
     return told
 
 

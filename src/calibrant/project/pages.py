@@ -1,6 +1,6 @@
 """Keeping the monitor's page and the report true as the project changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -39,10 +39,10 @@ def refresh_monitor_page(params: Params) -> None:
 
 
 @contextmanager
-def showing_failure(params: Params) -> Iterator[None]:
-    """Post any error that ends the block, and put it on the monitor's page."""
+def showing_failure(params: Params, found: Sequence[str] = ()) -> Iterator[None]:
+    """Post any error that ends the block, with what was `found`, and put it on the page."""
     try:
-        with Webhook.of(params).posting_failure():
+        with Webhook.of(params).posting_failure(found):
             yield
     except Exception as error:
         with suppress(CalibrantError, OSError):  # the first error is the one to tell

@@ -1,5 +1,6 @@
 """The steps of one scheduled run: take in, check, prepare a refit, steer, alert and record."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -165,7 +166,7 @@ class Watch:
     @contextmanager
     def alerting_on_failure(self) -> Iterator[None]:
         """Post any error as an alert. The rows stay unchecked, so the next run tries again."""
-        with showing_failure(self._params):
+        with showing_failure(self._params, self._lines):
             yield
 
     def finish(self) -> str | None:
@@ -221,7 +222,13 @@ class Watch:
             return fetch_bundle(version.source, tracking_uri())
 
         undone = {number for number, version in self._known.items() if version.rolled_back}
-        served = Served(self._champion.number, fetch, same_fit(self._champion, self._known), undone)
+        last = max(
+            (float(self._known[n].tags.get("rolled_back_at", "-inf")) for n in undone),
+            default=-math.inf,
+        )
+        served = Served(
+            self._champion.number, fetch, same_fit(self._champion, self._known), undone, last
+        )
         return Turn(self._bundle, self._ledger.production(served), self._params, self._inherited)
 
     def _refitted(self, versions: Versions) -> Version | None:

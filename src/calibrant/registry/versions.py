@@ -2,6 +2,7 @@
 
 import html
 import json
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -182,7 +183,7 @@ class Versions:
                 )
             earlier = known[number]
             if not earlier.rolled_back and earlier.number != champion.number:
-                self.tag(champion, rolled_back="true")
+                self._take_down(champion)
                 self._crown(earlier, champion, "rollback", reason)
                 return earlier
         raise InputError(f"{self.name} has no earlier champion. Use: calibrant promote VERSION")
@@ -236,9 +237,12 @@ class Versions:
         self, old: Version, new: Version, by_hand: bool, after: Version | None = None
     ) -> None:
         if by_hand and new.number < old.number and not new.awaits_approval:
-            self.tag(old, rolled_back="true")
+            self._take_down(old)
         else:
             self.tag(new, replaced=str((after or old).number))
+
+    def _take_down(self, version: Version) -> None:
+        self.tag(version, rolled_back="true", rolled_back_at=repr(time.time()))
 
     def _crown(self, version: Version, old: Version | None, action: str, reason: str) -> None:
         """The entry is written first, so that no move goes unrecorded."""

@@ -34,7 +34,7 @@ def describe_situation(situation: Situation) -> Iterator[str]:
     if situation["last_run"]:
         checked = situation["last_check"]
         rows = f"Its last check of new rows was at {checked}" if checked else "No rows have come"
-        yield f"The monitor last ran at {situation['last_run']}. {rows}."
+        yield f"The monitor last ran to its end at {situation['last_run']}. {rows}."
         if situation["promises"]:
             yield situation["promises_as_of"]
         for one in situation["promises"]:

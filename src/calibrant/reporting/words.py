@@ -100,7 +100,7 @@ def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
     width = max(10, *(len(title) + 1 for title in titles.values()))
     return [" " * width + "".join(f"{name:>9}" for name in columns)] + [
         title.ljust(width)
-        + "".join(f"{side[key]:>9.4f}" if key in side else f"{'-':>9}" for side in sides)
+        + "".join(f" {side[key]:>8.4f}" if key in side else f"{'-':>9}" for side in sides)
         for key, title in titles.items()
     ]
 

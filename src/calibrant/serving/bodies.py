@@ -62,7 +62,7 @@ class LabelsRequest(_Strict):
     """True labels. They may come at any time, and the last for an id stands."""
 
     ids: List[Name] = Field(description="Those of the rows' answers.")
-    labels: List[Value] = Field(description="The class of each.")
+    labels: List[Value] = Field(description="The class of each, by its name in the answers.")
 
 
 class LabelsAnswer(BaseModel):
@@ -91,4 +91,7 @@ def parsed(kind: type[Body], body: bytes) -> Body:
         fields = ", ".join(kind.model_fields)
         raise InputError(f"body: {worst['msg']}. Send one JSON object, whose fields are: {fields}.")
     place = "".join(f"[{part}]" for part in worst["loc"] if isinstance(part, int))
-    raise InputError(f"{worst['loc'][0]}{place}: {worst['msg']}.")
+    why = (
+        "Input should be text or a whole number" if worst["type"] == "string_type" else worst["msg"]
+    )
+    raise InputError(f"{worst['loc'][0]}{place}: {why}.")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,30 +56,44 @@ def request_rows(
 
 
 def label_positions(contract: Contract, data: DataSettings, labels: Any, count: int) -> Array:
-    """Labels as the project's own data spells them, or else by their classes' names."""
+    """From the classes' names, or else as the project's data spells them if that cannot mislead."""
     classes, fitted = contract.schema.classes, contract.schema.reading.settings
     renames = data.label_map or fitted.get("label_map", {})
     first = fitted.get("first_label") if data.first_label is None else data.first_label
-    matcher, index = LabelMatcher(classes, first), NameIndex(renames, class_key)
-    matcher.takes_positions = False  # a few numbers do not show whether they count from 0 or 1
+    matcher = _matcher(classes, renames, first)
+    if any(matcher(name) not in (None, place) for place, name in enumerate(classes)):
+        matcher = _matcher(classes, {}, None)  # as when labels 1 and 2 stand for classes 0 and 1
     names, which = np.unique(names_in(labels, "labels", count), return_inverse=True)
     found = np.empty(len(names), np.int64)
     for place, name in enumerate(names.tolist()):
-        at = index.find(name)
-        position = matcher.position(name if at is None else list(renames.values())[at])
+        position = classes.index(name) if name in classes else matcher(name)
         if position is None or position == NO_LABEL:
-            row = np.argmax(which == place)
-            raise InputError(f"labels, row {row}: {unknown_name('label', name, classes)}")
+            row, problem = np.argmax(which == place), unknown_name("label", name, classes)
+            raise InputError(f"labels, row {row}: {problem} Send each as its class's name.")
         found[place] = position
     return found[which]
+
+
+def _matcher(
+    classes: tuple[str, ...], renames: Mapping[str, str], first: int | None
+) -> Callable[[str], int | None]:
+    matcher, index, values = (
+        LabelMatcher(classes, first),
+        NameIndex(renames, class_key),
+        [*renames.values()],
+    )
+    matcher.takes_positions = False  # a few numbers do not show whether they count from 0 or 1
+    return lambda name: matcher.position(name if (at := index.find(name)) is None else values[at])
 
 
 def names_in(values: Any, name: str, count: int, blank: bool = False) -> Array:
     """A short text for each row."""
     names = as_names(values, name, count)
     for row, text in enumerate(names.tolist()):
-        if not (text or blank) or len(text) > _LONGEST_NAME:
-            raise InputError(f"{name}, row {row}: Give text of 1 to {_LONGEST_NAME} characters.")
+        if not (text or blank):
+            raise InputError(f"{name}, row {row}: The value is missing. Give one, or drop the row.")
+        if len(text) > _LONGEST_NAME:
+            raise InputError(f"{name}, row {row}: It is over {_LONGEST_NAME} characters long.")
         if not text.isascii() and text != text.encode(errors="replace").decode():
             raise InputError(f"{name}, row {row}: The text is not valid Unicode.")
     return names

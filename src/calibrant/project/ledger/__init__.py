@@ -2,6 +2,7 @@
 
 from .database import FOLDER, LedgerError
 from .entries import Incoming, Stamp, stamp_of
-from .ledger import Ledger, Served
+from .ledger import Ledger
+from .snapshot import Served
 
 __all__ = ["FOLDER", "Incoming", "Ledger", "LedgerError", "Served", "Stamp", "stamp_of"]

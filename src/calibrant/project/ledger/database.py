@@ -32,6 +32,11 @@ CREATE TABLE checks (
 """
 
 
+def rows_file(folder: Path, delivery: int) -> Path:
+    """Where a delivery's new rows are."""
+    return folder / f"{delivery:06d}.parquet"
+
+
 class LedgerError(InputError):
     """One of the ledger's own files is damaged."""
 

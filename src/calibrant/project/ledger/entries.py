@@ -74,6 +74,8 @@ class Entries:
     """One base model's rows. Another's may have the same ids. Labels without rows wait for any."""
 
     def __init__(self, database: sqlite3.Connection, folder: Path, model: str) -> None:
+        self.replaced = 0
+        """How many labels have taken the place of another."""
         self._database, self._model = database, model
         self._index, self._salt = IdIndex(database, folder / "ids"), hash_text(np.array([model]))
 
@@ -134,6 +136,7 @@ class Entries:
             stands = before != _NEVER if times is None else before < given[which]
             which, places = which[stands], places[stands]
             changed = places[facts["label"][places] != keys["label"][which]]
+            self.replaced += int((facts["label"][changed] != NO_LABEL).sum())
             facts["label"][places] = keys["label"][which]
             facts["at"][places] = np.maximum(before[stands], given[which])
             facts["since"][changed] = number
@@ -197,6 +200,7 @@ class Entries:
         )
         rows = zip(*(column[stands].tolist() for column in columns), strict=True)
         self._database.executemany("REPLACE INTO early_labels VALUES (?, ?, ?, ?)", rows)
+        self.replaced += int((stands & changed & (label >= 0)).sum())
         return int((stands & changed).sum())
 
     def _early(self, ids: Array) -> tuple[Array, Array]:

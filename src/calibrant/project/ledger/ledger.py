@@ -3,29 +3,27 @@
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from sqlite3 import Row
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...bundle import Bundle
 from ...core.errors import InputError
 from ...core.hashing import hash_rows, hash_text
 from ...core.labels import NO_LABEL
 from ...core.numerics import Array
 from ...core.rows import Rows
 from ...io.stored_labels import LateLabels
-from ...io.stored_rows import stream_rows, writing_rows
-from ...lifecycle.history import Arrival, Period, Production, are_dates
+from ...io.stored_rows import writing_rows
+from ...lifecycle.history import Production, are_dates
 from ...lifecycle.records import RunRecord
-from .database import DATABASE, FOLDER, transaction
-from .entries import Entries, Incoming, Stamp, make_keys, read_facts, repeated
-from .periods import Delivery, Group, in_periods
+from .database import DATABASE, FOLDER, rows_file, transaction
+from .entries import Entries, Incoming, Stamp, make_keys, repeated
+from .periods import Delivery
+from .snapshot import Checked, Served, Snapshot
 from .upgrading import insert_check, prepare
 
 _BY_DELIVERY = {
@@ -34,16 +32,6 @@ _BY_DELIVERY = {
     "early_labels": "since",
     "id_runs": "last_delivery",
 }
-
-
-class Served(NamedTuple):
-    """What the ledger must know of the versions that served its rows, by their numbers."""
-
-    champion: int
-    fetch: Callable[[int], Bundle]
-    same_fit: Collection[int] = ()
-    """Those that the champion was steered from."""
-    rolled_back: Collection[int] = ()
 
 
 class Ledger:
@@ -99,7 +87,7 @@ class Ledger:
             number = entries.open_delivery(file.path.name, file.digest, file.at, time.time())
             said, readings = entries.last_reading(file.path)
             parts, times, is_log = [], [np.empty(0)], False
-            with writing_rows(self._file(number), durable=True) as writer:
+            with writing_rows(rows_file(self._folder, number), durable=True) as writer:
                 for rows in batches:
                     keys = make_keys(rows.ids, rows.labels, hash_rows(rows.logits))
                     scores, is_new = _first_scores(keys, entries.scores_of(keys["id"]))
@@ -126,18 +114,18 @@ class Ledger:
             entries.bar_labels(reused)
             entries.note_reading(file.path, file.stamp, keys)
             if not is_new.any():
-                self._file(number).unlink()
+                rows_file(self._folder, number).unlink()
             return entries.close_delivery(number, writer.count, labels, _dates(times)), len(reused)
 
-    def add_labels(self, file: Incoming, late: LateLabels) -> Delivery:
-        """Store late labels. They may come before their rows, and the last to arrive stands."""
+    def add_labels(self, file: Incoming, late: LateLabels) -> tuple[Delivery, int]:
+        """Store late labels, which may come before their rows, and count any that they replace."""
         with self._entries() as entries:
             number = entries.open_delivery(file.path.name, file.digest, file.at, time.time())
             keys, (said, _) = make_keys(late.ids, late.labels, 0), entries.last_reading(file.path)
             news = keys[~repeated(keys, said, "label")] if late.times is None else keys
             count = entries.add_labels(number, news, file.at, late.times)
             entries.note_reading(file.path, file.stamp, keys if late.times is None else None)
-            return entries.close_delivery(number, 0, count, None)
+            return entries.close_delivery(number, 0, count, None), entries.replaced
 
     def drop_before(self, moment: float) -> int:
         """Delete the checked rows and labels that were taken in before then, and count the rows."""
@@ -154,9 +142,7 @@ class Ledger:
 
     def backfills(self) -> list[Delivery]:
         """The deliveries since the last check whose rows are dated well before others."""
-        late = (batch for group in self._groups() if group.is_backfill for batch in group.members)
-        checked = self._checked()
-        return [batch for batch in late if batch.number > checked]
+        return self._snapshot().backfills()
 
     def unchecked(self) -> tuple[int, int]:
         """How many rows, and labels, have arrived since the last check."""
@@ -165,21 +151,8 @@ class Ledger:
         return int(rows), int(labels)
 
     def production(self, served: Served) -> Production:
-        """The rows by period.
-
-        A rollback disowns the labels that had come by then, so their periods are left out.
-        """
-        checks, (rows, labels) = self._checks(), self.unchecked()
-        spent = max(
-            (c["last_delivery"] for c in checks if c["champion"] in served.rolled_back), default=0
-        )
-        return Production(
-            periods=partial(self._periods, served, spent),
-            new_rows=rows - sum(batch.rows for batch in self.backfills()),
-            new_labels=labels,
-            now=time.time(),
-            last_check=checks[-1]["at"] if checks else -np.inf,
-        )
+        """The rows by period."""
+        return self._snapshot().production(served, new_labels=self.unchecked()[1])
 
     def record(self, check: RunRecord, at: float) -> None:
         """Add a check to the history, which marks all present rows as checked."""
@@ -187,51 +160,11 @@ class Ledger:
             [last] = database.execute("SELECT total(seq) FROM sqlite_sequence").fetchone()
             insert_check(database, check, int(last), at)
 
-    def _periods(self, served: Served, spent: int) -> Iterator[Period]:
-        checks, checked = self._checks(), self._checked()
-        for place, members, is_backfill in self._groups():
-            if any(max(one.number, one.first_label or np.inf) <= spent for one in members):
-                continue
-            number = served.champion if place == len(checks) else checks[place]["checked"]
-            yield Period(
-                read=partial(self._arrivals, members),
-                rows=sum(one.rows for one in members),
-                labels=sum(one.labelled for one in members),
-                new_labels=sum(self._labels_since(checked, one) for one in members),
-                served_by=None if number == served.champion else partial(served.fetch, number),
-                fetch_version=served.fetch,
-                is_backfill=is_backfill,
-                is_same_fit=number == served.champion or number in served.same_fit,
-            )
-
-    def _groups(self) -> list[Group]:
+    def _snapshot(self) -> Snapshot:
         query = "SELECT * FROM deliveries WHERE model = ? AND rows ORDER BY number"
         deliveries = [Delivery(*row) for row in self._select(query, self._model)]
-        return in_periods(deliveries, [check["last_delivery"] for check in self._checks()])
-
-    def _labels_since(self, checked: int, delivery: Delivery) -> int:
-        if delivery.number > checked:
-            return delivery.labelled
-        if (delivery.last_label or 0) <= checked:
-            return 0
-        facts = self._facts(delivery)
-        return int(((facts["since"] > checked) & (facts["label"] != NO_LABEL)).sum())
-
-    def _arrivals(self, deliveries: list[Delivery]) -> Iterator[Arrival]:
-        for delivery in deliveries:
-            labels, start = self._facts(delivery)["label"].astype(np.int64), 0
-            for rows in stream_rows(self._file(delivery.number)):
-                yield Arrival(replace(rows, labels=labels[start : start + len(rows)]), delivery.at)
-                start += len(rows)
-
-    def _facts(self, delivery: Delivery) -> Array:
-        with transaction(self._folder / DATABASE) as database:
-            return np.asarray(read_facts(database, delivery.number))
-
-    def _checks(self) -> list[Row]:
-        return self._select(
-            "SELECT last_delivery, at, checked, champion FROM checks ORDER BY number"
-        )
+        query = "SELECT last_delivery, at, checked, champion FROM checks ORDER BY number"
+        return Snapshot(self._folder, deliveries, [Checked(*row) for row in self._select(query)])
 
     def _checked(self) -> int:
         found = self._select("SELECT last_delivery FROM checks ORDER BY number DESC LIMIT 1")
@@ -245,9 +178,6 @@ class Ledger:
     def _entries(self) -> Iterator[Entries]:
         with transaction(self._folder / DATABASE, writing=True) as database:
             yield Entries(database, self._folder, self._model)
-
-    def _file(self, number: int) -> Path:
-        return self._folder / f"{number:06d}.parquet"
 
 
 def _first_scores(keys: Array, known: Array) -> tuple[Array, Array]:

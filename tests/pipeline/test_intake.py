@@ -245,7 +245,7 @@ def test_every_id_is_found_among_many_files_whose_index_stays_short(production):
     asked = np.array([*table["id"], "other"])
     assert production.ledger().knows(asked).tolist() == [True] * 600 + [False]
     assert not production.ledger("another").knows(asked).any()
-    assert len(list((production.state / "ids").iterdir())) <= 8
+    assert len(list((production.state / "ids").iterdir())) <= 5
 
 
 @pytest.mark.parametrize("name", ["a" * 240 + ".csv", "é" * 125 + ".csv", "\udcff.csv"])

@@ -115,10 +115,8 @@ class LabelLog:
     def add(self, ids: Array, labels: Array, classes: tuple[str, ...]) -> None:
         """Return once they are on the disk."""
         with self._writing:
-            late, file = (
-                LateLabels(ids, labels, np.full(len(ids), time.time())),
-                self._open.get(classes),
-            )
+            late = LateLabels(ids, labels, np.full(len(ids), time.time()))
+            file = self._open.get(classes)
             if file and file.takes(len(file.held.ids) + len(ids)):
                 pairs: Iterable[Any] = zip(file.held, late, strict=True)
                 file = replace(file, held=LateLabels(*map(np.concatenate, pairs)))

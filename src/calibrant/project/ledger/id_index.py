@@ -6,6 +6,7 @@ million rows. Here ids are in a few sorted runs, which are written whole and sea
 
 import sqlite3
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from ...core.files import replacing
 from ...core.numerics import Array
 from .database import damaged
 
-_LONGEST_MERGE = 1 << 20  # bounds the time and memory of the dearest file
+_GROWTH = 8  # how much longer a run must be than the next to stay apart from it
+_LONGEST_MERGE = 1 << 22  # bounds the time and memory of the dearest file
 _PLACE_BITS = np.uint64(32)
 
 
@@ -37,11 +39,11 @@ class IdIndex:
         return (found >> _PLACE_BITS).astype(np.int64), found.astype(np.uint32).astype(np.int64)
 
     def add(self, ids: Array, delivery: int) -> None:
-        """Add a delivery's ids, merging them with the latest runs while those are as short."""
+        """Add a delivery's ids, merging them with the latest runs while those are short."""
         rows = (np.uint64(delivery) << _PLACE_BITS) + np.arange(len(ids), dtype=np.uint64)
         run = np.stack([ids, rows])
         for last, size in reversed(self._runs()):
-            if size > 2 * run.shape[1] or size + run.shape[1] > _LONGEST_MERGE:
+            if size > _GROWTH * run.shape[1] or size + run.shape[1] > _LONGEST_MERGE:
                 break
             run = np.concatenate([self._load(last), run], axis=1)
             self.database.execute("DELETE FROM id_runs WHERE last_delivery = ?", (last,))
@@ -59,9 +61,16 @@ class IdIndex:
 
     def _load(self, last: int) -> Array:
         try:
-            return np.asarray(np.load(self._file(last), mmap_mode="r"))
+            status = self._file(last).stat()
+            return _mapped(self._file(last), status.st_ino, status.st_mtime_ns)
         except (ValueError, EOFError, FileNotFoundError) as error:
             raise damaged(self._file(last), error) from None
 
     def _file(self, last: int) -> Path:
         return self.folder / f"{last:06d}.npy"
+
+
+@lru_cache(maxsize=32)
+def _mapped(path: Path, *version: int) -> Array:
+    """Kept from one incoming file to the next, since mapping its pages is most of a search."""
+    return np.asarray(np.load(path, mmap_mode="r"))

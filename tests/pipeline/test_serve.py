@@ -51,6 +51,7 @@ def test_it_gives_the_bundles_answer_as_its_schema_says(server, rows):
         ("predict", {"logits": []}, "logits: "),
         ("predict", b'{"logits": [[NaN, 0, 1]]}', "logits hold nan at row 0"),
         ("predict", b"[" * 100_000, "body: Invalid JSON"),
+        ("predict", {"logits": [0] * 100_001}, "logits: List should have at most 100000"),
         ("predict", {}, "Give the scores once"),
         ("predict", {"probabilities": [[0.5, 0.5, 0]]}, "probabilities: "),
         ("predict", {"logits": ROW, "ids": ["a", "b"]}, "ids must have one value per row"),
@@ -73,8 +74,9 @@ def test_a_bad_body_names_its_field_and_logs_nothing(server, route, body, said):
     assert status == 400 and said in answer["detail"] and logged() == before
 
 
-def test_an_oversized_body_is_refused_before_it_is_sent(server):
-    status, answer = call(f"{server}/predict", b"{", **{"Content-Length": str(2**30)})
+@pytest.mark.parametrize(("sent", "declared"), [(0, 2**30), (2**22, 2**22)])
+def test_an_oversized_body_is_refused_whether_or_not_it_is_sent(server, sent, declared):
+    status, answer = call(f"{server}/predict", b" " * sent, **{"Content-Length": str(declared)})
     assert status == 413 and "--max-mb" in answer["detail"]
 
 

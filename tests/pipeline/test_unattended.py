@@ -225,6 +225,13 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     assert run("status", "--json")["notices"] == []
 
 
+def test_a_version_still_waits_when_the_champion_has_been_steered_past_it(run):
+    submit(SHIFTED, registry={"approval": "manual"})
+    run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
+    told = run("status")
+    assert "Champion: version 3" in told and "Next: calibrant promote 2" in told
+
+
 def test_a_move_in_mlflow_itself_is_added_to_the_history_and_a_deletion_is_told(run):
     assert submit(SHIFTED) == (2, "champion")
     client = mlflow.MlflowClient()

@@ -70,11 +70,8 @@ class Webhook(NamedTuple):
         except Exception as error:
             if not vars(error).get("is_posted"):
                 posted(error)
-                kind = (
-                    ""
-                    if isinstance(error, CalibrantError | OSError)
-                    else f"{type(error).__name__}: "
-                )
+                is_plain = isinstance(error, CalibrantError | OSError)
+                kind = "" if is_plain else f"{type(error).__name__}: "
                 so_far = ["Before that, it found:", *found] if found else []
                 self.post_failure("\n".join([f"The run failed: {kind}{error}", *so_far]))
             raise

@@ -24,7 +24,8 @@ from .ledger import FOLDER, Ledger
 
 RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 
-_MOST_SHOWN = 200
+_MOST_SHOWN, _MOST_WAITING = 200, 3
+_OF_FITS = ("gate", "promote")
 _OF_CHECKS = ("shift", "labels", "stopped")  # alerts that a check's own line tells
 
 
@@ -130,9 +131,14 @@ class Records:
                 yield Notice(kind="fault", text=fault, command=STATUS)
 
     def _waiting(self) -> Iterator[Notice]:
-        versions = self.overview["versions"] if self.overview else []
-        for version in [one for one in versions if one["state"] == WAITING][::-1]:
-            if (number := version["version"]) > (self.champion or 0):
+        """The newest few, unless a later fit has served since. Steering does not end a wait."""
+        if self.overview is None:
+            return
+        fits = (entry["to"] for entry in self.overview["audit"] if entry["action"] in _OF_FITS)
+        last_fit = max(fits, default=0)
+        waiting = [one for one in self.overview["versions"] if one["state"] == WAITING]
+        for version in reversed(waiting[-_MOST_WAITING:]):
+            if (number := version["version"]) > last_fit:
                 text = " ".join([f"Version {number} waits for approval.", *version["reasons"]])
                 yield Notice(kind="approval", text=text, command=f"calibrant promote {number}")
 

@@ -1,7 +1,9 @@
 """The HTTP routes around a `Service`."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +25,7 @@ from .bodies import LabelsAnswer, LabelsRequest, PredictAnswer, PredictRequest, 
 from .gathering import Gatherer
 from .service import Service
 
+_DISCARDING_SECONDS = 1
 _SMALL_BODY = 50_000  # bytes, which take less time to answer than to hand to a thread
 
 
@@ -69,11 +72,10 @@ def make_app(service: Service, token: str | None, most_bytes: int) -> FastAPI:
         """Log the true labels of rows that have been served."""
         given = await run_in_threadpool(parsed, LabelsRequest, await body_of(request))
         try:
-            return _json(
-                {"labels": await run_in_threadpool(service.label, given.ids, given.labels)}
-            )
+            count = await run_in_threadpool(service.label, given.ids, given.labels)
         except OSError as error:
             raise HTTPException(503, f"No label was logged, so send them again: {error}") from None
+        return _json({"labels": count})
 
     @app.get("/health")
     async def health(request: Request) -> Response:
@@ -131,13 +133,19 @@ def _examples(contract: Contract) -> dict[str, Any]:
 
 async def _read(request: Request, most: int) -> bytes:
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    chunks = request.stream()
     try:
-        async for chunk in request.stream():
+        while max(declared, len(body)) <= most:
+            if (chunk := await anext(chunks, None)) is None:
+                return bytes(body)
             body += chunk
-            if max(declared, len(body)) > most:
-                raise HTTPException(
-                    413, f"body: It is over {most:,} bytes. Send fewer rows, or raise --max-mb."
-                )
     except ClientDisconnect:
         raise HTTPException(400, "body: It was cut short.") from None
-    return bytes(body)
+    # Most clients read no answer until they have sent everything, and would see only a reset.
+    with suppress(TimeoutError, ClientDisconnect):
+        async with asyncio.timeout(_DISCARDING_SECONDS):
+            async for _ in chunks:
+                pass
+    raise HTTPException(
+        413, f"body: It is over {most:,} bytes. Send fewer rows, or raise --max-mb."
+    )

@@ -9,7 +9,7 @@ from ..core.errors import InputError, unknown_name
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
 
-List = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
+List = Annotated[list[Item], Field(max_length=100_000, fail_fast=True)]
 Matrix = List[List[float]]
 Name = Annotated[str, Field(max_length=200)] | int
 Value = Name | bool | float
@@ -86,7 +86,8 @@ def parsed(kind: type[Body], body: bytes) -> Body:
     unknown = [one["loc"][0] for one in problems if one["type"] == "extra_forbidden"]
     if unknown:
         raise InputError(unknown_name("field", str(unknown[0])[:100], kind.model_fields))
-    worst = max(problems, key=lambda one: sum(isinstance(part, int) for part in one["loc"]))
+    too_long = [one for one in problems if one["type"] == "too_long"]
+    worst = max(too_long or problems, key=lambda one: sum(type(at) is int for at in one["loc"]))
     if not worst["loc"]:
         fields = ", ".join(kind.model_fields)
         raise InputError(f"body: {worst['msg']}. Send one JSON object, whose fields are: {fields}.")

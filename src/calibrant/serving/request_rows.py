@@ -77,11 +77,8 @@ def label_positions(contract: Contract, data: DataSettings, labels: Any, count: 
 def _matcher(
     classes: tuple[str, ...], renames: Mapping[str, str], first: int | None
 ) -> Callable[[str], int | None]:
-    matcher, index, values = (
-        LabelMatcher(classes, first),
-        NameIndex(renames, class_key),
-        [*renames.values()],
-    )
+    index, values = NameIndex(renames, class_key), list(renames.values())
+    matcher = LabelMatcher(classes, first)
     matcher.takes_positions = False  # a few numbers do not show whether they count from 0 or 1
     return lambda name: matcher.position(name if (at := index.find(name)) is None else values[at])
 

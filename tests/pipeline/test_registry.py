@@ -27,7 +27,7 @@ from calibrant.registry.lookup import registered_bundle
 from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions
 from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
-from tests.pipeline.projects import Project, free_port
+from tests.pipeline.projects import Project, call, free_port
 from tests.synthetic import CLASSES, make_params, predictions_table
 
 CHAMPION = "models:/calibrant@champion"
@@ -122,6 +122,10 @@ def test_the_champion_answers_over_http(folder):
         with pytest.raises(urllib.error.HTTPError) as refusal:
             urllib.request.urlopen(request, data=b'{"inputs": [[1, 2]]}')
         assert "2 columns, but the fit saw 3" in json.load(refusal.value)["message"]
+        rows = [{"logits": [9, 0, 0]}, {"logit": [0, 9, 0]}]
+        for key in ("inputs", "instances", "dataframe_records"):
+            for order in (rows, rows[::-1], [*rows, rows[0]]):
+                assert call(request.full_url, {key: order})[0] == 400, (key, order)
     expected = calibrant.load("bundle").predict(LOGITS)
     assert_allclose(answer["probabilities"], expected.probabilities)
     assert (answer["classes"], answer["sets"]) == (list(CLASSES), expected.set_names)

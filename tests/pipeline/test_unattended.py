@@ -174,6 +174,17 @@ def test_runs_that_find_no_rows_for_a_week_are_posted_once(run, webhook, monkeyp
     assert "No rows or labels have come since" in run("status")
 
 
+def test_a_run_drops_rows_past_their_retention_which_must_outlast_their_labels(monkeypatch, capsys):
+    a_day()
+    later = time.time() + 31 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    run_watch("new", predictions_table(300, seed=2, prefix="b"), monitor={"retention": "30d"})
+    told = capsys.readouterr().out
+    assert "Dropped 500 rows that came over 30d ago" in told and "300 rows and 300 labels" in told
+    with pytest.raises(calibrant.ConfigError, match="retention must be longer than mature_after"):
+        make_params(monitor={"retention": "30d", "mature_after": "60d"})
+
+
 @pytest.mark.parametrize(
     ("cron", "setting", "running", "hours"),
     [

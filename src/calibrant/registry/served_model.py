@@ -1,12 +1,16 @@
 """The MLflow model around a bundle. MLflow copies this file and runs it, so nothing is pickled."""
 
+import difflib
 import importlib
 import runpy
 from typing import Any
 
+import numpy as np
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
+
+_SCORES = {"logits", "probabilities", "logprobs", "votes"}
 
 
 class ServedBundle(PythonModel):  # type: ignore[misc]
@@ -36,12 +40,27 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
 
 
 def _by_column(given: Any) -> Any:
+    if isinstance(given, dict):
+        _refuse_stray_rows(given)
     if not (isinstance(given, list) and given and isinstance(given[0], dict)):
         return given
     for number, row in enumerate(given):
         if not isinstance(row, dict) or row.keys() != given[0].keys():
             raise ValueError(f"Row {number} has other keys than the first row's: {list(given[0])}.")
     return {key: [row[key] for row in given] for key in given[0]}
+
+
+def _refuse_stray_rows(columns: dict[str, Any]) -> None:
+    """MLflow gathers `instances` by key, so a row with a misspelt one lands in a column apart."""
+    shapes = {key: v.shape for key, v in columns.items() if isinstance(v, np.ndarray) and v.ndim}
+    if len({shape[0] for shape in shapes.values()}) > 1:
+        lengths = {key: shape[0] for key, shape in shapes.items()}
+        raise ValueError(f"The keys differ in their rows: {lengths}. Give every row the same keys.")
+    for key in shapes.keys() & _SCORES:
+        for other in shapes.keys() - {*_SCORES, "features"}:
+            is_alike = len(shapes[key]) > 1 or difflib.get_close_matches(other, [key])
+            if shapes[other] == shapes[key] and is_alike:
+                raise ValueError(f"{other!r} looks like {key!r}, misspelt. Rename it, or drop it.")
 
 
 set_model(ServedBundle())

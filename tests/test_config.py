@@ -7,7 +7,13 @@ from tests.synthetic import ROOT
 
 
 def test_the_shipped_params_are_the_defaults():
-    own = {"data": True, "model": True, "registry": {"name"}, "recalibrate": {"steer"}}
+    own = {
+        "data": True,
+        "model": True,
+        "registry": {"name"},
+        "recalibrate": {"steer"},
+        "monitor": {"retention"},
+    }
     assert load_params(ROOT / "params.yaml").recalibrate.steer  # but not in older projects
     assert load_params(ROOT / "params.yaml").model_dump(exclude=own) == Params().model_dump(
         exclude=own

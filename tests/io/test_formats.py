@@ -14,7 +14,7 @@ import pytest
 from calibrant.config.data import DataSettings
 from calibrant.core.errors import CalibrantError, CalibrantWarning, InputError
 from calibrant.io.predictions.reader import stream_predictions
-from calibrant.io.stored_rows import _to_arrow as to_arrow
+from calibrant.io.stored_rows import to_arrow
 
 LOGITS = np.array([[2.0, -1.0, 0.5], [0.0, 3.0, -np.inf]])
 LABELS = np.array([2, 1])

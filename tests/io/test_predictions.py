@@ -159,7 +159,7 @@ def test_our_own_rows_pass_through_in_the_order_asked_for(read, tmp_path):
 
 def test_late_labels(write):
     settings, classes = DataSettings(time="when"), ("ham", "spam")
-    ids, labels = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, classes)
+    ids, labels, _ = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, classes)
     assert (ids.tolist(), labels.tolist()) == (["7", "8", "9"], [1, -1, 0])
     assert read_labels(write("id,label,prob\n7,spam,.5"), settings, classes) is None
     with pytest.raises(InputError, match="no id column"):

@@ -30,10 +30,9 @@ def repository(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("dvc.yaml", TRAINING), ("params.yaml", "train: {rate: 1}\n"), ("stages/fit.py", "pass\n")],
+    [("dvc.yaml", TRAINING), ("params.yaml", "train: {rate: 1}\n")],
 )
 def test_beside_another_pipeline_it_writes_nothing_and_says_how(run, tmp_path, name, content):
-    Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(content)
     before = digest(tmp_path)
     told = run("init", ".", exit_code=2)

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..config.loading import PARAMS_FILE, read_yaml
@@ -22,9 +22,9 @@ _TOO_BROAD = {
 """Folders that may hold a user's own work, and what in them DVC would not ignore by itself."""
 
 
-def refuse_other_pipeline(folder: Path, ours: Mapping[Path, Path]) -> None:
+def refuse_other_pipeline(folder: Path) -> None:
     """Raise if files that the project needs belong to something else. They cannot be shared."""
-    if foreign := list(_foreign(folder, ours)):
+    if foreign := list(_foreign(folder)):
         command = f"calibrant init {shlex.quote(str(folder / 'calibration'))}"
         raise InputError(
             f"{folder.resolve()} has its own {listed(foreign, 3)}, so nothing was written. Put the "
@@ -81,15 +81,12 @@ def _missing(ours: str, own: str) -> list[str]:
     return [one for line in lines for one in _TOO_BROAD.get(line, [line]) if one not in present]
 
 
-def _foreign(folder: Path, ours: Mapping[Path, Path]) -> Iterator[str]:
+def _foreign(folder: Path) -> Iterator[str]:
     """A project's own files may be edited, or of an earlier release."""
-    graph = folder / "dvc.yaml"
-    if graph.exists() and b"stages.conformalize" in graph.read_bytes():
-        return
-    for name, original in ours.items():
-        path = folder / name
-        if path.exists() and path.read_bytes() != original.read_bytes():
-            yield name.as_posix()
+    if (graph := folder / "dvc.yaml").exists():
+        if b"stages.conformalize" in graph.read_bytes():
+            return
+        yield graph.name
     if (folder / PARAMS_FILE).exists():
         settings = read_yaml(folder / PARAMS_FILE)
         if not (

@@ -32,7 +32,7 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name a folder for the project.")
     source = template()
-    refuse_other_pipeline(folder, files_in(source, FOLLOWED))
+    refuse_other_pipeline(folder)
     brings_data = predictions or (folder / "params.yaml").exists()
     copies = files_in(source, FOLLOWED if brings_data else (*FOLLOWED, _EXAMPLE))
     params = (source / "params.yaml").read_text(encoding="utf-8")

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
 _EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
-_PAGES = {"Report": Path("reports/report.html"), "Monitor": Path("reports/monitor.html")}
 
 
 @with_reading_options
@@ -77,13 +76,16 @@ def _versions() -> Iterator["Versions"]:
 def status(as_json: Json = False) -> None:
     """Show what is serving, when the monitor last ran, what needs a person, and the versions."""
     records = _refreshed()
+    from ..project.pages import MONITOR_PAGE, REPORT
+
+    pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
     situation, lines = records.situation(), []
     if _EVALUATION.exists() and _STATUS.exists():
         lines.append(f"The pipeline's latest run made version {read_json(_STATUS)['version']}.")
         lines += [*describe_figures(read_json(_EVALUATION)), ""]
     lines += describe_registry(records.overview) if records.overview else [situation["serving"]]
     lines += describe_situation(situation)
-    lines += [f"{title}: {page}" for title, page in _PAGES.items() if page.exists()]
+    lines += [f"{title}: {page}" for title, page in pages.items() if page.exists()]
     show(as_json, {**(records.overview or {}), **situation}, lines)
     if records.faults:
         raise CalibrantError(" ".join(records.faults))

@@ -22,6 +22,7 @@ from .arithmetic import (
     below_top,
     interpolate,
     largest,
+    log_odds_of,
     log_softmax,
     one_hot,
     search_sorted,
@@ -125,8 +126,7 @@ def _linear(fitted: Any, given: Given) -> Value:
 def _curve(fitted: curves.Curve, given: Given) -> Value:
     logs, best = log_softmax(given.logits).at_least(-WIDEST_GAP), given.logits.argmax()
     is_event = one_hot(best * 0 + 1 if given.classes == 2 else best, given.classes)
-    others = is_event.pick(-np.inf, logs)
-    odds = is_event.pick(logs, 0).sum() - others.max() - below_top(others).exp().sum().log()
+    others, odds = is_event.pick(-np.inf, logs), log_odds_of(logs, is_event)
     if isinstance(fitted, curves.Histogram):
         rates = search_sorted(fitted.odds_, odds).look_up(fitted.rates_)
     else:

@@ -44,10 +44,12 @@ fit:
     structured: {}
     dirichlet+margin: {}
     clustered: {}            # skipped unless there are features
+    boosted: {}              # likewise
 
 select:
   keep_prediction: false     # true admits only methods that never change the predicted class
-  logits_only: false         # true admits only methods that need no features
+  logits_only: false         # true admits only methods that need no features or segments
+  correct_segments: true     # false only reports on data.segments
 
 conformal:
   alpha: 0.1                 # the share of sets that may miss the true label; or a list

@@ -64,6 +64,25 @@ def rare_events(rows, seed=0):
     return 0.8 * odds + 2, (random.random(rows) < chance).astype(int), chance
 
 
+def customers(rows, seed=0, effect=1.5):
+    """A table whose `logit` misses an effect in two groups, with each row's true `chance`."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "logit": random.normal(-1, 1.2, rows),
+            "age": np.where(random.random(rows) < 0.15, np.nan, random.integers(18, 80, rows)),
+            "plan": random.choice(
+                ["monthly", "yearly", "trial", None], rows, p=[0.4, 0.3, 0.2, 0.1]
+            ),
+            "zone": pd.Categorical(random.choice([30, 10, 20], rows)),
+            "spend": random.lognormal(5, 1, rows).round(2),
+        }
+    )
+    missed = 1.0 * ((table.plan == "monthly") & (table.age > 50)) - table.age.isna()
+    chance = 1 / (1 + np.exp(-table.logit - effect * missed))
+    return table.assign(chance=chance, label=(random.random(rows) < chance).astype(int))
+
+
 def production_of(days, new=1):
     """One period a day, the oldest first. The last `new` have not been checked."""
     day, now = 86_400, 1.7e9

@@ -237,7 +237,10 @@ def test_a_segment_is_the_same_group_however_it_is_typed_and_a_new_one_is_told(r
     ):
         assert_array_equal(bundle.predict(table[LOGITS], segment=spelling).sets, expected)
     assert_array_equal(bundle.predict(table).sets, expected)
-    with pytest.warns(CalibrantWarning, match="No threshold was set for the vip 'maybe'"):
+    with (
+        pytest.warns(CalibrantWarning, match="No threshold was set for the vip 'maybe'"),
+        pytest.warns(CalibrantWarning, match="such rows get the map for all rows"),
+    ):
         overall = bundle.predict(table[LOGITS], segment=["maybe"] * 3000).sets
     assert metrics.coverage(overall[hard], truth[hard]) < 0.8
     assert "vip 'maybe'" in predict(run, table.assign(vip="maybe"))[1]

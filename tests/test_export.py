@@ -24,6 +24,7 @@ from tests.synthetic import (
     REAL_DATA,
     ROOT,
     as_rows,
+    customers,
     make_bundle,
     make_params,
     needs_real_data,
@@ -51,7 +52,10 @@ def runner(path):
     session = onnxruntime.InferenceSession(str(path))
 
     def run(**inputs):
-        typed = {k: np.asarray(v, object if k == "segment" else "f4") for k, v in inputs.items()}
+        typed = {
+            k: np.asarray(v, object if k.startswith(("segment", "cat")) else "f4")
+            for k, v in inputs.items()
+        }
         names = [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(None, typed), strict=True))
 
@@ -87,7 +91,8 @@ def awkward(logits):
 def test_every_calibrator(name, classes, exported):
     logits, labels = overconfident(1200, classes, bias=np.linspace(0, 1, classes))
     features = np.tanh(logits)
-    bundle = calibrant.fit(logits, labels, features=features, **QUICK | {"methods": [name]})
+    methods = {name: {"trees": 10} if name == "boosted" else {}}
+    bundle = calibrant.fit(logits, labels, features=features, **QUICK | {"methods": methods})
     rows = awkward(logits)
     more = {"features": np.tanh(rows)} if bundle.needs_features else {}
     found, expected = exported(bundle)(logits=rows, **more), bundle.predict(rows, **more)
@@ -267,3 +272,30 @@ def test_the_default_bundle_of_real_logits(name, exported):
     assert_agree(
         exported(bundle)(logits=data["test_logits"]), bundle.predict(data["test_logits"]), 1
     )
+
+
+@pytest.mark.parametrize("classes", [2, 6])
+@pytest.mark.parametrize("method", [{"boosted": {"trees": 30}}, {"clustered": {"clusters": 5}}])
+def test_a_table_with_zeros_categories_missing_values_and_segments(classes, method, exported):
+    table, columns = customers(5000), ["plan", "age", "zone", "spend"]
+    random = np.random.default_rng(0)
+    logits = np.column_stack(
+        [0 * table.logit, table.logit, random.normal(-3, 2, (5000, classes - 2))]
+    )
+    shares = (random.multinomial(10, softmax(logits, axis=1)) / 10).astype(np.float32)
+    segments = {"vip": (table.label == 1) ^ (random.random(5000) < 0.3)}
+    segments["shop"] = np.where(random.random(5000) < 0.2, table.label + 5, 7)
+    options = QUICK | {"methods": method, "per": "shop"}
+    bundle = calibrant.fit(
+        shares, table.label, "probabilities", range(classes), table[columns], segments, **options
+    )
+    assert bundle.correction.columns == ("vip", "shop")
+    table.loc[:20, "plan"], table.loc[10:30, "spend"], segments["shop"][:5] = "new", np.nan, 9
+    found = exported(bundle, takes_probabilities=True)(
+        raw_probabilities=shares,
+        features=table[["age", "spend"]],
+        categories=table[["plan", "zone"]].astype(object).fillna("").astype(str),
+        segment=segments["shop"].astype(float).astype(str),
+        **{"segment:vip": segments["vip"].astype(str)},
+    )
+    assert_agree(found, bundle.predict(probabilities=shares, features=table, segments=segments))

@@ -5,8 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from .core.arrays import as_features, as_weights
+from .core.arrays import as_weights
+from .core.categories import categories_in
+from .core.errors import caution
 from .core.estimator import FLAG, NONE, Estimator, one_of, setting, whole
+from .core.features import as_features
 from .core.hashing import scramble
 from .core.numerics import Array, by_blocks
 
@@ -16,13 +19,49 @@ _ELBOW_COUNTS = (5, 7, 10, 14, 20, 30, 45, 70, 100)
 _ROWS_PER_CLUSTER = 20
 _LEAF_CODE_BITS = 64
 _MOST_ROWS = {"kmeans": 20_000, "agglomerative": 3_000}  # Ward's method is quadratic in rows
+_FLAGGED_CATEGORIES = 16
+FARTHEST = 4.0  # in standard deviations: an outlier must not get a cluster to itself
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Puts a table's columns on one scale: a number in deviations, and a category as 0 or 1."""
+
+    sources: Array
+    """The column that each amount comes from."""
+    codes: Array
+    """The category that each amount flags, or NaN for a number."""
+    means: Array
+    deviations: Array
+
+    @classmethod
+    def of(cls, features: Array, weights: Array, categories: dict[int, Array]) -> Self:
+        """With a flag for each of a column's most common `categories`."""
+        pairs = [
+            (at, code)
+            for at in range(features.shape[1])
+            for code in categories.get(at, [np.nan])[:_FLAGGED_CATEGORIES]
+        ]
+        sources, codes = map(np.array, zip(*pairs, strict=True))
+        values = features[:, sources].astype(np.float64)
+        totals = np.maximum(weights @ ~np.isnan(values), 1e-300)
+        means = weights @ np.nan_to_num(values) / totals
+        deviations = np.sqrt(weights @ np.nan_to_num(values - means) ** 2 / totals)
+        return cls(sources, codes.astype(np.float64), means, np.where(deviations, deviations, 1))
+
+    def apply(self, features: Array) -> Array:
+        """A missing number counts as the mean."""
+        values = features[:, self.sources]
+        scaled = np.nan_to_num((values - self.means) / self.deviations).clip(-FARTHEST, FARTHEST)
+        return np.where(np.isnan(self.codes), scaled, values == self.codes)
 
 
 @dataclass(eq=False, kw_only=True)
 class Clustering(Estimator):
     """Centres in feature space, after wide features are cut to their principal components.
 
-    Features are not rescaled, since the sizes of SHAP values and activations carry meaning.
+    Features are not rescaled, since the sizes of SHAP values and activations carry meaning,
+    unless they are a table's `columns`, as they are if any is a category or has missing values.
     `categorical` is for leaf indices, whose values are names and not amounts. With no number of
     `clusters`, the elbow rule picks one from 5 to 100.
     """
@@ -37,6 +76,7 @@ class Clustering(Estimator):
     )
     dimensions: int = setting(32, whole(1), "Wider features are first cut to this many components.")
     categorical: bool = setting(False, FLAG)
+    columns: bool = setting(False, FLAG)
     seed: int = setting(0, whole(0))
 
     def fit(self, features: Any, sample_weight: Any = None) -> Self:
@@ -44,25 +84,41 @@ class Clustering(Estimator):
         matrix = as_features(features)
         weights = as_weights(sample_weight, len(matrix))
         most = _MOST_ROWS[self.check_settings().algorithm]
+        self.categories_ = categories_in(matrix, weights)
+        is_table = self.columns or bool(self.categories_) or np.isnan(matrix).any()
         if len(matrix) > most:
             chosen = np.random.default_rng(self.seed).choice(len(matrix), most, replace=False)
             matrix, weights = matrix[chosen], weights[chosen]
         self.n_features_ = matrix.shape[1]
+        self.scaling_ = Scaling.of(matrix, weights, self.categories_) if is_table else None
         self._learn_axes(self._amounts(matrix), weights)
         points = self.reduce(matrix)
         count = self.clusters or self._elbow(points, weights)
         self.centres_ = self._centres(points, weights, count)
         return self
 
+    @property
+    def scaling(self) -> Scaling | None:
+        """How it rescales a table's columns, if it was fitted on such."""
+        return getattr(self, "scaling_", None)
+
+    @property
+    def categories(self) -> dict[int, Array]:
+        """The codes that the fit saw in each column of categories."""
+        return getattr(self, "categories_", {})
+
     def reduce(self, features: Array) -> Array:
         """The rows as points in the space of the centres."""
         centred = self._amounts(features) - self.mean_
+        centred[np.isnan(centred)] = 0
         return centred if self.axes_ is None else centred @ self.axes_
 
     def distances(self, features: Any) -> Array:
         """Each row's squared distance to each centre, (n, k)."""
         self.check_fitted()
         matrix = as_features(features, columns=self.n_features_)
+        if self.scaling is None and np.isnan(matrix).any():
+            caution("Some features are missing, as none was in the fit. Each counts as its mean.")
         return by_blocks(
             lambda rows: _squared_distances(self.reduce(matrix[rows]), self.centres_), matrix.shape
         )
@@ -72,7 +128,9 @@ class Clustering(Estimator):
         return self.distances(features).argmin(axis=1)
 
     def _amounts(self, features: Array) -> Array:
-        """Numbers as they are; categories as a random projection of their one-hot coding."""
+        """Numbers as they are; leaves as a random projection of their one-hot coding."""
+        if self.scaling is not None:
+            return self.scaling.apply(features)
         if not self.categorical:
             return features.astype(np.float64)
         total = np.zeros((len(features), _LEAF_CODE_BITS))

@@ -29,11 +29,13 @@ from tests.synthetic import overconfident
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
 
 METHODS = [*CALIBRATORS, "structured+margin"]
+WITH_FEATURES = ("clustered", "boosted")
 
 
 class Method:
     def __init__(self, name):
         self.name = name
+        self.options = {"trees": 10} if name == "boosted" else {}  # or it would choose none
         probe = Sample.of(np.eye(3) - 1, [0, 1, 2], np.eye(3))
         self.classes = 2 if make_calibrator(name).objection(probe) else 4
 
@@ -41,10 +43,12 @@ class Method:
         return overconfident(rows, classes or self.classes, seed=seed)
 
     def features(self, logits):
-        return np.tanh(np.asarray(logits, float)[:, :2]) if self.name == "clustered" else None
+        return np.tanh(np.asarray(logits, float)[:, :2]) if self.name in WITH_FEATURES else None
 
     def fit(self, logits, labels, weights=None):
-        return make_calibrator(self.name).fit(logits, labels, self.features(logits), weights)
+        return make_calibrator(self.name, **self.options).fit(
+            logits, labels, self.features(logits), weights
+        )
 
     def predict(self, fitted, logits):
         return fitted.predict_proba(logits, self.features(logits))
@@ -70,7 +74,10 @@ def test_it_mends_an_overconfident_model(method, fitted):
     logits, labels = method.data(5000, seed=1)
     raw = metrics.nll(calibrant.core.numerics.softmax(logits), labels)
     calibrated = metrics.nll(method.predict(fitted, logits), labels)
-    assert calibrated == raw if method.name == "identity" else calibrated < 0.87 * raw
+    if method.name in ("identity", "floor"):  # there are no zeros to mend
+        assert calibrated == pytest.approx(raw, rel=0 if method.name == "identity" else 0.01)
+    else:
+        assert calibrated < 0.87 * raw
 
 
 @settings(max_examples=15)
@@ -190,7 +197,7 @@ def test_a_clone_is_unfitted_and_an_unknown_option_is_refused(method, fitted):
 
 def test_it_works_in_scikit_learns_pipeline_and_search(method):
     logits, labels = method.data(200)
-    if method.name == "clustered":  # a search has no way to pass features on to its scorer
+    if method.name in WITH_FEATURES:  # a search has no way to pass features on to its scorer
         with pytest.raises(UnsuitableError, match="needs features"):
             make_pipeline(make_calibrator(method.name)).fit(logits, labels)
         return
@@ -212,7 +219,7 @@ def test_a_table_is_matched_by_column_name_and_labels_may_be_names(method):
         pd.DataFrame(logits, columns=np.char.add("logit_", names)),
         method.features(logits),
     )
-    named = make_calibrator(method.name).fit(table, names[labels], features)
+    named = make_calibrator(method.name, **method.options).fit(table, names[labels], features)
     expected = method.predict(method.fit(logits, labels), logits)
     assert_allclose(named.predict_proba(table.iloc[:, ::-1], features), expected)
     assert_array_equal(named.predict(table, features), names[expected.argmax(axis=1)])

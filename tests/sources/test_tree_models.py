@@ -8,6 +8,7 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
 from calibrant.core.errors import CalibrantWarning, ConfigError, InputError
+from calibrant.core.features import as_features
 from calibrant.core.numerics import softmax
 
 DATA = {"path": "table.csv"}
@@ -162,3 +163,12 @@ def test_a_file_that_is_no_model_is_refused(extract, train, inputs, kind):
     inputs.to_pickle("model.pkl")
     with pytest.raises(InputError, match="A pickle is never loaded"):
         extract(DATA, settings | {"weights": "model.pkl"})
+
+
+@both_libraries
+def test_the_models_own_columns_are_features_as_in_a_predictions_file(extract, train, inputs, kind):
+    _, settings = train(kind)
+    rows = extract(DATA, settings | {"features": "columns"}, shard_rows=150)
+    assert (rows.schema.feature_kind, rows.schema.feature_names) == ("columns", tuple(inputs))
+    assert rows.schema.categories == {"job": ("vet", "cook"), "zone": ("30", "10", "20")}
+    assert_array_equal(rows.features, as_features(inputs))

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 
 from ..calibrators import Calibrator
+from ..calibrators.segments import SegmentCorrection
+from ..calibrators.subgroups import Subgroups
 from ..clustering import Clustering
 from ..conformal import SetPredictor
 from ..core.errors import InputError
@@ -58,6 +60,7 @@ class Bundle:
         expected_rates: What its probabilities expected of each promise, on the conformal rows.
         steering: How labels have corrected it since the fit, if they have.
         common_scores: The few rows of logits that the model gives, if it gives few, as a tree does.
+        subgroups: The groups of the features that one map would leave wrong, for the report.
 
     Example:
         >>> import calibrant
@@ -86,6 +89,7 @@ class Bundle:
     expected_rates: dict[str, float] = field(default_factory=dict)
     steering: Steering | None = None
     common_scores: Array | None = None
+    subgroups: Subgroups | None = None
 
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
@@ -145,9 +149,15 @@ class Bundle:
         return None if self.per in (PER_CLASS, PER_CLUSTER) else self.per
 
     @property
+    def correction(self) -> SegmentCorrection | None:
+        """How named segments correct the calibrator's probabilities, if any earned that."""
+        return getattr(self.calibrator, "correction_", None)
+
+    @property
     def method(self) -> str:
         """The calibrator, in a few words."""
-        return str(getattr(self.calibrator, "chosen", self.calibrator.name))
+        by = f", corrected by {' and '.join(self.correction.columns)}" if self.correction else ""
+        return str(getattr(self.calibrator, "chosen", self.calibrator.name)) + by
 
     @property
     def contract(self) -> Contract:
@@ -158,6 +168,8 @@ class Bundle:
             needs_features=self.needs_features,
             feature_count=self.clustering.n_features_ if self.clustering else None,
             segment=self.segment,
+            correcting=self.correction.values_ if self.correction else {},
+            categories=self.clustering.categories if self.clustering else {},
         )
 
     @property
@@ -191,13 +203,13 @@ class Bundle:
         Args:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
                 is matched by column name, and may hold the features and the segment too.
-            features: Shape (n, D), if `needs_features`.
-            segment: Each row's value of the bundle's `segment`, if it has one.
+            features: Shape (n, D), or a table with the fit's columns, if `needs_features`.
+            segment: Each row's value of the bundle's `segment`, or of the one that it corrects by.
             alpha: One of those that were fitted; the default is the first.
             probabilities: Shape (n, K), or (n,) for the positive class of two.
             logprobs: Log-probabilities, in either of those shapes.
             votes: Counts from repeated samples, (n, K).
-            segments: In place of `segment`, a table or mapping that holds it, as `fit` takes.
+            segments: In place of `segment`, a table or mapping that holds them, as `fit` takes.
             ids: Each row's id, which decides its `audit`. The default is a table's own id column.
 
         Example:
@@ -225,7 +237,7 @@ class Bundle:
             raw = snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
-        logits = self.calibrated_logits(raw, features)
+        logits = self.calibrated_logits(raw, features, segments)
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
         groups = dict(segments)
@@ -259,9 +271,13 @@ class Bundle:
                     by_limit[promise.limit] = kind.decide(rule, rows, promise.limit)
                 yield promise, by_limit[promise.limit]
 
-    def calibrated_logits(self, logits: Any, features: Any = None) -> Array:
+    def calibrated_logits(
+        self, logits: Any, features: Any = None, segments: Mapping[str, Array] | None = None
+    ) -> Array:
         """The logits whose softmax is the calibrated probabilities."""
         calibrated = self.calibrator.predict_logits(logits, features)
+        if correction := self.correction:
+            calibrated = correction.apply(calibrated, segments or {})
         if self.prior_shift is not None:
             calibrated = calibrated + self.prior_shift
         return calibrated if self.steering is None else self.steering.apply(calibrated)

@@ -1,13 +1,15 @@
 """What a bundle takes. Python, the commands, the monitor and HTTP all go through these checks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..core.arrays import as_features
+from ..calibrators.segments import places_among
+from ..core.arrays import refuse
 from ..core.errors import InputError, caution, listed
+from ..core.features import NONE_WAS_MISSING, as_float32, read_features
 from ..core.frames import Frame, as_names
 from ..core.layouts import (
     Kind,
@@ -36,6 +38,8 @@ class Contract:
         needs_features: Whether each row's features are needed.
         feature_count: How many features the fit had, if it had any.
         segment: The column whose value each row needs, if any.
+        correcting: The segments that correct its probabilities, each with the values that do so.
+        categories: The codes that the fit saw in each feature of categories, by its position.
 
     Example:
         >>> import calibrant
@@ -49,6 +53,8 @@ class Contract:
     needs_features: bool = False
     feature_count: int | None = None
     segment: str | None = None
+    correcting: Mapping[str, Array] = field(default_factory=dict, compare=False)
+    categories: Mapping[int, Array] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         schema, reading = self.schema, self.schema.reading
@@ -60,9 +66,14 @@ class Contract:
             parts.append(f"read from {listed(reading.score_columns, 3)}")
         if self.needs_features:
             parts.append(f"with {self.feature_count or 'its'} features")
-        if self.segment:
-            parts.append(f"with each row's {self.segment}")
+        if self.segment_names:
+            parts.append(f"with each row's {' and '.join(self.segment_names)}")
         return "; ".join(parts)
+
+    @property
+    def segment_names(self) -> list[str]:
+        """The `segment` that each row needs, and then any others that correct its probabilities."""
+        return list(dict.fromkeys(filter(None, [self.segment, *self.correcting])))
 
     @property
     def kind(self) -> Kind:
@@ -170,7 +181,7 @@ class Contract:
         """float32 features in the fit's order, from their own argument or the table of scores."""
         frame = Frame.of(scores if features is None else features)
         if frame is not None and (columns := self._feature_columns(frame, features is not None)):
-            features = frame.numbers(columns)
+            features = frame.some(columns)
         if features is None and self.needs_features:
             raise InputError(
                 "This bundle needs each row's features as well as its logits. Pass them, or "
@@ -179,20 +190,38 @@ class Contract:
             )
         if features is None:
             return None
-        with np.errstate(over="ignore"):  # what float32 cannot hold is then refused as infinite
-            narrowed = as_features(features, rows, self.feature_count).astype("float32", copy=False)
-        return as_features(narrowed)
+        matrix = read_features(features, rows, self.feature_count, self.schema.categorical).matrix
+        matrix = as_float32(matrix)
+        if self.schema.feature_kind != "columns":
+            refuse(np.isnan(matrix), matrix, "features", NONE_WAS_MISSING)
+        self._doubt_categories(matrix)
+        return matrix
 
     def segments(self, segments: Any, scores: Any, rows: int) -> dict[str, Array]:
-        """The segment that the bundle needs, from its own argument or the table of scores."""
-        if self.segment is None:
+        """The segments that the bundle uses, from their own argument or the table of scores."""
+        if not (names := self.segment_names):
             return {}
+        given = {} if segments is None else {names[0]: segments}
         if (frame := Frame.of(scores if segments is None else segments)) is not None:
-            column = frame.find(self.segment) or frame.find("segment")
-            segments = frame.column(column) if column else None
-        if segments is None:
+            columns = {name: frame.find(name) for name in names}
+            columns[names[0]] = columns[names[0]] or frame.find("segment")
+            given = {name: frame.column(column) for name, column in columns.items() if column}
+        if self.segment not in (None, *given):
             raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
-        return {self.segment: as_names(segments, self.segment, rows)}
+        found = {name: as_names(values, name, rows) for name, values in given.items()}
+        self.doubt_segments(found)
+        return found
+
+    def doubt_segments(self, segments: Mapping[str, Array]) -> None:
+        """Warn if most rows get no correction, as when their values are spelt another way."""
+        for name, values in self.correcting.items():
+            is_new = places_among(values, segments.get(name, values)) == len(values)
+            if 2 * is_new.sum() > len(is_new):
+                caution(
+                    f"The fit saw few rows or none whose {name} is "
+                    f"{str(segments[name][is_new][0])!r}, so such rows get the map for all rows. "
+                    f"It corrects {listed(values.tolist(), 5)}."
+                )
 
     def ids(self, ids: Any, scores: Any, rows: int) -> Array | None:
         """Each row's id as text, from its own argument or the table of scores, if it has one."""
@@ -219,12 +248,17 @@ class Contract:
             )
         if features is not None and features.shape[1] != self.feature_count:
             features = None
+        if rows.schema.categories.keys() & set(wanted) != self.schema.categories.keys():
+            features = None
         if features is None and self.needs_features:
             raise InputError(
                 f"The bundle needs each row's features, and {source} does not have the same ones. "
                 "Add a `features` column or name them with `features` (--features), or fit a "
                 "bundle with `logits_only` (--logits-only)."
             )
+        if features is not None:
+            self._doubt_categories(features)
+        self.doubt_segments(rows.segments)
         schema = replace(self.schema, weight_kind=rows.schema.weight_kind)
         return replace(rows, schema=schema, features=features)
 
@@ -258,6 +292,15 @@ class Contract:
         if is_own_table and names and not frame.is_numbered and not frame.find("features"):
             return [frame.columns[at] for at in column_order(frame.columns, names, "features")]
         return [column] if (column := frame.find("features")) else None
+
+    def _doubt_categories(self, features: Array) -> None:
+        for at, codes in self.categories.items() if self.needs_features else ():
+            column, name = features[:, at], self.schema.feature_names[at]
+            if 2 * np.sum(~np.isnan(column) & ~np.isin(column, codes)) > len(column):
+                caution(
+                    f"Most rows have a category of {name!r} that the fit did not see. Give each as "
+                    f"the fit had it, such as {listed(self.schema.categories[name], 3)}."
+                )
 
     def _doubt_values(self, sureness: Sureness, logits: Array) -> None:
         fitted = self.schema.scores

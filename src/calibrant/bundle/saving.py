@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from ..calibrators import CALIBRATORS, Calibrator
+from ..calibrators.forest import Cut, Forest
 from ..calibrators.multiclass import Scale
 from ..calibrators.names import Chain
-from ..clustering import Clustering
+from ..calibrators.segments import SegmentCorrection
+from ..calibrators.subgroups import Subgroups
+from ..clustering import Clustering, Scaling
 from ..core.errors import InputError, caution
 from ..core.estimator import Estimator
 from ..core.files import read_json, write_bytes, write_json
@@ -36,11 +39,14 @@ def _types() -> dict[str, type]:
         Chain,
         Scale,
         Clustering,
+        SegmentCorrection,
+        Subgroups,
         AuditShare,
         *(kind.rule_type for kind in PROMISES),
     )
     records = {"bundle": Bundle, "schema": Schema, "input reading": Reading}
     records |= {"steering": Steering, "account": Account, "record": Record}
+    records |= {"forest": Forest, "cut": Cut, "scaling": Scaling}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 

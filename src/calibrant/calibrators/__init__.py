@@ -3,8 +3,10 @@
 from .auto import Auto
 from .base import Calibrator
 from .binary import Beta, Platt, Quadratic
+from .boosted import Boosted
 from .clustered import Clustered
 from .curves import Histogram, Isotonic, Spline
+from .floor import Floor
 from .margin import Margin
 from .multiclass import Classwise, Dirichlet, Structured, Vector
 from .names import CALIBRATORS, make_calibrator, register_calibrator
@@ -29,7 +31,9 @@ for _kind in (
     Isotonic,
     Histogram,
     Spline,
+    Floor,
     Clustered,
+    Boosted,
     Auto,
 ):
     register_calibrator(_kind)

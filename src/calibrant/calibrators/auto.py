@@ -1,7 +1,7 @@
 """The calibrator that chooses for you."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,12 @@ from ..core.errors import UnsuitableError, caution, collected_cautions
 from ..core.estimator import FLAG, NONE, setting, whole
 from ..core.numerics import Array, softmax
 from .base import Calibrator, as_masked_logits
-from .names import METHODS, make_each
+from .floor import Floor, has_zeros
+from .names import METHODS, Chain, make_each
 from .sample import Sample
-from .selection import Selection, cross_validate, select
-from .temperature import GENTLE_SHRINKAGE
+from .segments import SegmentCorrection
+from .selection import HeldOut, Selection, cross_validate, select
+from .temperature import GENTLE_SHRINKAGE, Identity
 from .trial import Trial
 
 DEFAULT_METHODS: dict[str, Any] = {
@@ -25,6 +27,7 @@ DEFAULT_METHODS: dict[str, Any] = {
     "structured": {},
     "dirichlet+margin": {},
     "clustered": {},
+    "boosted": {},
 }
 
 
@@ -43,7 +46,12 @@ class Auto(Calibrator):
     keep_prediction: bool = setting(
         False, FLAG, "Only those that never change the predicted class."
     )
-    logits_only: bool = setting(False, FLAG, "Only those that need no features to predict.")
+    logits_only: bool = setting(
+        False, FLAG, "Only those that need no features or segments to predict."
+    )
+    correct_segments: bool = setting(
+        True, FLAG, "Correct the probabilities by any of `data.segments` that shows a need."
+    )
     folds: int = setting(5, whole(2), "The folds of cross-validation.")
     seed: int = setting(0, whole(0))
 
@@ -84,7 +92,7 @@ class Auto(Calibrator):
         if reason := candidate.objection(sample) or self.exclusion(name, candidate):
             return Trial(name, reason)
         with collected_cautions() as cautions:
-            tuned = candidate.tuned(sample)
+            tuned = _tuned(candidate, sample)
         held_out = cross_validate(tuned, sample, self.folds, self.seed)
         return Trial(name, None, tuple(cautions), tuned, held_out)
 
@@ -102,16 +110,40 @@ class Auto(Calibrator):
                 skipped[name] = str(reason)
             else:
                 tried[name], candidates[name], held_out[name] = trial, candidate, trial.held_out
+        if "identity" in candidates and any(map(_floor_of, candidates.values())):
+            skipped["identity"] = "identity would leave the model's zeros at zero."
+            del candidates["identity"]
         if not candidates:
             raise UnsuitableError(f"No method is left to choose from. {' '.join(skipped.values())}")
         self.selection_: Selection = {**select(candidates, held_out), "skipped": skipped}
+        floors = (_floor_of(candidates[name]) for name in self.selection_["weights"])
+        if floor := next(filter(None, floors), None):
+            text = f"The scores hold zeros, so {floor:.2g} is first added to every probability."
+            self.selection_["reasons"].insert(0, text)
         self.members_ = {name: candidates[name] for name in self.selection_["weights"]}
+        self.correction_ = self._correction(held_out)
         kept = [tried[n] if sample is None else tried[n].fitted(sample) for n in self.members_]
         self.n_classes_ = next(iter(self.members_.values())).n_classes_
         self.cautions_ = list(dict.fromkeys(text for trial in kept for text in trial.cautions))
         for text in self.cautions_:
             caution(text)
         return self
+
+    def _correction(self, held_out: dict[str, HeldOut]) -> SegmentCorrection | None:
+        """What the named segments add to the choice. A bundle applies it, as it is given them."""
+        shares, rows = self.selection_["weights"], next(iter(held_out.values()))
+        if self.logits_only or not (self.correct_segments and rows.segments and len(rows.labels)):
+            return None
+        blend = np.sum([share * held_out[n].probabilities for n, share in shares.items()], axis=0)
+        correction = SegmentCorrection(keep_prediction=self.keep_prediction)
+        used = correction.learn(replace(rows, probabilities=blend)).columns
+        self.selection_["reasons"] += [
+            f"Corrected each value of {name}, since they differ beyond luck."
+            if name in used
+            else f"The values of {name} showed no need of a correction."
+            for name in rows.segments
+        ]
+        return correction if used else None
 
     def transform(self, logits: Array, features: Array | None) -> Array:
         if len(self.members_) == 1:
@@ -133,3 +165,19 @@ class Auto(Calibrator):
             f"  {name:<18} skipped: {why}" for name, why in self.selection_["skipped"].items()
         ]
         return "\n".join(lines)
+
+
+def _tuned(candidate: Calibrator, sample: Sample) -> Calibrator:
+    """The method with its settings chosen, and after a floor if the scores hold zeros."""
+    named = candidate.steps if isinstance(candidate, Chain) else [candidate.name]
+    if isinstance(candidate, Identity) or Floor.name in named or not has_zeros(sample.logits):
+        return candidate.tuned(sample)
+    floor = Floor().fit_sample(sample)
+    tuned = candidate.tuned(replace(sample, logits=floor.transform(sample.logits, None)))
+    steps = tuned.steps if isinstance(tuned, Chain) else {tuned.name: tuned.get_params()}
+    return Chain(steps={Floor.name: {"floor": floor.floor_}, **steps})
+
+
+def _floor_of(tuned: Calibrator) -> float | None:
+    steps = tuned.steps if isinstance(tuned, Chain) else {}
+    return steps.get(Floor.name, {}).get("floor")

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_features, as_logits
+from ..core.arrays import as_logits
 from ..core.errors import InputError, UnsuitableError, caution
 from ..core.estimator import Estimator
+from ..core.features import as_features
 from ..core.labels import match_labels
 from ..core.named_scores import column_names, in_fitted_order, label_positions
 from ..core.numerics import Array, softmax

@@ -1,13 +1,14 @@
 """The labelled rows that a calibrator learns from, and their folds."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import as_features, as_labels, as_logits, as_weights
+from ..core.arrays import as_labels, as_logits, as_weights
 from ..core.errors import InputError, caution
+from ..core.features import as_features
 from ..core.frames import as_names
 from ..core.hashing import hash_rows, hash_text, scramble, uniform
 from ..core.numerics import Array, at_labels
@@ -26,6 +27,7 @@ class Sample:
         weights: Shape (n,). A weight of 2 counts as two rows.
         features: Shape (n, D), if there are any.
         groups: A hash of each row's group, if they come in groups.
+        segments: Each row's value in every named segment, as text. `auto` corrects by them.
 
     Example:
         >>> from calibrant import Sample
@@ -39,10 +41,17 @@ class Sample:
     weights: Array
     features: Array | None = None
     groups: Array | None = None
+    segments: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, logits: Any, labels: Any, features: Any = None, weights: Any = None, groups: Any = None
+        cls,
+        logits: Any,
+        labels: Any,
+        features: Any = None,
+        weights: Any = None,
+        groups: Any = None,
+        segments: Mapping[str, Any] | None = None,
     ) -> Self:
         """Check a user's arrays, and warn of what looks wrong in them.
 
@@ -52,6 +61,7 @@ class Sample:
             features: Shape (n, D), if there are any.
             weights: Shape (n,). Rows of weight 0 are left out. By default each weighs 1.
             groups: Shape (n,). Rows with the same value stay in one fold.
+            segments: Each segment's values, (n,), by its name.
         """
         matrix = as_logits(logits)
         rows, classes = matrix.shape
@@ -61,6 +71,7 @@ class Sample:
             as_weights(weights, rows),
             None if features is None else as_features(features, rows),
             None if groups is None else hash_text(as_names(groups, "groups", rows)),
+            {name: as_names(values, name, rows) for name, values in (segments or {}).items()},
         )
         warn_if_probabilities(matrix)
         return sample._usable()
@@ -98,7 +109,8 @@ class Sample:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        return type(self)(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays, segments={c: v[rows] for c, v in self.segments.items()})
 
     def merged(self) -> Self:
         """Each distinct row once, with its total weight, in an order that its values decide.
@@ -111,6 +123,8 @@ class Sample:
             keys ^= scramble(hash_rows(self.features))
         if self.groups is not None:
             keys ^= scramble(scramble(self.groups))
+        for name in sorted(self.segments):
+            keys = scramble(keys) ^ hash_text(self.segments[name])
         _, first, copies = np.unique(keys, return_index=True, return_inverse=True)
         return replace(self[first], weights=np.bincount(copies, self.weights))
 

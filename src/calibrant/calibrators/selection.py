@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 from typing import TypedDict
 
@@ -16,12 +16,13 @@ from .margin import LOG_LOSS_WEIGHT
 from .sample import Sample
 
 _SHARES = (1.0, 0.75, 0.5, 0.25)
-_GENTLE_MOVES, _FURTHER_MOVES = 2, 3  # methods that keep the predicted class have the first turns
+# Methods that keep the predicted class have the first turns, and those that need features the last.
+_GENTLE_MOVES, _FURTHER_MOVES, _MOVES_WITH_FEATURES = 2, 3, 3
 _COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
 # The standard errors that a gain must clear as well.
 _NOISE, _NOISE_CHANGING_CLASS = 0.25, 1.0
 _NOISE_WITH_FEATURES = 2.0  # `tuned` saw every fold
-_WORTH_FEATURES = 0.003  # of the loss: every caller would then have to supply them
+_WORTH_FEATURES = 0.002  # of the loss: every caller would then have to supply them
 _NEGLIGIBLE = 0.002  # of the loss
 
 
@@ -54,20 +55,27 @@ class HeldOut:
     labels: Array
     weights: Array
     groups: Array | None = None
+    segments: Mapping[str, Array] = field(default_factory=dict)
 
 
 def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int) -> HeldOut:
     """Fit a copy without each fold, and predict that fold. Every method gets the same folds."""
-    parts = [(np.empty((0, sample.classes), np.float32), sample.labels[:0], sample.weights[:0])]
-    groups = []
+    rows, predictions = [sample[:0]], [np.empty((0, sample.classes), np.float32)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CalibrantWarning)  # the fit on all rows gives these
         for train, held in sample.folds(folds, seed):
             logits = calibrator.clone().fit_sample(train).transform(held.logits, held.features)
-            parts.append((softmax(logits).astype(np.float32), held.labels, held.weights))
-            groups += [] if held.groups is None else [held.groups]
-    probabilities, labels, weights = map(np.concatenate, zip(*parts, strict=True))
-    return HeldOut(probabilities, labels, weights, np.concatenate(groups) if groups else None)
+            predictions.append(softmax(logits).astype(np.float32))
+            rows.append(replace(held, logits=logits[:0], features=None))
+    return HeldOut(
+        np.concatenate(predictions),
+        np.concatenate([part.labels for part in rows]),
+        np.concatenate([part.weights for part in rows]),
+        np.concatenate(groups)
+        if (groups := [p.groups for p in rows if p.groups is not None])
+        else None,
+        {name: np.concatenate([part.segments[name] for part in rows]) for name in sample.segments},
+    )
 
 
 class _Blends:
@@ -119,21 +127,20 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
 
     blends = _Blends([held_out[name] for name in names])
     blend, reasons = alone[first], [f"Started from {first}."]
-    gentle = [name for name in names if candidates[name].keeps_prediction]
-    for pool in [gentle] * _GENTLE_MOVES + [names] * _FURTHER_MOVES:
-        moves = [
-            (_surplus(blends, blend, alone[name], share, candidates[name]), name, share)
-            for name in pool
-            for share in _SHARES
-        ]
-        surplus, name, share = max(moves, default=(0, "", 0))
-        if surplus > 0:
+    plain = [name for name in names if not candidates[name].needs_features]
+    gentle = [name for name in plain if candidates[name].keeps_prediction]
+    featured = [name for name in names if name not in plain]
+    turns = [gentle] * _GENTLE_MOVES + [plain] * _FURTHER_MOVES + [featured] * _MOVES_WITH_FEATURES
+    for pool in turns:
+        has_features = any(blend @ alone[name] for name in featured)
+        moves = [(*_move(blends, blend, alone[n], candidates[n], has_features), n) for n in pool]
+        merit, share, name = max(moves, default=(0, 0, ""), key=lambda move: (move[0], move[2]))
+        if merit > 0:
             before, blend = blend, (1 - share) * blend + share * alone[name]
             gain, error = blends.gain(before, blend)
             move = f"Switched to {name}" if share == 1 else f"Blended in {share:.0%} of {name}"
             reasons.append(f"{move}, which lowered the held-out loss by {gain:.4f} ± {error:.4f}.")
-    if surplus <= 0:
-        reasons.append("No further change gained enough to be worth making.")
+    reasons.append("No further change gained enough to be worth making.")
 
     if "identity" in alone and blend @ alone["identity"] < 1:
         gain, error = blends.gain(alone["identity"], blend)
@@ -149,11 +156,21 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
     }
 
 
-def _surplus(blends: _Blends, blend: Array, other: Array, share: float, one: Calibrator) -> float:
-    """What moving a share of the blend to another method gains, less what it has to clear."""
-    gain, error = blends.gain(blend, (1 - share) * blend + share * other)
-    noise = _NOISE if one.keeps_prediction else _NOISE_CHANGING_CLASS
-    if one.needs_features:
+def _move(
+    blends: _Blends, blend: Array, other: Array, one: Calibrator, has_features: bool
+) -> tuple[float, float]:
+    """The best share of the blend to move to another method, after its merit. Above 0 is worth it.
+
+    Features are paid for once. Whether they have earned that does not then decide how much to use.
+    """
+    noise, price = _NOISE if one.keeps_prediction or has_features else _NOISE_CHANGING_CLASS, 0.0
+    if one.needs_features and not has_features:
         noise = _NOISE_WITH_FEATURES
-        gain -= _WORTH_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
-    return gain - noise * error - share * _COST_OF_A_METHOD / blends.size
+        price = _WORTH_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
+    gains, surpluses = [], []
+    for share in _SHARES:
+        gain, error = blends.gain(blend, (1 - share) * blend + share * other)
+        gain -= share * _COST_OF_A_METHOD / blends.size
+        gains.append((gain, share))
+        surpluses.append((gain - noise * error - price, share))
+    return max(gains) if one.needs_features and max(surpluses)[0] > 0 else max(surpluses)

@@ -95,7 +95,10 @@ def fit(
         bool | None, typer.Option("--keep-prediction", help="Never change the predicted class.")
     ] = None,
     logits_only: Annotated[
-        bool | None, typer.Option("--logits-only", help="Need no features to predict.")
+        bool | None, typer.Option("--logits-only", help="Need no features or segments to predict.")
+    ] = None,
+    correct_segments: Annotated[
+        bool | None, typer.Option(help="Correct the probabilities by segments that show a need.")
     ] = None,
     costs: Costs = None,
     min_recall: MinRecall = None,
@@ -108,7 +111,11 @@ def fit(
         file,
         reading,
         fit={"methods": dict.fromkeys(method) if method else None},
-        select={"keep_prediction": keep_prediction, "logits_only": logits_only},
+        select={
+            "keep_prediction": keep_prediction,
+            "logits_only": logits_only,
+            "correct_segments": correct_segments,
+        },
         conformal={"alpha": alpha or None, "per": per},
         decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
     )

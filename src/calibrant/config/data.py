@@ -45,15 +45,21 @@ class DataSettings(Settings):
         default=None, description="A column of dates, times or numbers that orders the rows."
     )
     segments: list[str] = Field(
-        default_factory=list, description="Columns to report on, such as country or device."
+        default_factory=list,
+        description="Columns to report on and correct by, such as country or device.",
     )
     features: list[str] = Field(
         default_factory=list,
         description="The feature columns, as names or patterns such as `shap_*`, in order.",
     )
-    feature_kind: Literal["values", "shap", "leaves"] = Field(
+    feature_kind: Literal["values", "columns", "shap", "leaves"] = Field(
         default="values",
-        description="Whether the features are plain values, SHAP values or tree leaves.",
+        description="Whether the features are plain values, a table's own columns, SHAP values or "
+        "tree leaves. Categories or missing values imply `columns`.",
+    )
+    categorical: list[str] = Field(
+        default_factory=list,
+        description="Features that are categories, though most of their values look like numbers.",
     )
     score_columns: list[str] = Field(
         default_factory=list,

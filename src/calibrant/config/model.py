@@ -73,8 +73,9 @@ class ModelSettings(Settings):
         ge=1,
         description="Texts are cut to this many tokens; null means the model's own limit.",
     )
-    features: Literal["shap", "leaves", "none"] = Field(
-        default="shap", description="A tree model's features: SHAP values, leaf indices or none."
+    features: Literal["shap", "columns", "leaves", "none"] = Field(
+        default="shap",
+        description="A tree model's features: SHAP values, its input columns, leaves or none.",
     )
     columns: list[str] | None = Field(
         default=None,

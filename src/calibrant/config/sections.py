@@ -62,7 +62,10 @@ class FitSettings(declared_by(Auto, only=("folds",))):  # type: ignore[misc]
         return methods
 
 
-class SelectSettings(declared_by(Auto, only=("keep_prediction", "logits_only"))):  # type: ignore[misc]
+_SELECTING = ("keep_prediction", "logits_only", "correct_segments")
+
+
+class SelectSettings(declared_by(Auto, only=_SELECTING)):  # type: ignore[misc]
     """Which calibrators may be chosen."""
 
 

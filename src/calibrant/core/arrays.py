@@ -28,7 +28,8 @@ def as_numbers(values: Any, name: str) -> Array:
     return array
 
 
-def _as_matrix(values: Any, name: str, columns: int | None) -> Array:
+def as_matrix(values: Any, name: str, columns: int | None) -> Array:
+    """Check floats in rows, with as many `columns` as a fit saw."""
     array = as_numbers(values, name)
     if array.ndim != 2:
         raise InputError(
@@ -42,7 +43,8 @@ def _as_matrix(values: Any, name: str, columns: int | None) -> Array:
     return np.ascontiguousarray(array, dtype=np.float32 if narrow else np.float64)
 
 
-def _refuse(bad: Array, values: Array, name: str, advice: str) -> None:
+def refuse(bad: Array, values: Array, name: str, advice: str) -> None:
+    """Raise for the first of the `values` that is `bad`, and say where it is."""
     if bad.any():
         place = np.unravel_index(np.argmax(bad), bad.shape)
         where = f"row {place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
@@ -51,15 +53,15 @@ def _refuse(bad: Array, values: Array, name: str, advice: str) -> None:
 
 def as_logits(values: Any, classes: int | None = None) -> Array:
     """Check logits of shape (n, K). A class may be masked with -inf."""
-    logits = _as_matrix(values, "logits", classes)
+    logits = as_matrix(values, "logits", classes)
     if logits.shape[1] < 2:
         raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
     sizes = map_blocks(lambda rows: np.abs(logits[rows]).max(initial=0), logits.shape)
     if all(size <= LARGEST_LOGIT for size in sizes):
         return logits
-    _refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
+    refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
     top = row_max(logits)
-    _refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
+    refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
     shrink = np.maximum(np.abs(top) / LARGEST_LOGIT, 1)[:, None]
     return np.where(logits / shrink < -2 * LARGEST_LOGIT, -np.inf, logits / shrink)
 
@@ -69,14 +71,14 @@ def as_probabilities(values: Any) -> Array:
     array = as_numbers(values, "probabilities")
     if array.ndim == 1:
         array = np.column_stack([1 - array.astype(np.float64), array])
-    array = _as_matrix(array, "probabilities", None)
+    array = as_matrix(array, "probabilities", None)
     if array.shape[1] < 2:
         raise InputError("probabilities need a column per class, or a flat array for class 1.")
     advice = "Probabilities lie in [0, 1] and sum to 1 in each row; apply a softmax to logits."
     if not array.min(initial=0) >= 0:
-        _refuse(~(array >= 0), array, "probabilities", advice)
+        refuse(~(array >= 0), array, "probabilities", advice)
     sums = row_sum(array)
-    _refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
+    refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
     return array
 
 
@@ -93,7 +95,7 @@ def as_labels(values: Any, rows: int, classes: int) -> Array:
     with np.errstate(invalid="ignore"):
         whole = labels.astype(np.int64)
     bad = (whole != labels) | (whole < 0) | (whole >= classes)
-    _refuse(bad, labels, "labels", f"Labels are column numbers, from 0 to {classes - 1}.")
+    refuse(bad, labels, "labels", f"Labels are column numbers, from 0 to {classes - 1}.")
     return whole
 
 
@@ -103,22 +105,10 @@ def as_weights(values: Any, rows: int) -> Array:
         return np.ones(rows)
     weights = _as_column(values, "sample weights", rows).astype(np.float64)
     bad = ~(np.isfinite(weights) & (weights >= 0))
-    _refuse(bad, weights, "sample weights", "Weights must be finite and not negative.")
+    refuse(bad, weights, "sample weights", "Weights must be finite and not negative.")
     if not weights.any():
         raise InputError("Every sample weight is zero. Give at least one row some weight.")
     return weights
-
-
-def as_features(values: Any, rows: int | None = None, columns: int | None = None) -> Array:
-    """Check finite features of shape (n, D). A flat array is one feature."""
-    array = as_numbers(values, "features")
-    features = _as_matrix(array[:, None] if array.ndim == 1 else array, "features", columns)
-    if rows is not None and len(features) != rows:
-        raise InputError(f"features have {len(features)} rows, but the logits have {rows}.")
-    if not features.shape[1]:
-        raise InputError("features have no columns. Pass None when there are no features.")
-    _refuse(~np.isfinite(features), features, "features", "Fill in or drop missing values.")
-    return features
 
 
 def _as_column(values: Any, name: str, rows: int) -> Array:

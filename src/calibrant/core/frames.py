@@ -49,6 +49,10 @@ class Frame:
             raise InputError(f"There are several columns called {name!r}. Keep one.")
         return self._table[self._keys[position]]
 
+    def some(self, names: Sequence[str]) -> Any:
+        """A table of just these columns, in this order."""
+        return self._table if self.columns == list(names) else {n: self.column(n) for n in names}
+
     def numbers(self, names: Sequence[str]) -> Array:
         """Some columns side by side, or one column of lists, as a matrix."""
         if self.columns == list(names) and len(names) > 1 and hasattr(self._table, "to_numpy"):

@@ -69,9 +69,9 @@ def in_fitted_order(table: Any, fitted: Sequence[str] | None, what: str = "colum
     frame = Frame.of(table) if fitted else None
     if frame is None or fitted is None or frame.is_numbered:
         return table
-    if all(map(frame.find, fitted)):
-        return frame.numbers(fitted)
-    return frame.numbers([frame.columns[at] for at in column_order(frame.columns, fitted, what)])
+    if not all(map(frame.find, fitted)):
+        fitted = [frame.columns[at] for at in column_order(frame.columns, fitted, what)]
+    return frame.some(fitted) if what == "features" else frame.numbers(fitted)
 
 
 def classes_in(columns: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] | None:

@@ -12,7 +12,7 @@ from .names import class_key
 from .numerics import Array
 from .score_kinds import ScoreKind
 
-FeatureKind = Literal["values", "shap", "leaves"]
+FeatureKind = Literal["values", "columns", "shap", "leaves"]
 WeightKind = Literal["counts", "sampling"]
 
 _COLUMNS = "ids logits labels features weights groups times keys later versions".split()
@@ -45,11 +45,19 @@ class Schema:
     feature_names: tuple[str, ...] = ()
     """One name per feature column, or none when they are anonymous."""
     feature_kind: FeatureKind = "values"
+    """`columns` are a table's own: each has its unit, and may have categories or missing values."""
     precision: str = "float32"
     """The arithmetic that the model ran in."""
     reading: Reading = field(default_factory=Reading, compare=False)
     weight_kind: WeightKind = "counts"
     """Whether a weight is that many rows, or only says how the rows were sampled."""
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    """The features that hold categories, each with its most common ones."""
+
+    @property
+    def categorical(self) -> list[int]:
+        """The positions of those features."""
+        return [at for at, name in enumerate(self.feature_names) if name in self.categories]
 
     @property
     def named_positive(self) -> int | None:
@@ -80,7 +88,7 @@ class Rows:
     labels: Array
     """int64 column numbers, or NO_LABEL."""
     features: Array | None = None
-    """float32, (n, D)."""
+    """float32, (n, D). `core/categories.py` says how it holds categories."""
     weights: Array | None = None
     """float64."""
     groups: Array | None = None

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from ..promises import State
-from .records import ClassFigures, EvaluationRecord, Finding, Gap, ProbabilityFigures, Verdict
+from .records import (
+    ClassFigures,
+    EvaluationRecord,
+    Finding,
+    Gap,
+    GroupFigures,
+    ProbabilityFigures,
+    Verdict,
+)
 
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
@@ -39,7 +47,7 @@ def judge(
         harms, notes = notes + harms, []
     findings = [Finding(severity="harm", text=text) for text in (*harms, *on_average, *in_groups)]
     findings += [Finding(severity="doubt", text=text) for text in doubts]
-    findings += [Finding(severity="note", text=text) for text in notes]
+    findings += [Finding(severity="note", text=text) for text in (*notes, *_mended(evaluation))]
     if on_average:
         verdict = Verdict(trust="no", text="Its probabilities cannot be trusted on these rows.")
     elif harms:
@@ -140,6 +148,7 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
         for column, table in tables
         for group in (table["groups"] if table else ())
     ]
+    places += [(_where(group), group["calibration"]) for group in _subgroups(evaluation)]
     places += [
         (f"When it predicts “{one['name']}” ({one['predicted']:,} rows)", one["calibration"])
         for one in evaluation["classes"]
@@ -152,6 +161,26 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
     yield from _first_few(
         [f"{place}, it {_in_words(gap, positive)}." for place, gap in off], "groups"
     )
+
+
+def _subgroups(evaluation: EvaluationRecord) -> list[GroupFigures]:
+    return evaluation["subgroups"]["groups"] if "subgroups" in evaluation else []
+
+
+def _where(group: GroupFigures) -> str:
+    return f"Where {group['name']} ({group['rows']:,} rows)"
+
+
+def _mended(evaluation: EvaluationRecord) -> Iterator[str]:
+    """The subgroups that one map gets wrong, and the bundle does not."""
+    positive = evaluation["bundle"]["positive"]
+    texts = [
+        f"{_where(group)}, one map for all rows {_in_words(group['one_map'], positive)}. "
+        f"The bundle says {share(group['after']['forecast'])}."
+        for group in _subgroups(evaluation)
+        if group["one_map"]["is_off"] and not group["calibration"]["is_off"]
+    ]
+    yield from _first_few(texts if evaluation["bundle"]["needs_features"] else [], "groups")
 
 
 def _too_few(evaluation: EvaluationRecord, worth: float) -> Iterator[str]:

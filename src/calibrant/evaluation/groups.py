@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..clustering import Scaling
+from ..core.categories import name_of_each
 from ..core.numerics import Array
+from ..core.rows import Schema
 from ..metrics.binning import Bins
 from ..metrics.intervals import rate_exceeds
 from .gaps import Gaps, each_view, worst
@@ -49,6 +52,23 @@ def group_table(
     }
 
 
+def subgroup_table(
+    groups: Array,
+    names: list[str],
+    before: Scored,
+    one_map: Scored,
+    after: Outcomes,
+    classes: Sequence[str],
+) -> GroupTable:
+    """The same, with how wrong `one_map` is in each group, and in that order."""
+    table = group_table(groups, names, before, after, classes)
+    gaps = Gaps.among(groups, len(names), one_map, "event" if len(classes) == 2 else "confidence")
+    for group in table["groups"]:
+        group["one_map"] = gaps.record(names.index(group["name"]))
+    table["groups"].sort(key=lambda group: -gaps.harm[names.index(group["name"])])
+    return table
+
+
 def _forecast_and_rate(scored: Scored) -> ForecastAndRate:
     return {"forecast": scored.mean(scored.forecast), "observed": scored.mean(scored.happened)}
 
@@ -59,6 +79,16 @@ def standout_features(features: Array, inside: Array, names: Sequence[str]) -> l
         return []
     shift = features[inside].mean(axis=0) - features.mean(axis=0)
     return [[names[j], float(shift[j])] for j in np.argsort(-np.abs(shift))[:_NAMED]]
+
+
+def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
+    """A name for each amount that a table's columns are turned into."""
+    names = [schema.feature_names[at] for at in scaling.sources]
+    texts = {name: name_of_each(known) for name, known in schema.categories.items()}
+    return [
+        f"{name} is {texts[name][code]}" if name in texts and not np.isnan(code) else name
+        for name, code in zip(names, scaling.codes.tolist(), strict=True)
+    ]
 
 
 def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:

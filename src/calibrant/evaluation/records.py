@@ -156,7 +156,7 @@ class ForecastAndRate(TypedDict):
 
 
 class GroupFigures(TypedDict):
-    """One cluster, or one value of a segment."""
+    """One cluster, one subgroup, or one value of a segment."""
 
     name: str
     rows: int
@@ -169,6 +169,8 @@ class GroupFigures(TypedDict):
     """The most common ones, each as its name and share."""
     features: NotRequired[list[list[Any]]]
     """Those that set it apart, each as its name and shift."""
+    one_map: NotRequired[Gap]
+    """Of a subgroup, how far off the best map that sees no features is."""
 
 
 class GroupTable(TypedDict):
@@ -289,6 +291,8 @@ class EvaluationRecord(Headline):
     classes: list[ClassFigures]
     clusters: GroupTable | None
     segments: dict[str, GroupTable]
+    subgroups: NotRequired[GroupTable]
+    """Those of the features that one map would leave wrong, the most wrong first."""
 
 
 def current(evaluation: EvaluationRecord) -> EvaluationRecord:

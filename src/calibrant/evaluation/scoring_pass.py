@@ -11,7 +11,7 @@ from ..bundle import Bundle
 from ..core.numerics import Array, at_labels, softmax
 from ..core.rows import Rows
 from ..promises import Audit, Calibrated, Promise, Tally
-from .outcomes import Outcomes, Scored, calibrate_rows, join, observe, score_raw
+from .outcomes import Outcomes, Scored, calibrate_rows, join, observe, score, score_raw
 
 _DESCRIBED_ROWS = 20_000
 
@@ -29,6 +29,11 @@ class ScoringPass:
     segments: dict[str, Array]
     """Each row's place among the `segment_names` of each column."""
     segment_names: dict[str, dict[str, int]]
+    subgroups: Array | None
+    """Each row's place among the `subgroup_names`, if the fit found any."""
+    one_map: Scored | None
+    """How the map behind those did, which sees no features."""
+    subgroup_names: list[str]
     first_rows: Rows
     alternatives: list[Audit]
     """The promises at other limits, on the first batches."""
@@ -39,6 +44,7 @@ class ScoringPass:
         kept, tallies, first, seen = [], [], None, 0
         names: dict[str, dict[str, int]] = defaultdict(dict)
         promises: dict[object, Promise] = {}
+        described: dict[str, int] = {}
         for bundle, rows in batches:
             first, calibrated = first or rows[:_DESCRIBED_ROWS], calibrate_rows(bundle, rows)
             true = at_labels(calibrated.probabilities, rows.labels)[:, None]
@@ -54,6 +60,7 @@ class ScoringPass:
                     "segments": {
                         c: _numbered(values, names[c]) for c, values in rows.segments.items()
                     },
+                    **_subgroups(bundle, rows, positive, described),
                 }
             )
             if seen < _DESCRIBED_ROWS:
@@ -63,12 +70,29 @@ class ScoringPass:
         for key, tally in join(tallies).items():
             inside, sampling = np.ones(len(tally.price), bool), columns["after"].sampling
             audits.append(Audit.of(promises[key], tally, inside, sampling=sampling[: len(inside)]))
-        return cls(**columns, segment_names=names, first_rows=first or rows, alternatives=audits)
+        return cls(
+            **columns,
+            segment_names=names,
+            subgroup_names=list(described),
+            first_rows=first or rows,
+            alternatives=audits,
+        )
 
 
 def _numbered(values: Array, known: dict[str, int]) -> Array:
     distinct, which = np.unique(values, return_inverse=True)
     return np.array([known.setdefault(str(name), len(known)) for name in distinct], np.int32)[which]
+
+
+def _subgroups(
+    bundle: Bundle, rows: Rows, positive: int | None, known: dict[str, int]
+) -> dict[str, object]:
+    if (found := bundle.subgroups) is None or rows.features is None:
+        return {"subgroups": None, "one_map": None}
+    places = _numbered(np.array(found.names(bundle.schema)), known)
+    logits = found.map_.transform(rows.logits, None)
+    one_map = score(logits, softmax(logits), rows).about(positive)
+    return {"subgroups": places[found.predict(rows.features)], "one_map": one_map}
 
 
 def _alternatives(

@@ -102,7 +102,7 @@ def _summarise(
         },
         "risk_coverage": curves.risk_coverage(after),
         "temperature": curves.temperature_by_gap(
-            first.logits, bundle.calibrated_logits(first.logits, first.features)
+            first.logits, bundle.calibrated_logits(first.logits, first.features, first.segments)
         ),
         "sizes": curves.by_range(after.size, after),
         "ranks": curves.by_range(seen.ranks, after),
@@ -115,6 +115,10 @@ def _summarise(
             for column, names in seen.segment_names.items()
         },
     }
+    if seen.subgroups is not None and seen.one_map is not None:
+        evaluation["subgroups"] = groups.subgroup_table(
+            seen.subgroups, seen.subgroup_names, before, seen.one_map, after, bundle.classes
+        )
     if has_event:
         sides = {"uncalibrated": before, "calibrated": after}
         evaluation["event_reliability"] = {k: curves.event_reliability(v) for k, v in sides.items()}
@@ -171,11 +175,12 @@ def _clusters(bundle: Bundle, seen: ScoringPass) -> GroupTable | None:
     names = [str(number) for number in range(clusters.max() + 1)]
     table = groups.group_table(clusters, names, seen.before, seen.after, bundle.classes)
     if first.schema.feature_names and first.schema.feature_kind != "leaves":
+        amounts, titles = first.features, list(first.schema.feature_names)
+        if bundle.clustering and (scaling := bundle.clustering.scaling):
+            amounts, titles = scaling.apply(amounts), groups.scaled_names(scaling, bundle.schema)
         for group in table["groups"]:
             inside = clusters[: len(first)] == int(group["name"])
-            group["features"] = groups.standout_features(
-                first.features, inside, first.schema.feature_names
-            )
+            group["features"] = groups.standout_features(amounts, inside, titles)
     return table
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..calibrators import Calibrator, binary, curves, multiclass, pts, smart
+from ..calibrators import Calibrator, binary, curves, floor, multiclass, pts, smart
 from ..calibrators.adaptive import REACH
 from ..calibrators.auto import Auto
+from ..calibrators.boosted import Boosted
 from ..calibrators.clustered import Clustered
 from ..calibrators.margin import Margin
 from ..calibrators.names import Chain
@@ -31,6 +32,7 @@ from .arithmetic import (
 )
 from .clusters import distances
 from .graph import Value
+from .trees import with_trees
 
 
 class Given(NamedTuple):
@@ -151,6 +153,19 @@ def _clustered(fitted: Clustered, given: Given) -> Value:
     return _as_logits(reduce(add, parts), given.logits)
 
 
+def _boosted(fitted: Boosted, given: Given) -> Value:
+    mapped = transform(fitted.base_, given)
+    if fitted.forest_ is None:
+        return mapped
+    return with_trees(fitted.forest_, mapped, given.features, fitted.n_features_, given.classes)
+
+
+def _floor(fitted: floor.Floor, given: Given) -> Value:
+    are_zeros = abs(given.logits - floor.ZERO_LOG) < floor.ZERO_TOLERANCE
+    logs = are_zeros.pick(floor.LEAST_LOG, log_softmax(given.logits).at_least(floor.LEAST_LOG))
+    return keep_masks((logs.exp() + fitted.floor_).log() + floor.TIE_BREAK * logs, given.logits)
+
+
 def _auto(fitted: Auto, given: Given) -> Value:
     if len(fitted.members_) == 1:
         return transform(next(iter(fitted.members_.values())), given)
@@ -178,6 +193,8 @@ TRANSFORMS: dict[type[Calibrator], Callable[[Any, Given], Value]] = {
     **dict.fromkeys((multiclass.Dirichlet, multiclass.Structured), _linear),
     **dict.fromkeys((curves.Isotonic, curves.Histogram, curves.Spline), _curve),
     Clustered: _clustered,
+    Boosted: _boosted,
+    floor.Floor: _floor,
     Auto: _auto,
     Chain: _chain,
 }

@@ -94,6 +94,9 @@ class Value:
         yes = model.like(yes) if model else self.graph.constant(yes)
         return self.op("Where", yes, yes.like(no), dtype=yes.dtype)
 
+    def is_nan(self) -> "Value":
+        return self.op("IsNaN", dtype=bool)
+
     def exp(self) -> "Value":
         return self.op("Exp")
 

@@ -1,6 +1,8 @@
 """A whole bundle as one ONNX model."""
 
 import json
+from functools import reduce
+from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from ..bundle import Bundle
 from ..bundle.steering import LEAST_LOG_PROBABILITY
 from ..bundle.summary import describe_promises
 from ..bundle.ties import TOLERANCE, place_of
+from ..calibrators.segments import LOWEST_LOG, SCALES, SegmentCorrection
 from ..core.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
 from ..core.errors import ConfigError, UnsuitableError, caution
 from ..core.files import write_bytes
@@ -21,6 +24,7 @@ from .arithmetic import log_softmax, search_sorted, softmax
 from .calibrators import Given, keep_masks, transform
 from .clusters import distances
 from .graph import Graph, Value
+from .inputs import Inputs, places_among
 from .sets import group_names, prediction_sets
 
 OPSET, IR_VERSION = 18, 8
@@ -42,22 +46,17 @@ def write_onnx(
     bundle.sets.recipe(alpha)  # which refuses one that was not fitted
     alpha, graph, count = alpha or bundle.sets.alphas[0], Graph(), len(bundle.classes)
     scores = Value(graph, "raw_probabilities" if takes_probabilities else "logits", np.dtype("f4"))
-    features, segment = (
-        Value(graph, "features", scores.dtype),
-        Value(graph, "segment", np.dtype("O")),
-    )
-    inputs = [_declared(scores.name, scores, count)]
-    if bundle.needs_features:
-        inputs.append(_declared("features", features, bundle.contract.feature_count))
-    if bundle.segment:
-        inputs.append(_declared("segment", segment))
-
+    others = Inputs(graph, bundle.contract)
     raw, valid = _read(scores.to(np.float64), takes_probabilities)
-    wide = features.to(np.float64) if bundle.needs_features else features
+    features = others.features() if bundle.needs_features else raw
     if bundle.needs_features:
-        valid &= (~(abs(wide) < np.inf)).count().equals(0)
+        is_unusable = ~(abs(features) < np.inf)
+        if bundle.schema.feature_kind == "columns":
+            is_unusable &= ~features.is_nan()
+        valid &= is_unusable.count().equals(0)
+    inputs = [_declared(value.name, value, n) for value, n in [(scores, count), *others.declared]]
     outputs = []
-    for name, value in _answers(bundle, alpha, raw, wide, segment, valid).items():
+    for name, value in _answers(bundle, alpha, raw, features, others.segments, valid).items():
         is_matrix = name in ("probabilities", "sets")
         (value if is_matrix else value.flat()).op("Identity")
         graph.nodes[-1].output[0] = name
@@ -65,7 +64,7 @@ def write_onnx(
 
     graph.keep_only_what_makes([output.name for output in outputs])
     opsets = [helper.make_opsetid("", OPSET)]
-    if bundle.segment:
+    if any(node.domain for node in graph.nodes):
         opsets.append(helper.make_opsetid("ai.onnx.ml", 2))
     takes = (
         "the model's probabilities" if takes_probabilities else _MAKING_LOGITS[bundle.schema.scores]
@@ -79,6 +78,7 @@ def write_onnx(
         doc_string=f"`{scores.name}` takes {takes}, with a column for each class.{_of_one(bundle)}",
     )
     about = {"classes": bundle.classes, "alpha": alpha, "promises": list(describe_promises(bundle))}
+    about |= {key: names for key, names in others.about.items() if names}
     helper.set_model_props(model, {f"calibrant.{key}": json.dumps(v) for key, v in about.items()})
     checker.check_model(model, full_check=True)
     write_bytes(path, model.SerializeToString())
@@ -121,17 +121,20 @@ def _read(scores: Value, are_probabilities: bool) -> tuple[Value, Value]:
 
 
 def _answers(
-    bundle: Bundle, alpha: float, raw: Value, features: Value, segment: Value, valid: Value
+    bundle: Bundle,
+    alpha: float,
+    raw: Value,
+    features: Value,
+    segments: dict[str, Value],
+    valid: Value,
 ) -> dict[str, Value]:
     """A graph cannot raise, so a row that is not `valid` goes to review with no probabilities."""
     if bundle.needs_features:
         features = valid.pick(features, 0)
-    rows, count = _calibrate(bundle, raw, features), len(bundle.classes)
+    rows, count = _calibrate(bundle, raw, features, segments), len(bundle.classes)
     group, names = None, group_names(bundle.sets)
     if bundle.segment:
-        codes = {"keys_strings": names, "values_int64s": list(range(len(names)))}
-        coded = segment.op("LabelEncoder", dtype=np.int64, domain="ai.onnx.ml", **codes)
-        group = coded.shaped(0, 1)
+        group = places_among(names, segments[bundle.segment], -1)
     elif bundle.sets.by == "group" and bundle.clustering:
         clusters = map(str, range(len(bundle.clustering.centres_)))
         places = [names.index(name) if name in names else -1 for name in clusters]
@@ -154,11 +157,15 @@ def _answers(
     return answers | ({"known_segment": group >= 0} if group and bundle.segment else {})
 
 
-def _calibrate(bundle: Bundle, raw: Value, features: Value) -> decisions.Calibrated:
+def _calibrate(
+    bundle: Bundle, raw: Value, features: Value, segments: dict[str, Value]
+) -> decisions.Calibrated:
     count = len(bundle.classes)
     if bundle.common_scores is not None:
         raw = _snapped(raw, bundle.common_scores)
     logits = transform(bundle.calibrator, Given(raw, features, count))
+    if bundle.correction:
+        logits = _corrected(bundle.correction, logits, segments, count)
     if bundle.prior_shift is not None:
         logits += bundle.prior_shift
     if steering := bundle.steering:
@@ -170,6 +177,19 @@ def _calibrate(bundle: Bundle, raw: Value, features: Value) -> decisions.Calibra
         predicted = own = own * 0 + 1
     confidence = probabilities.at(predicted)
     return decisions.Calibrated(raw, logits, probabilities, predicted, own, confidence, count)
+
+
+def _corrected(
+    correction: SegmentCorrection, logits: Value, segments: dict[str, Value], count: int
+) -> Value:
+    parts = (
+        places_among(values.tolist(), segments[name], len(values))
+        .flat()
+        .look_up(correction.tables_[name])
+        for name, values in correction.values_.items()
+    )
+    total, logs = reduce(add, parts), log_softmax(logits).at_least(LOWEST_LOG)
+    return logits + total.columns([0]).clip(*SCALES) * logs + total.columns(range(1, count + 1))
 
 
 def _snapped(logits: Value, common: Array) -> Value:

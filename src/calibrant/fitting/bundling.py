@@ -6,7 +6,8 @@ import numpy as np
 
 from ..bundle import Bundle
 from ..bundle.ties import common_scores
-from ..calibrators import Calibrator
+from ..calibrators import Calibrator, Sample
+from ..calibrators.subgroups import Subgroups
 from ..clustering import Clustering
 from ..config.params import Params
 from ..core.errors import ConfigError, caution, collected_cautions
@@ -63,6 +64,7 @@ def conformalize(
         clustering=clustering,
         class_prior=_class_prior(fit),
         common_scores=common_scores(fit.logits),
+        subgroups=_subgroups(fit),
         audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
     )
     if bundle.per == PER_CLUSTER and clustering is None:
@@ -100,6 +102,19 @@ def _class_prior(rows: Rows) -> Array:
     return counts / counts.sum()
 
 
+def _subgroups(rows: Rows) -> Subgroups | None:
+    """Only features with names can describe a group."""
+    if (
+        rows.features is None
+        or not rows.schema.feature_names
+        or rows.schema.feature_kind == "leaves"
+    ):
+        return None
+    with collected_cautions():  # the calibrator's fit has given them
+        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.counts).merged()
+    return Subgroups().learn(sample)
+
+
 def _clear_positive(bundle: Bundle) -> int | None:
     """A guess between two common classes could go the other way at a refit, and swap the costs."""
     is_clear = bundle.schema.named_positive is not None or bundle.class_prior.min() < _RARE
@@ -113,7 +128,7 @@ def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
         labels_in_all=(len(fit) + len(held)) / (params.split.fit + params.split.conformal),
         positive=_clear_positive(bundle),
         class_shares=bundle.class_prior,
-        uses_features=bundle.calibrator.needs_features,
+        uses_features=bundle.calibrator.needs_features or bundle.correction is not None,
     )
     for kind, rule in bundle.rules.items():
         kind.certify(rule, evidence)

@@ -32,9 +32,9 @@ def fit_clusters(rows: Rows, params: Params) -> Clustering | None:
     """
     if rows.features is None:
         return None
-    categorical = rows.schema.feature_kind == "leaves"
+    kind, asked = rows.schema.feature_kind, params.cluster.model_dump()
     clustering = Clustering(
-        categorical=categorical, seed=params.seed, **params.cluster.model_dump()
+        categorical=kind == "leaves", columns=kind == "columns", seed=params.seed, **asked
     )
     return clustering.fit(rows.features, rows.counts)
 

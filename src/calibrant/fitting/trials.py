@@ -47,8 +47,9 @@ class Trial(trial.Trial):
             save(self.calibrator, folder)
             with replacing(folder / _HELD_OUT) as temporary, temporary.open("wb") as file:
                 arrays = {name: v for name, v in vars(self.held_out).items() if v is not None}
-                np.savez(file, allow_pickle=False, **arrays)
+                np.savez(file, *arrays.pop("segments").values(), allow_pickle=False, **arrays)
         record = {"method": self.method, "skipped": self.skipped, "cautions": self.cautions}
+        record["segments"] = tuple(self.held_out.segments if self.held_out else ())
         write_json(folder / _RECORD, record)
 
     @classmethod
@@ -57,8 +58,10 @@ class Trial(trial.Trial):
         record = read_json(folder / _RECORD)
         if record["skipped"]:
             return cls(record["method"], record["skipped"])
-        with np.load(folder / _HELD_OUT, allow_pickle=False) as arrays:
-            held_out = HeldOut(**arrays)
+        with np.load(folder / _HELD_OUT, allow_pickle=False) as file:
+            arrays = dict(file)
+        segments = {c: arrays.pop(f"arr_{at}") for at, c in enumerate(record.get("segments", ()))}
+        held_out = HeldOut(**arrays, segments=segments)
         return cls(record["method"], None, tuple(record["cautions"]), load(folder), held_out)
 
 
@@ -132,7 +135,7 @@ def _auto(params: Params) -> Auto:
 def _sample(rows: Rows) -> tuple[Sample, list[str]]:
     with collected_cautions() as cautions:
         sample = Sample.of(
-            rows.logits, rows.labels, rows.features, rows.counts, rows.groups
+            rows.logits, rows.labels, rows.features, rows.counts, rows.groups, rows.segments
         ).merged()
     return sample, cautions
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast, get_args
 
 from ..bundle import Bundle, saving
 from ..core.errors import InputError, caution
+from ..core.estimator import one_of
+from ..core.rows import FeatureKind
 from ..core.score_kinds import as_kind
 from ..evaluation import summary
 from ..lifecycle.check import Check
@@ -31,6 +33,7 @@ def fit(
     positive: Any = None,
     ids: Any = None,
     times: Any = None,
+    feature_kind: str = "values",
     **settings: Any,
 ) -> Bundle:
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
@@ -48,8 +51,10 @@ def fit(
             `confidence` with labels that say whether the model was right. Columns that are named
             `prob_<class>` or `logprob_<class>` say so themselves.
         classes: The class of each column. It is needed for an array whose labels are names.
-        features: Shape (n, D): what the model sees of each row, to find subgroups in.
-        segments: Values to report on, such as each row's country: one column, or a table of them.
+        features: Shape (n, D), or a table: what the model sees of each row, to find subgroups in.
+            A table may have categories and missing values.
+        segments: Values to report on and correct by, such as each row's country: one column, or a
+            table of them.
         groups: Rows with the same value, such as a patient's, are not independent. They stay in one
             split and fold, and the promises count groups.
         sample_weight: Shape (n,).
@@ -59,6 +64,8 @@ def fit(
             `1`, or else a single score's second class, or else the rarer.
         ids: A value for each row that decides its split. By default its contents do.
         times: A date or number for each row, for `split={"by": "time"}`.
+        feature_kind: `values`, `shap`, `leaves`, or a table's own `columns`, which may later have
+            missing values. Categories or missing values imply `columns`.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
             `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
@@ -76,6 +83,8 @@ def fit(
     from .one_step import fit_and_test
 
     given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
+    given.feature_kind = cast(FeatureKind, feature_kind)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
     rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)

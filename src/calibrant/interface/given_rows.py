@@ -8,9 +8,10 @@ import numpy as np
 
 from ..bundle import Contract
 from ..bundle.scores_in_memory import Scores, table_of
-from ..core.arrays import as_features, as_numbers, as_weights
+from ..core.arrays import as_numbers, as_weights
 from ..core.errors import InputError, caution, listed, unknown_name
 from ..core.estimator import one_of
+from ..core.features import as_float32, read_features
 from ..core.frames import Frame, as_names
 from ..core.labels import NO_LABEL, match_labels
 from ..core.layouts import Kind, Layout, best_usual_layout, layout_of
@@ -18,7 +19,7 @@ from ..core.named_scores import classes_in
 from ..core.names import NameIndex, class_key
 from ..core.numerics import Array
 from ..core.row_keys import RowKeys
-from ..core.rows import Reading, Rows, Schema, WeightKind
+from ..core.rows import FeatureKind, Reading, Rows, Schema, WeightKind
 from ..core.score_kinds import stored_kind
 from .given_classes import classes_of
 
@@ -39,6 +40,7 @@ class Given:
     times: Any = None
     segment_name: str = "segment"
     """What to call `segments`, if they are one column with no name."""
+    feature_kind: FeatureKind = "values"
     _taken: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
@@ -78,9 +80,10 @@ class Given:
                 f"These {scores.kind} look like probabilities. If they are, pass "
                 'kind="probabilities".'
             )
-        features, names = self._features_to_fit(count)
+        schema = Schema(known, stored_kind(scores.kind), reading=reading)
+        features, schema = self._features_to_fit(count, schema)
         rows = self._rows(
-            Schema(known, stored_kind(scores.kind), names, reading=reading),
+            schema,
             logits,
             match_labels(labels, known, count, positions=order == sorted(order)),
             features,
@@ -151,18 +154,29 @@ class Given:
             )
         return Scores.of_table(frame, Layout(rest, None, names), kind, "logits")
 
-    def _features_to_fit(self, count: int) -> tuple[Array | None, tuple[str, ...]]:
+    def _features_to_fit(self, count: int, schema: Schema) -> tuple[Array | None, Schema]:
         values, columns = self.features, list[str]()
         if (frame := Frame.of(self.scores if values is None else values)) and not frame.is_numbered:
             columns = frame.columns
             if values is None:
                 columns = [c for c in columns if c == "features" or c.startswith(_FEATURE)]
-            values = frame.numbers(columns) if columns else None
+            values = frame.some(columns) if columns else None
         if values is None:
-            return None, ()
-        features = as_features(values, count).astype(np.float32)
-        names = tuple(column.removeprefix(_FEATURE) for column in columns)
-        return features, names if len(names) == features.shape[1] else ()
+            return None, schema
+        found = read_features(values, count)
+        names, width = (
+            tuple(column.removeprefix(_FEATURE) for column in columns),
+            found.matrix.shape[1],
+        )
+        if len(names) != width:
+            names = tuple(map(str, range(width))) if found.texts else ()
+        is_table = bool(found.texts) or np.isnan(found.matrix).any()
+        return as_float32(found.matrix), replace(
+            schema,
+            feature_names=names,
+            feature_kind="columns" if is_table else self.feature_kind,
+            categories=found.categories(names),
+        )
 
     def _segments(self, count: int, bare: bool) -> dict[str, Array]:
         if (frame := Frame.of(self.segments)) is not None:

@@ -20,7 +20,7 @@ from ..core.rows import Reading, Rows, Schema, concatenate
 from .tables import cells
 
 ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}])
-"""Version 2 adds how the source was read, and the columns `key`, `later` and `version`."""
+"""Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`."""
 
 _KEY = b"calibrant"
 _SEGMENT = "segment:"
@@ -173,7 +173,8 @@ def _read_schema(path: Path, arrow_schema: Any) -> Schema:
     try:
         stored = json.loads((arrow_schema.metadata or {})[_KEY])
         stored = ROWS_FORMAT.upgraded(stored, stored.pop("format_version"), path)
-        names = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
+        names: dict[str, Any] = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
+        names["categories"] = {name: tuple(v) for name, v in stored.get("categories", {}).items()}
         columns = {"score_columns": tuple(stored["reading"].get("score_columns", ()))}
         return Schema(**(stored | names | {"reading": Reading(**(stored["reading"] | columns))}))
     except InputError:

@@ -71,6 +71,7 @@ def requests(bundle: Bundle) -> dict[str, Any]:
     """What the user asked of a bundle. A champion that was asked something else is no rival."""
     selection = bundle.calibrator.get_params()
     asked = {key: selection.get(key) for key in ("keep_prediction", "logits_only")}
+    asked["correct_segments"] = selection.get("correct_segments", True)
     settings = bundle.schema.reading.settings
     asked["weight_kind"] = settings.get(DECLARED_WEIGHTS, bundle.schema.weight_kind)
     asked["group"] = settings.get("group")

@@ -141,7 +141,7 @@ def _blend(fitted: Bundle, lesson: Lesson, before: Blend | None) -> Blend:
     rows = lesson.labelled
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     weights = weights * Sampling.of(rows).size(len(rows)) / weights.sum()
-    logs = bounded(fitted.calibrated_logits(rows.logits, rows.features))
+    logs = bounded(fitted.calibrated_logits(rows.logits, rows.features, rows.segments))
     keep_prediction = bool(fitted.calibrator.get_params().get("keep_prediction"))
     is_held = uniform(units(rows), _HALVING_SEED) < 0.5
     observed = Observed(logs, rows.labels, weights, lesson.ages)

@@ -126,8 +126,14 @@ def _examples(contract: Contract) -> dict[str, Any]:
     body = scores[kind]
     if contract.needs_features:
         body["features"] = [[0] * (contract.feature_count or 1)]
-    if contract.segment:
-        body["segments"] = {contract.segment: ["a value"]}
+        if categories := contract.schema.categories:
+            names = contract.schema.feature_names
+            body["features"] = {name: list(categories.get(name, [0])[:1]) for name in names}
+    if contract.segment_names:
+        values = {
+            name: contract.correcting.get(name, ["a value"]) for name in contract.segment_names
+        }
+        body["segments"] = {name: [str(known[0])] for name, known in values.items()}
     return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}
 
 

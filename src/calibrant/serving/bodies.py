@@ -33,7 +33,9 @@ class PredictRequest(_Strict):
     logprobs: Matrix | List[float] | None = _optional("Log-probabilities, in either shape.")
     votes: Matrix | None = _optional("Counts from repeated samples.")
     ids: List[Name] | None = _optional("One for each row, never used again. The default is random.")
-    features: Matrix | None = _optional("A list for each row, if the fit had features.")
+    features: Matrix | List[List[Value | None]] | dict[str, List[Value | None]] | None = _optional(
+        "If the fit had features: a list for each row, or each feature's values by its name."
+    )
     segments: dict[str, List[Value | None]] | List[Value | None] | None = _optional(
         "Each segment's values by its name, or the values of the only one."
     )

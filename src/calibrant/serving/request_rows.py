@@ -112,15 +112,15 @@ def _row_ids(given: Array | None, count: int) -> Array:
 def _segments(
     contract: Contract, data: DataSettings, given: Any, scores: Any, count: int
 ) -> dict[str, Array]:
-    """Those that the monitor reports on, with the one that the bundle needs."""
+    """Those that the monitor reports on, with those that the bundle uses."""
     fitted = contract.schema.reading.settings.get("segments", ())
-    known = list(dict.fromkeys(filter(None, [contract.segment, *data.segments, *fitted])))
+    known = list(dict.fromkeys([*contract.segment_names, *data.segments, *fitted]))
     if given is not None and not known:
         caution("This bundle was fitted without segments, so they are not used or logged.")
     if not known:
         return {}
     if given is not None and Frame.of(given) is None:
-        if len(known) > 1 and not contract.segment:
+        if len(known) > 1 and not contract.segment and len(contract.correcting) != 1:
             raise InputError(f"segments: Say which these are, as in {{{known[0]!r}: [...]}}.")
         given = {known[0]: given}
     frame = Frame.of(scores if given is None else given)
@@ -129,8 +129,10 @@ def _segments(
         raise InputError(f"segments: {unknown_name('segment', min(map(str, unknown)), known)}")
     if contract.segment and contract.segment not in columns:
         raise InputError(f"segments: This bundle needs each row's {contract.segment!r}.")
-    return {
+    found = {
         name: names_in(frame.column(column), "segments", count, blank=True)
         for name, column in columns.items()
         if frame
     }
+    contract.doubt_segments(found)
+    return found

@@ -37,13 +37,25 @@ def made_unique(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def output_schema(
-    model: ModelSettings, columns: Sequence[str], classes: tuple[str, ...], width: int
+    model: ModelSettings,
+    columns: Sequence[str],
+    traits: Traits,
+    classes: tuple[str, ...],
+    width: int,
 ) -> Schema:
     """Describe the outputs of a model that makes `width` features of these columns."""
     if model.takes != "columns" or model.features == "none":
         return Schema(classes, precision=model.precision)
     if model.features == "leaves":
         return Schema(classes, feature_kind="leaves")
+    if model.features == "columns":
+        pairs = zip(columns, traits.columns, strict=True)
+        categories = {
+            name: tuple(map(str, one.categories)) for name, one in pairs if one.categories
+        }
+        return Schema(
+            classes, feature_names=tuple(columns), feature_kind="columns", categories=categories
+        )
     names = columns
     if width > len(names):
         names = [f"{name} (class {each})" for each in classes for name in columns]

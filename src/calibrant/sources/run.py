@@ -28,6 +28,7 @@ from .examples import open_examples
 from .images.folders import check_subfolders
 from .job import Job, make_job
 from .model import BadRowError, Inputs, Outputs
+from .trees.columns import as_features
 
 _SHARD_ROWS = {"cpu": 256, "cuda": 2048, "trees": 4096}
 
@@ -64,7 +65,11 @@ class ModelRun:
             if shard.rows.start == 0:
                 no_logits = np.empty((len(shard.batch), 0))
                 annotated = Rows(schema, logits=no_logits, **annotator.read(shard.batch))
-            rows = replace(annotated[shard.rows], logits=outputs.logits, features=outputs.features)
+            is_own = schema.feature_kind == "columns"
+            features = (
+                as_features(shard.inputs, self._traits.columns) if is_own else outputs.features
+            )
+            rows = replace(annotated[shard.rows], logits=outputs.logits, features=features)
             yield rows if annotator.id else keys.add_to(rows, shards.input_hashes(shard.inputs))
         annotator.finish()
 
@@ -105,7 +110,7 @@ class ModelRun:
         if examples.subfolders:
             check_subfolders(examples.data, examples.subfolders, classes)
         width = 0 if outputs.features is None else outputs.features.shape[1]
-        schema = output_schema(self._job.model, examples.columns, classes, width)
+        schema = output_schema(self._job.model, examples.columns, self._traits, classes, width)
         reading = Reading(positive=named_positive(examples.data, classes))
         return replace(schema, reading=reading, weight_kind=examples.data.weight_kind)
 

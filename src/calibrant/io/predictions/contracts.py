@@ -31,7 +31,8 @@ def rows_for(
 
     What the `settings` leave unsaid is as the fit had it, but for the `unused` columns.
     """
-    for rows in stream_predictions(path, _settings_for(contract, path, settings, unused)):
+    settings = _settings_for(contract, path, settings, unused)
+    for rows in stream_predictions(path, settings, as_fitted=bool(contract.feature_count)):
         contract.check_kind(rows.schema.scores, path)
         yield contract.conform(rows, path)
 
@@ -81,13 +82,17 @@ def _settings_for(
     said.setdefault("weight_kind", schema.weight_kind)
     if contract.needs_features and schema.feature_names:
         said.setdefault("features", list(schema.feature_names))
+    if schema.feature_kind == "columns":
+        said |= {"feature_kind": "columns", "categorical": list(schema.categories)}
     if (schema.reading.score_columns or schema.reading.positive) and not is_rows_file(path):
         fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
         table, said = _open_as_fitted(contract, path, fitted, said)
         said = _other_columns(contract, table, fitted, said) | said
         said = _score_columns(contract, table, said) | said
-    if contract.segment:
-        said["segments"] = list(dict.fromkeys([*said.get("segments", ()), contract.segment]))
+    used = list(filter(None, [contract.segment]))
+    if contract.correcting and not is_rows_file(path):
+        used += filter(open_table(path, DataSettings(**said)).find, contract.correcting)
+    said["segments"] = list(dict.fromkeys([*said.get("segments", ()), *used]))
     return DataSettings(**said)
 
 

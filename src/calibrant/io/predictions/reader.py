@@ -26,12 +26,18 @@ _DEFAULTS = DataSettings()
 
 
 def stream_predictions(
-    path: Path, settings: DataSettings = _DEFAULTS, *, keyed: bool = False, answers_ok: bool = False
+    path: Path,
+    settings: DataSettings = _DEFAULTS,
+    *,
+    keyed: bool = False,
+    answers_ok: bool = False,
+    as_fitted: bool = False,
 ) -> Iterator[Rows]:
     """Yield the rows in batches. A repeated id is an error that comes after the last batch.
 
     With no id column, a row's id is its index, from 0, and rows that are to be split must be
-    `keyed` by their contents. A bundle's own answers are refused unless `answers_ok`.
+    `keyed` by their contents. A bundle's own answers are refused unless `answers_ok`. With
+    `as_fitted`, the settings alone say which features are categories.
     """
     if is_rows_file(path):
         for rows in stream_rows(path):
@@ -49,10 +55,15 @@ def stream_predictions(
     if scores.reordered:
         annotator.label_reader.refuse_positions()
     taken = scores.columns + annotator.columns
-    features = FeatureReader(table, settings, set(taken))
-    described = scores.classes, scores.kind, features.names, settings.feature_kind
+    features = FeatureReader(table, settings, set(taken), as_fitted)
+    described = scores.classes, scores.kind, features.names, features.kind
     schema, keys = (
-        Schema(*described, reading=scores.reading(settings), weight_kind=settings.weight_kind),
+        Schema(
+            *described,
+            reading=scores.reading(settings),
+            weight_kind=settings.weight_kind,
+            categories=features.categories,
+        ),
         RowKeys(),
     )
     for batch in table.batches(taken + features.columns):
@@ -121,8 +132,9 @@ def _with_features(path: Path, rows: Rows, settings: DataSettings) -> Rows:
             problem = unknown_name("feature", pattern, stored)
             raise InputError(f"{path}: {problem} Check {option('features')}.")
         kept |= {name: positions[name] for name in names}
+    categories = {name: v for name, v in rows.schema.categories.items() if name in kept}
     return replace(
         rows,
-        schema=replace(rows.schema, feature_names=tuple(kept)),
+        schema=replace(rows.schema, feature_names=tuple(kept), categories=categories),
         features=rows.features.take(list(kept.values()), axis=1),
     )

@@ -73,13 +73,16 @@ class Batch:
             self.refuse(np.isnan(values), [name], "the number is missing or NaN.")
         return values.astype(np.float64)
 
-    def matrix(self, names: Sequence[str], width: int | None = None) -> Array:
-        """(n, width) floats with none missing, from one column of lists or from flat columns."""
+    def matrix(
+        self, names: Sequence[str], width: int | None = None, missing_ok: bool = False
+    ) -> Array:
+        """(n, width) floats, from one column of lists or from flat columns."""
         if len(names) == 1 and self.convert(names[0], cells.holds_lists):
             values = self.convert(names[0], lambda column: cells.as_matrix(column, width))
         else:
             values = np.array([self.numbers(name, missing_ok=True) for name in names]).T
-        self.refuse(np.isnan(values), names, "a number is missing or NaN.")
+        if not missing_ok:
+            self.refuse(np.isnan(values), names, "a number is missing or NaN.")
         if width not in (None, values.shape[1]):
             raise InputError(f"{self.where(0, names[0])}: a list of {width} values is expected.")
         return values

@@ -25,7 +25,7 @@ class TreeModel(ABC):
 
     def predict(self, inputs: Array) -> Outputs:
         logits, rows = as_logits(self._margins(inputs)), len(inputs)
-        if self._settings.features == "none":
+        if self._settings.features in ("none", "columns"):  # the run adds the columns
             return Outputs(logits)
         if self._settings.features == "leaves":
             features = self._leaves(inputs)

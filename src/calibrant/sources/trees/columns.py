@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ...core.categories import codes_of
 from ...core.errors import InputError, caution, unknown_name
 from ...core.names import MISSING, class_key
 from ...core.numerics import Array
 from ...io.tables.cells import shown
 from ...io.tables.table import Batch, Table
 from ..model import Column
+
+_LARGEST = 1e30  # LightGBM takes infinities, and features are finite
 
 
 class TreeColumns:
@@ -46,6 +49,16 @@ class TreeColumns:
                 f"{shown(unseen[0])}. It and any other new ones count as missing values."
             )
         return codes[which]
+
+
+def as_features(inputs: Any, columns: Sequence[Column]) -> Array:
+    """The model's matrix, with each category coded by its text as in a predictions file."""
+    features = np.clip(inputs, -_LARGEST, _LARGEST).astype(np.float32)
+    for at, column in enumerate(columns):
+        if column.categories:
+            codes = codes_of(np.array([*map(str, column.categories), ""]))
+            features[:, at] = codes[np.nan_to_num(inputs[:, at], nan=-1).astype(np.int64)]
+    return features
 
 
 def _match(table: Table, name: str) -> str:

@@ -1,0 +1,83 @@
+"""The inputs beside the scores: features, and the texts of categories and segments."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..bundle.contract import Contract
+from ..core.categories import codes_of
+from ..core.errors import caution
+from ..core.names import MISSING, group_key, whole_number
+from .graph import Graph, Value
+
+_TEXT = np.dtype("O")
+_UNSEEN = -(2.0**100)
+
+
+class Inputs:
+    """Each is `declared` with its number of columns, or None for one value a row."""
+
+    def __init__(self, graph: Graph, contract: Contract) -> None:
+        self._graph, self._contract = graph, contract
+        self.declared: list[tuple[Value, int | None]] = []
+        self.about: dict[str, Any] = {}
+        self.segments = {
+            name: self._declare(f"segment:{name}" if place else "segment", _TEXT, None)
+            for place, name in enumerate(contract.segment_names)
+        }
+        self.about["segments"] = {value.name: name for name, value in self.segments.items()}
+
+    def features(self) -> Value:
+        """As `Contract.features` makes them, from the inputs `features` and `categories`."""
+        schema, width = self._contract.schema, self._contract.feature_count or 0
+        texts, names = schema.categorical, schema.feature_names
+        numbers, parts = [at for at in range(width) if at not in texts], []
+        if numbers:
+            parts.append(self._declare("features", np.dtype("f4"), len(numbers)))
+        if texts:
+            given = self._declare("categories", _TEXT, len(texts))
+            parts += [self._coded(given.columns([place]), at) for place, at in enumerate(texts)]
+        for key, places in (("features", numbers), ("categories", texts)):
+            self.about[key] = [names[at] for at in places if names]
+        return Value.beside(*parts).columns(np.argsort(numbers + texts).tolist()).to(np.float64)
+
+    def _declare(self, name: str, dtype: np.dtype[Any], columns: int | None) -> Value:
+        self.declared.append((value := Value(self._graph, name, dtype), columns))
+        return value
+
+    def _coded(self, texts: Value, column: int) -> Value:
+        name = self._contract.schema.feature_names[column]
+        blanks = {spelt(text) for text in MISSING for spelt in (str, str.upper, str.title)}
+        known = _spellings([*self._contract.schema.categories[name], *sorted(blanks), "NaN"])
+        codes = codes_of(np.array(known))
+        if not np.isin(self._contract.categories.get(column, []), codes).all():
+            caution(
+                f"The bundle has no name for some categories of {name!r}, which were rare or came "
+                "after its first fit. The ONNX model takes those for unseen ones."
+            )
+        table = {"keys_strings": known, "values_floats": codes.tolist(), "default_float": _UNSEEN}
+        return texts.op("LabelEncoder", dtype=np.float32, domain="ai.onnx.ml", **table)
+
+
+def places_among(values: Iterable[str], texts: Value, default: int) -> Value:
+    """Each text's position among some values, as a column."""
+    exact = {text: place for place, text in enumerate(values)}
+    by_key: Mapping[str, int] = {group_key(text): place for text, place in exact.items()}
+    places = {text: by_key[group_key(text)] for text in _spellings(exact)} | exact
+    table = {"keys_strings": list(places), "values_int64s": list(places.values())}
+    coded = texts.op(
+        "LabelEncoder", dtype=np.int64, domain="ai.onnx.ml", default_int64=default, **table
+    )
+    return coded.shaped(0, 1)
+
+
+def _spellings(texts: Iterable[str]) -> list[str]:
+    """The texts, with the usual other ways to write those that are numbers, flags or days."""
+    found = []
+    for text in texts:
+        key = group_key(text)
+        others = [f"{key}.0"] * (whole_number(key) is not None) + [key.removesuffix(" 00:00:00")]
+        flags = {"1": ["True", "true"], "0": ["False", "false"]}.get(key, [])
+        found += [text, key, *flags, *(other for other in others if group_key(other) == key)]
+    return list(dict.fromkeys(found))

@@ -3,12 +3,12 @@ seed: 0
 data:
   path: customers.csv
   classes: [stays, leaves]   # in the model's order
-  segments: [plan, country]  # the report gives a table for each
+  segments: [plan, country]  # each gets a table in the report, and a correction if need be
 
 model:
   kind: xgboost
   weights: model.json
-  features: shap
+  features: columns
 
 fit:
   folds: 5
@@ -17,7 +17,7 @@ fit:
     identity: {}
     temperature: {}
     platt: {}
-    clustered: {}
+    boosted: {}
 
 conformal:
   per: plan                  # 90% coverage on each plan

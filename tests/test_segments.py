@@ -8,6 +8,9 @@ from scipy.special import expit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, pipeline
+from calibrant.config import load_params
+from calibrant.lifecycle.class_mix import corrected_for_mix
+from calibrant.lifecycle.history import joined
 from calibrant.serving import Service
 from tests.synthetic import as_rows, draw, make_params, overconfident
 
@@ -44,10 +47,14 @@ def test_a_small_a_new_or_an_absent_value_gets_the_global_map_and_is_told(bundle
     expected = bundle.calibrator.predict_proba(logits)
     for value in ("ancient", "Old"):
         with pytest.warns(CalibrantWarning, match=f"few rows or none whose age is '{value}'"):
-            assert_allclose(bundle.predict(logits, segment=[value]).probabilities, expected)
+            assert_allclose(
+                bundle.predict(logits, segments={"age": [value]}).probabilities, expected
+            )
     with pytest.warns(CalibrantWarning, match="corrects its probabilities by 'age', which these"):
         assert_allclose(bundle.predict(logits).probabilities, expected)
-    assert bundle.predict(logits, segment=["old"]).probabilities[0, 1] > 1.3 * expected[0, 1]
+    assert (
+        bundle.predict(logits, segments={"age": ["old"]}).probabilities[0, 1] > 1.3 * expected[0, 1]
+    )
 
 
 def held_out_choice(logits, labels, segments, groups=None, **select):
@@ -121,3 +128,46 @@ def test_files_and_the_service_answer_as_python_does(bundle, run):
         answer = service.predict(new.logit, segments={"age": new.age})
         assert_allclose(answer.prediction.probabilities, expected)
         assert "which these rows lack" in service.predict([0.5, -2]).warnings[0]
+
+
+def test_a_column_with_no_name_is_not_guessed_among_several(bundle):
+    new = loans(1, rows=100)
+    with pytest.raises(calibrant.InputError, match="'age', 'shop'. Say which these are"):
+        bundle.predict(new.logit, segment=new.shop.to_numpy())
+    with pytest.warns(CalibrantWarning, match="by 'age', which these rows lack"):
+        bundle.predict(new.logit, segment=new.shop)
+    by_name = bundle.predict(new.logit, segment=new.age)
+    assert_array_equal(by_name.probabilities, bundle.predict(new).probabilities)
+
+
+def test_rows_that_came_without_the_column_are_no_value_of_it():
+    logits, labels = overconfident(4000, 3)
+    logits[:1000] *= 4
+    values = np.repeat(["", "a", "b", "c"], 1000)
+    with_blanks = as_rows(logits, labels, segments={"shop": values})
+    without = joined([as_rows(logits[:1000], labels[:1000]), with_blanks[1000:]])
+    for rows, expected in ((with_blanks, ["", "a", "b", "c"]), (without, ["a", "b", "c"])):
+        correction = held_out_choice(logits, labels, rows.segments).correction_
+        assert correction.values_["shop"].tolist() == expected
+
+
+def test_a_change_in_a_segments_share_is_not_corrected_again_as_a_class_mix():
+    table = loans(effect=3)
+    bundle = calibrant.fit(table, "label", segments="age", **QUICK)
+    more_old = pd.concat([table, *[table[table.age == "old"]] * 3])
+    logits = np.outer(more_old.logit, [0, 1])
+    rows = as_rows(logits, np.full(len(logits), -1), segments={"age": more_old.age.to_numpy(str)})
+    assert corrected_for_mix(bundle, rows, make_params()) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("data: {segments: [age]}", False),
+        ("data: {segments: [age]}\nconformal: {per: age}", True),
+        ("data: {segments: [age]}\nselect: {correct_segments: true}", True),
+    ],
+)
+def test_an_older_project_asks_nothing_new_of_its_callers(text, expected, tmp_path):
+    (tmp_path / "params.yaml").write_text(text)
+    assert load_params(tmp_path / "params.yaml").select.correct_segments == expected

@@ -20,6 +20,7 @@ from calibrant.core.categories import are_codes, codes_of
 from calibrant.core.features import as_features
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.io.stored_rows import read_rows, write_rows
+from calibrant.lifecycle.judging import Champion, why_no_rival
 from calibrant.serving import Service
 from calibrant.serving.bodies import PredictRequest, parsed
 from tests.synthetic import ROOT, customers
@@ -145,3 +146,25 @@ def test_a_stored_bundle_of_trees_a_floor_and_a_segment_answers_as_it_did():
     rows = pd.read_csv(folder / "answers.csv")
     answer = calibrant.load(folder / "bundle").predict(rows.drop(columns="answer"))
     assert_allclose(answer.probabilities[:, 1], rows.answer, atol=1e-9)
+
+
+def test_one_missing_value_neither_excuses_a_challenger_nor_passes_in_an_embedding():
+    table, fit = customers(2000).fillna({"age": 40}), QUICK | {"methods": {"boosted": {"trees": 5}}}
+    champion = calibrant.fit(table, "label", features=["age", "spend"], **fit)
+    table.loc[0, "age"] = np.nan
+    challenger = calibrant.fit(table, "label", features=["age", "spend"], **fit)
+    assert why_no_rival(challenger, Champion(champion, np.empty(0))) is None
+    with pytest.raises(InputError, match="features hold nan at row 0, column 0"):
+        calibrant.fit(table.logit, table.label, features=np.outer(table.age, np.ones(128)))
+
+
+def test_clustered_refuses_a_category_that_has_lost_its_type():
+    table = customers(500)
+    logits, clustered = (
+        np.outer(table.logit, [0, 1]),
+        calibrant.make_calibrator("clustered", clusters=2),
+    )
+    with pytest.raises(InputError, match="Feature 2 held categories"):
+        clustered.fit(logits, table.label, table[COLUMNS]).predict(
+            logits, table.astype({"zone": int})
+        )

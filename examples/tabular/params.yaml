@@ -19,6 +19,9 @@ fit:
     platt: {}
     boosted: {}
 
+select:
+  correct_segments: true
+
 conformal:
   per: plan                  # 90% coverage on each plan
 
@@ -31,5 +34,4 @@ registry:
 # DVC wants these sections to be there. Empty, they take the defaults.
 split: {}
 cluster: {}
-select: {}
 evaluate: {}

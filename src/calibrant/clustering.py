@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .core.arrays import as_weights
-from .core.categories import categories_in
+from .core.categories import categories_in, check_kind
 from .core.errors import caution
 from .core.estimator import FLAG, NONE, Estimator, one_of, setting, whole
 from .core.features import as_features
@@ -117,6 +117,8 @@ class Clustering(Estimator):
         """Each row's squared distance to each centre, (n, k)."""
         self.check_fitted()
         matrix = as_features(features, columns=self.n_features_)
+        for column in self.categories:
+            check_kind(matrix[:, column], True, column)
         if self.scaling is None and np.isnan(matrix).any():
             caution("Some features are missing, as none was in the fit. Each counts as its mean.")
         return by_blocks(

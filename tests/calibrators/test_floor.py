@@ -5,7 +5,7 @@ from scipy.special import softmax
 from sklearn.isotonic import IsotonicRegression
 
 import calibrant
-from calibrant import logits_from_probabilities, make_calibrator, metrics
+from calibrant import Sample, logits_from_probabilities, make_calibrator, metrics
 from calibrant.calibrators.floor import has_zeros
 from tests.synthetic import draw, overconfident
 
@@ -55,6 +55,11 @@ def test_a_zero_stays_possible_when_few_rows_show_no_mistake_at_one():
 
 
 def test_only_probabilities_with_zeros_get_one():
-    logits, _ = overconfident(500, temperature=6)
-    assert not has_zeros(logits) and not has_zeros(np.log(softmax(logits, axis=1)))
-    assert has_zeros(logits_from_probabilities(softmax(logits, axis=1).round(3)).astype("f4"))
+    logits, labels = overconfident(500, temperature=6)
+    shares = softmax(logits, axis=1)
+    rounded = logits_from_probabilities(shares.round(3)).astype("f4")
+    found = [
+        has_zeros(Sample.of(x, labels, weights=[2] * 500))
+        for x in (logits, np.log(shares), rounded)
+    ]
+    assert found == [False, False, True]

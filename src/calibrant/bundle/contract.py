@@ -39,6 +39,7 @@ class Contract:
         feature_count: How many features the fit had, if it had any.
         segment: The column whose value each row needs, if any.
         correcting: The segments that correct its probabilities, each with the values that do so.
+        reported: All the segments that the fit had, if any of them corrects.
         categories: The codes that the fit saw in each feature of categories, by its position.
 
     Example:
@@ -54,6 +55,7 @@ class Contract:
     feature_count: int | None = None
     segment: str | None = None
     correcting: Mapping[str, Array] = field(default_factory=dict, compare=False)
+    reported: tuple[str, ...] = ()
     categories: Mapping[int, Array] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
@@ -74,6 +76,11 @@ class Contract:
     def segment_names(self) -> list[str]:
         """The `segment` that each row needs, and then any others that correct its probabilities."""
         return list(dict.fromkeys(filter(None, [self.segment, *self.correcting])))
+
+    @property
+    def sole_segment(self) -> str | None:
+        """What a segment with no name stands for. A refit may correct by another of several."""
+        return self.segment or (self.reported[0] if len(self.reported) == 1 else None)
 
     @property
     def kind(self) -> Kind:
@@ -201,16 +208,27 @@ class Contract:
         """The segments that the bundle uses, from their own argument or the table of scores."""
         if not (names := self.segment_names):
             return {}
-        given = {} if segments is None else {names[0]: segments}
         if (frame := Frame.of(scores if segments is None else segments)) is not None:
             columns = {name: frame.find(name) for name in names}
-            columns[names[0]] = columns[names[0]] or frame.find("segment")
+            if (sole := self.sole_segment) and not columns[sole]:
+                columns[sole] = frame.find("segment")
             given = {name: frame.column(column) for name, column in columns.items() if column}
+        else:
+            given = {} if segments is None else {self._name_of(segments): segments}
         if self.segment not in (None, *given):
             raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
         found = {name: as_names(values, name, rows) for name, values in given.items()}
         self.doubt_segments(found)
         return found
+
+    def _name_of(self, column: Any) -> str:
+        own = str(getattr(column, "name", ""))
+        if name := own if own in self.reported else self.sole_segment:
+            return name
+        raise InputError(
+            f"The fit had the segments {listed(self.reported)}. Say which these are, as in "
+            f"segments={{{self.segment_names[0]!r}: ...}}."
+        )
 
     def doubt_segments(self, segments: Mapping[str, Array]) -> None:
         """Warn if most rows get no correction, as when their values are spelt another way."""

@@ -50,7 +50,10 @@ class Auto(Calibrator):
         False, FLAG, "Only those that need no features or segments to predict."
     )
     correct_segments: bool = setting(
-        True, FLAG, "Correct the probabilities by any of `data.segments` that shows a need."
+        True,
+        FLAG,
+        "Correct the probabilities by any of `data.segments` that shows a need. A `params.yaml` "
+        "without this key corrects by no segment that its callers need not send.",
     )
     folds: int = setting(5, whole(2), "The folds of cross-validation.")
     seed: int = setting(0, whole(0))
@@ -170,7 +173,7 @@ class Auto(Calibrator):
 def _tuned(candidate: Calibrator, sample: Sample) -> Calibrator:
     """The method with its settings chosen, and after a floor if the scores hold zeros."""
     named = candidate.steps if isinstance(candidate, Chain) else [candidate.name]
-    if isinstance(candidate, Identity) or Floor.name in named or not has_zeros(sample.logits):
+    if isinstance(candidate, Identity) or Floor.name in named or not has_zeros(sample):
         return candidate.tuned(sample)
     floor = Floor().fit_sample(sample)
     tuned = candidate.tuned(replace(sample, logits=floor.transform(sample.logits, None)))

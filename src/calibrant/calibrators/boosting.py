@@ -7,11 +7,10 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ..core.categories import categories_in, codes_of
-from ..core.numerics import Array, class_log_odds, log_softmax, row_max, row_sum
+from ..core.numerics import LEAST_LOG, Array, class_log_odds, log_softmax, row_max, row_sum
 from .forest import MOST_LEAVES, Forest, numbered
 from .sample import Sample
 
-LOWEST_LOG = -50.0
 MOST_COLUMNS = 64
 
 Sight = Literal["features", "scores", "both"]
@@ -61,7 +60,7 @@ class Contenders:
     @classmethod
     def of(cls, logits: Array, count: int) -> Self:
         """At most `count` in each row."""
-        logs = np.maximum(log_softmax(logits), LOWEST_LOG)
+        logs = np.maximum(log_softmax(logits), LEAST_LOG)
         if logs.shape[1] == 2:
             return cls(logs, np.ones((len(logs), 1), np.int64))
         rest, rows, chosen = logs.copy(), np.arange(len(logs)), []

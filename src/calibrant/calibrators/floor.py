@@ -16,24 +16,23 @@ from .sample import Sample
 from .temperature import GENTLE_SHRINKAGE, Temperature
 
 ZERO_LOG, ZERO_TOLERANCE = math.log(ZERO_PROBABILITY), 1e-5
-LEAST_LOG = -750.0  # below every float64
+UNDERFLOW_LOG = -750.0  # below every float64
 TIE_BREAK = 1e-4
 
-_CLIPPED_LOG = math.log(1.01e-6)
+_CLIPPED_LOG, _FEWEST_CLIPPED = math.log(1.01e-6), 5
 _DEPTHS = (1.0, 100.0)  # of -log(floor)
 _LEEWAY = 0.3  # the prior's deviation, in the logarithm of that
 _MOST_CELLS = 500_000
 
 
-def has_zeros(logits: Array) -> bool:
-    """Whether these are logs of probabilities with zeros, as we or a caller's clip left them."""
-    if logits.max() > ZERO_TOLERANCE or not logits[:100].size:
-        return False
-    if np.abs(np.exp(logits[:100]).sum(axis=1) - 1).max() > 0.1:
+def has_zeros(sample: Sample) -> bool:
+    """Whether the logits are logs of probabilities with zeros, as we or a clip left them."""
+    logits = sample.logits
+    if logits.max() > ZERO_TOLERANCE or np.abs(np.exp(logits[:100]).sum(axis=1) - 1).max() > 0.1:
         return False
     lowest = logits.min(where=logits > -np.inf, initial=0)
-    is_clipped = lowest <= _CLIPPED_LOG and np.count_nonzero(logits == lowest) > 1
-    return bool(is_clipped or _are_zeros(logits).any())
+    is_shared = sample.weights @ (logits == lowest).any(axis=1) >= _FEWEST_CLIPPED
+    return bool((lowest <= _CLIPPED_LOG and is_shared) or _are_zeros(logits).any())
 
 
 def _are_zeros(logits: Array) -> Array:
@@ -66,7 +65,9 @@ class Floor(Calibrator):
 
 def _floored(logits: Array, floor: float) -> Array:
     """Rows far below the floor keep their order, which a curve can still use."""
-    logs = np.where(_are_zeros(logits), LEAST_LOG, np.maximum(log_softmax(logits), LEAST_LOG))
+    logs = np.where(
+        _are_zeros(logits), UNDERFLOW_LOG, np.maximum(log_softmax(logits), UNDERFLOW_LOG)
+    )
     return np.where(
         logits == -np.inf, -np.inf, np.logaddexp(logs, math.log(floor)) + TIE_BREAK * logs
     )

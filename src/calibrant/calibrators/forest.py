@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.categories import are_codes
-from ..core.errors import InputError
+from ..core.categories import check_kind
 from ..core.numerics import Array, by_blocks
 
 MOST_LEAVES = 8
@@ -34,15 +33,12 @@ class Cut:
 
     def bins(self, values: Array) -> Array:
         """Each value's bin."""
-        count, is_missing = len(self.edges), np.isnan(values)
-        if (are_codes(values) != self.is_category)[~is_missing].any():
-            kinds = "categories" if self.is_category else "numbers"
-            advice = "Give it as text or with the type `category`." * self.is_category
-            raise InputError(f"Feature {self.column} held {kinds} in the fit. {advice}".strip())
+        check_kind(values, self.is_category, self.column)
+        count = len(self.edges)
         bins = np.searchsorted(self.edges, values)
         if self.is_category:
             bins[np.append(self.edges, np.nan)[bins] != values] = count
-        bins[is_missing] = count + 1
+        bins[np.isnan(values)] = count + 1
         return bins
 
 

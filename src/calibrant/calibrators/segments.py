@@ -8,11 +8,9 @@ import numpy as np
 
 from ..core.errors import caution, listed
 from ..core.estimator import FLAG, Estimator, setting
-from ..core.names import group_keys
-from ..core.numerics import Array, log_softmax, row_sum, softmax
+from ..core.names import NOT_LOGGED, group_keys
+from ..core.numerics import LEAST_LOG, Array, log_softmax, row_sum, softmax
 from .selection import HeldOut
-
-LOWEST_LOG = -50.0
 
 _FEWEST_ROWS = 30
 _MOST_CELLS = 2_000_000  # values times classes
@@ -122,10 +120,11 @@ class SegmentCorrection(Estimator):
 
     def learn(self, held: HeldOut) -> Self:
         """From a calibrator's held-out predictions, since it flatters the rows that it has seen."""
-        logs = np.log(np.maximum(held.probabilities, np.exp(LOWEST_LOG), dtype=np.float64))
+        logs = np.log(np.maximum(held.probabilities, np.exp(LEAST_LOG), dtype=np.float64))
         kinds = [True] if self.keep_prediction else [False, True]
         terms: dict[str, list[_Term]] = {}
         self.values_: dict[str, Array] = {}
+        self.offered_ = tuple(held.segments)
         for column, texts in held.segments.items():
             values = _large_values(texts, held.weights, _MOST_CELLS // logs.shape[1])
             places = places_among(values, texts)
@@ -162,7 +161,7 @@ class SegmentCorrection(Estimator):
         for column in (column for column in self.columns if column in segments):
             total += self.tables_[column][places_among(self.values_[column], segments[column])]
         scales = total[:, :1].clip(*SCALES)
-        return logits + scales * np.maximum(log_softmax(logits), LOWEST_LOG) + total[:, 1:]
+        return logits + scales * np.maximum(log_softmax(logits), LEAST_LOG) + total[:, 1:]
 
 
 def places_among(values: Array, texts: Array) -> Array:
@@ -174,7 +173,7 @@ def places_among(values: Array, texts: Array) -> Array:
 
 def _large_values(texts: Array, weights: Array, most: int) -> Array:
     values, which = np.unique(group_keys(texts), return_inverse=True)
-    sizes = np.bincount(which, weights)
+    sizes = np.bincount(which, weights) * (values != NOT_LOGGED)
     return values[
         np.sort(np.argsort(-sizes, kind="stable")[: min(most, np.sum(sizes >= _FEWEST_ROWS))])
     ]

@@ -27,7 +27,16 @@ def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
         >>> load_params().conformal.alpha
         0.05
     """
-    return checked_params(read_yaml(path), str(path), path.parent)
+    return _sparing_callers(checked_params(read_yaml(path), str(path), path.parent))
+
+
+def _sparing_callers(params: Params) -> Params:
+    """Unless it is asked to, a project corrects by no segment that its callers need not send."""
+    is_asked = "correct_segments" in params.select.model_fields_set
+    if is_asked or set(params.data.segments) <= {params.conformal.per}:
+        return params
+    select = params.select.model_copy(update={"correct_segments": False})
+    return params.model_copy(update={"select": select})
 
 
 def in_project() -> bool:

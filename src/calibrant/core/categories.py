@@ -6,12 +6,13 @@ in a range that no measurement reaches, so a matrix shows which of its columns h
 """
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from .errors import caution
+from .errors import InputError, caution
 from .hashing import hash_text
 from .names import MISSING, group_key
 from .numerics import Array
@@ -26,15 +27,20 @@ _AMOUNT = re.compile(r"[-+−–]?([\d\s.,'’]*\d[.,]?(e[-+]?\d+)?\s*%?|inf(ini
 def codes_of(texts: Array) -> Array:
     """Each text's code, or NaN where it is blank or another spelling of a missing value.
 
-    >>> codes = codes_of(np.array(["3", "3.0", "north", "?"]))
-    >>> are_codes(codes).tolist(), bool(codes[0] == codes[1])
-    ([True, True, True, False], True)
+    >>> codes = codes_of(np.array(["3", "3.0", "North", "NORTH", "?"]))
+    >>> are_codes(codes).tolist(), len(set(codes[:4]))
+    ([True, True, True, True, False], 2)
     """
     distinct, which = np.unique(texts, return_inverse=True)
-    keys = np.array([group_key(text) for text in distinct.tolist()], np.str_)
+    keys = np.array([_key(text) for text in distinct.tolist()], np.str_)
     codes = (hash_text(keys) % _CODES + _FIRST_BITS).astype(np.uint32).view(np.float32)
-    codes[[key.casefold() in MISSING for key in keys.tolist()]] = np.nan
+    codes[[key in MISSING for key in keys.tolist()]] = np.nan
     return codes[which]
+
+
+def _key(text: str) -> str:
+    """Two categories taken for one lose a little, where one taken for two goes uncorrected."""
+    return group_key(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'")
 
 
 def name_of_each(texts: Sequence[str]) -> dict[float, str]:
@@ -46,6 +52,14 @@ def name_of_each(texts: Sequence[str]) -> dict[float, str]:
 def are_codes(values: Array) -> Array:
     """Which of some numbers stand for categories."""
     return (values <= -(2.0**100)) & (values > -(2.0**104))
+
+
+def check_kind(values: Array, is_category: bool, column: int) -> None:
+    """Raise unless a feature holds what it did in the fit: categories, or else numbers."""
+    if (are_codes(values) != is_category)[~np.isnan(values)].any():
+        kinds = "categories" if is_category else "numbers"
+        advice = " Give it as text or with the type `category`." * is_category
+        raise InputError(f"Feature {column} held {kinds} in the fit.{advice}")
 
 
 def count_categories(texts: Array) -> Counter[str]:

@@ -11,6 +11,8 @@ from .errors import listed
 from .numerics import Array
 
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"])
+NOT_LOGGED = "(not logged)"
+"""A segment's value in rows that came without the column. It is not the same as a blank."""
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _NUMBER = re.compile(NUMBER, re.ASCII)

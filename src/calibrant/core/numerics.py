@@ -15,6 +15,8 @@ _BLOCK_CELLS = 1 << 18
 _NARROW = 12  # NumPy reduces rows this short faster a column at a time
 _FEW_ROWS = 32  # unless there are so few that the calls are all the cost
 WIDEST_GAP = 1e4
+LEAST_LOG = -50.0
+"""Where trees and segments cut log-probabilities off, to keep them finite."""
 
 
 def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[Result]:

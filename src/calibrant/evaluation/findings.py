@@ -47,7 +47,8 @@ def judge(
         harms, notes = notes + harms, []
     findings = [Finding(severity="harm", text=text) for text in (*harms, *on_average, *in_groups)]
     findings += [Finding(severity="doubt", text=text) for text in doubts]
-    findings += [Finding(severity="note", text=text) for text in (*notes, *_mended(evaluation))]
+    notes += [*_mended(evaluation), *_remedies(evaluation)]
+    findings += [Finding(severity="note", text=text) for text in notes]
     if on_average:
         verdict = Verdict(trust="no", text="Its probabilities cannot be trusted on these rows.")
     elif harms:
@@ -161,6 +162,13 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
     yield from _first_few(
         [f"{place}, it {_in_words(gap, positive)}." for place, gap in off], "groups"
     )
+
+
+def _remedies(evaluation: EvaluationRecord) -> Iterator[str]:
+    groups = (group for table in evaluation["segments"].values() for group in table["groups"])
+    is_allowed = evaluation["bundle"].get("corrects_segments", True)
+    if not is_allowed and any(group["calibration"]["is_off"] for group in groups):
+        yield "To mend a segment, set select.correct_segments, and send the column to predict."
 
 
 def _subgroups(evaluation: EvaluationRecord) -> list[GroupFigures]:

@@ -193,6 +193,9 @@ class BundleFacts(TypedDict):
     selection: Selection | None
     keeps_prediction: bool
     needs_features: bool
+    segments: NotRequired[list[str]]
+    """Those that it must be given."""
+    corrects_segments: NotRequired[bool]
     recipes: list[str]
     per: str | None
     conformal_rows: int

@@ -186,6 +186,7 @@ def _clusters(bundle: Bundle, seen: ScoringPass) -> GroupTable | None:
 
 def _describe(bundle: Bundle) -> BundleFacts:
     calibrator, escalation = bundle.calibrator, bundle.escalation
+    has_biases = bundle.correction and not bundle.correction.keep_prediction
     unmet = bundle.actions.out_of_reach() if bundle.actions else []
     return {
         "classes": len(bundle.classes),
@@ -194,8 +195,10 @@ def _describe(bundle: Bundle) -> BundleFacts:
         "precision": bundle.schema.precision,
         "method": bundle.method,
         "selection": calibrator.selection_ if isinstance(calibrator, Auto) else None,
-        "keeps_prediction": calibrator.keeps_prediction,
+        "keeps_prediction": calibrator.keeps_prediction and not has_biases,
         "needs_features": bundle.needs_features,
+        "segments": bundle.contract.segment_names,
+        "corrects_segments": bool(calibrator.get_params().get("correct_segments", True)),
         "recipes": [str(bundle.sets.recipe(alpha)) for alpha in bundle.sets.alphas],
         "per": bundle.per,
         "conformal_rows": bundle.sets.rows_,

@@ -162,7 +162,9 @@ def _boosted(fitted: Boosted, given: Given) -> Value:
 
 def _floor(fitted: floor.Floor, given: Given) -> Value:
     are_zeros = abs(given.logits - floor.ZERO_LOG) < floor.ZERO_TOLERANCE
-    logs = are_zeros.pick(floor.LEAST_LOG, log_softmax(given.logits).at_least(floor.LEAST_LOG))
+    logs = are_zeros.pick(
+        floor.UNDERFLOW_LOG, log_softmax(given.logits).at_least(floor.UNDERFLOW_LOG)
+    )
     return keep_masks((logs.exp() + fitted.floor_).log() + floor.TIE_BREAK * logs, given.logits)
 
 

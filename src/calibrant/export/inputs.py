@@ -48,8 +48,9 @@ class Inputs:
 
     def _coded(self, texts: Value, column: int) -> Value:
         name = self._contract.schema.feature_names[column]
-        blanks = {spelt(text) for text in MISSING for spelt in (str, str.upper, str.title)}
-        known = _spellings([*self._contract.schema.categories[name], *sorted(blanks), "NaN"])
+        texts_seen = [*self._contract.schema.categories[name], *sorted(MISSING), "NaN"]
+        cases = (str, str.lower, str.upper, str.title)
+        known = _spellings(spelt(text) for text in texts_seen for spelt in cases)
         codes = codes_of(np.array(known))
         if not np.isin(self._contract.categories.get(column, []), codes).all():
             caution(
@@ -60,7 +61,7 @@ class Inputs:
         return texts.op("LabelEncoder", dtype=np.float32, domain="ai.onnx.ml", **table)
 
 
-def places_among(values: Iterable[str], texts: Value, default: int) -> Value:
+def text_places(values: Iterable[str], texts: Value, default: int) -> Value:
     """Each text's position among some values, as a column."""
     exact = {text: place for place, text in enumerate(values)}
     by_key: Mapping[str, int] = {group_key(text): place for text, place in exact.items()}

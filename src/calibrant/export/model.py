@@ -12,11 +12,11 @@ from ..bundle import Bundle
 from ..bundle.steering import LEAST_LOG_PROBABILITY
 from ..bundle.summary import describe_promises
 from ..bundle.ties import TOLERANCE, place_of
-from ..calibrators.segments import LOWEST_LOG, SCALES, SegmentCorrection
+from ..calibrators.segments import SCALES, SegmentCorrection
 from ..core.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
 from ..core.errors import ConfigError, UnsuitableError, caution
 from ..core.files import write_bytes
-from ..core.numerics import Array
+from ..core.numerics import LEAST_LOG, Array
 from ..decisions.costs import REVIEW
 from ..version import __version__
 from . import decisions
@@ -24,7 +24,7 @@ from .arithmetic import log_softmax, search_sorted, softmax
 from .calibrators import Given, keep_masks, transform
 from .clusters import distances
 from .graph import Graph, Value
-from .inputs import Inputs, places_among
+from .inputs import Inputs, text_places
 from .sets import group_names, prediction_sets
 
 OPSET, IR_VERSION = 18, 8
@@ -134,7 +134,7 @@ def _answers(
     rows, count = _calibrate(bundle, raw, features, segments), len(bundle.classes)
     group, names = None, group_names(bundle.sets)
     if bundle.segment:
-        group = places_among(names, segments[bundle.segment], -1)
+        group = text_places(names, segments[bundle.segment], -1)
     elif bundle.sets.by == "group" and bundle.clustering:
         clusters = map(str, range(len(bundle.clustering.centres_)))
         places = [names.index(name) if name in names else -1 for name in clusters]
@@ -183,12 +183,12 @@ def _corrected(
     correction: SegmentCorrection, logits: Value, segments: dict[str, Value], count: int
 ) -> Value:
     parts = (
-        places_among(values.tolist(), segments[name], len(values))
+        text_places(values.tolist(), segments[name], len(values))
         .flat()
         .look_up(correction.tables_[name])
         for name, values in correction.values_.items()
     )
-    total, logs = reduce(add, parts), log_softmax(logits).at_least(LOWEST_LOG)
+    total, logs = reduce(add, parts), log_softmax(logits).at_least(LEAST_LOG)
     return logits + total.columns([0]).clip(*SCALES) * logs + total.columns(range(1, count + 1))
 
 

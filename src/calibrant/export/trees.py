@@ -5,15 +5,16 @@ from functools import reduce
 import numpy as np
 
 from ..calibrators.boosted import CONTENDERS
-from ..calibrators.boosting import LOWEST_LOG, class_codes
+from ..calibrators.boosting import class_codes
 from ..calibrators.forest import LEAF_OF_BIT, MOST_LEAVES, Cut, Forest
+from ..core.numerics import LEAST_LOG
 from .arithmetic import log_odds_of, log_softmax, one_hot, search_sorted
 from .graph import Value
 
 
 def with_trees(forest: Forest, logits: Value, features: Value, width: int, classes: int) -> Value:
     """The logits with the forest's sum added to each contender's. There are `width` features."""
-    rest = logs = log_softmax(logits).at_least(LOWEST_LOG)
+    rest = logs = log_softmax(logits).at_least(LEAST_LOG)
     shared = [
         _reach(cut, features.columns([cut.column])) for cut in forest.cuts if cut.column < width
     ]

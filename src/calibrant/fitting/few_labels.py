@@ -1,6 +1,7 @@
 """Spending few labels well: the bundle gets them all, and its figures come from cross-fitting."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def cross_fit(rows: Rows, params: Params) -> tuple[Bundle, EvaluationRecord]:
         for fold in range(_FOLDS):
             fit, held, shares = without_test(rows[folds != fold], params)
             other = conformalize(fit_calibrator(fit, params), bundle.clustering, fit, held, shares)
-            scored.append((other, rows[folds == fold]))
+            # Each would name slightly different subgroups, with a fifth of the evidence.
+            scored.append((replace(other, subgroups=None), rows[folds == fold]))
         evaluation = evaluate_cross_fitted(bundle, scored, params.evaluate.bins)
         evaluation["findings"] += _differences(bundle, rows, evaluation)
     return bundle, evaluation

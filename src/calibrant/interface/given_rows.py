@@ -8,7 +8,7 @@ import numpy as np
 
 from ..bundle import Contract
 from ..bundle.scores_in_memory import Scores, table_of
-from ..core.arrays import as_numbers, as_weights
+from ..core.arrays import as_numbers, as_weights, refuse
 from ..core.errors import InputError, caution, listed, unknown_name
 from ..core.estimator import one_of
 from ..core.features import as_float32, read_features
@@ -24,6 +24,7 @@ from ..core.score_kinds import stored_kind
 from .given_classes import classes_of
 
 _FEATURE = "feature_"
+_WIDEST_BARE_TABLE = 64  # wider and with no names, it is an embedding, in which NaN is a fault
 
 
 @dataclass
@@ -170,7 +171,12 @@ class Given:
         )
         if len(names) != width:
             names = tuple(map(str, range(width))) if found.texts else ()
-        is_table = bool(found.texts) or np.isnan(found.matrix).any()
+        is_missing = np.isnan(found.matrix)
+        could_be_table = self.feature_kind == "values" and (names or width <= _WIDEST_BARE_TABLE)
+        is_table = bool(found.texts) or (could_be_table and is_missing.any())
+        if not is_table and self.feature_kind != "columns":
+            advice = 'Fill it in, or if these are a table\'s columns pass feature_kind="columns".'
+            refuse(is_missing, found.matrix, "features", advice)
         return as_float32(found.matrix), replace(
             schema,
             feature_names=names,

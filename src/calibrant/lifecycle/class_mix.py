@@ -19,7 +19,12 @@ CAVEAT = (
 
 
 def corrected_for_mix(bundle: Bundle, rows: Rows, params: Params) -> Bundle | None:
-    """The bundle under the rows' class mix, if that mix explains all that has moved."""
+    """The bundle under the rows' class mix, if that mix explains all that has moved.
+
+    One that sees features or segments already follows a change in those, and would count it twice.
+    """
+    if bundle.calibrator.needs_features or bundle.correction:
+        return None
     bundle = bundle.as_fitted()  # whose class mix is known
     calibrated = calibrate_rows(bundle, rows)
     prior = estimate_prior(calibrated.probabilities, bundle.class_prior)

@@ -71,7 +71,6 @@ def requests(bundle: Bundle) -> dict[str, Any]:
     """What the user asked of a bundle. A champion that was asked something else is no rival."""
     selection = bundle.calibrator.get_params()
     asked = {key: selection.get(key) for key in ("keep_prediction", "logits_only")}
-    asked["correct_segments"] = selection.get("correct_segments", True)
     settings = bundle.schema.reading.settings
     asked["weight_kind"] = settings.get(DECLARED_WEIGHTS, bundle.schema.weight_kind)
     asked["group"] = settings.get("group")
@@ -85,6 +84,8 @@ def change_between(champion: Bundle, challenger: Bundle) -> str | None:
     """Why the two cannot be compared, if they cannot."""
     if champion.classes != challenger.classes:
         return "The model's classes have changed."
+    if champion.correction and not challenger.calibrator.get_params().get("correct_segments"):
+        return "The champion corrects by segments, and correct_segments is now off."
     before, after = requests(champion), requests(challenger)
     changed = [
         f"{key} from {before.get(key)} to {after.get(key)}"

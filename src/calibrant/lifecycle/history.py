@@ -10,6 +10,7 @@ from ..bundle import Bundle
 from ..core.errors import InputError, caution
 from ..core.hashing import uniform
 from ..core.labels import NO_LABEL
+from ..core.names import NOT_LOGGED
 from ..core.numerics import Array
 from ..core.rows import Rows, concatenate
 from ..decisions.audit_share import AuditShare
@@ -206,7 +207,7 @@ def joined(batches: list[Rows]) -> Rows:
     names = dict.fromkeys(name for rows in batches for name in rows.segments)
     if any(len(rows.segments) < len(names) for rows in batches):
         batches = [
-            replace(r, segments={n: r.segments.get(n, np.full(len(r), "")) for n in names})
+            replace(r, segments={n: r.segments.get(n, np.full(len(r), NOT_LOGGED)) for n in names})
             for r in batches
         ]
     return concatenate(batches)

@@ -84,13 +84,11 @@ def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
         return "The base model has changed."
     if champion.bundle.needs_features and _features(champion.bundle) != _features(challenger):
         return "The champion needs features that the data no longer has."
-    if (
-        champion.bundle.needs_features
-        and champion.bundle.schema.categorical != challenger.schema.categorical
-    ):
-        return "Other features are categories than the champion's."
     return change_between(champion.bundle, challenger)
 
 
 def _features(bundle: Bundle) -> tuple[object, ...]:
-    return bundle.contract.feature_count, bundle.schema.feature_names, bundle.schema.feature_kind
+    """One missing value turns `values` into `columns`, and leaves them the same features."""
+    schema = bundle.schema
+    kind = "values" if schema.feature_kind == "columns" else schema.feature_kind
+    return bundle.contract.feature_count, schema.feature_names, schema.categorical, kind

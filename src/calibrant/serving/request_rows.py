@@ -114,13 +114,15 @@ def _segments(
 ) -> dict[str, Array]:
     """Those that the monitor reports on, with those that the bundle uses."""
     fitted = contract.schema.reading.settings.get("segments", ())
-    known = list(dict.fromkeys([*contract.segment_names, *data.segments, *fitted]))
+    known = list(
+        dict.fromkeys([*contract.segment_names, *contract.reported, *data.segments, *fitted])
+    )
     if given is not None and not known:
         caution("This bundle was fitted without segments, so they are not used or logged.")
     if not known:
         return {}
     if given is not None and Frame.of(given) is None:
-        if len(known) > 1 and not contract.segment and len(contract.correcting) != 1:
+        if len(known) > 1 and not contract.segment:
             raise InputError(f"segments: Say which these are, as in {{{known[0]!r}: [...]}}.")
         given = {known[0]: given}
     frame = Frame.of(scores if given is None else given)

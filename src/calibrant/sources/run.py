@@ -28,7 +28,7 @@ from .examples import open_examples
 from .images.folders import check_subfolders
 from .job import Job, make_job
 from .model import BadRowError, Inputs, Outputs
-from .trees.columns import as_features
+from .trees.columns import own_features
 
 _SHARD_ROWS = {"cpu": 256, "cuda": 2048, "trees": 4096}
 
@@ -67,7 +67,7 @@ class ModelRun:
                 annotated = Rows(schema, logits=no_logits, **annotator.read(shard.batch))
             is_own = schema.feature_kind == "columns"
             features = (
-                as_features(shard.inputs, self._traits.columns) if is_own else outputs.features
+                own_features(shard.inputs, self._traits.columns) if is_own else outputs.features
             )
             rows = replace(annotated[shard.rows], logits=outputs.logits, features=features)
             yield rows if annotator.id else keys.add_to(rows, shards.input_hashes(shard.inputs))

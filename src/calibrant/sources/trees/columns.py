@@ -51,7 +51,7 @@ class TreeColumns:
         return codes[which]
 
 
-def as_features(inputs: Any, columns: Sequence[Column]) -> Array:
+def own_features(inputs: Any, columns: Sequence[Column]) -> Array:
     """The model's matrix, with each category coded by its text as in a predictions file."""
     features = np.clip(inputs, -_LARGEST, _LARGEST).astype(np.float32)
     for at, column in enumerate(columns):

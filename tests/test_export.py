@@ -290,6 +290,7 @@ def test_a_table_with_zeros_categories_missing_values_and_segments(classes, meth
         shares, table.label, "probabilities", range(classes), table[columns], segments, **options
     )
     assert bundle.correction.columns == ("vip", "shop")
+    table["plan"] = " " + table.plan
     table.loc[:20, "plan"], table.loc[10:30, "spend"], segments["shop"][:5] = "new", np.nan, 9
     found = exported(bundle, takes_probabilities=True)(
         raw_probabilities=shares,
@@ -299,3 +300,16 @@ def test_a_table_with_zeros_categories_missing_values_and_segments(classes, meth
         **{"segment:vip": segments["vip"].astype(str)},
     )
     assert_agree(found, bundle.predict(probabilities=shares, features=table, segments=segments))
+    assert_array_equal(np.flatnonzero(~found["known_segment"]), range(5))
+    assert_array_equal(np.flatnonzero(~found["known_categories"]), range(21))
+
+
+def test_a_segment_that_corrects_is_known_as_the_fit_spelt_it(exported):
+    logits, labels = overconfident(4000)
+    zone = np.resize(["01234", "None", "?", "west"], 4000)
+    logits *= np.resize([0.3, 3, 2, 1], 4000)[:, None]
+    bundle = calibrant.fit(logits, labels, segments=zone, **QUICK)
+    assert len(bundle.correction.values_["segment"]) == 4
+    assert_agree(
+        exported(bundle)(logits=logits, segment=zone), bundle.predict(logits, segment=zone)
+    )

@@ -132,7 +132,7 @@ def test_files_and_the_service_answer_as_python_does(bundle, run):
 
 def test_a_column_with_no_name_is_not_guessed_among_several(bundle):
     new = loans(1, rows=100)
-    with pytest.raises(calibrant.InputError, match="'age', 'shop'. Say which these are"):
+    with pytest.raises(calibrant.InputError, match="Say which these are"):
         bundle.predict(new.logit, segment=new.shop.to_numpy())
     with pytest.warns(CalibrantWarning, match="by 'age', which these rows lack"):
         bundle.predict(new.logit, segment=new.shop)

@@ -85,10 +85,31 @@ def test_what_the_fit_never_saw_is_told_or_refused(bundle):
     new = customers(50, 1)
     with pytest.warns(CalibrantWarning, match="category of 'plan' that the fit did not see"):
         bundle.predict(new.assign(plan=new.plan.astype("category").cat.codes))
+    with pytest.warns(
+        CalibrantWarning, match="'spend' is missing in 100% of these rows, and was in 0%"
+    ):
+        bundle.predict(new.assign(spend=np.nan))
+    with pytest.warns(CalibrantWarning, match="'age' lies far outside the fit's 18 to 79"):
+        bundle.predict(new.assign(age=12 * new.age))
+    with pytest.raises(InputError, match="features lack 'age'"):
+        bundle.predict(new.drop(columns="age"))
     with pytest.raises(InputError, match="'age' holds 'old' at row 0, which is not a number"):
         bundle.predict(new.assign(age="old"))
     with pytest.raises(InputError, match="features hold inf at row 0, column 3"):
         bundle.predict(new.assign(spend=np.inf))
+
+
+@pytest.mark.parametrize(
+    ("values", "doubt"),
+    [
+        (["01234", "1234"], "count as one"),
+        ([f"2026-03-{day}" for day in range(10, 30)], "or dates"),
+    ],
+)
+def test_categories_that_merge_or_are_dates_are_told(values, doubt):
+    table = customers(600).assign(zone=pd.Categorical(np.resize(values, 600)))
+    with pytest.warns(CalibrantWarning, match=doubt):
+        calibrant.fit(table, "label", features=["zone"], **QUICK)
 
 
 def test_missing_values_are_refused_unless_the_features_are_columns():

@@ -6,12 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from .core.arrays import as_weights
-from .core.categories import categories_in, check_kind
+from .core.categories import check_kind
 from .core.errors import caution
 from .core.estimator import FLAG, NONE, Estimator, one_of, setting, whole
 from .core.features import as_features
 from .core.hashing import scramble
 from .core.numerics import Array, by_blocks
+from .core.profile import Profile
 
 ALGORITHMS = one_of("kmeans", "agglomerative")
 
@@ -84,13 +85,14 @@ class Clustering(Estimator):
         matrix = as_features(features)
         weights = as_weights(sample_weight, len(matrix))
         most = _MOST_ROWS[self.check_settings().algorithm]
-        self.categories_ = categories_in(matrix, weights)
-        is_table = self.columns or bool(self.categories_) or np.isnan(matrix).any()
+        profile = Profile.of(matrix, weights)
+        is_table = self.columns or bool(profile.categories) or profile.missing.any()
+        self.profile_ = profile if is_table else None
         if len(matrix) > most:
             chosen = np.random.default_rng(self.seed).choice(len(matrix), most, replace=False)
             matrix, weights = matrix[chosen], weights[chosen]
         self.n_features_ = matrix.shape[1]
-        self.scaling_ = Scaling.of(matrix, weights, self.categories_) if is_table else None
+        self.scaling_ = Scaling.of(matrix, weights, profile.categories) if is_table else None
         self._learn_axes(self._amounts(matrix), weights)
         points = self.reduce(matrix)
         count = self.clusters or self._elbow(points, weights)
@@ -103,9 +105,9 @@ class Clustering(Estimator):
         return getattr(self, "scaling_", None)
 
     @property
-    def categories(self) -> dict[int, Array]:
-        """The codes that the fit saw in each column of categories."""
-        return getattr(self, "categories_", {})
+    def profile(self) -> Profile | None:
+        """What those columns were like."""
+        return getattr(self, "profile_", None)
 
     def reduce(self, features: Array) -> Array:
         """The rows as points in the space of the centres."""
@@ -117,7 +119,7 @@ class Clustering(Estimator):
         """Each row's squared distance to each centre, (n, k)."""
         self.check_fitted()
         matrix = as_features(features, columns=self.n_features_)
-        for column in self.categories:
+        for column in self.profile.categories if self.profile else ():
             check_kind(matrix[:, column], True, column)
         if self.scaling is None and np.isnan(matrix).any():
             caution("Some features are missing, as none was in the fit. Each counts as its mean.")

@@ -168,9 +168,8 @@ class Bundle:
             needs_features=self.needs_features,
             feature_count=self.clustering.n_features_ if self.clustering else None,
             segment=self.segment,
-            correcting=self.correction.values_ if self.correction else {},
-            reported=self.correction.offered_ if self.correction else (),
-            categories=self.clustering.categories if self.clustering else {},
+            correction=self.correction,
+            profile=self.clustering.profile if self.clustering else None,
         )
 
     @property
@@ -205,7 +204,7 @@ class Bundle:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
                 is matched by column name, and may hold the features and the segment too.
             features: Shape (n, D), or a table with the fit's columns, if `needs_features`.
-            segment: Each row's value of the bundle's `segment`, or of the only one that its fit had.
+            segment: Each row's value of the bundle's `segment`, or of its fit's only one.
             alpha: One of those that were fitted; the default is the first.
             probabilities: Shape (n, K), or (n,) for the positive class of two.
             logprobs: Log-probabilities, in either of those shapes.

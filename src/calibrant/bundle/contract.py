@@ -1,12 +1,12 @@
 """What a bundle takes. Python, the commands, the monitor and HTTP all go through these checks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..calibrators.segments import places_among
+from ..calibrators.segments import SegmentCorrection
 from ..core.arrays import refuse
 from ..core.errors import InputError, caution, listed
 from ..core.features import NONE_WAS_MISSING, as_float32, read_features
@@ -20,6 +20,7 @@ from ..core.layouts import (
 from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, column_key
 from ..core.numerics import Array
+from ..core.profile import Profile
 from ..core.rows import Rows, Schema
 from ..core.score_kinds import Sureness, look_normalised, stored_kind
 from .scores_in_memory import Scores, table_of
@@ -38,9 +39,8 @@ class Contract:
         needs_features: Whether each row's features are needed.
         feature_count: How many features the fit had, if it had any.
         segment: The column whose value each row needs, if any.
-        correcting: The segments that correct its probabilities, each with the values that do so.
-        reported: All the segments that the fit had, if any of them corrects.
-        categories: The codes that the fit saw in each feature of categories, by its position.
+        correction: How segments correct its probabilities, if any do.
+        profile: What the fit's features were like, if they were a table's columns.
 
     Example:
         >>> import calibrant
@@ -54,9 +54,8 @@ class Contract:
     needs_features: bool = False
     feature_count: int | None = None
     segment: str | None = None
-    correcting: Mapping[str, Array] = field(default_factory=dict, compare=False)
-    reported: tuple[str, ...] = ()
-    categories: Mapping[int, Array] = field(default_factory=dict, compare=False)
+    correction: SegmentCorrection | None = None
+    profile: Profile | None = None
 
     def __str__(self) -> str:
         schema, reading = self.schema, self.schema.reading
@@ -75,7 +74,13 @@ class Contract:
     @property
     def segment_names(self) -> list[str]:
         """The `segment` that each row needs, and then any others that correct its probabilities."""
-        return list(dict.fromkeys(filter(None, [self.segment, *self.correcting])))
+        correcting = self.correction.columns if self.correction else ()
+        return list(dict.fromkeys(filter(None, [self.segment, *correcting])))
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        """All the segments that the fit had, if any of them corrects."""
+        return self.correction.offered_ if self.correction else ()
 
     @property
     def sole_segment(self) -> str | None:
@@ -201,7 +206,7 @@ class Contract:
         matrix = as_float32(matrix)
         if self.schema.feature_kind != "columns":
             refuse(np.isnan(matrix), matrix, "features", NONE_WAS_MISSING)
-        self._doubt_categories(matrix)
+        self.doubt(matrix, {})
         return matrix
 
     def segments(self, segments: Any, scores: Any, rows: int) -> dict[str, Array]:
@@ -218,7 +223,7 @@ class Contract:
         if self.segment not in (None, *given):
             raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
         found = {name: as_names(values, name, rows) for name, values in given.items()}
-        self.doubt_segments(found)
+        self.doubt(None, found)
         return found
 
     def _name_of(self, column: Any) -> str:
@@ -230,16 +235,12 @@ class Contract:
             f"segments={{{self.segment_names[0]!r}: ...}}."
         )
 
-    def doubt_segments(self, segments: Mapping[str, Array]) -> None:
-        """Warn if most rows get no correction, as when their values are spelt another way."""
-        for name, values in self.correcting.items():
-            is_new = places_among(values, segments.get(name, values)) == len(values)
-            if 2 * is_new.sum() > len(is_new):
-                caution(
-                    f"The fit saw few rows or none whose {name} is "
-                    f"{str(segments[name][is_new][0])!r}, so such rows get the map for all rows. "
-                    f"It corrects {listed(values.tolist(), 5)}."
-                )
+    def doubt(self, features: Array | None, segments: Mapping[str, Array]) -> None:
+        """Warn of features and segments that are unlike the fit's, where the answers use them."""
+        if self.profile and self.needs_features and features is not None:
+            self.profile.doubt(features, self.schema)
+        if self.correction:
+            self.correction.doubt(segments)
 
     def ids(self, ids: Any, scores: Any, rows: int) -> Array | None:
         """Each row's id as text, from its own argument or the table of scores, if it has one."""
@@ -274,9 +275,7 @@ class Contract:
                 "Add a `features` column or name them with `features` (--features), or fit a "
                 "bundle with `logits_only` (--logits-only)."
             )
-        if features is not None:
-            self._doubt_categories(features)
-        self.doubt_segments(rows.segments)
+        self.doubt(features, rows.segments)
         schema = replace(self.schema, weight_kind=rows.schema.weight_kind)
         return replace(rows, schema=schema, features=features)
 
@@ -304,21 +303,12 @@ class Contract:
         found = [frame.find(f"feature_{name}") or frame.find(name) for name in names]
         if names and all(found):
             return list(map(str, found))
-        if is_own_table and any(found):
+        if (is_own_table or (self.needs_features and not frame.find("features"))) and any(found):
             absent = listed(name for name, at in zip(names, found, strict=True) if not at)
             raise InputError(f"features lack {absent}, which the bundle was fitted on.")
         if is_own_table and names and not frame.is_numbered and not frame.find("features"):
             return [frame.columns[at] for at in column_order(frame.columns, names, "features")]
         return [column] if (column := frame.find("features")) else None
-
-    def _doubt_categories(self, features: Array) -> None:
-        for at, codes in self.categories.items() if self.needs_features else ():
-            column, name = features[:, at], self.schema.feature_names[at]
-            if 2 * np.sum(~np.isnan(column) & ~np.isin(column, codes)) > len(column):
-                caution(
-                    f"Most rows have a category of {name!r} that the fit did not see. Give each as "
-                    f"the fit had it, such as {listed(self.schema.categories[name], 3)}."
-                )
 
     def _doubt_values(self, sureness: Sureness, logits: Array) -> None:
         fitted = self.schema.scores

@@ -22,6 +22,7 @@ from ..core.errors import InputError, caution
 from ..core.estimator import Estimator
 from ..core.files import read_json, write_bytes, write_json
 from ..core.numerics import Array
+from ..core.profile import Profile
 from ..core.rows import Reading, Schema
 from ..decisions.audit_share import AuditShare
 from ..promises import PROMISES
@@ -46,7 +47,7 @@ def _types() -> dict[str, type]:
     )
     records = {"bundle": Bundle, "schema": Schema, "input reading": Reading}
     records |= {"steering": Steering, "account": Account, "record": Record}
-    records |= {"forest": Forest, "cut": Cut, "scaling": Scaling}
+    records |= {"forest": Forest, "cut": Cut, "scaling": Scaling, "profile": Profile}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 

@@ -13,6 +13,7 @@ from ..core.numerics import LEAST_LOG, Array, log_softmax, row_sum, softmax
 from .selection import HeldOut
 
 _FEWEST_ROWS = 30
+_MANY_NEW = 0.1
 _MOST_CELLS = 2_000_000  # values times classes
 _LEVEL = 0.01  # the chance of correcting by any column, if none matters
 _ROUNDS, _DAMPING = 16, 0.6
@@ -124,6 +125,8 @@ class SegmentCorrection(Estimator):
         kinds = [True] if self.keep_prediction else [False, True]
         terms: dict[str, list[_Term]] = {}
         self.values_: dict[str, Array] = {}
+        self.spellings_: dict[str, list[str]] = {}
+        self.left_out_: dict[str, float] = {}
         self.offered_ = tuple(held.segments)
         for column, texts in held.segments.items():
             values = _large_values(texts, held.weights, _MOST_CELLS // logs.shape[1])
@@ -135,6 +138,10 @@ class SegmentCorrection(Estimator):
                     _Term(held, logs, places // len(values), 1, is_scale) for is_scale in kinds
                 )
                 self.values_[column], terms[column] = values, [*own, *shared]
+                self.spellings_[column] = np.unique(texts[places < len(values)]).tolist()
+                self.left_out_[column] = float(
+                    np.average(places == len(values), weights=held.weights)
+                )
         logits = logs.copy()
         for _ in range(_ROUNDS):
             for term in (term for own in terms.values() for term in own):
@@ -148,6 +155,18 @@ class SegmentCorrection(Estimator):
     def columns(self) -> tuple[str, ...]:
         """The segments that it corrects by."""
         return tuple(self.values_)
+
+    def doubt(self, segments: Mapping[str, Array]) -> None:
+        """Warn if more rows go uncorrected than did in the fit, as when a value is renamed."""
+        for name in segments.keys() & self.columns:
+            is_new = places_among(self.values_[name], segments[name]) == len(self.values_[name])
+            if is_new.sum() > (self.left_out_[name] + _MANY_NEW) * len(is_new):
+                example = str(segments[name][is_new][0])
+                caution(
+                    f"The fit saw few rows or none whose {name} is {example!r}, "
+                    "so such rows get the map for all rows. It corrects "
+                    f"{listed(self.spellings_[name], 5)}."
+                )
 
     def apply(self, logits: Array, segments: Mapping[str, Array]) -> Array:
         """Correct a calibrator's logits by whichever of the `columns` are given."""

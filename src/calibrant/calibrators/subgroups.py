@@ -17,7 +17,7 @@ from .sample import Sample
 
 _LEAST_GAIN = 20.0  # a split's squared z, which luck seldom gives among some thousands
 _LEAST_SHARE, _FEWEST_ROWS = 0.01, 100
-_MOST_CONDITIONS = 3
+_MOST_CONDITIONS, _MOST_NAMED = 3, 4
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,6 +38,7 @@ class Subgroups(Estimator):
             "max_depth": _MOST_CONDITIONS,
             "min_gain_to_split": _LEAST_GAIN,
             "min_data_in_leaf": max(_FEWEST_ROWS, round(_LEAST_SHARE * len(sample))),
+            "max_cat_threshold": _MOST_NAMED,
             "lambda_l2": 5.0,
         }
         mapped = replace(sample, logits=self.map_.transform(sample.logits, None))
@@ -65,10 +66,11 @@ def _conditions(cut: Cut, leaf: int, schema: Schema) -> Iterator[str]:
         yield f"{name} is {'missing' if admits[-1] else 'given'}"
     elif cut.is_category:
         known = name_of_each(schema.categories.get(name, ()))
-        words = [known[code] for code in cut.edges.tolist()]
+        texts = [known[code] for code in cut.edges.tolist()]
         is_negated = admits[-2]  # it takes every category that is not named
-        named = np.array([*words, "", "missing"])[admits != is_negated]
-        yield f"{name} is {'not ' * int(is_negated)}{' or '.join(named)}"
+        named = np.array([*texts, "", "missing"])[admits != is_negated]
+        words = ["", "not "] if len(named) == 1 else ["one of ", "none of "]
+        yield f"{name} is {words[int(is_negated)]}{', '.join(named)}"
     else:
         name = f"the SHAP value of {name}" if schema.feature_kind == "shap" else name
         first, last = np.flatnonzero(admits[:-1])[[0, -1]]

@@ -21,6 +21,8 @@ MOST_CATEGORIES = 1000
 """Of one column. Rarer ones have no name in the report, and count as unseen."""
 
 _FIRST_BITS, _CODES = 0xF180_0000, 1 << 25  # from -2¹⁰⁰ to -2¹⁰⁴
+_FEW = 12
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}")
 _AMOUNT = re.compile(r"[-+−–]?([\d\s.,'’]*\d[.,]?(e[-+]?\d+)?\s*%?|inf(inity)?)|true|false", re.I)
 
 
@@ -76,13 +78,20 @@ def is_mostly_text(texts: Array) -> bool:
 
 def category_names(counts: Counter[str], column: str) -> tuple[str, ...]:
     """A column's most common categories, for the report."""
-    if len(counts) > MOST_CATEGORIES:
+    names = sorted(text for text, _ in counts.most_common(MOST_CATEGORIES))
+    if len(counts) > MOST_CATEGORIES or (len(names) > _FEW and all(map(_DATE.match, names))):
         caution(
-            f"The feature {column!r} is read as categories, and has over {MOST_CATEGORIES:,}, so "
-            "little can be learned from it. If it holds amounts or dates, write them as plain "
-            "numbers. If it holds ids, leave it out."
+            f"The feature {column!r} is read as {len(counts):,} categories, so little can be "
+            "learned from it. If it holds amounts or dates, write them as plain numbers. If it "
+            "holds ids, leave it out."
         )
-    return tuple(sorted(text for text, _ in counts.most_common(MOST_CATEGORIES)))
+    spelt: dict[str, str] = {}
+    for text in names:
+        bare = text.casefold().removesuffix(".0")
+        if bare[:1].isdigit() and (other := spelt.setdefault(_key(text), bare)) != bare:
+            caution(f"In the feature {column!r}, {text!r} and {other!r} count as one category.")
+            break
+    return tuple(names)
 
 
 def categories_in(features: Array, weights: Array) -> dict[int, Array]:

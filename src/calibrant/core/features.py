@@ -117,8 +117,11 @@ def _has_category_type(column: Any) -> bool:
 
 def _read_column(column: Any, name: str, is_category: bool | None) -> tuple[Array, Array | None]:
     cells = _cells(column)
-    if cells.ndim != 1 or cells.dtype.kind in "Mm":
-        raise InputError(f"The feature {name!r} must hold one number or category in each row.")
+    if cells.ndim != 1 or (cells.dtype.kind in "Mm" and not is_category):
+        raise InputError(
+            f"The feature {name!r} must hold one number or category in each row. Give a date or a "
+            "duration as a number, such as of days."
+        )
     if is_category is None and _has_category_type(column):
         is_category = True
     if cells.dtype.kind in "biuf" and (not is_category or are_codes(cells.astype(float)).any()):

@@ -2,7 +2,7 @@
 
 import json
 from functools import reduce
-from operator import add
+from operator import add, and_
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +56,7 @@ def write_onnx(
         valid &= is_unusable.count().equals(0)
     inputs = [_declared(value.name, value, n) for value, n in [(scores, count), *others.declared]]
     outputs = []
-    for name, value in _answers(bundle, alpha, raw, features, others.segments, valid).items():
+    for name, value in _answers(bundle, alpha, raw, features, others, valid).items():
         is_matrix = name in ("probabilities", "sets")
         (value if is_matrix else value.flat()).op("Identity")
         graph.nodes[-1].output[0] = name
@@ -125,20 +125,21 @@ def _answers(
     alpha: float,
     raw: Value,
     features: Value,
-    segments: dict[str, Value],
+    others: Inputs,
     valid: Value,
 ) -> dict[str, Value]:
     """A graph cannot raise, so a row that is not `valid` goes to review with no probabilities."""
     if bundle.needs_features:
         features = valid.pick(features, 0)
-    rows, count = _calibrate(bundle, raw, features, segments), len(bundle.classes)
+    places = others.corrected_places()
+    rows, count = _calibrate(bundle, raw, features, places), len(bundle.classes)
     group, names = None, group_names(bundle.sets)
     if bundle.segment:
-        group = text_places(names, segments[bundle.segment], -1)
+        group = text_places(names, others.segments[bundle.segment], -1)
     elif bundle.sets.by == "group" and bundle.clustering:
         clusters = map(str, range(len(bundle.clustering.centres_)))
-        places = [names.index(name) if name in names else -1 for name in clusters]
-        group = distances(bundle.clustering, features).argmin().look_up(places, np.int64)
+        numbers = [names.index(name) if name in names else -1 for name in clusters]
+        group = distances(bundle.clustering, features).argmin().look_up(numbers, np.int64)
     accept = decisions.accept(bundle.escalation, rows) & valid
     if bundle.actions:
         action = valid.pick(decisions.choose(bundle.actions, rows), count)
@@ -154,18 +155,20 @@ def _answers(
         "action": action.look_up([*bundle.classes, REVIEW], object),
         "valid": valid,
     }
-    return answers | ({"known_segment": group >= 0} if group and bundle.segment else {})
+    if known := [place >= 0 for place in (*places.values(), bundle.segment and group) if place]:
+        answers["known_segment"] = reduce(and_, known)
+    return answers | ({"known_categories": found} if (found := others.known_categories) else {})
 
 
 def _calibrate(
-    bundle: Bundle, raw: Value, features: Value, segments: dict[str, Value]
+    bundle: Bundle, raw: Value, features: Value, places: dict[str, Value]
 ) -> decisions.Calibrated:
     count = len(bundle.classes)
     if bundle.common_scores is not None:
         raw = _snapped(raw, bundle.common_scores)
     logits = transform(bundle.calibrator, Given(raw, features, count))
     if bundle.correction:
-        logits = _corrected(bundle.correction, logits, segments, count)
+        logits = _corrected(bundle.correction, logits, places, count)
     if bundle.prior_shift is not None:
         logits += bundle.prior_shift
     if steering := bundle.steering:
@@ -180,14 +183,10 @@ def _calibrate(
 
 
 def _corrected(
-    correction: SegmentCorrection, logits: Value, segments: dict[str, Value], count: int
+    correction: SegmentCorrection, logits: Value, places: dict[str, Value], count: int
 ) -> Value:
-    parts = (
-        text_places(values.tolist(), segments[name], len(values))
-        .flat()
-        .look_up(correction.tables_[name])
-        for name, values in correction.values_.items()
-    )
+    """A place of -1 takes a table's last row, which is of zeros."""
+    parts = (places[name].flat().look_up(table) for name, table in correction.tables_.items())
     total, logs = reduce(add, parts), log_softmax(logits).at_least(LEAST_LOG)
     return logits + total.columns([0]).clip(*SCALES) * logs + total.columns(range(1, count + 1))
 

@@ -49,6 +49,6 @@ def _rounded(rows: Rows) -> Iterator[str]:
         if at_zero.mean() > _MANY_TIES and (events := (rows.labels[at_zero] == place).sum()):
             yield (
                 f"{at_zero.mean():.0%} of rows give {name!r} a probability of 0, yet {events:,} of "
-                "those are of that class. Such rows cannot be ranked, and may be calibrated far "
-                "too low. Export unrounded scores, or raise each 0 to a quarter of a rounding step."
+                "those are of that class. Such rows cannot be ranked, so they all get one "
+                "probability. If the scores were rounded, export them unrounded."
             )

@@ -130,10 +130,10 @@ def _examples(contract: Contract) -> dict[str, Any]:
             names = contract.schema.feature_names
             body["features"] = {name: list(categories.get(name, [0])[:1]) for name in names}
     if contract.segment_names:
-        values = {
-            name: contract.correcting.get(name, ["a value"]) for name in contract.segment_names
+        known = contract.correction.spellings_ if contract.correction else {}
+        body["segments"] = {
+            name: known.get(name, ["a value"])[:1] for name in contract.segment_names
         }
-        body["segments"] = {name: [str(known[0])] for name, known in values.items()}
     return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}
 
 

@@ -136,5 +136,5 @@ def _segments(
         for name, column in columns.items()
         if frame
     }
-    contract.doubt_segments(found)
+    contract.doubt(None, found)
     return found

@@ -90,8 +90,8 @@ def _settings_for(
         said = _other_columns(contract, table, fitted, said) | said
         said = _score_columns(contract, table, said) | said
     used = list(filter(None, [contract.segment]))
-    if contract.correcting and not is_rows_file(path):
-        used += filter(open_table(path, DataSettings(**said)).find, contract.correcting)
+    if contract.correction and not is_rows_file(path):
+        used += filter(open_table(path, DataSettings(**said)).find, contract.correction.columns)
     said["segments"] = list(dict.fromkeys([*said.get("segments", ()), *used]))
     return DataSettings(**said)
 

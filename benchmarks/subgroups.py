@@ -20,7 +20,7 @@ from .common import data_folder, print_table
 from .tables import Table, tables
 
 MODELS = {"deep": (7, 80, 0.3), "shallow": (2, 50, 0.1)}  # depth, rounds and rate
-SEED = 2  # the defaults were chosen on the splits of 0 and 1
+SEED = 7  # the defaults were chosen on other splits
 
 
 class Scored(NamedTuple):

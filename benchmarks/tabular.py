@@ -17,7 +17,7 @@ from calibrant import logits_from_probabilities, make_calibrator
 from .common import data_folder, print_table
 from .tables import Table, models, tables
 
-SEED = 2  # the defaults were chosen on the splits of 0 and 1
+SEED = 7  # the defaults were chosen on other splits
 
 
 def losses(model: Any, fit: Table, test: Table) -> tuple[float, dict[str, float]]:
@@ -53,4 +53,5 @@ def compare(folder: Path) -> Iterator[list[Any]]:
 if __name__ == "__main__":
     data = data_folder(__doc__) / "tables"
     warnings.simplefilter("ignore", ConvergenceWarning)  # the MLP stops early, by design
+    warnings.simplefilter("ignore", FutureWarning)  # of probmetrics' calls to scikit-learn
     print_table("Against the best peer", ["Table", *models(SEED)], compare(data))

@@ -12,8 +12,8 @@ from ..core.numerics import Array, log_softmax, softmax
 from ..metrics.probabilities import log_losses
 from .base import Calibrator
 from .binary import Platt
+from .multiclass import Vector
 from .sample import Sample
-from .temperature import GENTLE_SHRINKAGE, Temperature
 
 ZERO_LOG, ZERO_TOLERANCE = math.log(ZERO_PROBABILITY), 1e-5
 UNDERFLOW_LOG = -750.0  # below every float64
@@ -21,7 +21,7 @@ TIE_BREAK = 1e-4
 
 _CLIPPED_LOG, _FEWEST_CLIPPED = math.log(1.01e-6), 5
 _DEPTHS = (1.0, 100.0)  # of -log(floor)
-_LEEWAY = 0.3  # the prior's deviation, in the logarithm of that
+_LEEWAY = 0.15  # the prior's deviation, in the logarithm of that
 _MOST_CELLS = 500_000
 
 
@@ -44,7 +44,7 @@ class Floor(Calibrator):
     """Adds a `floor` to every probability, since a forest's or a vote's zero only means "rare".
 
     It is a first step, as in `floor+platt`. By default the floor is the one under which Platt
-    scaling, or with more classes a temperature, fits best. A prior holds it near a quarter of the
+    scaling, or with more classes vector scaling, fits best. A prior holds it near a quarter of the
     smallest probability above zero, since few rows may show no mistake at a zero.
     """
 
@@ -81,7 +81,7 @@ def _best_floor(sample: Sample) -> float:
     if (lowest := logs.min(where=is_given, initial=0)) <= _CLIPPED_LOG:
         is_given &= logs > lowest + 1  # it may be where a caller clipped the zeros
     usual = np.log(np.clip(math.log(4) - logs.min(where=is_given, initial=0), *_DEPTHS))
-    line = Platt() if sample.classes == 2 else Temperature(shrinkage=GENTLE_SHRINKAGE)
+    line = Platt() if sample.classes == 2 else Vector()
 
     def loss(depth: float) -> float:
         floored = replace(sample, logits=_floored(sample.logits, math.exp(-math.exp(depth))))

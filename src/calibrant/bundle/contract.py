@@ -268,7 +268,7 @@ class Contract:
         if features is not None and features.shape[1] != self.feature_count:
             features = None
         if rows.schema.categories.keys() & set(wanted) != self.schema.categories.keys():
-            features = None
+            features = None  # other columns are categories
         if features is None and self.needs_features:
             raise InputError(
                 f"The bundle needs each row's features, and {source} does not have the same ones. "
@@ -303,7 +303,8 @@ class Contract:
         found = [frame.find(f"feature_{name}") or frame.find(name) for name in names]
         if names and all(found):
             return list(map(str, found))
-        if (is_own_table or (self.needs_features and not frame.find("features"))) and any(found):
+        must_have_all = is_own_table or (self.needs_features and not frame.find("features"))
+        if must_have_all and any(found):
             absent = listed(name for name, at in zip(names, found, strict=True) if not at)
             raise InputError(f"features lack {absent}, which the bundle was fitted on.")
         if is_own_table and names and not frame.is_numbered and not frame.find("features"):

@@ -66,7 +66,7 @@ def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int
         for train, held in sample.folds(folds, seed):
             logits = calibrator.clone().fit_sample(train).transform(held.logits, held.features)
             predictions.append(softmax(logits).astype(np.float32))
-            rows.append(replace(held, logits=logits[:0], features=None))
+            rows.append(replace(held, logits=rows[0].logits, features=None))  # to free those
     return HeldOut(
         np.concatenate(predictions),
         np.concatenate([part.labels for part in rows]),

@@ -28,20 +28,16 @@ class FeatureReader:
         It first looks for categories and missing values, unless the settings are `as_fitted`.
         """
         self.columns, self.names = _find(table, settings.features, taken)
-        self.kind, self._as_fitted, self._width = (
-            settings.feature_kind,
-            as_fitted,
-            len(self.columns),
-        )
-        self.categories: dict[str, tuple[str, ...]] = {}
-        self._is_flat = not (self._width == 1 and (width := list_width(table, self.columns[0])))
-        if not self._is_flat:
-            self._width = len(self.names) if len(self.names) > 1 else width or 1
-            if len(self.names) != self._width:
-                self.names = ()
-        elif len(self.names) > len(self.columns):
-            self._is_flat, self._width = False, len(self.names)
-        self.categories = dict.fromkeys(self._declared(table, settings.categorical), ())
+        self.kind, self._as_fitted = settings.feature_kind, as_fitted
+        listed = list_width(table, self.columns[0]) if len(self.columns) == 1 else None
+        self._is_flat = not listed and len(self.names) == len(self.columns)
+        self._width = len(self.names) if len(self.names) > 1 else listed or len(self.columns)
+        if len(self.names) != self._width:
+            self.names = ()
+        declared = self._declared(table, settings.categorical)
+        self.categories: dict[str, tuple[str, ...]] = dict.fromkeys(declared, ())
+        if declared:
+            self.kind = "columns"
         if self._is_flat and self.columns and not as_fitted and self.kind in ("values", "columns"):
             self._survey(table)
 
@@ -71,9 +67,8 @@ class FeatureReader:
             return batch.numbers(column, missing_ok=True)
         except InputError as error:
             advice = f"If the column holds categories, list it under {option('categorical')}."
-            raise InputError(
-                f"{error} {'The fit saw numbers there.' if self._as_fitted else advice}"
-            ) from None
+            advice = "The fit saw numbers there." if self._as_fitted else advice
+            raise InputError(f"{error} {advice}") from None
 
     def _declared(self, table: Table, wanted: list[str]) -> list[str]:
         index = NameIndex(self.names if self._is_flat else (), column_key)

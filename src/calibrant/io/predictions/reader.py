@@ -57,15 +57,13 @@ def stream_predictions(
     taken = scores.columns + annotator.columns
     features = FeatureReader(table, settings, set(taken), as_fitted)
     described = scores.classes, scores.kind, features.names, features.kind
-    schema, keys = (
-        Schema(
-            *described,
-            reading=scores.reading(settings),
-            weight_kind=settings.weight_kind,
-            categories=features.categories,
-        ),
-        RowKeys(),
+    schema = Schema(
+        *described,
+        reading=scores.reading(settings),
+        weight_kind=settings.weight_kind,
+        categories=features.categories,
     )
+    keys = RowKeys()
     for batch in table.batches(taken + features.columns):
         logits = scores.read(batch)
         rows = Rows(schema, logits=logits, features=features.read(batch), **annotator.read(batch))

@@ -20,7 +20,7 @@ from .common import data_folder, print_table
 from .tables import Table, tables
 
 MODELS = {"deep": (7, 80, 0.3), "shallow": (2, 50, 0.1)}  # depth, rounds and rate
-SEED = 7  # the defaults were chosen on other splits
+SEEDS = (7, 8, 9, 10)  # the defaults were chosen on other splits
 
 
 class Scored(NamedTuple):
@@ -31,9 +31,9 @@ class Scored(NamedTuple):
     features: pd.DataFrame
 
 
-def outputs(table: Table, model: str, kind: str) -> list[Scored]:
+def outputs(table: Table, model: str, kind: str, seed: int) -> list[Scored]:
     """Train a model, and score the rows that calibrate and those that test."""
-    parts, (depth, rounds, rate) = table.parts(SEED), MODELS[model]
+    parts, (depth, rounds, rate) = table.parts(seed), MODELS[model]
     train, *others = (xgboost.DMatrix(*part, enable_categorical=True) for part in parts)
     booster = xgboost.train(
         {"objective": "binary:logistic", "max_depth": depth, "eta": rate}, train, rounds
@@ -75,22 +75,31 @@ METHODS: dict[str, Callable[[Scored, Scored], Array]] = {
 }
 
 
-def compare(folder: Path, kind: str) -> Iterator[list[Any]]:
+def measure(fit: Scored, test: Scored) -> tuple[Array, list[float]]:
     """Each method's change in test NLL from Platt's, and its seconds to fit and predict."""
-    changes, seconds = [], []
+    platt, losses, times = metrics.nll(ours("platt", fit, test), test.labels), [], []
+    for method in METHODS.values():
+        start = time.perf_counter()
+        losses.append(metrics.nll(method(fit, test), test.labels))
+        times.append(time.perf_counter() - start)
+    return np.divide(losses, platt) - 1, times
+
+
+def compare(folder: Path, kind: str) -> Iterator[list[Any]]:
+    """Each case's mean over the splits, and then the cases together."""
+    cases = []
     for name, table in tables(folder):
         for model in MODELS if table.labels.max() == 1 else ():
-            fit, test = outputs(table, model, kind)
-            platt, losses, times = metrics.nll(ours("platt", fit, test), test.labels), [], []
-            for method in METHODS.values():
-                start = time.perf_counter()
-                losses.append(metrics.nll(method(fit, test), test.labels))
-                times.append(time.perf_counter() - start)
-            changes.append(np.divide(losses, platt) - 1)
-            seconds.append(times)
-            yield [f"{name}, {model}", *(f"{change:+.2%}" for change in changes[-1])]
-    yield ["mean", *(f"{change:+.2%}" for change in np.mean(changes, axis=0))]
-    yield ["mean seconds", *(f"{value:.1f}" for value in np.mean(seconds, axis=0))]
+            cases.append([measure(*outputs(table, model, kind, seed)) for seed in SEEDS])
+            yield [f"{name}, {model}", *(f"{c:+.2%}" for c in np.mean(cases[-1], axis=0)[0])]
+    changes, seconds = np.moveaxis(cases, 2, 0)
+    for title, values in {
+        "mean": changes.mean(axis=(0, 1)),
+        "mean, on the worst split": changes.mean(axis=0).max(axis=0),
+        "worst case on any split": changes.max(axis=(0, 1)),
+    }.items():
+        yield [title, *(f"{change:+.2%}" for change in values)]
+    yield ["mean seconds", *(f"{value:.1f}" for value in seconds.mean(axis=(0, 1)))]
 
 
 if __name__ == "__main__":

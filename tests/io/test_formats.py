@@ -135,7 +135,7 @@ def test_json_keys_may_come_late_and_ids_stay_as_written(read, write, small_bloc
         (saved(np.savez, logits=LOGITS, label=np.array([1, None])), "pickled"),
         (saved(np.savez, logits=LOGITS, label=np.arange(3)), "differ in length"),
         (saved(np.savez, logit=[1], id=np.frombuffer(b"\x7f" * 4, "U1")), "damaged"),
-        (saved(np.savez, logits=np.zeros((2, 2, 2))), r"shape \(2, 2, 2\)"),
+        (saved(np.savez, logits=np.zeros((2, 2, 2, 2))), r"shape \(2, 2, 2, 2\)"),
         (saved(np.savez, logits=np.zeros((1, 100_001))), "limit is 100,000"),
         (parquet({"logits": [[1.0, 2.0], [1.0]]}), "row 2, column 'logits': the list has 1"),
         (parquet({"logits": [[1.0, 2.0], None]}), "row 2, column 'logits': the list has 0"),

@@ -212,3 +212,84 @@ def test_cuda_agrees_with_the_cpu(extract, photos, net, precision, error):
     assert_array_equal(on_gpu.ids, on_cpu.ids)
     assert_allclose(on_gpu.logits, on_cpu.logits, atol=error)
     assert_allclose(on_gpu.features, on_cpu.features, atol=error)
+
+
+def test_passes_with_dropout_average_as_torchs_own_do(extract, photos, net, network, images):
+    rows = extract(photos, net | {"passes": 3000})
+    network.dropout.train()  # and batch norm stays as it was
+    each = torch.stack([network(images).softmax(1) for _ in range(3000)])
+    assert_allclose(torch.tensor(rows.logits).softmax(1), each.mean(0), atol=0.025)
+    spread = torch.special.entr(each.mean(0)).sum(1) - torch.special.entr(each).sum(2).mean(0)
+    assert_allclose(rows.features[:, -1], spread, rtol=0.15)
+    assert (rows.features.shape, rows.schema.reading.members) == ((10, 5), 3000)
+
+
+def test_passes_follow_from_the_seed_alone(extract, photos, own_model):
+    model = own_model("torch.nn.functional.dropout(x.mean((2, 3)), training=self.training)")
+    first = extract(photos, model | {"passes": 4})
+    assert first.schema.feature_names == ("disagreement",)
+    again = extract(photos, model | {"passes": 4}, batch_size=2, shard_rows=3)
+    assert_array_equal(again.logits, first.logits)
+    assert not np.allclose(extract(photos, model | {"passes": 4, "seed": 1}).logits, first.logits)
+    with pytest.raises(ConfigError, match="has no dropout"):
+        extract(photos, own_model("x.mean((2, 3))") | {"passes": 4})
+
+
+@pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_fine_tuned_inceptions_give_their_own_logits(extract, photos, name, has_heads):
+    from torchvision import models
+
+    network = models.get_model(name, transform_input=True, aux_logits=has_heads, init_weights=False)
+    network.fc = nn.Linear(network.fc.in_features, 3)
+    inputs = transformed(models.get_model_weights(name).DEFAULT.transforms())[:2]
+    for norm in (layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+    network.requires_grad_(False)(inputs)  # so that the input still shows at the end
+    torch.save(network.eval().state_dict(), "tuned.pt")
+    Path(photos["path"]).write_text("path\n0.png\n1.png\n")
+    with pytest.warns(CalibrantWarning, match="transform_input"):
+        rows = extract(photos, {"kind": "torchvision", "name": name, "weights": "tuned.pt"})
+    assert_allclose(rows.logits, network(inputs), atol=2e-3)
+
+
+def test_a_network_that_views_a_whole_batch_runs(extract, photos, images):
+    Path("views.py").write_text(
+        "import torch\n"
+        "class Views(torch.nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x).view(-1, 36).mean(1).view(-1, 3)\n"
+        "def build():\n"
+        "    torch.manual_seed(0)\n"
+        "    return Views(3, 3, 3)\n"
+    )
+    rows = extract(photos, {"kind": "torch", "name": "views.py:build", "layer": None})
+    assert_allclose(
+        rows.logits, runpy.run_path("views.py")["build"]()(images.contiguous()).detach(), atol=1e-5
+    )
+
+
+def test_one_tokens_features_do_not_keep_the_rest_alive():
+    from calibrant.config.model import ModelSettings
+    from calibrant.sources.network import Runner
+
+    class FirstToken(nn.Module):
+        def forward(self, tokens):
+            return tokens[:, 0]
+
+    network, settings = nn.Sequential(FirstToken(), nn.Linear(4, 2)), ModelSettings()
+    _, features = Runner(network, settings, torch.device("cpu"), 2)._forward(
+        torch.ones(2, 99, 4), 2
+    )
+    assert features.untyped_storage().nbytes() == 2 * 4 * 4
+
+
+def test_a_gpus_own_faults_are_not_blamed_on_the_images(extract, photos, own_model, images):
+    def failing(text):
+        return f"exec('raise RuntimeError(\"CUDA error: {text}\")')"
+
+    fail = failing("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+    rows = extract(photos, own_model(f"x.mean((2, 3)) if len(x) < 3 else {fail}"), batch_size=8)
+    assert_allclose(rows.logits, images.mean((2, 3)), atol=1e-6)
+    with pytest.raises(CalibrantError, match="may not support the card"):
+        extract(photos, own_model(failing("no kernel image is available")))

@@ -7,7 +7,7 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
-from calibrant.core.errors import CalibrantWarning, ConfigError, InputError
+from calibrant.core.errors import CalibrantWarning, ConfigError, InputError, collected_cautions
 from calibrant.core.features import as_features
 from calibrant.core.numerics import softmax
 
@@ -172,3 +172,50 @@ def test_the_models_own_columns_are_features_as_in_a_predictions_file(extract, t
     assert (rows.schema.feature_kind, rows.schema.feature_names) == ("columns", tuple(inputs))
     assert rows.schema.categories == {"job": ("vet", "cook"), "zone": ("30", "10", "20")}
     assert_array_equal(rows.features, as_features(inputs))
+
+
+@pytest.mark.parametrize("missing", [0, -999])
+def test_a_value_that_stood_for_missing_is_told_and_can_be_set(extract, missing):
+    from scipy.sparse import csr_matrix
+
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random((600, 3)) < 0.4, missing, rng.integers(1, 9, (600, 3)))
+    labels = np.where(values == missing, 9, values).sum(axis=1) > 19
+    model = xgboost.XGBClassifier(n_estimators=9, n_jobs=1, missing=missing or np.nan)
+    given = values if missing else csr_matrix(values)
+    model.fit(given, labels).save_model("model.ubj")
+    pd.DataFrame(values, columns=list("abc")).to_csv("table.csv", index=False)
+    settings = {"kind": "xgboost", "weights": "model.ubj", "columns": list("abc")}
+    with pytest.warns(CalibrantWarning, match=f"set model.missing to {missing}"):
+        extract(DATA, settings)
+    rows = extract(DATA, settings | {"missing": missing})
+    assert_allclose(softmax(rows.logits), model.predict_proba(given), atol=1e-6)
+
+    model.set_params(missing=np.nan).fit(values, labels).save_model("model.ubj")
+    with collected_cautions() as cautions:
+        assert_allclose(
+            softmax(extract(DATA, settings).logits), model.predict_proba(values), atol=1e-6
+        )
+    assert not cautions
+
+
+def test_a_linear_booster_gives_its_own_probabilities(extract, inputs):
+    table = inputs[["age in years"]].assign(other=range(400))
+    table.to_csv("table.csv", index=False)
+    model = xgboost.XGBClassifier(booster="gblinear", n_estimators=5, n_jobs=1)
+    model.fit(table, table.iloc[:, 0] > 40).save_model("model.ubj")
+    rows = extract(DATA, {"kind": "xgboost", "weights": "model.ubj"})
+    assert_allclose(softmax(rows.logits), model.predict_proba(table), atol=1e-6)
+
+
+def test_a_blank_category_is_not_a_missing_value(extract):
+    table = pd.DataFrame({"job": pd.Categorical(["", None, "vet", "cook"] * 200)})
+    model = lightgbm.LGBMClassifier(verbose=-1, n_estimators=5, n_jobs=1)
+    model.fit(table, [1, 0, 1, 0] * 200).booster_.save_model("model.txt")
+    table.to_parquet("table.parquet")
+    table.assign(id=range(800)).to_csv("table.csv", index=False)
+    settings = {"kind": "lightgbm", "weights": "model.txt"}
+    rows = extract({"path": "table.parquet"}, settings)
+    assert_allclose(softmax(rows.logits), model.predict_proba(table), atol=1e-6)
+    with pytest.warns(CalibrantWarning, match="blank category"):
+        extract(DATA, settings)

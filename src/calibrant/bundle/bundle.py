@@ -202,13 +202,15 @@ class Bundle:
 
         Args:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
-                is matched by column name, and may hold the features and the segment too.
+                is matched by column name, and may hold the features and the segment too. An
+                ensemble's scores, of any kind, have the shape (n, members, K).
             features: Shape (n, D), or a table with the fit's columns, if `needs_features`.
             segment: Each row's value of the bundle's `segment`, or of its fit's only one.
             alpha: One of those that were fitted; the default is the first.
             probabilities: Shape (n, K), or (n,) for the positive class of two.
-            logprobs: Log-probabilities, in either of those shapes.
-            votes: Counts from repeated samples, (n, K).
+            logprobs: Log-probabilities, in either of those shapes. NaN or -inf is a class outside
+                the top k. Each row may also be an API's `top_logprobs`, or its whole answer.
+            votes: Counts from repeated samples, (n, K), or each row's list of answers.
             segments: In place of `segment`, a table or mapping that holds them, as `fit` takes.
             ids: Each row's id, which decides its `audit`. The default is a table's own id column.
 
@@ -223,7 +225,9 @@ class Bundle:
         raw = contract.logits(scores, kind)
         rows = self.calibrate(
             raw,
-            contract.features(features, scores, len(raw)) if contract.needs_features else None,
+            contract.features(features, scores, len(raw), kind)
+            if contract.needs_features
+            else None,
             contract.segments(segments if segment is None else segment, scores, len(raw)),
         )
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None

@@ -15,15 +15,17 @@ from ..core.layouts import (
     Kind,
     Layout,
     best_usual_layout,
+    layout_of,
     usual_layouts,
 )
+from ..core.members import with_disagreement
 from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, column_key
 from ..core.numerics import Array
 from ..core.profile import Profile
 from ..core.rows import Rows, Schema
 from ..core.score_kinds import Sureness, look_normalised, stored_kind
-from .scores_in_memory import Scores, table_of
+from .scores_in_memory import Scores, kind_of, named_cells, table_of
 
 _PASS_BY_NAME = "Pass probabilities by name, as in bundle.predict(probabilities=p), or logprobs=."
 _WORDS = {"logits": "raw logits", "log_probabilities": "log-probabilities"}
@@ -92,10 +94,29 @@ class Contract:
         """The kind of scores that the fit was given, in its unit."""
         return self.schema.reading.settings.get("score_kind") or self.schema.scores
 
+    @property
+    def masks(self) -> bool:
+        """Whether a log-probability of -inf rules its class out, and does not merely hide it."""
+        return bool(self.schema.reading.settings.get("masks"))
+
+    def doubt_members(self, given: int, source: object) -> None:
+        """Warn if the scores are not an average of as many members as the fit's were."""
+        fitted = self.schema.reading.members
+        if given and given != fitted:
+            caution(
+                f"{source} has {given:,} members a row, and the fit had {fitted or 1:,}, so the "
+                "promises may not hold. Give the same ones, as (rows, members, classes)."
+            )
+        elif fitted and not given:
+            caution(
+                f"The bundle was fitted on the average of {fitted:,} members. {source} has one set "
+                "of scores a row, which must be that average. Or give (rows, members, classes)."
+            )
+
     def check_kind(self, given: Kind | None, source: object) -> None:
         """Raise unless this kind of score gives the answers that the fitted kind would."""
         kind, fitted = stored_kind(given), self.schema.scores
-        if kind == fitted:
+        if kind == fitted or (fitted == "confidence" and given == self.kind):
             return
         differ = (
             f"{source} holds {_in_words(kind)}, but the bundle was fitted on {_in_words(fitted)}"
@@ -120,7 +141,8 @@ class Contract:
             whole = (usual for usual in usual_layouts(columns) if set(found) <= set(usual.columns))
             if (usual := next(whole, None)) and usual.names:
                 return replace(usual, kind=self.kind)
-        return Layout(found, self.kind, self.schema.classes if len(found) > 1 else ())
+        names = self.schema.classes if len(found) > 1 else ()
+        return replace(layout_of(found, columns), kind=self.kind, names=names)
 
     def doubt_other_columns(self, layout: Layout, source: object) -> None:
         """Warn if columns other than the fit's may not be the same scores, the same way round."""
@@ -154,10 +176,27 @@ class Contract:
 
     def find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
         """An array as it is, or the columns of a table that hold the classes' scores."""
-        frame = table_of(scores)
-        if frame is None:
-            return Scores.of_array(scores, declared or usual)
-        return Scores.of_table(frame, self._layout_in(frame, declared), declared, usual)
+        frame, schema = table_of(scores), self.schema
+        layout = None if frame is None else self._layout_in(frame, declared)
+        if (cells := named_cells(scores, frame, layout)) is not None:
+            kind = declared or kind_of(cells, layout) or self.kind
+            return Scores.of_cells(
+                cells, kind, schema.classes, schema.reading.settings.get("label_map")
+            )
+        if frame is None or layout is None:
+            given = Scores.of_array(scores, declared or usual)
+        else:
+            given = Scores.of_table(frame, layout, declared, usual)
+        return self._as_censored_or_masked(given)
+
+    def _as_censored_or_masked(self, given: Scores) -> Scores:
+        """Log-probabilities may come as logits, and their gaps then mean what the fit's did."""
+        if self.schema.scores != "log_probabilities" or given.is_single:
+            return given
+        if self.masks:
+            return replace(given, masks=True)
+        is_top_k = given.kind == "logits" and not (given.values > -np.inf).all()
+        return replace(given, kind="log_probabilities") if is_top_k else given
 
     def logits(self, scores: Any, declared: Kind | None, usual: Kind | None = None) -> Array:
         """float32 logits in the order of the classes, from an array or a table of scores.
@@ -182,6 +221,7 @@ class Contract:
                 f"{given.values.shape}. Wrap a single row in a list, and give a binary margin m "
                 f"as [0, m]."
             )
+        self.doubt_members(given.members, "The input")
         logits = given.logits(self.schema.classes, self.schema.reading.positive)
         if given.kind == "percentages" and given.look_like_probabilities() == "surely":
             caution('These percentages are all at most 1. For shares, pass kind="probabilities".')
@@ -189,14 +229,36 @@ class Contract:
             self._doubt_values(given.look_like_probabilities(), logits)
         return logits
 
-    def features(self, features: Any, scores: Any, rows: int) -> Array | None:
-        """float32 features in the fit's order, from their own argument or the table of scores."""
+    def features(
+        self, features: Any, scores: Any, rows: int, kind: Kind | None = None
+    ) -> Array | None:
+        """float32 features in the fit's order, from their own argument or the table of scores.
+
+        The members' disagreement comes from the scores, of this `kind`, if they have members.
+        """
+        given = self.find_scores(scores, kind, "logits") if self.schema.reading.members else None
+        if given is None or not given.members or not self.feature_count:
+            return self._features(features, scores, rows)
+        others = replace(
+            self,
+            schema=replace(self.schema, feature_names=self.schema.feature_names[:-1]),
+            feature_count=self.feature_count - 1,
+            profile=None,
+        )
+        if not others.feature_count:
+            return with_disagreement(None, given.disagreement())
+        own = others._features(features, scores, rows)
+        return None if own is None else with_disagreement(own, given.disagreement())
+
+    def _features(self, features: Any, scores: Any, rows: int) -> Array | None:
         frame = Frame.of(scores if features is None else features)
         if frame is not None and (columns := self._feature_columns(frame, features is not None)):
             features = frame.some(columns)
         if features is None and self.needs_features:
+            apart = " The last is the members' disagreement, which comes of their scores apart."
             raise InputError(
-                "This bundle needs each row's features as well as its logits. Pass them, or "
+                "This bundle needs each row's features as well as its logits."
+                f"{apart * bool(self.schema.reading.members)} Pass them, or "
                 "build one that needs logits only: set select.logits_only (--logits-only), and "
                 "do not ask for coverage per cluster."
             )

@@ -28,4 +28,17 @@ def _count_rows(content: Any) -> Any:
     return content
 
 
-BUNDLE_FORMAT = StoredFormat([_count_rows])
+def _keep_masks(content: Any) -> Any:
+    """In version 1, a log-probability of -inf ruled its class out."""
+    for schema in _objects(content, "schema"):
+        if schema["settings"]["scores"] == "log_probabilities":
+            settings = {"settings": {"mapping": {"masks": True}}}
+            schema["settings"]["reading"] = {
+                "type": "input reading",
+                "settings": settings,
+                "learned": {},
+            }
+    return content
+
+
+BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_count_rows(content))])

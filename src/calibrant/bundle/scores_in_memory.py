@@ -1,18 +1,23 @@
 """Finding the scores in an array or a table, for a fit or for a bundle that has been fitted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.arrays import as_numbers
-from ..core.errors import InputError
+from ..core.errors import InputError, caution
 from ..core.frames import Frame
 from ..core.layouts import Kind, Layout, layout_of, refuse_answers
+from ..core.mentions import mentions_in
 from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, class_order
 from ..core.numerics import Array
-from ..core.score_kinds import Sureness, look_like_probabilities, to_logits
+from ..core.score_kinds import Sureness, look_like_probabilities, of_members, to_logits
+from ..core.tokens import Tally
 from .prediction import refuse_own_answer
+
+_FIRST_CELLS = 20
+_FEWEST_TO_JUDGE = 20
 
 
 def table_of(scores: Any) -> Frame | None:
@@ -21,6 +26,28 @@ def table_of(scores: Any) -> Frame | None:
         scores = {name: scores}
     frame = Frame.of(scores)
     return None if frame is None or frame.is_numbered else frame
+
+
+def named_cells(scores: Any, frame: Frame | None, layout: Layout | None) -> list[Any] | None:
+    """Each row's cell, if the rows name their scores: as mappings, pairs, or lists of answers."""
+    if frame is not None:
+        scores = frame.column(layout.columns[0]) if layout and len(layout.columns) == 1 else None
+    if not isinstance(scores, list | tuple):
+        is_text = getattr(getattr(scores, "dtype", None), "kind", "") in ("O", "U")
+        scores = scores.tolist() if is_text else []
+    cells = (cell for cell in scores[:_FIRST_CELLS] if not _are_numbers(cell))
+    return list(scores) if any(next(mentions_in(cell), None) for cell in cells) else None
+
+
+def kind_of(cells: list[Any], layout: Layout | None) -> Kind | None:
+    """The kind that such cells' keys declare, or else their column's name."""
+    own = next(found.kind for cell in cells for found in mentions_in(cell))
+    named = layout.kind if layout else None
+    return own if own == "answers" else named or own
+
+
+def _are_numbers(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], float | int)
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,23 @@ class Scores:
     names: tuple[str, ...] = ()
     """The class of each column, where the table names it."""
     columns: tuple[str, ...] = ()
+    masks: bool = False
+    """Whether a log-probability of -inf rules its class out."""
+
+    @classmethod
+    def of_cells(
+        cls,
+        cells: list[Any],
+        kind: Kind,
+        classes: Sequence[str],
+        renames: Mapping[str, str] | None = None,
+    ) -> "Scores":
+        """Rows that name their scores."""
+        kind = "answers" if kind == "votes" and kind_of(cells, None) == "answers" else kind
+        values = (tally := Tally(classes, kind, renames)).scores(cells)
+        for doubt in tally.doubts() if len(cells) >= _FEWEST_TO_JUDGE else ():
+            caution(f"{doubt} Name the classes as the model writes them.")
+        return cls(values, kind, tuple(classes))
 
     @classmethod
     def of_array(cls, scores: Any, kind: Kind) -> "Scores":
@@ -43,6 +87,11 @@ class Scores:
     def of_table(cls, frame: Frame, layout: Layout, declared: Kind | None, usual: Kind) -> "Scores":
         """Some columns, of the `declared` kind, or the one that their names say, or the `usual`."""
         refuse_answers(layout, frame.columns, "The table")
+        if layout.convention.of_answer and declared is None and usual == "logits":
+            raise InputError(
+                f"{layout.columns[0]!r} is the confidence in the model's own answer. Pass it with "
+                'kind="confidence", and as labels whether each answer was right.'
+            )
         values = frame.numbers(layout.columns)
         scores = cls(values, declared or layout.kind or usual, layout.names, tuple(layout.columns))
         # `np.log(table)` keeps the names of the probabilities that it was taken of.
@@ -54,7 +103,16 @@ class Scores:
     @property
     def is_single(self) -> bool:
         """Whether there is one score a row, which stands for one of two classes."""
-        return self.values.ndim == 1 or self.values.shape[1:] == (1,)
+        return self.values.ndim == 1 or self.values.shape[-1] == 1
+
+    @property
+    def members(self) -> int:
+        """How many sets of scores each row has, if it has several."""
+        return self.values.shape[1] if self.values.ndim == 3 and self.values.shape[1] > 1 else 0
+
+    def disagreement(self) -> Array:
+        """How far each row's members differ."""
+        return of_members(self.values, self.kind)[1]
 
     def order(self, classes: Sequence[str]) -> list[int]:
         """The column of each class. A single score counts as two, its own class's being last."""
@@ -64,7 +122,9 @@ class Scores:
 
     def logits(self, classes: Sequence[str], positive: str | None) -> Array:
         """float32 logits, with a column for each of these classes in turn."""
-        logits, order = to_logits(self.values, self.kind), self.order(classes)
+        is_masked = self.masks and self.kind == "log_probabilities"
+        logits = to_logits(self.values, "logits" if is_masked else self.kind)
+        order = self.order(classes)
         if self.is_single and len(classes) != 2:
             raise InputError(
                 f"One score a row suits two classes, and there are {len(classes)}. Give shape "
@@ -84,4 +144,5 @@ class Scores:
         """Whether values that were given as logits or percentages belie that."""
         if self.kind not in ("logits", "percentages"):
             return "no"
-        return look_like_probabilities(self.values.ravel() if self.is_single else self.values)
+        rows = self.values.reshape(-1, self.values.shape[-1])
+        return look_like_probabilities(self.values.ravel() if self.is_single else rows)

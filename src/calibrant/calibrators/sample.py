@@ -79,7 +79,10 @@ class Sample:
     def _usable(self) -> Self:
         masked = at_labels(self.logits, self.labels) == -np.inf
         keep = ~masked & (self.weights > 0)
-        advice = "If the logits are logs of probabilities, use logits_from_probabilities."
+        advice = (
+            "If the logits are logs of probabilities, use logits_from_probabilities. If they are "
+            "a language model's top k, give them as log-probabilities, which keeps such rows."
+        )
         if not keep.any():
             raise InputError(f"Every row's label has a logit of -inf. {advice}")
         if masked.any():

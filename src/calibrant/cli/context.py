@@ -1,6 +1,8 @@
 """The settings and the bundle that a command works with, inside a project or outside one."""
 
+import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,12 @@ from ..config.params import Params
 from ..core.errors import ConfigError, InputError, caution
 from ..core.rows import Rows
 from ..interface.functions import REGISTERED
+from ..io.predictions.advice import advising
 from ..io.predictions.contracts import id_prefix, rows_for, where_present
 from ..io.predictions.reader import stream_predictions
 from ..lifecycle.fairness import doubt_labels
 from ..project.production import production_settings
+from ..system.console import remark
 from ..system.progress import with_progress
 from .options import Reading
 
@@ -63,23 +67,33 @@ def applies(champion: Bundle, params: Params) -> bool:
         next(rows_for(champion.contract, path, params.data))
     except InputError as error:
         # A fault of the file's own is still an error.
-        next(stream_predictions(path, params.data, answers_ok=True))
+        with advising_on(path, params.data):
+            next(stream_predictions(path, params.data, answers_ok=True))
         caution(f"The project's champion was not applied. {error}")
         return False
     return True
 
 
-def read(params: Params, **how: bool) -> Iterator[Rows]:
+def read(params: Params, **how: Any) -> Iterator[Rows]:
     """Stream the command's file, with a progress bar."""
     path = Path(params.data.path)
-    return with_progress(stream_predictions(path, params.data, **how), f"Reading {path.name}")
+    batches = stream_predictions(path, params.data, tell=remark, **how)
+    return with_progress(batches, f"Reading {path.name}")
 
 
-def read_for(bundle: Bundle, params: Params, unused: Collection[str] = ()) -> Iterator[Rows]:
+def advising_on(path: Path, data: DataSettings) -> AbstractContextManager[None]:
+    """If the file's labelled rows cannot be read, offer this command with options that do."""
+    return advising(path, data, ["calibrant", *sys.argv[1:]])
+
+
+def read_for(
+    bundle: Bundle, params: Params, unused: Collection[str] = (), needs_labels: bool = False
+) -> Iterator[Rows]:
     """The same, as a bundle needs it. The `unused` columns of its fit are not looked for."""
     path = Path(params.data.path)
     return with_progress(
-        rows_for(bundle.contract, path, params.data, unused), f"Reading {path.name}"
+        rows_for(bundle.contract, path, params.data, unused, needs_labels, remark),
+        f"Reading {path.name}",
     )
 
 

@@ -16,6 +16,7 @@ from ..interface.scoring import score_to_file
 from ..reporting import words
 from .context import (
     Labelled,
+    advising_on,
     applies,
     find_bundle,
     params_for,
@@ -59,9 +60,10 @@ def evaluate(
     bundle = None if raw else find_bundle(model, params)
     if bundle and model is None and not applies(bundle, params):
         bundle = None
-    rows = Labelled(read_for(bundle, params) if bundle else read(params, answers_ok=True), file)
     if bundle is None:
-        scored = Scored.join(map(score_raw, rows))
+        rows = Labelled(read(params, answers_ok=True), file)
+        with advising_on(file, params.data):
+            scored = Scored.join(map(score_raw, rows))
         place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2))
         is_event = place is not None and rows.schema.scores != "confidence"
         positive = rows.schema.classes[place] if place is not None and is_event else None
@@ -69,6 +71,7 @@ def evaluate(
         facts = {"positive": positive, "unlabelled": rows.unlabelled}
         show(as_json, {**figures, **facts}, words.describe_model(figures, positive))
         return
+    rows = Labelled(read_for(bundle, params, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
     lines = words.describe_figures(
         evaluation, "rows, which flatter the bundle if it learned from them"
@@ -120,7 +123,8 @@ def fit(
         decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
     )
     rows = Labelled(read(params, keyed=True), file)
-    evaluation = fit_to_folder(rows, output, params)
+    with advising_on(file, params.data):
+        evaluation = fit_to_folder(rows, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
     lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]

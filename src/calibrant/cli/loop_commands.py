@@ -17,6 +17,7 @@ from ..lifecycle.loop import check_once
 from ..reporting import words
 from ..system.progress import with_progress
 from .context import (
+    advising_on,
     params_for,
     read,
     read_for,
@@ -99,7 +100,8 @@ def replay(
         monitor={"labels": labelling, "mature_after": mature_after},
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )
-    rows = concatenate(read(params, keyed=True))
+    with advising_on(file, params.data):
+        rows = concatenate(read(params, keyed=True))
     delays = backtest.labelling(math.ceil(delay / max(window, 1)), only_escalated)
     steps = backtest.replay(rows, initial, window, params, delays)
     result = Backtest.of(list(with_progress(steps, "Replaying", len(rows) - initial)), initial)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +16,7 @@ from ..project.scaffold import create_project
 from ..reporting.status import describe_registry, describe_situation
 from ..reporting.words import describe_figures
 from ..system.console import say
+from .context import advising_on
 from .options import Json, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ def init(
     if reading and predictions is None:
         raise ConfigError("The options for reading a file need --predictions.")
     data = checked_params({"data": reading}, "option").data
-    told = create_project(folder, predictions, data)
+    with advising_on(predictions, data) if predictions else nullcontext():
+        told = create_project(folder, predictions, data)
     say(*told, f"The project is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from ..core.conventions import Kind
 from .base import Settings
 
 
@@ -22,7 +23,17 @@ class DataSettings(Settings):
     path: str = Field(default="", description="The input file, or a folder of Parquet files.")
     label: str | None = Field(
         default=None,
-        description="The column of true classes, if not `label` (or `correct`, for a confidence).",
+        description="The column of true classes, if it has no usual name such as `label`. A "
+        "pattern such as `is_*` names one-hot columns.",
+    )
+    label_file: str | None = Field(
+        default=None,
+        description="Another file that holds the labels, by id or else in the rows' order.",
+    )
+    predicted: str | None = Field(
+        default=None,
+        description="The column of the model's own answers, if the one score is its confidence "
+        "in them.",
     )
     id: str | None = Field(
         default=None, description="The column that identifies each row, if not `id`."
@@ -65,9 +76,17 @@ class DataSettings(Settings):
         default_factory=list,
         description="The scores: a list column, one binary score, or a column per class (`p_*`).",
     )
-    score_kind: (
-        Literal["logits", "probabilities", "log_probabilities", "percentages", "confidence"] | None
-    ) = Field(default=None, description="What the scores are, where their names do not say.")
+    score_kind: Kind | None = Field(
+        default=None, description="What the scores are, where their names do not say."
+    )
+    masks: bool = Field(
+        default=False,
+        description="A log-probability of -inf rules its class out, and is not one outside the "
+        "top k.",
+    )
+    members_first: bool = Field(
+        default=False, description="An ensemble's array has the shape (members, rows, classes)."
+    )
     positive: str | None = Field(
         default=None,
         description="The positive one of two classes. A single score is high for it.",
@@ -80,7 +99,8 @@ class DataSettings(Settings):
     )
     label_map: dict[str, str] = Field(
         default_factory=dict,
-        description="Labels to rename to a class, or to an empty text for no label.",
+        description="Labels, or a model's tokens and answers, to rename to a class, or to an "
+        "empty text for none.",
     )
     ignore_labels: bool = Field(default=False, description="Read every row as unlabelled.")
     date_order: Literal["day_first", "month_first"] | None = Field(

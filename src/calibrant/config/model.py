@@ -1,6 +1,7 @@
 """The `model` and `compute` sections: what makes the logits, and where it runs."""
 
-from typing import Literal, Self
+import re
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -9,6 +10,8 @@ from .base import Settings
 from .model_kinds import MODEL_KINDS, PREPROCESSING, ModelKind
 
 PREDICTIONS = "predictions"
+PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
+"""A column's place in a prompt."""
 
 
 class ModelSettings(Settings):
@@ -40,6 +43,17 @@ class ModelSettings(Settings):
     precision: Literal["float32", "bf16", "fp16"] = Field(
         default="float32",
         description="The arithmetic that a network runs in; logits are stored as float32.",
+    )
+    passes: int = Field(
+        default=1,
+        ge=1,
+        description="Run a network this many times with dropout on, and average its probabilities. "
+        "With 1, dropout is off.",
+    )
+    seed: int = Field(default=0, ge=0, description="The seed of that dropout.")
+    options: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Arguments that a torchvision or timm architecture was built with.",
     )
     input: str | None = Field(
         default=None,
@@ -73,6 +87,19 @@ class ModelSettings(Settings):
         ge=1,
         description="Texts are cut to this many tokens; null means the model's own limit.",
     )
+    prompt: str | None = Field(
+        default=None,
+        description="What a language model is asked. `{text}` stands for each row's text, and "
+        "`{name}` for another column.",
+    )
+    words: dict[str, list[str]] | None = Field(
+        default=None,
+        description="For each class, the word that a language model answers with, or a list of "
+        "words that add up.",
+    )
+    chat: bool = Field(
+        default=False, description="Send the prompt as a user's turn, in the model's chat template."
+    )
     features: Literal["shap", "columns", "leaves", "none"] = Field(
         default="shap",
         description="A tree model's features: SHAP values, its input columns, leaves or none.",
@@ -81,6 +108,11 @@ class ModelSettings(Settings):
         default=None,
         description="The table's columns in a tree model's order, when the model stores no "
         "names or other ones.",
+    )
+    missing: float | Literal["blank"] | None = Field(
+        default=None,
+        description="The value that XGBoost took for missing in training, such as -999, or 0 if it "
+        "was trained on a sparse matrix. `blank` confirms that there was none.",
     )
 
     @property
@@ -105,6 +137,14 @@ class ModelSettings(Settings):
             raise ValueError(unknown_name("value", kind, [PREDICTIONS, *MODEL_KINDS]))
         return kind
 
+    @field_validator("words", mode="before")
+    @classmethod
+    def _words_are_lists_of_text(cls, words: Any) -> Any:
+        if not isinstance(words, dict):
+            return words
+        lists = {str(name): w if isinstance(w, list) else [w] for name, w in words.items()}
+        return {name: [str(w) if type(w) is int else w for w in lists[name]] for name in lists}
+
     @model_validator(mode="after")
     def _fits_the_kind(self) -> Self:
         for setting in filter(self._is_changed, type(self).model_fields):
@@ -117,6 +157,20 @@ class ModelSettings(Settings):
         if self.source and not getattr(self, self.source.needs):
             raise ValueError(
                 f"Kind {self.kind!r} needs model.{self.source.needs}, to say which model to run."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _asks_a_question(self) -> Self:
+        if not (self.source and "prompt" in self.source.reads):
+            return self
+        if not PLACEHOLDER.search(self.prompt or ""):
+            raise ValueError("model.prompt needs a place for each row's text. Put {text} in it.")
+        words = (self.words or {}).values()
+        if len(words) < 2 or not all(each and all(map(str.strip, each)) for each in words):
+            raise ValueError(
+                "model.words needs a word for each of two or more classes, as in "
+                "{ham: fine, spam: [spam, junk]}."
             )
         return self
 
@@ -154,7 +208,8 @@ class ModelSettings(Settings):
         return self
 
     def _is_changed(self, setting: str) -> bool:
-        return getattr(self, setting) != type(self).model_fields[setting].default
+        default = type(self).model_fields[setting].get_default(call_default_factory=True)
+        return bool(getattr(self, setting) != default)
 
 
 class ComputeSettings(Settings):

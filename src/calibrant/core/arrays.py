@@ -9,6 +9,7 @@ from .numerics import Array, map_blocks, row_max, row_sum
 
 LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
 ZERO_PROBABILITY = 1e-12
+ROUNDING = 1e-3  # how far half precision leaves a probability outside 0 to 1
 SUM_TOLERANCE = 0.0501  # ten classes, each rounded to two places
 
 
@@ -76,7 +77,8 @@ def as_probabilities(values: Any) -> Array:
         raise InputError("probabilities need a column per class, or a flat array for class 1.")
     advice = "Probabilities lie in [0, 1] and sum to 1 in each row; apply a softmax to logits."
     if not array.min(initial=0) >= 0:
-        refuse(~(array >= 0), array, "probabilities", advice)
+        refuse(~(array >= -ROUNDING), array, "probabilities", advice)
+        array = array.clip(0, 1)
     sums = row_sum(array)
     refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
     return array

@@ -38,6 +38,17 @@ class InputError(CalibrantError, ValueError):
     """
 
 
+class RowError(InputError):
+    """One row is at fault. Whoever knows where it came from words the message."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"Row {self.row}: {self.problem}"
+
+
 class ConfigError(CalibrantError, ValueError):
     """A setting is unknown, out of range or at odds with another.
 

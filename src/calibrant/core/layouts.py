@@ -4,21 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
 
+from .conventions import CONVENTIONS, FLAGS, Convention, Kind, matching, named_like
 from .errors import InputError
 from .names import column_key
 
-Kind = Literal["logits", "probabilities", "log_probabilities", "percentages", "confidence", "votes"]
+__all__ = ["Kind", "Layout"]
 
-# In order of preference, where a table has several. `score` does not say what it is.
-_STEMS: tuple[tuple[str, Kind | None], ...] = (
-    (r"logits?|margins?|log[\s_]?odds", "logits"),
-    (r"log[\s_]?prob(?:s|a|ability|abilities)?", "log_probabilities"),
-    (r"prob(?:s|a|ability|abilities)?", "probabilities"),
-    (r"scores?", None),
-)
 _ANSWER_COLUMNS = {"predicted", "set", "sets", "accept"}
+_UNNAMED = Convention("", None)
 
 
 @dataclass(frozen=True)
@@ -31,6 +25,11 @@ class Layout:
     """The class that each column's name gives, where it gives one."""
     width: int = 1
     """The number of scores in a row."""
+    convention: Convention = _UNNAMED
+    is_confidence: bool = False
+    """Whether its one score is that of the model's own answer, in whichever unit `kind` says."""
+    names_its_cells: bool = False
+    """Whether each cell says which class or token its scores are of."""
 
     @property
     def has_every_class(self) -> bool:
@@ -39,29 +38,44 @@ class Layout:
 
 
 def usual_layouts(columns: Sequence[str]) -> Iterator[Layout]:
-    """Each set of columns whose names mark them as scores."""
-    for stem, kind in _STEMS:
-        pattern = re.compile(rf"\s*(?:{stem})(?:[\s_]+(?P<name>\S.*?))?\s*", re.IGNORECASE)
-        found = [match for match in map(pattern.fullmatch, columns) if match]
-        if named := [match for match in found if match["name"]]:
-            layout = Layout([m.string for m in named], kind, tuple(m["name"] for m in named))
-            if len(named) > 1 or len(found) == 1:
-                yield layout
-        yield from (Layout([match.string], kind) for match in found if not match["name"])
-    yield from (
-        Layout([name], "confidence") for name in columns if column_key(name) == "confidence"
-    )
+    """Each set of columns whose names mark them as scores. The first convention to fit has them."""
+    free = list(columns)
+    for one in CONVENTIONS:
+        if not all(matching(other, columns) for other in one.beside):
+            continue
+        found = {m.string: m.groupdict().get("name") for m in matching(one.pattern, free)}
+        named = {column: name for column, name in found.items() if name}
+        if len(named) > 1 or (named and len(found) == 1 and one.kind not in ("votes", "answers")):
+            yield Layout(list(named), one.kind, _unpadded(list(named.values())), convention=one)
+        yield from (Layout([c], one.kind, convention=one) for c in found if c not in named)
+        free = [column for column in free if column not in found]
+
+
+def _unpadded(names: list[str]) -> tuple[str, ...]:
+    """`prob__cat` has a long separator, unless other columns show that its class is `_cat`."""
+    while all(name[0] in "_ " and len(name) > 1 for name in names):
+        names = [name[1:] for name in names]
+    return tuple(names)
 
 
 def best_usual_layout(columns: Sequence[str], wanted: Kind | None) -> Layout | None:
     """Prefer the kind that is wanted, then one that is known, then scores for every class."""
-    flagged = "correct" in map(column_key, columns)
+    flagged = bool(named_like(FLAGS, columns))
 
     def merit(layout: Layout) -> tuple[bool, ...]:
+        is_plain, is_confidence = layout.convention.is_plain, layout.kind == "confidence"
+        is_known = flagged if is_confidence else bool(layout.kind)
         is_wanted = wanted is not None and wanted == layout.kind
-        if layout.kind == "confidence":
-            return (is_wanted, flagged, False, True)
-        return (is_wanted, bool(layout.kind), layout.has_every_class, False)
+        is_counted = layout.kind in ("votes", "answers")
+        return (
+            is_wanted and (is_plain or is_counted),
+            is_plain and (is_known or wanted is not None),
+            is_wanted,
+            is_known and not is_counted,
+            is_known,
+            layout.has_every_class,
+            is_confidence,
+        )
 
     return max(usual_layouts(columns), key=merit, default=None)
 
@@ -71,7 +85,8 @@ def layout_of(chosen: Sequence[str], columns: Sequence[str]) -> Layout:
     for usual in usual_layouts(columns):
         if set(chosen) <= set(usual.columns):
             names = dict(zip(usual.columns, usual.names, strict=False))
-            return Layout(list(chosen), usual.kind, tuple(names[c] for c in chosen if names))
+            own = tuple(names[column] for column in chosen if names)
+            return Layout(list(chosen), usual.kind, own, convention=usual.convention)
     return Layout(list(chosen), None, distinguishing_parts(chosen) if len(chosen) > 1 else ())
 
 
@@ -106,7 +121,7 @@ def refuse_answers(layout: Layout, columns: Sequence[str], source: object) -> No
     answered = named.kind == "confidence" or (
         named.kind == "probabilities" and (named.has_every_class or bool(named.names))
     )
-    if is_marked and answered:
+    if is_marked and answered and named.convention.is_plain:
         raise InputError(
             f"{source} holds a bundle's own answers, as its columns {', '.join(marks)} show. "
             "They are calibrated already. Give the model's raw scores, as they were before "

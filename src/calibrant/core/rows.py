@@ -32,6 +32,8 @@ class Reading:
     """Of two classes, the one that was named as positive, or that a single score stands for."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The other `data` settings that were given."""
+    members: int = 0
+    """How many members' scores were averaged for each row, if they came apart."""
 
 
 @dataclass(frozen=True)

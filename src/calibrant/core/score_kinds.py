@@ -4,15 +4,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .arrays import SUM_TOLERANCE, as_logits, as_numbers, logits_from_probabilities
+from .arrays import ROUNDING, SUM_TOLERANCE, as_logits, as_numbers, logits_from_probabilities
+from .censoring import uncensored
 from .errors import ConfigError, InputError, caution, unknown_name
 from .layouts import Kind
+from .members import averaged
 from .numerics import Array, free_energy, row_sum
 
 ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
 Sureness = Literal["no", "perhaps", "surely"]
-
-ROUNDING = 1e-6
 
 _SPELLINGS: dict[str, Kind] = {
     "logits": "logits",
@@ -22,6 +22,7 @@ _SPELLINGS: dict[str, Kind] = {
     "percentages": "percentages",
     "confidence": "confidence",
     "votes": "votes",
+    "answers": "answers",
 }
 _VOTE_FOR_EVERY_CLASS = 0.5  # Jeffreys' prior: a class with no vote is rare, not impossible
 _ROWS_THAT_SETTLE_IT = 8
@@ -36,19 +37,33 @@ def as_kind(name: str) -> Kind:
 
 def stored_kind(kind: Kind | None) -> ScoreKind:
     """The kind that a bundle records, to which a unit makes no difference."""
+    if kind == "answers":
+        return "votes"
     return "probabilities" if kind in ("percentages", None) else kind
 
 
 def to_logits(values: Any, kind: Kind) -> Array:
     """float32 logits, (n, K). A single score stands for the second of two classes.
 
+    Scores of shape (n, members, K) are averaged.
+
     >>> to_logits([[3, 0]], "votes").round(2).tolist() == np.float32([[-0.13, -2.08]]).tolist()
     True
     """
     scores = as_numbers(values, "scores")
+    if scores.ndim == 3:
+        return of_members(scores, kind)[0]
     if scores.ndim == 2 and scores.shape[1] == 1:
         scores = scores[:, 0]
     return np.ascontiguousarray(_converted(scores, kind), np.float32)
+
+
+def of_members(scores: Array, kind: Kind) -> tuple[Array, Array]:
+    """The logits of the members' average, and their disagreement."""
+    if not scores.shape[1]:
+        raise InputError(f"The scores have shape {scores.shape}, with no members.")
+    each = [to_logits(scores[:, member], kind) for member in range(scores.shape[1])]
+    return averaged(np.stack(each, axis=1))
 
 
 def _converted(scores: Array, kind: Kind) -> Array:
@@ -58,14 +73,15 @@ def _converted(scores: Array, kind: Kind) -> Array:
     if kind == "log_probabilities":  # they need not sum to 1: a model's answers are a few tokens
         _refuse(scores > ROUNDING, scores, "A log-probability cannot be above 0.")
         if not single:
-            return as_logits(scores)
+            return as_logits(uncensored(scores) if scores.ndim == 2 else scores)
         logarithm = np.minimum(scores.astype(np.float64), 0)
         return logits_from_probabilities(np.column_stack([-np.expm1(logarithm), np.exp(logarithm)]))
-    if kind == "votes":
+    if kind in ("votes", "answers"):
         if scores.ndim != 2:
             raise InputError(f"votes need a count per class, (n, K), not shape {scores.shape}.")
         _refuse(~(scores >= 0) | (scores % 1 != 0), scores, "A vote count is a whole number.")
-        _refuse(row_sum(scores) == 0, row_sum(scores), "Every row needs at least one vote.")
+        if kind == "votes":  # whereas a model's answers may all be of no class
+            _refuse(row_sum(scores) == 0, row_sum(scores), "Every row needs at least one vote.")
         counts = scores + _VOTE_FOR_EVERY_CLASS
         return as_logits(np.log(counts / row_sum(counts)[:, None]))
     if kind == "confidence" and not single:

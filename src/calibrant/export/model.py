@@ -14,6 +14,7 @@ from ..bundle.summary import describe_promises
 from ..bundle.ties import TOLERANCE, place_of
 from ..calibrators.segments import SCALES, SegmentCorrection
 from ..core.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
+from ..core.censoring import LEAST_MASS, SHARE_OF_THE_BOUND
 from ..core.errors import ConfigError, UnsuitableError, caution
 from ..core.files import write_bytes
 from ..core.numerics import LEAST_LOG, Array
@@ -47,7 +48,10 @@ def write_onnx(
     alpha, graph, count = alpha or bundle.sets.alphas[0], Graph(), len(bundle.classes)
     scores = Value(graph, "raw_probabilities" if takes_probabilities else "logits", np.dtype("f4"))
     others = Inputs(graph, bundle.contract)
-    raw, valid = _read(scores.to(np.float64), takes_probabilities)
+    given = scores.to(np.float64)
+    if bundle.schema.scores == "log_probabilities" and not bundle.contract.masks:
+        given = _uncensored(given)
+    raw, valid = _read(given, takes_probabilities)
     features = others.features() if bundle.needs_features else raw
     if bundle.needs_features:
         is_unusable = ~(abs(features) < np.inf)
@@ -91,6 +95,9 @@ def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -
             raise UnsuitableError(f"The rule {name!r} cannot be exported to ONNX. Fit without it.")
     if takes_probabilities and bundle.schema.scores not in ("probabilities", "confidence"):
         raise ConfigError("This bundle was not fitted on probabilities. Drop --probabilities.")
+    if members := bundle.schema.reading.members:
+        last = ", and their disagreement as its last feature" * bundle.needs_features
+        caution(f"The ONNX model takes the average of the {members} members{last}.")
     if bundle.audit_share:
         caution(
             "`audit` cannot be exported, since ONNX cannot hash an id. To find the rows that are "
@@ -106,6 +113,15 @@ def _of_one(bundle: Bundle) -> str:
     pair = ["0", "m"] if bundle.schema.scores == "logits" else ["1 - p", "p"]
     ordered = pair[::-1] if reading.positive == bundle.classes[0] else pair
     return f" A single score {pair[1]} stands for [{', '.join(ordered)}]."
+
+
+def _uncensored(logs: Value) -> Value:
+    """As `core.censoring.uncensored`."""
+    is_shown = logs > -np.inf
+    shares = is_shown.pick(logs, -np.inf).exp()
+    left = (1 - shares.sum()).at_least(LEAST_MASS) / (~is_shown).count().to(np.float64).at_least(1)
+    bound = is_shown.pick(shares, 1).min().at_most(left).at_least(np.finfo(np.float64).tiny)
+    return is_shown.pick(logs, (SHARE_OF_THE_BOUND * bound).log().to(np.float32).to(np.float64))
 
 
 def _read(scores: Value, are_probabilities: bool) -> tuple[Value, Value]:

@@ -45,11 +45,13 @@ def fit(
 
     Args:
         scores: Shape (n, K), or (n,) for one of two classes. In a DataFrame or a mapping, columns
-            such as `logit_<class>`, `prob_<class>` or plain `<class>` name their classes.
+            such as `logit_<class>`, `prob_<class>` or plain `<class>` name their classes. An
+            ensemble's have the shape (n, members, K). A row may also name its scores, as a Hugging
+            Face pipeline or an API's `top_logprobs` does, or be a list of sampled answers.
         labels: Each row's class, by name or by position. None or NaN leaves a row out.
-        kind: What the scores are: `logits`, `probabilities`, `logprobs`, `votes` (counts), or
-            `confidence` with labels that say whether the model was right. Columns that are named
-            `prob_<class>` or `logprob_<class>` say so themselves.
+        kind: What the scores are: `logits`, `probabilities`, `logprobs` (NaN or -inf for a class
+            outside the top k), `votes`, or `confidence` with labels that say whether the model was
+            right. Columns that are named `prob_<class>` or `logprob_<class>` say so themselves.
         classes: The class of each column. It is needed for an array whose labels are names.
         features: Shape (n, D), or a table: what the model sees of each row, to find subgroups in.
             A table may have categories and missing values.

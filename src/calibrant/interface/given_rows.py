@@ -7,7 +7,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from ..bundle import Contract
-from ..bundle.scores_in_memory import Scores, table_of
+from ..bundle.scores_in_memory import Scores, kind_of, named_cells, table_of
 from ..core.arrays import as_numbers, as_weights, refuse
 from ..core.errors import InputError, caution, listed, unknown_name
 from ..core.estimator import one_of
@@ -15,12 +15,15 @@ from ..core.features import as_float32, read_features
 from ..core.frames import Frame, as_names
 from ..core.labels import NO_LABEL, match_labels
 from ..core.layouts import Kind, Layout, best_usual_layout, layout_of
+from ..core.members import DISAGREEMENT, with_disagreement
 from ..core.named_scores import classes_in
 from ..core.names import NameIndex, class_key
 from ..core.numerics import Array
+from ..core.plausibility import Plausibility
 from ..core.row_keys import RowKeys
 from ..core.rows import FeatureKind, Reading, Rows, Schema, WeightKind
 from ..core.score_kinds import stored_kind
+from ..core.tokens import classes_among
 from .given_classes import classes_of
 
 _FEATURE = "feature_"
@@ -68,8 +71,14 @@ class Given:
         if known is not None and not 2 <= len(known) == len(set(known)):
             raise InputError(f"classes must be two or more names, each once, not {listed(known)}.")
         scores = self._scores_to_fit(kind, known)
+        if scores.members and len(self.labels) == scores.members != len(scores.values):
+            raise InputError(
+                f"The scores have the shape {scores.values.shape}, with the members first. Pass "
+                "scores.swapaxes(0, 1), here and to `predict`."
+            )
         labels = as_names(self.labels, "labels", count := len(np.atleast_1d(scores.values)))
         positive = None if positive is None else str(as_names([positive], "positive", 1)[0])
+        has_an_order = known is not None or bool(scores.columns) or not scores.names
         known = known or classes_of(scores, labels, positive)
         order = scores.order(known)
         reading = _reading(scores, known, order, positive)
@@ -83,10 +92,14 @@ class Given:
             )
         schema = Schema(known, stored_kind(scores.kind), reading=reading)
         features, schema = self._features_to_fit(count, schema)
+        if scores.members:
+            names = (*schema.feature_names, DISAGREEMENT)
+            schema = replace(schema, feature_names=names if features is None or names[1:] else ())
+            features = with_disagreement(features, scores.disagreement())
         rows = self._rows(
             schema,
             logits,
-            match_labels(labels, known, count, positions=order == sorted(order)),
+            match_labels(labels, known, count, positions=has_an_order and order == sorted(order)),
             features,
         )
         return with_labels_only(rows if self.ids is not None else RowKeys().add_to(rows))
@@ -105,8 +118,11 @@ class Given:
                 self.labels, classes, len(logits), positions=order == sorted(order)
             )
         features = None
-        if contract.needs_features or (contract.feature_count and self.features is not None):
-            features = contract.features(self.features, self.scores, len(logits))
+        has_some = self.features is not None or contract.schema.reading.members
+        if contract.needs_features or (contract.feature_count and has_some):
+            features = contract.features(
+                self.features, self.scores, len(logits), kind or contract.kind
+            )
         needed = contract.segments(self.segments, self.scores, len(logits))
         return self._rows(contract.schema, logits, labels, features, needed)
 
@@ -120,7 +136,7 @@ class Given:
     ) -> Rows:
         if not (count := len(logits)):
             raise InputError("There are no rows. Give at least one.")
-        return Rows(
+        rows = Rows(
             schema,
             np.arange(count).astype(f"U{len(str(count))}")
             if self.ids is None
@@ -133,12 +149,24 @@ class Given:
             times=None if self.times is None else _seconds(self.times, count),
             segments=self._segments(count, bare=not needed) | (needed or {}),
         )
+        (plausibility := Plausibility(schema)).add(rows)
+        for doubt in plausibility.doubts():
+            caution(doubt)
+        return rows
 
     def _scores_to_fit(self, kind: Kind | None, classes: tuple[str, ...] | None) -> Scores:
-        if (frame := table_of(self.scores)) is None:
+        frame = table_of(self.scores)
+        rest = [column for column in frame.columns if column not in self._taken] if frame else []
+        layout = best_usual_layout(rest, kind)
+        if (cells := named_cells(self.scores, frame, layout)) is not None:
+            if (kind := kind or kind_of(cells, layout)) is None:
+                raise InputError("The scores do not say what they are. Pass kind=.")
+            kind = "answers" if kind_of(cells, None) == "answers" else kind
+            labels = np.unique(as_names(self.labels, "labels", len(cells))).tolist()
+            return Scores.of_cells(cells, kind, classes or classes_among(cells, kind, labels))
+        if frame is None:
             return Scores.of_array(self.scores, kind or "logits")
-        rest = [column for column in frame.columns if column not in self._taken]
-        if (layout := best_usual_layout(rest, kind)) is not None:
+        if layout is not None:
             return Scores.of_table(frame, layout, kind, "logits")
         if not rest:
             raise InputError(f"The table has no scores besides {listed(frame.columns)}.")
@@ -273,7 +301,12 @@ def _reading(
     if (place := places.pop()) is None and named:
         raise InputError(unknown_name("positive class", named[0], classes))
     return Reading(
-        columns, chosen, scores.is_single, None if place is None else classes[place], settings
+        columns,
+        chosen,
+        scores.is_single,
+        None if place is None else classes[place],
+        settings,
+        scores.members,
     )
 
 

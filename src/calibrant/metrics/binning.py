@@ -9,6 +9,7 @@ from ..core.estimator import whole
 from ..core.numerics import Array, weighted_quantiles
 
 _SOFT_WIDTH = 0.05
+_EDGE = 5e-7  # a stated 0.6 stays on its edge after a round trip through float32 logits
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Bins:
 def equal_width(forecasts: Array, bins: int) -> Array:
     """Each forecast's bin, among equal ones that are closed on the right."""
     whole(1).check("bins", bins)
-    return np.searchsorted((np.arange(1, bins) / bins).astype(forecasts.dtype), forecasts)
+    edges = np.arange(1, bins) / bins + _EDGE
+    return np.searchsorted(edges.astype(forecasts.dtype), forecasts)
 
 
 def equal_mass_edges(forecasts: Array, weights: Array, bins: int) -> Array:

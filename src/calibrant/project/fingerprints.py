@@ -43,6 +43,10 @@ def _combined(paths: Iterable[Path], *texts: str) -> str:
     return hashlib.sha256("\n".join([*map(digest, paths), *texts]).encode()).hexdigest()
 
 
+def _label_files(params: Params) -> list[Path]:
+    return [Path(params.data.label_file)] if params.data.label_file else []
+
+
 def model_id(params: Params) -> str:
     """A short hash that changes when the base model does."""
     what = params.model.model_dump_json(exclude=_LEAVE_LOGITS_ALONE, exclude_defaults=True)
@@ -51,7 +55,8 @@ def model_id(params: Params) -> str:
 
 def window_file(params: Params) -> Path:
     """Where a window of production rows stands in for this data and model, and for no other."""
-    return WINDOWS / f"{_combined([Path(params.data.path)], model_id(params))[:16]}.parquet"
+    data = [Path(params.data.path), *_label_files(params)]
+    return WINDOWS / f"{_combined(data, model_id(params))[:16]}.parquet"
 
 
 def current_window(params: Params) -> Path | None:
@@ -103,6 +108,7 @@ def fingerprints(params: Params) -> dict[str, str]:
             *sources.model_files(params.model),
             *sources.referenced_files(params.data, params.model),
             *([window] if window else []),
+            *_label_files(params),
         ],
         "calibrate": plugins,
         "conformalize": plugins,

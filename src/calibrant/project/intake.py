@@ -24,6 +24,7 @@ from ..io.predictions.contracts import (
 )
 from ..io.predictions.reader import read_labels
 from ..io.service_logs import is_log, logged_version
+from ..io.tables import delta
 from .ledger import Incoming, Ledger, LedgerError, Stamp, stamp_of
 
 REJECTED = "rejected"
@@ -59,7 +60,7 @@ class Intake:
         if gone := seen.keys() - present.keys():
             self.ledger.forget_files(gone)
         new = sorted((stamp[1], name) for name, stamp in present.items() if seen.get(name) != stamp)
-        paths = [Path(name) for _, name in new]
+        paths = self._without_delta_tables([Path(name) for _, name in new])
         others = {path for path in paths if logged_version(path) in self.other_models}
         for path in (path for path in paths if path not in others):
             try:
@@ -85,6 +86,16 @@ class Intake:
         """What was taken: a line a file, unless there were many."""
         more = len(self.taken) - _MOST_LINES
         return [f"Read {more:,} files, and then these:"] * (more > 0) + self.taken[-_MOST_LINES:]
+
+    def _without_delta_tables(self, paths: list[Path]) -> list[Path]:
+        """Their files are left where they are, since some may hold overwritten rows."""
+        folders = {folder for path in paths for folder in path.parents}
+        tables = {folder for folder in folders if (folder / delta.LOG).is_dir()}
+        self.refused += [
+            f"{table} is a Delta table, and is not read. Write its new rows as plain files."
+            for table in sorted(tables)
+        ]
+        return [path for path in paths if tables.isdisjoint(path.parents)]
 
     def _take(self, file: Incoming) -> str:
         path, copies = file.path, self.ledger.copies_of(file)

@@ -12,6 +12,7 @@ from ..core.errors import InputError
 from ..core.files import replacing, write_text
 from ..core.labels import NO_LABEL
 from ..io.predictions.reader import stream_predictions
+from ..system.console import remark
 from ..system.imports import LIBRARY
 from .joining import add_ignored, join_repository, refuse_other_pipeline
 
@@ -38,14 +39,18 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
     params = (source / "params.yaml").read_text(encoding="utf-8")
     if predictions:
         _check_labelled(predictions, data)
-        place = Path("data", predictions.resolve().name)
-        own = {place / p.relative_to(predictions): p for p in _walk(predictions)}
+        given = {"path": predictions} | (
+            {"label_file": Path(data.label_file)} if data.label_file else {}
+        )
+        places = {key: Path("data", path.resolve().name) for key, path in given.items()}
+        if len(set(places.values())) < len(places):
+            raise InputError(f"{predictions} and {data.label_file} have one name. Rename one.")
+        own = {places[k] / p.relative_to(path): p for k, path in given.items() for p in _walk(path)}
         if clash := next((name for name, p in own.items() if _differs(folder / name, p)), None):
             raise InputError(f"{folder / clash} exists, with other contents. Rename one of them.")
         copies |= own
-        params = _for_predictions(
-            params, data.model_copy(update={"path": place.as_posix()}), folder
-        )
+        moved = data.model_copy(update={key: place.as_posix() for key, place in places.items()})
+        params = _for_predictions(params, moved, folder)
 
     kept = [folder / name for name, original in copies.items() if _differs(folder / name, original)]
     for name, original in copies.items():
@@ -76,7 +81,8 @@ def _differs(target: Path, original: Path) -> bool:
 
 
 def _check_labelled(path: Path, data: DataSettings) -> None:
-    if not sum(int((rows.labels != NO_LABEL).sum()) for rows in stream_predictions(path, data)):
+    batches = stream_predictions(path, data, tell=remark)
+    if not sum(int((rows.labels != NO_LABEL).sum()) for rows in batches):
         raise InputError(f"{path} has no labelled rows. Name the label column with --label.")
 
 

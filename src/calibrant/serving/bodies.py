@@ -11,6 +11,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 List = Annotated[list[Item], Field(max_length=100_000, fail_fast=True)]
 Matrix = List[List[float]]
+Members = List[Matrix]
 Name = Annotated[str, Field(max_length=200)] | int
 Value = Name | bool | float
 
@@ -26,12 +27,20 @@ class _Strict(BaseModel):
 class PredictRequest(_Strict):
     """A model's raw scores, under just one of the first four names."""
 
-    logits: Matrix | List[float] | None = _optional("A list for each row, in the classes' order.")
-    probabilities: Matrix | List[float] | None = _optional(
+    logits: Matrix | List[float] | Members | None = _optional(
+        "A list for each row, in the classes' order, or one for each of its members."
+    )
+    probabilities: Matrix | List[float] | Members | None = _optional(
         "The same, or for two classes one number a row, for the positive class."
     )
-    logprobs: Matrix | List[float] | None = _optional("Log-probabilities, in either shape.")
-    votes: Matrix | None = _optional("Counts from repeated samples.")
+    logprobs: List[List[float | None]] | List[float] | Members | List[dict[str, float]] | None = (
+        _optional(
+            "Log-probabilities, in those shapes or by token. A null is a class outside the top k."
+        )
+    )
+    votes: Matrix | List[List[str]] | None = _optional(
+        "Counts from repeated samples, or the answers themselves."
+    )
     ids: List[Name] | None = _optional("One for each row, never used again. The default is random.")
     features: Matrix | List[List[Value | None]] | dict[str, List[Value | None]] | None = _optional(
         "If the fit had features: a list for each row, or each feature's values by its name."

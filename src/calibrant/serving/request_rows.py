@@ -34,7 +34,7 @@ def request_rows(
         raise InputError(f"{name}: There are no rows. Give at least one.")
     features = None
     if contract.feature_count or contract.needs_features:
-        features = contract.features(given.get("features"), scores, count)
+        features = contract.features(given.get("features"), scores, count, kind)
     elif given.get("features") is not None:
         caution("This bundle was fitted without features, so they are not used or logged.")
     groups = given.get("groups")

@@ -5,8 +5,11 @@ from collections.abc import Collection, Sequence
 
 from ..config.data import DataSettings
 from ..config.model import ModelSettings
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, caution, listed
+from ..core.members import DISAGREEMENT
+from ..core.names import class_order
 from ..core.rows import Schema
+from ..core.score_kinds import ScoreKind
 from .model import Traits
 
 
@@ -20,6 +23,12 @@ def choose_classes(
                 f"data.classes lists {len(data.classes)} classes, but the model has {count}. "
                 "List every class, in the order of the model's outputs."
             )
+        for names in traits.namings:
+            if class_order(names, data.classes) not in (None, list(range(count))):
+                caution(
+                    f"data.classes renames the model's outputs, which it calls {listed(names)}, "
+                    "and has the same names in another order. If the model is right, remove it."
+                )
         return tuple(data.classes)
     namings = [made_unique(names) for names in traits.namings if len(names) == count]
     numbers = tuple(map(str, range(count)))
@@ -45,7 +54,9 @@ def output_schema(
 ) -> Schema:
     """Describe the outputs of a model that makes `width` features of these columns."""
     if model.takes != "columns" or model.features == "none":
-        return Schema(classes, precision=model.precision)
+        scores: ScoreKind = "log_probabilities" if model.words else "logits"
+        only = (DISAGREEMENT,) if model.passes > 1 and width == 1 else ()
+        return Schema(classes, scores, only, precision=model.precision)
     if model.features == "leaves":
         return Schema(classes, feature_kind="leaves")
     if model.features == "columns":

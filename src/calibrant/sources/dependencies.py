@@ -1,5 +1,6 @@
 """The files and packages that an extraction needs, found without loading the model."""
 
+from functools import partial
 from pathlib import Path
 
 from ..config.data import DataSettings
@@ -15,14 +16,20 @@ def check(data: DataSettings, model: ModelSettings) -> None:
         raise ConfigError("data.path is not set. Give the path of your data.")
     if not Path(data.path).exists():
         raise InputError(f"data.path is {data.path}, which does not exist.")
+    if data.label_file and not Path(data.label_file).exists():
+        raise InputError(f"data.label_file is {data.label_file}, which does not exist.")
     if model.source is None:
         return
+    for setting in filter(partial(getattr, data), ("label_file", "predicted")):
+        raise ConfigError(f"data.{setting} is for a predictions file, not for a model. Remove it.")
     require(model.source.extra, *model.source.modules)
     if data.features:
         raise ConfigError(
             f"data.features names columns of a predictions file, but a model of kind "
             f"{model.kind!r} makes its own features. Remove data.features."
         )
+    if model.words and data.classes not in (None, list(model.words)):
+        raise ConfigError("model.words names the classes, in their order. Remove data.classes.")
     if model.weights and not Path(model.weights).is_file():
         raise InputError(f"model.weights is {model.weights}, which is not a file.")
     model_files(model)  # raises if the user's code is not found

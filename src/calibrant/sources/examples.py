@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from ..config.data import DataSettings
-from ..config.model import ModelSettings
-from ..core.errors import InputError
+from ..config.model import PLACEHOLDER, ModelSettings
+from ..core.errors import InputError, unknown_name
 from ..io.tables.table import Batch, Table, open_table
 from .images import folders as image_folders
 from .images import tables as image_tables
@@ -50,8 +51,33 @@ def open_examples(
     if model.takes == "columns":
         columns = TreeColumns(table, traits.columns)
         return Examples(table, data, columns.names, columns.read)
+    if model.prompt:
+        return _open_prompts(table, data, model)
     column = input_column(table, model, _USUAL_TEXT_COLUMNS)
     return Examples(table, data, [column], partial(_read_texts, column=column))
+
+
+def _open_prompts(table: Table, data: DataSettings, model: ModelSettings) -> Examples:
+    prompt, columns = str(model.prompt), {}
+    for name in PLACEHOLDER.findall(prompt):
+        is_text = name == _USUAL_TEXT_COLUMNS[0]
+        found = input_column(table, model, _USUAL_TEXT_COLUMNS) if is_text else table.find(name)
+        if found is None:
+            problem = unknown_name("column", name, table.columns)
+            raise InputError(f"{table.path}: {problem} Check model.prompt.")
+        columns[name] = found
+
+    def filled(cells: dict[str, str]) -> str:
+        return PLACEHOLDER.sub(lambda place: cells[place[1]], prompt)
+
+    def read(batch: Batch) -> list[str]:
+        texts = {name: batch.text(column).tolist() for name, column in columns.items()}
+        rows = [dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True)]
+        is_blank = np.array([not any(row.values()) for row in rows])
+        batch.refuse(is_blank, list(columns.values()), "there is no text. Remove the row.")
+        return list(map(filled, rows))
+
+    return Examples(table, data, list(columns.values()), read)
 
 
 def _open_images(data: DataSettings, model: ModelSettings, scratch: Path) -> Examples:

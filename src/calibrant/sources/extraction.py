@@ -8,6 +8,7 @@ from ..config.data import DataSettings
 from ..config.model import ComputeSettings, ModelSettings
 from ..core.labels import NO_LABEL
 from ..core.rows import Rows
+from ..system.console import remark
 from .dependencies import check
 from .status_lines import with_status
 
@@ -53,10 +54,12 @@ def extract(
     """
     check(data, model)
     if model.source is None:
+        from ..io.predictions.advice import advising
         from ..io.predictions.reader import stream_predictions
 
-        rows = stream_predictions(Path(data.path), data, keyed=True)
-        return _write(output, with_status(rows, "Reading predictions"), device=None)
+        with advising(Path(data.path), data):
+            rows = stream_predictions(Path(data.path), data, keyed=True, tell=remark)
+            return _write(output, with_status(rows, "Reading predictions"), device=None)
     from .run import model_run
 
     with model_run(data, model, compute, scratch) as run:

@@ -7,20 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.errors import InputError
 from ..core.numerics import Array
 
 Image = bytes | Path
 Inputs = Sequence[Image] | Sequence[str] | Array
 """Encoded images or their files, texts, or a tree model's matrix."""
-
-
-class BadRowError(InputError):
-    """One input is at fault. Whoever knows where it came from words the message."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Running a torch network over a shard in batches, on the CPU or a GPU."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,19 @@ from torch import Tensor, nn
 
 from ..config.model import ComputeSettings, ModelSettings
 from ..core.errors import CalibrantError, ConfigError
+from ..core.members import averaged, with_disagreement
+from ..core.numerics import Array
 from .activations import Tap, first_tensor
+from .dropout import dropping_out
 from .model import Outputs, as_logits
 
 Batch = Tensor | dict[str, Tensor]
 """A network's one argument, or its keyword arguments."""
 
 _NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Only torch's own allocator raises OutOfMemoryError.
+_NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|out of memory|can't allocate memory")
+_GPU_FAULT = re.compile(r"CUDA error(?!: device-side assert)|CU(BLAS|DNN)_STATUS|cuDNN error")
 
 
 def choose_device(compute: ComputeSettings) -> torch.device:
@@ -59,6 +66,8 @@ class Runner:
     @torch.inference_mode()
     def run(self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]) -> Outputs:
         """Run on the batches that `prepare` makes of these row numbers, in the order given."""
+        if self._settings.passes > 1:
+            return self._run_with_dropout(rows, prepare)
         results = []
         done = 0
         while done < len(rows):
@@ -68,8 +77,36 @@ class Runner:
                 done += len(batch_rows)
             except torch.OutOfMemoryError as error:
                 self._halve_batches(len(batch_rows), error)
-        logits, *features = (torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True))
+        logits, *features = _gathered(results)
         return Outputs(as_logits(logits), *features)
+
+    def _run_with_dropout(
+        self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]
+    ) -> Outputs:
+        results = [self._passes(prepare([row])) for row in rows]
+        logits, *features = _gathered(results)
+        members = as_logits(logits).reshape(len(rows), self._settings.passes, -1)
+        mean, disagreement = averaged(members)
+        return Outputs(mean, with_disagreement(next(iter(features), None), disagreement))
+
+    def _passes(self, row: Batch) -> tuple[Tensor, ...]:
+        """Every pass's logits, and their mean features. A batch is the copies of one row."""
+        count, named = self._settings.passes, {"": row} if isinstance(row, Tensor) else row
+        copies = {name: torch.cat([tensor] * count) for name, tensor in named.items()}
+        try:
+            with dropping_out(named.values(), self._settings.seed, self._device) as dropout:
+                logits, *features = self._forward(copies.get("", copies), count)
+        except torch.OutOfMemoryError as error:
+            raise CalibrantError(
+                f"The model runs out of {self._device.type} memory on {count} passes. Lower "
+                "model.passes."
+            ) from error
+        if not dropout.was_used:
+            raise ConfigError(
+                f"model.passes is {count}, but {self._settings.name} has no dropout, so every pass "
+                "would be the same. Remove model.passes."
+            )
+        return logits, *(each.mean(dim=0, keepdim=True) for each in features)
 
     def _halve_batches(self, failed_size: int, error: Exception) -> None:
         if failed_size == 1:
@@ -89,7 +126,8 @@ class Runner:
                 arguments = {name: self._upload(tensor) for name, tensor in batch.items()}
                 output, mask = self._call(**arguments), arguments.get("attention_mask")
         logits = self._logits(output, rows)
-        return (logits,) if self._tap is None else (logits, self._tap.take(rows, mask))
+        kept = (logits,) if self._tap is None else (logits, self._tap.take(rows, mask))
+        return tuple(map(torch.clone, kept))  # a view of one token would keep them all alive
 
     def _upload(self, tensor: Tensor) -> Tensor:
         if self._copies is None:
@@ -103,9 +141,17 @@ class Runner:
     def _call(self, *tensors: Tensor, **named: Tensor) -> Any:
         try:
             return self._network(*tensors, **named)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, CalibrantError):
             raise
         except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+            if _NO_MEMORY.search(str(error)):
+                raise torch.OutOfMemoryError(str(error)) from error
+            if _GPU_FAULT.search(str(error)):
+                raise CalibrantError(
+                    f"The GPU failed to run {self._settings.name}: {error}\nThis build of torch "
+                    "may not support the card or its driver. Install one that does, or set "
+                    "compute.device: cpu."
+                ) from error
             shape = tuple((*tensors, *named.values())[0].shape)
             suspects = "model.max_length" if named else "model.image_mode and the image size"
             raise ConfigError(
@@ -124,3 +170,7 @@ class Runner:
                 "return logits of shape (rows, classes), or one margin for each row."
             )
         return logits.reshape(rows, -1).float()
+
+
+def _gathered(results: list[tuple[Tensor, ...]]) -> list[Array]:
+    return [torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True)]

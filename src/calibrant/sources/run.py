@@ -14,7 +14,7 @@ import numpy as np
 
 from ..config.data import DataSettings
 from ..config.model import ComputeSettings, ModelSettings
-from ..core.errors import InputError
+from ..core.errors import InputError, RowError
 from ..core.row_keys import RowKeys
 from ..core.rows import Reading, Rows, Schema
 from ..io.predictions.annotations import Annotator, label_column
@@ -27,7 +27,7 @@ from .classes import choose_classes, output_schema
 from .examples import open_examples
 from .images.folders import check_subfolders
 from .job import Job, make_job
-from .model import BadRowError, Inputs, Outputs
+from .model import Inputs, Outputs
 from .trees.columns import own_features
 
 _SHARD_ROWS = {"cpu": 256, "cuda": 2048, "trees": 4096}
@@ -85,7 +85,7 @@ class ModelRun:
         try:
             for outputs in map_ordered(run, send(), self._job.compute.scheduler):
                 yield under_way.popleft(), outputs
-        except BadRowError as error:
+        except RowError as error:
             batch, rows, _ = under_way[0]
             place = self._examples.where(batch, rows.start + error.row)
             raise InputError(f"{place}: {error.problem}") from error
@@ -111,7 +111,8 @@ class ModelRun:
             check_subfolders(examples.data, examples.subfolders, classes)
         width = 0 if outputs.features is None else outputs.features.shape[1]
         schema = output_schema(self._job.model, examples.columns, self._traits, classes, width)
-        reading = Reading(positive=named_positive(examples.data, classes))
+        positive, passes = named_positive(examples.data, classes), self._job.model.passes
+        reading = Reading(positive=positive, members=passes if passes > 1 else 0)
         return replace(schema, reading=reading, weight_kind=examples.data.weight_kind)
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from ..config.model import ComputeSettings, ModelSettings
 from ..config.model_kinds import MODEL_KINDS
+from ..core.errors import RowError
 from ..core.files import replacing
 from ..core.hashing import hash_rows
 from ..core.numerics import Array
 from .job import Job
-from .model import BadRowError, Image, Inputs, Model, Outputs, Traits
+from .model import Image, Inputs, Model, Outputs, Traits
 
 _LIBRARIES = (
     "PIL|torch|timm|transformers|huggingface_hub|xgboost|lightgbm"  # their warnings are noise
@@ -87,7 +88,7 @@ def _digests(inputs: Iterable[Image | str]) -> Iterator[bytes]:
         try:
             content = item.read_bytes() if isinstance(item, Path) else item
         except OSError as error:
-            raise BadRowError(row, f"the image cannot be read: {error.strerror}.") from error
+            raise RowError(row, f"the image cannot be read: {error.strerror}.") from error
         yield hashlib.sha256(content.encode() if isinstance(content, str) else content).digest()
 
 
@@ -106,7 +107,7 @@ def _check_finite(outputs: Outputs) -> None:
         ("features", outputs.features),
     ):
         if values is not None and not (finite := np.isfinite(values).all(axis=1)).all():
-            raise BadRowError(
+            raise RowError(
                 int(finite.argmin()),
                 f"the model gave NaN or infinite {name}. Check this input and the model's "
                 "weights; if model.precision is fp16, try bf16 or float32.",

@@ -37,6 +37,11 @@ def say(*lines: str) -> None:
     print("\n".join(lines), flush=True)
 
 
+def remark(line: str) -> None:
+    """Print a line that is no part of a command's result."""
+    print(line, file=sys.stderr, flush=True)
+
+
 @contextmanager
 def speaking_plainly() -> Iterator[None]:
     """Show each of our warnings as one line, and bad input as one message with no traceback."""

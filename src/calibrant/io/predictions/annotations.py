@@ -16,6 +16,8 @@ from .labels import LabelReader
 
 LONGEST_NAME = 1_000
 
+_GROWTH_BETWEEN_CHECKS = 4
+
 
 def label_column(table: Table, settings: DataSettings, confidence: bool = False) -> str | None:
     """The column of labels, or of right-or-wrong flags for a confidence, if there is one."""
@@ -24,6 +26,12 @@ def label_column(table: Table, settings: DataSettings, confidence: bool = False)
     if settings.label:
         return table.require(settings.label, "label")
     return (confidence and table.find("correct")) or table.find("label") or table.find("labels")
+
+
+def usual_id(table: Table) -> str | None:
+    """The column of ids, if it has a usual name. In tidymodels' resamples, `id` is the fold."""
+    is_resampled = table.find(".config") and table.find(".row")
+    return is_resampled or table.find("id") or table.find("ids")
 
 
 class Annotator:
@@ -35,13 +43,14 @@ class Annotator:
             return table.require(name, setting) if name else None
 
         self._table = table
-        self.id = named("id") or table.find("id") or table.find("ids")
+        self.id = named("id") or usual_id(table)
         self.label = label_column(table, settings, classes == CONFIDENCE_CLASSES)
         self.label_reader = LabelReader(classes, settings)
         self._weight, self._group, time = named("weight"), named("group"), named("time")
         self._times = TimeReader(table, time, settings) if time else None
         self._segments = {name: table.require(name, "segments") for name in settings.segments}
         self._hashes: list[Array] = []
+        self._checked = 0
         used = (self.id, self.label, self._weight, self._group, time, *self._segments.values())
         self.columns = [name for name in dict.fromkeys(used) if name]
         """The table's columns that a batch must have."""
@@ -62,15 +71,19 @@ class Annotator:
         }
 
     def finish(self) -> None:
-        """Refuse an id that came twice. Only a hash of each was kept, so it is looked up again."""
+        """Refuse an id that came twice."""
         self.label_reader.finish()
+        self._check_ids()
+
+    def _check_ids(self) -> None:
+        """Only a hash of each is kept, so one that is repeated is looked up again."""
         if not (self.id and self._hashes):
             return
-        hashes, self._hashes = np.concatenate(self._hashes), []
+        self._hashes = [hashes := np.concatenate(self._hashes)]
         hashes.sort()
-        repeated = hashes[1:][hashes[1:] == hashes[:-1]]
-        if len(repeated):
-            self._refuse_repeat(self.id, repeated)
+        self._checked = len(hashes)
+        if len(repeated := hashes[1:][hashes[1:] == hashes[:-1]]):
+            self._refuse_repeat(self.id, np.unique(repeated))
 
     def _read_ids(self, batch: Batch) -> Array:
         if not self.id:
@@ -78,6 +91,8 @@ class Annotator:
             return np.arange(batch.start, end).astype(f"U{len(str(end))}")
         ids = _filled_names(batch, self.id)
         self._hashes.append(hash_text(ids))
+        if batch.start + len(batch) > _GROWTH_BETWEEN_CHECKS * self._checked:
+            self._check_ids()
         return ids
 
     def _refuse_repeat(self, column: str, hashes: Array) -> None:

@@ -7,6 +7,7 @@ from ...config.data import DataSettings, option
 from ...core.errors import InputError, caution, listed, unknown_name
 from ...core.labels import CONFIDENCE_CLASSES
 from ...core.layouts import Layout
+from ...core.named_scores import classes_in
 from ...core.names import (
     MISSING,
     NameIndex,
@@ -28,9 +29,9 @@ def arrange_classes(
 
     A single score counts as two: the negative class's, then the positive class's.
     """
-    if layout.width == 1 and layout.kind != "confidence":
+    if layout.width == 1 and not layout.is_confidence:
         return _binary(table, layout, settings)
-    names = CONFIDENCE_CLASSES if layout.kind == "confidence" else layout.names
+    names = CONFIDENCE_CLASSES if layout.is_confidence else _names(table, layout, settings)
     if not names:
         classes = tuple(settings.classes or map(str, range(layout.width)))
         if len(classes) != layout.width:
@@ -44,6 +45,14 @@ def arrange_classes(
         raise InputError(f"{table.path} has two columns of scores for the class {repeated!r}.")
     classes = tuple(settings.classes or by_number(names))
     return classes, match_classes(table.path, names, classes)
+
+
+def _names(table: Table, layout: Layout, settings: DataSettings) -> tuple[str, ...]:
+    """`Class1` is the class `1`, unless the labels call it `Class1`."""
+    if layout.convention.kind or not layout.names:
+        return layout.names
+    known = settings.classes or list(_first_labels(table, settings).values())
+    return (known and classes_in(layout.columns, known)) or layout.names
 
 
 def named_positive(settings: DataSettings, classes: Sequence[str]) -> str | None:

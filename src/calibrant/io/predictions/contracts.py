@@ -15,25 +15,40 @@ from ...core.rows import Rows
 from ..stored_labels import is_labels_file
 from ..stored_rows import is_rows_file
 from ..tables.table import Table, open_table
-from .reader import stream_predictions
+from .annotations import usual_id
+from .named_cells import nested_layout
+from .reader import Listener, stream_predictions
 
 ROWS_IN_A_PREFIX = 20
 
-_OPTIONAL_COLUMNS = ("label", "weight", "group", "time")
+_OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time")
 _SHAPE = ("columns", "header_line", "delimiter")
-_AS_THEY_WERE = ("encoding", "literal_quotes", "label_map", "first_label", "feature_kind")
+_AS_THEY_WERE = "encoding literal_quotes label_map first_label feature_kind members_first".split()
 
 
 def rows_for(
-    contract: Contract, path: Path, settings: DataSettings, unused: Collection[str] = ()
+    contract: Contract,
+    path: Path,
+    settings: DataSettings,
+    unused: Collection[str] = (),
+    needs_labels: bool = False,
+    tell: Listener | None = None,
 ) -> Iterator[Rows]:
     """Stream a file with its classes and features in the bundle's order.
 
     What the `settings` leave unsaid is as the fit had it, but for the `unused` columns.
     """
     settings = _settings_for(contract, path, settings, unused)
-    for rows in stream_predictions(path, settings, as_fitted=bool(contract.feature_count)):
+    for rows in stream_predictions(
+        path,
+        settings,
+        as_fitted=bool(contract.feature_count),
+        fitted=contract.schema,
+        needs_labels=needs_labels,
+        tell=tell,
+    ):
         contract.check_kind(rows.schema.scores, path)
+        contract.doubt_members(rows.schema.reading.members, path)
         yield contract.conform(rows, path)
 
 
@@ -47,7 +62,7 @@ def id_prefix(contract: Contract, path: Path, settings: DataSettings, first: Row
     table, _ = _open_as_fitted(
         contract, path, contract.schema.reading.settings, settings.model_dump(exclude_defaults=True)
     )
-    if any(map(table.find, (contract.schema.reading.settings.get("id", "id"), "id", "ids"))):
+    if table.find(contract.schema.reading.settings.get("id", "id")) or usual_id(table):
         return ""
     return prefix_from(first.logits[:ROWS_IN_A_PREFIX])
 
@@ -63,7 +78,7 @@ def where_present(path: Path, settings: DataSettings) -> DataSettings:
         return settings
     table = open_table(path, settings)
     absent: dict[str, Any] = {
-        name: None for name in _OPTIONAL_COLUMNS if not table.find(getattr(settings, name) or "")
+        name: None for name in _OPTIONAL_COLUMNS if not table.glob(getattr(settings, name) or "")
     }
     segments = [name for name in settings.segments if table.find(name)]
     return settings.model_copy(update=absent | {"segments": segments})
@@ -80,6 +95,7 @@ def _settings_for(
             )
         said["classes"] = list(schema.classes)
     said.setdefault("weight_kind", schema.weight_kind)
+    said.setdefault("masks", contract.masks)
     if contract.needs_features and schema.feature_names:
         said.setdefault("features", list(schema.feature_names))
     if schema.feature_kind == "columns":
@@ -113,14 +129,17 @@ def _other_columns(
     contract: Contract, table: Table, fitted: dict[str, Any], said: dict[str, Any]
 ) -> dict[str, Any]:
     named = ("id", *_OPTIONAL_COLUMNS)
-    found = {key: fitted[key] for key in named if table.find(fitted.get(key, ""))}
+    found = {key: fitted[key] for key in named if key in fitted and table.glob(fitted[key])}
     found["segments"] = [name for name in fitted.get("segments", ()) if table.find(name)]
     if contract.needs_features and "features" in fitted:
         found["features"] = fitted["features"]
     if "decimal" in fitted and table.decimal is None:
         found["decimal"] = fitted["decimal"]
     label_is_said = "label" in found or "label" in said or "ignore_labels" in said
-    if "label" in fitted and not label_is_said and (other := table.find("label")):
+    layout = contract.fitted_layout(table.columns)
+    if "label" in fitted and not label_is_said and layout and layout.convention.answer:
+        found["ignore_labels"] = True  # in this tool's files, `label` is the prediction
+    elif "label" in fitted and not label_is_said and (other := table.find("label")):
         caution(
             f"{table.path} lacks {fitted['label']!r}, which held the fit's labels, so {other!r} is "
             f"taken for them. If it is not the truth, set {option('ignore_labels')}."
@@ -142,6 +161,8 @@ def _score_columns(contract: Contract, table: Table, said: dict[str, Any]) -> di
     )
     if layout and ("score_columns" in said or not asks_for_usual):
         return positive | {"score_columns": layout.columns, "score_kind": layout.kind}
+    if usual is None and nested_layout(table):
+        return {}
     if usual is None:
         return {"score_columns": list(schema.reading.score_columns)}  # for the reader's error
     contract.doubt_other_columns(usual, table.path)

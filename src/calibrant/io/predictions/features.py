@@ -11,6 +11,7 @@ from ...core.categories import category_names, codes_of, count_categories, is_mo
 from ...core.errors import InputError, unknown_name
 from ...core.names import NameIndex, column_key
 from ...core.numerics import Array
+from ..tables.lists import holds_spark_vectors
 from ..tables.table import Batch, Table
 from .layout import list_width
 
@@ -116,7 +117,7 @@ def _find(
         if listed and not any(map(table.glob, patterns)):
             return [listed], tuple(wanted)  # the names are those of the list's positions
         columns = table.expand(patterns, "features", taken)
-    elif listed:
+    elif listed and not next(table.batches([listed])).convert(listed, holds_spark_vectors):
         columns = [listed]
     else:
         columns = [name for name in table.columns if _PREFIX.match(name) and name not in taken]

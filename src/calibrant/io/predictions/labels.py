@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ...config.data import DataSettings, option
-from ...core.errors import caution, unknown_name
+from ...core.errors import RowError, caution, unknown_name
 from ...core.labels import LabelMatcher
 from ...core.names import NameIndex, class_key, whole_number
 from ...core.numerics import Array
-from ..tables.cells import LONGEST_SHOWN, CellError, as_strings, shown, to_numpy
+from ..tables.cells import LONGEST_SHOWN, as_strings, shown, to_numpy
 
 
 def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:
@@ -42,7 +42,7 @@ class LabelReader:
         for position, label in enumerate(labels):
             number = self._matcher.position(label)
             if number is None:
-                raise CellError(int(np.argmax(which == position)), self._explain(label))
+                raise RowError(int(np.argmax(which == position)), self._explain(label))
             numbers[position] = number
         self._count += len(which)
         return numbers[which]

@@ -3,70 +3,122 @@
 import numpy as np
 
 from ...config.data import DataSettings, option
-from ...core.arrays import SUM_TOLERANCE, as_logits
+from ...core.arrays import ROUNDING, SUM_TOLERANCE, as_logits
 from ...core.errors import InputError, caution
+from ...core.layouts import Layout
+from ...core.members import averaged
 from ...core.numerics import Array, row_max, row_sum
 from ...core.rows import Reading
-from ...core.score_kinds import ROUNDING, stored_kind, to_logits
+from ...core.score_kinds import ScoreKind, stored_kind, to_logits
+from ..tables.lists import as_members
 from ..tables.table import Batch, Table
 from .classes import arrange_classes, named_positive
-from .layout import find_layout
+from .named_cells import NamedCells
 
 _ROWS_TO_JUDGE_MARGINS = 50
-_NOT_REMEMBERED = {"path", "classes", "score_columns", "positive", "ignore_labels", "time"}
+_NOT_REMEMBERED = "path classes score_columns positive ignore_labels time label_file".split()
 
 
 class ScoreReader:
     """Reads every batch of a table in turn, and then looks over the whole with `finish`."""
 
-    def __init__(self, table: Table, settings: DataSettings) -> None:
-        self._path, self.layout = table.path, find_layout(table, settings)
-        self.columns = self.layout.columns
-        self.classes, self._order = arrange_classes(table, self.layout, settings)
-        kind = self.layout.kind
-        self.kind = stored_kind(kind)
-        self._scale = 100 if kind == "percentages" else None
-        self._like_probabilities = kind in ("logits", "percentages")
-        self._count = 0
+    def __init__(self, table: Table, layout: Layout, settings: DataSettings) -> None:
+        self._path, self.layout, self._masks = table.path, layout, settings.masks
+        self.columns, self._unit = layout.columns, layout.kind or "logits"
+        self.kind: ScoreKind = "confidence" if layout.is_confidence else stored_kind(layout.kind)
+        self._cells, self.members = None, 0
+        self._is_unordered = layout.names_its_cells and not settings.classes
+        if layout.names_its_cells:
+            self._cells = NamedCells(table, layout.columns, self._unit, settings)
+            self.classes = self._cells.classes
+            self._order = list(range(len(self.classes)))
+        else:
+            self.classes, self._order = arrange_classes(table, layout, settings)
+            first = self._of_members(next(table.batches(self.columns)))
+            self.members = 0 if first is None or first.shape[1] < 2 else first.shape[1]
+        self._scale = 100 if layout.kind == "percentages" else None
+        self._like_probabilities = layout.kind in ("logits", "percentages")
+        self._count = self._blank_rows = 0
+        self.is_censored = False
+        """Whether a class has been missing from a row's log-probabilities."""
+
+    @property
+    def is_single(self) -> bool:
+        """Whether one score stands for two classes."""
+        return self.layout.width == 1 and not self._cells
 
     @property
     def reordered(self) -> bool:
-        """Whether the file has a column per class, in another order than `classes`."""
-        return self.layout.width > 1 and self._order != sorted(self._order)
+        """Whether the file's own order of classes is not `classes`, or is not known."""
+        return self._is_unordered or (self.layout.width > 1 and self._order != sorted(self._order))
 
     def reading(self, settings: DataSettings) -> Reading:
         """How these scores were found, for a bundle to remember."""
-        columns, single = self.columns, self.layout.width == 1
+        columns, given = self.columns, settings.model_dump(exclude_defaults=True)
+        if self._cells and self._unit != "answers":
+            columns = columns[-1:]
+        elif len(columns) > 1 and not self._cells:
+            columns = [columns[place] for place in self._order]
+        if self.kind != self._unit:
+            given["score_kind"] = self._unit
         return Reading(
-            tuple(columns[place] for place in self._order) if len(columns) > 1 else tuple(columns),
+            tuple(columns),
             chosen=bool(settings.score_columns),
-            single=single,
+            single=self.is_single,
             positive=self.classes[self._order.index(1)]
-            if single
+            if self.is_single
             else named_positive(settings, self.classes),
-            settings=settings.model_dump(exclude=_NOT_REMEMBERED, exclude_defaults=True),
+            settings={key: value for key, value in given.items() if key not in _NOT_REMEMBERED},
+            members=self.members,
         )
 
-    def read(self, batch: Batch) -> Array:
-        """float32 logits, (n, K), in the order of `classes`."""
-        scores = batch.matrix(self.columns, self.layout.width)
+    def read(self, batch: Batch) -> tuple[Array, Array | None]:
+        """float32 logits, (n, K), in the order of `classes`, and any members' disagreement."""
         self._count += len(batch)
+        members, disagreement = None if self._cells else self._of_members(batch), None
+        if self._cells:
+            logits = self._logits(batch, self._cells.read(batch))
+        elif members is None:
+            logits = self._logits(batch, batch.matrix(self.columns, self.layout.width, True))
+        else:
+            each = [self._logits(batch, members[:, member]) for member in range(members.shape[1])]
+            logits, disagreement = averaged(np.stack(each, axis=1))
+        if logits.shape[1] != len(self.classes):
+            raise InputError(f"{batch.where(0, self.columns[0])}: the lists change their length.")
+        in_order = self._order == sorted(self._order)
+        ordered = logits if in_order else logits[:, self._order]
+        return np.ascontiguousarray(ordered, np.float32), disagreement if self.members else None
+
+    def _of_members(self, batch: Batch) -> Array | None:
+        return batch.convert(self.columns[0], as_members) if len(self.columns) == 1 else None
+
+    def _logits(self, batch: Batch, scores: Array) -> Array:
+        is_top_k = self._unit == "log_probabilities" and scores.shape[1] > 1 and not self._masks
+        if self._unit in ("votes", "answers"):
+            return self._from_votes(batch, scores)
+        if not is_top_k:
+            hint = " Only log-probabilities may leave out classes." * (scores.shape[1] > 2)
+            batch.refuse(np.isnan(scores), self.columns, f"a number is missing or NaN.{hint}")
         if self._like_probabilities:
             self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
                 scores.shape[1] == 1 or not _sums_off(scores).any()
             )
-        if self.kind == "logits":
-            logits = self._from_logits(batch, scores)
-        elif self.kind == "log_probabilities":
-            logits = self._from_log_probabilities(batch, scores)
-        else:
-            logits = self._from_probabilities(batch, scores)
-        in_order = self._order == sorted(self._order)
-        return np.ascontiguousarray(logits if in_order else logits[:, self._order], np.float32)
+        if self._unit == "logits":
+            return self._from_logits(batch, scores)
+        if self._unit == "log_probabilities":
+            return self._from_log_probabilities(batch, scores)
+        return self._from_probabilities(batch, scores)
 
     def finish(self) -> None:
         """Warn when logits or percentages look like probabilities in every row."""
-        single = self.layout.width == 1
+        single = self.is_single
+        if self._cells:
+            self._cells.finish()
+        if self._blank_rows:
+            caution(
+                f"{self._path}: {self._blank_rows:,} row(s) have no log-probability for any class, "
+                "and so favour none. If those are calls that failed, remove them."
+            )
         if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
             sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
             caution(
@@ -85,9 +137,23 @@ class ScoreReader:
         """These need not sum to 1: a language model's answers cover only some of its tokens."""
         problem = f"a log-probability cannot be above 0. Check {option('score_kind')}."
         batch.refuse(scores > ROUNDING, self.columns, problem)
-        if scores.shape[1] > 1:
+        if scores.shape[1] > 1 and self._masks:
             return self._from_logits(batch, scores)
+        is_missing = ~(scores > -np.inf) & (scores.shape[1] > 1)
+        self.is_censored |= bool(is_missing.any())
+        self._blank_rows += int(is_missing.all(axis=1).sum())
         return to_logits(scores, "log_probabilities")
+
+    def _from_votes(self, batch: Batch, counts: Array) -> Array:
+        """A blank beside other counts is no vote, as a pivot leaves it."""
+        counts = np.nan_to_num(counts, posinf=-1)
+        problem = f"a vote count is a whole number. Check {option('score_kind')}."
+        batch.refuse((counts < 0) | (counts % 1 != 0), self.columns, problem)
+        if counts.shape[1] == 1:
+            raise InputError(f"{self._path}: votes need a count for each class, and there is one.")
+        if self._unit == "votes":
+            batch.refuse(row_sum(counts) == 0, self.columns, "the row has no votes.")
+        return to_logits(counts, "answers")
 
     def _from_probabilities(self, batch: Batch, scores: Array) -> Array:
         single = scores.shape[1] == 1
@@ -107,7 +173,8 @@ class ScoreReader:
             raise InputError(
                 f"{batch.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not "
                 f"{self._scale}. Give one for every class, with more decimals if they are rounded, "
-                f"or check {option('score_kind')}."
+                f"or check {option('score_kind')}. If a row can have several labels, this is a "
+                "multi-label file: calibrate one label at a time, with its own score and label."
             )
         return to_logits(shares, "probabilities")
 

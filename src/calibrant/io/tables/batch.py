@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ...core.errors import InputError
+from ...core.errors import InputError, RowError
 from ...core.numerics import Array
-from . import cells
+from . import cells, lists
 
 Converted = TypeVar("Converted")
 
@@ -50,17 +50,22 @@ class Batch:
         """The Arrow array, as it is stored. Every column of a CSV file is strings."""
         return self._chunk.arrays[name]
 
+    def with_column(self, name: str, column: Any) -> "Batch":
+        """The same rows, with one more Arrow array."""
+        arrays = {**self._chunk.arrays, name: column}
+        return Batch(self.start, self._chunk._replace(arrays=arrays), self._decimal)
+
     def where(self, index: int, column: str | None = None) -> str:
         """Say where a row of this batch is: "scores.csv, line 7, column 'label'"."""
         place = self._chunk.locate(int(index))
         return place if column is None else f"{place}, column {column!r}"
 
     def convert(self, name: str, conversion: Callable[[Any], Converted]) -> Converted:
-        """Apply a conversion to a column, and give any `CellError` its place in the file."""
+        """Apply a conversion to a column, and give any `RowError` its place in the file."""
         try:
             return conversion(self.column(name))
-        except cells.CellError as error:
-            raise InputError(f"{self.where(error.index, name)}: {error.problem}") from None
+        except RowError as error:
+            raise InputError(f"{self.where(error.row, name)}: {error.problem}") from None
 
     def text(self, name: str) -> Array:
         """Strings with no spaces around them. A missing value is an empty string."""
@@ -77,8 +82,8 @@ class Batch:
         self, names: Sequence[str], width: int | None = None, missing_ok: bool = False
     ) -> Array:
         """(n, width) floats, from one column of lists or from flat columns."""
-        if len(names) == 1 and self.convert(names[0], cells.holds_lists):
-            values = self.convert(names[0], lambda column: cells.as_matrix(column, width))
+        if len(names) == 1 and self.convert(names[0], lists.holds_lists):
+            values = self.convert(names[0], lambda column: lists.as_matrix(column, width))
         else:
             values = np.array([self.numbers(name, missing_ok=True) for name in names]).T
         if not missing_ok:
@@ -90,5 +95,5 @@ class Batch:
     def refuse(self, bad: Array, names: Sequence[str], problem: str) -> None:
         """Raise for the first true entry of `bad`, a vector or a matrix over these columns."""
         if bad.any():
-            row, position = divmod(int(bad.argmax()), bad.size // len(bad))
+            row, position = divmod(int(bad.argmax()), bad.size // len(self))
             raise InputError(f"{self.where(row, names[min(position, len(names) - 1)])}: {problem}")

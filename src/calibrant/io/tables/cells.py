@@ -5,12 +5,14 @@ pyarrow's `array`, `scalar` and `to_numpy` import pandas, which takes a second, 
 
 from collections.abc import Sequence
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...config.data import option
+from ...core.errors import RowError
 from ...core.names import MISSING, NUMBER
 from ...core.numerics import Array
 
@@ -26,13 +28,6 @@ _RESPELLINGS = (
     (r"\pZ*%$", "e-2"),
 )
 _WIDEST_FIXED_TEXT = 256  # beyond it, one long cell would set the size of every cell
-
-
-class CellError(Exception):
-    """A fault at one position of a column. The batch knows which line that is."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        self.index, self.problem = index, problem
 
 
 def shown(value: object) -> str:
@@ -68,16 +63,30 @@ def refuse(bad: Array, strings: Any, problem: str) -> None:
     """Raise for the first bad cell, quoting it ahead of the problem."""
     if bad.any():
         index = int(bad.argmax())
-        raise CellError(index, f"{shown(strings[index].as_py())} {problem}")
+        raise RowError(index, f"{shown(strings[index].as_py())} {problem}")
+
+
+def _as_written(column: Any) -> Any:
+    """Spell UUIDs and long whole floats as the ids that they are."""
+    stored = getattr(column, "storage", column)
+    if stored.type == pa.binary(16):
+        return string_array([str(UUID(bytes=cell)) if cell else "" for cell in stored.to_pylist()])
+    if pa.types.is_float64(column.type):
+        is_whole = pc.equal(column, pc.floor(column))
+        whole = column.cast(pa.int64(), safe=False)
+        is_exact = pc.and_(is_whole, pc.equal(whole.cast(pa.float64(), safe=False), column))
+        return pc.if_else(is_exact, whole.cast(pa.string()), column.cast(pa.string()))
+    return column
 
 
 def as_strings(column: Any) -> Any:
     """Any flat column as trimmed Arrow strings, with an empty one for a missing value."""
+    column = _as_written(column)
     try:
         strings = column.cast(pa.string())
         strings.validate(full=True)
     except pa.ArrowException as error:
-        raise CellError(0, f"values of type {column.type} cannot be read as text.") from error
+        raise RowError(0, f"values of type {column.type} cannot be read as text.") from error
     if strings.null_count:
         strings = pc.coalesce(strings, string_array([""])[0])
     return pc.utf8_trim_whitespace(strings)
@@ -131,28 +140,3 @@ def _parse_untidy(written: Any, decimal: str | None) -> Array:
     problem = f"is not a number{advice if decimal == ',' else ''}."
     refuse(~matches(strings, f"^({NUMBER}|nan|-?inf(inity)?)$"), written, problem)
     return to_numpy(pc.replace_substring_regex(strings, r"^\+", "").cast(pa.float64()))
-
-
-def holds_lists(column: Any) -> bool:
-    """Whether each cell is a list, or text such as `[0.1, 0.9]`."""
-    if hasattr(column, "value_lengths"):
-        return True
-    return bool(matches(as_strings(column.slice(0, 1)), r"^[\[({]").any())
-
-
-def as_matrix(column: Any, width: int | None) -> Array:
-    """A column of lists as (n, width) floats. With no width, the first list sets it."""
-    if not hasattr(column, "value_lengths"):
-        inside = pc.utf8_trim(as_strings(column), "[](){} \n")
-        column = pc.split_pattern_regex(inside, r"\s*,\s*|\s+")
-    lengths = np.nan_to_num(to_numpy(column.value_lengths())).astype(np.int64)
-    width = width or int(lengths[0])
-    if not width:
-        raise CellError(0, "the list is empty.")
-    if (lengths != width).any():
-        index = int((lengths != width).argmax())
-        raise CellError(index, f"the list has {lengths[index]} values, but {width} are expected.")
-    try:
-        return as_floats(column.flatten(), ".").reshape(len(column), width)
-    except CellError as error:
-        raise CellError(error.index // width, error.problem) from None

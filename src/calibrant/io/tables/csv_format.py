@@ -16,7 +16,7 @@ from ...config.data import DataSettings, option
 from ...core.errors import InputError
 from .batch import Chunk
 from .dialect import Record, find_dialect, records
-from .text_file import BLOCK, LONGEST_LINE, open_text, read_lines, skip_lines
+from .text_file import BLOCK, LONGEST_LINE, open_text, read_lines, refuse_blanks, skip_lines
 
 
 class CsvFormat:
@@ -40,8 +40,11 @@ class CsvFormat:
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         positions = {name: str(position) for position, name in enumerate(self.names)}
         wanted = [positions[name] for name in names] or ["0"]
+        rows = 0
         for line, block in self._blocks():
+            refuse_blanks(self._path, line, rows)
             table = self._parse(block, line, wanted)
+            rows += len(table)
             arrays = {name: table[positions[name]].combine_chunks() for name in names}
             yield Chunk(len(table), arrays, partial(self._locate, block, line))
 

@@ -1,9 +1,10 @@
-"""JSON Lines files. Arrow parses each block of lines, after a tidying if it needs one."""
+"""JSON files. Arrow parses each block of lines, after a tidying if it needs one."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,33 @@ import pyarrow.json
 from ...config.data import DataSettings
 from ...core.errors import InputError
 from .batch import Chunk
-from .text_file import BLOCK, open_text, read_lines
+from .json_document import is_document, rows_in
+from .text_file import BLOCK, open_text, read_lines, refuse_blanks
 
 _MOST_BRACKETS = 100  # Arrow's parser recurses without a limit, and Python's has one
+_MOST_ALIKE = 10_000
+_ITEMS_PER_BLOCK = 4096
 _LONG_INTEGER = re.compile(r":\s*-?\d{19}")  # Arrow would round it to a float
 
 
 class JsonFormat:
-    """One object per line. Opening takes a pass, since any line may bring a new key."""
+    """One object per line or item. Opening takes a pass, since any may bring a new key."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._encoding = path, settings.encoding
         self.decimal: str | None = settings.decimal
+        with open_text(path, self._encoding) as text:
+            self._unit = "item" if is_document(text) else "line"
         keys: dict[str, None] = {}
         count = 0
         for lines in self._blocks():
             keys |= dict.fromkeys(self._parse(lines).column_names)
             count += len(lines)
+            if "id" in keys and len(lines) > _MOST_ALIKE and len(set(lines.values())) == 1:
+                raise InputError(
+                    f"{self._locate(list(lines), 1)}: one row is repeated over {_MOST_ALIKE:,} "
+                    "times. Give each row its own id."
+                )
         self.names = list(keys)
         self.rows: int | None = count
 
@@ -44,13 +55,18 @@ class JsonFormat:
 
     def _blocks(self) -> Iterator[dict[int, str]]:
         """Yield the lines that are not blank, by their numbers."""
-        first = 1
+        first, rows = 1, 0
         with open_text(self._path, self._encoding) as text:
+            if self._unit == "item":
+                items = enumerate(map(json.dumps, rows_in(text, self._path)), 1)
+                yield from iter(lambda: dict(islice(items, _ITEMS_PER_BLOCK)), {})
+                return
             while block := read_lines(text, BLOCK, self._path, first):
                 numbered = enumerate(map(str.strip, block.split("\n")), first)
                 if lines := {number: line for number, line in numbered if line}:
                     yield lines
-                first += block.count("\n")
+                first, rows = first + block.count("\n"), rows + len(lines)
+                refuse_blanks(self._path, first, rows)
 
     def _parse(self, lines: dict[int, str]) -> Any:
         block = "\n".join(lines.values())
@@ -64,9 +80,11 @@ class JsonFormat:
 
     def _as_strings(self, number: int, line: str) -> str:
         """Write an object again, with every value as text."""
-        place = f"{self._path}, line {number}"
+        place = self._locate([number], 0)
         try:
             record = json.loads(line, object_pairs_hook=_without_repeats)
+            if isinstance(record, list):  # as a pipeline gives each text's scores
+                record = {"scores": record}
             if not isinstance(record, dict):
                 raise ValueError(f"it is a {type(record).__name__}")
             return json.dumps({key: _as_string(value) for key, value in record.items()})
@@ -79,11 +97,12 @@ class JsonFormat:
             ) from error
 
     def _locate(self, numbers: list[int], index: int) -> str:
-        return f"{self._path}, line {numbers[index]}"
+        return f"{self._path}, {self._unit} {numbers[index]}"
 
 
 def _is_plain(line: str) -> bool:
-    return line[0] == "{" and line.count("[") + line.count("{") <= _MOST_BRACKETS
+    """An inner object stays text, since Arrow would make a column of each token in any."""
+    return line[0] == "{" and line.count("{") == 1 and line.count("[") <= _MOST_BRACKETS
 
 
 def _as_string(value: Any) -> str | None:

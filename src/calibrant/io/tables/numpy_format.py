@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -23,28 +23,39 @@ from .parquet_format import locate_row
 
 
 class _StoredArray:
-    """An array whose rows are read in order. Only a column-major one is held whole."""
+    """An array whose rows are read in order. If they are not stored so, it is held whole."""
 
-    def __init__(self, file: IO[bytes], title: str) -> None:
+    def __init__(self, file: IO[bytes], title: str, members_first: bool = False) -> None:
         self._file, self._title = file, title
         old = npy.read_magic(file) == (1, 0)
         try:
             header = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
         except (TokenError, SyntaxError, TypeError) as error:
             raise InputError(f"{title} has a damaged header.") from error
-        self.shape, self._column_major, self.dtype = header
+        self._stored_shape, self._column_major, self.dtype = header
+        self.members_first = members_first and len(self._stored_shape) == 3
         if self.dtype.hasobject:
             raise InputError(
                 f"{title} holds pickled objects, which are unsafe to load. "
                 "Save it again as numbers, or as text with .astype(str)."
             )
-        if len(self.shape) not in (1, 2) or min(self.shape) < 1:
-            raise InputError(f"{title} has shape {self.shape}, but (n,) or (n, K) is needed.")
+        if len(self.shape) not in (1, 2, 3) or min(self.shape) < 1:
+            raise InputError(
+                f"{title} has shape {self.shape}, but (n,), (n, K) or (n, members, K) is needed."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """With the rows first."""
+        stored = self._stored_shape
+        return (stored[1], stored[0], stored[2]) if self.members_first else stored
 
     def slices(self, step: int) -> Iterator[Array]:
         """Yield `step` rows at a time."""
         rows, *rest = self.shape
-        whole = self._read(self.shape[::-1]).T if self._column_major else None
+        whole = self._read(self._stored_shape[::-1]).T if self._column_major else None
+        if self.members_first:
+            whole = (self._read(self._stored_shape) if whole is None else whole).swapaxes(0, 1)
         for start in range(0, rows, step):
             size = min(step, rows - start)
             yield self._read((size, *rest)) if whole is None else whole[start : start + size]
@@ -63,12 +74,23 @@ class NpzFormat:
     rows: int | None = None  # the arrays that are not read may be of any length
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
-        self._path = path
+        self._path, self._members_first = path, settings.members_first
         self.decimal: str | None = settings.decimal
         with zipfile.ZipFile(path) as archive:
             self.names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
         if not self.names:
             raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
+        self._turned = self._with_members_first()
+
+    def _with_members_first(self) -> set[str]:
+        """The arrays whose second axis, and not their first, is as long as a flat array."""
+        shapes = {}
+        with zipfile.ZipFile(self._path) as archive:
+            for name in self.names:
+                with suppress(InputError, ValueError), archive.open(f"{name}.npy") as file:
+                    shapes[name] = _StoredArray(file, name).shape
+        longest = max((shape[0] for shape in shapes.values() if len(shape) == 1), default=0)
+        return {name for name, s in shapes.items() if len(s) == 3 and s[0] < s[1] == longest}
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         with zipfile.ZipFile(self._path) as archive, ExitStack() as stack:
@@ -76,6 +98,7 @@ class NpzFormat:
                 name: _StoredArray(
                     stack.enter_context(archive.open(f"{name}.npy")),
                     f"{self._path}, array {name!r}",
+                    self._members_first or name in self._turned,
                 )
                 for name in names or self.names[:1]
             }
@@ -94,9 +117,10 @@ class NpyFormat:
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._named = path, bool(settings.columns)
+        self._members_first = settings.members_first
         self.decimal: str | None = settings.decimal
         with path.open("rb") as file:
-            array = _StoredArray(file, str(path))
+            array = _StoredArray(file, str(path), self._members_first)
         self.rows: int | None = array.shape[0]
         self.names = list(array.dtype.names or settings.columns or ["scores"])
         self._width = len(array.dtype.names or ()) or math.prod(array.shape[1:])
@@ -109,7 +133,8 @@ class NpyFormat:
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         step = rows_per_batch(self._width)
         with self._path.open("rb") as file:
-            for count, part in enumerate(_StoredArray(file, str(self._path)).slices(step)):
+            array = _StoredArray(file, str(self._path), self._members_first)
+            for count, part in enumerate(array.slices(step)):
                 columns = self._split(part)
                 arrays = {name: _to_arrow(columns[name]) for name in names}
                 yield Chunk(len(part), arrays, partial(locate_row, self._path, count * step))
@@ -121,11 +146,12 @@ class NpyFormat:
         return dict(zip(self.names, columns, strict=True))
 
 
-def _to_arrow(values: Array) -> Any:
-    if values.shape[1:] == (1,):
+def _to_arrow(values: Array, is_outer: bool = True) -> Any:
+    if is_outer and values.shape[1:] == (1,):
         values = values[:, 0]
     if values.ndim > 1:
-        return pa.FixedSizeListArray.from_arrays(_to_arrow(values.ravel()), values[0].size)
+        inner = values.ravel() if values.ndim == 2 else values.reshape(-1, values.shape[2])
+        return pa.FixedSizeListArray.from_arrays(_to_arrow(inner, False), values.shape[1])
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8")
     if values.dtype.kind not in "biuf":

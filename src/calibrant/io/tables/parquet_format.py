@@ -1,6 +1,6 @@
 """Parquet that other programs wrote: one file, or a folder of parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ...core.errors import InputError
 from ..stored_rows import rows_per_batch
 from .batch import Chunk
 from .cells import string_array
+from .delta import live_parts
 
 _BUFFER = 1 << 16  # with it, even a huge row group is read a page at a time
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -27,12 +28,14 @@ class ParquetFormat:
         self._parts = _find_parts(path) if path.is_dir() else [path]
         self.decimal: str | None = settings.decimal
         self.names: list[str] = []
+        self.pandas_index: str | dict[str, Any] | None = None
         count = 0
         for part in self._parts:
             with _open(part) as file:
                 stored, known = file.schema_arrow.names, set(self.names)
                 folders = [key for key in self._partition(part) if key not in stored]
                 self.names += [name for name in stored + folders if name not in known]
+                self.pandas_index = _pandas_index(file, is_whole=len(self._parts) == 1)
                 count += file.metadata.num_rows
         self.rows: int | None = count
 
@@ -57,12 +60,28 @@ class ParquetFormat:
             start += len(batch)
 
     def _partition(self, part: Path) -> dict[str, str]:
-        pairs = (folder.partition("=") for folder in part.relative_to(self._path).parts[:-1])
-        return {
-            key: "" if value == _NULL_PARTITION else unquote(value)
-            for key, equals, value in pairs
-            if equals
-        }
+        return partition_of(part.relative_to(self._path).parts[:-1])
+
+
+def partition_of(folders: Iterable[str]) -> dict[str, str]:
+    """The columns that folders named `key=value` give to the files inside them."""
+    pairs = (folder.partition("=") for folder in folders)
+    return {
+        key: "" if value == _NULL_PARTITION else unquote(value)
+        for key, equals, value in pairs
+        if equals
+    }
+
+
+def _pandas_index(file: Any, is_whole: bool) -> str | dict[str, Any] | None:
+    """The name of its column, or the range that it is, unless rows were cut since."""
+    levels = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+    if len(levels) != 1:
+        return None
+    if isinstance(index := levels[0], str):
+        return index if index in file.schema_arrow.names else None
+    size = len(range(index["start"], index["stop"], index["step"]))
+    return index if is_whole and size == file.metadata.num_rows else None
 
 
 def locate_row(path: Path, start: int, index: int) -> str:
@@ -71,9 +90,10 @@ def locate_row(path: Path, start: int, index: int) -> str:
 
 
 def _find_parts(folder: Path) -> list[Path]:
+    live = live_parts(folder)
     parts = [
         path
-        for path in sorted(folder.rglob("*"))
+        for path in sorted(folder.rglob("*") if live is None else live)
         if path.is_file()
         and path.suffix.lower() in (".parquet", ".parq", ".pq")
         and not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)

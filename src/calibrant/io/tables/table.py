@@ -5,21 +5,27 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ...config.data import DataSettings, option
 from ...core.errors import CalibrantError, InputError, unknown_name
 from ...core.names import NameIndex, column_key
+from ..stored_rows import to_arrow
 from .batch import Batch, Format
+from .cells import string_array
 from .csv_format import CsvFormat
 from .json_format import JsonFormat
 from .numpy_format import NpyFormat, NpzFormat
-from .parquet_format import ParquetFormat
+from .parquet_format import ParquetFormat, partition_of
 from .text_file import open_text
 
 __all__ = ["Batch", "Table", "open_table"]
@@ -56,13 +62,23 @@ class Table:
             raise InputError(f"{path} is empty: it has no named columns.")
         if len(self.columns) > MOST_COLUMNS:
             raise InputError(f"{path} has more than {MOST_COLUMNS:,} columns.")
-        self._counts = Counter(self.columns)
+        self._counts = Counter(source.names)
         self._index = NameIndex(self.columns, column_key)
+        self._derived: dict[str, tuple[list[str], Callable[[Batch], Any]]] = {}
+        self.pandas_index: str | None = None
+        """The column that was a DataFrame's index, unless that only counted the rows."""
+
+    def derive(self, name: str, sources: list[str], make: Callable[[Batch], Any]) -> str:
+        """Add a column that is made of others. It can be named, and no pattern gives it."""
+        self._derived[name] = sources, make
+        return name
 
     def find(self, name: str) -> str | None:
         """The column with this name, or else the only one like it but for case and spaces."""
         position = self._index.find(name)
-        return None if position is None else self.columns[position]
+        if position is None or name in self._derived:
+            return next((own for own in self._derived if column_key(own) == column_key(name)), None)
+        return self.columns[position]
 
     def require(self, name: str, setting: str) -> str:
         """The column that a setting names."""
@@ -90,7 +106,8 @@ class Table:
 
     def batches(self, columns: Iterable[str] | None = None) -> Iterator[Batch]:
         """Stream these columns, or all. No batch is empty, and a table with no rows is an error."""
-        names = list(dict.fromkeys(self.columns if columns is None else columns))
+        wanted = self.with_sources(self.columns if columns is None else columns)
+        names = [name for name in wanted if name not in self._derived]
         for name in names:
             if self._counts[name] != 1:
                 raise InputError(
@@ -100,16 +117,55 @@ class Table:
         with _reading(self.path):
             for chunk in self._source.chunks(names):
                 if chunk.size:
-                    yield Batch(start, chunk, self._source.decimal)
+                    batch = Batch(start, chunk, self._source.decimal)
+                    for name in filter(self._derived.__contains__, wanted):
+                        batch = batch.with_column(name, self._derived[name][1](batch))
+                    yield batch
                     start += chunk.size
         if not start:
             raise InputError(f"{self.path} is empty: it has no rows.")
+
+    def with_sources(self, names: Iterable[str]) -> list[str]:
+        """These columns, each after any that it is made of."""
+        ordered = []
+        for name in names:
+            ordered += self.with_sources(self._derived[name][0]) if name in self._derived else []
+            ordered.append(name)
+        return list(dict.fromkeys(ordered))
 
 
 def open_table(path: Path, settings: DataSettings) -> Table:
     """Open a file, or a folder of Parquet files. Its first bytes tell the format."""
     with _reading(path):
-        return Table(path, _open_format(path, settings))
+        table = Table(path, source := _open_format(path, settings))
+    folders = takewhile(lambda folder: "=" in folder, reversed(path.parent.parts))
+    for key, value in partition_of(folders).items():
+        if not table.find(key):
+            table.derive(key, [], partial(_repeated, value))
+    if isinstance(source, ParquetFormat) and source.pandas_index:
+        table.pandas_index = _offer_index(table, source.pandas_index)
+    return table
+
+
+def _repeated(value: str, batch: Batch) -> Any:
+    return pa.repeat(string_array([value])[0], len(batch))
+
+
+def _offer_index(table: Table, index: str | dict[str, Any]) -> str | None:
+    """A range is stored in the metadata alone, and an index with no name is called `index`."""
+    if isinstance(index, str) and index in table.columns:
+        return index
+    name = str(index["name"] or "index") if isinstance(index, dict) else "index"
+    if table.find(name):
+        return None
+    if isinstance(index, str):
+        return table.derive(name, [index], lambda batch: batch.column(index))
+    start, step = index["start"], index["step"]
+    if (index["name"], start, step) == (None, 0, 1):
+        return None
+    return table.derive(
+        name, [], lambda batch: to_arrow(start + step * (batch.start + np.arange(len(batch))))
+    )
 
 
 def _open_format(path: Path, settings: DataSettings) -> Format:

@@ -14,6 +14,7 @@ from ...core.errors import ConfigError, InputError
 LONGEST_LINE = 1 << 24
 BLOCK = 1 << 22
 
+_MOST_BLANK_LINES = 2_000_000  # twice what a spreadsheet can leave
 _GZIP = b"\x1f\x8b"
 _OR_WINDOWS = "calibrant.windows-1252"
 _MARKS = (
@@ -43,7 +44,7 @@ def _find_encoding(path: Path, head: bytes) -> str:
     for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
         if high_bytes.count(0) > 0.8 * len(high_bytes):
             return encoding
-    raise InputError(f"{path} is not text. Give CSV, TSV, JSON Lines, Parquet, .npz or .npy.")
+    raise InputError(f"{path} is not text. Give CSV, TSV, JSON, Parquet, .npz or .npy.")
 
 
 @contextmanager
@@ -81,6 +82,12 @@ def read_lines(text: TextIO, size: int, path: Path, line: int) -> str:
     if not rest.endswith("\n"):
         block = block.removesuffix("\x1a")  # the end-of-file mark of DOS
     return block if not block or block.endswith("\n") else block + "\n"
+
+
+def refuse_blanks(path: Path, lines: int, rows: int) -> None:
+    """Raise if the lines so far are nearly all blank, and very many."""
+    if lines > _MOST_BLANK_LINES + 100 * rows:
+        raise InputError(f"{path} has {rows:,} rows in its first {lines:,} lines. Drop blank ones.")
 
 
 def skip_lines(text: TextIO, count: int) -> None:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...config.data import DataSettings, option
-from ...core.errors import InputError
+from ...core.errors import InputError, RowError
 from ...core.numerics import Array
-from .cells import CellError, as_strings, matches, shown, to_numpy
+from .cells import as_strings, matches, shown, to_numpy
 from .table import Batch, Table
 
 _YEAR_LAST = r"^(?:\pL+,? )?(?P<first>\d\d?)[-/. ]+(?P<second>\d\d?)[-/. ]+(?P<year>\d{4}|\d\d)\b"
@@ -58,7 +58,7 @@ class TimeReader:
                 seconds[position] = _parse(text) if text else np.nan
             except (ValueError, ArithmeticError):
                 index = int(np.argmax(which == position))
-                raise CellError(
+                raise RowError(
                     index,
                     f"{shown(written[index].as_py())} is not a valid date. Write it like "
                     f"2024-01-31 14:00:00+01:00, or check {option('date_order')}.",

@@ -16,12 +16,19 @@ _MOST_SHOWN = 400
 
 def load_weights(network: nn.Module, path: Path) -> None:
     """Give the network these weights, all of which must fit it."""
-    _assign(network, _read(path), path)
+    _assign(network, _unwrapped(_read(path), network), path)
 
 
-def with_weights(create: Callable[..., nn.Module], path: Path) -> nn.Module:
-    """Build a library's architecture with as many classes as the weights have, and load them."""
-    weights, network = _read(path), create()
+def with_weights(
+    create: Callable[..., nn.Module], path: Path, unused: tuple[str, ...] = ()
+) -> nn.Module:
+    """Build a library's architecture with as many classes as the weights have, and load them.
+
+    The weights of any `unused` top layers are passed over.
+    """
+    network = create()
+    weights = _unwrapped(_read(path), network)
+    weights = {name: value for name, value in weights.items() if name.split(".")[0] not in unused}
     for name, tensor in reversed(network.state_dict().items()):
         if name in weights and weights[name].shape[:1] != tensor.shape[:1]:
             network = create(num_classes=len(weights[name]))
@@ -47,10 +54,14 @@ def _read(path: Path) -> dict[str, Tensor]:
     return stored
 
 
-def _assign(network: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
+def _unwrapped(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
     for prefix in _WRAPPER_PREFIXES:
         if weights.keys().isdisjoint(network.state_dict()):
             weights = {str(name).removeprefix(prefix): value for name, value in weights.items()}
+    return weights
+
+
+def _assign(network: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...config.data import DataSettings
-from ...core.errors import ConfigError, InputError, unknown_name
+from ...core.errors import ConfigError, InputError, RowError, unknown_name
 from ...core.files import replacing
 from ...io.predictions.labels import LabelReader
-from ...io.tables.cells import CellError, string_array
+from ...io.tables.cells import string_array
 
 _SUFFIXES = tuple(".avif .bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
 
@@ -59,8 +59,8 @@ def check_subfolders(
     names = sorted(subfolders)
     try:
         LabelReader(classes, data).read(string_array(names))
-    except CellError as error:
-        stray = names[error.index]
+    except RowError as error:
+        stray = names[error.row]
         raise InputError(
             f"{Path(data.path, stray)}: {unknown_name('class', stray, classes)} Subfolders are "
             "matched by name: list them under data.classes, in the order of the model's outputs."

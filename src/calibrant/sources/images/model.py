@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...config.model import ComputeSettings, ModelSettings
-from ...core.errors import ConfigError, InputError
+from ...core.errors import ConfigError, InputError, RowError
 from ...core.numerics import Array
-from ..model import BadRowError, Image, Outputs, Traits
+from ..model import Image, Outputs, Traits
 from ..network import Runner, choose_device, weights_digest
 from . import networks
 from .decoding import decode
@@ -52,7 +52,8 @@ class ImageModel:
 
     def _start(self, sample: Tensor) -> Runner:
         """Fit the network and the batch size to the images, now that their shape is known."""
-        network = accelerated(self._built.network.cpu().eval(), sample[None], self._settings.layer)
+        pair = torch.stack([sample, sample])  # one image may bear a `view` that a batch does not
+        network = accelerated(self._built.network.cpu().eval(), pair, self._settings.layer)
         fitting = _PIXELS_PER_BATCH[self._device.type] // sample.shape[-2:].numel()
         batch_size = self._compute.batch_size or min(max(fitting, 1), _LARGEST_BATCH)
         return Runner(network, self._settings, self._device, batch_size)
@@ -61,7 +62,7 @@ class ImageModel:
         try:
             picture = decode(images[row], self._settings.image_mode)
         except InputError as error:
-            raise BadRowError(row, str(error)) from error
+            raise RowError(row, str(error)) from error
         tensor: object = self._built.transform(picture)
         if not isinstance(tensor, Tensor):
             raise ConfigError(
@@ -69,7 +70,7 @@ class ImageModel:
                 "It must take a PIL image and return a tensor."
             )
         if shape is not None and tensor.shape != shape:
-            raise BadRowError(
+            raise RowError(
                 row,
                 f"the image has shape {tuple(tensor.shape)}, and those before it {tuple(shape)}. "
                 "Set model.image_size, or resize in model.transform.",

@@ -14,6 +14,9 @@ from .. import import_paths
 from .checkpoints import load_weights, with_weights
 from .preprocessing import Transform, preprocessing
 
+_TRAINING_HEADS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
+_AS_FINE_TUNED = {"transform_input": True, "aux_logits": False, "init_weights": False}
+
 
 @dataclass(frozen=True)
 class ImageNetwork:
@@ -61,13 +64,27 @@ def _torchvision(name: str, settings: ModelSettings) -> ImageNetwork:
     choices = models.get_model_weights(architecture).__members__
     if (published := choices.get(tag or "DEFAULT")) is None:
         raise ConfigError(f"model.name: {unknown_name(f'{architecture} weights', tag, choices)}")
+
+    def create(**options: Any) -> Any:
+        try:
+            return models.get_model(architecture, **(options | settings.options))
+        except OSError as error:
+            raise _not_downloaded(name, error) from error
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"model.options do not suit {architecture}: {error}") from error
+
     if settings.weights:
-        network = with_weights(partial(models.get_model, architecture), Path(settings.weights))
+        heads = _TRAINING_HEADS.get(architecture, ())
+        if heads and "transform_input" not in settings.options:
+            caution(
+                f"{architecture} is taken to be fine-tuned from the published weights, which "
+                "rescale their input. Set model.options to {transform_input: true} to confirm "
+                "that, or to false if it was trained from scratch."
+            )
+        tuned = partial(create, **_AS_FINE_TUNED) if heads else create
+        network = with_weights(tuned, Path(settings.weights), heads)
         return ImageNetwork(network, published.transforms())
-    try:
-        network = models.get_model(architecture, weights=published)
-    except OSError as error:
-        raise _not_downloaded(name, error) from error
+    network = create(weights=published)
     namings = (tuple(published.meta["categories"]), *_imagenet_namings("imagenet-1k"))
     return ImageNetwork(network, published.transforms(), namings)
 
@@ -83,7 +100,7 @@ def _timm(name: str, settings: ModelSettings) -> ImageNetwork:
 
     def create(**options: Any) -> Any:
         try:
-            return timm.create_model(name, in_chans=channels, **options)
+            return timm.create_model(name, in_chans=channels, **(options | settings.options))
         except Exception as error:  # timm and the hub's client share no base class
             raise _not_downloaded(name, error) from error
 
@@ -116,5 +133,6 @@ def _imagenet_namings(subset: str) -> tuple[tuple[str, ...], ...]:
 def _not_downloaded(name: str, error: Exception) -> ConfigError:
     return ConfigError(
         f"model.name: {name} cannot be loaded: {error}\n"
-        "Check the name and the network connection, or set model.weights to a local file."
+        "Check the name, any model.options and the network connection, or set model.weights to "
+        "a local file."
     )

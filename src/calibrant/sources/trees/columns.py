@@ -9,7 +9,7 @@ from ...core.categories import codes_of
 from ...core.errors import InputError, caution, unknown_name
 from ...core.names import MISSING, class_key
 from ...core.numerics import Array
-from ...io.tables.cells import shown
+from ...io.tables.cells import shown, to_numpy
 from ...io.tables.table import Batch, Table
 from ..model import Column
 
@@ -48,7 +48,14 @@ class TreeColumns:
                 f"{batch.where(row, name)}: the model was not trained on the category "
                 f"{shown(unseen[0])}. It and any other new ones count as missing values."
             )
-        return codes[which]
+        is_null = to_numpy(batch.column(name).is_null())
+        if "" in code_of and values[0] == "" and not is_null.any() and name not in self._warned:
+            self._warned.add(name)
+            caution(
+                f"The model has a blank category of {name!r}, so a blank cell is taken for it. If "
+                "some are missing values, write those as NA, or as nulls in Parquet."
+            )
+        return np.where(is_null, np.nan, codes[which])
 
 
 def own_features(inputs: Any, columns: Sequence[Column]) -> Array:

@@ -1,0 +1,90 @@
+"""A language model's prompts and answers, as its tokens."""
+
+from itertools import permutations
+from typing import Any
+
+from ...config.model import PLACEHOLDER, ModelSettings
+from ...core.errors import ConfigError, caution
+
+Tokens = tuple[int, ...]
+
+_MARK = "\x00"
+_OPENINGS = ("\n", "\t", '"', "'", "(", "[")  # no space comes between these and a word
+
+
+class Prompts:
+    """Encodes filled prompts, so that each of the `words` can follow."""
+
+    def __init__(self, settings: ModelSettings, tokenizer: Any, limit: int | None) -> None:
+        if settings.chat and not tokenizer.chat_template:
+            raise ConfigError(f"{settings.name} has no chat template. Remove model.chat.")
+        self._tokenizer, self._is_chat = tokenizer, settings.chat
+        parts = self._as_sent(PLACEHOLDER.sub(_MARK, str(settings.prompt))).split(_MARK)
+        self._head, self._tail = parts[0], parts[-1]
+        self.words = {
+            name: list(dict.fromkeys(map(self._word, words)))
+            for name, words in (settings.words or {}).items()
+        }
+        self._check_words()
+        longest = max(len(word) for words in self.words.values() for word in words)
+        self._room = limit - longest + 1 if limit else None
+        self._has_cut = False
+        if self._room is not None and len(self._encode(self._head + self._tail)) >= self._room:
+            raise ConfigError(
+                f"model.prompt and model.words leave no room for a text in {limit:,} tokens. "
+                "Shorten them, or raise model.max_length."
+            )
+
+    def encode(self, prompt: str) -> Tokens:
+        """A long text is cut at its end, and what follows it in the prompt stays."""
+        sent = self._as_sent(prompt)
+        text = sent.removeprefix(self._head).removesuffix(self._tail)
+        tail = self._plain(self._tail)
+        tokens = self._encode(sent)
+        if any(special in text for special in self._tokenizer.all_special_tokens):
+            tokens = self._encode(self._head) + self._plain(text, split_special_tokens=True) + tail
+        if self._room is None or len(tokens) <= self._room:
+            return tokens
+        if not self._has_cut:
+            self._has_cut = True
+            caution(f"Some texts are cut short, so that their prompts fit {self._room:,} tokens.")
+        return tokens[: self._room - len(tail)] + tail
+
+    def _as_sent(self, prompt: str) -> str:
+        if not self._is_chat:
+            return prompt.rstrip(" ")  # a space belongs to the word after it
+        turns = [{"role": "user", "content": prompt}]
+        return self._tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True
+        )
+
+    def _encode(self, text: str) -> Tokens:
+        if self._is_chat:  # its template has the special tokens
+            return self._plain(text)
+        tokens = tuple(self._tokenizer.encode(text))
+        is_closed = tokens[-1:] == (self._tokenizer.eos_token_id,) and len(tokens) > 1
+        return tokens[:-1] if is_closed and not text.endswith(self._tokenizer.eos_token) else tokens
+
+    def _plain(self, text: str, **how: bool) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, **how))
+
+    def _word(self, word: str) -> Tokens:
+        """As it is spelt after the prompt, which a tokenizer may not do for the word alone."""
+        before = f"a{self._tail}"
+        if not (self._is_chat or word[0].isspace() or before.endswith(_OPENINGS)):
+            word = f" {word}"
+        start, whole = self._plain(before), self._plain(before + word)
+        tokens = whole[len(start) :] if whole[: len(start)] == start else self._plain(word)
+        unknown = self._tokenizer.unk_token_id
+        if not tokens or (unknown is not None and unknown in tokens):
+            raise ConfigError(f"model.words: the model has no tokens for {word.strip()!r}.")
+        return tokens
+
+    def _check_words(self) -> None:
+        every = [(name, word) for name, words in self.words.items() for word in words]
+        for (name, word), (other, longer) in permutations(every, 2):
+            if longer[: len(word)] == word:
+                raise ConfigError(
+                    f"model.words: a word for {other!r} begins with the whole of one for {name!r}, "
+                    "so its chance would count for both. Change one, or end each with a full stop."
+                )

@@ -1,0 +1,223 @@
+"""Top-k log-probabilities, votes and ensembles, by every way in."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax, softmax
+from scipy.stats import entropy
+
+import calibrant
+from calibrant import CalibrantWarning, InputError, metrics
+from calibrant.core.censoring import uncensored
+from calibrant.serving.bodies import PredictRequest, parsed
+
+RNG, N = np.random.default_rng(0), 2000
+TOPICS = np.array(["business", "science", "sports", "world"])
+TRUE = softmax(1.5 * RNG.normal(size=(N, 4)), axis=1)
+Y = (RNG.random((N, 1)) > TRUE.cumsum(axis=1)).sum(axis=1)
+LOGS = log_softmax(2 * np.log(TRUE), axis=1)
+TOP_TWO = np.where(np.sort(LOGS)[:, -2:-1] <= LOGS, LOGS, -np.inf)
+QUICK = ["temperature", "dirichlet"]
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def tokens(**chances):
+    return [{"token": t, "logprob": np.log(p), "bytes": [1]} for t, p in chances.items()]
+
+
+@given(st.integers(0, 999), st.integers(2, 9), st.floats(0.1, 1))
+def test_a_missing_class_is_possible_and_within_both_bounds(seed, classes, mass):
+    rng = np.random.default_rng(seed)
+    shares = mass * softmax(rng.normal(size=(5, classes)), axis=1)
+    shown = shares >= np.sort(shares)[:, [-rng.integers(1, classes)]]
+    filled = np.exp(uncensored(np.where(shown, np.log(shares), np.nan)))
+    assert_allclose(filled[shown], shares[shown])
+    assert (filled > 0).all() and (filled.sum(axis=1) <= 1).all()
+    assert (filled.max(1, where=~shown, initial=0) < shares.min(1, where=shown, initial=1)).all()
+
+
+@pytest.mark.parametrize("gap", [np.nan, -np.inf])
+def test_the_errors_outside_the_top_two_stay_and_every_way_in_agrees(run, gap):
+    logs = np.where(-np.inf < TOP_TWO, TOP_TWO, gap)
+    table = pd.DataFrame(logs, columns=[f"logprob_{t}" for t in TOPICS]).assign(label=TOPICS[Y])
+    table.to_csv("a.csv", index=False)
+    said = run("fit", "a.csv", "-o", "bundle")
+    assert "outside the top k" in said and "Left out" not in said
+    bundle = calibrant.load("bundle")
+    found = bundle.predict(logprobs=logs).probabilities
+    assert metrics.nll(found, Y) < 1.05 * metrics.nll(TRUE, Y)
+    assert found[-np.inf == TOP_TWO].sum() == pytest.approx(
+        (TOP_TWO[range(N), Y] == -np.inf).sum(), 0.15
+    )
+
+    assert_allclose(bundle.predict(logs).probabilities, found)
+    assert_allclose(bundle.predict(table).probabilities, found)
+    row = parsed(
+        PredictRequest, json.dumps({"logprobs": [[x if x > -99 else None for x in logs[0]]]})
+    )
+    assert_allclose(bundle.predict(logprobs=row.logprobs).probabilities, found[:1], atol=1e-6)
+    run("export", "-o", "a.onnx", "--model", "bundle")
+    [exported] = onnxruntime.InferenceSession("a.onnx").run(
+        ["probabilities"], {"logits": logs.astype("f4")}
+    )
+    assert_allclose(exported, found, atol=1e-4)
+
+
+def test_masks_keep_ruling_a_class_out(run, read):
+    kept = TOP_TWO[range(N), Y] > -np.inf
+    pd.DataFrame({"logprobs": TOP_TWO.tolist(), "label": Y})[kept].to_parquet("a.parquet")
+    run("fit", "a.parquet", "-o", "bundle", "--masks", "--method", "temperature")
+    found = calibrant.load("bundle").predict(logprobs=TOP_TWO).probabilities
+    assert ((found == 0) == (-np.inf == TOP_TWO)).all()
+
+
+def test_a_first_release_bundle_keeps_its_masks(tmp_path):
+    from calibrant.bundle.migrations import BUNDLE_FORMAT
+
+    stored = Path(__file__).parents[1] / "formats/v1/bundle/calibrant.json"
+    text = stored.read_text().replace('"scores": "logits"', '"scores": "log_probabilities"')
+    content = BUNDLE_FORMAT.upgraded(json.loads(text)["content"], 1, stored)
+    reading = content["settings"]["schema"]["settings"]["reading"]["settings"]
+    assert reading == {"settings": {"mapping": {"masks": True}}}
+
+
+SHOWN = tokens(**{" Yes": 0.5, "yes": 0.2, "No": 0.1, "Maybe": 0.05})
+STEP = {**SHOWN[0], "top_logprobs": SHOWN}
+STARS = {"token": "**", "logprob": -0.1, "top_logprobs": tokens(**{"**": 0.9, "No": 0.01})}
+CHAT = {"choices": [{"logprobs": {"content": [STARS, STEP]}}], "usage": {"total_tokens": 9}}
+BY_TOKEN = {one["token"]: one["logprob"] for one in SHOWN}
+CANDIDATES = [{"token": t, "logProbability": p} for t, p in BY_TOKEN.items()]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"top_logprobs": SHOWN},
+        {"logprobs": BY_TOKEN},
+        {"logprobs": {"tokens": [" Yes"], "token_logprobs": [-0.7], "top_logprobs": [BY_TOKEN]}},
+        {"tokens": list(BY_TOKEN), "logprobs": list(BY_TOKEN.values())},
+        {"top_logprobs": list(map(list, BY_TOKEN.items()))},
+        CHAT,
+        {"response": {"status_code": 200, "body": CHAT}},
+        {"response": json.dumps(CHAT)},
+        {"logprobsResult": {"topCandidates": [{"candidates": CANDIDATES}]}},
+    ],
+)
+def test_an_apis_tokens_add_up_to_their_class(read, write, record):
+    rows = read(write(lines(record | {"label": "yes"}, record | {"label": "no"}), "a.jsonl"))
+    assert (rows.schema.classes, rows.schema.scores) == (("no", "yes"), "log_probabilities")
+    assert_allclose(np.exp(rows.logits), [[0.1, 0.7]] * 2, rtol=1e-6)
+
+
+def test_a_class_that_is_not_shown_is_below_every_token_that_is(read, write):
+    path = write(lines({"top_logprobs": tokens(Sci=0.6, the=0.1, Bus=0.04)}), "a.jsonl")
+    rows = read(path, classes=["Business", "Sci/Tech", "World"])
+    assert_allclose(np.exp(rows.logits), [[0.04, 0.6, 0.01]], rtol=1e-6)
+
+
+def test_tokens_of_no_class_are_told_and_can_be_renamed(read, write):
+    path = write(
+        lines(*({"top_logprobs": tokens(A=0.6, B=0.3), "label": y} for y in ("cat", "dog")))
+    )
+    with pytest.raises(InputError, match=r"no class, such as 'A'.*label_map"):
+        read(path)
+    assert_allclose(np.exp(read(path, label_map={"A": "dog", "B": "cat"}).logits[0]), [0.3, 0.6])
+    failed = write(path.read_text() + lines({"top_logprobs": None, "label": "cat"}))
+    with pytest.warns(CalibrantWarning, match="In 1 of 3 rows"):
+        assert np.ptp(read(failed, label_map={"A": "dog", "B": "cat"}).logits[2]) == 0
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "label,votes_cat,votes_dog\ncat,3,\ndog,1,2\n",
+        "label,answers\ncat,\"['cat', ' Cat.', 'CAT']\"\ndog,\"['dog' 'cat' 'dog']\"\n",
+        "label,sample_1,sample_2,sample_3,sample_4\ncat,cat,cat,cat,\ndog,dog,cat,dog,dunno\n",
+        lines(
+            {"label": "cat", "votes": {"cat": 3}}, {"label": "dog", "votes": {"dog": 2, "cat": 1}}
+        ),
+        lines(
+            {"label": "cat", "votes": ["cat"] * 3}, {"label": "dog", "votes": ["dog", "dog", "cat"]}
+        ),
+        lines({"label": 0, "votes": [3, 0]}, {"label": 1, "votes": [1, 2]}),
+        lines({"label": 0, "answers": [0, 0, 0]}, {"label": 1, "answers": [1, 0, 1]}),
+    ],
+)
+def test_votes_as_counts_or_answers(read, content):
+    rows = read(content)
+    assert (rows.schema.scores, rows.labels.tolist()) == ("votes", [0, 1])
+    assert_allclose(np.exp(rows.logits), [[3.5 / 4, 0.5 / 4], [1.5 / 4, 2.5 / 4]], rtol=1e-6)
+
+
+def test_a_bundle_of_answers_takes_counts_or_answers(run):
+    counts = RNG.multinomial(10, TRUE)
+    answers = [np.repeat(TOPICS, row).tolist() for row in counts]
+    pd.DataFrame({"label": TOPICS[Y], "answers": answers}).to_parquet("a.parquet")
+    run("fit", "a.parquet", "-o", "bundle", "--method", "temperature")
+    for bundle in (calibrant.load("bundle"), calibrant.fit(answers, TOPICS[Y], methods=QUICK)):
+        found = bundle.predict(votes=counts).probabilities
+        assert_allclose(bundle.predict(votes=answers).probabilities, found)
+        assert metrics.ece(found, Y) < 0.04
+
+
+@pytest.fixture
+def members():
+    """Where the members disagree, their average says nothing of the label."""
+    rng = np.random.default_rng(1)
+    is_lost = np.arange(N) % 3 == 0
+    noise = rng.normal(size=(N, 5, 4)) * np.where(is_lost, 1.5, 0.1)[:, None, None]
+    return LOGS[:, None] + noise, np.where(is_lost, rng.integers(0, 4, N), Y)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "turned.npz", "a.parquet", "a.jsonl", "a.csv"])
+def test_members_are_averaged_as_probabilities(read, tmp_path, members, name):
+    logits, labels = (part[:50] for part in members)
+    path, table = tmp_path / name, pd.DataFrame({"logits": logits.tolist(), "label": labels})
+    if name.endswith("npz"):
+        np.savez(path, logits=logits.swapaxes(0, 1) if "turned" in name else logits, label=labels)
+    elif name.endswith("jsonl"):
+        table.to_json(path, orient="records", lines=True)
+    else:
+        getattr(table, f"to_{path.suffix[1:]}")(path)
+    rows, each = read(path), softmax(logits, axis=2)
+    assert_allclose(softmax(rows.logits, axis=1), each.mean(axis=1), atol=1e-5)
+    spread = entropy(each.mean(axis=1), axis=1) - entropy(each, axis=2).mean(axis=1)
+    assert_allclose(rows.features[:, 0], spread, atol=1e-5)
+    assert (rows.schema.feature_names, rows.schema.reading.members) == (("disagreement",), 5)
+
+
+@pytest.mark.parametrize("others", [{}, {"feature_age": np.arange(N) % 50}])
+def test_the_disagreement_is_used_when_it_helps(run, members, others):
+    logits, labels = members
+    np.savez("a.npz", logits=logits, label=labels, **others)
+    run("fit", "a.npz", "-o", "bundle", "--method", "temperature", "--method", "boosted")
+    features = {"age": others["feature_age"]} if others else None
+    own = calibrant.fit(logits, labels, features=features, methods=["temperature", "boosted"])
+    for bundle in (own, calibrant.load("bundle")):
+        assert bundle.needs_features
+        found = bundle.predict(logits, features).probabilities
+        assert found[::3].max(axis=1).mean() < 0.5 < found[1::3].max(axis=1).mean()
+    run("predict", "a.npz", "-o", "a.parquet", "--model", "bundle")
+    assert_allclose(pd.read_parquet("a.parquet").filter(like="prob_"), found, atol=1e-5)
+    with (
+        pytest.warns(CalibrantWarning, match="average of 5"),
+        pytest.raises(InputError, match="disagreement"),
+    ):
+        bundle.predict(logits[:, 0], features)
+    with pytest.warns(CalibrantWarning, match="has 2 members a row, and the fit had 5"):
+        bundle.predict(logits[:, :2], features)
+
+
+def test_members_that_come_first_are_told(members):
+    with pytest.raises(InputError, match="swapaxes"):
+        calibrant.fit(members[0].swapaxes(0, 1), members[1])

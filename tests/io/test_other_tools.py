@@ -1,0 +1,358 @@
+"""Each file holds the same predictions as another tool writes them."""
+
+import gzip
+import json
+import shlex
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+from sklearn.metrics import log_loss
+
+import calibrant
+from calibrant import CalibrantWarning, InputError, metrics
+
+RNG, N = np.random.default_rng(0), 300
+P = RNG.beta(0.6, 0.6, N).clip(0.01, 0.99)
+Y = (RNG.random(N) < P).astype(int)
+GUESS, SURE = (P > 0.5).astype(int), np.maximum(P, 1 - P)
+WORDS = np.array(["ham", "spam"])
+PETS = np.array(["cat", "dog", "fox"])
+P3 = softmax(2 * RNG.normal(size=(N, 3)), axis=1)
+Y3 = (RNG.random((N, 1)) > P3.cumsum(axis=1)).sum(axis=1)
+AGE = RNG.integers(18, 80, N)
+
+
+def per_pet(pattern, values=P3):
+    return {pattern.format(pet): values[:, at] for at, pet in enumerate(PETS)}
+
+
+def by_label(row):
+    return [{"label": str(PETS[at]), "score": row[at]} for at in np.argsort(-row)]
+
+
+def saved(columns, name):
+    table = pd.DataFrame(columns)
+    if name.endswith("parquet"):
+        table.to_parquet(name)
+    elif name.endswith("csv"):
+        table.to_csv(name, index=False)
+    else:
+        lines = name.endswith("jsonl")
+        table.to_json(
+            name, orient="records", lines=lines, indent=2 * (not lines), double_precision=15
+        )
+    return name
+
+
+BINARY = {"accuracy": np.mean(GUESS == Y), "nll": log_loss(Y, P)}
+THREE = {"accuracy": np.mean(P3.argmax(1) == Y3), "nll": log_loss(Y3, P3)}
+CONFIDENT = {"accuracy": np.mean(GUESS == Y), "nll": log_loss(GUESS == Y, SURE)}
+CONFIDENT3 = {"accuracy": THREE["accuracy"], "nll": log_loss(P3.argmax(1) == Y3, P3.max(1))}
+TRUE3, SAID3 = PETS[Y3], PETS[P3.argmax(1)]
+
+SETTLED = {
+    "scikit-learn": ({"y_true": Y, "y_pred": GUESS, "y_pred_proba": P}, BINARY),
+    "scikit-learn, a column each": ({"target": Y, "proba0": 1 - P, "proba1": P}, BINARY),
+    "NannyML": ({"y_true": TRUE3, "y_pred": SAID3, **per_pet("y_pred_proba_{}")}, THREE),
+    "H2O": ({"predict": GUESS, "p0": 1 - P, "p1": P, "actual": Y}, BINARY),
+    "tidymodels": (
+        {"id": "Fold1", **per_pet(".pred_{}"), ".row": range(N), ".pred_class": SAID3}
+        | {"truth": TRUE3, ".config": "Model1"},
+        THREE,
+    ),
+    "PyCaret 2": ({"target": Y, "Label": GUESS, "Score_0": 1 - P, "Score_1": P}, BINARY),
+    "PyCaret 3": ({"target": Y, "prediction_label": GUESS, "prediction_score": SURE}, CONFIDENT),
+    "PyCaret 3, raw": (
+        {"class": TRUE3, "prediction_label": SAID3, **per_pet("prediction_score_{}")},
+        THREE,
+    ),
+    "a confidence": (
+        {"true_label": TRUE3, "pred_label": SAID3, "confidence": P3.max(1)},
+        CONFIDENT3,
+    ),
+    "a flag": ({"is_correct": GUESS == Y, "stated_confidence": SURE}, CONFIDENT),
+    "a token": (
+        {"label": WORDS[Y], "token": np.array([" Ham", "spam."])[GUESS], "logprob": np.log(SURE)},
+        CONFIDENT,
+    ),
+    "a pipeline's top answer": (
+        {"true_label": Y3, "label": [f"LABEL_{n}" for n in P3.argmax(1)], "score": P3.max(1)},
+        CONFIDENT3,
+    ),
+    "a pipeline's lists": ({"label": TRUE3, "output": list(map(by_label, P3))}, THREE),
+    "a zero-shot pipeline": (
+        {
+            "gold": TRUE3,
+            "labels": PETS[np.argsort(-P3)].tolist(),
+            "scores": (-np.sort(-P3)).tolist(),
+        },
+        THREE,
+    ),
+    "a mapping": (
+        {"label": TRUE3, "probabilities": pd.DataFrame(per_pet("{}")).to_dict("records")},
+        THREE,
+    ),
+    "Spark": (
+        {"label": Y3 * 1.0, "prediction": P3.argmax(1) * 1.0, "rawPrediction": P3.tolist()}
+        | {
+            "probability": [
+                {"type": 1, "size": None, "indices": None, "values": p} for p in P3.tolist()
+            ]
+        }
+        | {"features": [{"type": 0, "size": 9, "indices": [2], "values": [1.0]}] * N},
+        THREE,
+    ),
+    "one-hot columns": (per_pet("prob_{}") | per_pet("label_{}", np.eye(3, dtype=int)[Y3]), THREE),
+    "one-hot lists": ({"probs": P3.tolist(), "label": np.eye(3, dtype=int)[Y3].tolist()}, THREE),
+}
+UNSETTLED = {
+    "the predicted class's": ({"label": Y, "prediction": GUESS, "probability": SURE}, CONFIDENT),
+    "of three": ({"label": TRUE3, "prediction": SAID3, "probability": P3.max(1)}, CONFIDENT3),
+    "a target's own name": (
+        {"age": AGE, "Purchase": Y, "Label": GUESS, "Score_0": 1 - P, "Score_1": P},
+        BINARY,
+    ),
+    "PyCaret 2": ({"churn": WORDS[Y], "Label": WORDS[GUESS], "Score": SURE}, CONFIDENT),
+    "PyCaret 3": (
+        {"sex": AGE % 2, "died": Y, "prediction_label": GUESS, "prediction_score": SURE},
+        CONFIDENT,
+    ),
+    "NannyML": ({"sex": AGE % 2, "repaid": Y, "y_pred": GUESS, "y_pred_proba": P}, BINARY),
+    "H2O, by name": ({"predict": SAID3, **per_pet("{}"), "Species": TRUE3}, THREE),
+    "caret": ({"obs": TRUE3, "pred": SAID3, **per_pet("{}"), "Resample": AGE % 3}, THREE),
+    "all at once": ({"kind": WORDS[Y], "age": AGE, "risk": 100 * P}, BINARY),
+    "margins": ({"y_true": Y, "y_score": np.log(P / (1 - P))}, BINARY),
+    "a percentage": ({"correct": GUESS == Y, "confidence": 100 * SURE}, CONFIDENT),
+    "a list": ({"pet": TRUE3, "scores": P3.tolist()}, THREE),
+    "a pipeline, by position": ({"label": (Y3 + 1) % 3, "output": list(map(by_label, P3))}, THREE),
+    "from one": ({"label": Y3 + 1, "logits": np.log(P3).tolist()}, THREE),
+}
+
+
+def assert_figures(figures, expected):
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def offered(run, *command):
+    program, *arguments = shlex.split(run(*command, exit_code=2).splitlines()[-1])
+    assert (program, *arguments[: len(command)]) == ("calibrant", *command)
+    return arguments
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.jsonl", "a.json"])
+@pytest.mark.parametrize("tool", SETTLED)
+def test_names_that_settle_the_layout_need_no_option(run, tool, name):
+    columns, expected = SETTLED[tool]
+    assert_figures(run("evaluate", saved(columns, name), "--json"), expected)
+    said = run("evaluate", name)
+    assert f"Read {name}: " in said and "Warning" not in said
+
+
+@pytest.mark.parametrize("tool", UNSETTLED)
+def test_other_files_get_one_message_with_a_command_that_works(run, tool):
+    columns, expected = UNSETTLED[tool]
+    assert_figures(run(*offered(run, "evaluate", saved(columns, "a b.csv"), "--json")), expected)
+
+
+@pytest.mark.parametrize("tool", [*SETTLED, *(f"+{tool}" for tool in UNSETTLED)])
+def test_a_bundle_reads_later_files_as_its_fit_did(run, tool):
+    columns, expected = UNSETTLED[tool[1:]] if tool[0] == "+" else SETTLED[tool]
+    command = ("fit", saved(columns, "a.csv"), "-o", "bundle", "--method", "identity")
+    run(*(offered(run, *command) if tool[0] == "+" else command))
+    assert_figures(run("evaluate", "a.csv", "--model", "bundle", "--json"), expected)
+    run("predict", "a.csv", "-o", "all.csv", "--model", "bundle")
+    scores = calibrant.load("bundle").schema.reading.score_columns
+    few = pd.DataFrame(columns).filter([*scores, *["labels"] * ("zero" in tool)])[:3]
+    run("predict", saved(few, "few.csv"), "-o", "few out.csv", "--model", "bundle")
+    assert_allclose(pd.read_csv("few out.csv").confidence, pd.read_csv("all.csv").confidence[:3])
+
+
+def test_a_project_is_offered_settings(tmp_path):
+    from calibrant.config import Params
+    from calibrant.pipeline import extract
+
+    params = Params(data={"path": saved({"y": Y, "p": P}, str(tmp_path / "a.csv"))})
+    with pytest.raises(InputError, match=r'params.yaml:\n  score_columns: \["p"\]\n  score_kind'):
+        extract(params.data, params.model, params.compute, tmp_path / "rows", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("columns", "doubt"),
+    [
+        ({"label": Y, "prob": 1 - P}, "far worse than chance: their AUC"),
+        ({"label": (Y3 + 1) % 3, "probs": P3.tolist()}, "far worse than chance"),
+        ({"label": P > 0.3, "prob": P}, "without one mistake"),
+        ({"label": SAID3, **per_pet("prob_{}")}, "without one mistake"),
+        ({"label": Y, "prob": P, "probability": P**2}, "'probability' could be the scores too"),
+        ({"label": Y, "prob": P, "score": P[::-1]}, "'score' could be the scores too"),
+        ({"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE}, "is wrong in all 300 rows"),
+        ({"label": Y, "logits": np.log(P3).tolist()}, "labels are of two classes only"),
+    ],
+)
+def test_an_absurd_result_is_doubted(run, columns, doubt):
+    assert doubt in run("evaluate", saved(columns, "a.csv"))
+
+
+def test_logits_beside_their_own_probabilities_raise_no_doubt(run):
+    columns = {"label": Y, "prob": P, "logit": np.log(P / (1 - P))}
+    assert "Warning" not in run("evaluate", saved(columns, "a.csv"))
+
+
+def test_python_doubts_the_same():
+    with pytest.warns(CalibrantWarning, match="far worse than chance"):
+        calibrant.fit(1 - P, Y, kind="probabilities", methods=["identity"])
+
+
+def test_a_positive_class_probability_is_not_taken_for_a_confidence(run):
+    saved({"true_label": Y, "pred_label": GUESS, "confidence": P}, "a.csv")
+    assert_figures(run(*offered(run, "evaluate", "a.csv", "--json")), BINARY)
+
+
+def test_a_multi_label_file_is_told_how_to_go_a_label_at_a_time(run):
+    marks = (RNG.random((N, 3)) < P3).astype(int)
+    saved(per_pet("prob_{}") | per_pet("label_{}", marks), "a.csv")
+    told = run("evaluate", "a.csv", exit_code=2).splitlines()[0]
+    assert "multi-label" in told
+    figures = run("evaluate", "a.csv", "--json", *told[told.index("--") :].split())
+    assert figures["nll"] == pytest.approx(log_loss(marks[:, 0], P3[:, 0]), abs=1e-5)
+    for labels in (marks.tolist(), [PETS[row == 1].tolist() for row in marks]):
+        saved({"logits": P3.tolist(), "labels": labels}, "b.jsonl")
+        assert "multi-label" in run("evaluate", "b.jsonl", exit_code=2)
+
+
+def test_class_names_are_kept_whole(read):
+    both = {"score_columns": ["Class*"], "score_kind": "probabilities"}
+    assert read("label,Class1,Class2\nClass2,.2,.8\n", **both).schema.classes == (
+        "Class1",
+        "Class2",
+    )
+    assert read("label,Class1,Class2\n2,.2,.8\n", **both).schema.classes == ("1", "2")
+    assert read("prob__background_,prob_cat\n.2,.8\n").schema.classes == ("_background_", "cat")
+    assert read("prob__a,prob__b\n.2,.8\n").schema.classes == ("a", "b")
+
+
+def test_scores_and_labels_in_two_files(run):
+    np.save("logits.npy", np.log(P3))
+    np.save("labels.npy", np.eye(3)[Y3])
+    assert_figures(run(*offered(run, "evaluate", "logits.npy", "--json")), THREE)
+    np.save("labels.npy", Y3[1:])
+    options = ("--label-file", "labels.npy", "--score-kind", "logits")
+    assert "has 299 labels" in run("evaluate", "logits.npy", *options, exit_code=2)
+
+    saved({"id": range(N), "prob": P}, "a.csv")
+    saved({"id": range(N)[::-1], "churned": Y[::-1]}, "b.csv")
+    assert_figures(run("evaluate", "a.csv", "--label-file", "b.csv", "--json"), BINARY)
+    run("init", "project", "--predictions", "a.csv", "--label-file", "b.csv")
+    assert Path("project/data/b.csv").exists()
+    assert 'label_file: "data/b.csv"' in Path("project/params.yaml").read_text()
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "table", "lists"])
+def test_json_as_one_object(run, orient):
+    table = pd.DataFrame({"y_true": Y, "y_prob": P})
+    as_lists = json.dumps(table.to_dict("list"), indent=1)
+    Path("a.json").write_text(as_lists if orient == "lists" else table.to_json(orient=orient))
+    assert_figures(run("evaluate", "a.json", "--json"), BINARY)
+
+
+def test_a_pipelines_own_dump_with_labels_beside_it(run):
+    Path("a.json").write_text(json.dumps(list(map(by_label, P3))))
+    saved({"label": TRUE3}, "b.csv")
+    assert_figures(run("evaluate", "a.json", "--label-file", "b.csv", "--json"), THREE)
+    Path("a.json").write_text(Path("a.json").read_text()[:-1])
+    assert "cut short" in run("evaluate", "a.json", "--label-file", "b.csv", exit_code=2)
+
+
+def test_python_takes_a_pipelines_output_and_other_tools_tables():
+    lists = list(map(by_label, P3))
+    bundle = calibrant.fit(lists, TRUE3, methods=["identity"])
+    assert_allclose(bundle.predict(lists).probabilities, P3, atol=1e-6)
+    table = pd.DataFrame(SETTLED["tidymodels"][0])
+    assert_allclose(
+        calibrant.fit(table, "truth", methods=["identity"]).predict(table).probabilities,
+        P3,
+        atol=1e-6,
+    )
+    with pytest.raises(InputError, match="confidence in the model's own answer"):
+        calibrant.fit(pd.DataFrame(SETTLED["PyCaret 3"][0]), "target")
+
+
+def test_sparse_vectors_as_spark_prints_them(read):
+    rows = read('label,probability\n0,"(3,[0,2],[0.25,0.75])"\n1,"[0.5,0.25,0.25]"\n')
+    assert_allclose(np.exp(rows.logits), [[0.25, 0, 0.75], [0.5, 0.25, 0.25]], atol=1e-6)
+
+
+def test_rounding_is_forgiven_and_a_stated_edge_stays_in_its_bin(run, read):
+    assert_allclose(np.exp(read("prob\n1.0004\n-0.0002\n").logits), [[0, 1], [1, 0]], atol=1e-9)
+    assert metrics.brier([1.0000001, -1e-9], [1, 0]) == 0
+    stated = RNG.choice(np.arange(11, 21) / 20, 2000)
+    right = RNG.random(2000) < np.where(np.round(stated * 20) % 2, 0.99, 0.4)
+    saved({"confidence": stated, "correct": right}, "a.csv")
+    for bins in (10, 15):
+        tops = np.ceil(np.round(stated * bins, 6))
+        by_hand = sum(abs((stated - right)[tops == top].sum()) for top in set(tops)) / 2000
+        assert run("evaluate", "a.csv", "--bins", bins, "--json")["ece"] == pytest.approx(by_hand)
+        assert metrics.ece(stated, right, bins=bins) == pytest.approx(by_hand)
+
+
+def test_parquet_ids_of_every_type(read, tmp_path):
+    path, table = tmp_path / "a.parquet", pd.DataFrame({"prob": [0.2, 0.7]})
+    table.set_index(pd.RangeIndex(100, 102, name="id")).to_parquet(path)
+    assert read(path).ids.tolist() == ["100", "101"]
+    table.set_axis(["a", "b"]).to_parquet(path)
+    assert read(path, id="index").ids.tolist() == ["a", "b"]
+    table.assign(id=[1234567890123.0, 7.0]).to_parquet(path)
+    assert read(path).ids.tolist() == ["1234567890123", "7"]
+    ids = [uuid.UUID(int=number) for number in (1, 2**127)]
+    pq.write_table(
+        pa.table({"prob": table.prob, "id": pa.array([i.bytes for i in ids], pa.uuid())}), path
+    )
+    assert read(path).ids.tolist() == list(map(str, ids))
+
+
+def test_an_index_that_is_passed_over_is_told(run):
+    pd.DataFrame({"label": Y, "prob": P}, index=[f"c{n}" for n in range(N)]).to_parquet("a.parquet")
+    assert "pandas index" in run("fit", "a.parquet", "-o", "bundle", "--method", "identity")
+    assert "(--id) to 'index'" in run("predict", "a.parquet", "-o", "b.csv", "--model", "bundle")
+
+
+def test_a_delta_table_gives_its_latest_rows_alone(read, tmp_path):
+    (log := tmp_path / "_delta_log").mkdir()
+    for name, score in (("old", 0.1), ("new one", 0.9)):
+        saved({"prob": [score]}, str(tmp_path / f"{name}.parquet"))
+    (log / f"{0:020}.json").write_text('{"metaData": {}}\n{"add": {"path": "old.parquet"}}\n')
+    (log / f"{1:020}.json").write_text(
+        '{"add": {"path": "new%20one.parquet"}}\n{"remove": {"path": "old.parquet"}}\n'
+    )
+    assert_allclose(np.exp(read(tmp_path).logits), [[0.1, 0.9]], atol=1e-6)
+    (log / f"{0:020}.json").unlink()
+    with pytest.raises(InputError, match="Delta table"):
+        read(tmp_path)
+
+
+def test_a_part_keeps_the_columns_of_its_folders(read, tmp_path):
+    (folder := tmp_path / "label=b" / "day=1").mkdir(parents=True)
+    saved({"prob_a": [0.1], "prob_b": [0.9]}, str(folder / "part.parquet"))
+    assert_array_equal(read(folder / "part.parquet").labels, [1])
+
+
+@pytest.mark.parametrize(
+    ("head", "line", "told"),
+    [
+        ("id,prob\n", "7,0.5\n", "already"),
+        ("id,prob\n7,0.5\n", "\n", "blank"),
+        ("", '{"id": 7, "prob": 0.5}\n', "repeated"),
+        ('{"id": 7, "prob": 0.5}\n', "\n", "blank"),
+    ],
+)
+def test_an_endless_file_is_refused_before_its_damaged_end(read, write, head, line, told):
+    content = gzip.compress((head + line * (20_000_000 // len(line))).encode(), 1)
+    with pytest.raises(InputError, match=told):
+        read(write(content[:-100], "scores.gz"))

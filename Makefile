@@ -4,8 +4,9 @@ export DO_NOT_TRACK ?= true
 
 UV := $(or $(shell command -v uv),.venv/bin/uv)
 EXTRAS := torch,trees,text,dask,onnx
+LOWEST := .venv/lowest
 
-.PHONY: repro test constraints
+.PHONY: repro test test-lowest constraints
 
 repro: .venv/for-repro  ## Run the pipeline on the example
 	.venv/bin/dvc repro
@@ -18,6 +19,11 @@ test: .venv/for-test  ## Lint, check types and layers, and run the tests
 	.venv/bin/mypy
 	PYTHONPATH=. .venv/bin/lint-imports --no-cache
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-lowest: | .venv/bin/python  ## Run all but the pipeline's tests at pyproject.toml's lower bounds
+	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)
+	$(UV) pip install --quiet --python $(LOWEST) --resolution lowest-direct -e '.[$(EXTRAS)]' --group dev
+	PATH="$(CURDIR)/$(LOWEST)/bin:$$PATH" pytest --numprocesses 2 --dist loadfile --ignore tests/pipeline
 
 constraints: | .venv/bin/python  ## Pin whatever pyproject.toml has gained
 	$(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 --all-extras \

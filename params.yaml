@@ -9,7 +9,7 @@ data:
   path: data/example/images.parquet
   classes: [T-shirt, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot]
 
-# kind: predictions, torch, torchvision, timm, transformers, xgboost or lightgbm.
+# kind: predictions, torch, torchvision, timm, transformers, causal_lm, xgboost or lightgbm.
 model:
   kind: torch
   name: data/example/cnn.py:SmallCNN
@@ -34,7 +34,7 @@ fit:
   folds: 5
   max_rows: 100000           # beyond this, fits take a seeded sample
   # One line for each calibrator, with any options in the braces. The others are smart, pts,
-  # platt, beta, classwise, vector, dirichlet, histogram and spline. `a+b` chains two.
+  # platt, beta, classwise, vector, dirichlet, histogram, spline and floor. `a+b` chains two.
   methods:
     identity: {}
     temperature: {shrinkage: 2}

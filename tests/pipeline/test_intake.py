@@ -283,3 +283,22 @@ def test_retention_drops_only_what_is_old_and_checked_and_it_does_not_come_back(
     production.deliver("log.csv", TABLE[:50])
     assert sorted(production.rows().ids) == sorted([*TABLE["id"][40:50], *TABLE["id"][80:]])
     assert {path.name for path in production.incoming.iterdir()} == {"log.csv", "b.csv"}
+
+
+def test_a_partition_gives_its_rows_their_label(production):
+    for name, part in TABLE.groupby("label"):
+        (folder := production.incoming / f"label={name}").mkdir()
+        part.drop(columns="label").to_parquet(folder / "part.parquet", index=False)
+        os.utime(folder / "part.parquet", (1, 1))
+    assert production.take_in()[1] == []
+    rows = production.rows()
+    found = dict(zip(rows.ids, np.array(CLASSES)[rows.labels], strict=True))
+    assert found == dict(zip(TABLE["id"].astype(str), TABLE["label"], strict=True))
+
+
+def test_a_delta_table_is_told_and_left_whole(production):
+    (production.incoming / "events" / "_delta_log").mkdir(parents=True)
+    taken, refused = production.deliver("events/part.parquet", TABLE.to_parquet())
+    assert taken == []
+    assert "is a Delta table" in refused[0]
+    assert (production.incoming / "events" / "part.parquet").exists()

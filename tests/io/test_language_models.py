@@ -125,6 +125,29 @@ def test_a_class_that_is_not_shown_is_below_every_token_that_is(read, write):
     assert_allclose(np.exp(rows.logits), [[0.04, 0.6, 0.01]], rtol=1e-6)
 
 
+@pytest.mark.parametrize(("spelt", "chance"), [("-1", np.exp(-1)), (None, 0.2 / 4)])
+def test_one_odd_number_costs_no_other_token(read, write, spelt, chance):
+    top = [*tokens(cat=0.3), {"token": "dog", "logprob": spelt}, *tokens(fox=0.2)]
+    rows = read(write(lines({"top_logprobs": top})), classes=["cat", "dog", "fox"])
+    assert_allclose(np.exp(rows.logits[0]), [0.3, chance, 0.2], rtol=1e-5)
+
+
+def test_a_word_in_place_of_a_number_is_refused(read, write):
+    top = [*tokens(cat=0.3), {"token": "dog", "logprob": "n/a"}]
+    with pytest.raises(InputError, match="is no number"):
+        read(write(lines({"top_logprobs": top})), classes=["cat", "dog"])
+
+
+def test_a_misspelt_label_does_not_become_a_class_unseen(read, write):
+    def labelled(*labels):
+        return write(lines(*({"label": y, "answers": ["cat", "dog"]} for y in labels)))
+
+    with pytest.raises(InputError, match=r"'dog\.'"):
+        read(labelled("cat", "dog.", "dog"))
+    with pytest.warns(CalibrantWarning, match="'dgo', which the model never names"):
+        read(labelled("cat", "dgo", "dog"))
+
+
 def test_tokens_of_no_class_are_told_and_can_be_renamed(read, write):
     path = write(
         lines(*({"top_logprobs": tokens(A=0.6, B=0.3), "label": y} for y in ("cat", "dog")))

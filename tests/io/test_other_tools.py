@@ -69,6 +69,10 @@ SETTLED = {
     ),
     "PyCaret 2": ({"target": Y, "Label": GUESS, "Score_0": 1 - P, "Score_1": P}, BINARY),
     "PyCaret 3": ({"target": Y, "prediction_label": GUESS, "prediction_score": SURE}, CONFIDENT),
+    "a spreadsheet's titles": (
+        {"Target": Y, "Prediction Label": GUESS, "Prediction Score": SURE},
+        CONFIDENT,
+    ),
     "PyCaret 3, raw": (
         {"class": TRUE3, "prediction_label": SAID3, **per_pet("prediction_score_{}")},
         THREE,

@@ -85,12 +85,12 @@ CONVENTIONS = (
 
 
 def matching(pattern: str, columns: Sequence[str]) -> list[re.Match[str]]:
-    """The columns that a pattern of this table fits. Its `_?` also stands for spaces.
+    """The columns that a pattern of this table fits. Its `_` also stands for a space.
 
     >>> [match.string for match in matching(TRUTHS[0], ["id", "True Label"])]
     ['True Label']
     """
-    spaced = pattern.replace("_?", r"[\s_]*")
+    spaced = re.sub(r"_(\??)", lambda mark: r"[\s_]" + "*" * len(mark[1]), pattern)
     compiled = re.compile(rf"\s*(?:{spaced})\s*", re.IGNORECASE)
     return [match for match in map(compiled.fullmatch, columns) if match]
 

@@ -82,9 +82,21 @@ def _pair(item: Any) -> tuple[str, float, Kind | None] | None:
     keys = {column_key(str(key)): value for key, value in item.items() if value is not None}
     name = next((keys[key] for key in _NAMES if key in keys), None)
     unit = next((key for key in _VALUES if _is_number(keys.get(key))), None)
-    if name is None or unit is None or "toplogprobs" in keys:
+    if name is None or "toplogprobs" in keys:
         return None
-    return str(name), float(keys[unit]), _VALUES[unit]
+    if unit:
+        return str(name), float(keys[unit]), _VALUES[unit]
+    given = {column_key(str(key)): value for key, value in item.items()}
+    unit = next((key for key in _VALUES if isinstance(given.get(key, 0), str | None)), None)
+    return (str(name), _spelt(given[unit], _VALUES[unit]), _VALUES[unit]) if unit else None
+
+
+def _spelt(text: str | None, kind: Kind) -> float:
+    """JSON has no infinity, so a log-probability of -inf is often written as null."""
+    try:
+        return -np.inf if text is None and kind == "log_probabilities" else float(str(text))
+    except ValueError:
+        return np.nan
 
 
 def _as_kind(found: Iterator[Mentions], kind: Kind | None) -> Iterator[Mentions]:

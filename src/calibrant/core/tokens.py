@@ -34,7 +34,8 @@ def answer_key(text: str) -> str:
 
 def classes_among(cells: Iterable[Any], kind: Kind, labels: Sequence[str]) -> list[str]:
     """The names in the cells if those are classes, and the labels if they are a model's tokens."""
-    labels = sorted({class_key(a): a for a in labels if a.casefold() not in MISSING}.values())
+    known = sorted((a for a in labels if a.casefold() not in MISSING), key=lambda a: (len(a), a))
+    labels = sorted({answer_key(a): a for a in reversed(known)}.values())
     names: dict[str, None] = {}
     is_free_text = kind in ("log_probabilities", "answers")
     for cell in cells if kind != "answers" else ():
@@ -46,7 +47,7 @@ def classes_among(cells: Iterable[Any], kind: Kind, labels: Sequence[str]) -> li
     distinct = {answer_key(name): name for name in reversed(names)}
     if is_free_text and (not names or len(distinct) < len(names) or any(map(_is_token, names))):
         return by_number(labels)
-    found = [_PLACEHOLDER.sub(r"\1", name) for name in distinct.values()]
+    found = [_PLACEHOLDER.sub(r"\1", name.strip()) for name in distinct.values()]
     unseen = [a for a in labels if answer_key(a) not in distinct]
     if len(unseen) < len(labels):  # a class may never reach a top k
         found += unseen
@@ -88,14 +89,14 @@ class Tally:
             if self._kind == "log_probabilities" and numbers:
                 if max(numbers) > ROUNDING:
                     raise RowError(row, "a log-probability cannot be above 0.")
-                shown[:, row] = math.exp(min(numbers)), sum(map(math.exp, numbers))
+                shares = [share for share in map(math.exp, numbers) if share]
+                shown[:, row] = min(shares, default=1), sum(shares)
             self._count(names, numbers)
         return self._completed(values, shown)
 
     def doubts(self) -> Iterator[str]:
         """What suggests that the model's words are not the classes' names."""
-        strays, met = self._strays.total(), set(self._places.values())
-        unmet = [name for place, name in enumerate(self._classes) if place not in met]
+        strays, unmet = self._strays.total(), self.unmet
         if strays > _MANY_STRAYS * self._rows or (strays and unmet):
             common = listed((name for name, _ in self._strays.most_common(5)), 5)
             yield (
@@ -104,9 +105,10 @@ class Tally:
             )
 
     @property
-    def has_met_a_class(self) -> bool:
-        """Whether any name so far has stood for a class."""
-        return any(place is not None for place in self._places.values())
+    def unmet(self) -> list[str]:
+        """The classes that no name so far has stood for."""
+        met = set(self._places.values())
+        return [name for place, name in enumerate(self._classes) if place not in met]
 
     def _answer_in(self, cell: Any, row: int) -> Mentions:
         """Of a generated text's tokens, the first that names a class, or else that is a word."""
@@ -116,7 +118,7 @@ class Tally:
         if not found and not self._is_free_text:
             raise RowError(row, "it holds no scores by name.")
         if any(math.isnan(value) for one in found for value in one.values):
-            raise RowError(row, "a number is NaN.")
+            raise RowError(row, "a score is missing, or is no number.")
         tops = [one.names[int(np.argmax(one.values))] for one in found]
         merits = [(self._place(top) is not None, any(map(str.isalnum, top))) for top in tops]
         return found[merits.index(max(merits))] if found else Mentions([], [])

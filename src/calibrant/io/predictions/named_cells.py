@@ -69,6 +69,7 @@ class NamedCells:
     ) -> None:
         self._path, self.columns, self._kind = table.path, columns, kind
         self.classes = tuple(settings.classes or self._survey(table, settings))
+        self._is_surveyed = not settings.classes
         if len(self.classes) < 2:
             raise InputError(
                 f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
@@ -91,8 +92,11 @@ class NamedCells:
 
     def finish(self) -> None:
         """Warn if the model's answers are often of no class, and raise if they never are of one."""
-        for doubt in self._tally.doubts():
-            if not self._tally.has_met_a_class:
+        doubts, unmet = list(self._tally.doubts()), self._tally.unmet
+        if unmet and self._is_surveyed and not doubts:
+            doubts = [f"The labels have {listed(unmet)}, which the model never names."]
+        for doubt in doubts:
+            if len(unmet) == len(self.classes):
                 raise InputError(f"{self._path}: {doubt} {self._advice}")
             caution(f"{self._path}: {doubt} {self._advice}")
 

@@ -15,6 +15,7 @@ from scipy.stats import entropy
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
+from calibrant.bundle import Contract
 from calibrant.core.censoring import uncensored
 from calibrant.serving.bodies import PredictRequest, parsed
 
@@ -146,6 +147,75 @@ def test_a_misspelt_label_does_not_become_a_class_unseen(read, write):
         read(labelled("cat", "dog.", "dog"))
     with pytest.warns(CalibrantWarning, match="'dgo', which the model never names"):
         read(labelled("cat", "dgo", "dog"))
+
+
+def said(*texts, last):
+    """Tokens that the model was sure of, and then one with alternatives."""
+    sure = [{"token": text, "top_logprobs": tokens(**{text: 0.99})} for text in texts]
+    return [*sure, {"top_logprobs": tokens(**last)}]
+
+
+@pytest.mark.parametrize(
+    ("classes", "generated"),
+    [
+        ("fraud theft", said("The", " answer", " is", last={" fraud": 0.6, " theft": 0.3})),
+        ("C D", said("I", "'d", " say", last={" C": 0.6, " D": 0.3})),
+        ("B A", said("A", " hard", " one", ",", " a", " close", ":", last={"B": 0.6, "A": 0.3})),
+        ("ham spam", said('{"', "spam", '":"', last={"ham": 0.6, "spam": 0.3})),
+        (
+            "incorrect correct",
+            [*said(last={"In": 0.6, "Correct": 0.3}), *said(last={"correct": 1})],
+        ),
+        (
+            "a b",
+            [
+                {
+                    str(at): {"decoded_token": "ab"[at], "logprob": np.log(0.6 / (at + 1))}
+                    for at in (0, 1)
+                }
+            ],
+        ),
+        ("a b", [{"top_probs": [{"token": "a", "prob": 0.6}, {"token": "b", "prob": 0.3}]}]),
+    ],
+)
+def test_the_answer_is_found_among_the_generated_tokens(read, write, classes, generated):
+    rows = read(write(lines({"logprobs": generated})), classes=classes.split())
+    assert_allclose(np.exp(rows.logits), [[0.6, 0.3]], rtol=1e-5)
+
+
+def test_a_refusal_is_never_a_confident_answer():
+    bundle = calibrant.fit(TOP_TWO, Y, "logprobs", TOPICS, methods=QUICK, max_error=0.3)
+    rows = [tokens(Sorry=0.99, world=0.001), tokens(world=0.99, Sorry=0.001)]
+    body = parsed(PredictRequest, json.dumps({"logprobs": rows}).encode())
+    with pytest.warns(CalibrantWarning, match="'Sorry'.*favour no class"):
+        assert bundle.predict(logprobs=body.logprobs).accept.tolist() == [False, True]
+
+
+def test_votes_in_sentences(read, write):
+    answers = ["Answer: yes", "Yes, it is.", "I have no idea", "It is not yes.", "I say **no**."]
+    rows = read(write(lines({"answers": answers})), classes=["no", "yes"])
+    assert_allclose(np.exp(rows.logits), [[1.5 / 4, 2.5 / 4]], rtol=1e-5)
+
+
+def test_answers_that_are_numbers_are_not_counts(read, write):
+    table = pd.DataFrame({"answers": RNG.integers(3, size=(60, 3)).tolist(), "label": Y[:60] % 3})
+    rows = read(write(table.to_json(orient="records", lines=True)))
+    counts = np.array([np.bincount(answers, minlength=3) for answers in table["answers"]])
+    assert_allclose(np.exp(rows.logits), (counts + 0.5) / 4.5, rtol=1e-5)
+    assert_allclose(Contract(rows.schema).logits(table, None), rows.logits)
+    with pytest.warns(CalibrantWarning, match="the answers themselves"):
+        Contract(rows.schema).logits([[*a[:2], 1] for a in table["answers"]], "votes")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_bundle_finds_its_members_on_either_axis(run, members, is_first):
+    members, labels = members
+    np.savez("fit.npz", logits=members.swapaxes(0, 1), labels=labels)
+    np.savez("new.npz", logits=members[:9].swapaxes(0, 1) if is_first else members[:9])
+    run("fit", "fit.npz", "-o", "bundle", "--method", "temperature")
+    run("predict", "new.npz", "-o", "out.csv", "--model", "bundle")
+    expected = calibrant.load("bundle").predict(members[:9]).confidence
+    assert_allclose(pd.read_csv("out.csv")["confidence"], expected, rtol=1e-5)
 
 
 def test_tokens_of_no_class_are_told_and_can_be_renamed(read, write):

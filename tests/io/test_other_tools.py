@@ -17,6 +17,11 @@ from sklearn.metrics import log_loss
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
+from calibrant.bundle import Contract
+from calibrant.config.data import DataSettings
+from calibrant.io.predictions.contracts import rows_for
+from calibrant.io.predictions.late_labels import read_labels
+from calibrant.serving.request_rows import label_positions
 
 RNG, N = np.random.default_rng(0), 300
 P = RNG.beta(0.6, 0.6, N).clip(0.01, 0.99)
@@ -26,6 +31,7 @@ WORDS = np.array(["ham", "spam"])
 PETS = np.array(["cat", "dog", "fox"])
 P3 = softmax(2 * RNG.normal(size=(N, 3)), axis=1)
 Y3 = (RNG.random((N, 1)) > P3.cumsum(axis=1)).sum(axis=1)
+DATA = DataSettings()
 AGE = RNG.integers(18, 80, N)
 
 
@@ -86,6 +92,15 @@ SETTLED = {
         {"label": WORDS[Y], "token": np.array([" Ham", "spam."])[GUESS], "logprob": np.log(SURE)},
         CONFIDENT,
     ),
+    "a word's first token": (
+        {"label": WORDS[Y], "token": np.array(["ham", " sp"])[GUESS], "logprob": np.log(SURE)},
+        CONFIDENT,
+    ),
+    "Spark, after its indexer": (
+        {"label": 2 - Y3, "indexedLabel": Y3 * 1.0}
+        | dict.fromkeys(["rawPrediction", "probability"], P3.tolist()),
+        THREE,
+    ),
     "a pipeline's top answer": (
         {"true_label": Y3, "label": [f"LABEL_{n}" for n in P3.argmax(1)], "score": P3.max(1)},
         CONFIDENT3,
@@ -134,6 +149,8 @@ UNSETTLED = {
     "all at once": ({"kind": WORDS[Y], "age": AGE, "risk": 100 * P}, BINARY),
     "margins": ({"y_true": Y, "y_score": np.log(P / (1 - P))}, BINARY),
     "a percentage": ({"correct": GUESS == Y, "confidence": 100 * SURE}, CONFIDENT),
+    "answers by number": ({"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE}, CONFIDENT),
+    "numbered columns": ({**dict(zip("012", P3.T, strict=True)), "target": TRUE3}, THREE),
     "a list": ({"pet": TRUE3, "scores": P3.tolist()}, THREE),
     "a pipeline, by position": ({"label": (Y3 + 1) % 3, "output": list(map(by_label, P3))}, THREE),
     "from one": ({"label": Y3 + 1, "logits": np.log(P3).tolist()}, THREE),
@@ -196,8 +213,8 @@ def test_a_project_is_offered_settings(tmp_path):
         ({"label": SAID3, **per_pet("prob_{}")}, "without one mistake"),
         ({"label": Y, "prob": P, "probability": P**2}, "'probability' could be the scores too"),
         ({"label": Y, "prob": P, "score": P[::-1]}, "'score' could be the scores too"),
-        ({"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE}, "is wrong in all 300 rows"),
-        ({"label": Y, "logits": np.log(P3).tolist()}, "labels are of two classes only"),
+        ({"y_true": Y, "y_pred": 1 - Y, "confidence": SURE}, "is wrong in all 300 rows"),
+        ({"label": Y, "logits": np.log(P3).tolist()}, "labels are of 2 classes only"),
     ],
 )
 def test_an_absurd_result_is_doubted(run, columns, doubt):
@@ -360,3 +377,60 @@ def test_an_endless_file_is_refused_before_its_damaged_end(read, write, head, li
     content = gzip.compress((head + line * (20_000_000 // len(line))).encode(), 1)
     with pytest.raises(InputError, match=told):
         read(write(content[:-100], "scores.gz"))
+
+
+@pytest.mark.parametrize("tool", SETTLED)
+def test_a_table_in_memory_is_read_as_its_file_is(read, tool):
+    table = pd.DataFrame(SETTLED[tool][0])
+    rows = read(Path(saved(table, "scores.parquet")))
+    if tool == "Spark":
+        table["probability"] = P3.tolist()
+    assert_allclose(Contract(rows.schema).logits(table, None), rows.logits, atol=1e-5)
+
+
+def test_true_classes_are_never_taken_for_verdicts(run):
+    table = pd.DataFrame({"id": range(N), "confidence": SURE, "label": Y, "prediction": GUESS})
+    run("fit", saved(table, "fit.csv"), "-o", "bundle", "--method", "temperature")
+    bundle, right = calibrant.load("bundle"), GUESS == Y
+    found = calibrant.evaluate(bundle, table, "label").uncalibrated["accuracy"]
+    assert found == pytest.approx(right.mean())
+    late = read_labels(
+        Path(saved(table.drop(columns="confidence"), "late.csv")), DATA, bundle.schema
+    )
+    assert_array_equal(late.labels, right)
+    bare = Path(saved(table.drop(columns="prediction"), "bare.csv"))
+    for attempt in (
+        lambda: next(rows_for(bundle.contract, bare, DATA)),
+        lambda: read_labels(Path(saved(table[["id", "label"]], "late.csv")), DATA, bundle.schema),
+        lambda: calibrant.evaluate(bundle, SURE, Y),
+        lambda: label_positions(bundle.contract, DATA, [0, 1], 2),
+    ):
+        with pytest.raises(InputError, match="a class alone does not say"):
+            attempt()
+
+
+def test_a_prediction_is_no_label_after_a_fit_with_labels_apart(read):
+    scores = Path(saved({"Label": GUESS, "Score_0": 1 - P, "Score_1": P}, "scores.csv"))
+    schema = read(scores, label_file=saved({"target": Y}, "truth.csv")).schema
+    assert (next(rows_for(Contract(schema), scores, DATA)).labels == -1).all()
+
+
+def test_labels_apart_are_matched_by_an_id_that_both_files_have(read):
+    scores = saved({"id": np.arange(N) + N, "custom_id": range(N), "prob": P}, "batch.jsonl")
+    truth = saved({"custom_id": np.arange(N)[::-1], "label": Y[::-1]}, "truth.csv")
+    assert_array_equal(read(Path(scores), label_file=truth).labels, Y)
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        ({"Score": P, "Label": Y, "Class": AGE % 2}, {"score_kind": "probabilities"}),
+        ({"score": P, "label": Y, "true_label": AGE % 2}, {"score_kind": "probabilities"}),
+        ({"logprob": np.log(P), "token": "Yes", "label": Y}, {}),
+        ({"prob": P, "label": np.array(["[0, 9]", "[10, 20]"])[Y]}, {"positive": "[10, 20]"}),
+    ],
+)
+def test_a_chance_likeness_to_a_tools_names_changes_nothing(read, columns, settings):
+    rows = read(Path(saved(columns, "scores.csv")), **settings)
+    assert_array_equal(rows.labels, Y)
+    assert_allclose(softmax(rows.logits, axis=1)[:, 1], P, atol=1e-5)

@@ -4,7 +4,8 @@ import pytest
 from calibrant.config.data import DataSettings
 from calibrant.core.errors import CalibrantWarning, InputError
 from calibrant.core.numerics import softmax
-from calibrant.io.predictions.reader import read_labels
+from calibrant.core.rows import Schema
+from calibrant.io.predictions.late_labels import read_labels
 from calibrant.io.stored_rows import write_rows
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -158,9 +159,9 @@ def test_our_own_rows_pass_through_in_the_order_asked_for(read, tmp_path):
 
 
 def test_late_labels(write):
-    settings, classes = DataSettings(time="when"), ("ham", "spam")
-    ids, labels, _ = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, classes)
+    settings, fitted = DataSettings(time="when"), Schema(("ham", "spam"))
+    ids, labels, _ = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, fitted)
     assert (ids.tolist(), labels.tolist()) == (["7", "8", "9"], [1, -1, 0])
-    assert read_labels(write("id,label,prob\n7,spam,.5"), settings, classes) is None
+    assert read_labels(write("id,label,prob\n7,spam,.5"), settings, fitted) is None
     with pytest.raises(InputError, match="no id column"):
-        read_labels(write("label\nspam"), settings, classes)
+        read_labels(write("label\nspam"), settings, fitted)

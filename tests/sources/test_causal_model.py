@@ -88,6 +88,17 @@ def test_a_long_text_is_cut_and_the_question_stays(extract, tokenizer):
     assert rows.logits[0, 0] == pytest.approx(chance(network, prompt, encode(" bad")), rel=1e-4)
 
 
+def test_a_cut_spares_the_other_columns(extract, tokenizer):
+    network, encode = save(tokenizer), tokenizer.encode
+    Path("reviews.csv").write_text("text,stars\nfilm" + " film" * 99 + ",3")
+    model = MODEL | {"prompt": "{text}? {stars}:", "words": {"neg": "bad", "pos": "good"}}
+    with pytest.warns(CalibrantWarning, match="cut short"):
+        rows = extract(DATA, model)
+    tail = encode("? 3:")
+    prompt = encode("film" + " film" * 99)[: 64 - len(tail)] + tail
+    assert rows.logits[0, 0] == pytest.approx(chance(network, prompt, encode(" bad")), rel=1e-4)
+
+
 def test_settings_that_would_mislead_are_refused(extract, tokenizer):
     save(tokenizer)
     with pytest.raises(ValueError, match="needs a place"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..calibrators.segments import SegmentCorrection
 from ..core.arrays import refuse
+from ..core.censoring import NOT_SHOWN
 from ..core.errors import InputError, caution, listed
 from ..core.features import NONE_WAS_MISSING, as_float32, read_features
 from ..core.frames import Frame, as_names
@@ -19,13 +20,13 @@ from ..core.layouts import (
     usual_layouts,
 )
 from ..core.members import with_disagreement
-from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, column_key
 from ..core.numerics import Array
 from ..core.profile import Profile
 from ..core.rows import Rows, Schema
 from ..core.score_kinds import Sureness, look_normalised, stored_kind
-from .scores_in_memory import Scores, kind_of, named_cells, table_of
+from .feature_columns import feature_columns, matching_features
+from .scores_in_memory import Scores, named_cells, table_of
 
 _PASS_BY_NAME = "Pass probabilities by name, as in bundle.predict(probabilities=p), or logprobs=."
 _WORDS = {"logits": "raw logits", "log_probabilities": "log-probabilities"}
@@ -178,24 +179,24 @@ class Contract:
         """An array as it is, or the columns of a table that hold the classes' scores."""
         frame, schema = table_of(scores), self.schema
         layout = None if frame is None else self._layout_in(frame, declared)
-        if (cells := named_cells(scores, frame, layout)) is not None:
-            kind = declared or kind_of(cells, layout) or self.kind
-            return Scores.of_cells(
-                cells, kind, schema.classes, schema.reading.settings.get("label_map")
-            )
+        if found := named_cells(scores, frame, layout, declared):
+            renames = schema.reading.settings.get("label_map")
+            kind = found[1] or self.kind
+            return Scores.of_cells(found[0], kind, schema.classes, renames, self.masks)
         if frame is None or layout is None:
             given = Scores.of_array(scores, declared or usual)
         else:
+            usual = "confidence" if schema.scores == "confidence" and layout.kind else usual
             given = Scores.of_table(frame, layout, declared, usual)
-        return self._as_censored_or_masked(given)
+        return self._as_censored_or_masked(given, is_named=bool(layout and layout.kind))
 
-    def _as_censored_or_masked(self, given: Scores) -> Scores:
-        """Log-probabilities may come as logits, and their gaps then mean what the fit's did."""
+    def _as_censored_or_masked(self, given: Scores, is_named: bool) -> Scores:
+        """Log-probabilities may come as bare logits, whose gaps then mean what the fit's did."""
         if self.schema.scores != "log_probabilities" or given.is_single:
             return given
         if self.masks:
             return replace(given, masks=True)
-        is_top_k = given.kind == "logits" and not (given.values > -np.inf).all()
+        is_top_k = given.kind == "logits" and not is_named and not (given.values > NOT_SHOWN).all()
         return replace(given, kind="log_probabilities") if is_top_k else given
 
     def logits(self, scores: Any, declared: Kind | None, usual: Kind | None = None) -> Array:
@@ -252,7 +253,8 @@ class Contract:
 
     def _features(self, features: Any, scores: Any, rows: int) -> Array | None:
         frame = Frame.of(scores if features is None else features)
-        if frame is not None and (columns := self._feature_columns(frame, features is not None)):
+        names, is_own = self.schema.feature_names, features is not None
+        if frame and (columns := feature_columns(frame, names, is_own, self.needs_features)):
             features = frame.some(columns)
         if features is None and self.needs_features:
             apart = " The last is the members' disagreement, which comes of their scores apart."
@@ -319,18 +321,7 @@ class Contract:
             )
         if self.segment not in (None, *rows.segments):
             raise InputError(f"{source} has no column {self.segment!r}, which the bundle needs.")
-        wanted = self.schema.feature_names
-        found = rows.schema.feature_names
-        features = rows.features
-        if features is not None and wanted and found and wanted != found:
-            places = {name: place for place, name in enumerate(found)}
-            features = (
-                features[:, [places[n] for n in wanted]] if set(wanted) <= set(found) else None
-            )
-        if features is not None and features.shape[1] != self.feature_count:
-            features = None
-        if rows.schema.categories.keys() & set(wanted) != self.schema.categories.keys():
-            features = None  # other columns are categories
+        features = matching_features(rows, self.schema, self.feature_count)
         if features is None and self.needs_features:
             raise InputError(
                 f"The bundle needs each row's features, and {source} does not have the same ones. "
@@ -359,19 +350,6 @@ class Contract:
             )
         self.doubt_other_columns(layout := Layout(frame.columns, None), "The table")
         return layout
-
-    def _feature_columns(self, frame: Frame, is_own_table: bool) -> list[str] | None:
-        names = self.schema.feature_names
-        found = [frame.find(f"feature_{name}") or frame.find(name) for name in names]
-        if names and all(found):
-            return list(map(str, found))
-        must_have_all = is_own_table or (self.needs_features and not frame.find("features"))
-        if must_have_all and any(found):
-            absent = listed(name for name, at in zip(names, found, strict=True) if not at)
-            raise InputError(f"features lack {absent}, which the bundle was fitted on.")
-        if is_own_table and names and not frame.is_numbered and not frame.find("features"):
-            return [frame.columns[at] for at in column_order(frame.columns, names, "features")]
-        return [column] if (column := frame.find("features")) else None
 
     def _doubt_values(self, sureness: Sureness, logits: Array) -> None:
         fitted = self.schema.scores

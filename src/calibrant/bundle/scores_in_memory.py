@@ -4,20 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ..core.arrays import as_numbers
+from ..core.cell_layouts import FIRST_CELLS, in_cells, joined
 from ..core.errors import InputError, caution
 from ..core.frames import Frame
 from ..core.layouts import Kind, Layout, layout_of, refuse_answers
-from ..core.mentions import mentions_in
 from ..core.named_scores import column_order
 from ..core.names import NameIndex, class_key, class_order
 from ..core.numerics import Array
 from ..core.score_kinds import Sureness, look_like_probabilities, of_members, to_logits
 from ..core.tokens import Tally
 from .prediction import refuse_own_answer
-
-_FIRST_CELLS = 20
-_FEWEST_TO_JUDGE = 20
 
 
 def table_of(scores: Any) -> Frame | None:
@@ -28,22 +27,34 @@ def table_of(scores: Any) -> Frame | None:
     return None if frame is None or frame.is_numbered else frame
 
 
-def named_cells(scores: Any, frame: Frame | None, layout: Layout | None) -> list[Any] | None:
-    """Each row's cell, if the rows name their scores: as mappings, pairs, or lists of answers."""
-    if frame is not None:
-        scores = frame.column(layout.columns[0]) if layout and len(layout.columns) == 1 else None
-    if not isinstance(scores, list | tuple):
-        is_text = getattr(getattr(scores, "dtype", None), "kind", "") in ("O", "U")
-        scores = scores.tolist() if is_text else []
-    cells = (cell for cell in scores[:_FIRST_CELLS] if not _are_numbers(cell))
-    return list(scores) if any(next(mentions_in(cell), None) for cell in cells) else None
+def named_cells(
+    scores: Any, frame: Frame | None, layout: Layout | None, declared: Kind | None
+) -> tuple[list[Any], Kind | None] | None:
+    """Each row's cell and their kind, if the rows name their scores or are lists of answers."""
+    if frame is None:
+        frame, layout = Frame({"": scores}, [""]), Layout([""], None)
+    if layout is None:
+        return None
 
+    def cells_of(column: str, rows: slice = slice(FIRST_CELLS)) -> list[Any]:
+        values = frame.column(column)
+        is_numeric = getattr(getattr(values, "dtype", None), "kind", "") not in ("O", "U")
+        if isinstance(values, list | tuple):
+            return list(values[rows])
+        if hasattr(values, "to_pylist"):
+            return values[rows].to_pylist()
+        if is_numeric and "answers" not in (declared, layout.kind):
+            return []
+        return np.asarray(values)[rows].tolist()
 
-def kind_of(cells: list[Any], layout: Layout | None) -> Kind | None:
-    """The kind that such cells' keys declare, or else their column's name."""
-    own = next(found.kind for cell in cells for found in mentions_in(cell))
-    named = layout.kind if layout else None
-    return own if own == "answers" else named or own
+    def peek(column: str) -> list[Any]:
+        cells = cells_of(column)
+        return [] if not layout.columns[0] and all(map(_are_numbers, cells)) else cells
+
+    if (found := in_cells(layout, declared, frame.columns, peek)) is None:
+        return None
+    parts = [cells_of(column, slice(None)) for column in found.columns]
+    return joined(found.columns, parts, found.kind), found.kind
 
 
 def _are_numbers(cell: Any) -> bool:
@@ -69,13 +80,13 @@ class Scores:
         kind: Kind,
         classes: Sequence[str],
         renames: Mapping[str, str] | None = None,
+        masks: bool = False,
     ) -> "Scores":
         """Rows that name their scores."""
-        kind = "answers" if kind == "votes" and kind_of(cells, None) == "answers" else kind
-        values = (tally := Tally(classes, kind, renames)).scores(cells)
-        for doubt in tally.doubts() if len(cells) >= _FEWEST_TO_JUDGE else ():
-            caution(f"{doubt} Name the classes as the model writes them.")
-        return cls(values, kind, tuple(classes))
+        values = (tally := Tally(classes, kind, renames, masks)).scores(cells)
+        for doubt in tally.doubts("If those stand for classes, name the classes after them."):
+            caution(doubt)
+        return cls(values, kind, tuple(classes), masks=masks)
 
     @classmethod
     def of_array(cls, scores: Any, kind: Kind) -> "Scores":

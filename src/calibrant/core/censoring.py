@@ -5,6 +5,7 @@ import numpy as np
 from .numerics import Array
 
 SHARE_OF_THE_BOUND = 0.25  # the rest of the mass may belong to tokens of no class
+NOT_SHOWN = -9999  # what APIs write for it, where JSON has no -inf
 LEAST_MASS = 1e-6  # less than this cannot be told from rounding
 
 
@@ -18,7 +19,7 @@ def uncensored(logs: Array, shown: tuple[Array, Array] | None = None) -> Array:
     >>> np.exp(uncensored(np.log([[0.6, 0.3, np.nan, np.nan]]))).round(4)
     array([[0.6   , 0.3   , 0.0125, 0.0125]])
     """
-    is_missing = ~(logs > -np.inf)
+    is_missing = ~(logs > NOT_SHOWN)
     if not is_missing.any():
         return logs
     shares = np.exp(np.where(is_missing, -np.inf, logs).astype(np.float64))

@@ -26,6 +26,8 @@ class Convention:
     """Whether a single score is that of the model's answer, whichever class that is."""
     is_plain: bool = False
     """Whether it is a plain name for scores, which comes before all the others."""
+    positions: str = ""
+    """Of a column that holds the labels' positions among the scores, and so comes first."""
 
 
 def _or_per_class(stem: str) -> str:
@@ -53,7 +55,14 @@ CONVENTIONS = (
     Convention(_or_per_class(_LOGITS), "logits", is_plain=True),
     Convention(_LOGS, "log_probabilities", beside=("token",), of_answer=True, is_plain=True),
     Convention(_or_per_class(_LOGS), "log_probabilities", is_plain=True),
-    Convention(_PROBABILITIES, "probabilities", "Spark", ("raw_?prediction",), is_plain=True),
+    Convention(
+        _PROBABILITIES,
+        "probabilities",
+        "Spark",
+        ("raw_?prediction",),
+        is_plain=True,
+        positions="indexed_?label|label_?(?:index|idx)",
+    ),
     Convention(_or_per_class(_PROBABILITIES), "probabilities", is_plain=True),
     Convention("confidence", "confidence", is_plain=True),
     Convention(

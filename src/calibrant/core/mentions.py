@@ -1,17 +1,21 @@
 """Finding the scores in a cell that names them, however an API or a pipeline nests them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .arrays import SUM_TOLERANCE
 from .conventions import Kind
 from .names import column_key
 
 NAME_LISTS = ("labels", "classes", "tokens")
 
-_NAMES = ("token", "tokenstr", "decodedtoken", "label", "class", "name")
+_TOKENS = ("token", "tokenstr", "tokstr", "decodedtoken")
+_NAMES = (*_TOKENS, "label", "class", "name")
+_ALTERNATIVES = ("toplogprobs", "topcandidates", "topprobs")
 _VALUES: dict[str, Kind] = {
     "logprob": "log_probabilities",
     "logprobability": "log_probabilities",
@@ -32,23 +36,28 @@ class Mentions(NamedTuple):
     names: list[str]
     values: list[float]
     kind: Kind | None = None
+    chosen: str | None = None
+    """The token that was generated, if the cell says."""
+
+    @property
+    def said(self) -> str:
+        """That token, or else the likeliest."""
+        return self.names[int(np.argmax(self.values))] if self.chosen is None else self.chosen
 
 
 def mentions_in(cell: Any, depth: int = 0) -> Iterator[Mentions]:
     """Each set of alternatives in a cell. A generated text has one for each of its tokens.
 
     >>> list(mentions_in({"content": [{"top_logprobs": [{"token": " Yes", "logprob": -0.1}]}]}))
-    [Mentions(names=[' Yes'], values=[-0.1], kind='log_probabilities')]
+    [Mentions(names=[' Yes'], values=[-0.1], kind='log_probabilities', chosen=None)]
     """
     if depth > _DEEPEST:
         return
     if isinstance(cell, Mapping):
         yield from _in_mapping({k: v for k, v in cell.items() if v is not None}, depth)
     elif _is_list(cell) and len(cell):
-        pairs = [pair for item in cell if (pair := _pair(item))]
-        if len(pairs) == len(cell):
-            names, values, kinds = zip(*pairs, strict=True)
-            yield Mentions(list(names), list(values), kinds[0])
+        if pairs := _pairs(cell):
+            yield from pairs
         elif not depth and all(item is None or isinstance(item, str) for item in cell):
             yield Mentions([item or "" for item in cell], [1.0] * len(cell), "answers")
         else:
@@ -59,10 +68,15 @@ def mentions_in(cell: Any, depth: int = 0) -> Iterator[Mentions]:
 def _in_mapping(cell: Mapping[Any, Any], depth: int) -> Iterator[Mentions]:
     keys = {column_key(str(key)): value for key, value in cell.items()}
     names = next((keys[key] for key in NAME_LISTS if _is_list(keys.get(key))), None)
-    if top := next((key for key in ("toplogprobs", "topcandidates") if key in keys), None):
-        yield from _as_kind(mentions_in(keys[top], depth + 1), "log_probabilities")
-    elif pair := _pair(cell):
-        yield Mentions([pair[0]], [pair[1]], pair[2])
+    top = next((keys[key] for key in _ALTERNATIVES if _has_items(keys.get(key))), None)
+    if top is not None:
+        chosen = next((str(keys[key]) for key in _TOKENS if key in keys), None)
+        found = _as_kind(mentions_in(top, depth + 1), "log_probabilities")
+        yield from (one._replace(chosen=chosen) for one in found)
+    elif pairs := _pairs([{k: v for k, v in keys.items() if k not in _ALTERNATIVES}]):
+        yield from pairs
+    elif all(map(str.isdigit, keys)) and (pairs := _pairs(list(keys.values()))):
+        yield from pairs  # by the tokens' ids
     elif cell and all(map(_is_number, cell.values())):
         yield Mentions(list(map(str, cell)), list(map(float, cell.values())))
     else:
@@ -74,28 +88,40 @@ def _in_mapping(cell: Mapping[Any, Any], depth: int) -> Iterator[Mentions]:
                 yield from (found for found in inner if found.kind)
 
 
+def _pairs(items: Any) -> list[Mentions]:
+    """Items that each hold a name and a score. With too much mass, they are a text's tokens."""
+    pairs = [pair for item in items if (pair := _pair(item))]
+    if not pairs or len(pairs) < len(items):
+        return []
+    names, values, kinds = map(list, zip(*pairs, strict=True))
+    if kinds[0] == "log_probabilities" and np.exp(np.minimum(values, 0)).sum() > 1 + SUM_TOLERANCE:
+        return [Mentions([name], [value], kind) for name, value, kind in pairs]
+    return [Mentions(names, values, kinds[0])]
+
+
 def _pair(item: Any) -> tuple[str, float, Kind | None] | None:
     if _is_list(item) and len(item) == 2 and isinstance(item[0], str) and _is_number(item[1]):
         return item[0], float(item[1]), None
     if not isinstance(item, Mapping):
         return None
-    keys = {column_key(str(key)): value for key, value in item.items() if value is not None}
-    name = next((keys[key] for key in _NAMES if key in keys), None)
-    unit = next((key for key in _VALUES if _is_number(keys.get(key))), None)
-    if name is None or "toplogprobs" in keys:
+    keys = {column_key(str(key)): value for key, value in item.items()}
+    what = next((key for key in _NAMES if keys.get(key) is not None), None)
+    units = [key for key in _VALUES if _is_number(keys.get(key))]
+    units += [key for key in _VALUES if isinstance(keys.get(key, 0), str | None)]
+    if what is None or not units or any(_has_items(keys.get(key), 0) for key in _ALTERNATIVES):
         return None
-    if unit:
-        return str(name), float(keys[unit]), _VALUES[unit]
-    given = {column_key(str(key)): value for key, value in item.items()}
-    unit = next((key for key in _VALUES if isinstance(given.get(key, 0), str | None)), None)
-    return (str(name), _spelt(given[unit], _VALUES[unit]), _VALUES[unit]) if unit else None
+    name, kind = str(keys[what]), _VALUES[units[0]]
+    value = _number(keys[units[0]], kind)
+    if what in _TOKENS and kind == "probabilities":
+        return name, math.log(value) if value > 0 else -np.inf + value, "log_probabilities"
+    return name, value, kind
 
 
-def _spelt(text: str | None, kind: Kind) -> float:
+def _number(value: Any, kind: Kind) -> float:
     """JSON has no infinity, so a log-probability of -inf is often written as null."""
     try:
-        return -np.inf if text is None and kind == "log_probabilities" else float(str(text))
-    except ValueError:
+        return -np.inf if value is None and kind == "log_probabilities" else float(value)
+    except (TypeError, ValueError):
         return np.nan
 
 
@@ -105,6 +131,10 @@ def _as_kind(found: Iterator[Mentions], kind: Kind | None) -> Iterator[Mentions]
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _has_items(value: Any, least: int = 1) -> bool:
+    return (_is_list(value) or isinstance(value, Mapping)) and len(value) >= least
 
 
 def _is_number(value: Any) -> bool:

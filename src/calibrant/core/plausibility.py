@@ -11,6 +11,7 @@ from .rows import Rows, Schema
 _BINS, _REACH = 4096, 5.0  # of the log-odds' inverse hyperbolic sine
 _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 50, 5
 _ERRORS_THAT_SETTLE_IT = 4  # standard errors
+_ROWS_TO_MEET_A_CLASS = 10
 _FAR_BELOW = 0.8  # of chance
 
 
@@ -66,10 +67,13 @@ class Plausibility:
                 f"The scores do far worse than chance: {shortfall}. Check the order of the "
                 "classes, which one is positive, and that each row has its own label."
             )
-        elif self._predicted[2:].sum() > max(rows / 4, _FEWEST_ROWS) and not self._labels[2:].any():
+        elif self._predicted[self._labels == 0].sum() > max(rows / 4, _FEWEST_ROWS) and (
+            rows >= _ROWS_TO_MEET_A_CLASS * len(classes)
+        ):
             yield (
-                f"Each row has {len(classes)} scores, yet the labels are of two classes only. "
-                "If the scores are an ensemble's, give them the shape (rows, members, 1)."
+                f"Each row has {len(classes)} scores, yet the labels are of "
+                f"{np.count_nonzero(self._labels)} classes only. If the scores are an ensemble's, "
+                "give them the shape (rows, members, classes), or (rows, members, 1)."
             )
 
     def _ranking(self) -> str | None:

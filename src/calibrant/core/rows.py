@@ -35,6 +35,11 @@ class Reading:
     members: int = 0
     """How many members' scores were averaged for each row, if they came apart."""
 
+    @property
+    def predicted(self) -> str | None:
+        """The column of the model's answers, if the labels were classes to mark those against."""
+        return self.settings.get("predicted")
+
 
 @dataclass(frozen=True)
 class Schema:

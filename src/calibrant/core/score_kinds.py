@@ -26,6 +26,7 @@ _SPELLINGS: dict[str, Kind] = {
 }
 _VOTE_FOR_EVERY_CLASS = 0.5  # Jeffreys' prior: a class with no vote is rare, not impossible
 _ROWS_THAT_SETTLE_IT = 8
+_ROWS_TO_JUDGE_TOTALS, _MOST_OPTIONS = 20, 5
 
 
 def as_kind(name: str) -> Kind:
@@ -82,6 +83,7 @@ def _converted(scores: Array, kind: Kind) -> Array:
         _refuse(~(scores >= 0) | (scores % 1 != 0), scores, "A vote count is a whole number.")
         if kind == "votes":  # whereas a model's answers may all be of no class
             _refuse(row_sum(scores) == 0, row_sum(scores), "Every row needs at least one vote.")
+            doubt_counts(scores, 'give each as text, or pass kind="answers"')
         counts = scores + _VOTE_FOR_EVERY_CLASS
         return as_logits(np.log(counts / row_sum(counts)[:, None]))
     if kind == "confidence" and not single:
@@ -119,6 +121,17 @@ def look_like_probabilities(logits: Array) -> Sureness:
     may_be_margins = not logits[:, 0].any() and logits.shape[1] == 2
     is_sure = len(logits) >= _ROWS_THAT_SETTLE_IT or worst < 1e-5
     return "surely" if is_sure and not may_be_margins else "perhaps"
+
+
+def doubt_counts(votes: Array, fix: str) -> None:
+    """Counts of as many samples each have one total, and answers that are numbers do not."""
+    if len(votes) < _ROWS_TO_JUDGE_TOTALS or votes.max() > max(votes.shape[1], _MOST_OPTIONS):
+        return
+    if np.unique(row_sum(votes), return_counts=True)[1].max() < len(votes) / 2:
+        caution(
+            "The votes are read as a count for each class, yet their totals differ from row to "
+            f"row. If they are the answers themselves, {fix}."
+        )
 
 
 def look_normalised(logits: Array) -> bool:

@@ -14,7 +14,7 @@ from ..bundle.summary import describe_promises
 from ..bundle.ties import TOLERANCE, place_of
 from ..calibrators.segments import SCALES, SegmentCorrection
 from ..core.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
-from ..core.censoring import LEAST_MASS, SHARE_OF_THE_BOUND
+from ..core.censoring import LEAST_MASS, NOT_SHOWN, SHARE_OF_THE_BOUND
 from ..core.errors import ConfigError, UnsuitableError, caution
 from ..core.files import write_bytes
 from ..core.numerics import LEAST_LOG, Array
@@ -117,7 +117,7 @@ def _of_one(bundle: Bundle) -> str:
 
 def _uncensored(logs: Value) -> Value:
     """As `core.censoring.uncensored`."""
-    is_shown = logs > -np.inf
+    is_shown = logs > NOT_SHOWN
     shares = is_shown.pick(logs, -np.inf).exp()
     left = (1 - shares.sum()).at_least(LEAST_MASS) / (~is_shown).count().to(np.float64).at_least(1)
     bound = is_shown.pick(shares, 1).min().at_most(left).at_least(np.finfo(np.float64).tiny)

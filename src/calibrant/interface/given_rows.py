@@ -7,8 +7,9 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from ..bundle import Contract
-from ..bundle.scores_in_memory import Scores, kind_of, named_cells, table_of
+from ..bundle.scores_in_memory import Scores, named_cells, table_of
 from ..core.arrays import as_numbers, as_weights, refuse
+from ..core.conventions import FLAGS, named_like
 from ..core.errors import InputError, caution, listed, unknown_name
 from ..core.estimator import one_of
 from ..core.features import as_float32, read_features
@@ -24,6 +25,7 @@ from ..core.row_keys import RowKeys
 from ..core.rows import FeatureKind, Reading, Rows, Schema, WeightKind
 from ..core.score_kinds import stored_kind
 from ..core.tokens import classes_among
+from ..core.verdicts import WHY_IN_WORDS, are_in_words, verdicts
 from .given_classes import classes_of
 
 _FEATURE = "feature_"
@@ -111,7 +113,9 @@ class Given:
         labels, frame = np.full(len(logits), NO_LABEL), Frame.of(self.scores)
         usual = contract.schema.reading.settings.get("label", "label")
         if self.labels is None and frame and frame.find(usual):
-            self.labels = frame.column(usual)
+            self.labels, self._label_column = frame.column(usual), usual
+        if self.labels is not None and (predicted := contract.schema.reading.predicted):
+            self.labels = self._marked(frame, predicted, len(logits))
         if self.labels is not None:
             order = contract.find_scores(self.scores, kind, "logits").order(classes)
             labels = match_labels(
@@ -125,6 +129,18 @@ class Given:
             )
         needed = contract.segments(self.segments, self.scores, len(logits))
         return self._rows(contract.schema, logits, labels, features, needed)
+
+    def _marked(self, frame: Frame | None, predicted: str, count: int) -> Array:
+        """Whether each answer was right, for a bundle whose fit had true and predicted classes."""
+        labels = as_names(self.labels, "labels", count)
+        if are_in_words(labels) or named_like(FLAGS, [self._label_column or ""]):
+            return labels
+        if not (frame and frame.find(predicted)):
+            raise InputError(
+                f"{WHY_IN_WORDS} Give a table with {predicted!r}, or labels of 'right' and 'wrong'."
+            )
+        answers = as_names(frame.column(predicted), predicted, count)
+        return verdicts(labels, answers, are_tokens=bool(named_like("token", [predicted])))
 
     def _rows(
         self,
@@ -158,10 +174,10 @@ class Given:
         frame = table_of(self.scores)
         rest = [column for column in frame.columns if column not in self._taken] if frame else []
         layout = best_usual_layout(rest, kind)
-        if (cells := named_cells(self.scores, frame, layout)) is not None:
-            if (kind := kind or kind_of(cells, layout)) is None:
+        if found := named_cells(self.scores, frame, layout, kind):
+            cells, kind = found
+            if kind is None:
                 raise InputError("The scores do not say what they are. Pass kind=.")
-            kind = "answers" if kind_of(cells, None) == "answers" else kind
             labels = np.unique(as_names(self.labels, "labels", len(cells))).tolist()
             return Scores.of_cells(cells, kind, classes or classes_among(cells, kind, labels))
         if frame is None:

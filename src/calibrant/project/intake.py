@@ -22,7 +22,7 @@ from ..io.predictions.contracts import (
     rows_for,
     where_present,
 )
-from ..io.predictions.reader import read_labels
+from ..io.predictions.late_labels import read_labels
 from ..io.service_logs import is_log, logged_version
 from ..io.tables import delta
 from .ledger import Incoming, Ledger, LedgerError, Stamp, stamp_of
@@ -100,7 +100,7 @@ class Intake:
     def _take(self, file: Incoming) -> str:
         path, copies = file.path, self.ledger.copies_of(file)
         settings = where_present(path, self.settings)
-        late = read_labels(path, settings, self.bundle.classes)
+        late = read_labels(path, settings, self.bundle.schema)
         # The same labels may come again to undo a correction, unless the file was only renamed.
         if any(late is None or copy.at == file.at for copy in copies):
             self.ledger.mark_seen(file)

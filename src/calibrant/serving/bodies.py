@@ -12,6 +12,7 @@ Body = TypeVar("Body", bound=BaseModel)
 List = Annotated[list[Item], Field(max_length=100_000, fail_fast=True)]
 Matrix = List[List[float]]
 Members = List[Matrix]
+Named = List[dict[str, Any] | List[dict[str, Any]] | None]
 Name = Annotated[str, Field(max_length=200)] | int
 Value = Name | bool | float
 
@@ -30,15 +31,13 @@ class PredictRequest(_Strict):
     logits: Matrix | List[float] | Members | None = _optional(
         "A list for each row, in the classes' order, or one for each of its members."
     )
-    probabilities: Matrix | List[float] | Members | None = _optional(
-        "The same, or for two classes one number a row, for the positive class."
+    probabilities: Matrix | List[float] | Members | Named | None = _optional(
+        "The same, or for two classes one number a row, for the positive class; or by name."
     )
-    logprobs: List[List[float | None]] | List[float] | Members | List[dict[str, float]] | None = (
-        _optional(
-            "Log-probabilities, in those shapes or by token. A null is a class outside the top k."
-        )
+    logprobs: List[List[float | None]] | List[float] | Members | Named | None = _optional(
+        "Log-probabilities, in those shapes or an API's. A null is a class outside the top k."
     )
-    votes: Matrix | List[List[str]] | None = _optional(
+    votes: Matrix | List[List[str | None]] | None = _optional(
         "Counts from repeated samples, or the answers themselves."
     )
     ids: List[Name] | None = _optional("One for each row, never used again. The default is random.")

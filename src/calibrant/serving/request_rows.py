@@ -15,6 +15,7 @@ from ..core.labels import NO_LABEL, LabelMatcher
 from ..core.names import NameIndex, class_key
 from ..core.numerics import Array
 from ..core.rows import Rows
+from ..core.verdicts import WHY_IN_WORDS, are_in_words
 
 _LONGEST_NAME = 200
 
@@ -64,6 +65,8 @@ def label_positions(contract: Contract, data: DataSettings, labels: Any, count: 
     if any(matcher(name) not in (None, place) for place, name in enumerate(classes)):
         matcher = _matcher(classes, {}, None)  # as when labels 1 and 2 stand for classes 0 and 1
     names, which = np.unique(names_in(labels, "labels", count), return_inverse=True)
+    if contract.schema.reading.predicted and not are_in_words(names):
+        raise InputError(f"labels: {WHY_IN_WORDS} Send each as 'right' or 'wrong'.")
     found = np.empty(len(names), np.int64)
     for place, name in enumerate(names.tolist()):
         position = classes.index(name) if name in classes else matcher(name)

@@ -1,5 +1,6 @@
 """A user's data as a table, and the way from its columns to a model's inputs."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -67,15 +68,13 @@ def _open_prompts(table: Table, data: DataSettings, model: ModelSettings) -> Exa
             raise InputError(f"{table.path}: {problem} Check model.prompt.")
         columns[name] = found
 
-    def filled(cells: dict[str, str]) -> str:
-        return PLACEHOLDER.sub(lambda place: cells[place[1]], prompt)
-
     def read(batch: Batch) -> list[str]:
-        texts = {name: batch.text(column).tolist() for name, column in columns.items()}
-        rows = [dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True)]
-        is_blank = np.array([not any(row.values()) for row in rows])
+        """For each row, a JSON list of what goes in the prompt's places."""
+        texts = [batch.text(columns[name]).tolist() for name in PLACEHOLDER.findall(prompt)]
+        rows = list(zip(*texts, strict=True))
+        is_blank = np.array([not any(row) for row in rows])
         batch.refuse(is_blank, list(columns.values()), "there is no text. Remove the row.")
-        return list(map(filled, rows))
+        return list(map(json.dumps, rows))
 
     return Examples(table, data, list(columns.values()), read)
 

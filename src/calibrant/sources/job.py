@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.model import ComputeSettings, ModelSettings
+from ..core import members
 from ..core.files import digest
 from .dependencies import model_files, model_folder
 
@@ -36,7 +37,8 @@ def make_job(model: ModelSettings, compute: ComputeSettings, folder: Path) -> Jo
 
 
 def _recipe(model: ModelSettings) -> str:
-    parts = [model.model_dump_json(), *map(digest, [Path(__file__).parent, *model_files(model)])]
+    code = [Path(__file__).parent, Path(members.__file__)]
+    parts = [model.model_dump_json(), *map(digest, [*code, *model_files(model)])]
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             parts.append(f"{library} {importlib.metadata.version(library)}")

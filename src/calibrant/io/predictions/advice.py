@@ -70,6 +70,9 @@ def _are_alike(rows: Rows | None, other: Rows) -> bool:
 def _as_options(guess: Guess) -> Iterator[str]:
     for key, value in guess.items():
         name, items = f"--{key.replace('_', '-')}", value if isinstance(value, list) else [value]
+        if isinstance(value, dict):
+            yield from (part for old, new in value.items() for part in (name, f"{old}={new}"))
+            continue
         if value is True:
             yield name
             continue

@@ -30,7 +30,7 @@ def label_column(table: Table, settings: DataSettings, confidence: bool = False)
 
 def usual_id(table: Table) -> str | None:
     """The column of ids, if it has a usual name. In tidymodels' resamples, `id` is the fold."""
-    is_resampled = table.find(".config") and table.find(".row")
+    is_resampled = (table.find(".config") or table.find(".pred_class")) and table.find(".row")
     return is_resampled or table.find("id") or table.find("ids")
 
 

@@ -31,6 +31,15 @@ def arrange_classes(
     """
     if layout.width == 1 and not layout.is_confidence:
         return _binary(table, layout, settings)
+    if (
+        layout.is_confidence
+        and class_order(CONFIDENCE_CLASSES, settings.classes or CONFIDENCE_CLASSES) is None
+    ):
+        raise InputError(
+            f"{table.path} has a confidence, whose classes are 'wrong' and 'right'. Drop "
+            f"{option('classes')}. If labels and answers are spelt differently, set "
+            f"{option('label_map')}."
+        )
     names = CONFIDENCE_CLASSES if layout.is_confidence else _names(table, layout, settings)
     if not names:
         classes = tuple(settings.classes or map(str, range(layout.width)))

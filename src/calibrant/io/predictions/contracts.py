@@ -14,8 +14,10 @@ from ...core.numerics import Array
 from ...core.rows import Rows
 from ..stored_labels import is_labels_file
 from ..stored_rows import is_rows_file
+from ..tables.lists import as_members
 from ..tables.table import Table, open_table
 from .annotations import usual_id
+from .layout import find_layout
 from .named_cells import nested_layout
 from .reader import Listener, stream_predictions
 
@@ -105,11 +107,27 @@ def _settings_for(
         table, said = _open_as_fitted(contract, path, fitted, said)
         said = _other_columns(contract, table, fitted, said) | said
         said = _score_columns(contract, table, said) | said
+        if schema.reading.members and not given.members_first and path.suffix in (".npy", ".npz"):
+            said["members_first"] = _has_members_first(path, said, schema.reading.members)
     used = list(filter(None, [contract.segment]))
     if contract.correction and not is_rows_file(path):
         used += filter(open_table(path, DataSettings(**said)).find, contract.correction.columns)
     said["segments"] = list(dict.fromkeys([*said.get("segments", ()), *used]))
     return DataSettings(**said)
+
+
+def _has_members_first(path: Path, said: dict[str, Any], members: int) -> bool:
+    """As the fit's array had, unless only the other way round gives as many members."""
+    as_fitted = bool(said.get("members_first"))
+    for is_first in (as_fitted, not as_fitted):
+        with suppress(InputError):
+            settings = DataSettings.model_validate(said | {"members_first": is_first})
+            table = open_table(path, settings)
+            column = find_layout(table, settings).columns[0]
+            found = next(table.batches([column])).convert(column, as_members)
+            if found is not None and found.shape[1] == members:
+                return is_first
+    return as_fitted
 
 
 def _open_as_fitted(
@@ -137,7 +155,8 @@ def _other_columns(
         found["decimal"] = fitted["decimal"]
     label_is_said = "label" in found or "label" in said or "ignore_labels" in said
     layout = contract.fitted_layout(table.columns)
-    if "label" in fitted and not label_is_said and layout and layout.convention.answer:
+    is_answer = (layout and layout.convention.answer) or found.get("predicted") == "label"
+    if "label" in fitted and not label_is_said and is_answer:
         found["ignore_labels"] = True  # in this tool's files, `label` is the prediction
     elif "label" in fitted and not label_is_said and (other := table.find("label")):
         caution(

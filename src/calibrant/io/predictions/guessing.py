@@ -12,19 +12,20 @@ import numpy as np
 
 from ...config.data import DataSettings
 from ...core.arrays import ROUNDING, SUM_TOLERANCE
+from ...core.cell_layouts import first_mentions
 from ...core.conventions import ANSWERS, FLAGS, TRUTHS, Kind, named_like
 from ...core.errors import InputError
-from ...core.layouts import best_usual_layout
+from ...core.layouts import best_usual_layout, layout_of
 from ...core.mentions import mentions_in
 from ...core.named_scores import classes_in
 from ...core.names import MISSING, by_number, class_key
 from ...core.numerics import Array
-from ...core.tokens import answer_key
+from ...core.vocabulary import answer_key
 from ..tables.lists import as_objects
 from ..tables.table import Table
 from .doubts import follows_a_threshold
 from .labels import distinct_labels
-from .named_cells import first_mentions
+from .named_cells import peek
 
 Guess = dict[str, Any]
 """Some `data` settings."""
@@ -68,7 +69,7 @@ def guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
     for scores in _score_columns(table, settings, columns):
         guess: Guess = {"score_columns": scores}
         if not all(name in columns.numbers for name in scores):
-            found = first_mentions(table, scores[:1])
+            found = first_mentions(peek(table, scores[0]))
             values = np.array([found.values if found else [1.0]])
             guess["score_kind"] = found.kind if found and found.kind else _kind_of(values)
             for name in _by_name(columns, scores):
@@ -79,6 +80,8 @@ def guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
                 }
             continue
         values = np.hstack([columns.numbers[name] for name in scores])
+        if len(scores) == 1 and _kind_of(values) == "votes" and np.ptp(values.sum(axis=1)):
+            yield guess | {"score_kind": "answers"}
         guess["score_kind"] = settings.score_kind or _kind_of(values)
         if values.shape[1] == 1:
             yield from (guess | more for more in _for_one_score(columns, values[:, 0], scores))
@@ -114,7 +117,7 @@ def _score_columns(table: Table, settings: DataSettings, columns: _Columns) -> I
         scores if len(scores) == 1 else []
     )
     yield from ([name] for name in likely if name in scores or name not in columns.categories)
-    yield from ([name] for name in table.columns[:50] if first_mentions(table, [name]))
+    yield from ([name] for name in table.columns[:50] if first_mentions(peek(table, name)))
 
 
 def _summing_to_one(run: list[str], columns: _Columns) -> Iterator[list[str]]:
@@ -154,9 +157,18 @@ def _for_one_score(columns: _Columns, score: Array, scores: list[str]) -> Iterat
             for name in names
             if name != answer
         }
+        for truth in (name for name in shares if not shares[name] and not _rank(name)):
+            given = _classes(categories[answer])
+            if len(given) == len(seen := _classes(categories[truth])):
+                marks = (categories[answer][:, None] == np.array(given)) * 1.0
+                renames = dict(
+                    zip(_in_best_order(marks, categories[truth], seen), given, strict=True)
+                )
+                yield {"label": truth, "predicted": answer, "label_map": renames}
         for truth in sorted((n for n in shares if 0 < shares[n] < 1), key=lambda n: -shares[n])[:1]:
             yield {"label": truth, "predicted": answer}
-    pairs = [name for name in names if name not in cut and len(_classes(categories[name])) == 2]
+    truths = [name for name in names if named_like(TRUTHS[0], [name])] or names
+    pairs = [name for name in truths if name not in cut and len(_classes(categories[name])) == 2]
     gaps = {name: _gap(score, categories[name]) for name in pairs}
     for name in sorted(pairs, key=lambda name: (_rank(name), -gaps[name][0])):
         yield {"label": name, "positive": gaps[name][1]}
@@ -177,9 +189,11 @@ def _for_each_class(columns: _Columns, values: Array, scores: list[str]) -> Iter
         classes: Sequence[str] | None = classes_in(scores, seen) if len(scores) > 1 else None
         guess: Guess = {"label": name}
         if classes is None and not all(map(str.isdigit, map(class_key, seen))):
-            if len(seen) != values.shape[1] or len(scores) > 1:
+            if len(seen) != values.shape[1]:
                 continue
-            classes = guess["classes"] = _in_best_order(values, labels, seen)
+            classes = _in_best_order(values, labels, seen)
+            renames = dict(zip(classes, layout_of(scores, scores).names, strict=False))
+            guess |= {"label_map": renames} if len(scores) > 1 else {"classes": classes}
         elif classes is None and max(int(class_key(one)) for one in seen) == values.shape[1]:
             classes, guess["first_label"] = [str(n + 1) for n in range(values.shape[1])], 1
         keys = np.array([class_key(str(one)) for one in classes or range(values.shape[1])])

@@ -1,5 +1,6 @@
 """Turning the labels in a file into the numbers of their classes."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,14 @@ class LabelReader:
             return (
                 f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
                 f"{option('first_label')} if those are the classes' positions."
+            )
+        parts = re.split(r"\s*[|,;]\s*", label)
+        if len(parts) > 1 and all(
+            NameIndex(self._classes, class_key).find(p) is not None for p in parts
+        ):
+            return (
+                f"{shown(label)} is several labels, so this is a multi-label file. Calibrate one "
+                "label at a time, with its own score and a column of 0 and 1."
             )
         problem = unknown_name("label", label[:LONGEST_SHOWN], self._classes)
         whole, count = whole_number(label), len(self._classes)

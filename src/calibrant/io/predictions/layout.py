@@ -1,9 +1,11 @@
 """Finding which columns hold the scores, and of what kind. Values never decide it."""
 
 from dataclasses import replace
+from functools import partial
 
 from ...config.data import DataSettings, option
-from ...core.conventions import ANSWERS, FLAGS, TRUTHS, named_like
+from ...core.cell_layouts import in_cells
+from ...core.conventions import ANSWERS, FLAGS, named_like
 from ...core.errors import InputError
 from ...core.labels import CONFIDENCE_CLASSES
 from ...core.layouts import Layout, best_usual_layout, layout_of, usual_layouts
@@ -11,9 +13,11 @@ from ...core.names import column_key
 from ...core.rows import Schema
 from ..tables.lists import as_matrix, as_members, holds_lists
 from ..tables.table import Table
-from .named_cells import first_mentions, nested_layout, with_its_names
+from .named_cells import nested_layout, peek
 
 MOST_CLASSES = 100_000
+
+_ROWS_TO_SEE_TWO_ANSWERS = 10
 
 
 def list_width(table: Table, column: str) -> int | None:
@@ -40,30 +44,28 @@ def find_layout(table: Table, settings: DataSettings, fitted: Schema | None = No
     The columns of a `fitted` bundle mean what they meant then.
     """
     layout = _named(table, settings) if settings.score_columns else _best_usual(table, settings)
-    layout = _with_cells(table, layout, settings)
-    kind = settings.score_kind or layout.kind
-    if kind is None:
+    named, layout = layout, _with_cells(table, layout, settings)
+    if layout.kind is None:
         raise InputError(
             f"{table.path}: the name {layout.columns[-1]!r} does not say what the scores are. Set "
             f"{option('score_kind')} to logits, probabilities, log_probabilities, percentages, "
             "votes, answers, or confidence (the chance that the model's own answer is right)."
         )
-    if layout.names_its_cells or kind == "answers":
-        kind = "answers" if layout.kind == "answers" and kind == "votes" else kind
-        return replace(layout, kind=kind, names=(), names_its_cells=True)
+    if layout.names_its_cells:
+        return layout
     width = len(layout.columns)
     if width == 1:
         width = list_width(table, layout.columns[0]) or 1
     if width > MOST_CLASSES:
         raise InputError(f"{table.path} has {width:,} classes, and the limit is {MOST_CLASSES:,}.")
-    is_confidence = _is_confidence(table, layout, settings, fitted, width)
+    is_confidence = _is_confidence(table, named, settings, fitted, width)
     if is_confidence and width > 1:
         raise InputError(
             f"{table.path}: a confidence is one number, but there are {width} in each row. "
             f"Check {option('score_kind')}, {option('score_columns')} and {option('predicted')}."
         )
     names = layout.names if len(layout.names) == width else ()
-    return replace(layout, kind=kind, width=width, names=names, is_confidence=is_confidence)
+    return replace(layout, width=width, names=names, is_confidence=is_confidence)
 
 
 def answer_columns(table: Table, layout: Layout) -> list[str]:
@@ -71,29 +73,6 @@ def answer_columns(table: Table, layout: Layout) -> list[str]:
     found = named_like(layout.convention.answer, table.columns) + named_like(ANSWERS, table.columns)
     others = [name for name in found if name not in layout.columns]
     return sorted(others, key=lambda name: column_key(name) == "answer")  # that may be the truth
-
-
-def with_predicted(table: Table, layout: Layout, settings: DataSettings) -> DataSettings:
-    """For a confidence with no flag, the column of the answers that are to be marked."""
-    if not layout.is_confidence or settings.predicted or settings.ignore_labels:
-        return settings
-    label = settings.label or table.find("label") or table.find("labels")
-    if named_like(FLAGS, [settings.label] if settings.label else table.columns):
-        return settings
-    answers = [name for name in answer_columns(table, layout) if name != settings.label]
-    is_surely_a_class = named_like(TRUTHS[0], [settings.label] if settings.label else table.columns)
-    if settings.score_kind == "confidence" and not is_surely_a_class:
-        return settings  # the label is declared to be a flag
-    if answers:
-        return settings.model_copy(update={"predicted": answers[0]})
-    if label or is_surely_a_class:
-        raise InputError(
-            f"{table.path} has a confidence and {label or is_surely_a_class[0]!r}, but no column "
-            f"`correct`. Set {option('score_kind')} to confidence if that says whether the model "
-            "was right, or to probabilities if the confidence is the probability of the positive "
-            f"class. If a column has the model's own answers, name it with {option('predicted')}."
-        )
-    return settings
 
 
 def _is_confidence(
@@ -108,24 +87,25 @@ def _is_confidence(
     if layout.kind == "confidence":  # in another unit
         has_answers = named_like(f"{FLAGS}|{ANSWERS}", table.columns)
         return settings.score_kind == "percentages" and bool(has_answers) and not settings.label
-    is_as_named = settings.score_kind in (None, layout.kind) and not settings.positive
-    return layout.convention.of_answer and width == 1 and is_as_named
+    may_restate = None if layout.convention.answer else layout.kind  # a bare `score` has no kind
+    is_as_named = settings.score_kind in (None, may_restate) and not settings.positive
+    is_of_answer = layout.convention.of_answer and width == 1 and is_as_named
+    return is_of_answer and not _names_one_class(table, layout)
 
 
 def _with_cells(table: Table, layout: Layout, settings: DataSettings) -> Layout:
-    """Cells that name their scores may also say what kind those are."""
-    if len(layout.columns) > 1:
-        return layout
-    columns = with_its_names(table, layout.columns[0])
-    if found := first_mentions(table, columns):
-        is_own_word = found.kind == "answers" or layout.kind in (None, "confidence")
-        kind = found.kind if is_own_word else layout.kind
-        if layout.kind == "answers" and found.kind is None:
-            kind = "votes"  # counts, by name
-        return replace(layout, columns=columns, kind=kind, names_its_cells=True)
-    is_unsettled = not (layout.kind or settings.score_columns or settings.score_kind)
-    nested = nested_layout(table) if is_unsettled else None
-    return replace(nested, names_its_cells=True) if nested else layout
+    found = in_cells(layout, settings.score_kind, table.columns, partial(peek, table))
+    if found is None and not (layout.kind or settings.score_columns or settings.score_kind):
+        nested = nested_layout(table)
+        found = nested and replace(nested, names_its_cells=True)
+    return found or replace(layout, kind=settings.score_kind or layout.kind)
+
+
+def _names_one_class(table: Table, layout: Layout) -> bool:
+    """A `token` that never changes is the class that was scored, and no answer of the model's."""
+    tokens = named_like("token", table.columns) if "token" in layout.convention.beside else []
+    first = next(table.batches(tokens[:1])).text(tokens[0]).tolist() if tokens else []
+    return len(first) >= _ROWS_TO_SEE_TWO_ANSWERS and len(set(first)) == 1
 
 
 def _best_usual(table: Table, settings: DataSettings) -> Layout:

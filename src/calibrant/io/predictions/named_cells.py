@@ -1,15 +1,14 @@
 """Columns whose cells name their scores: mappings, a pipeline's lists, an API's tokens, answers."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from ...config.data import DataSettings, option
+from ...core.cell_layouts import FIRST_CELLS, first_mentions, joined
 from ...core.conventions import Kind
 from ...core.errors import InputError, RowError, caution, listed
 from ...core.layouts import Layout
-from ...core.mentions import NAME_LISTS, Mentions, mentions_in
 from ...core.numerics import Array
 from ...core.tokens import Tally, classes_among
 from ..tables import lists
@@ -17,29 +16,18 @@ from ..tables.table import Batch, Table
 from .annotations import label_column
 from .labels import distinct_labels
 
-_FIRST_CELLS, _MOST_COLUMNS = 20, 200
+_MOST_COLUMNS = 200
 
 
-def first_mentions(table: Table, columns: list[str], batch: Batch | None = None) -> Mentions | None:
-    """What one of the first cells names, if they name their scores. A call may have failed."""
-    batch = batch or next(table.batches(columns))
-    for row in range(min(len(batch), _FIRST_CELLS)):
-        with suppress(InputError):
-            if found := next(mentions_in(_cells(batch, columns, slice(row, row + 1))[0]), None):
-                return found
-    return None
-
-
-def with_its_names(table: Table, column: str) -> list[str]:
-    """A column of lists, after the one that names their positions in each row if there is one."""
-    for names in (name for name in map(table.find, NAME_LISTS) if name and name != column):
-        batch = next(table.batches([names, column]))
-        found = first_mentions(table, [names], batch)
-        if found and found.kind == "answers":
-            cells = _cells(batch, [names, column], slice(_FIRST_CELLS))
-            if all(next(mentions_in(cell), None) for cell in cells):
-                return [names, column]
-    return [column]
+def peek(table: Table, column: str, batch: Batch | None = None) -> list[Any]:
+    """A column's first cells as Python's objects, with None for any that is plain text."""
+    batch, cells = batch or next(table.batches([column])), []
+    for row in range(min(len(batch), FIRST_CELLS)):
+        try:
+            cells += lists.as_objects(batch.column(column)[row : row + 1])
+        except InputError:
+            cells.append(None)
+    return cells
 
 
 def nested_layout(table: Table) -> Layout | None:
@@ -47,18 +35,10 @@ def nested_layout(table: Table) -> Layout | None:
     columns = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
     batch = next(table.batches(columns))
     for column in columns:
-        found = first_mentions(table, [column], batch)
+        found = first_mentions(peek(table, column, batch))
         if found and found.kind not in (None, "answers"):
             return Layout([column], found.kind)
     return None
-
-
-def _cells(batch: Batch, columns: list[str], rows: slice = slice(None)) -> list[Any]:
-    parts = [batch.convert(name, lambda cells: lists.as_objects(cells[rows])) for name in columns]
-    if len(parts) == 1:
-        return parts[0]
-    keys = "labels", columns[1].removeprefix("top_")
-    return [dict(zip(keys, pair, strict=True)) for pair in zip(*parts, strict=True)]
 
 
 class NamedCells:
@@ -75,11 +55,7 @@ class NamedCells:
                 f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
                 f"with {option('classes')}."
             )
-        self._tally = Tally(self.classes, kind, settings.label_map)
-        self._advice = (
-            f"Set {option('classes')} to the model's words, or rename those with "
-            f"{option('label_map')}."
-        )
+        self._tally = Tally(self.classes, kind, settings.label_map, settings.masks)
 
     def read(self, batch: Batch) -> Array:
         """Shape (n, K)."""
@@ -92,18 +68,25 @@ class NamedCells:
 
     def finish(self) -> None:
         """Warn if the model's answers are often of no class, and raise if they never are of one."""
-        doubts, unmet = list(self._tally.doubts()), self._tally.unmet
-        if unmet and self._is_surveyed and not doubts:
-            doubts = [f"The labels have {listed(unmet)}, which the model never names."]
+        advice = (
+            f"If the model's words stand for classes, set {option('classes')} to them, or rename "
+            f"them with {option('label_map')}."
+        )
+        doubts, unmet = list(self._tally.doubts(advice)), self._tally.unmet
+        if len(unmet) == len(self.classes):
+            raise InputError(f"{self._path}: {' '.join(doubts) or advice}")
+        if unmet and self._is_surveyed:
+            doubts.append(f"The labels have {listed(unmet)}, which the model never names. {advice}")
         for doubt in doubts:
-            if len(unmet) == len(self.classes):
-                raise InputError(f"{self._path}: {doubt} {self._advice}")
-            caution(f"{self._path}: {doubt} {self._advice}")
+            caution(f"{self._path}: {doubt}")
 
     def _cells(self, batch: Batch) -> list[Any]:
-        if self._kind == "answers" and len(self.columns) > 1:
-            return list(zip(*(batch.text(name).tolist() for name in self.columns), strict=True))
-        return _cells(batch, self.columns)
+        are_texts = self._kind == "answers" and len(self.columns) > 1
+        parts = [
+            batch.text(name).tolist() if are_texts else batch.convert(name, lists.as_objects)
+            for name in self.columns
+        ]
+        return joined(self.columns, parts, self._kind)
 
     def _survey(self, table: Table, settings: DataSettings) -> list[str]:
         def labels_in(column: str) -> Iterator[str]:

@@ -4,18 +4,20 @@ import numpy as np
 
 from ...config.data import DataSettings, option
 from ...core.arrays import ROUNDING, SUM_TOLERANCE, as_logits
+from ...core.censoring import NOT_SHOWN
 from ...core.errors import InputError, caution
 from ...core.layouts import Layout
 from ...core.members import averaged
 from ...core.numerics import Array, row_max, row_sum
 from ...core.rows import Reading
-from ...core.score_kinds import ScoreKind, stored_kind, to_logits
+from ...core.score_kinds import ScoreKind, doubt_counts, stored_kind, to_logits
 from ..tables.lists import as_members
 from ..tables.table import Batch, Table
 from .classes import arrange_classes, named_positive
 from .named_cells import NamedCells
 
 _ROWS_TO_JUDGE_MARGINS = 50
+_A_TENTH, _MANY_TINY = 0.1, 0.2
 _NOT_REMEMBERED = "path classes score_columns positive ignore_labels time label_file".split()
 
 
@@ -139,7 +141,7 @@ class ScoreReader:
         batch.refuse(scores > ROUNDING, self.columns, problem)
         if scores.shape[1] > 1 and self._masks:
             return self._from_logits(batch, scores)
-        is_missing = ~(scores > -np.inf) & (scores.shape[1] > 1)
+        is_missing = ~(scores > NOT_SHOWN) & (scores.shape[1] > 1)
         self.is_censored |= bool(is_missing.any())
         self._blank_rows += int(is_missing.all(axis=1).sum())
         return to_logits(scores, "log_probabilities")
@@ -152,7 +154,11 @@ class ScoreReader:
         if counts.shape[1] == 1:
             raise InputError(f"{self._path}: votes need a count for each class, and there is one.")
         if self._unit == "votes":
-            batch.refuse(row_sum(counts) == 0, self.columns, "the row has no votes.")
+            fix = f"set {option('score_kind')} to answers"
+            problem = f"the row has no votes. Remove it, or if these are the answers, {fix}."
+            batch.refuse(row_sum(counts) == 0, self.columns, problem)
+            if len(self.columns) == 1 and not batch.start:
+                doubt_counts(counts, fix)
         return to_logits(counts, "answers")
 
     def _from_probabilities(self, batch: Batch, scores: Array) -> Array:
@@ -168,6 +174,12 @@ class ScoreReader:
             f"{option('score_kind')}.",
         )
         shares.clip(0, 1, out=shares)
+        is_tiny = (shares > 0) & (shares <= _A_TENTH)
+        if self.layout.is_confidence and self._scale == 100 and is_tiny.mean() > _MANY_TINY:
+            caution(
+                f"{self._path}: the confidences are read as percentages, yet many are 10 or less. "
+                "If those are on another scale, such as 0 to 1 or 1 to 10, convert them."
+            )
         if not single and (off := _sums_off(shares)).any():
             row = int(off.argmax())
             raise InputError(

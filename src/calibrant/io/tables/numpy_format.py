@@ -81,6 +81,7 @@ class NpzFormat:
         if not self.names:
             raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
         self._turned = self._with_members_first()
+        self.members_first = self._members_first or bool(self._turned)
 
     def _with_members_first(self) -> set[str]:
         """The arrays whose second axis, and not their first, is as long as a flat array."""
@@ -117,10 +118,10 @@ class NpyFormat:
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._named = path, bool(settings.columns)
-        self._members_first = settings.members_first
+        self.members_first = settings.members_first
         self.decimal: str | None = settings.decimal
         with path.open("rb") as file:
-            array = _StoredArray(file, str(path), self._members_first)
+            array = _StoredArray(file, str(path), self.members_first)
         self.rows: int | None = array.shape[0]
         self.names = list(array.dtype.names or settings.columns or ["scores"])
         self._width = len(array.dtype.names or ()) or math.prod(array.shape[1:])
@@ -133,7 +134,7 @@ class NpyFormat:
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         step = rows_per_batch(self._width)
         with self._path.open("rb") as file:
-            array = _StoredArray(file, str(self._path), self._members_first)
+            array = _StoredArray(file, str(self._path), self.members_first)
             for count, part in enumerate(array.slices(step)):
                 columns = self._split(part)
                 arrays = {name: _to_arrow(columns[name]) for name in names}

@@ -58,6 +58,8 @@ class Table:
         """The number of rows, where that is known without reading them."""
         self.decimal = source.decimal
         """The decimal mark, where a setting or the first rows settle it."""
+        self.members_first: bool = getattr(source, "members_first", False)
+        """Whether an ensemble's array is stored as (members, rows, classes)."""
         if not self.columns:
             raise InputError(f"{path} is empty: it has no named columns.")
         if len(self.columns) > MOST_COLUMNS:

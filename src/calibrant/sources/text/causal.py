@@ -1,6 +1,7 @@
 """A Hugging Face language model as a classifier: the chance of each class's words."""
 
 import inspect
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ class CausalModel:
         self._runner = Runner(scorer, tapped, device, batch_size)
 
     def predict(self, inputs: Sequence[str]) -> Outputs:
-        prompts = [self._prompts.encode(text) for text in inputs]
+        prompts = [self._prompts.encode(json.loads(cells)) for cells in inputs]
         if () in prompts:
             raise RowError(prompts.index(()), "the prompt is empty. Remove the row.")
         return run_by_length(self._runner, prompts, _padded)

@@ -19,8 +19,8 @@ class Prompts:
         if settings.chat and not tokenizer.chat_template:
             raise ConfigError(f"{settings.name} has no chat template. Remove model.chat.")
         self._tokenizer, self._is_chat = tokenizer, settings.chat
-        parts = self._as_sent(PLACEHOLDER.sub(_MARK, str(settings.prompt))).split(_MARK)
-        self._head, self._tail = parts[0], parts[-1]
+        self._prompt = str(settings.prompt)
+        self._parts = self._as_sent(PLACEHOLDER.sub(_MARK, self._prompt)).split(_MARK)
         self.words = {
             name: list(dict.fromkeys(map(self._word, words)))
             for name, words in (settings.words or {}).items()
@@ -29,26 +29,45 @@ class Prompts:
         longest = max(len(word) for words in self.words.values() for word in words)
         self._room = limit - longest + 1 if limit else None
         self._has_cut = False
-        if self._room is not None and len(self._encode(self._head + self._tail)) >= self._room:
+        if self._room is not None and len(self._filled([""] * len(self._parts[1:]))) >= self._room:
             raise ConfigError(
                 f"model.prompt and model.words leave no room for a text in {limit:,} tokens. "
                 "Shorten them, or raise model.max_length."
             )
 
-    def encode(self, prompt: str) -> Tokens:
-        """A long text is cut at its end, and what follows it in the prompt stays."""
-        sent = self._as_sent(prompt)
-        text = sent.removeprefix(self._head).removesuffix(self._tail)
-        tail = self._plain(self._tail)
-        tokens = self._encode(sent)
-        if any(special in text for special in self._tokenizer.all_special_tokens):
-            tokens = self._encode(self._head) + self._plain(text, split_special_tokens=True) + tail
-        if self._room is None or len(tokens) <= self._room:
-            return tokens
-        if not self._has_cut:
-            self._has_cut = True
-            caution(f"Some texts are cut short, so that their prompts fit {self._room:,} tokens.")
-        return tokens[: self._room - len(tail)] + tail
+    def encode(self, cells: list[str]) -> Tokens:
+        """The longest cell is cut at its end until the prompt fits, and the rest stays."""
+        tokens, cells = self._filled(cells), list(cells)
+        while self._room is not None and len(tokens) > self._room:
+            if not self._has_cut:
+                self._has_cut = True
+                caution(
+                    f"Some texts are cut short, so that their prompts fit {self._room:,} tokens."
+                )
+            at = cells.index(longest := max(cells, key=len))
+            kept = self._plain(longest, split_special_tokens=True)[: self._room - len(tokens)]
+            cells[at] = longest[: min(len(self._tokenizer.decode(kept)), len(longest) - 1)]
+            tokens = self._filled(cells)
+        return tokens
+
+    def _filled(self, cells: list[str]) -> Tokens:
+        """A cell that spells a special token stays text."""
+        if not any(mark in cell for cell in cells for mark in self._tokenizer.all_special_tokens):
+            remaining = iter(cells)
+            filled = PLACEHOLDER.sub(lambda _: next(remaining), self._prompt)
+            return self._encode(self._as_sent(filled))
+        tokens = self._encode(self._parts[0])
+        for cell, part in zip(cells, self._parts[1:], strict=True):
+            tokens += self._plain(cell, split_special_tokens=True) + self._plain(part)
+        return tokens
+
+    def _leaves_a_space(self) -> bool:
+        """Whether an answer comes after a space, as it does in some chat templates too."""
+        if not self._is_chat:
+            return not self._parts[-1].endswith(_OPENINGS)
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        whole = self._tokenizer.apply_chat_template(turns, tokenize=False)
+        return bool(whole.startswith(f"{self._as_sent('?')} {_MARK}"))
 
     def _as_sent(self, prompt: str) -> str:
         if not self._is_chat:
@@ -70,8 +89,8 @@ class Prompts:
 
     def _word(self, word: str) -> Tokens:
         """As it is spelt after the prompt, which a tokenizer may not do for the word alone."""
-        before = f"a{self._tail}"
-        if not (self._is_chat or word[0].isspace() or before.endswith(_OPENINGS)):
+        before = f"a{self._parts[-1]}"
+        if self._leaves_a_space() and not word[0].isspace():
             word = f" {word}"
         start, whole = self._plain(before), self._plain(before + word)
         tokens = whole[len(start) :] if whole[: len(start)] == start else self._plain(word)

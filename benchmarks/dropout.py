@@ -21,7 +21,7 @@ from calibrant.sources import extract
 from .common import data_folder, print_table
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PASSES = (1, 5, 20)
+PASSES = (1, 10)
 
 
 def extracted(path: Path, passes: int) -> Rows:
@@ -65,6 +65,6 @@ def compare(path: Path) -> Iterator[list[Any]]:
 
 
 if __name__ == "__main__":
-    header = ["Passes", "Seconds", "Accuracy", "NLL", "ECE", "AUC of errors", "NLL after `auto`"]
+    header = ["Passes", "Seconds", "Accuracy", "NLL", "ECE", "AUC", "NLL after `auto`"]
     reviews = data_folder(__doc__) / "text" / "sst2_dev.tsv"
     print_table("DistilBERT on SST-2", [*header, "With the disagreement"], compare(reviews))

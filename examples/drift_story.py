@@ -41,10 +41,10 @@ def run(title: str, command: str, expected_exit: int = 0) -> None:
 
 
 def held_out_images() -> pd.DataFrame:
-    """The images that the first bundle has not learned from."""
-    test_ids = pd.read_parquet("build/split/test.parquet", columns=["id"])["id"]
-    images = pd.read_parquet("data/example/images.parquet")
-    return images[images["id"].isin(test_ids)]
+    """The images that the first calibrator has not learned from, with its test rows first."""
+    parts = (f"build/split/{part}.parquet" for part in ("test", "conformal"))
+    ids = pd.concat(pd.read_parquet(part, columns=["id"]) for part in parts)
+    return ids.merge(pd.read_parquet("data/example/images.parquet"))
 
 
 def scored(images: pd.DataFrame, noise: float, seed: int = 0) -> pd.DataFrame:

@@ -320,7 +320,8 @@ def test_a_column_called_score_and_the_labels_beside_it_are_remembered(run):
     assert "Warning" not in predict(run, table)[1]
     for bundle in (from_file, calibrant.fit(table, "y", "probabilities", **SETTINGS)):
         assert_array_equal(bundle.predict(table).sets, bundle.predict(probabilities=P).sets)
-        assert calibrant.monitor(bundle, table.assign(y=1 - Y)).broken
+        with pytest.warns(calibrant.CalibrantWarning, match="worse than chance"):
+            assert calibrant.monitor(bundle, table.assign(y=1 - Y)).broken
 
 
 def test_a_series_is_read_by_its_name_and_a_stray_column_is_told():

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from ast import literal_eval
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,14 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
+def keeps_default(then, now):
+    """A table, such as that of the methods to try, may gain entries."""
+    old, new = (argument.partition("=")[2] for argument in (then, now))
+    if old.startswith("{'") and new.startswith("{"):
+        return literal_eval(old).items() <= literal_eval(new).items()
+    return old == new
+
+
 def breaks(then, now):
     """Why a call that suited the old arguments might not suit the new ones."""
 
@@ -27,7 +36,7 @@ def breaks(then, now):
     by_name = {bare(argument): argument.removeprefix("*, ") for argument in now}
     for place, argument in enumerate(then):
         kept = by_name.pop(bare(argument), None)
-        if kept is None or ("=" in argument and kept != argument.removeprefix("*, ")):
+        if kept is None or ("=" in argument and not keeps_default(argument, kept)):
             yield f"{argument} is now {kept}"
         elif not argument.startswith("*") and now[place].partition("=")[0] != bare(argument):
             yield f"{argument} has moved"
@@ -47,6 +56,8 @@ def test_the_comparison_sees_each_kind_of_break():
         ["a", "*, b=1", "*, c=2"],
     ):
         assert list(breaks(then, now))
+    assert not list(breaks(["a={'x': {}}"], ["a={'x': {}, 'y': {}}"]))
+    assert list(breaks(["a={'x': {}}"], ["a={'x': {'n': 1}}"]))
 
 
 @each_release

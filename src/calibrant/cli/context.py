@@ -20,9 +20,8 @@ from ..io.predictions.contracts import id_prefix, rows_for, where_present
 from ..io.predictions.reader import stream_predictions
 from ..lifecycle.fairness import doubt_labels
 from ..project.production import production_settings
-from ..system.console import remark
 from ..system.progress import with_progress
-from .options import Reading
+from .options import Output, Reading
 
 
 def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Params:
@@ -74,10 +73,10 @@ def applies(champion: Bundle, params: Params) -> bool:
     return True
 
 
-def read(params: Params, **how: Any) -> Iterator[Rows]:
+def read(params: Params, out: Output, **how: Any) -> Iterator[Rows]:
     """Stream the command's file, with a progress bar."""
     path = Path(params.data.path)
-    batches = stream_predictions(path, params.data, tell=remark, **how)
+    batches = stream_predictions(path, params.data, tell=out.tell, **how)
     return with_progress(batches, f"Reading {path.name}")
 
 
@@ -87,12 +86,16 @@ def advising_on(path: Path, data: DataSettings) -> AbstractContextManager[None]:
 
 
 def read_for(
-    bundle: Bundle, params: Params, unused: Collection[str] = (), needs_labels: bool = False
+    bundle: Bundle,
+    params: Params,
+    out: Output,
+    unused: Collection[str] = (),
+    needs_labels: bool = False,
 ) -> Iterator[Rows]:
     """The same, as a bundle needs it. The `unused` columns of its fit are not looked for."""
     path = Path(params.data.path)
     return with_progress(
-        rows_for(bundle.contract, path, params.data, unused, needs_labels, remark),
+        rows_for(bundle.contract, path, params.data, unused, needs_labels, out.tell),
         f"Reading {path.name}",
     )
 

@@ -30,8 +30,8 @@ from .options import (
     File,
     Json,
     Model,
+    Output,
     Reading,
-    show,
     with_reading_options,
 )
 
@@ -56,12 +56,13 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Say how miscalibrated a file's scores are, and what a bundle makes of them."""
+    out = Output(as_json)
     params = params_for(file, reading, evaluate={"bins": bins})
     bundle = None if raw else find_bundle(model, params)
     if bundle and model is None and not applies(bundle, params):
         bundle = None
     if bundle is None:
-        rows = Labelled(read(params, answers_ok=True), file)
+        rows = Labelled(read(params, out, answers_ok=True), file)
         with advising_on(file, params.data):
             scored = Scored.join(map(score_raw, rows))
         place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2))
@@ -69,17 +70,15 @@ def evaluate(
         positive = rows.schema.classes[place] if place is not None and is_event else None
         figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
         facts = {"positive": positive, "unlabelled": rows.unlabelled}
-        show(as_json, {**figures, **facts}, words.describe_model(figures, positive))
+        out.show({**figures, **facts}, words.describe_model(figures, positive))
         return
-    rows = Labelled(read_for(bundle, params, needs_labels=True), file)
+    rows = Labelled(read_for(bundle, params, out, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
     lines = words.describe_figures(
         evaluation, "rows, which flatter the bundle if it learned from them"
     )
-    show(
-        as_json,
-        {**evaluation["calibrated"], **_judged(evaluation), "unlabelled": rows.unlabelled},
-        lines,
+    out.show(
+        {**evaluation["calibrated"], **_judged(evaluation), "unlabelled": rows.unlabelled}, lines
     )
 
 
@@ -110,6 +109,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit the best bundle for a file, and write its report."""
+    out = Output(as_json)
     params = params_for(
         file,
         reading,
@@ -122,17 +122,13 @@ def fit(
         conformal={"alpha": alpha or None, "per": per},
         decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
     )
-    rows = Labelled(read(params, keyed=True), file)
+    rows = Labelled(read(params, out, keyed=True), file)
     with advising_on(file, params.data):
         evaluation = fit_to_folder(rows, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
     lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
-    show(
-        as_json,
-        {**_judged(evaluation), **facts, **places},
-        lines,
-    )
+    out.show({**_judged(evaluation), **facts, **places}, lines)
 
 
 @with_reading_options
@@ -150,10 +146,13 @@ def predict(
     """Write each row's calibrated probabilities, prediction set and decision."""
     if output.resolve() == file.resolve():
         raise InputError(f"{output} is the input. Name another file, so that the scores are kept.")
+    out = Output(as_json)
     params = params_for(file, reading, compute={"scheduler": scheduler})
     bundle = require_bundle(model, params)
-    rows, prefix = with_id_prefix(bundle, read_for(bundle, params, ("weight", "group")), params)
+    rows, prefix = with_id_prefix(
+        bundle, read_for(bundle, params, out, ("weight", "group")), params
+    )
     counts = score_to_file(bundle, rows, output, alpha, params.compute.scheduler, prefix)
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
     line += ", {audited:,} to audit." if bundle.audit_share else "."
-    show(as_json, counts | {"output": str(output)}, [line.format(output=output, **counts)])
+    out.show(counts | {"output": str(output)}, [line.format(output=output, **counts)])

@@ -29,8 +29,8 @@ from .options import (
     File,
     Json,
     Model,
+    Output,
     Reading,
-    show,
     with_reading_options,
 )
 
@@ -53,16 +53,17 @@ def monitor(
     as_json: Json = False,
 ) -> None:
     """Say whether a file's rows have shifted, and whether any labels show harm."""
+    out = Output(as_json)
     params = params_for(file, reading, monitor={"labels": labelling, "mature_after": mature_after})
     bundle = require_bundle(model, params)
     unused = ["weight"] * (bundle.schema.weight_kind == "counts")
-    batches, prefix = with_id_prefix(bundle, read_for(bundle, params, unused), params)
+    batches, prefix = with_id_prefix(bundle, read_for(bundle, params, out, unused), params)
     with TemporaryDirectory() as scratch:
         write_rows(
             stored := Path(scratch, "rows"), (rows.with_id_prefix(prefix) for rows in batches)
         )
         check = check_once(bundle, lambda: stream_rows(stored), params, file.stat().st_mtime)
-    show(as_json, check.as_data(), check.describe())
+    out.show(check.as_data(), check.describe())
 
 
 @with_reading_options
@@ -92,6 +93,7 @@ def replay(
     """Backtest the recalibration policy on a file in time order, against a frozen bundle."""
     from ..reporting.timelines import replay_plot
 
+    out = Output(as_json)
     params = params_for(
         file,
         reading,
@@ -101,12 +103,12 @@ def replay(
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )
     with advising_on(file, params.data):
-        rows = concatenate(read(params, keyed=True))
+        rows = concatenate(read(params, out, keyed=True))
     delays = backtest.labelling(math.ceil(delay / max(window, 1)), only_escalated)
     steps = backtest.replay(rows, initial, window, params, delays)
     result = Backtest.of(list(with_progress(steps, "Replaying", len(rows) - initial)), initial)
     write_bytes(plot, replay_plot(result))
-    show(as_json, result.as_data(), [*words.describe_backtest(result), f"Plot: {plot}"])
+    out.show(result.as_data(), [*words.describe_backtest(result), f"Plot: {plot}"])
 
 
 def _steers_by_default() -> bool:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
@@ -11,7 +12,7 @@ import typer
 
 from ..config.data import DataSettings
 from ..core.errors import ConfigError
-from ..system.console import say
+from ..system.console import remark, say
 
 Command = Callable[..., None]
 Reading = dict[str, Any]
@@ -126,3 +127,21 @@ def _number(option: str, text: str, example: str) -> float:
 def show(as_json: bool, data: Any, lines: Iterable[str]) -> None:
     """Print a result as JSON or in words."""
     say(*([json.dumps(data, indent=2, allow_nan=False)] if as_json else lines))
+
+
+@dataclass
+class Output:
+    """Of a command that reads a file. How it did so is a line on stderr, or a key of the JSON."""
+
+    as_json: bool
+    read: str | None = None
+
+    def tell(self, line: str) -> None:
+        """Hear how the file is read."""
+        self.read = line
+        if not self.as_json:
+            remark(line)
+
+    def show(self, data: Mapping[str, Any], lines: Iterable[str]) -> None:
+        """Print the result."""
+        show(self.as_json, {**data, "read": self.read}, lines)

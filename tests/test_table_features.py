@@ -189,3 +189,14 @@ def test_clustered_refuses_a_category_that_has_lost_its_type():
         clustered.fit(logits, table.label, table[COLUMNS]).predict(
             logits, table.astype({"zone": int})
         )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_trees_that_flatter_their_fit_rows_still_accept_the_safe_ones(seed):
+    rng = np.random.default_rng(seed)
+    features = rng.normal(size=(6000, 20))
+    odds = features[:, :10].sum(axis=1) * 0.8
+    labels = rng.random(6000) < 1 / (1 + np.exp(-odds))
+    settings = {"methods": ["boosted"], "score": "lac", "max_error": 0.05}
+    fitted = calibrant.fit(odds / 2 + rng.normal(size=6000), labels, features=features, **settings)
+    assert fitted.escalation.accepted_share_ > 0.1

@@ -29,6 +29,8 @@ class Ranked:
     scores: Array
     failed: Array
     sampling: Sampling = field(default_factory=Sampling)
+    doubt: Array | None = None
+    """Each row's forecast chance of failure, where the scores have partly learned `failed`."""
 
     def tally(self, thresholds: Array) -> tuple[Array, Array, Array]:
         """At each threshold: the events and trials above it, and the share of rows there."""
@@ -45,6 +47,14 @@ class Ranked:
         ]
         events, trials, shares = np.array(tallies).T
         return events, trials, shares
+
+    def forecast_rates(self, thresholds: Array) -> Array:
+        """At each threshold, the mean `doubt` above it, or 0 if there is none."""
+        if self.doubt is None:
+            return np.zeros(len(thresholds))
+        above = (self.scores >= threshold for threshold in thresholds)
+        mean = self.sampling.mean
+        return np.array([mean(self.doubt * rows) / max(mean(rows), 1e-12) for rows in above])
 
 
 class Passed(NamedTuple):
@@ -117,6 +127,7 @@ class Planned(FixedSequence):
         sizes = [rows.sampling.size(len(rows.scores)) for rows in (planning, testing)]
         # Half a failure is added, since a short run without any says little.
         rates, expected = (events + 0.5) / (trials + 1), trials * sizes[1] / (sizes[0] or 1)
+        rates = np.maximum(rates, planning.forecast_rates(thresholds))
         return cls(thresholds, *testing.tally(thresholds), risk, rates, trials, expected)
 
     def steps(self, target: float) -> Array:

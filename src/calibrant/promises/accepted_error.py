@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -44,6 +44,8 @@ class AcceptedError(Promise):
             Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
             for part in (evidence.fit, evidence.held)
         )
+        if evidence.uses_features:  # trees flatter the rows that they grew on
+            planning = replace(planning, doubt=1 - evidence.fit.rows.confidence)
         changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted)
         is_scarce = are_few(evidence.held.size(), rule.max_error, rule.confidence)
         on_model = None

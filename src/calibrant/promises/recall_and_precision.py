@@ -219,7 +219,10 @@ def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Ev
     def ranked(part: Labelled) -> Ranked:
         flagged = _choose(rule, part.rows) == subject
         scores = _scores(rule, Precision.name, subject, part.rows)
-        return Ranked(scores[flagged], part.labels[flagged] != subject, part.sampling[flagged])
+        doubt = 1 - part.rows.probabilities[flagged, subject] if evidence.uses_features else None
+        return Ranked(
+            scores[flagged], part.labels[flagged] != subject, part.sampling[flagged], doubt
+        )
 
     is_fixed = is_fixed and _runs_forwards(evidence, subject)
     if is_fixed and are_few(held.size(held.labels == subject), target, rule.confidence):

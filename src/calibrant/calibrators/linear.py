@@ -11,7 +11,8 @@ from .base import Calibrator
 from .sample import Sample
 from .solvers import lbfgs
 
-_SMALL = 400_000
+_SMALL = 150_000
+_LEAST_GAIN = 0.05  # in summed loss, for a step on many inputs. Luck alone is worth far more
 _NEGLIGIBLE = -60.0
 
 
@@ -20,6 +21,27 @@ class Prior(NamedTuple):
 
     centre: Array
     strength: Array | float
+
+
+class Units(NamedTuple):
+    """A change of variables under which the loss curves about alike in every direction."""
+
+    size: Array
+    means: Array | None = None
+    """For a matrix over a row of biases: a step in a weight takes this much from its bias."""
+
+    def to_parameters(self, steps: Array) -> Array:
+        """How far a search's steps move the parameters."""
+        away = self.size * steps.reshape(self.size.shape)
+        if self.means is not None:
+            away[-1] -= (away[:-1] * self.means).sum(axis=0)
+        return away
+
+    def to_slopes(self, gradient: Array) -> Array:
+        """From a gradient in the parameters, one in the steps."""
+        if self.means is not None:
+            gradient[:-1] -= gradient[-1] * self.means
+        return (self.size * gradient).ravel()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -51,6 +73,10 @@ class LinearCalibrator(Calibrator):
         """The parameters' lower bounds, if they have any."""
         return None
 
+    def units(self, bends: Array, inputs: Array, strength: Array | float) -> Units:
+        """What to search in, given the loss's curvature in each new logit."""
+        return Units(1 / np.sqrt(self.backward(bends, inputs**2) + 2 * strength + 1e-12))
+
     def learn(self, sample: Sample) -> None:
         self.prepare(sample)
         prior = self.prior(sample.classes)
@@ -64,7 +90,8 @@ class LinearCalibrator(Calibrator):
     def solve(self, sample: Sample, inputs: Array, prior: Prior, tolerance: float = 1e-11) -> Array:
         """Find the best parameters, searching in units in which the loss curves alike."""
         if inputs.size > _SMALL:  # float32 passes with float64 sums
-            inputs, tolerance = inputs.astype(np.float32), max(tolerance, 1e-8)
+            inputs = inputs.astype(np.float32)
+            tolerance = max(tolerance, 1e-8, _LEAST_GAIN / max(sample.size, len(sample)))
         masked = np.nonzero(sample.logits == -np.inf)
         true = np.arange(len(sample)), sample.labels
         shares, strength = sample.weights / sample.size, prior.strength / sample.size
@@ -81,26 +108,24 @@ class LinearCalibrator(Calibrator):
             return float(shares @ (np.log(total) - log_true)), scores
 
         _, start = predict(prior.centre)
-        curvature = self.backward(
-            shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4), inputs**2
-        )
-        unit = 1 / np.sqrt(curvature + 2 * strength + 1e-12)
+        bends = shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4)
+        units = self.units(bends, inputs, strength)
 
         def objective(steps: Array) -> tuple[float, Array]:
-            away = unit * steps.reshape(unit.shape)
+            away = units.to_parameters(steps)
             loss, slopes = predict(prior.centre + away)
             slopes[true] -= 1
             slopes *= shares.astype(slopes.dtype)[:, None]
-            gradient = unit * (self.backward(slopes, inputs) + 2 * strength * away)
-            return loss + float(np.sum(strength * away**2)), gradient.ravel()
+            gradient = units.to_slopes(self.backward(slopes, inputs) + 2 * strength * away)
+            return loss + float(np.sum(strength * away**2)), gradient
 
         bound = self.lowest()
         steps = lbfgs(
             objective,
-            np.zeros(unit.size),
+            np.zeros(prior.centre.size),
             self.max_steps,
             name=self.name,
             tolerance=tolerance,
-            lowest=None if bound is None else ((bound - prior.centre) / unit).ravel(),
+            lowest=None if bound is None else ((bound - prior.centre) / units.size).ravel(),
         )
-        return prior.centre + unit * steps.reshape(unit.shape)
+        return prior.centre + units.to_parameters(steps)

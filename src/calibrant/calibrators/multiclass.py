@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.estimator import POSITIVE, setting
 from ..core.numerics import Array, log_softmax
-from .linear import LinearCalibrator, Prior
+from .linear import LinearCalibrator, Prior, Units
 from .sample import Sample
 from .temperature import fit_temperature
 
@@ -120,6 +120,13 @@ class Matrix(AfterTemperature):
 
     def backward(self, slopes: Array, inputs: Array) -> Array:
         return np.vstack([inputs.T @ slopes, slopes.sum(axis=0)])
+
+    def units(self, bends: Array, inputs: Array, strength: Array | float) -> Units:
+        """Log-probabilities are all far below 0, so uncentred, every weight would act as a bias."""
+        curvature = self.backward(bends, inputs**2) + 2 * strength + 1e-12
+        means = (inputs.T @ bends) / curvature[-1]
+        curvature[:-1] -= np.minimum(means**2 * curvature[-1], 0.999 * curvature[:-1])
+        return Units(1 / np.sqrt(curvature), means)
 
 
 @dataclass(eq=False, kw_only=True)

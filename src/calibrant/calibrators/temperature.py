@@ -17,6 +17,7 @@ GENTLE_SHRINKAGE = 2.0
 
 _CAUTIOUS = 1.5
 _WARM_UP_CELLS = 1 << 21
+_START_FROM = 1000  # rows, a tenth of which then give the start
 _FINE_STEP, _COARSE_STEP = 1e-3, 0.02
 _FLOOR = -1e10  # stands in for -inf, whose product with a probability of 0 is NaN
 
@@ -94,7 +95,9 @@ def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> floa
     """The T, within the bounds, with the least summed log loss and shrinkage."""
     stride = sample.logits.size // _WARM_UP_CELLS
     if stride <= 2:
-        return _search(sample, shrinkage, 1.0, _FINE_STEP)
+        is_worth_a_start = len(sample) >= _START_FROM and sample.logits.size > _WARM_UP_CELLS / 16
+        start = _search(sample[::10], GENTLE_SHRINKAGE, 1.0, _COARSE_STEP) if is_worth_a_start else 1
+        return _search(sample, shrinkage, start, _FINE_STEP)
     start = _search(sample[:: 12 * stride], shrinkage, 1.0, _COARSE_STEP)
     start = _search(sample[::stride], shrinkage, start, _COARSE_STEP)
     return _search(sample, shrinkage, start, _COARSE_STEP)  # usually a single pass

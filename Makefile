@@ -1,6 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DO_NOT_TRACK ?= true
+unexport PYTHONDONTWRITEBYTECODE  # or each of the many processes would compile the library
 
 UV := $(or $(shell command -v uv),.venv/bin/uv)
 EXTRAS := torch,trees,text,dask,onnx

@@ -61,6 +61,7 @@ class Tree:
         environment = os.environ | {
             "PYTHONPATH": str(self.source / "src"),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONDONTWRITEBYTECODE": "",
             "PREFECT_HOME": str(self.folder / "prefect"),
         }
         command = [sys.executable, *map(str, arguments)]
@@ -85,7 +86,7 @@ class Tree:
             "`dvc repro` on 10,000 × 10": self.seconds(new, "dvc", "repro"),
             "Again, with nothing to do": self.seconds(new, "dvc", "repro"),
         }
-        if not turn:  # Prefect makes its database once
+        if not turn:  # a Prefect server makes its database once
             self.seconds(new, "flows.recalibrate")
         idle = self.seconds(new, "flows.recalibrate")
         return found | {"`flows.recalibrate` with no new rows": idle}

@@ -1,9 +1,12 @@
 """Take in production's files, check them, and refit, gate and promote if that is warranted."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 from prefect import State, flow, task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
 from prefect.states import Completed, Failed
 
 from calibrant import orchestration
@@ -11,7 +14,10 @@ from calibrant.config import load_params
 from calibrant.pipeline.watching import Action, Watch, has_champion
 from flows.calibrate import calibrate
 
-step = task(cache_policy=NO_CACHE)
+
+def step(work: Callable[[], Any]) -> Any:
+    """Do some work, as a task if Prefect is recording this run."""
+    return task(work, cache_policy=NO_CACHE)() if FlowRunContext.get() else work()
 
 
 @flow
@@ -23,14 +29,14 @@ def recalibrate() -> State:
             calibrate()
         watch = Watch(params)
         with watch.alerting_on_failure():
-            step(watch.take_in)()
-            action = step(watch.check)()
+            step(watch.take_in)
+            action = step(watch.check)
             if action is Action.REFIT:
-                step(watch.write_window)()
+                step(watch.write_window)
                 calibrate()
             elif action is Action.ALERT:
-                step(watch.offer_for_new_mix)()
-            alert = step(watch.finish)()
+                step(watch.offer_for_new_mix)
+            alert = step(watch.finish)
     return Failed(name="Alert", message=alert) if alert else Completed()
 
 
@@ -40,4 +46,4 @@ if __name__ == "__main__":
     if cron := parser.parse_args().cron:
         orchestration.serve_flow(recalibrate, cron)
     else:
-        orchestration.run_flow(recalibrate)
+        orchestration.run_flow(recalibrate, unrecorded_if_idle=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import calibrant
 from calibrant import pipeline
 from calibrant.fitting.bundling import fit_bundle
-from calibrant.project.registering import register
+from calibrant.pipeline.registering import register
 from calibrant.project.watching import Action, Watch
 from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions

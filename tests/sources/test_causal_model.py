@@ -121,7 +121,7 @@ def test_settings_that_would_mislead_are_refused(extract, tokenizer):
 def test_a_classifier_that_pads_on_the_left_is_the_same_in_any_batch(extract, tokenizer):
     network = save(tokenizer, transformers.GPT2ForSequenceClassification)
     rows = extract(DATA | {"ignore_labels": True}, {"kind": "transformers", "name": "lm"})
-    alone = [network(torch.tensor([tokenizer.encode(text)])).logits[0] for text in TEXTS]
+    alone = [network(**tokenizer(text, return_tensors="pt")).logits[0] for text in TEXTS]
     assert_allclose(rows.logits, alone, atol=1e-4)
 
 

@@ -31,6 +31,8 @@ def named_cells(
     scores: Any, frame: Frame | None, layout: Layout | None, declared: Kind | None
 ) -> tuple[list[Any], Kind | None] | None:
     """Each row's cell and their kind, if the rows name their scores or are lists of answers."""
+    if isinstance(scores, np.ndarray) and scores.dtype.kind == "f" and declared != "answers":
+        return None
     if frame is None:
         frame, layout = Frame({"": scores}, [""]), Layout([""], None)
     if layout is None:

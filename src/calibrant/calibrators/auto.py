@@ -8,14 +8,14 @@ import numpy as np
 
 from ..core.errors import UnsuitableError, caution, collected_cautions
 from ..core.estimator import FLAG, NONE, setting, whole
-from ..core.numerics import Array, softmax
+from ..core.numerics import Array, by_narrow_blocks, normalised, softmax
 from .base import Calibrator, as_masked_logits
 from .floor import Floor, has_zeros
 from .names import METHODS, Chain, make_each
 from .sample import Sample
 from .segments import SegmentCorrection
 from .selection import HeldOut, Selection, cross_validate, select
-from .temperature import GENTLE_SHRINKAGE, Identity
+from .temperature import GENTLE_SHRINKAGE, Identity, RowTemperature
 from .trial import Trial
 
 DEFAULT_METHODS: dict[str, Any] = {
@@ -151,10 +151,19 @@ class Auto(Calibrator):
     def transform(self, logits: Array, features: Array | None) -> Array:
         if len(self.members_) == 1:
             return next(iter(self.members_.values())).transform(logits, features)
-        mixture = np.zeros(logits.shape)
-        for name, share in self.selection_["weights"].items():
-            mixture += share * softmax(self.members_[name].transform(logits, features))
-        return as_masked_logits(mixture, logits)
+
+        def blend(rows: slice, block: Array) -> Array:
+            mixture, own = (
+                np.zeros_like(block, np.float64),
+                None if features is None else features[rows],
+            )
+            for name, share in self.selection_["weights"].items():
+                scores = (member := self.members_[name]).transform(block, own)
+                is_shifted = type(member).transform is RowTemperature.transform
+                mixture += share * (normalised(scores) if is_shifted else softmax(scores))
+            return as_masked_logits(mixture, block)
+
+        return by_narrow_blocks(blend, logits)
 
     def explain(self) -> str:
         """The choice, the steps that led to it, and every candidate's held-out scores."""

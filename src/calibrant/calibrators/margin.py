@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.estimator import POSITIVE, setting, whole
 from ..core.numerics import Array, logit_gap, weighted_quantiles
-from .adaptive import AdaptiveTemperature, Profile, PullBack
+from .adaptive import REACH, AdaptiveTemperature, Profile, PullBack
 from .sample import Sample
 from .solvers import Objective, lbfgs
 
@@ -37,6 +37,10 @@ class Margin(AdaptiveTemperature):
     def inputs(self, logits: Array) -> Array:
         gaps, hats = logit_gap(logits), np.eye(len(self.gaps_))
         return np.column_stack([np.interp(gaps, self.gaps_, hat) for hat in hats])
+
+    def temperatures(self, logits: Array) -> Array:
+        offsets = np.interp(logit_gap(logits), self.gaps_, self.parameters_)
+        return self.temperature_ * np.exp(np.minimum(np.maximum(offsets, -REACH), REACH))
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
         return math.log(self.temperature_) + inputs @ parameters, lambda slopes: slopes @ inputs

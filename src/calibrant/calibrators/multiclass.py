@@ -25,6 +25,8 @@ class AfterTemperature(LinearCalibrator):
 
     def inputs(self, logits: Array) -> Array:
         x = log_softmax(logits, self.temperature_)
+        if np.minimum.reduce(x, None, initial=0) >= LOWEST_LOG:
+            return x
         masked = x == -np.inf
         if masked.any():  # to the other classes, a masked one looks like the least likely
             x = np.where(masked, x.min(axis=1, where=~masked, initial=0, keepdims=True), x)
@@ -114,7 +116,7 @@ class Matrix(AfterTemperature):
         return Prior(identity, self.penalty * strength)
 
     def forward(self, parameters: Array, inputs: Array) -> Array:
-        scores = inputs @ parameters[:-1]
+        scores = np.matmul(inputs, parameters[:-1], out=np.empty_like(inputs))  # laid out alike
         scores += parameters[-1]
         return scores
 

@@ -96,7 +96,9 @@ def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> floa
     stride = sample.logits.size // _WARM_UP_CELLS
     if stride <= 2:
         is_worth_a_start = len(sample) >= _START_FROM and sample.logits.size > _WARM_UP_CELLS / 16
-        start = _search(sample[::10], GENTLE_SHRINKAGE, 1.0, _COARSE_STEP) if is_worth_a_start else 1
+        start = (
+            _search(sample[::10], GENTLE_SHRINKAGE, 1.0, _COARSE_STEP) if is_worth_a_start else 1
+        )
         return _search(sample, shrinkage, start, _FINE_STEP)
     start = _search(sample[:: 12 * stride], shrinkage, 1.0, _COARSE_STEP)
     start = _search(sample[::stride], shrinkage, start, _COARSE_STEP)

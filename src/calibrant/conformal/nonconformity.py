@@ -10,6 +10,13 @@ import numpy as np
 from ..core.numerics import Array
 
 
+def masses(logits: Array, top: Array, temperature: float) -> Array:
+    """`exp((logits - top) / temperature)`, in float32."""
+    scaled = logits - top
+    scaled /= np.float32(temperature)
+    return np.exp(scaled, out=scaled)
+
+
 @dataclass(frozen=True)
 class Ranking:
     """Some rows' leading logits and probabilities, in descending order, and a uniform u each."""
@@ -25,14 +32,9 @@ class Ranking:
         The sums are float64, so that scores within 1e-7 of 1 stay distinct. The total is taken
         in the logits' own order, so that it is the same however many lead.
         """
-
-        def mass(values: Array) -> Array:
-            scaled = values - leading[:, :1]
-            scaled /= np.float32(temperature)
-            return np.exp(scaled, out=scaled)
-
-        total = mass(logits).sum(axis=1, dtype=np.float64, keepdims=True)
-        return cls(leading, mass(leading) / total, u[:, None])
+        top = leading[:, :1]
+        total = masses(logits, top, temperature).sum(axis=1, dtype=np.float64, keepdims=True)
+        return cls(leading, masses(leading, top, temperature) / total, u[:, None])
 
     @cached_property
     def above(self) -> Array:

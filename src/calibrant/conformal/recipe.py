@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from ..core.hashing import hash_rows, uniform
-from ..core.numerics import Array, at_labels, by_blocks, descending, free_energy, softmax
-from .nonconformity import SCORES, Ranking
+from ..core.numerics import Array, at_labels, by_blocks, descending, free_energy, row_max, softmax
+from .nonconformity import SCORES, Ranking, masses
 
 TINY = 1e-30
 _FIRST_DEPTH = 48  # most labels and sets lie within this many ranks, so the rest are not sorted
@@ -114,6 +114,13 @@ class Recipe:
         return by_blocks(lambda rows: self._sets(cases[rows], limits[rows]), cases.logits.shape)
 
     def _sets(self, block: Cases, limits: Array) -> Array:
+        if self.score == "lac" and self.allow_empty:  # its scores need no ranks
+            logits = block.narrowed()
+            mass = masses(logits, row_max(logits)[:, None], self.temperature)
+            scores = 1 - mass / np.add.reduce(mass, 1, np.float64, keepdims=True)
+            scores[logits == -np.inf] = np.inf
+            return scores * self.weights(block.raw)[:, None] <= limits[:, None]
+
         def last_member(which: slice | Array, depth: int) -> tuple[Array, Array]:
             leading = descending(block[which].narrowed(), depth)
             within = self._by_rank(block[which], leading) <= limits[which, None]

@@ -21,6 +21,7 @@ _PENALTIES = {"raps": (0.2, 0.02, 0.005, 0.001), "saps": (0.2, 0.05, 0.02, 0.005
 _FREE_RANKS = {"raps": (2, 6)}
 
 _NEARBY = np.linspace(0.5, 1.5, 5)  # times α: one threshold alone is too noisy to tune on
+_FEW_CLASSES = 40  # beyond this, bisection counts faster
 _MOST_CELLS, _MOST_ROWS = 5_000_000, 10_000
 
 
@@ -94,8 +95,13 @@ def _best_temperature(logits: Array, labels: Array) -> float:
 
 
 def _count_within(ranked: Array, limits: Array) -> Array:
-    """How many of each row's rising scores are within limits of shape (..., n), by bisection."""
+    """How many of each row's rising scores are within limits of shape (..., n)."""
     rows, classes = ranked.shape
+    if classes <= _FEW_CLASSES:
+        within = np.zeros(limits.shape, np.uint8)
+        for scores in np.ascontiguousarray(ranked.T):
+            within += (scores <= limits).view(np.uint8)
+        return within
     flat, before = ranked.ravel(), np.arange(rows) * classes - 1
     counts = np.zeros(limits.shape, np.int64)
     for bit in reversed(range(classes.bit_length())):

@@ -57,7 +57,9 @@ def as_logits(values: Any, classes: int | None = None) -> Array:
     logits = as_matrix(values, "logits", classes)
     if logits.shape[1] < 2:
         raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
-    sizes = map_blocks(lambda rows: np.abs(logits[rows]).max(initial=0), logits.shape)
+    sizes = map_blocks(
+        lambda rows: np.maximum.reduce(abs(logits[rows]), None, initial=0), logits.shape
+    )
     if all(size <= LARGEST_LOGIT for size in sizes):
         return logits
     refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")

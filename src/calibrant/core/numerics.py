@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 _BLOCK_CELLS = 1 << 18
 _NARROW = 12  # NumPy reduces rows this short faster a column at a time
 _FEW_ROWS = 32  # unless there are so few that the calls are all the cost
+_ARRAYS_AT_ONCE = 2
 WIDEST_GAP = 1e4
 LEAST_LOG = -50.0
 """Where trees and segments cut log-probabilities off, to keep them finite."""
@@ -37,13 +38,26 @@ def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[
 
 def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
     """Join the rows that `work` returns for each block."""
+    if shape[0] * shape[1] <= _BLOCK_CELLS:
+        return work(slice(None))
     parts = map_blocks(work, shape)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def by_narrow_blocks(work: Callable[[slice, Array], Array], logits: Array) -> Array:
+    """For work of many passes. With few classes, each block is laid out a class at a time."""
+    if len(logits) <= _FEW_ROWS:
+        return work(slice(None), logits)
+    result, order = np.empty(logits.shape), "F" if logits.shape[1] <= _NARROW else "C"
+
+    def fill(rows: slice) -> None:
+        result[rows] = work(rows, np.asarray(logits[rows], order=order))  # type: ignore[call-overload]
+
+    map_blocks(fill, (len(logits), _ARRAYS_AT_ONCE * logits.shape[1]))
+    return result
+
+
 def _by_column(operation: np.ufunc, values: Array) -> Array:
-    if len(values) <= _FEW_ROWS:  # in the same order, so no sum depends on its batch
-        return operation.accumulate(values, axis=1, dtype=values.dtype)[:, -1]
     result = values[:, 0].copy()
     for column in values.T[1:]:
         operation(result, column, out=result)
@@ -52,12 +66,18 @@ def _by_column(operation: np.ufunc, values: Array) -> Array:
 
 def row_max(values: Array) -> Array:
     """The largest value of each row."""
-    return values.max(axis=1) if values.shape[1] > _NARROW else _by_column(np.maximum, values)
+    if values.shape[1] > _NARROW or len(values) <= _FEW_ROWS:
+        return np.maximum.reduce(values, 1)
+    return _by_column(np.maximum, values)
 
 
 def row_sum(values: Array) -> Array:
     """The sum of each row. On wide rows `einsum` is twice as fast as `sum`."""
-    return np.einsum("ij->i", values) if values.shape[1] > _NARROW else _by_column(np.add, values)
+    if values.shape[1] > _NARROW:
+        return np.einsum("ij->i", values)
+    if len(values) <= _FEW_ROWS:  # in the same order, so no sum depends on its batch
+        return np.add.accumulate(values, 1, values.dtype)[:, -1]
+    return _by_column(np.add, values)
 
 
 def at_labels(values: Array, labels: Array) -> Array:
@@ -76,16 +96,19 @@ def softmax(logits: Array, temperature: float | Array = 1.0) -> Array:
     >>> softmax(np.log([[9.0, 1.0]]), temperature=2.0)
     array([[0.75, 0.25]])
     """
-    divisor, result = np.asarray(temperature), np.empty(logits.shape)
+    if isinstance(temperature, float) and temperature == 1:
+        if logits.size <= _BLOCK_CELLS:
+            return normalised(below_top(logits))
+        return by_narrow_blocks(lambda _, block: normalised(below_top(block)), logits)
+    divisors = np.broadcast_to(temperature, len(logits))[:, None]
+    return by_narrow_blocks(lambda at, block: normalised(below_top(block) / divisors[at]), logits)
 
-    def fill(rows: slice) -> None:
-        block = below_top(logits[rows])
-        block /= divisor[rows, None] if divisor.ndim else divisor
-        np.exp(block, out=block)
-        np.divide(block, row_sum(block)[:, None], out=result[rows])
 
-    map_blocks(fill, logits.shape)
-    return result
+def normalised(shifted: Array) -> Array:
+    """The softmax of logits whose largest is 0 in each row, in their place."""
+    np.exp(shifted, out=shifted)
+    shifted /= row_sum(shifted)[:, None]
+    return shifted
 
 
 def log_softmax(logits: Array, temperature: float = 1.0) -> Array:
@@ -104,7 +127,7 @@ def free_energy(logits: Array, tau: float = 1.0) -> Array:
         top = row_max(block)
         block -= top[:, None]
         block /= tau
-        return -top - tau * np.log(np.exp(block, out=block).sum(axis=1, dtype=np.float64))
+        return -top - tau * np.log(np.add.reduce(np.exp(block, out=block), 1, np.float64))
 
     return by_blocks(work, logits.shape)
 
@@ -139,7 +162,15 @@ def largest(logits: Array, count: int) -> Array:
 
 def logit_gap(logits: Array) -> Array:
     """The distance between each row's two largest logits, capped so that it is finite."""
-    return -largest(logits, 2)[:, 1]
+    if len(logits) <= _FEW_ROWS:
+        second, top = np.sort(logits)[:, -2:].T
+    elif logits.shape[1] <= _NARROW:
+        top, second = logits[:, 0], np.full(len(logits), -np.inf, logits.dtype)
+        for column in logits.T[1:]:
+            top, second = np.maximum(top, column), np.maximum(second, np.minimum(top, column))
+    else:
+        return -largest(logits, 2)[:, 1]
+    return np.minimum(np.subtract(top, second, dtype=np.float64), WIDEST_GAP)
 
 
 def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:

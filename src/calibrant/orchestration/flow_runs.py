@@ -3,8 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from ..alerts.journal import read_journal
 from ..alerts.webhook import Webhook
 from ..config.loading import load_params
 from ..core.errors import CalibrantError, ConfigError
@@ -16,11 +18,13 @@ from .stages import StageError
 _FLUSH_SECONDS = 15
 
 
-def run_flow(flow: Any) -> None:
+def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
     """Run a flow now. Exit with 2 for bad input, and with 1 for any other failure or an alert.
 
     Args:
         flow: A Prefect flow that needs no arguments.
+        unrecorded_if_idle: If no file has come in since the monitor last finished, and no Prefect
+            server is set, call the flow's plain function. Starting a server is most of such a run.
 
     Example:
         >>> from calibrant import orchestration
@@ -29,19 +33,34 @@ def run_flow(flow: Any) -> None:
     """
     with speaking_plainly():
         with Webhook.here().posting_failure():
-            load_params()
+            incoming = Path(load_params().monitor.incoming)
+        _hide_tracebacks()
         try:
             with flow_lock():
-                state = _final_state(flow)
+                state = (
+                    flow.fn() if unrecorded_if_idle and _is_idle(incoming) else _final_state(flow)
+                )
         except StageError as error:
             raise ConfigError(str(error)) if error.is_bad_input else error from None
         if state.name == "Alert":
             raise SystemExit(f"Alert: {state.message}")
 
 
+def _is_idle(incoming: Path) -> bool:
+    from prefect.settings import get_current_settings
+
+    journal = read_journal()
+    if get_current_settings().api.url or journal["failure"]:
+        return False
+    last = journal["finished"] or 0
+    try:  # a file that is moved in keeps its mtime, but not its ctime
+        return all(path.stat().st_ctime < last for path in incoming.rglob("*"))
+    except OSError:
+        return False
+
+
 def _final_state(flow: Any) -> Any:
     """That of a run which completed or alerted. Any other raises."""
-    _hide_tracebacks()
     try:
         state = flow(return_state=True)
         _wait_until_recorded(state.state_details.flow_run_id)

@@ -1,6 +1,6 @@
 """What `stages/` imports. Users keep their copies of those, so `__all__` here is public API.
 
-Importing this is quick. So is `calibrant.config`. What needs MLflow is apart, in
+Importing this is quick. So is `calibrant.config`. What works on MLflow is apart, in
 `calibrant.pipeline.registering` and `calibrant.pipeline.watching`.
 """
 

@@ -1,5 +1,5 @@
-"""What the `register` stage imports. It is apart because importing MLflow takes seconds."""
+"""What the `register` stage imports."""
 
-from ..project.registering import register
+from ..project.register_stage import register
 
 __all__ = ["register"]

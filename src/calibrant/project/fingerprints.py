@@ -35,7 +35,7 @@ def code_behind(layer: str) -> list[Path]:
 
 def _shapes_results(file: Path, imported: Path) -> bool:
     """The settings import every estimator to describe it, and a bundle calls up to draw itself."""
-    here, there = (path.relative_to(LIBRARY).parts[0] for path in (file, imported))
+    here, there = (path.parts[len(LIBRARY.parts)] for path in (file, imported))
     return there != "interface" and (here != "config" or there in ("config", "core"))
 
 

@@ -48,36 +48,10 @@ from .reports import render_report
 LEARNED = "learned_ids.npy"
 
 
-def register(
+def register_in_store(
     bundle: Path, parts: Path, evaluation: EvaluationRecord, figures: Path, params: Params
 ) -> VersionStatus:
-    """Register the bundle unless it is already, and gate it.
-
-    Every step can be repeated, so the next run finishes what a killed one began. Under
-    `dvc exp run` the version is only tracked.
-
-    Args:
-        bundle: The folder of a saved bundle.
-        parts: The folder that `write_parts` wrote. The gate judges on its test rows.
-        evaluation: What `pipeline.evaluate` returned.
-        figures: The folder that `draw_figures` wrote.
-        params: The settings. `registry` names the model and sets the gate.
-
-    Returns:
-        The version's status: its `name`, `version`, `state` and `reasons`.
-
-    Example:
-        >>> from pathlib import Path
-        >>> from calibrant import config, pipeline
-        >>> from calibrant.pipeline.registering import register
-        >>> status = register(  # doctest: +SKIP
-        ...     Path("models/bundle"),
-        ...     Path("build/split"),
-        ...     pipeline.read_json(Path("reports/evaluation.json")),
-        ...     Path("reports/figures"),
-        ...     config.load_params(),
-        ... )
-    """
+    """All that `register` does when it must open the store."""
     with open_store() as store, TemporaryDirectory() as scratch:
         versions = Versions(store, params.registry.name)
         identity = {"bundle": content_hash(bundle), "model": model_id(params)}

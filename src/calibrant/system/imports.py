@@ -1,11 +1,16 @@
 """Which of the library's files a module's results depend on, read from its import statements."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 LIBRARY = Path(__file__).parents[1]
+
+_RELATIVE_IMPORT = re.compile(r"^( *)(from \.\S* import (?:\([^)]*\)|.*))", re.MULTILINE)
+_FOR_TYPES_ALONE = re.compile(r"^if TYPE_CHECKING:.*\n(?:(?: .*)?\n)*", re.MULTILINE)
 
 
 def modules_behind(
@@ -32,34 +37,26 @@ def packages_around(files: Iterable[Path]) -> set[Path]:
 
 @cache
 def _imported_by(file: Path, deferred: bool) -> tuple[Path, ...]:
-    found = []
-    for statement in _relative_imports(ast.parse(file.read_bytes()).body, deferred):
-        place = file.parents[statement.level - 1].joinpath(*(statement.module or "").split("."))
-        found += [_module_at(place / item.name) or _module_at(place) for item in statement.names]
-    return tuple(filter(None, found))
+    """Parsing every file whole would take most of a pipeline that has nothing to do."""
+    found, text = [], _FOR_TYPES_ALONE.sub("", file.read_text("utf-8"))
+    for indent, statement in _RELATIVE_IMPORT.findall(text):
+        if deferred or not indent:
+            node = cast(ast.ImportFrom, ast.parse(statement).body[0])
+            place = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            own = _module_at(place)
+            is_package = own is not None and own.name == "__init__.py"
+            found += [(is_package and _module_at(place / item.name)) or own for item in node.names]
+    return tuple(filter(None, dict.fromkeys(found)))
 
 
-def _relative_imports(statements: list[ast.stmt], deferred: bool) -> Iterator[ast.ImportFrom]:
-    for statement in statements:
-        match statement:
-            case ast.ImportFrom(level=level) if level:
-                yield statement
-            case ast.If(test=ast.Name(id="TYPE_CHECKING")):
-                pass
-            case ast.FunctionDef() if not deferred:
-                pass
-            case _:
-                for block in ("body", "orelse", "handlers", "finalbody", "cases"):
-                    yield from _relative_imports(getattr(statement, block, []), deferred)
-
-
+@cache
 def _module_at(place: Path) -> Path | None:
-    names = {path.name for path in _listing(place.parent)}  # a file system may ignore letter case
+    names = _listing(place.parent)  # a file system may ignore letter case
     if f"{place.name}.py" in names:
         return place.with_name(f"{place.name}.py")
     return place / "__init__.py" if place.name in names and place.is_dir() else None
 
 
 @cache
-def _listing(folder: Path) -> tuple[Path, ...]:
-    return tuple(folder.iterdir()) if folder.is_dir() else ()
+def _listing(folder: Path) -> frozenset[str]:
+    return frozenset(path.name for path in folder.iterdir()) if folder.is_dir() else frozenset()

@@ -104,8 +104,11 @@ def _timm(name: str, settings: ModelSettings) -> ImageNetwork:
         except Exception as error:  # timm and the hub's client share no base class
             raise _not_downloaded(name, error) from error
 
-    weights = settings.weights
-    network = with_weights(create, Path(weights)) if weights else create(pretrained=True)
+    weights, saved = settings.weights, Path(str(settings.name), "model.safetensors")
+    if weights or (saved.exists() and channels == 3):  # timm reads it only with a recent torch
+        network = with_weights(create, Path(weights or saved))
+    else:
+        network = create(pretrained=True)
     config = timm.data.resolve_model_data_config(network)
     config |= {key: config[key][:channels] for key in ("mean", "std")}
     transform = timm.data.create_transform(**config)

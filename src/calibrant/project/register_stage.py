@@ -1,0 +1,70 @@
+"""Registering a bundle, short of importing MLflow if nothing has changed since the last time."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ..bundle.saving import content_hash
+from ..config.params import Params
+from ..core.errors import InputError
+from ..core.files import read_json, write_json
+from ..evaluation.records import EvaluationRecord
+from ..lifecycle.records import VersionStatus
+from ..version import __version__
+from .fingerprints import model_id
+from .provenance import is_experiment
+
+_LAST = Path(".calibrant/registered.json")
+
+
+def register(
+    bundle: Path, parts: Path, evaluation: EvaluationRecord, figures: Path, params: Params
+) -> VersionStatus:
+    """Register the bundle unless it is already, and gate it.
+
+    Every step can be repeated, so the next run finishes what a killed one began. Under
+    `dvc exp run` the version is only tracked.
+
+    Args:
+        bundle: The folder of a saved bundle.
+        parts: The folder that `write_parts` wrote. The gate judges on its test rows.
+        evaluation: What `pipeline.evaluate` returned.
+        figures: The folder that `draw_figures` wrote.
+        params: The settings. `registry` names the model and sets the gate.
+
+    Returns:
+        The version's status: its `name`, `version`, `state` and `reasons`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import config, pipeline
+        >>> from calibrant.pipeline.registering import register
+        >>> status = register(  # doctest: +SKIP
+        ...     Path("models/bundle"),
+        ...     Path("build/split"),
+        ...     pipeline.read_json(Path("reports/evaluation.json")),
+        ...     Path("reports/figures"),
+        ...     config.load_params(),
+        ... )
+    """
+    if before := _circumstances(bundle, evaluation, params):
+        with suppress(InputError, OSError, KeyError, TypeError):
+            return read_json(_LAST)[before]
+    from .registering import register_in_store
+
+    status = register_in_store(bundle, parts, evaluation, figures, params)
+    if status["state"] == "champion" and (after := _circumstances(bundle, evaluation, params)):
+        write_json(_LAST, {after: status})
+    return status
+
+
+def _circumstances(bundle: Path, evaluation: EvaluationRecord, params: Params) -> str | None:
+    """A hash of all that the outcome rests on. Only the project's own store can be seen so."""
+    files = [(file.name, file.stat()) for file in sorted(Path().glob("mlflow.db*"))]
+    if not files or params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ:
+        return None
+    store = [(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in files]
+    given = [content_hash(bundle), model_id(params), params.model_dump_json(), evaluation]
+    return hashlib.sha256(json.dumps([__version__, store, given]).encode()).hexdigest()

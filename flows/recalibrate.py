@@ -17,7 +17,7 @@ from flows.calibrate import calibrate
 
 def step(work: Callable[[], Any]) -> Any:
     """Do some work, as a task if Prefect is recording this run."""
-    return task(work, cache_policy=NO_CACHE)() if FlowRunContext.get() else work()
+    return task(cache_policy=NO_CACHE)(work)() if FlowRunContext.get() else work()
 
 
 @flow

@@ -99,3 +99,31 @@ def test_more_classes_than_rows():
         metrics.brier(fitted.predict_proba(data["test_logits"]), data["test_labels"])
         < 0.23003 * 1.01
     )
+
+
+@pytest.mark.parametrize("classes", [2, 10, 13])
+def test_a_blend_answers_a_row_alike_in_any_batch(classes):
+    logits, labels = overconfident(600, classes)
+    auto = make_calibrator("auto", methods=["temperature"]).fit(logits, labels)
+    shares = {"temperature": 0.25, "isotonic": 0.25, "dirichlet+margin": 0.5}
+    auto.members_ = {name: make_calibrator(name).fit(logits, labels) for name in shares}
+    auto.selection_["weights"] = shares
+    many = np.tile(logits, (120, 1))
+    many[::7, 0] = -np.inf
+    found = auto.predict_proba(many)
+    for rows in (slice(1), slice(-32, None), slice(33)):
+        each = (shares[name] * one.predict_proba(many[rows]) for name, one in auto.members_.items())
+        assert_allclose(found[rows], sum(each), rtol=1e-9)
+
+
+def test_a_users_own_member_of_a_blend_gets_the_whole_array_in_c_order():
+    class Own(CALIBRATORS["identity"]):
+        def transform(self, logits, features):
+            seen.append((len(logits), logits.flags.c_contiguous))
+            return logits
+
+    seen, (logits, labels) = [], overconfident(100_000, 3)
+    auto = make_calibrator("auto", methods=["temperature"]).fit(logits[:99], labels[:99])
+    auto.members_["own"], auto.selection_["weights"] = Own(), {"temperature": 0.5, "own": 0.5}
+    auto.predict_proba(logits)
+    assert seen == [(100_000, True)]

@@ -17,6 +17,7 @@ import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
 from calibrant.bundle import Contract
 from calibrant.core.censoring import uncensored
+from calibrant.core.vocabulary import Vocabulary
 from calibrant.serving.bodies import PredictRequest, parsed
 
 RNG, N = np.random.default_rng(0), 2000
@@ -175,6 +176,9 @@ def said(*texts, last):
                 }
             ],
         ),
+        ("-1 1", said("Score", ":", last={" -1": 0.6, " 1": 0.3})),
+        ("10 1", said("1", last={"0": 0.6 / 0.99, ".": 0.3 / 0.99})),
+        ("very_good very_bad", said("very", last={" good": 0.6 / 0.99, " bad": 0.3 / 0.99})),
         ("a b", [{"top_probs": [{"token": "a", "prob": 0.6}, {"token": "b", "prob": 0.3}]}]),
     ],
 )
@@ -189,6 +193,24 @@ def test_a_refusal_is_never_a_confident_answer():
     body = parsed(PredictRequest, json.dumps({"logprobs": rows}).encode())
     with pytest.warns(CalibrantWarning, match="'Sorry'.*favour no class"):
         assert bundle.predict(logprobs=body.logprobs).accept.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        *((text, None) for text in ("3.5", "-1", "Not **B**.", "Answer: B or C", "No idea")),
+        ("It is neither B nor C.", None),
+        ("I rate it 4 out of 5.", None),
+        ("B is wrong. The answer is C.", "C"),
+        ("The answer is C because it beats B.", None),
+        ("I think C++.", "C++"),
+        ("Answer: B because of the first line", "B"),
+    ],
+)
+def test_a_text_gives_its_answer_or_none(text, answer):
+    classes = [*"12345BC", "C++", "no"]
+    found = Vocabulary(classes).answer_in(text)
+    assert (found and classes[found[1]]) == answer
 
 
 def test_votes_in_sentences(read, write):

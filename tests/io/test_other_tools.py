@@ -35,6 +35,11 @@ DATA = DataSettings()
 AGE = RNG.integers(18, 80, N)
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def per_pet(pattern, values=P3):
     return {pattern.format(pet): values[:, at] for at, pet in enumerate(PETS)}
 

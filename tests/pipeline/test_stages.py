@@ -36,6 +36,15 @@ def edit(path):
 def test_a_second_run_refits_nothing_and_adds_no_version(project):
     assert project.repro() == set()
     assert [version["state"] for version in project.status()["versions"]] == ["champion"]
+    command = read_yaml(ROOT / "dvc.yaml")["stages"]["register"]["cmd"]
+    again = project.run(command.replace("python", "python -X importtime"))
+    assert "is the champion" in again and "mlflow" not in again
+
+
+def test_a_run_with_no_new_file_starts_no_prefect_server_and_still_counts(project):
+    assert "There are no new rows" in project.run("python -m flows.recalibrate")
+    assert not list(project.folder.parent.glob("prefect/prefect.db"))
+    assert project.read_json(".calibrant/journal.json")["finished"]
 
 
 def test_dvc_shows_the_metrics_and_plots_and_git_sees_no_output(project):

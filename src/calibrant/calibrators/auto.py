@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.errors import UnsuitableError, caution, collected_cautions
 from ..core.estimator import FLAG, NONE, setting, whole
-from ..core.numerics import Array, by_narrow_blocks, normalised, softmax
+from ..core.numerics import FEW_ROWS, Array, by_narrow_blocks, normalised, softmax
 from .base import Calibrator, as_masked_logits
 from .floor import Floor, has_zeros
 from .names import METHODS, Chain, make_each
@@ -163,7 +163,9 @@ class Auto(Calibrator):
                 mixture += share * (normalised(scores) if is_shifted else softmax(scores))
             return as_masked_logits(mixture, block)
 
-        return by_narrow_blocks(blend, logits)
+        if len(logits) > FEW_ROWS and all(map(_takes_any_block, self.members_.values())):
+            return by_narrow_blocks(blend, logits)
+        return blend(slice(None), logits)
 
     def explain(self) -> str:
         """The choice, the steps that led to it, and every candidate's held-out scores."""
@@ -188,6 +190,13 @@ def _tuned(candidate: Calibrator, sample: Sample) -> Calibrator:
     tuned = candidate.tuned(replace(sample, logits=floor.transform(sample.logits, None)))
     steps = tuned.steps if isinstance(tuned, Chain) else {tuned.name: tuned.get_params()}
     return Chain(steps={Floor.name: {"floor": floor.floor_}, **steps})
+
+
+def _takes_any_block(member: Calibrator) -> bool:
+    """A user's own may count on C-ordered arrays, and on one thread. Some build on any base."""
+    if isinstance(member, Chain):
+        return all(map(_takes_any_block, member.steps_))
+    return type(member).__module__.startswith(f"{__package__}.") and not member.needs_features
 
 
 def _floor_of(tuned: Calibrator) -> float | None:

@@ -90,8 +90,7 @@ class LinearCalibrator(Calibrator):
     def solve(self, sample: Sample, inputs: Array, prior: Prior, tolerance: float = 1e-11) -> Array:
         """Find the best parameters, searching in units in which the loss curves alike."""
         if inputs.size > _SMALL:  # float32 passes with float64 sums
-            inputs = inputs.astype(np.float32)
-            tolerance = max(tolerance, 1e-8, _LEAST_GAIN / max(sample.size, len(sample)))
+            inputs, tolerance = inputs.astype(np.float32), max(tolerance, 1e-8)
         masked = np.nonzero(sample.logits == -np.inf)
         true = np.arange(len(sample)), sample.labels
         shares, strength = sample.weights / sample.size, prior.strength / sample.size
@@ -110,6 +109,8 @@ class LinearCalibrator(Calibrator):
         _, start = predict(prior.centre)
         bends = shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4)
         units = self.units(bends, inputs, strength)
+        if inputs.size > _SMALL and units.means is not None:  # a small step is then near the end
+            tolerance = max(tolerance, _LEAST_GAIN / max(sample.size, len(sample)))
 
         def objective(steps: Array) -> tuple[float, Array]:
             away = units.to_parameters(steps)

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 _BLOCK_CELLS = 1 << 18
 _NARROW = 12  # NumPy reduces rows this short faster a column at a time
-_FEW_ROWS = 32  # unless there are so few that the calls are all the cost
+FEW_ROWS = 32  # unless there are so few that the calls are all the cost
 _ARRAYS_AT_ONCE = 2
 WIDEST_GAP = 1e4
 LEAST_LOG = -50.0
@@ -40,13 +40,12 @@ def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
     """Join the rows that `work` returns for each block."""
     if shape[0] * shape[1] <= _BLOCK_CELLS:
         return work(slice(None))
-    parts = map_blocks(work, shape)
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.concatenate(map_blocks(work, shape))
 
 
 def by_narrow_blocks(work: Callable[[slice, Array], Array], logits: Array) -> Array:
     """For work of many passes. With few classes, each block is laid out a class at a time."""
-    if len(logits) <= _FEW_ROWS:
+    if len(logits) <= FEW_ROWS:
         return work(slice(None), logits)
     result, order = np.empty(logits.shape), "F" if logits.shape[1] <= _NARROW else "C"
 
@@ -66,7 +65,7 @@ def _by_column(operation: np.ufunc, values: Array) -> Array:
 
 def row_max(values: Array) -> Array:
     """The largest value of each row."""
-    if values.shape[1] > _NARROW or len(values) <= _FEW_ROWS:
+    if values.shape[1] > _NARROW or len(values) <= FEW_ROWS:
         return np.maximum.reduce(values, 1)
     return _by_column(np.maximum, values)
 
@@ -75,7 +74,7 @@ def row_sum(values: Array) -> Array:
     """The sum of each row. On wide rows `einsum` is twice as fast as `sum`."""
     if values.shape[1] > _NARROW:
         return np.einsum("ij->i", values)
-    if len(values) <= _FEW_ROWS:  # in the same order, so no sum depends on its batch
+    if len(values) <= FEW_ROWS:  # in the same order, so no sum depends on its batch
         return np.add.accumulate(values, 1, values.dtype)[:, -1]
     return _by_column(np.add, values)
 
@@ -162,7 +161,7 @@ def largest(logits: Array, count: int) -> Array:
 
 def logit_gap(logits: Array) -> Array:
     """The distance between each row's two largest logits, capped so that it is finite."""
-    if len(logits) <= _FEW_ROWS:
+    if len(logits) <= FEW_ROWS:
         second, top = np.sort(logits)[:, -2:].T
     elif logits.shape[1] <= _NARROW:
         top, second = logits[:, 0], np.full(len(logits), -np.inf, logits.dtype)

@@ -20,20 +20,23 @@ from .numerics import Array
 from .vocabulary import PLACEHOLDER, Vocabulary, answer_key
 
 _SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as tokenizers print them
-_CLEARLY_SAID = math.log(1 / 3)
+_CLEARLY_SAID, _FAINT = 1 / 3, 0.01
 _MANY_STRAYS = 0.05
 _MOST_CLASSES = 100_000
+_FREE_TEXT = ("log_probabilities", "answers")
 
-Placed = list[tuple[int | None, str, float]]
-"""Each name of a row, after its class and before its score."""
+Scored = tuple[int | None, str, float]
+"""A name of a row, after its class and before its score."""
 
 
 def classes_among(cells: Iterable[Any], kind: Kind, labels: Sequence[str]) -> list[str]:
     """The names in the cells if those are classes, and the labels if they are a model's tokens."""
-    known = sorted((a for a in labels if a.casefold() not in MISSING), key=lambda a: (len(a), a))
+    known = sorted(
+        (a for a in labels if a == "none" or a.casefold() not in MISSING), key=lambda a: (len(a), a)
+    )
     labels = sorted({answer_key(a): a for a in reversed(known)}.values())
     names: dict[str, None] = {}
-    is_free_text = kind in ("log_probabilities", "answers")
+    is_free_text = kind in _FREE_TEXT
     for cell in cells if kind != "answers" else ():
         own, _, own_kind, _ = next(mentions_in(cell), Mentions([], []))
         are_tokens = is_free_text and (own_kind or (names and set(own) != names.keys()))
@@ -66,7 +69,7 @@ class Tally:
     ) -> None:
         self._classes, self._kind, self._masks = classes, kind, masks
         self._words = Vocabulary(classes, renames)
-        self._is_free_text = kind in ("log_probabilities", "answers")
+        self._is_free_text = kind in _FREE_TEXT
         self._met: set[int | None] = set()
         self._strays: Counter[str] = Counter()
         self._rows = self._failed = self._refused = 0
@@ -112,7 +115,7 @@ class Tally:
         """The classes that no name so far has stood for."""
         return [name for place, name in enumerate(self._classes) if place not in self._met]
 
-    def _placed(self, cell: Any, row: int) -> Placed:
+    def _placed(self, cell: Any, row: int) -> list[Scored]:
         if self._kind == "answers" and isinstance(cell, list | tuple | np.ndarray):
             answers = Counter(as_names(list(cell), "answers", len(cell)).tolist())
             said = ((self._words.answer_in(a), a, n) for a, n in answers.items() if a)
@@ -126,23 +129,37 @@ class Tally:
             return []
         if self._kind != "log_probabilities":
             return list(zip(map(self._words.named, found[0].names), *found[0][:2], strict=True))
-        tokens, place = self._answer_among(found)
-        if max(tokens.values) > ROUNDING:
+        if any(max(one.values) > ROUNDING for one in found):
             raise RowError(row, "a log-probability cannot be above 0.")
-        places = (place if name == tokens.said else self._words.started(name) for name in tokens[0])
-        return list(zip(places, *tokens[:2], strict=True))
+        start, place = self._answer_among(found)
+        return list(self._along(found[start:], place))
 
-    def _answer_among(self, tokens: list[Mentions]) -> tuple[Mentions, int | None]:
+    def _answer_among(self, tokens: list[Mentions]) -> tuple[int, int | None]:
         """The token at which a generated text gives its answer, and the class that it begins."""
         pieces = [token.said.translate(_SPACES) for token in tokens]
         first = next((at for at, text in enumerate(pieces) if any(map(str.isalnum, text))), 0)
-        if len(tokens) == 1 or None not in map(self._words.named, pieces):  # several samples
-            return tokens[0], self._words.started(tokens[0].said)
-        if (answer := self._words.answer_in("".join(pieces))) is None:  # perhaps it was cut short
-            return tokens[first], self._words.started("".join(pieces[first:]))
-        return tokens[bisect_right(list(accumulate(map(len, pieces))), answer[0])], answer[1]
+        if (answer := self._words.answer_in("".join(pieces))) is not None:
+            return bisect_right(list(accumulate(map(len, pieces))), answer[0]), answer[1]
+        if None not in map(self._words.named, pieces):  # several samples
+            return 0, self._words.named(pieces[0])
+        return first, self._words.started("".join(pieces[first:]))  # perhaps it was cut short
 
-    def _is_answered(self, placed: Placed) -> bool:
+    def _along(self, tokens: list[Mentions], place: int | None) -> Iterator[Scored]:
+        """The answer and its alternatives. What follows divides a start that classes share."""
+        before, level = "", 0.0
+        for token in tokens:
+            said, logs = token.said, dict(zip(token.names, token.values, strict=True))
+            goes_on = place is not None and token is not tokens[-1] and said in logs
+            goes_on = goes_on and self._words.is_shared(before + said)
+            for name, log in zip(token.names, token.values, strict=True):
+                if name != said or not goes_on:
+                    own = place if name == said else self._words.started(before + name)
+                    yield own, before + name, level + log
+            if not goes_on:
+                return
+            before, level = before + said, level + logs[said]
+
+    def _is_answered(self, placed: list[Scored]) -> bool:
         """After "Sorry", the odds of a faint "Yes" against a fainter "No" mean nothing."""
         self._rows += 1
         self._failed += not placed
@@ -150,9 +167,15 @@ class Tally:
         place, name, number = max(placed, key=lambda one: one[2], default=(0, "", 0))
         if place is None:
             self._strays[name[:30]] += 1
-        is_refused = place is None and self._kind == "log_probabilities" and number >= _CLEARLY_SAID
-        self._refused += is_refused
-        return bool(placed) and not is_refused
+        if place is None and self._kind == "log_probabilities":
+            stray, mass = (
+                math.exp(number),
+                sum(math.exp(n) for at, _, n in placed if at is not None),
+            )
+            if stray > mass and (stray >= _CLEARLY_SAID or mass < _FAINT * stray):
+                self._refused += 1
+                return False
+        return bool(placed)
 
     def _completed(self, values: Array, shown: Array) -> Array:
         is_missing = np.isnan(values)

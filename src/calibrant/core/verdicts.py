@@ -27,7 +27,7 @@ def verdicts(truths: Array, answers: Array, are_tokens: bool = False) -> Array:
         is_word = (np.strings.str_len(said) >= SHORTEST_START) & np.strings.isalpha(said)
         is_right |= is_word & np.strings.startswith(keys, said)
     is_missing = np.isin(np.strings.lower(truths), sorted(MISSING))
-    is_missing &= (truths == "") | ~np.isin(truths, answers)  # a class may be called `none`
+    is_missing &= (truths == "") | ~(np.isin(keys, said) | (truths == "none"))  # it may be a class
     return np.array([*CONFIDENCE_CLASSES, ""])[np.where(is_missing, 2, is_right)]
 
 

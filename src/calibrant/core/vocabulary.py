@@ -12,10 +12,14 @@ SHORTEST_START = 2
 """An API shows only the first token of a long word, which stands for it from this length."""
 
 _TRIMMINGS = re.compile(r"""^[\sĠĊ▁"'`*(\[:]+|[\sĊ"'`*)\].,;:!?]+$""")
-_WORD = re.compile(r"\w+(?:['’]\w+)*")
+_WORD = re.compile(r"(?<!\w)[-−+]?\d+(?:[.,]\d+)*(?!\w)|\w+(?:['’]\w+)*[+#]*")
 _ENDS_A_CLAUSE = re.compile(r"""(?!["']:)[ \t]*(?:$|[^\w \t-]|-\s)""")
 _INTRODUCES = re.compile(r"(?:^|:)\W*$")
-_DENIES = re.compile(r"(?:\bnot|n['’]t|\bnon-)\s*(?:an?\s+)?$", re.IGNORECASE)
+_HEDGES = re.compile(
+    r"""(?:\b(?:not|never|neither|nor|or|of|than)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$""",
+    re.IGNORECASE,
+)
+_OFFERS_ANOTHER = re.compile(r" (?:or|nor|idea|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
 _ORDINARY_WORDS = ("a", "i")
 _MOST_WORDS, _LOOK_BACK = 6, 20
 
@@ -52,13 +56,20 @@ class Vocabulary:
         key, place = answer_key(token), self.named(token)
         if place is not None or len(key) < SHORTEST_START or whole_number(key) is not None:
             return place
-        starts = [at for at, name in enumerate(self._classes) if class_key(name).startswith(key)]
+        starts = self._starting_with(key)
         return starts[0] if len(starts) == 1 and key not in self._renames else None
+
+    def _starting_with(self, key: str) -> list[int]:
+        return [at for at, name in enumerate(self._classes) if class_key(name).startswith(key)]
+
+    def is_shared(self, text: str) -> bool:
+        """Whether several classes' names begin so, as `very good` and `very bad` do."""
+        return len(self._starting_with(answer_key(text))) > 1
 
     def answer_in(self, text: str) -> tuple[int, int] | None:
         """Where a text gives its answer, and the class, unless that is in doubt.
 
-        >>> texts = ["B) is right", "It's a hard one. I'd say C.", "Either B, or C.", "Not B."]
+        >>> texts = ["B) is right", "It's a hard one. I'd say C.", "B or C.", "Not B."]
         >>> list(map(Vocabulary("ABC").answer_in, texts))
         [(0, 1), (25, 2), None, None]
         """
@@ -71,16 +82,18 @@ class Vocabulary:
         return found[0] if len({place for _, place in found}) == 1 else None
 
     def _mentions(self, text: str) -> Iterator[tuple[int, int]]:
-        """A class's whole name counts if it opens the text or ends a clause, and is not denied."""
+        """A class's whole name counts if it opens an answer or ends a clause, and is not hedged."""
         words, done = list(_WORD.finditer(text)), 0
         for at, first in enumerate(words):
             start = first.start()
             for last in reversed(words[at : at + _MOST_WORDS]) if start >= done else ():
                 if (place := self.named(text[start : last.end()])) is None:
                     continue
-                done, after = last.end(), text[last.end() : last.end() + 1]
-                opens = not at and after == " " and first[0].lower() not in _ORDINARY_WORDS
-                is_denied = _DENIES.search(text, max(start - _LOOK_BACK, 0), start)
-                if (opens or _ENDS_A_CLAUSE.match(text, done)) and not is_denied:
+                done, before = last.end(), (text, max(start - _LOOK_BACK, 0), start)
+                leads = _INTRODUCES.search(*before) or text[:start].endswith("answer is ")
+                opens = leads and text[done : done + 1] == " "
+                opens = opens and first[0].lower() not in _ORDINARY_WORDS
+                is_hedged = _HEDGES.search(*before) or _OFFERS_ANOTHER.match(text, done)
+                if (opens or _ENDS_A_CLAUSE.match(text, done)) and not is_hedged:
                     yield start, place
                 break

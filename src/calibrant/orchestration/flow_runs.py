@@ -33,13 +33,11 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
     """
     with speaking_plainly():
         with Webhook.here().posting_failure():
-            incoming = Path(load_params().monitor.incoming)
+            is_bare = _is_idle(Path(load_params().monitor.incoming)) and unrecorded_if_idle
         _hide_tracebacks()
         try:
             with flow_lock():
-                state = (
-                    flow.fn() if unrecorded_if_idle and _is_idle(incoming) else _final_state(flow)
-                )
+                state = flow.fn() if is_bare else _final_state(flow)
         except StageError as error:
             raise ConfigError(str(error)) if error.is_bad_input else error from None
         if state.name == "Alert":
@@ -50,7 +48,7 @@ def _is_idle(incoming: Path) -> bool:
     from prefect.settings import get_current_settings
 
     journal = read_journal()
-    if get_current_settings().api.url or journal["failure"]:
+    if get_current_settings().api.url or journal["failure"] or not Path("dvc.lock").exists():
         return False
     last = journal["finished"] or 0
     try:  # a file that is moved in keeps its mtime, but not its ctime

@@ -54,10 +54,11 @@ def register(
             return read_json(_LAST)[before]
     from .registering import register_in_store
 
-    status = register_in_store(bundle, parts, evaluation, figures, params)
-    if status["state"] == "champion" and (after := _circumstances(bundle, evaluation, params)):
-        write_json(_LAST, {after: status})
-    return status
+    def remember(status: VersionStatus) -> None:
+        if status["state"] == "champion" and (after := _circumstances(bundle, evaluation, params)):
+            write_json(_LAST, {after: status})
+
+    return register_in_store(bundle, parts, evaluation, figures, params, remember)
 
 
 def _circumstances(bundle: Path, evaluation: EvaluationRecord, params: Params) -> str | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -49,9 +49,14 @@ LEARNED = "learned_ids.npy"
 
 
 def register_in_store(
-    bundle: Path, parts: Path, evaluation: EvaluationRecord, figures: Path, params: Params
+    bundle: Path,
+    parts: Path,
+    evaluation: EvaluationRecord,
+    figures: Path,
+    params: Params,
+    hear: Callable[[VersionStatus], None],
 ) -> VersionStatus:
-    """All that `register` does when it must open the store."""
+    """All that `register` does in the store. `hear` gets the status while that is still locked."""
     with open_store() as store, TemporaryDirectory() as scratch:
         versions = Versions(store, params.registry.name)
         identity = {"bundle": content_hash(bundle), "model": model_id(params)}
@@ -77,6 +82,7 @@ def register_in_store(
         status = versions.status(version)
         write_text(Path(scratch, "report.html"), render_report(evaluation, figures, params, status))
         store.client.log_artifact(version.run_id, str(Path(scratch, "report.html")))
+        hear(status)
     if not provenance.is_experiment():
         refresh_monitor_page(params)
     return status

@@ -6,25 +6,33 @@ unexport PYTHONDONTWRITEBYTECODE  # or each of the many processes would compile 
 UV := $(or $(shell command -v uv),.venv/bin/uv)
 EXTRAS := torch,trees,text,dask,onnx
 LOWEST := .venv/lowest
+# Two workers fill two cores, and any further threads would only spin against each other.
+PYTEST := OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: repro test test-lowest constraints
+.PHONY: repro check test lint test-lowest constraints
 
 repro: .venv/for-repro  ## Run the pipeline on the example
-	.venv/bin/dvc repro
-	@echo
+	@echo "Running the stages, which takes about a minute. Their log is .calibrant/repro.log."
+	@mkdir -p .calibrant
+	@.venv/bin/dvc repro > .calibrant/repro.log
 	@.venv/bin/calibrant status
 
-test: .venv/for-test  ## Lint, check types and layers, and run the tests
+check: lint  ## Lint, and run the library's quick tests
+	$(PYTEST) -m 'not slow' --ignore tests/pipeline --ignore tests/releases
+
+test: lint  ## Lint, and run every test
+	$(PYTEST)
+
+lint: .venv/for-test  ## Check style, types and layers
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	PYTHONPATH=. .venv/bin/lint-imports --no-cache
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-lowest: | .venv/bin/python  ## Run all but the pipeline's tests at pyproject.toml's lower bounds
 	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)
 	$(UV) pip install --quiet --python $(LOWEST) --resolution lowest-direct -e '.[$(EXTRAS)]' --group dev
-	PATH="$(CURDIR)/$(LOWEST)/bin:$$PATH" pytest --numprocesses 2 --dist loadfile --ignore tests/pipeline
+	PATH="$(CURDIR)/$(LOWEST)/bin:$$PATH" $(PYTEST) --ignore tests/pipeline
 
 constraints: | .venv/bin/python  ## Pin whatever pyproject.toml has gained
 	$(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 --all-extras \

@@ -1,4 +1,8 @@
+import gc
+
 import pytest
+
+gc.set_threshold(50_000)  # torch, MLflow and the rest make each full collection slow
 
 
 @pytest.fixture(autouse=True)

@@ -116,6 +116,7 @@ def test_probabilities_are_refused_by_a_bundle_that_rests_on_energy(run, table, 
     assert "fitted on raw logits" in run("monitor", "p.csv", "--model", "bundle", exit_code=2)
 
 
+@pytest.mark.slow
 def test_monitor_and_replay(run, bundle, tmp_path):
     for temperature, shift in ((2.5, False), (1, True)):
         predictions_table(1000, 1, temperature).drop(columns="label").to_csv("new.csv", index=False)

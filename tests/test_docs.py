@@ -34,6 +34,7 @@ def test_python_snippets_run(page, tmp_path, monkeypatch):
         exec(snippet, {"__name__": __name__, "features": np.tanh(logits), **locals()})
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_on_a_file(tmp_path):
     project = Project(tmp_path / "folder")
     predictions_table(1000).to_csv(project.folder / "scores.csv", index=False)
@@ -44,6 +45,7 @@ def test_the_readmes_commands_run_on_a_file(tmp_path):
     assert (project.folder / "bundle/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_manuals_plugin_is_fitted_and_served(tmp_path):
     project = Project.small(tmp_path / "project")
     [plugin] = blocks(ROOT / "docs/architecture.md", "python")
@@ -62,6 +64,7 @@ def add_module(library, marker):
     (library / code.split()[1]).write_text(code)
 
 
+@pytest.mark.slow
 def test_the_manuals_promise_and_source_are_one_module_and_one_entry_each(tmp_path):
     project = Project.small(tmp_path / "project")
     library = project.own_library()

@@ -106,6 +106,7 @@ def broken(found):
 @pytest.mark.parametrize(
     "draw", [independent, few, near_copies, thinned_negatives, thinned_near_copies]
 )
+@pytest.mark.slow
 def test_each_promise_holds_as_often_as_stated_and_is_of_use(draw):
     found = truths(draw)
     assert max(broken(found)) <= ALLOWED
@@ -225,6 +226,7 @@ def test_300_labels_accept_nearly_what_exact_tests_on_all_of_them_do():
     assert np.mean(ours) >= 0.9 * np.mean(exact) > 0.5
 
 
+@pytest.mark.slow
 def test_recall_allows_for_heavy_rows_of_a_rare_class_that_were_not_drawn():
     def low_scores_thinned(random):
         odds = random.normal(-5.15, 1.7, 3000)

@@ -87,6 +87,7 @@ def lives_with_a_false_alarm(settings, lives):
     return count
 
 
+@pytest.mark.slow
 def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate():
     """With no least effect, significance alone has to hold the rate."""
     strict = {"false_alarm_rate": 0.1, "checks": 10, "min_shift": 0, "min_harm": 0}

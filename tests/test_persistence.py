@@ -39,6 +39,7 @@ def bundle():
 
 
 @pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+@pytest.mark.slow
 def test_loading_printing_and_predicting_need_numpy_alone_for_every_calibrator(tmp_path):
     halving = make_calibrator("temperature").fit([[np.log(9), 0]] * 4, [0, 0, 0, 1])
     calibrant.save(halving, tmp_path / "halving")

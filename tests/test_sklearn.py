@@ -38,6 +38,7 @@ FOLDS_DIFFER = "A weighted row is in one fold, where its copies would be in seve
         "check_sample_weight_equivalence_on_sparse_data": FOLDS_DIFFER,
     },
 )
+@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 

@@ -99,6 +99,7 @@ def test_at_the_most_debt_every_set_is_full_until_it_is_paid():
         (30, 0, {"conformal": {"score": "raps"}, "decisions": {"max_error": 0.3}}),
     ],
 )
+@pytest.mark.slow
 def test_every_promise_holds_again_after_a_shift_with_no_refit(classes, late, sections):
     bias = np.linspace(0, 1, classes)
     days = [
@@ -109,6 +110,7 @@ def test_every_promise_holds_again_after_a_shift_with_no_refit(classes, late, se
     assert excess(frozen) > 1.3 and excess(policy) < 1.1
 
 
+@pytest.mark.slow
 def test_one_segments_coverage_is_steered_by_itself():
     def with_site(rows, harmed):
         sites = np.where(np.arange(len(rows)) % 10, "main", "isle")
@@ -242,6 +244,7 @@ SHORT_YEAR = [
 
 
 @pytest.mark.parametrize(("problem", "shift", "way"), SHORT_YEAR)
+@pytest.mark.slow
 def test_the_loop_is_never_worse_than_leaving_the_bundle_alone(problem, shift, way):
     cell = Cell(problem, shift, way, weeks=16)
     result = cell.run(fit={"methods": {"vector": {}}}, conformal={"score": "lac"})

@@ -192,6 +192,7 @@ def test_clustered_refuses_a_category_that_has_lost_its_type():
 
 
 @pytest.mark.filterwarnings("ignore:The target of")
+@pytest.mark.slow
 def test_trees_that_flatter_their_fit_rows_still_accept_the_safe_ones():
     settings, shares = {"methods": ["boosted"], "score": "lac", "max_error": 0.05}, []
     for rng in map(np.random.default_rng, range(3)):

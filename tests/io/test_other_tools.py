@@ -188,6 +188,7 @@ def test_other_files_get_one_message_with_a_command_that_works(run, tool):
 
 
 @pytest.mark.parametrize("tool", [*SETTLED, *(f"+{tool}" for tool in UNSETTLED)])
+@pytest.mark.slow
 def test_a_bundle_reads_later_files_as_its_fit_did(run, tool):
     columns, expected = UNSETTLED[tool[1:]] if tool[0] == "+" else SETTLED[tool]
     command = ("fit", saved(columns, "a.csv"), "-o", "bundle", "--method", "identity")

@@ -36,7 +36,8 @@ def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_poste
 
     def run_now():
         [deployment] = eventually(lambda: call(f"{api}/deployments/filter", {})[1])
-        return call(f"{api}/deployments/{deployment['id']}/create_flow_run", {})[1]["id"]
+        url = f"{api}/deployments/{deployment['id']}/create_flow_run"
+        return eventually(lambda: call(url, {})[1].get("id"))  # its database may be busy
 
     with project.serving(prefect, f"{api}/health") as server:
         schedule = project.start(SCHEDULE)

@@ -31,6 +31,7 @@ def test_results_come_in_order_with_few_items_taken_ahead(scheduler):
     results.close()
 
 
+@pytest.mark.slow
 def test_workers_give_the_rows_of_a_local_run(extract, photos, net, scheduler):
     local = extract(photos, net, shard_rows=3)
     spread = extract(photos, net, shard_rows=3, scheduler=scheduler)

@@ -237,6 +237,7 @@ def test_passes_follow_from_the_seed_alone(extract, photos, own_model):
 
 @pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
 @pytest.mark.parametrize("has_heads", [False, True])
+@pytest.mark.slow
 def test_fine_tuned_inceptions_give_their_own_logits(extract, photos, name, has_heads):
     from torchvision import models
 

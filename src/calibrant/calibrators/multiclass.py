@@ -116,7 +116,10 @@ class Matrix(AfterTemperature):
         return Prior(identity, self.penalty * strength)
 
     def forward(self, parameters: Array, inputs: Array) -> Array:
-        scores = np.matmul(inputs, parameters[:-1], out=np.empty_like(inputs))  # laid out alike
+        if inputs.flags.c_contiguous:
+            scores = inputs @ parameters[:-1]
+        else:  # one of many blocks, whose threads BLAS's own would spin against
+            scores = np.einsum("ij,jk->ik", inputs, parameters[:-1], order="F")
         scores += parameters[-1]
         return scores
 

@@ -49,23 +49,28 @@ def register(
         ...     config.load_params(),
         ... )
     """
-    if before := _circumstances(bundle, evaluation, params):
+    from_here = not (params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ)
+    given = [
+        __version__,
+        content_hash(bundle),
+        model_id(params),
+        params.model_dump_json(),
+        evaluation,
+    ]
+    if from_here and Path("mlflow.db").exists():
         with suppress(InputError, OSError, KeyError, TypeError):
-            return read_json(_LAST)[before]
+            return read_json(_LAST)[_with_the_store(given)]
     from .registering import register_in_store
 
     def remember(status: VersionStatus) -> None:
-        if status["state"] == "champion" and (after := _circumstances(bundle, evaluation, params)):
-            write_json(_LAST, {after: status})
+        if from_here and status["state"] == "champion":
+            write_json(_LAST, {_with_the_store(given): status})
 
     return register_in_store(bundle, parts, evaluation, figures, params, remember)
 
 
-def _circumstances(bundle: Path, evaluation: EvaluationRecord, params: Params) -> str | None:
+def _with_the_store(given: list[object]) -> str:
     """A hash of all that the outcome rests on. Only the project's own store can be seen so."""
     files = [(file.name, file.stat()) for file in sorted(Path().glob("mlflow.db*"))]
-    if not files or params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ:
-        return None
     store = [(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in files]
-    given = [content_hash(bundle), model_id(params), params.model_dump_json(), evaluation]
-    return hashlib.sha256(json.dumps([__version__, store, given]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([store, given]).encode()).hexdigest()

@@ -27,7 +27,7 @@ def as_one_column(
         return table.derive(title, columns, partial(_from_one_hot, columns, names, layout))
     first = next(table.batches(columns))
     names, column = layout.names if layout else (), first.column(columns[0])
-    known = [*names, *(settings.classes or ()), *settings.label_map, settings.positive]
+    known = [*names, *(settings.classes or ()), *settings.label_map, settings.positive or ""]
     if not _holds_label_lists(column) or any(cell in known for cell in column[:100].to_pylist()):
         return columns[0]
     return table.derive(f"{columns[0]}[]", columns, partial(_from_lists, columns[0], names))

@@ -21,6 +21,7 @@ from .label_lists import as_one_column
 from .labels import distinct_labels
 from .layout import answer_columns
 
+_AN_ID = ".*(?:_id|(?-i:Id|ID))"
 _ONE_HOT = "(?:labels?|y|y_?true|true|target|is|outcome)_.+"
 
 
@@ -144,7 +145,7 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
     """Its labels are held in memory."""
     other = open_table(Path(str(settings.label_file)), DataSettings(encoding=settings.encoding))
     ids = [one.find(settings.id or "id") for one in (table, other)]
-    shared = [name for name in named_like(".*id", other.columns) if table.find(name)]
+    shared = [name for name in named_like(_AN_ID, other.columns) if table.find(name)]
     if not all(ids) and shared:  # such as a batch API's `custom_id`
         ids = [table.find(shared[0]), shared[0]]
     rest = [name for name in other.columns if name != ids[1]]

@@ -69,7 +69,7 @@ def register(
     return register_in_store(bundle, parts, evaluation, figures, params, remember)
 
 
-def _with_the_store(given: list[object]) -> str:
+def _with_the_store(given: object) -> str:
     """A hash of all that the outcome rests on. Only the project's own store can be seen so."""
     files = [(file.name, file.stat()) for file in sorted(Path().glob("mlflow.db*"))]
     store = [(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in files]

@@ -151,21 +151,17 @@ class Auto(Calibrator):
     def transform(self, logits: Array, features: Array | None) -> Array:
         if len(self.members_) == 1:
             return next(iter(self.members_.values())).transform(logits, features)
-
-        def blend(rows: slice, block: Array) -> Array:
-            mixture, own = (
-                np.zeros_like(block, np.float64),
-                None if features is None else features[rows],
-            )
-            for name, share in self.selection_["weights"].items():
-                scores = (member := self.members_[name]).transform(block, own)
-                is_shifted = type(member).transform is RowTemperature.transform
-                mixture += share * (normalised(scores) if is_shifted else softmax(scores))
-            return as_masked_logits(mixture, block)
-
         if len(logits) > FEW_ROWS and all(map(_takes_any_block, self.members_.values())):
-            return by_narrow_blocks(blend, logits)
-        return blend(slice(None), logits)
+            return by_narrow_blocks(lambda _, block: self._blend(block, None), logits)
+        return self._blend(logits, features)
+
+    def _blend(self, logits: Array, features: Array | None) -> Array:
+        mixture = np.zeros_like(logits, np.float64)
+        for name, share in self.selection_["weights"].items():
+            scores = (member := self.members_[name]).transform(logits, features)
+            is_shifted = type(member).transform is RowTemperature.transform
+            mixture += share * (normalised(scores) if is_shifted else softmax(scores))
+        return as_masked_logits(mixture, logits)
 
     def explain(self) -> str:
         """The choice, the steps that led to it, and every candidate's held-out scores."""

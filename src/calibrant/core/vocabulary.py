@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 
 from .names import NameIndex, class_key, whole_number
 
@@ -22,6 +22,7 @@ _HEDGES = re.compile(
 _OFFERS_ANOTHER = re.compile(r" (?:or|nor|idea|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
 _ORDINARY_WORDS = ("a", "i")
 _MOST_WORDS, _LOOK_BACK = 6, 20
+_WORDS_KEPT = 10_000  # tokens recur, but whole texts seldom do
 
 
 def answer_key(text: str) -> str:
@@ -39,7 +40,9 @@ class Vocabulary:
     def __init__(self, classes: Sequence[str], renames: Mapping[str, str] | None = None) -> None:
         self._classes, self._index = classes, NameIndex(classes, answer_key)
         self._renames = {answer_key(old): new for old, new in (renames or {}).items()}
-        self.named, self.started = cache(self._named), cache(self._started)
+        self._keys = list(map(class_key, classes))
+        self.named = lru_cache(_WORDS_KEPT)(self._named)
+        self.started = lru_cache(_WORDS_KEPT)(self._started)
 
     def _named(self, word: str) -> int | None:
         """The renames also serve the labels, so they never move a word that is a class already."""
@@ -60,7 +63,7 @@ class Vocabulary:
         return starts[0] if len(starts) == 1 and key not in self._renames else None
 
     def _starting_with(self, key: str) -> list[int]:
-        return [at for at, name in enumerate(self._classes) if class_key(name).startswith(key)]
+        return [at for at, name in enumerate(self._keys) if name.startswith(key)]
 
     def is_shared(self, text: str) -> bool:
         """Whether several classes' names begin so, as `very good` and `very bad` do."""

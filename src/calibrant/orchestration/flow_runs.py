@@ -33,7 +33,8 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
     """
     with speaking_plainly():
         with Webhook.here().posting_failure():
-            is_bare = _is_idle(Path(load_params().monitor.incoming)) and unrecorded_if_idle
+            incoming = Path(load_params().monitor.incoming)
+            is_bare = unrecorded_if_idle and _is_idle(incoming)
         _hide_tracebacks()
         try:
             with flow_lock():

@@ -174,8 +174,8 @@ class ScoreReader:
             f"{option('score_kind')}.",
         )
         shares.clip(0, 1, out=shares)
-        is_tiny = (shares > 0) & (shares <= _A_TENTH)
-        if self.layout.is_confidence and self._scale == 100 and is_tiny.mean() > _MANY_TINY:
+        is_stated_percent = self.layout.is_confidence and self._scale == 100
+        if is_stated_percent and np.mean((shares > 0) & (shares <= _A_TENTH)) > _MANY_TINY:
             caution(
                 f"{self._path}: the confidences are read as percentages, yet many are 10 or less. "
                 "If those are on another scale, such as 0 to 1 or 1 to 10, convert them."

@@ -1,10 +1,12 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics import adjusted_rand_score
 
+import calibrant
 from calibrant import (
     InputError,
     UnsuitableError,
@@ -91,6 +93,16 @@ def test_the_elbow_finds_the_number_of_blobs():
     random, blob = np.random.default_rng(0), np.arange(3000) % 10
     features = random.normal(0, 10, (10, 8))[blob] + random.normal(size=(3000, 8))
     assert adjusted_rand_score(blob, Clustering().fit(features).predict(features)) == 1
+
+
+def test_a_tables_column_in_large_units_does_not_drown_the_others():
+    logits, labels, features, _ = two_groups(4000, width=1)
+    table = pd.DataFrame({"risk": features[:, 0], "pay": np.linspace(0, 1e6, len(labels))})
+    bundle = calibrant.fit(
+        logits, labels, features=table, feature_kind="columns", methods=["clustered"], max_error=0.3
+    )
+    rates = bundle.predict(logits, table).probabilities[:, 1]
+    assert_allclose([rates[::2].mean(), rates[1::2].mean()], [0.9, 0.5], atol=0.05)
 
 
 def test_leaves_are_names_and_not_amounts():

@@ -86,9 +86,10 @@ class Auto(Calibrator):
             return f"{name} needs features, and logits_only is set."
         return None
 
-    def candidates(self, categorical: bool = False) -> dict[str, Calibrator]:
-        """Each method, unfitted. `categorical` says that the features are leaf indices."""
-        return make_each(self.methods or DEFAULT_METHODS, seed=self.seed, categorical=categorical)
+    def candidates(self, categorical: bool = False, columns: bool = False) -> dict[str, Calibrator]:
+        """Each method, unfitted. The flags say that features are leaves, or a table's columns."""
+        methods = self.methods or DEFAULT_METHODS
+        return make_each(methods, seed=self.seed, categorical=categorical, columns=columns)
 
     def try_method(self, name: str, candidate: Calibrator, sample: Sample) -> Trial:
         """Cross-validate one of the candidates on a merged sample, unless it is ruled out."""
@@ -156,11 +157,12 @@ class Auto(Calibrator):
         return self._blend(logits, features)
 
     def _blend(self, logits: Array, features: Array | None) -> Array:
-        mixture = np.zeros_like(logits, np.float64)
+        mixture = np.zeros(logits.shape, order="F" if logits.flags.fnc else "C")
         for name, share in self.selection_["weights"].items():
             scores = (member := self.members_[name]).transform(logits, features)
-            is_shifted = type(member).transform is RowTemperature.transform
-            mixture += share * (normalised(scores) if is_shifted else softmax(scores))
+            probabilities = normalised(scores) if _tops_at_zero(member) else softmax(scores)
+            probabilities *= share
+            mixture += probabilities
         return as_masked_logits(mixture, logits)
 
     def explain(self) -> str:
@@ -186,6 +188,12 @@ def _tuned(candidate: Calibrator, sample: Sample) -> Calibrator:
     tuned = candidate.tuned(replace(sample, logits=floor.transform(sample.logits, None)))
     steps = tuned.steps if isinstance(tuned, Chain) else {tuned.name: tuned.get_params()}
     return Chain(steps={Floor.name: {"floor": floor.floor_}, **steps})
+
+
+def _tops_at_zero(member: Calibrator) -> bool:
+    """Whether each row's largest calibrated logit is 0, so that a softmax need not look for it."""
+    last = member.steps_[-1] if isinstance(member, Chain) else member
+    return type(last).transform is RowTemperature.transform
 
 
 def _takes_any_block(member: Calibrator) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .errors import InputError
-from .numerics import Array, map_blocks, row_max, row_sum
+from .numerics import FEW_ROWS, Array, row_max, row_sum
 
 LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
 ZERO_PROBABILITY = 1e-12
@@ -57,16 +57,20 @@ def as_logits(values: Any, classes: int | None = None) -> Array:
     logits = as_matrix(values, "logits", classes)
     if logits.shape[1] < 2:
         raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
-    sizes = map_blocks(
-        lambda rows: np.maximum.reduce(abs(logits[rows]), None, initial=0), logits.shape
-    )
-    if all(size <= LARGEST_LOGIT for size in sizes):
+    if _squared_size(logits) <= LARGEST_LOGIT:  # one pass, which NaN and the infinities fail
         return logits
     refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
     top = row_max(logits)
     refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
     shrink = np.maximum(np.abs(top) / LARGEST_LOGIT, 1)[:, None]
     return np.where(logits / shrink < -2 * LARGEST_LOGIT, -np.inf, logits / shrink)
+
+
+def _squared_size(values: Array) -> float:
+    """`vdot` is the quicker to call, but on many rows it would leave BLAS's threads spinning."""
+    if len(values) <= FEW_ROWS:
+        return float(np.vdot(values, values))
+    return np.einsum("ij,ij->", values, values)
 
 
 def as_probabilities(values: Any) -> Array:

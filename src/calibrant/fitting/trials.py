@@ -141,6 +141,7 @@ def _sample(rows: Rows) -> tuple[Sample, list[str]]:
 
 
 def _try(auto: Auto, method: str, rows: Rows, sample: Sample, cautions: list[str]) -> trial.Trial:
-    candidate = auto.candidates(categorical=rows.schema.feature_kind == "leaves")[method]
+    kind = rows.schema.feature_kind
+    candidate = auto.candidates(categorical=kind == "leaves", columns=kind == "columns")[method]
     tried = auto.try_method(method, candidate, sample)
     return replace(tried, cautions=(*cautions, *tried.cautions))

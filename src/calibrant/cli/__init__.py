@@ -1,5 +1,8 @@
 """The `calibrant` command. Each command imports what it needs when it runs, to start quickly."""
 
+import atexit
+import gc
+
 import typer
 
 from ..system.console import speaking_plainly
@@ -26,5 +29,7 @@ for _command in (serve, export):
 def main() -> None:
     """Run the command line."""
     switch_off_telemetry()
+    gc.set_threshold(20_000)  # the collector would scan MLflow's imports again and again
+    atexit.register(gc.freeze)
     with speaking_plainly():
         app()

@@ -4,14 +4,15 @@ Importing this is quick. So is `calibrant.config`. What works on MLflow is apart
 `calibrant.pipeline.registering` and `calibrant.pipeline.watching`.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ..core.files import read_json, write_json, write_text
 from ..evaluation.summary import evaluate, headline
 from ..fitting.bundling import conformalize
 from ..fitting.clusters import fit_clusters, load_clusters
-from ..fitting.parts import read_sample, write_parts
 from ..fitting.splitting import split_rows
 from ..fitting.trials import Trial, choose, run_trial
-from ..io.stored_rows import stream_rows, write_rows
 from ..lifecycle.records import VersionStatus
 from ..project.evaluating import out_of_distribution, write_plot_data
 from ..project.fingerprints import current_window, fingerprints
@@ -20,6 +21,22 @@ from ..project.stage import run_stage
 from ..reporting.words import describe_figures, describe_status
 from ..sources import extract
 from ..system.console import say
+
+if TYPE_CHECKING:
+    from ..fitting.parts import read_sample, write_parts
+    from ..io.stored_rows import stream_rows, write_rows
+
+_NEED_ARROW = {
+    **dict.fromkeys(["read_sample", "write_parts"], "..fitting.parts"),
+    **dict.fromkeys(["stream_rows", "write_rows"], "..io.stored_rows"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Five of the stages read no Parquet, and are spared its import."""
+    if name not in _NEED_ARROW:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_NEED_ARROW[name], __name__), name)
 
 
 def describe_standing(standing: VersionStatus) -> str:

@@ -9,8 +9,6 @@ from ..config.params import Params
 from ..core.files import write_json
 from ..core.rows import Rows
 from ..evaluation.records import EvaluationRecord
-from ..io.predictions.contracts import where_present
-from ..io.stored_rows import stream_rows
 
 
 def out_of_distribution(params: Params) -> Iterator[Rows] | None:
@@ -34,6 +32,9 @@ def out_of_distribution(params: Params) -> Iterator[Rows] | None:
 
 
 def _extracted(path: str, params: Params) -> Iterator[Rows]:
+    from ..io.predictions.contracts import where_present
+    from ..io.stored_rows import stream_rows
+
     is_table = Path(path).is_file() and params.data.segments
     present = where_present(Path(path), params.data).segments if is_table else []
     needed = [name for name in params.data.segments if name in (params.conformal.per, *present)]

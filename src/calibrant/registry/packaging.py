@@ -3,11 +3,13 @@
 import shutil
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import mlflow
 import numpy as np
+from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
@@ -16,6 +18,8 @@ from ..bundle.saving import MANIFEST, load_bundle
 from ..core.errors import InputError
 from ..core.files import digest, write_bytes
 from ..system.imports import LIBRARY, modules_behind, packages_around
+
+_BUNDLE = "artifacts/bundle"
 
 
 def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
@@ -61,8 +65,11 @@ def _copy_runtime(scratch: Path) -> Path:
 def fetch_bundle(model_uri: str, store_uri: str | None = None) -> Bundle:
     """The bundle inside a logged or registered model. None of the model's code is run."""
     with TemporaryDirectory() as scratch:
-        fetch = mlflow.artifacts.download_artifacts
-        folder = Path(fetch(model_uri, dst_path=scratch, tracking_uri=store_uri))
-        if not (folder / "artifacts" / "bundle" / MANIFEST).exists():
+        fetch = partial(mlflow.artifacts.download_artifacts, tracking_uri=store_uri)
+        try:
+            folder = Path(fetch(f"{model_uri}/{_BUNDLE}", dst_path=scratch))
+        except (MlflowException, OSError):  # the whole model shows whether the store is at fault
+            folder = Path(fetch(model_uri, dst_path=scratch), _BUNDLE)
+        if not (folder / MANIFEST).exists():
             raise InputError(f"{model_uri} is not a model that Calibrant registered.")
-        return load_bundle(folder / "artifacts" / "bundle")
+        return load_bundle(folder)

@@ -1,5 +1,6 @@
 """Files as version 2 wrote them, with what they gave then. They are never written again."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from numpy.testing import assert_allclose
 
 import calibrant
+from calibrant import pipeline
+from calibrant.config import Params
 from calibrant.config.data import DataSettings
 from calibrant.core.rows import Reading
 from calibrant.evaluation.outcomes import predict_rows
@@ -14,7 +17,6 @@ from calibrant.fitting.splitting import Splitter
 from calibrant.io.predictions.reader import read_predictions
 from calibrant.io.stored_rows import read_rows
 from calibrant.lifecycle.steering import steer
-from calibrant.pipeline import describe_figures
 from calibrant.project.ledger import Ledger, Served
 from calibrant.project.steered_versions import read_lesson
 
@@ -39,7 +41,7 @@ def test_a_bundle_predicts_and_knows_its_contract_promises_and_figures():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
     assert bundle.schema.reading == READING
     assert [str(promise.scope) for promise in bundle.promises] == EXPECTED["scopes"]
-    assert f"On {EXPECTED['test_rows']} " in "\n".join(describe_figures(bundle.evaluation))
+    assert f"On {EXPECTED['test_rows']} " in "\n".join(pipeline.describe_figures(bundle.evaluation))
 
 
 def test_keys_that_are_not_text():
@@ -64,3 +66,13 @@ def test_the_monitors_state(tmp_path):
     [period] = Ledger("model", folder).production(Served(1, None)).periods()
     assert (period.rows, period.labels, period.new_labels) == (8, 8, 0)
     assert [arrival.time for arrival in period.read()] == [1_700_000_000]
+
+
+def test_an_evaluation_is_described_drawn_and_reported(tmp_path):
+    evaluation = pipeline.read_json(FOLDER / "evaluation.json")
+    assert evaluation["format_version"] == 2
+    assert pipeline.describe_figures(evaluation)[0].startswith("Its probabilities")
+    pipeline.draw_figures(evaluation, tmp_path)
+    page = pipeline.render_report(evaluation, tmp_path, Params(), None)
+    assert all(promise["finding"] in html.unescape(page) for promise in evaluation["promises"])
+    assert pipeline.headline(evaluation)["calibrated"]["nll"] == evaluation["calibrated"]["nll"]

@@ -1,13 +1,16 @@
+import gc
 import json
 import os
 import sys
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from calibrant import cli
 from calibrant.system.secrets import TOKEN, WEBHOOK
 from calibrant.system.telemetry import switch_off_telemetry
+from tests.pipeline.projects import Project, free_port
 
 switch_off_telemetry()
 # Tests must never reach a developer's own servers.
@@ -30,6 +33,31 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would scan torch, MLflow and the rest
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory, worker_id):
+    """A small project after `dvc repro`, to be copied. One worker makes it for all."""
+    own = tmp_path_factory.getbasetemp()
+    (shared := (own if worker_id == "master" else own.parent) / "first-run").mkdir(exist_ok=True)
+    with FileLock(shared / "lock"):
+        if not (shared / "project/reports/report.html").exists():
+            told = Project.small(shared / "project").run("dvc repro")
+            assert "The rows have no features, so clustering is skipped." in told
+    return Project(shared / "project")
+
+
+@pytest.fixture(scope="session")
+def prefect(tmp_path_factory):
+    """The variable that sends flows to one server. Each would otherwise start its own."""
+    host, port = Project.small(tmp_path_factory.mktemp("servers") / "project"), free_port()
+    command = f"calibrant servers --prefect-port {port} --mlflow-port {free_port()}"
+    with host.serving(command, f"http://127.0.0.1:{port}/api/health"):
+        yield {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
 
 
 @pytest.fixture

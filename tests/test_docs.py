@@ -46,8 +46,9 @@ def test_the_readmes_commands_run_on_a_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_plugin_is_fitted_and_served(tmp_path):
-    project = Project.small(tmp_path / "project")
+def test_the_manuals_plugin_is_fitted_and_served(first_run, tmp_path):
+    project = first_run.copy(tmp_path / "project")
+    (project.folder / "mlflow.db").unlink()
     [plugin] = blocks(ROOT / "docs/architecture.md", "python")
     (project.folder / "class_bias.py").write_text(plugin)
     params = project.folder / "params.yaml"

@@ -11,9 +11,12 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import chdir, contextmanager, suppress
+from unittest.mock import patch
 
 from ruamel.yaml import YAML
+from typer.testing import CliRunner
 
+from calibrant import cli
 from calibrant.config import load_params
 from calibrant.project.fingerprints import model_id
 from calibrant.project.ledger import Ledger
@@ -37,7 +40,7 @@ class Project:
         """A project on a predictions file, with the fewest methods that give a choice."""
         project = cls(folder, scripts)
         predictions_table(3000).to_csv(folder.parent / "scores.csv", index=False)
-        project.run("calibrant init . --predictions ../scores.csv")
+        project.ask("init . --predictions ../scores.csv")
         project.set("fit", methods={"temperature": {}})
         project.set("decisions", max_error=0.2)
         return project
@@ -71,6 +74,13 @@ class Project:
         assert not re.search(r"Traceback|\wWarning: ", output), output
         return output
 
+    def ask(self, command):
+        """What a `calibrant` command prints. It runs in this process, to spare its imports."""
+        with chdir(self.folder), patch.dict(os.environ, self.environment):
+            result = CliRunner().invoke(cli.app, command.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
     def repro(self, *options):
         """The stages that ran, leaving out the two that always do."""
         output = self.run(" ".join(["dvc repro", *options]))
@@ -83,7 +93,7 @@ class Project:
         yaml.dump(params, path)
 
     def status(self):
-        return json.loads(self.run("calibrant status --json"))
+        return json.loads(self.ask("status --json"))
 
     def ledger(self):
         """That of its base model."""

@@ -11,8 +11,9 @@ from tests.synthetic import ROOT
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def story(tmp_path_factory, prefect):
     project = Project(tmp_path_factory.mktemp("example") / "story")
+    project.environment |= prefect
     return project, project.run(f"python {ROOT / 'examples/drift_story.py'} .")
 
 

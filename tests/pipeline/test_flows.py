@@ -9,25 +9,16 @@ import urllib.request
 import psutil
 import pytest
 
-from tests.pipeline.projects import Project, free_port
+from tests.pipeline.projects import Project
 from tests.synthetic import ledger_rows, predictions_table
 
 RECALIBRATE = "python -m flows.recalibrate"
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    host = Project.small(tmp_path_factory.mktemp("servers") / "project")
-    prefect, mlflow = free_port(), free_port()
-    command = f"calibrant servers --prefect-port {prefect} --mlflow-port {mlflow}"
-    with host.serving(command, f"http://127.0.0.1:{prefect}/api/health"):
-        yield f"http://127.0.0.1:{prefect}/api"
-
-
 @pytest.fixture
-def project(api, tmp_path):
-    project = Project.small(tmp_path / "project")
-    project.environment["PREFECT_API_URL"] = api
+def project(first_run, prefect, tmp_path):
+    project = first_run.copy(tmp_path / "project")
+    project.environment |= prefect
     return project
 
 
@@ -53,7 +44,9 @@ def wait_for_stage(flow, stage):
     pytest.fail(f"{stage} never started: {flow.stdout.read()}")
 
 
-def test_each_stage_is_a_task_and_one_that_dies_is_retried(project):
+def test_each_stage_is_a_task_and_one_that_dies_is_retried(prefect, tmp_path):
+    project = Project.small(tmp_path / "project")
+    project.environment |= prefect
     earlier = {run["id"] for run in recorded(project, "task_runs")}
     flow = project.start("python -m flows.calibrate")
     wait_for_stage(flow, "split").kill()
@@ -66,7 +59,6 @@ def test_each_stage_is_a_task_and_one_that_dies_is_retried(project):
 
 
 def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(project):
-    project.run("dvc repro register")
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
     for stage in ("extract", "conformalize", "register"):
@@ -74,7 +66,7 @@ def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(proj
         wait_for_stage(flow, stage)
         os.killpg(flow.pid, signal.SIGKILL)
         flow.communicate()
-    served = json.loads(project.run("calibrant evaluate data/incoming/new.csv --json"))
+    served = json.loads(project.ask("evaluate data/incoming/new.csv --json"))
     assert served["ece"] > 0.1  # the first champion still loads
 
     flows = [project.start(RECALIBRATE) for _ in range(2)]

@@ -39,13 +39,13 @@ def test_beside_another_pipeline_it_writes_nothing_and_says_how(run, tmp_path, n
     assert name in told and "calibrant init calibration" in told and digest(tmp_path) == before
 
 
-def test_in_a_subfolder_it_joins_and_leaves_the_other_pipeline_alone(repository):
+def test_in_a_subfolder_it_joins_and_leaves_the_other_pipeline_alone(repository, prefect):
     (repository.folder / "dvc.yaml").write_text(TRAINING)
     assert "Joined the DVC repository" in repository.run(
         "calibrant init sub --predictions ../scores.csv"
     )
     project = Project(repository.folder / "sub")
-    project.environment = repository.environment
+    project.environment = repository.environment | prefect
     project.set("fit", methods={"temperature": {}})
     assert "Version 1 of sub is the champion" in project.run("python -m flows.calibrate")
     assert project.status()["champion"] == 1

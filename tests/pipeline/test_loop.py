@@ -6,27 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.pipeline.projects import Project, free_port
 from tests.synthetic import predictions_table, rare_events
 
 RECALIBRATE = "python -m flows.recalibrate"
 
 
-@pytest.fixture(scope="module")
-def first(tmp_path_factory):
-    """A project with a champion, whose flows report to one Prefect server."""
-    project, port = Project.small(tmp_path_factory.mktemp("loop") / "project"), free_port()
-    project.run("dvc repro")
-    command = f"calibrant servers --prefect-port {port} --mlflow-port {free_port()}"
-    host = Project.small(tmp_path_factory.mktemp("servers") / "project")
-    with host.serving(command, f"http://127.0.0.1:{port}/api/health"):
-        yield project, f"http://127.0.0.1:{port}/api"
-
-
 @pytest.fixture
-def project(first, tmp_path):
-    project = first[0].copy(tmp_path / "project")
-    project.environment["PREFECT_API_URL"] = first[1]
+def project(first_run, prefect, tmp_path):
+    project = first_run.copy(tmp_path / "project")
+    project.environment |= prefect
     return project
 
 
@@ -37,7 +25,7 @@ def states(project):
 def deliver(project, name, table):
     """Log some rows, and label those that `predict` escalates or marks for audit."""
     table.drop(columns="label").to_csv(project.folder / f"data/incoming/{name}.csv", index=False)
-    project.run(f"calibrant predict data/incoming/{name}.csv -o answers.parquet")
+    project.ask(f"predict data/incoming/{name}.csv -o answers.parquet")
     answers = pd.read_parquet(project.folder / "answers.parquet")
     labels = table[["id", "label"]][~answers["accept"] | answers["audit"]]
     labels.to_csv(project.folder / f"data/incoming/{name}-labels.csv", index=False)
@@ -45,7 +33,7 @@ def deliver(project, name, table):
 
 def figures(project, table):
     table.to_csv(project.folder / "truth.csv", index=False)
-    return json.loads(project.run("calibrant evaluate truth.csv --json"))
+    return json.loads(project.ask("evaluate truth.csv --json"))
 
 
 def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_mended(project):
@@ -56,7 +44,7 @@ def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_
 
     project.set("decisions", audit_rate=0.2)
     project.set("monitor", labels="audit")
-    assert "audit_rate from None to 0.2" in project.run("dvc repro")
+    assert "audit_rate from None to 0.2" in project.run("dvc repro register")
     truth = predictions_table(20_000, seed=9, temperature=6)
     before = figures(project, truth)
     deliver(project, "tuesday", predictions_table(12_000, seed=2, temperature=6, prefix="tuesday"))
@@ -71,7 +59,7 @@ def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_
     assert after["promises"][0]["observed"] > 0.88 and after["promises"][1]["observed"] < 0.2
 
     assert "reproduced to the byte" in project.run("calibrant reproduce 4")
-    assert "Version 3 is the champion again" in project.run("calibrant rollback")
+    assert "Version 3 is the champion again" in project.ask("rollback")
 
 
 def test_defaults_that_are_reported_first_change_nothing(project):
@@ -83,7 +71,7 @@ def test_defaults_that_are_reported_first_change_nothing(project):
 
     loans(20_000, 0).to_csv(project.folder / "data/scores.csv", index=False)
     project.set("fit", methods={"platt": {}})
-    project.run("dvc repro")
+    project.run("dvc repro register")
     new = loans(10_000, 1)
     new["label"] = new["label"].astype("Int64").where((new["label"] == 1) | (new.index % 10 < 3))
     new.to_csv(project.folder / "data/incoming/new.csv", index=False)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.pipeline.projects import Project, call, eventually, free_port
+from tests.pipeline.projects import call, eventually, free_port
 from tests.synthetic import ledger_rows, predictions_table
 
 SCHEDULE = "python -m flows.recalibrate --cron @yearly"
@@ -20,9 +20,9 @@ def pull_the_plug(*processes):
 
 
 def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_posted(
-    tmp_path, webhook
+    first_run, tmp_path, webhook
 ):
-    project, port = Project.small(tmp_path / "project"), free_port()
+    project, port = first_run.copy(tmp_path / "project"), free_port()
     api = f"http://127.0.0.1:{port}/api"
     prefect = f"prefect server start --host 127.0.0.1 --port {port}"
     project.environment |= {
@@ -30,7 +30,6 @@ def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_poste
         "CALIBRANT_WEBHOOK": webhook.url,
         "PREFECT_RUNNER_POLL_FREQUENCY": "1",
     }
-    project.run("dvc repro register")
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
 

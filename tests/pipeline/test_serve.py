@@ -98,15 +98,18 @@ def test_any_other_address_needs_a_token(run):
     assert "Set CALIBRANT_TOKEN" in run("serve", "--host", "0.0.0.0", exit_code=2)
 
 
-def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_row(tmp_path):
-    project = Project.small(tmp_path / "project")
+def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_row(
+    first_run, prefect, tmp_path
+):
+    project = first_run.copy(tmp_path / "project")
+    (project.folder / "mlflow.db").unlink()
     registry, port, answers, done = free_port(), free_port(), [], threading.Event()
     url, store = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{registry}"
     mlflow = (
         f"mlflow server --host 127.0.0.1 --port {registry} --workers 1 --backend-store-uri "
         f"sqlite:///{tmp_path}/shared.db --artifacts-destination {tmp_path}/artifacts"
     )
-    project.environment |= {
+    project.environment |= prefect | {
         "MLFLOW_TRACKING_URI": store,
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "CALIBRANT_TOKEN": "a-long-token",

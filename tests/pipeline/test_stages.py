@@ -11,17 +11,9 @@ from calibrant.bundle import saving
 from calibrant.config.loading import read_yaml
 from calibrant.project.fingerprints import code_behind
 from calibrant.system.imports import LIBRARY
-from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, predictions_table
 
 AFTER_THE_BUNDLE = {"evaluate", "plot", "report"}
-
-
-@pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    project = Project.small(tmp_path_factory.mktemp("stages") / "project")
-    assert "The rows have no features, so clustering is skipped." in project.run("dvc repro")
-    return project
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from calibrant.config import Params
 PUBLIC_MODULES = (
     "calibrant",
     "calibrant.metrics",
+    "calibrant.sklearn",
+    "calibrant.serving",
     "calibrant.config",
     "calibrant.orchestration",
     "calibrant.pipeline",

@@ -72,15 +72,16 @@ def test_every_public_name_and_argument_is_still_there(release):
 
 @each_release
 def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
-    release, tmp_path, monkeypatch
+    release, prefect, tmp_path, monkeypatch
 ):
     with tarfile.open(release / "project.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     project = Project(tmp_path / "project")
+    project.environment |= prefect
     monkeypatch.chdir(project.folder)
     project.run("git init -q")
     own = [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]
-    assert "Champion: version 2" in project.run("calibrant status")
+    assert "Champion: version 2" in project.ask("status")
 
     for version, expected in enumerate(json.loads((release / "answers.json").read_text()), 1):
         for name, values in answers(calibrant.load(f"models:/project/{version}")).items():
@@ -100,7 +101,7 @@ def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
         "again.csv: 0 new rows and 0 new labels" in told and "Version 4 is the new champion" in told
     )
     assert len(project.ledger().checks(9)) == 2
-    assert "Version 2 is the champion again" in project.run("calibrant rollback")
+    assert "Version 2 is the champion again" in project.ask("rollback")
     assert own == [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]
 
 

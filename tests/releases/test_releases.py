@@ -10,10 +10,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calibrant
+from calibrant.core import errors
 from calibrant.core.files import digest
 from tests.pipeline.projects import Project
 from tests.releases.freeze import answers, production
 from tests.releases.surface import surface
+from tests.synthetic import make_bundle
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -126,3 +128,11 @@ def test_former_names_still_work():
         == "class"
     )
     assert replace(calibrant.make_conformal(per="class"), by=None).per is None
+
+
+def test_a_registered_model_with_plugins_finds_what_it_calls_in_the_installed_library():
+    """It keeps its own copy of `served_model.py`, so these names must stay."""
+    with errors.cautions_of_this_thread() as cautions:
+        errors.caution("Take care.")
+    assert cautions == ["Take care."]
+    assert make_bundle().predict([[0, 40, 0]]).by_name()["label"] == ["ham"]

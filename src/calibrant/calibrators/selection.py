@@ -1,5 +1,6 @@
 """Choosing and blending calibrators by their cross-validated loss."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
@@ -7,7 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from ..core.errors import collected_cautions
+from ..core.errors import CalibrantWarning
 from ..core.numerics import Array, at_labels, softmax
 from ..metrics.sampling import Sampling
 from .base import Calibrator
@@ -60,7 +61,8 @@ class HeldOut:
 def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int) -> HeldOut:
     """Fit a copy without each fold, and predict that fold. Every method gets the same folds."""
     rows, predictions = [sample[:0]], [np.empty((0, sample.classes), np.float32)]
-    with collected_cautions():  # the fit on all rows gives these
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrantWarning)  # the fit on all rows gives these
         for train, held in sample.folds(folds, seed):
             logits = calibrator.clone().fit_sample(train).transform(held.logits, held.features)
             predictions.append(softmax(logits).astype(np.float32))

@@ -110,8 +110,7 @@ class CalibrantWarning(UserWarning):
 def caution(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
     if (heard := _listener.get()) is not None:
-        if message not in heard:
-            heard.append(message)
+        heard.append(message)
         return
     package = str(Path(__file__).parents[1])
     frame, depth = inspect.currentframe(), 1
@@ -152,10 +151,24 @@ def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
 
 @contextmanager
 def collected_cautions() -> Iterator[list[str]]:
-    """Hold back this thread's cautions, and list each text once.
+    """Hold back our warnings, and fill the list with their texts when the block ends.
 
-    `warnings.catch_warnings` would not do, since a service's threads share its record.
+    It goes through `warnings`, since that is how a plugin's fit warns.
     """
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CalibrantWarning)
+        yield texts
+    for warning in caught:
+        if warning.category is not CalibrantWarning:
+            warnings.warn(warning.message, stacklevel=1)
+        elif str(warning.message) not in texts:
+            texts.append(str(warning.message))
+
+
+@contextmanager
+def cautions_of_this_thread() -> Iterator[list[str]]:
+    """The same for a service, whose threads would share Python's record of warnings."""
     token = _listener.set(texts := list[str]())
     try:
         yield texts

@@ -30,7 +30,7 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
         alpha = (params or {}).get("alpha")
         errors = importlib.import_module(f"{self.package}.core.errors")
         try:
-            with errors.collected_cautions() as cautions:
+            with errors.cautions_of_this_thread() as cautions:
                 prediction = self.bundle.predict(_by_column(model_input), alpha=alpha)
         except ValueError as error:  # over HTTP, MLflow shows the message of its own errors only
             raise MlflowException.invalid_parameter_value(str(error)) from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..bundle import Prediction
 from ..config.data import DataSettings
-from ..core.errors import collected_cautions
+from ..core.errors import cautions_of_this_thread
 from ..core.rows import Rows, concatenate
 from .current import Current
 from .logger import RowLog
@@ -77,7 +77,7 @@ class Answerer:
     def check(self, given: Mapping[str, Any]) -> Checked:
         """Refuse whatever is wrong with one request."""
         serving = self.serving()
-        with collected_cautions() as doubts:
+        with cautions_of_this_thread() as doubts:
             rows = request_rows(serving.contract, self.data, serving.version, given)
         if (alpha := given.get("alpha")) is not None:
             serving.bundle.sets.recipe(alpha)  # which refuses one that was not fitted
@@ -87,7 +87,7 @@ class Answerer:
         """Requests of one `kind` are answered in one pass, which costs little more than one."""
         serving, _, alpha, _ = requests[0]
         rows = concatenate(request.rows for request in requests)
-        with collected_cautions() as doubts:
+        with cautions_of_this_thread() as doubts:
             prediction = serving.predict(rows, alpha)
         if doubts and len(requests) > 1:  # which may be about any of them
             return [self.answer([request])[0] for request in requests]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..bundle.saving import load_bundle
 from ..config.params import Params
-from ..core.errors import CalibrantError, InputError, RegistryError, collected_cautions
+from ..core.errors import CalibrantError, InputError, RegistryError, cautions_of_this_thread
 from ..core.files import read_json, write_json
 from ..registry.lookup import Address, doubt_plugins
 from ..registry.packaging import fetch_bundle, plugins_tag
@@ -64,7 +64,7 @@ class Follower:
                 raise InputError(self._absent())
             before = self.current
             if before is None or before.identity != version.source:
-                with collected_cautions() as doubts:
+                with cautions_of_this_thread() as doubts:
                     doubt_plugins(version, self._plugins)
                 bundle, model = fetch_bundle(version.source, self._store), version.tags.get("model")
                 self.current = Current(bundle, version.number, version.source, model, tuple(doubts))

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...config.data import DataSettings
-from ...core.errors import InputError, collected_cautions
+from ...core.errors import InputError, cautions_of_this_thread
 from ...core.labels import NO_LABEL
 from ...core.rows import Rows
 from ..tables.table import open_table
@@ -53,7 +53,7 @@ def _working_guess(path: Path, settings: DataSettings) -> Guess | None:
 
 
 def _first_rows(path: Path, settings: DataSettings, guess: Guess) -> Rows | None:
-    with suppress(InputError), collected_cautions():
+    with suppress(InputError), cautions_of_this_thread():
         tried = DataSettings(**(settings.model_dump() | guess))
         with closing(stream_predictions(path, tried, answers_ok=True)) as batches:
             rows = next(batches)

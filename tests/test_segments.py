@@ -11,6 +11,7 @@ from calibrant import CalibrantWarning, pipeline
 from calibrant.config import load_params
 from calibrant.lifecycle.class_mix import corrected_for_mix
 from calibrant.lifecycle.history import joined
+from calibrant.pipeline import fingerprints
 from calibrant.serving import Service
 from tests.synthetic import as_rows, draw, make_params, overconfident
 
@@ -171,3 +172,15 @@ def test_a_change_in_a_segments_share_is_not_corrected_again_as_a_class_mix():
 def test_an_older_project_asks_nothing_new_of_its_callers(text, expected, tmp_path):
     (tmp_path / "params.yaml").write_text(text)
     assert load_params(tmp_path / "params.yaml").select.correct_segments == expected
+
+
+def test_a_correction_that_a_change_of_per_switches_off_reruns_the_choice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").touch()
+
+    def fingerprint(more):
+        (tmp_path / "params.yaml").write_text(f"data: {{path: a.csv, segments: [site]}}\n{more}")
+        return fingerprints(load_params())["calibrate"]
+
+    per_site = fingerprint("conformal: {per: site}")
+    assert fingerprint("") != per_site == fingerprint("select: {correct_segments: false}")

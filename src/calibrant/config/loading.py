@@ -36,7 +36,14 @@ def _sparing_callers(params: Params) -> Params:
     if is_asked or set(params.data.segments) <= {params.conformal.per}:
         return params
     select = params.select.model_copy(update={"correct_segments": False})
+    select.model_fields_set.discard("correct_segments")
     return params.model_copy(update={"select": select})
+
+
+def spares_callers(params: Params) -> bool:
+    """Whether that rule has switched the correction off, which no key of `select` then shows."""
+    select = params.select
+    return not select.correct_segments and "correct_segments" not in select.model_fields_set
 
 
 def in_project() -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .. import sources
+from ..config.loading import spares_callers
 from ..config.params import Params
 from ..core.errors import InputError
 from ..core.files import digest
@@ -117,5 +118,11 @@ def fingerprints(params: Params) -> dict[str, str]:
     if params.evaluate.ood:
         if not Path(params.evaluate.ood).exists():
             raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
-        outside["evaluate"] = [*plugins, Path(params.evaluate.ood)]
-    return {layer: _combined([*code_behind(layer), *outside.get(layer, [])]) for layer in ENTRANCES}
+        ood = params.data.model_copy(update={"path": params.evaluate.ood})
+        images = sources.referenced_files(ood, params.model)
+        outside["evaluate"] = [*plugins, Path(ood.path), *images]
+    implied = {"calibrate": ["no correction"] * spares_callers(params)}
+    return {
+        layer: _combined([*code_behind(layer), *outside.get(layer, [])], *implied.get(layer, []))
+        for layer in ENTRANCES
+    }

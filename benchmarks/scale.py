@@ -39,7 +39,7 @@ def measure(command: str, folder: Path) -> str:
 
 
 def main() -> None:
-    """Print one row: the pipeline cold and with nothing to do, then `predict` and `monitor`."""
+    """Print one row: the pipeline cold and with nothing to do, then three commands."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=int)
     parser.add_argument("classes", type=int)
@@ -52,6 +52,7 @@ def main() -> None:
         scored = "data/scores.parquet --model models/bundle"
         commands = ["dvc repro -q"] * 2
         commands += [f"calibrant predict {scored} -o out.parquet", f"calibrant monitor {scored}"]
+        commands += [f"calibrant evaluate {scored}"]
         print(f"| {rows:,} × {classes:,} | {' | '.join(measure(c, folder) for c in commands)} |")
 
 

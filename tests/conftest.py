@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -45,9 +46,11 @@ def first_run(tmp_path_factory, worker_id):
     own = tmp_path_factory.getbasetemp()
     (shared := (own if worker_id == "master" else own.parent) / "first-run").mkdir(exist_ok=True)
     with FileLock(shared / "lock"):
-        if not (shared / "project/reports/report.html").exists():
+        if not (shared / "done").exists():
+            shutil.rmtree(shared / "project", ignore_errors=True)
             told = Project.small(shared / "project").run("dvc repro")
             assert "The rows have no features, so clustering is skipped." in told
+            (shared / "done").touch()
     return Project(shared / "project")
 
 

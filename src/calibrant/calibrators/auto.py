@@ -9,6 +9,7 @@ import numpy as np
 from ..core.errors import UnsuitableError, caution, collected_cautions
 from ..core.estimator import FLAG, NONE, setting, whole
 from ..core.numerics import FEW_ROWS, Array, by_narrow_blocks, normalised, softmax
+from ..core.rows import FeatureKind
 from .base import Calibrator, as_masked_logits
 from .floor import Floor, has_zeros
 from .names import METHODS, Chain, make_each
@@ -86,10 +87,10 @@ class Auto(Calibrator):
             return f"{name} needs features, and logits_only is set."
         return None
 
-    def candidates(self, categorical: bool = False, columns: bool = False) -> dict[str, Calibrator]:
-        """Each method, unfitted. The flags say that features are leaves, or a table's columns."""
-        methods = self.methods or DEFAULT_METHODS
-        return make_each(methods, seed=self.seed, categorical=categorical, columns=columns)
+    def candidates(self, kind: FeatureKind = "values") -> dict[str, Calibrator]:
+        """Each method, unfitted, for features of this kind."""
+        flags = {"categorical": kind == "leaves", "scale_columns": kind == "columns"}
+        return make_each(self.methods or DEFAULT_METHODS, seed=self.seed, **flags)
 
     def try_method(self, name: str, candidate: Calibrator, sample: Sample) -> Trial:
         """Cross-validate one of the candidates on a merged sample, unless it is ruled out."""

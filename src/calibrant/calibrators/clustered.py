@@ -63,7 +63,7 @@ class Clustered(Calibrator):
     algorithm: str = setting("kmeans", ALGORITHMS)
     dimensions: int = setting(32, whole(1))
     categorical: bool = setting(False, FLAG)
-    columns: bool = setting(False, FLAG)
+    scale_columns: bool = setting(False, FLAG)
     seed: int = setting(0, whole(0))
 
     @property
@@ -111,7 +111,7 @@ class Clustered(Calibrator):
             algorithm=self.algorithm,
             dimensions=self.dimensions,
             categorical=self.categorical,
-            columns=self.columns,
+            columns=self.scale_columns,
             seed=self.seed,
         ).fit(sample.features, sample.weights)
         distances = self.clustering_.distances(sample.features)

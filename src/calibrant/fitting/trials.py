@@ -141,7 +141,6 @@ def _sample(rows: Rows) -> tuple[Sample, list[str]]:
 
 
 def _try(auto: Auto, method: str, rows: Rows, sample: Sample, cautions: list[str]) -> trial.Trial:
-    kind = rows.schema.feature_kind
-    candidate = auto.candidates(categorical=kind == "leaves", columns=kind == "columns")[method]
+    candidate = auto.candidates(rows.schema.feature_kind)[method]
     tried = auto.try_method(method, candidate, sample)
     return replace(tried, cautions=(*cautions, *tried.cautions))

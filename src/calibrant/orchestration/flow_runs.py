@@ -41,7 +41,7 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
                 state = flow.fn() if is_bare else _final_state(flow)
         except StageError as error:
             raise ConfigError(str(error)) if error.is_bad_input else error from None
-        if state.name == "Alert":
+        if getattr(state, "name", None) == "Alert":  # a plain function may return anything
             raise SystemExit(f"Alert: {state.message}")
 
 

@@ -39,6 +39,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_NEED_ARROW[name], __name__), name)
 
 
+def __dir__() -> list[str]:
+    return [*globals(), *_NEED_ARROW]
+
+
 def describe_standing(standing: VersionStatus) -> str:
     """Another name for `describe_status`.
 

@@ -13,6 +13,7 @@ from scipy.special import expit, log_softmax, logit, softmax
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
 from calibrant.config.data import DataSettings
+from calibrant.core.labels import match_labels
 from calibrant.project.intake import Intake
 from calibrant.project.ledger import Ledger
 from tests.synthetic import CLASSES, overconfident, predictions_table
@@ -331,3 +332,11 @@ def test_a_series_is_read_by_its_name_and_a_stray_column_is_told():
     with pytest.warns(CalibrantWarning) as told:
         calibrant.fit(table, TABLE["label"], **SETTINGS)
     assert "No label names the column(s) 'age'" in str(told[0].message)
+
+
+def test_a_label_that_is_a_name_and_another_position_is_pointed_out():
+    with pytest.warns(CalibrantWarning, match="label 1 is read as 'yes'.*would be 'no'"):
+        assert match_labels([1, 1], ["yes", "no"], 2).tolist() == [0, 0]
+    with warnings.catch_warnings(action="error"):
+        assert match_labels([1, 0], ["no", "yes"], 2).tolist() == [1, 0]
+        assert match_labels([True, False], ["yes", "no"], 2).tolist() == [0, 1]

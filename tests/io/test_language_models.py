@@ -18,6 +18,7 @@ from calibrant import CalibrantWarning, InputError, metrics
 from calibrant.bundle import Contract
 from calibrant.core.censoring import uncensored
 from calibrant.core.vocabulary import Vocabulary
+from calibrant.export.model import write_onnx
 from calibrant.serving.bodies import PredictRequest, parsed
 
 RNG, N = np.random.default_rng(0), 2000
@@ -187,11 +188,43 @@ def test_the_answer_is_found_among_the_generated_tokens(read, write, classes, ge
     assert_allclose(np.exp(rows.logits), [[0.6, 0.3]], rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+@pytest.mark.parametrize("rows", [400, 3000])
+@pytest.mark.parametrize(
+    ("settings", "action"),
+    [
+        ({}, "review"),
+        ({"min_recall": 0.5, "min_precision": 0.3}, "review"),
+        ({"costs": {"miss": 3, "false_alarm": 1, "review": 1}}, "review"),
+        ({"costs": {"miss": 3, "false_alarm": 1}}, "no"),
+    ],
+)
+def test_the_base_rate_does_not_get_a_failed_call_accepted(rows, settings, action, tmp_path):
+    random = np.random.default_rng(0)
+    is_yes = random.random(rows) < 0.05
+    margins = 2 * (random.normal(size=rows) + np.where(is_yes, 1.5, -1.5))
+    logprobs = -np.logaddexp(0, np.column_stack([margins, -margins]))
+    logprobs[::50] = np.nan
+    bundle = calibrant.fit(
+        logprobs, is_yes, "logprobs", ["no", "yes"], methods=QUICK, max_error=0.2, **settings
+    )
+    answer = bundle.predict(logprobs=[None, tokens(Sorry=0.99), tokens(no=0.999)])
+    assert answer.accept.tolist() == [False, False, True]
+    assert answer.action.tolist() == [action, action, "no"]
+
+    write_onnx(bundle, tmp_path / "model.onnx")
+    given = {"logits": np.float32([[np.nan, np.nan], [-0.001, np.nan]])}
+    accept, actions = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        ["accept", "action"], given
+    )
+    assert (accept.tolist(), actions.tolist()) == ([False, True], [action, "no"])
+
+
 def test_a_refusal_is_never_a_confident_answer():
     bundle = calibrant.fit(TOP_TWO, Y, "logprobs", TOPICS, methods=QUICK, max_error=0.3)
     rows = [tokens(Sorry=0.99, world=0.001), tokens(world=0.99, Sorry=0.001)]
     body = parsed(PredictRequest, json.dumps({"logprobs": rows}).encode())
-    with pytest.warns(CalibrantWarning, match="'Sorry'.*favour no class"):
+    with pytest.warns(CalibrantWarning, match="'Sorry'.*never accepted"):
         assert bundle.predict(logprobs=body.logprobs).accept.tolist() == [False, True]
 
 
@@ -205,6 +238,12 @@ def test_a_refusal_is_never_a_confident_answer():
         ("The answer is C because it beats B.", None),
         ("I think C++.", "C++"),
         ("Answer: B because of the first line", "B"),
+        *((text, None) for text in ("No clue", "B and C.", "No, wait. Final answer: B")),
+        *((text, None) for text in ("I don't think the answer is B.", "I would not say B.")),
+        *((text, "B") for text in ("No doubt, B.", "No problem! The answer is B.")),
+        *((text, "B") for text in ("It is not C but B.", "I'm not sure, but I say B.")),
+        ("Answer: B. Reason: C covers too little", "B"),
+        *((text, "no") for text in ("No it is not", "The answer is no because of that")),
     ],
 )
 def test_a_text_gives_its_answer_or_none(text, answer):

@@ -440,3 +440,18 @@ def test_a_chance_likeness_to_a_tools_names_changes_nothing(read, columns, setti
     rows = read(Path(saved(columns, "scores.csv")), **settings)
     assert_array_equal(rows.labels, Y)
     assert_allclose(softmax(rows.logits, axis=1)[:, 1], P, atol=1e-5)
+
+
+def test_a_positive_class_that_the_columns_name_contradicts_is_refused_with_a_way_that_works(run):
+    saved({"label": np.where(Y, "repaid", "default"), "prob_repaid": P}, "a.csv")
+    fit = ("fit", "a.csv", "-o", "bundle", "--method", "identity")
+    told = run(*fit, "--positive", "default", "--min-recall", 0.8, exit_code=2)
+    assert "'prob_repaid' is the score of 'repaid'" in told
+    run(*fit, *told.split("as in ")[1].split(".\n")[0].split()[:4])
+    assert calibrant.load("bundle").predict(probabilities=[0.01]).action == "default"
+
+
+def test_a_forecast_rate_that_is_far_off_has_the_last_word(run):
+    told = run("evaluate", saved({"label": Y, "prob": P**3, "loan_id": AGE}, "a.csv"))
+    assert "The model is miscalibrated: its forecast of “1”" in told and "off by" not in told
+    assert "if 'loan_id' holds them" in told

@@ -21,6 +21,8 @@ import calibrant
 from calibrant import InputError
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
+from calibrant.core.files import digest
+from calibrant.project import registering
 from calibrant.project.steered_versions import reproduces
 from calibrant.project.watching import Action, Watch
 from calibrant.registry.lookup import registered_bundle
@@ -224,6 +226,32 @@ def test_a_refit_on_the_same_rows_does_not_undo_a_rollback():
     assert submit(SHIFTED[20:]) == (3, "awaiting approval")
 
 
+def test_nor_does_one_after_a_later_version_has_been_rolled_back_too():
+    assert submit(SHIFTED) == (2, "champion")
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        versions.roll_back("the labels were wrong")
+    assert submit(conformal={"alpha": 0.2}) == (3, "champion")
+    with open_store() as store:
+        Versions(store, "calibrant").roll_back("the sets were too small")
+    assert submit(SHIFTED[20:]) == (4, "awaiting approval")
+    assert "version 2, which was rolled back" in " ".join(versions_now()[3]["reasons"])
+
+
+def test_a_rollback_withdraws_what_waits_and_sets_its_window_aside(monkeypatch):
+    Path("window").write_text("rows")
+    monkeypatch.setattr(registering, "current_window", lambda params: Path("window"))
+    assert submit(conformal={"alpha": 0.2}) == (2, "champion")
+    assert submit(SHIFTED, registry={"approval": "manual"}) == (3, "awaiting approval")
+    with open_store() as store:
+        versions = Versions(store, "calibrant")
+        versions.tag(versions.get(2), window=digest(Path("window")), window_at=repr(time.time()))
+        versions.roll_back("the camera is clean again")
+    assert [one["state"] for one in versions_now()] == ["champion", "rolled back", "withdrawn"]
+    assert submit(SHIFTED[20:]) == (4, "awaiting approval")
+    assert "came before the last rollback" in " ".join(versions_now()[3]["reasons"])
+
+
 def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):
     url, posts = webhook.url, webhook.posts
     (folder / "params.yaml").write_text(f"recalibrate: {{webhook: '{url}'}}")
@@ -277,7 +305,7 @@ def test_a_stop_and_a_jump_in_price_are_posted(webhook):
     _, alert = run_watch(
         "monday", table.assign(label=table["label"].where(table.index % 3 > 0, "ham")), **settings
     )
-    assert "takes no row for now" in alert
+    assert "for now no row is accepted" in alert
     [post] = webhook.posts
     assert post["event"] == "stopped" and "The price of accepted error jumps" in post["text"]
     assert not registered_bundle(None, Params()).predict(LOGITS).accept.any()

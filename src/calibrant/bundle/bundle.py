@@ -25,6 +25,7 @@ from ..promises import PROMISES, Calibrated, Promise
 from ..promises.base import PER_CLASS, PER_CLUSTER
 from .contract import Contract
 from .prediction import Prediction
+from .score_contract import ScoreContract
 from .steering import Steering
 from .summary import summarise
 from .ties import snapped
@@ -249,8 +250,9 @@ class Bundle:
             groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
         confidence = at_labels(probabilities, predicted)
         own = predicted_labels(raw, self.schema)
+        blank = ScoreContract(self.schema).blank_rows(raw)
         return Calibrated(
-            raw, logits, probabilities, predicted, confidence, own, self.classes, groups
+            raw, logits, probabilities, predicted, confidence, own, self.classes, groups, blank
         )
 
     def decide(

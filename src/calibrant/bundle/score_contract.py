@@ -41,6 +41,17 @@ class ScoreContract:
         """Whether a log-probability of -inf rules its class out, and does not merely hide it."""
         return bool(self.schema.reading.settings.get("masks"))
 
+    @property
+    def may_be_blank(self) -> bool:
+        """Whether the scores are a language model's, whose calls may fail or be refused."""
+        return self.schema.scores in ("log_probabilities", "votes")
+
+    def blank_rows(self, logits: Array) -> Array | None:
+        """Those that favour no class, as reading leaves a row with no answer. Masks leave it 0."""
+        if not self.may_be_blank:
+            return None
+        return (logits == (0 if self.masks else logits[:, :1])).all(axis=1)
+
     def doubt_members(self, given: int, source: object) -> None:
         """Warn if the scores are not an average of as many members as the fit's were."""
         fitted = self.schema.reading.members
@@ -158,8 +169,9 @@ class ScoreContract:
         elif given.is_single and not self.schema.reading.single:
             raise InputError(
                 f"logits must have shape (n, {len(self.schema.classes)}), but have shape "
-                f"{given.values.shape}. Wrap a single row in a list, and give a binary margin m "
-                f"as [0, m]."
+                f"{given.values.shape}. Wrap a single row in a list, or use table.iloc[[0]]."
+                + " Give a binary margin m as [0, m]."
+                * (len(self.schema.classes) == 2)
             )
         self.doubt_members(given.members, "The input")
         logits = given.logits(self.schema.classes, self.schema.reading.positive)

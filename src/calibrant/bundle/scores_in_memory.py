@@ -141,7 +141,7 @@ class Scores:
         if self.is_single and len(classes) != 2:
             raise InputError(
                 f"One score a row suits two classes, and there are {len(classes)}. Give shape "
-                f"(n, {len(classes)}), and wrap a single row in a list."
+                f"(n, {len(classes)}), and wrap a single row in a list, or use table.iloc[[0]]."
             )
         if logits.shape[1] != len(classes):
             raise InputError(

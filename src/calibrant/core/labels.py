@@ -54,6 +54,10 @@ class LabelMatcher:
         return enough and bool(self._positions) and 0 not in self._positions
 
 
+def _is_word(classes: Sequence[str], position: int) -> bool:
+    return whole_number(classes[position]) is None
+
+
 def match_labels(values: Any, classes: Sequence[str], rows: int, positions: bool = True) -> Array:
     """Each row's class position, from names or `positions`. None and NaN give NO_LABEL.
 
@@ -73,6 +77,16 @@ def match_labels(values: Any, classes: Sequence[str], rows: int, positions: bool
                 "class's name, or as None where there is none."
             )
         found[place] = position
+        if (
+            positions
+            and name in ("0", "1")
+            and position != int(name)
+            and _is_word(classes, position)
+        ):
+            caution(
+                f"The label {name} is read as {classes[position]!r}, and not as a position, which "
+                f"would be {classes[int(name)]!r}. To be sure, give the labels by name."
+            )
     if matcher.may_count_from_one(rows):
         caution(
             "The labels were read as positions that count from 0, yet none is 0. If they count "

@@ -100,11 +100,13 @@ class Tally:
         if self._failed:
             yield (
                 f"In {self._failed:,} {among} there is no answer, as when a call fails. They "
-                "favour no class."
+                "favour no class, and are never accepted."
             )
         if self._refused or strays > _MANY_STRAYS * self._rows:
             common = listed((name for name, _ in self._strays.most_common(5)), 5)
-            even = f" Of those, {self._refused:,} clearly say something else, and favour no class."
+            even = (
+                f" Of those, {self._refused:,} clearly say something else, and are never accepted."
+            )
             yield (
                 f"In {strays:,} {among} the likeliest answer is no class, such as {common}."
                 f"{even * bool(self._refused)} {advice}"

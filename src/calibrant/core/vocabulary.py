@@ -16,12 +16,15 @@ _WORD = re.compile(r"(?<!\w)[-−+]?\d+(?:[.,]\d+)*(?!\w)|\w+(?:['’]\w+)*[+#]*
 _ENDS_A_CLAUSE = re.compile(r"""(?!["']:)[ \t]*(?:$|[^\w \t-]|-\s)""")
 _INTRODUCES = re.compile(r"(?:^|:)\W*$")
 _HEDGES = re.compile(
-    r"""(?:\b(?:not|never|neither|nor|or|of|than)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$""",
+    r"""(?:\b(?:not|never|neither|nor|or|and|of|than)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$""",
     re.IGNORECASE,
 )
-_OFFERS_ANOTHER = re.compile(r" (?:or|nor|idea|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
+_DENIES = re.compile(r"(?:\bnot|\bnever|\bcannot|n['’]t)(?: (?!but\b|so\b)[\w'’]+)+ \W*$", re.I)
+_OFFERS_ANOTHER = re.compile(r" (?:or|nor|and|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
+_NO_SOMETHING = re.compile(r"no (?!(?:because|since|as|it|th[aei]\w*|s?he|i|we)\b)\w", re.I)
+_CALLED_THE_ANSWER = re.compile(r"\banswer(?: is|\W*:)\W*$", re.IGNORECASE)
 _ORDINARY_WORDS = ("a", "i")
-_MOST_WORDS, _LOOK_BACK = 6, 20
+_MOST_WORDS, _LOOK_BACK = 6, 60
 _WORDS_KEPT = 10_000  # tokens recur, but whole texts seldom do
 
 
@@ -79,10 +82,12 @@ class Vocabulary:
         if (place := self.named(text)) is not None:
             return len(text) - len(text.lstrip(" \n\"'`*([:")), place
         found = list(self._mentions(text))
-        for start, place in found:
-            if _INTRODUCES.search(text, max(start - _LOOK_BACK, 0), start):
-                return start, place
-        return found[0] if len({place for _, place in found}) == 1 else None
+        leading, declared = (
+            [one for one in found if words.search(text, max(one[0] - _LOOK_BACK, 0), one[0])]
+            for words in (_INTRODUCES, _CALLED_THE_ANSWER)
+        )
+        rivals = leading[:1] + declared if leading else found
+        return rivals[0] if len({place for _, place in rivals}) == 1 else None
 
     def _mentions(self, text: str) -> Iterator[tuple[int, int]]:
         """A class's whole name counts if it opens an answer or ends a clause, and is not hedged."""
@@ -96,7 +101,9 @@ class Vocabulary:
                 leads = _INTRODUCES.search(*before) or text[:start].endswith("answer is ")
                 opens = leads and text[done : done + 1] == " "
                 opens = opens and first[0].lower() not in _ORDINARY_WORDS
-                is_hedged = _HEDGES.search(*before) or _OFFERS_ANOTHER.match(text, done)
+                opens = opens and not (done == start + 2 and _NO_SOMETHING.match(text, start))
+                is_denied = _HEDGES.search(*before) or _DENIES.search(*before)
+                is_hedged = is_denied or _OFFERS_ANOTHER.match(text, done)
                 if (opens or _ENDS_A_CLAUSE.match(text, done)) and not is_hedged:
                     yield start, place
                 break

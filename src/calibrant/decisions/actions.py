@@ -81,7 +81,7 @@ class Actions(Estimator):
             caution(
                 f"The positive class is {classes[positive]!r}, which is "
                 f"{class_shares[positive]:.0%} of rows. If misses, recall and precision are about "
-                f"{classes[1 - positive]!r}, name that class in those settings."
+                f"{classes[1 - positive]!r}, name it in each, {by_name(classes, 1 - positive)}."
             )
         return self
 
@@ -89,6 +89,11 @@ class Actions(Estimator):
     def offers_review(self) -> bool:
         """Whether the costs put a price on review."""
         return bool(np.isfinite(self.matrix_[0, -1]))
+
+    @property
+    def may_review(self) -> bool:
+        """Costs with no price for review say that nobody is there to do it."""
+        return self.offers_review or not self.costs
 
     def out_of_reach(self) -> list[tuple[str, int]]:
         """The promises, with their classes, that are kept only by flagging every row or none."""
@@ -130,6 +135,12 @@ class Actions(Estimator):
                 falls_short = (actions == k) & (for_precision[k] < at)
                 actions[falls_short] = np.where(claims > 0, review, fallback)[falls_short]
         return actions
+
+
+def by_name(classes: Sequence[str], subject: int) -> str:
+    """How to ask for costs and recall on a class that is not the positive one."""
+    own, other = classes[subject], classes[1 - subject]
+    return f"as in --costs {own}:{other}=20,{other}:{own}=1 --min-recall {own}=0.8"
 
 
 def _by_class(

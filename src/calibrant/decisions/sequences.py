@@ -32,6 +32,10 @@ class Ranked:
     doubt: Array | None = None
     """Each row's forecast chance of failure, where the scores have partly learned `failed`."""
 
+    def __getitem__(self, rows: Array) -> "Ranked":
+        doubt = None if self.doubt is None else self.doubt[rows]
+        return Ranked(self.scores[rows], self.failed[rows], self.sampling[rows], doubt)
+
     def tally(self, thresholds: Array) -> tuple[Array, Array, Array]:
         """At each threshold: the events and trials above it, and the share of rows there."""
         if self.sampling.is_simple and len(self.scores):

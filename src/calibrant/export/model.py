@@ -156,9 +156,13 @@ def _answers(
         clusters = map(str, range(len(bundle.clustering.centres_)))
         numbers = [names.index(name) if name in names else -1 for name in clusters]
         group = distances(bundle.clustering, features).argmin().look_up(numbers, np.int64)
-    accept = decisions.accept(bundle.escalation, rows) & valid
-    if bundle.actions:
-        action = valid.pick(decisions.choose(bundle.actions, rows), count)
+    answered, contract = valid, bundle.contract
+    if contract.may_be_blank:
+        answered &= (~raw.equals(0 if contract.masks else raw.max())).count() > 0
+    accept = decisions.accept(bundle.escalation, rows) & answered
+    if actions := bundle.actions:
+        is_decided = answered if actions.may_review else valid
+        action = is_decided.pick(decisions.choose(actions, rows), count)
     else:
         action = accept.pick(rows.predicted, count)
     answers = {

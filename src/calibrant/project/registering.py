@@ -145,7 +145,7 @@ def _contest(
     if champion and rival:
         verdict = verdict.despite(
             [
-                *(_undoing_a_rollback(store, versions, version) if on_merit else ()),
+                *(_undoing_a_rollback(store, versions, version, params) if on_merit else ()),
                 *_undoing_steering(champion, rival, params),
                 *_left_by_an_experiment(versions, version, bundle, rival.bundle),
             ]
@@ -159,12 +159,25 @@ def _contest(
     return version
 
 
-def _undoing_a_rollback(store: Store, versions: Versions, version: Version) -> Iterator[Setback]:
-    for undone in [other for other in versions.all() if other.rolled_back][-1:]:
-        if np.isin(_learned(store, version), _learned(store, undone)).mean() > 0.5:
+def _undoing_a_rollback(
+    store: Store, versions: Versions, version: Version, params: Params
+) -> Iterator[Setback]:
+    """By the rows of a fit that was rolled back, or by a window that a rollback has set aside."""
+    known = versions.all()
+    undone = [other for other in known if other.rolled_back]
+    for fit in reversed([other for other in undone if "steers" not in other.tags]):
+        if np.isin(_learned(store, version), _learned(store, fit)).mean() > 0.5:
             yield Setback(
-                f"Most of its rows are those of version {undone.number}, which was rolled back."
+                f"Most of its rows are those of version {fit.number}, which was rolled back."
             )
+            return
+    if undone and (window := current_window(params)):
+        mark = digest(window)
+        made = [
+            float(v.tags.get("window_at", "inf")) for v in known if v.tags.get("window") == mark
+        ]
+        if made and max(made) < max(float(v.tags.get("rolled_back_at", 0)) for v in undone):
+            yield Setback("Its rows came before the last rollback, which set them aside.")
 
 
 def _undoing_steering(champion: Version, rival: Champion, params: Params) -> Iterator[Setback]:

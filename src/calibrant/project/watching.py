@@ -151,7 +151,8 @@ class Watch:
             other.unlink()
         track(WINDOWS)
         with open_store() as store:
-            Versions(store, self._params.registry.name).tag(self._champion, window=digest(path))
+            made = {"window": digest(path), "window_at": repr(time.time())}
+            Versions(store, self._params.registry.name).tag(self._champion, **made)
         self._tell(f"Refitting on the latest {len(window):,} labelled rows.")
 
     def offer_for_new_mix(self) -> None:
@@ -267,7 +268,9 @@ class Watch:
         newest = versions.aliased(CHALLENGER) if self._action is Action.REFIT else None
         serves = self._params.registry.approval == "auto"
         if (steered or not refitted) and (halted := stopped(steered or self._bundle)):
-            text = "The latest labels show a promise broken, so its rule takes no row for now"
+            text = (
+                "New labels show a promise broken, so for now no row is accepted or flagged by it"
+            )
             text += (
                 f": {halted[0]}"
                 if serves

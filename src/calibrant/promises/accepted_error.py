@@ -52,7 +52,12 @@ class AcceptedError(Promise):
         if is_scarce and evidence.sampling.mean(changed) <= _SELDOM:
             own = evidence.both(lambda part: _own_confidence(part.rows))
             wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
-            on_model = Unplanned.of(Ranked(own, wrong, evidence.sampling), risk)
+            answered = evidence.both(lambda part: part.rows.answered)
+            on_model = Unplanned.of(Ranked(own, wrong, evidence.sampling)[answered], risk)
+        planning, testing = (
+            planning[evidence.fit.rows.answered],
+            testing[evidence.held.rows.answered],
+        )
         rule.adopt(Planned.of(planning, testing, risk, floor=0), labels, on_model)
 
     @classmethod
@@ -63,8 +68,10 @@ class AcceptedError(Promise):
         if limit not in (None, rule.max_error):
             threshold = rule.other_thresholds_[limit]
         if own is None:
-            return rows.confidence >= threshold
-        return (_own_confidence(rows) >= threshold) & (rows.predicted == rows.raw_predicted)
+            clears = rows.confidence >= threshold
+        else:
+            clears = (_own_confidence(rows) >= threshold) & (rows.predicted == rows.raw_predicted)
+        return clears if rows.is_blank is None else clears & rows.answered
 
     @classmethod
     def alternatives(cls, rule: Escalation, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
@@ -78,6 +85,8 @@ class AcceptedError(Promise):
         No rule can foresee a shift, so the rows at risk also grow only as labels bear them out.
         """
         rows, weights = course.recent, course.weights
+        if rows.answered.any():
+            weights = weights * rows.answered
         [promise] = cls.made_by(rule, rows.classes)
         aim = min(course.account(promise).aim(cls.chooses_rows, cls.least_aim), 1)
         refused = 1 - rule.reach - _GROWTH * course.new_labels

@@ -24,6 +24,13 @@ class Calibrated:
     classes: Sequence[str]
     groups: Mapping[str, Array] = field(default_factory=dict)
     """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
+    is_blank: Array | None = None
+    """Which rows had no answer from a language model. No rule lets those go without a person."""
+
+    @property
+    def answered(self) -> Array:
+        """Which rows are not blank."""
+        return np.ones(len(self.raw), bool) if self.is_blank is None else ~self.is_blank
 
 
 @dataclass(frozen=True)

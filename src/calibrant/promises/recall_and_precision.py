@@ -171,11 +171,14 @@ def _scores(rule: Actions, promise: str, subject: int, rows: Calibrated) -> Arra
 
 
 def _choose(rule: Actions, rows: Calibrated) -> Array:
-    return rule.choose(
+    actions = rule.choose(
         rows.probabilities,
         {k: _scores(rule, Recall.name, k, rows) for k in rule.recall_thresholds_},
         {k: _scores(rule, Precision.name, k, rows) for k in rule.precision_thresholds_},
     )
+    if rows.is_blank is not None and rule.may_review:
+        actions[rows.is_blank] = len(rows.classes)
+    return actions
 
 
 def _runs_forwards(evidence: Evidence, subject: int) -> bool:
@@ -230,8 +233,9 @@ def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Ev
         scores = evidence.both(lambda part: _scores(rule, Precision.name, subject, part.rows))
         wrong = evidence.both(lambda part: part.labels != subject)
         first = evidence.class_shares[subject] / 4
+        answered = evidence.both(lambda part: part.rows.answered)
         sequence: Planned | Unplanned = Unplanned.of(
-            Ranked(scores, wrong, evidence.sampling), risk, first
+            Ranked(scores, wrong, evidence.sampling)[answered], risk, first
         )
     else:
         sequence = Planned.of(ranked(evidence.fit), ranked(held), risk)

@@ -243,6 +243,10 @@ class Versions:
 
     def _take_down(self, version: Version) -> None:
         self.tag(version, rolled_back="true", rolled_back_at=repr(time.time()))
+        why = f"It was made before version {version.number} was rolled back."
+        for other in self.all():
+            if other.awaits_approval and other.tags.get("model") == version.tags.get("model"):
+                self.withdraw(other, why)
 
     def _crown(self, version: Version, old: Version | None, action: str, reason: str) -> None:
         """The entry is written first, so that no move goes unrecorded."""

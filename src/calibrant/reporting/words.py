@@ -107,11 +107,18 @@ def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
 
 def describe_model(figures: ProbabilityFigures, positive: str | None) -> list[str]:
     """A model's own figures, with no bundle."""
+    verdict = describe_calibration(figures)
+    if "events" in figures:  # confidence can look right while a rare class's rate is far off
+        is_within = (
+            figures["event_rate_low"] <= figures["forecast_rate"] <= figures["event_rate_high"]
+        )
+        if not is_within:
+            verdict = f"miscalibrated: its forecast of “{positive}” is outside the interval above."
     return [
         f"On {figures['rows']:,} rows:",
         *([f"The model {describe_event(figures, positive)}"] if "events" in figures else ()),
         *figures_table({"": figures})[1:],
-        f"The model is {describe_calibration(figures)}",
+        f"The model is {verdict}",
     ]
 
 

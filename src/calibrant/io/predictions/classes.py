@@ -17,6 +17,7 @@ from ...core.names import (
     class_order,
     whole_number,
 )
+from ...decisions.actions import by_name
 from ..tables.table import Table
 from .annotations import label_column
 from .labels import distinct_labels
@@ -98,6 +99,13 @@ def _binary(
     if position is None:
         problem = unknown_name("positive class", positive, classes)
         raise InputError(f"{table.path}: {problem} Set {option('positive')}.")
+    if layout.names and NameIndex(classes, class_key).find(layout.names[0]) == 1 - position:
+        raise InputError(
+            f"{table.path}: {layout.columns[0]!r} is the score of {classes[1 - position]!r}, but "
+            f"{option('positive')} says that it is of {positive!r}. Rename the column if so. "
+            f"Otherwise drop that, and name the class where it matters, "
+            f"{by_name(classes, position)}."
+        )
     return classes, [0, 1] if position else [1, 0]
 
 

@@ -1,5 +1,6 @@
 """Saying in a line how a file is read, so that a wrong reading can be seen."""
 
+from ...config.data import option
 from ...core.errors import listed
 from ...core.rows import Schema
 from ..tables.table import Table
@@ -26,6 +27,8 @@ def describe(table: Table, scores: ScoreReader, annotator: Annotator, schema: Sc
         scores.is_censored and "where a blank or -inf is a class outside the top k",
     ]
     index = f" (its pandas index is {table.pandas_index!r})" * bool(table.pandas_index)
+    if like_ids := [name for name in table.columns if name.casefold().endswith("_id")]:
+        index = f" (if {like_ids[0]!r} holds them, set {option('id')})"
     parts = [
         ", ".join([f"{listed(scores.columns, 4)} as {what}", *map(str, filter(None, remarks))]),
         f"labels from {annotator.label!r}" if annotator.label else "no labels",

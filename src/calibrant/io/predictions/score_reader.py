@@ -100,7 +100,11 @@ class ScoreReader:
             return self._from_votes(batch, scores)
         if not is_top_k:
             hint = " Only log-probabilities may leave out classes." * (scores.shape[1] > 2)
-            batch.refuse(np.isnan(scores), self.columns, f"a number is missing or NaN.{hint}")
+            batch.refuse(
+                np.isnan(scores),
+                self.columns,
+                f"a number is missing or NaN. Fill it in, or drop the row.{hint}",
+            )
         if self._like_probabilities:
             self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
                 scores.shape[1] == 1 or not _sums_off(scores).any()

@@ -65,8 +65,12 @@ def prefect(tmp_path_factory):
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
-    """Runs the `calibrant` command in this process, in an empty folder."""
+    """Runs the `calibrant` command in this process, in an empty folder.
+
+    Its plots are made but not rendered, which would be most of a small fit's time.
+    """
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("calibrant.reporting.plots.as_png", lambda axes: b"unrendered")
 
     def run(*arguments, exit_code=0):
         monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])

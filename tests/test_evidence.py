@@ -115,12 +115,14 @@ def test_each_promise_holds_as_often_as_stated_and_is_of_use(draw):
     assert found["flagged"].mean() > 0.08
 
 
+@pytest.mark.slow
 def test_the_promises_hold_when_they_bound_a_costed_rule():
     found = truths(independent, costs={"miss": 1.5, "false_alarm": 1, "review": 0.6})
     assert max(broken(found)) <= ALLOWED
     assert found["recall"].mean() < 0.87  # so it is the promise, and not the costs, that binds
 
 
+@pytest.mark.slow
 def test_counting_copies_as_rows_is_caught():
     found = truths(lambda random: replace(near_copies(random, 200), groups=None), 50)
     assert min(broken(found)) > ALLOWED
@@ -210,6 +212,7 @@ def test_a_limit_out_of_reach_says_how_many_labels_it_would_take():
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_300_labels_accept_nearly_what_exact_tests_on_all_of_them_do():
     from benchmarks.decisions import exact_tests
 

@@ -88,6 +88,7 @@ def awkward(logits):
         if classes == 2 or name not in BINARY
     ],
 )
+@pytest.mark.slow
 def test_every_calibrator(name, classes, exported):
     logits, labels = overconfident(1200, classes, bias=np.linspace(0, 1, classes))
     features = np.tanh(logits)
@@ -276,6 +277,7 @@ def test_the_default_bundle_of_real_logits(name, exported):
 
 @pytest.mark.parametrize("classes", [2, 6])
 @pytest.mark.parametrize("method", [{"boosted": {"trees": 30}}, {"clustered": {"clusters": 5}}])
+@pytest.mark.slow
 def test_a_table_with_zeros_categories_missing_values_and_segments(classes, method, exported):
     table, columns = customers(5000), ["plan", "age", "zone", "spend"]
     random = np.random.default_rng(0)

@@ -96,6 +96,7 @@ def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate():
     assert lives_with_a_false_alarm(lax, 10) > 5
 
 
+@pytest.mark.slow
 def test_a_trifling_shift_does_not_alarm_however_many_rows_show_it(bundle):
     check = checked(bundle, fresh(1_000_000, temperature=2.7))
     assert any(signal.p_value < check.level for signal in check.drift)
@@ -137,6 +138,7 @@ def test_only_harm_leads_to_a_refit(bundle):
         assert (found["shift"], found["harm"], action(bundle, rows)) == (True, harm, wanted)
 
 
+@pytest.mark.slow
 def test_a_rare_event_that_doubles_alarms():
     def one_percent(rows, seed, factor=1):
         odds, _, chance = rare_events(rows, seed)
@@ -208,6 +210,7 @@ def test_rounding_a_trees_few_scores_is_no_shift(seed, score):
 
 
 @pytest.mark.parametrize("late", [0, 2])
+@pytest.mark.slow
 def test_a_harmless_weekly_cycle_asks_for_nothing(late):
     def day(number):
         """Weekends are easier, and every promise holds on both kinds of day."""
@@ -249,6 +252,7 @@ def test_the_backtest_refits_after_a_shift_and_never_looks_ahead():
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_a_real_stream():
     rows = read_predictions(REAL_DATA / "streams" / "bank.parquet")
     result = summarise(list(replay(rows, 3000, 1000, Params())), 3000)

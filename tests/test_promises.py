@@ -82,6 +82,7 @@ def test_kept_takes_evidence_as_broken_does(failures, rows, state):
     assert audit(AcceptedError(0.02), failures, rows).state == state
 
 
+@pytest.mark.slow
 def test_sound_bundles_are_seldom_called_broken_and_mostly_called_kept():
     states = []
     for seed in range(40):

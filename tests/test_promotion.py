@@ -146,6 +146,7 @@ def test_a_retrained_model_waits_if_it_is_clearly_worse(good, spread, waits):
     assert (found.passed, found.waits) == (True, waits)
 
 
+@pytest.mark.slow
 def test_a_refit_on_few_labels_keeps_accepting_or_waits():
     """After a mild shift, 2% errors allow about half of the rows."""
     params, shares = make_params(decisions={"max_error": 0.02}), []

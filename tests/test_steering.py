@@ -264,6 +264,7 @@ def test_the_year_would_catch_a_loop_that_believed_biased_labels(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "nll", "accepted"), [("electricity", 0.54, 0.12), ("bank", 0.362, 0.55)]
 )
+@pytest.mark.slow
 def test_the_promises_hold_on_a_real_stream(name, nll, accepted):
     rows = read_predictions(REAL_DATA / "streams" / f"{name}.parquet")
     params = Params(decisions={"max_error": 0.1}, recalibrate={"steer": True})

@@ -43,6 +43,7 @@ def test_two_groups_are_told_apart(options):
 
 
 @pytest.mark.parametrize(("width", "noise"), [(1, 0), (300, 0.3)])
+@pytest.mark.slow
 def test_auto_finds_the_groups_unless_it_must_use_logits_only(width, noise):
     logits, labels, features, _ = two_groups(1000, width, noise)
     fitted = make_calibrator("auto").fit(logits, labels, features)

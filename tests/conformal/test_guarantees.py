@@ -42,6 +42,7 @@ TUNED = [  # 12 rows leave 9 for the threshold
 
 
 @pytest.mark.parametrize(("options", "rows", "splits"), UNTUNED + TUNED, ids=str)
+@pytest.mark.slow
 def test_coverage_is_exactly_its_target(options, rows, splits):
     deviations = error_in_deviations(options, rows, splits)
     assert deviations > -3

@@ -351,6 +351,7 @@ def test_members_are_averaged_as_probabilities(read, tmp_path, members, name):
 
 
 @pytest.mark.parametrize("others", [{}, {"feature_age": np.arange(N) % 50}])
+@pytest.mark.slow
 def test_the_disagreement_is_used_when_it_helps(run, members, others):
     logits, labels = members
     np.savez("a.npz", logits=logits, label=labels, **others)

@@ -48,7 +48,7 @@ def test_each_stage_is_a_task_and_one_that_dies_is_retried(prefect, tmp_path):
     project = Project.small(tmp_path / "project")
     project.environment |= prefect
     earlier = {run["id"] for run in recorded(project, "task_runs")}
-    flow = project.start("python -m flows.calibrate")
+    flow = project.start(RECALIBRATE)  # which calibrates first, as there is no champion
     wait_for_stage(flow, "split").kill()
     output, _ = flow.communicate()
     assert flow.returncode == 0 and "Version 1 of project is the champion" in output, output

@@ -2,11 +2,10 @@
 
 import json
 
-import numpy as np
 import pandas as pd
 import pytest
 
-from tests.synthetic import predictions_table, rare_events
+from tests.synthetic import predictions_table
 
 RECALIBRATE = "python -m flows.recalibrate"
 
@@ -60,33 +59,6 @@ def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_
 
     assert "reproduced to the byte" in project.run("calibrant reproduce 4")
     assert "Version 3 is the champion again" in project.ask("rollback")
-
-
-def test_defaults_that_are_reported_first_change_nothing(project):
-    def loans(rows, seed):
-        odds, labels, _ = rare_events(rows, seed)
-        return pd.DataFrame(
-            {"id": [f"{seed}-{n}" for n in range(rows)], "logit": odds, "label": labels}
-        )
-
-    loans(20_000, 0).to_csv(project.folder / "data/scores.csv", index=False)
-    project.set("fit", methods={"platt": {}})
-    project.run("dvc repro register")
-    new = loans(10_000, 1)
-    new["label"] = new["label"].astype("Int64").where((new["label"] == 1) | (new.index % 10 < 3))
-    new.to_csv(project.folder / "data/incoming/new.csv", index=False)
-    assert "monitor.mature_after" in project.run(RECALIBRATE, exit_code=1)
-    assert states(project) == ["former champion", "champion"]
-
-
-def test_a_new_model_that_is_no_better_than_chance_waits_for_a_person(project):
-    table = pd.read_csv(project.folder / "data/scores.csv")
-    table["label"] = np.random.default_rng(0).permutation(table["label"])
-    table.to_csv(project.folder / "data/scores.csv", index=False)
-    project.set("model", version="2")
-    told = project.run(RECALIBRATE, exit_code=2)
-    assert "clearly worse than the champion was" in told
-    assert states(project) == ["champion", "awaiting approval"]
 
 
 def test_an_experiment_is_tracked_and_never_promoted(project):

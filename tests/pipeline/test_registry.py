@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import calibrant
-from calibrant import InputError
+from calibrant import ConfigError, InputError
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
 from calibrant.core.files import digest
@@ -30,7 +30,7 @@ from calibrant.registry.store import open_store
 from calibrant.registry.versions import Versions
 from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
 from tests.pipeline.projects import Project, call, free_port
-from tests.synthetic import CLASSES, make_params, predictions_table
+from tests.synthetic import CLASSES, as_rows, make_params, predictions_table, rare_events
 
 CHAMPION = "models:/calibrant@champion"
 pytestmark = pytest.mark.usefixtures("folder")
@@ -250,6 +250,30 @@ def test_a_rollback_withdraws_what_waits_and_sets_its_window_aside(monkeypatch):
     assert [one["state"] for one in versions_now()] == ["champion", "rolled back", "withdrawn"]
     assert submit(SHIFTED[20:]) == (4, "awaiting approval")
     assert "came before the last rollback" in " ".join(versions_now()[3]["reasons"])
+
+
+def test_defaults_that_are_reported_first_change_nothing():
+    def loans(rows, seed):
+        odds, labels, _ = rare_events(rows, seed)
+        return as_rows(np.column_stack([0 * odds, odds]), labels, prefix=f"{seed}-")
+
+    first, new = loans(20_000, 0), loans(10_000, 1)
+    assert submit(first, fit={"methods": {"platt": {}}}) == (2, "champion")
+    is_known = (new.labels == 1) | (np.arange(len(new)) % 10 < 3)
+    table = pd.DataFrame(new.logits, columns=[f"logit_{name}" for name in first.schema.classes])
+    labels = np.where(is_known, np.take(first.schema.classes, new.labels), None)
+    _, alert = run_watch("new", table.assign(id=new.ids, label=labels))
+    assert "The labels cannot be trusted" in alert
+    assert "monitor.mature_after" in Path("reports/monitor.html").read_text()
+    assert [one["state"] for one in versions_now()] == ["former champion", "champion"]
+
+
+def test_a_new_model_that_is_no_better_than_chance_waits_for_a_person():
+    shuffled = replace(ROWS, labels=np.random.default_rng(0).permutation(ROWS.labels))
+    assert submit(shuffled, model={"version": "2"}) == (2, "awaiting approval")
+    assert "clearly worse than the champion was" in " ".join(versions_now()[1]["reasons"])
+    with pytest.raises(ConfigError, match="no champion for this model"):
+        Watch(make_params(model={"version": "2"}))
 
 
 def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):

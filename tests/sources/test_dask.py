@@ -48,6 +48,7 @@ def test_workers_score_a_file_as_a_local_run_does(scheduler, tmp_path):
     assert (tmp_path / "spread.csv").read_text() == (tmp_path / "local.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_bad_row_on_a_worker_is_named(extract, photos, net, scheduler):
     Path("photos/7.png").write_text("damaged")
     with pytest.raises(InputError, match=r"line 9 .*7\.png"):

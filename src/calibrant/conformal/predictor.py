@@ -26,10 +26,12 @@ from ..core.names import NameIndex, group_key
 from ..core.numerics import Array, carries_energy
 from ..core.score_kinds import warn_if_probabilities
 from ..metrics.sampling import Sampling
+from .group_thresholds import group_thresholds, rows_by_name
 from .nonconformity import SCORES
 from .recipe import Cases, Recipe
-from .threshold import are_enough, conformal_threshold, rows_needed, threshold_for_rest
+from .threshold import conformal_threshold, rows_needed
 from .tuning import Search
+from .weak_sets import warn_if_full, warn_if_shared
 
 NO_ENERGY = (
     "Energy was left out: these scores carry none, as is so for probabilities, "
@@ -37,7 +39,6 @@ NO_ENERGY = (
 )
 _TUNABLE = ("temperature", "penalty", "free_ranks", "tau", "beta")
 _TUNING_SHARE = 0.3
-_ROWS_TO_JUDGE_SETS, _MOSTLY_FULL = 1000, 0.9
 
 
 @dataclass(eq=False, kw_only=True)
@@ -316,7 +317,7 @@ class SetPredictor(Estimator):
     ) -> Self:
         names = labels.astype(np.str_) if self.per == "class" else names
         sampling = sampling or Sampling()
-        members = {} if names is None else _rows_by_name(names)
+        members = {} if names is None else rows_by_name(names)
         self.rows_, self.thresholds_ = round(sampling.size(len(labels))), []
         self.group_thresholds_: list[dict[str, float]] = []
         self.group_rows_: dict[str, int | None] = {
@@ -324,51 +325,16 @@ class SetPredictor(Estimator):
         }
         scores_by = cache(lambda recipe: recipe.label_scores(cases, labels))
         for alpha in self.alphas:
-            scores = scores_by(self.recipe(alpha))
-            self.thresholds_.append(conformal_threshold(scores, alpha, sampling))
-            own = {
-                name: conformal_threshold(scores[rows], alpha, sampling[rows])
-                for name, rows in members.items()
-                if are_enough(len(rows), alpha, sampling[rows])
-            }
+            scores = scores_by(recipe := self.recipe(alpha))
+            overall = conformal_threshold(scores, alpha, sampling)
+            own, shared = group_thresholds(scores, members, overall, alpha, sampling)
+            self.thresholds_.append(shared)
             self.group_thresholds_.append(own)
-            self._warn_of_weak_sets(cases, alpha, sampling, len(own), len(members))
-            if own and (rest := [rows for name, rows in members.items() if name not in own]):
-                self.thresholds_[-1] = threshold_for_rest(
-                    scores, np.concatenate(rest), self.thresholds_[-1], alpha, sampling
-                )
+            warn_if_full(recipe, cases, overall, alpha, sampling)
+            if self.by:
+                total = self.n_classes_ if self.by == "class" else len(members)
+                warn_if_shared(self.by, len(own), total, alpha, sampling)
         return self
-
-    def _warn_of_weak_sets(
-        self, cases: Cases, alpha: float, sampling: Sampling, own: int, groups: int
-    ) -> None:
-        needed, unit = rows_needed(alpha), "rows" if sampling.groups is None else "groups"
-        if not are_enough(len(cases.u), alpha, sampling):
-            caution(
-                f"alpha = {alpha:g} needs at least {needed} {unit} to set its threshold, and more "
-                f"if they differ in weight. It has {self.rows_}, so every set holds every label. "
-                "Give more, or raise alpha."
-            )
-        else:
-            first = cases[:_ROWS_TO_JUDGE_SETS]
-            sets = self.recipe(alpha).sets(first, np.full(len(first.u), self.thresholds_[-1]))
-            if (full := sets.all(axis=1).mean()) > _MOSTLY_FULL:
-                caution(
-                    f"At alpha = {alpha:g}, {full:.0%} of sets hold every label, and so say "
-                    "nothing. The model gives over that share of true labels next to no "
-                    "probability. Raise alpha, or calibrate the scores and use the score `auto`."
-                )
-        if self.per and own < (total := self.n_classes_ if self.per == "class" else groups):
-            caution(
-                f"At alpha = {alpha:g}, a {self.by} needs {needed} {unit} for its own guarantee, "
-                f"and {total - own} of {total} have fewer. They use the overall threshold."
-            )
-
-
-def _rows_by_name(names: Array) -> dict[str, Array]:
-    distinct, counts = np.unique(names, return_counts=True)
-    parts = np.split(np.argsort(names, kind="stable"), np.cumsum(counts)[:-1])
-    return dict(zip(distinct.tolist(), parts, strict=True))
 
 
 def make_conformal(score: str = "auto", alpha: Any = 0.1, **options: Any) -> SetPredictor:

@@ -51,21 +51,6 @@ def are_enough(rows: int, alpha: float, sampling: Sampling) -> bool:
     return math.isfinite(conformal_threshold(np.zeros(rows), alpha, sampling))
 
 
-def threshold_for_rest(
-    scores: Array, rest: Array, overall: float, alpha: float, sampling: Sampling
-) -> float:
-    """The threshold for the rows, at positions `rest`, whose classes or groups lack their own.
-
-    The others no longer cover more than their share, and so cannot make up for these. If that
-    would add over a tenth to α, the overall threshold is raised until these meet it themselves.
-    """
-    excess = np.zeros(len(scores))
-    excess[rest] = (scores[rest] > overall) - alpha
-    if sampling.mean(excess) <= alpha / 10:
-        return overall
-    return min(conformal_threshold(scores[rest], alpha, sampling[rest]), float(scores[rest].max()))
-
-
 def shortfall_p_value(missed: float, rows: float, threshold_rows: int, alpha: float) -> float:
     """The chance of missing this many of `rows` new labels, or more, if nothing has shifted.
 

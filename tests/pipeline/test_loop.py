@@ -75,6 +75,7 @@ def test_an_experiment_is_tracked_and_never_promoted(project):
     # Its settings are still in params.yaml when the schedule next refits.
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
-    assert "settings of an experiment" in project.run(RECALIBRATE, exit_code=1)
+    told = project.run(RECALIBRATE, exit_code=1)
+    assert "settings of an experiment" in told and "the old fit is steered instead" in told
     assert states(project) == ["former champion", "experiment", "awaiting approval", "champion"]
     assert figures(project, shifted)["promises"][0]["target"] == 0.9

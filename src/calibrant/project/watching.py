@@ -258,6 +258,8 @@ class Watch:
         else:
             versions.promote(version, version.reasons[0], after=self._champion)
             self._warnings += version.warnings
+            if self._action is Action.REFIT and not refitted:
+                self._tell("The refit did not become champion, so the old fit is steered instead.")
             self._tell(*version.reasons, *describe_accounts(step.bundle))
         return step.bundle
 

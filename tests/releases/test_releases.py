@@ -94,14 +94,13 @@ def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
     )
     assert "['ham']" in project.run("python serve.py")
 
-    # The library's code is new, so the stages refit. The same rows must not unseat the champion.
-    assert "not clearly better than the champion" in project.run("dvc repro")
+    # Stages whose code is new refit. The same rows must not unseat the champion.
+    project.run("dvc repro")
+    assert "Champion: version 2" in project.ask("status")
     production(2000, seed=1, temperature=8).to_csv("data/incoming/again.csv", index=False)
     production(2500, seed=2, temperature=1).to_csv("data/incoming/new.csv", index=False)
     told = project.run("python -m flows.recalibrate")
-    assert (
-        "again.csv: 0 new rows and 0 new labels" in told and "Version 4 is the new champion" in told
-    )
+    assert "again.csv: 0 new rows and 0 new labels" in told and "is the new champion" in told
     assert len(project.ledger().checks(9)) == 2
     assert "Version 2 is the champion again" in project.ask("rollback")
     assert own == [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]

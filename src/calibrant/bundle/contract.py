@@ -11,9 +11,7 @@ from ..core.arrays import refuse
 from ..core.errors import InputError, listed
 from ..core.features import NONE_WAS_MISSING, as_float32, read_features
 from ..core.frames import Frame, as_names
-from ..core.layouts import (
-    Kind,
-)
+from ..core.layouts import Kind
 from ..core.members import with_disagreement
 from ..core.numerics import Array
 from ..core.profile import Profile

@@ -7,13 +7,7 @@ from typing import Any
 from ..core.censoring import NOT_SHOWN
 from ..core.errors import InputError, caution, listed
 from ..core.frames import Frame
-from ..core.layouts import (
-    Kind,
-    Layout,
-    best_usual_layout,
-    layout_of,
-    usual_layouts,
-)
+from ..core.layouts import Kind, Layout, best_usual_layout, layout_of, usual_layouts
 from ..core.names import NameIndex, class_key, column_key
 from ..core.numerics import Array
 from ..core.rows import Schema

@@ -9,7 +9,7 @@ LOWEST := .venv/lowest
 # Two workers fill two cores, and any further threads would only spin against each other.
 PYTEST := OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: repro check test lint test-lowest constraints
+.PHONY: repro check test test-release lint test-lowest constraints
 
 repro: .venv/for-repro  ## Run the pipeline on the example
 	@echo "Running the stages, which takes about a minute. Their log is .calibrant/repro.log."
@@ -18,10 +18,13 @@ repro: .venv/for-repro  ## Run the pipeline on the example
 	@.venv/bin/calibrant status
 
 check: lint  ## Lint, and run the library's quick tests
-	$(PYTEST) -m 'not slow' --ignore tests/pipeline --ignore tests/releases
+	$(PYTEST) -m 'not slow and not release' --ignore tests/pipeline --ignore tests/releases
 
-test: lint  ## Lint, and run every test
-	$(PYTEST)
+test: lint  ## Lint, and run all but the release tests
+	$(PYTEST) -m 'not release'
+
+test-release: .venv/for-test  ## Run the long simulations and end-to-end runs
+	$(PYTEST) -m release
 
 lint: .venv/for-test  ## Check style, types and layers
 	.venv/bin/ruff check .

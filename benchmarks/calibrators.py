@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calibrant import UnsuitableError, make_calibrator, metrics
-from calibrant.calibrators import CALIBRATORS
+from calibrant.model.calibrators import CALIBRATORS
 
 from .common import (
     LogitSet,

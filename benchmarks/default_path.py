@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.io.stored_rows import read_rows
+from calibrant.adapters.files.rows import read_rows
 
 from .common import data_folder, print_table
 from .scale import simulate

@@ -11,12 +11,12 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import RepeatedKFold
 
 from calibrant import make_calibrator, metrics
-from calibrant.config.data import DataSettings
-from calibrant.config.model import ComputeSettings, ModelSettings
+from calibrant.adapters.files.rows import read_rows
+from calibrant.adapters.sources.extraction import extract
 from calibrant.core.numerics import Array, softmax
 from calibrant.core.rows import Rows
-from calibrant.io.stored_rows import read_rows
-from calibrant.sources import extract
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.config.model import ComputeSettings, ModelSettings
 
 from .common import data_folder, print_table
 

@@ -25,11 +25,11 @@ import PIL.Image
 import timm
 import torch
 
-from calibrant.config.data import DataSettings
-from calibrant.config.model import ComputeSettings, ModelSettings
+from calibrant.adapters.files.rows import read_rows
+from calibrant.adapters.sources.extraction import extract
 from calibrant.core.numerics import Array
-from calibrant.io.stored_rows import read_rows
-from calibrant.sources import extract
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.config.model import ComputeSettings, ModelSettings
 
 MODEL = "resnet50.a1_in1k"
 PLAIN_BATCH = 64

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 import calibrant
 from benchmarks.common import print_table, simulate
-from calibrant.config.data import DataSettings
-from calibrant.project.intake import Intake
-from calibrant.project.ledger import Ledger
+from calibrant.adapters.project.intake import Intake
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.engine.config.data import DataSettings
 
 _DAYS, _FILES_A_DAY, _ROWS_A_FILE = 375, 8, 3810
 _LATE = 7  # days

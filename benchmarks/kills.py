@@ -19,10 +19,12 @@ import requests
 
 import calibrant
 from benchmarks.common import LogitSet, print_table
+from calibrant.adapters.project.fingerprints import model_id
+from calibrant.adapters.store.entries import stamp_of
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store.snapshot import Served
+from calibrant.adapters.system.privacy import switch_off_telemetry
 from calibrant.config import load_params
-from calibrant.project.fingerprints import model_id
-from calibrant.project.ledger import Ledger, Served, stamp_of
-from calibrant.system.telemetry import switch_off_telemetry
 
 _BETWEEN_KILLS = 30  # seconds, on average
 _ROWS_A_REQUEST, _PAUSE = 2, 0.1

@@ -10,8 +10,8 @@ import numpy as np
 
 import calibrant
 from calibrant import metrics
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.core.numerics import Array, softmax
-from calibrant.io.predictions.reader import read_predictions
 
 from .common import LogitSet, data_folder, logit_sets, print_table
 

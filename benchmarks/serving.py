@@ -17,8 +17,8 @@ import numpy as np
 
 import calibrant
 from benchmarks.common import print_table
+from calibrant.adapters.system.privacy import switch_off_telemetry
 from calibrant.config import load_params
-from calibrant.system.telemetry import switch_off_telemetry
 
 _SECONDS, _ROUNDS = 3, 3
 

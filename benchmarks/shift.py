@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from calibrant import adapt_to_prior, make_calibrator, metrics
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.config import Params
 from calibrant.core.rows import Rows
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.lifecycle.backtest import labelling, replay
-from calibrant.lifecycle.backtest_results import Backtest
+from calibrant.engine.loop.replay import Backtest, labelling, replay
 
 from .common import data_folder, is_standard, logit_sets, print_table
 

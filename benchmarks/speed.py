@@ -22,7 +22,7 @@ from calibrant import make_calibrator, make_conformal, metrics
 from calibrant.config import Params
 from calibrant.core.numerics import Array
 from calibrant.core.rows import Rows, Schema
-from calibrant.fitting.bundling import fit_bundle
+from calibrant.engine.fit.bundling import fit_bundle
 
 from . import peers
 from .common import print_table, simulate

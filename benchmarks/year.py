@@ -17,9 +17,8 @@ from calibrant.config import Params
 from calibrant.core.hashing import hash_text, uniform
 from calibrant.core.numerics import Array
 from calibrant.core.rows import Rows, Schema, concatenate
-from calibrant.evaluation.outcomes import Outcomes
-from calibrant.lifecycle.backtest import Labelling, labelling, replay
-from calibrant.lifecycle.backtest_results import Backtest
+from calibrant.engine.evaluate.outcomes import Outcomes
+from calibrant.engine.loop.replay import Backtest, Labelling, labelling, replay
 
 from .common import print_table
 

@@ -9,8 +9,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from calibrant import cli
-from calibrant.system.secrets import TOKEN, WEBHOOK
-from calibrant.system.telemetry import switch_off_telemetry
+from calibrant.adapters.system.privacy import TOKEN, WEBHOOK, switch_off_telemetry
 from tests.pipeline.projects import Project, free_port
 
 switch_off_telemetry()
@@ -70,7 +69,7 @@ def run(monkeypatch, capsys, tmp_path):
     Its plots are made but not rendered, which would be most of a small fit's time.
     """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("calibrant.reporting.plots.as_png", lambda axes: b"unrendered")
+    monkeypatch.setattr("calibrant.adapters.reports.plots.as_png", lambda axes: b"unrendered")
 
     def run(*arguments, exit_code=0):
         monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 
-from calibrant.config.loading import checked_params
+from calibrant.adapters.store.snapshot import Served
 from calibrant.core.rows import Rows, Schema, concatenate
-from calibrant.fitting.bundling import fit_bundle
-from calibrant.lifecycle.history import Arrival, Period, Production
-from calibrant.project.ledger import Served
+from calibrant.engine.config.validation import checked_params
+from calibrant.engine.fit.bundling import fit_bundle
+from calibrant.engine.monitor.history import Arrival, Period, Production
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import calibrant
 from calibrant import CalibrantWarning, ConfigError, metrics
 from calibrant.cli import app
-from calibrant.decisions.actions import Actions
+from calibrant.model.promises.actions import Actions
 from tests.synthetic import CLASSES, overconfident, rare_events
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")

@@ -1,8 +1,8 @@
 import pytest
 
 from calibrant import ConfigError
+from calibrant.adapters.system.packages import require
 from calibrant.config import Params, load_params
-from calibrant.system.extras import require
 from tests.synthetic import ROOT
 
 

@@ -12,10 +12,10 @@ from scipy.special import expit, log_softmax, logit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
-from calibrant.config.data import DataSettings
-from calibrant.core.labels import match_labels
-from calibrant.project.intake import Intake
-from calibrant.project.ledger import Ledger
+from calibrant.adapters.project.intake import Intake
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.core.inputs.labels import match_labels
+from calibrant.engine.config.data import DataSettings
 from tests.synthetic import CLASSES, overconfident, predictions_table
 
 pytestmark = pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")

@@ -4,7 +4,8 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 from calibrant import CalibrantWarning, Escalation, InputError, Novelty, adapt_to_prior, metrics
-from calibrant.decisions import estimate_prior, sequences
+from calibrant.model.label_shift import estimate_prior
+from calibrant.model.promises import risk_control
 from tests.synthetic import overconfident
 
 
@@ -28,7 +29,7 @@ def test_the_error_bound_fails_no_more_often_than_stated():
 
 def test_trusting_the_observed_error_is_caught(monkeypatch):
     monkeypatch.setattr(
-        sequences, "upper_bound", lambda errors, rows, _: errors / np.maximum(rows, 1)
+        risk_control, "upper_bound", lambda errors, rows, _: errors / np.maximum(rows, 1)
     )
     assert violations_and_traffic(100)[0] > 0.3
 

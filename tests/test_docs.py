@@ -8,8 +8,8 @@ import pytest
 
 import calibrant
 from calibrant import cli
-from calibrant.calibrators import CALIBRATORS, names
-from calibrant.system.imports import LIBRARY
+from calibrant.adapters.system.packages import LIBRARY
+from calibrant.model.calibrators import CALIBRATORS, names
 from docs import write_params
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, make_bundle, overconfident, predictions_table
@@ -70,11 +70,11 @@ def add_module(library, marker):
 def test_the_manuals_promise_and_source_are_one_module_and_one_entry_each(tmp_path):
     project = Project.small(tmp_path / "project")
     library = project.own_library()
-    add_module(library, "promises/")
-    with (library / "promises/__init__.py").open("a") as table:
+    add_module(library, "model/promises/")
+    with (library / "model/promises/__init__.py").open("a") as table:
         table.write("from .review_load import ReviewLoad\nPROMISES += (ReviewLoad,)\n")
-    add_module(library, "sources/")
-    with (library / "config/model_kinds.py").open("a") as table:
+    add_module(library, "adapters/sources/")
+    with (library / "engine/config/model.py").open("a") as table:
         table.write(f"MODEL_KINDS |= {{{blocks(ROOT / 'docs/architecture.md', 'py')[-1]}}}\n")
 
     logits, labels = overconfident(4000, 2)

@@ -6,8 +6,8 @@ from scipy.special import softmax
 
 from calibrant import logits_from_probabilities, metrics
 from calibrant.core.rows import Schema
-from calibrant.evaluation.summary import evaluate
-from calibrant.fitting.bundling import fit_bundle
+from calibrant.engine.evaluate.summary import evaluate
+from calibrant.engine.fit.bundling import fit_bundle
 from tests.synthetic import CLASSES, as_rows, make_params, overconfident
 
 

@@ -10,8 +10,8 @@ from scipy.special import expit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, metrics
-from calibrant.fitting.bundling import conformalize
-from calibrant.metrics.sampling import Sampling
+from calibrant.core.statistics.sampling import Sampling
+from calibrant.engine.fit.bundling import conformalize
 from tests.synthetic import REAL_DATA, as_rows, make_params, needs_real_data, overconfident
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")

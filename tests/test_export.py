@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import calibrant
-from calibrant.calibrators import CALIBRATORS
-from calibrant.calibrators.temperature import Temperature
-from calibrant.export.model import write_onnx
-from calibrant.lifecycle.loop import Turn
+from calibrant.adapters.onnx.model import write_onnx
+from calibrant.engine.loop.step import Turn
+from calibrant.model.calibrators import CALIBRATORS
+from calibrant.model.calibrators.temperature import Temperature
 from tests.synthetic import (
     CLASSES,
     REAL_DATA,

@@ -8,11 +8,10 @@ import pytest
 
 import calibrant
 from calibrant.config import Params
-from calibrant.evaluation.outcomes import observe
-from calibrant.fitting.bundling import fit_bundle
-from calibrant.lifecycle.contestants import change_between
-from calibrant.lifecycle.loop import Turn
-from calibrant.lifecycle.policy import Action
+from calibrant.engine.evaluate.outcomes import observe
+from calibrant.engine.fit.bundling import fit_bundle
+from calibrant.engine.gate.candidates import change_between
+from calibrant.engine.loop.step import Action, Turn
 from tests.synthetic import (
     as_rows,
     make_bundle,

@@ -5,16 +5,14 @@ import pytest
 from scipy.stats import chi2_contingency, ks_2samp
 
 import calibrant
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.config import Params
 from calibrant.core.rows import concatenate
-from calibrant.evaluation.outcomes import observe
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.lifecycle import statistics
-from calibrant.lifecycle.backtest import labelling, replay
-from calibrant.lifecycle.backtest_results import Backtest
-from calibrant.lifecycle.class_mix import corrected_for_mix
-from calibrant.lifecycle.loop import Turn, check_once
-from calibrant.lifecycle.policy import Action
+from calibrant.core.statistics import two_sample
+from calibrant.engine.evaluate.outcomes import observe
+from calibrant.engine.loop.refit import corrected_for_priors
+from calibrant.engine.loop.replay import Backtest, labelling, replay
+from calibrant.engine.loop.step import Action, Turn, check_once
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -61,12 +59,12 @@ def alarms(bundle, rows):
 
 def test_statistics_match_scipy():
     old, new = np.random.default_rng(0).normal([[0], [0.2]], 1, (2, 3000)).round(1)
-    distance, p_value = statistics.distributions_differ(old, new[:1000])
+    distance, p_value = two_sample.distributions_differ(old, new[:1000])
     assert distance == pytest.approx(ks_2samp(old, new[:1000]).statistic)
     assert 1 <= p_value / ks_2samp(old, new[:1000]).pvalue < 2
     counts = np.array([[50, 30, 20], [35, 35, 30]])
     expected = chi2_contingency(counts, lambda_="log-likelihood").pvalue
-    assert statistics.shares_differ(*counts) == pytest.approx((0.15, expected))
+    assert two_sample.shares_differ(*counts) == pytest.approx((0.15, expected))
 
 
 def lives_with_a_false_alarm(settings, lives):
@@ -226,7 +224,7 @@ def test_only_a_shift_in_the_class_mix_is_corrected_without_labels(bundle):
     rows = fresh(6000)
     skewed = rows[(rows.labels == 0) | (np.arange(6000) % 5 == 0)]
     assert "class_mix" in alarms(bundle, unlabelled(skewed))
-    corrected = corrected_for_mix(bundle, unlabelled(skewed), Params())
+    corrected = corrected_for_priors(bundle, unlabelled(skewed), Params())
     assert corrected.class_prior == pytest.approx([5 / 7, 1 / 7, 1 / 7], abs=0.04)
     before, after = (observe(b, skewed) for b in (bundle, corrected))
     assert after.nll.mean() < 0.85 * before.nll.mean()
@@ -234,7 +232,7 @@ def test_only_a_shift_in_the_class_mix_is_corrected_without_labels(bundle):
     assert alarms(corrected, skewed) == set()
 
     blurred = fresh(6000, spread=0.8, bias=np.array([-0.7, 0, 0]))
-    assert corrected_for_mix(bundle, unlabelled(blurred), Params()) is None
+    assert corrected_for_priors(bundle, unlabelled(blurred), Params()) is None
 
 
 def test_the_backtest_refits_after_a_shift_and_never_looks_ahead():

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import InputError, make_calibrator
-from calibrant.bundle import saving as persistence
-from calibrant.calibrators import CALIBRATORS
+from calibrant.model.bundle import saving
+from calibrant.model.calibrators import CALIBRATORS
 from tests.synthetic import CLASSES, make_bundle, overconfident
 
 NUMPY_ALONE = """
@@ -82,7 +82,7 @@ def test_a_failed_save_keeps_the_earlier_contents_and_other_files(bundle, tmp_pa
     calibrant.save(bundle, tmp_path)
     other = make_calibrator("vector").fit(*overconfident(100))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(persistence, "write_json", lambda *_: 1 / 0)
+        patch.setattr(saving, "write_json", lambda *_: 1 / 0)
         calibrant.save(other, tmp_path)
     assert calibrant.load(tmp_path).classes == CLASSES
     calibrant.save(other, tmp_path)

@@ -8,10 +8,10 @@ import pytest
 from scipy.stats import betabinom, binomtest
 
 import calibrant
-from calibrant.lifecycle.judging import Champion, judge
-from calibrant.promises import Audit, Scope, State, Tally
-from calibrant.promises.accepted_error import AcceptedError
-from calibrant.promises.coverage import Coverage
+from calibrant.engine.gate.gate import Champion, judge
+from calibrant.model.promises.accepted_error import AcceptedError
+from calibrant.model.promises.base import PromiseTest, Scope, State, Tally
+from calibrant.model.promises.coverage import Coverage
 from tests.synthetic import CLASSES, as_rows, make_params, overconfident
 
 SETTINGS = {"methods": ["temperature"], "score": "lac", "max_error": 0.15, "classes": CLASSES}
@@ -30,7 +30,7 @@ def bundle():
 
 def audit(promise, failures, rows):
     everyone = np.ones(rows, bool)
-    return Audit.of(promise, Tally(everyone, np.arange(rows) < failures, everyone), everyone)
+    return PromiseTest.of(promise, Tally(everyone, np.arange(rows) < failures, everyone), everyone)
 
 
 def test_a_bundle_lists_each_promise_in_each_scope(bundle):

@@ -7,10 +7,10 @@ import pytest
 
 from calibrant.core.hashing import hash_text
 from calibrant.core.rows import concatenate
-from calibrant.fitting.bundling import fit_bundle
-from calibrant.lifecycle.backtest import replay
-from calibrant.lifecycle.judging import Champion, judge
-from calibrant.lifecycle.loop import Turn
+from calibrant.engine.fit.bundling import fit_bundle
+from calibrant.engine.gate.gate import Champion, judge
+from calibrant.engine.loop.replay import replay
+from calibrant.engine.loop.step import Turn
 from tests.synthetic import as_rows, make_bundle, make_params, overconfident, production_of
 
 TEST = as_rows(*overconfident(3000, 3, seed=9))

@@ -9,8 +9,8 @@ from scipy.special import expit, softmax
 import calibrant
 from calibrant import CalibrantWarning, pipeline
 from calibrant.config import load_params
-from calibrant.lifecycle.class_mix import corrected_for_mix
-from calibrant.lifecycle.history import joined
+from calibrant.engine.loop.refit import corrected_for_priors
+from calibrant.engine.monitor.history import joined
 from calibrant.pipeline import fingerprints
 from calibrant.serving import Service
 from tests.synthetic import as_rows, draw, make_params, overconfident
@@ -158,7 +158,7 @@ def test_a_change_in_a_segments_share_is_not_corrected_again_as_a_class_mix():
     more_old = pd.concat([table, *[table[table.age == "old"]] * 3])
     logits = np.outer(more_old.logit, [0, 1])
     rows = as_rows(logits, np.full(len(logits), -1), segments={"age": more_old.age.to_numpy(str)})
-    assert corrected_for_mix(bundle, rows, make_params()) is None
+    assert corrected_for_priors(bundle, rows, make_params()) is None
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from calibrant.config.data import DataSettings
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.core.hashing import hash_text
-from calibrant.core.row_keys import RowKeys
-from calibrant.fitting.splitting import Splitter, sample_rows
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.lifecycle.learned import learned_hashes, was_learned
+from calibrant.core.rows import RowKeys
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.fit.splitting import Splitter, sample_rows
+from calibrant.engine.gate.candidates import learned_hashes, was_learned
 from tests.synthetic import as_rows, overconfident
 
 ROWS = as_rows(*overconfident(10_000, 3))

@@ -12,18 +12,16 @@ from sklearn.linear_model import LogisticRegression
 
 import calibrant
 from benchmarks.year import WAYS, Cell
-from calibrant.bundle.steering import bounded
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.config import Params
 from calibrant.core.rows import concatenate
-from calibrant.evaluation.outcomes import Outcomes
-from calibrant.fitting.bundling import fit_bundle
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.lifecycle.backtest import labelling, replay
-from calibrant.lifecycle.backtest_results import Backtest
-from calibrant.lifecycle.corrections import Observed, relearned
-from calibrant.lifecycle.loop import Turn
-from calibrant.lifecycle.steering import stopped
-from calibrant.promises.accounts import MOST_DEBT, Account
+from calibrant.engine.evaluate.outcomes import Outcomes
+from calibrant.engine.fit.bundling import fit_bundle
+from calibrant.engine.loop.replay import Backtest, labelling, replay
+from calibrant.engine.loop.step import Turn
+from calibrant.engine.online import Observed, relearned, stopped
+from calibrant.model.bundle.online_state import bounded
+from calibrant.model.promises.controller import MOST_DEBT, ControllerState
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -78,7 +76,7 @@ def test_a_correction_of_two_classes_is_platts():
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=300), st.sampled_from([0.01, 0.1, 0.3]))
 def test_whatever_the_rows_do_misses_exceed_the_limit_by_a_bounded_count(rates, limit):
     """An adversary picks each batch's rate of misses, but a full set cannot miss."""
-    account, rows = Account(), 250
+    account, rows = ControllerState(), 250
     for rate in rates:
         account = account.after(rate * rows * (account.aim(False) > 0), rows, limit)
     assert account.failures <= limit * account.at_risk + MOST_DEBT + rows

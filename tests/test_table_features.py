@@ -15,14 +15,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import CalibrantWarning, InputError
-from calibrant.config.data import DataSettings
-from calibrant.core.categories import are_codes, codes_of
-from calibrant.core.features import as_features
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.io.stored_rows import read_rows, write_rows
-from calibrant.lifecycle.judging import Champion, why_no_rival
+from calibrant.adapters.files.predictions.reader import read_predictions
+from calibrant.adapters.files.rows import read_rows, write_rows
+from calibrant.core.inputs.features import are_codes, as_features, codes_of
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.gate.gate import Champion, why_no_rival
 from calibrant.serving import Service
-from calibrant.serving.bodies import PredictRequest, parsed
+from calibrant.serving.routes import PredictRequest, parsed
 from tests.synthetic import ROOT, customers
 
 COLUMNS = ["age", "plan", "zone", "spend"]

@@ -8,11 +8,8 @@
 """
 
 from . import metrics
-from .bundle import Bundle, Prediction
-from .bundle.saving import save
-from .calibrators import Calibrator, Sample, make_calibrator, register_calibrator
-from .conformal import SetPredictor, make_conformal
-from .core.arrays import logits_from_probabilities
+from .api.functions import evaluate, example_scores, fit, load, monitor
+from .api.results import Evaluation
 from .core.errors import (
     CalibrantError,
     CalibrantWarning,
@@ -21,11 +18,18 @@ from .core.errors import (
     NotFittedError,
     UnsuitableError,
 )
-from .decisions import Escalation, Novelty, adapt_to_prior
-from .interface.example import example_scores
-from .interface.functions import evaluate, fit, load, monitor
-from .interface.results import Evaluation
-from .lifecycle.check import Check
+from .core.inputs.arrays import logits_from_probabilities
+from .engine.monitor.check import Check
+from .model.bundle.bundle import Bundle
+from .model.bundle.prediction import Prediction
+from .model.bundle.saving import save
+from .model.calibrators import make_calibrator, register_calibrator
+from .model.calibrators.base import Calibrator
+from .model.calibrators.sample import Sample
+from .model.conformal.predictor import SetPredictor, make_conformal
+from .model.label_shift import adapt_to_prior
+from .model.promises.accepted_error import Escalation
+from .model.promises.false_alarms import Novelty
 from .version import __version__ as __version__
 
 __all__ = [

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from calibrant import Sample, UnsuitableError, make_calibrator, metrics
-from calibrant.calibrators import CALIBRATORS
-from calibrant.calibrators.selection import HeldOut, select
 from calibrant.config import Params
+from calibrant.model.calibrators import CALIBRATORS
+from calibrant.model.calibrators.selection import HeldOut, select
 from calibrant.pipeline import choose, run_trial
 from tests.synthetic import REAL_DATA, as_rows, needs_real_data, overconfident
 

@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import ConfigError, InputError, make_calibrator, metrics
-from calibrant.calibrators.forest import Forest, numbered
-from calibrant.core.categories import codes_of
+from calibrant.core.inputs.features import codes_of
+from calibrant.model.calibrators.trees import Forest, numbered
 from tests.synthetic import customers, draw, overconfident
 
 COLUMNS = ["age", "plan", "zone", "spend"]

@@ -14,7 +14,7 @@ from calibrant import (
     make_calibrator,
     metrics,
 )
-from calibrant.clustering import Clustering
+from calibrant.model.clustering import Clustering
 from tests.synthetic import overconfident
 
 

@@ -23,7 +23,7 @@ from calibrant import (
     make_calibrator,
     metrics,
 )
-from calibrant.calibrators import CALIBRATORS
+from calibrant.model.calibrators import CALIBRATORS
 from tests.synthetic import overconfident
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")

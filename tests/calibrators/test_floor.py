@@ -6,7 +6,7 @@ from sklearn.isotonic import IsotonicRegression
 
 import calibrant
 from calibrant import Sample, logits_from_probabilities, make_calibrator, metrics
-from calibrant.calibrators.floor import has_zeros
+from calibrant.model.calibrators.floor import has_zeros
 from tests.synthetic import draw, overconfident
 
 

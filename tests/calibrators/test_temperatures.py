@@ -8,9 +8,9 @@ from scipy.optimize import approx_fprime, minimize_scalar
 from scipy.special import expit, softmax
 
 from calibrant import CalibrantWarning, ConfigError, Sample, make_calibrator, metrics
-from calibrant.calibrators import network
-from calibrant.calibrators.adaptive import Profile
-from calibrant.calibrators.temperature import HIGHEST
+from calibrant.model.calibrators import adaptive
+from calibrant.model.calibrators.adaptive import Profile
+from calibrant.model.calibrators.temperature import HIGHEST
 from tests.synthetic import REAL_DATA, draw, needs_real_data, overconfident
 
 
@@ -77,9 +77,11 @@ def test_the_tabulated_losses_match_the_direct_ones():
 def test_the_network_has_the_right_gradient():
     widths, random = (10, 5, 5, 1), np.random.default_rng(0)
     inputs, slopes = random.normal(size=(20, 10)), random.normal(size=20)
-    start = network.initial_parameters(widths, 0, None)
-    numeric = approx_fprime(start, lambda p: network.log_temperature(widths, p, inputs)[0] @ slopes)
-    assert_allclose(network.log_temperature(widths, start, inputs)[1](slopes), numeric, atol=1e-5)
+    start = adaptive.initial_parameters(widths, 0, None)
+    numeric = approx_fprime(
+        start, lambda p: adaptive.log_temperature(widths, p, inputs)[0] @ slopes
+    )
+    assert_allclose(adaptive.log_temperature(widths, start, inputs)[1](slopes), numeric, atol=1e-5)
 
 
 @pytest.mark.parametrize(

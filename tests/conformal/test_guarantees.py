@@ -5,7 +5,8 @@ import pytest
 from scipy.special import softmax
 
 from calibrant import make_conformal
-from calibrant.conformal import SCORES, threshold
+from calibrant.model.conformal import thresholds
+from calibrant.model.conformal.scores import SCORES
 from tests.synthetic import overconfident
 
 ALPHA = 0.2
@@ -51,8 +52,8 @@ def test_coverage_is_exactly_its_target(options, rows, splits):
 
 @pytest.mark.parametrize(("options", "rows", "splits"), [UNTUNED[0], UNTUNED[6], TUNED[0]], ids=str)
 def test_a_threshold_one_rank_too_low_is_caught(options, rows, splits, monkeypatch):
-    right = threshold.threshold_rank
-    monkeypatch.setattr(threshold, "threshold_rank", lambda *given: right(*given) - 1)
+    right = thresholds.threshold_rank
+    monkeypatch.setattr(thresholds, "threshold_rank", lambda *given: right(*given) - 1)
     assert error_in_deviations(options, rows, splits) < -3
 
 

@@ -10,9 +10,12 @@ from scipy.stats import betabinom
 
 import calibrant
 from calibrant import CalibrantWarning, ConfigError, InputError, make_conformal
-from calibrant.conformal import SCORES, conformal_threshold
-from calibrant.conformal.recipe import Cases, Recipe
-from calibrant.conformal.threshold import shortfall_p_value, threshold_rank
+from calibrant.model.conformal.scores import SCORES, Cases, Recipe
+from calibrant.model.conformal.thresholds import (
+    conformal_threshold,
+    shortfall_p_value,
+    threshold_rank,
+)
 from tests.synthetic import REAL_DATA, needs_real_data, overconfident
 
 

@@ -13,17 +13,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import calibrant
-from calibrant.alerts.journal import read_journal
+from calibrant.adapters.files.rows import read_rows
+from calibrant.adapters.project.status import Records
+from calibrant.adapters.reports.pages import monitor_page
+from calibrant.adapters.store import upgrading
+from calibrant.adapters.store.journal import read_journal
+from calibrant.adapters.store.ledger import Ledger
 from calibrant.config import Params
 from calibrant.core.rows import Schema
-from calibrant.evaluation.outcomes import predict_rows
-from calibrant.fitting.splitting import Splitter
-from calibrant.io.stored_rows import read_rows
-from calibrant.lifecycle.learned import was_learned
-from calibrant.lifecycle.loop import check_once
-from calibrant.project.ledger import Ledger, upgrading
-from calibrant.project.situation import Records
-from calibrant.reporting.pages import monitor_page
+from calibrant.engine.evaluate.outcomes import predict_rows
+from calibrant.engine.fit.splitting import Splitter
+from calibrant.engine.gate.candidates import was_learned
+from calibrant.engine.loop.step import check_once
 from tests.synthetic import ledger_rows
 
 FOLDER = Path(__file__).with_name("v1")

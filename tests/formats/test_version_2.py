@@ -9,16 +9,17 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant import pipeline
+from calibrant.adapters.files.predictions.reader import read_predictions
+from calibrant.adapters.files.rows import read_rows
+from calibrant.adapters.project.steered_versions import read_lesson
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store.snapshot import Served
 from calibrant.config import Params
-from calibrant.config.data import DataSettings
 from calibrant.core.rows import Reading
-from calibrant.evaluation.outcomes import predict_rows
-from calibrant.fitting.splitting import Splitter
-from calibrant.io.predictions.reader import read_predictions
-from calibrant.io.stored_rows import read_rows
-from calibrant.lifecycle.steering import steer
-from calibrant.project.ledger import Ledger, Served
-from calibrant.project.steered_versions import read_lesson
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.evaluate.outcomes import predict_rows
+from calibrant.engine.fit.splitting import Splitter
+from calibrant.engine.online import steer
 
 FOLDER = Path(__file__).with_name("v2")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calibrant.alerts.journal import read_journal
-from calibrant.config.data import DataSettings
-from calibrant.project.intake import Intake
-from calibrant.project.ledger import Ledger
+from calibrant.adapters.project.intake import Intake
+from calibrant.adapters.store.journal import read_journal
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.engine.config.data import DataSettings
 from tests.synthetic import ledger_rows, make_bundle
 
 FOLDER = Path(__file__).with_name("v3")

@@ -1,7 +1,7 @@
 import pytest
 
-from calibrant.config.data import DataSettings
-from calibrant.io.predictions.reader import read_predictions
+from calibrant.adapters.files.predictions.reader import read_predictions
+from calibrant.engine.config.data import DataSettings
 
 
 @pytest.fixture
@@ -31,4 +31,4 @@ def read(write):
 def small_blocks(monkeypatch):
     """Make even a short text file take several batches."""
     for module in ("csv_format", "json_format"):
-        monkeypatch.setattr(f"calibrant.io.tables.{module}.BLOCK", 16)
+        monkeypatch.setattr(f"calibrant.adapters.files.tables.{module}.BLOCK", 16)

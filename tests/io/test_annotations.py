@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from calibrant.config.data import DataSettings
 from calibrant.core.errors import CalibrantWarning, InputError
+from calibrant.engine.config.data import DataSettings
 
 
 def labelled(classes, labels):
@@ -79,7 +79,8 @@ def test_bad_annotations(read, setting, cell):
 
 def test_ids_that_only_share_a_hash_are_not_repeats(read, monkeypatch):
     monkeypatch.setattr(
-        "calibrant.io.predictions.annotations.hash_text", lambda ids: np.zeros(len(ids), np.uint64)
+        "calibrant.adapters.files.predictions.annotations.hash_text",
+        lambda ids: np.zeros(len(ids), np.uint64),
     )
     assert read("id,logit\na,1\nb,2").ids.tolist() == ["a", "b"]
 

@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from calibrant.config.data import DataSettings
+from calibrant.adapters.files.predictions.annotations import Annotator
+from calibrant.adapters.files.tables.table import open_table
 from calibrant.core.errors import ConfigError, InputError
 from calibrant.core.numerics import softmax
-from calibrant.io.predictions.annotations import Annotator
-from calibrant.io.tables.table import open_table
+from calibrant.engine.config.data import DataSettings
 
 TABLES = Path(__file__).parents[3] / "shared/data/tables"
 

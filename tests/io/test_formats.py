@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from calibrant.config.data import DataSettings
+from calibrant.adapters.files.predictions.reader import stream_predictions
+from calibrant.adapters.files.rows import to_arrow
 from calibrant.core.errors import CalibrantError, CalibrantWarning, InputError
-from calibrant.io.predictions.reader import stream_predictions
-from calibrant.io.stored_rows import to_arrow
+from calibrant.engine.config.data import DataSettings
 
 LOGITS = np.array([[2.0, -1.0, 0.5], [0.0, 3.0, -np.inf]])
 LABELS = np.array([2, 1])

@@ -15,11 +15,11 @@ from scipy.stats import entropy
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
-from calibrant.bundle import Contract
-from calibrant.core.censoring import uncensored
-from calibrant.core.vocabulary import Vocabulary
-from calibrant.export.model import write_onnx
-from calibrant.serving.bodies import PredictRequest, parsed
+from calibrant.adapters.onnx.model import write_onnx
+from calibrant.core.inputs.answers import Vocabulary
+from calibrant.core.inputs.score_kinds import uncensored
+from calibrant.model.bundle.contract import Contract
+from calibrant.serving.routes import PredictRequest, parsed
 
 RNG, N = np.random.default_rng(0), 2000
 TOPICS = np.array(["business", "science", "sports", "world"])
@@ -85,7 +85,7 @@ def test_masks_keep_ruling_a_class_out(run, read):
 
 
 def test_a_first_release_bundle_keeps_its_masks(tmp_path):
-    from calibrant.bundle.migrations import BUNDLE_FORMAT
+    from calibrant.model.bundle.saving import BUNDLE_FORMAT
 
     stored = Path(__file__).parents[1] / "formats/v1/bundle/calibrant.json"
     text = stored.read_text().replace('"scores": "logits"', '"scores": "log_probabilities"')

@@ -17,11 +17,10 @@ from sklearn.metrics import log_loss
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
-from calibrant.bundle import Contract
-from calibrant.config.data import DataSettings
-from calibrant.io.predictions.contracts import rows_for
-from calibrant.io.predictions.late_labels import read_labels
-from calibrant.serving.request_rows import label_positions
+from calibrant.adapters.files.predictions.production import read_labels, rows_for
+from calibrant.engine.config.data import DataSettings
+from calibrant.model.bundle.contract import Contract
+from calibrant.serving.answering import label_positions
 
 RNG, N = np.random.default_rng(0), 300
 P = RNG.beta(0.6, 0.6, N).clip(0.01, 0.99)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from calibrant.config.data import DataSettings
+from calibrant.adapters.files.predictions.production import read_labels
+from calibrant.adapters.files.rows import write_rows
 from calibrant.core.errors import CalibrantWarning, InputError
 from calibrant.core.numerics import softmax
 from calibrant.core.rows import Schema
-from calibrant.io.predictions.late_labels import read_labels
-from calibrant.io.stored_rows import write_rows
+from calibrant.engine.config.data import DataSettings
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from calibrant.project import intake
-from calibrant.registry.store import open_store
+from calibrant.adapters.project import intake
+from calibrant.adapters.registry.connection import open_mlflow
 from tests.pipeline.in_process import submit
 
 
@@ -25,7 +25,7 @@ def folder(first_project, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
     monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
-    with open_store():
+    with open_mlflow():
         return folder
 
 

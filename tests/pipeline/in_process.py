@@ -4,11 +4,12 @@ from pathlib import Path
 
 import calibrant
 from calibrant import pipeline
-from calibrant.fitting.bundling import fit_bundle
+from calibrant.adapters.project.watching import Watch
+from calibrant.adapters.registry.connection import open_mlflow
+from calibrant.adapters.registry.versions import Versions
+from calibrant.engine.fit.bundling import fit_bundle
+from calibrant.engine.loop.step import Action
 from calibrant.pipeline.registering import register
-from calibrant.project.watching import Action, Watch
-from calibrant.registry.store import open_store
-from calibrant.registry.versions import Versions
 from tests.synthetic import as_rows, make_params, overconfident
 
 ROWS = as_rows(*overconfident(4000, 3))
@@ -42,5 +43,5 @@ def run_watch(name=None, table=None, **sections):
 
 
 def versions_now():
-    with open_store() as store:
+    with open_mlflow() as store:
         return Versions(store, "calibrant").overview()["versions"]

@@ -17,10 +17,10 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from calibrant import cli
+from calibrant.adapters.project.fingerprints import model_id
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.system.packages import LIBRARY
 from calibrant.config import load_params
-from calibrant.project.fingerprints import model_id
-from calibrant.project.ledger import Ledger
-from calibrant.system.imports import LIBRARY
 from tests.synthetic import predictions_table
 
 

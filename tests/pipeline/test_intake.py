@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibrant.config.data import DataSettings
-from calibrant.project.intake import Intake, drop_old, rejected_files
-from calibrant.project.ledger import Ledger, LedgerError, Served
-from calibrant.project.ledger.entries import Entries
+from calibrant.adapters.project.intake import Intake, drop_old, rejected_files
+from calibrant.adapters.store.database import LedgerError
+from calibrant.adapters.store.entries import Entries
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store.snapshot import Served
+from calibrant.engine.config.data import DataSettings
 from tests.pipeline.projects import Project
 from tests.synthetic import CLASSES, ledger_rows, make_bundle, predictions_table
 

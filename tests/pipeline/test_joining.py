@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from calibrant.core.files import digest
-from calibrant.project.scaffold import FOLLOWED, files_in, template
-from calibrant.project.upgrade import SHIPPED, mark_of
+from calibrant.adapters.project.scaffold import FOLLOWED, SHIPPED, files_in, mark_of, template
+from calibrant.core.persistence import digest
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, predictions_table
 

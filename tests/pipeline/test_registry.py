@@ -19,15 +19,16 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import ConfigError, InputError
+from calibrant.adapters.project import registering
+from calibrant.adapters.project.steered_versions import reproduces
+from calibrant.adapters.project.watching import Watch
+from calibrant.adapters.registry.connection import open_mlflow
+from calibrant.adapters.registry.lookup import registered_bundle
+from calibrant.adapters.registry.versions import Versions
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
-from calibrant.core.files import digest
-from calibrant.project import registering
-from calibrant.project.steered_versions import reproduces
-from calibrant.project.watching import Action, Watch
-from calibrant.registry.lookup import registered_bundle
-from calibrant.registry.store import open_store
-from calibrant.registry.versions import Versions
+from calibrant.core.persistence import digest
+from calibrant.engine.loop.step import Action
 from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
 from tests.pipeline.projects import Project, call, free_port
 from tests.synthetic import CLASSES, as_rows, make_params, predictions_table, rare_events
@@ -38,7 +39,7 @@ LOGITS = ROWS.logits[:20]
 
 
 def test_the_run_has_its_params_metrics_plots_and_methods_and_no_pickle(folder):
-    with open_store() as store:
+    with open_mlflow() as store:
         runs = {
             run.info.run_name: run
             for run in store.client.search_runs([store.experiment("calibrant")])
@@ -135,7 +136,7 @@ def test_the_champion_answers_over_http(folder):
 
 def test_a_worse_challenger_is_refused_with_its_reasons():
     assert submit(fit={"methods": {"identity": {}}}) == (2, "refused")
-    with open_store() as store:
+    with open_mlflow() as store:
         overview = Versions(store, "calibrant").overview()
     assert (overview["champion"], overview["challenger"]) == (1, 2)
     assert overview["versions"][1]["reasons"][0] == "It is worse than the champion."
@@ -144,7 +145,7 @@ def test_a_worse_challenger_is_refused_with_its_reasons():
 def test_approval_rollback_and_their_trail():
     stricter = {"conformal": {"score": "lac", "alpha": 0.05}}
     assert submit(**stricter, registry={"approval": "manual"}) == (2, "awaiting approval")
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         versions.promote(versions.get(2), "looks right", by_hand=True)
         assert versions.roll_back("too wide").number == 1
@@ -174,7 +175,7 @@ def test_a_crash_while_registering_is_finished_by_the_next_run(step, monkeypatch
         submit(**stricter)
     assert registered_bundle(None, Params()).sets.alpha == 0.1
     assert submit(**stricter) == (2, "champion")
-    with open_store() as store:
+    with open_mlflow() as store:
         assert len(Versions(store, "calibrant").audit()) == 2
 
 
@@ -202,7 +203,7 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     watch_over(skewed[:2000], "monday")
     watch_over(skewed[2000:], "tuesday")
     assert ["calibrant promote 2" in post["text"] for post in webhook.posts] == [True, True]
-    with open_store() as store:
+    with open_mlflow() as store:
         states = [
             version["state"] for version in Versions(store, "calibrant").overview()["versions"]
         ]
@@ -221,18 +222,18 @@ def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guaran
 
 def test_a_refit_on_the_same_rows_does_not_undo_a_rollback():
     assert submit(SHIFTED) == (2, "champion")
-    with open_store() as store:
+    with open_mlflow() as store:
         Versions(store, "calibrant").roll_back("the labels were wrong")
     assert submit(SHIFTED[20:]) == (3, "awaiting approval")
 
 
 def test_nor_does_one_after_a_later_version_has_been_rolled_back_too():
     assert submit(SHIFTED) == (2, "champion")
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         versions.roll_back("the labels were wrong")
     assert submit(conformal={"alpha": 0.2}) == (3, "champion")
-    with open_store() as store:
+    with open_mlflow() as store:
         Versions(store, "calibrant").roll_back("the sets were too small")
     assert submit(SHIFTED[20:]) == (4, "awaiting approval")
     assert "version 2, which was rolled back" in " ".join(versions_now()[3]["reasons"])
@@ -243,7 +244,7 @@ def test_a_rollback_withdraws_what_waits_and_sets_its_window_aside(monkeypatch):
     monkeypatch.setattr(registering, "current_window", lambda params: Path("window"))
     assert submit(conformal={"alpha": 0.2}) == (2, "champion")
     assert submit(SHIFTED, registry={"approval": "manual"}) == (3, "awaiting approval")
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         versions.tag(versions.get(2), window=digest(Path("window")), window_at=repr(time.time()))
         versions.roll_back("the camera is clean again")
@@ -293,7 +294,7 @@ def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook
 def test_after_a_rollback_the_labels_that_led_there_are_not_used_again(capsys):
     steering = {"recalibrate": {"steer": True, "min_labels": 10**6}}
     run_watch("monday", predictions_table(3000, seed=1, temperature=8, prefix="a"), **steering)
-    with open_store() as store:
+    with open_mlflow() as store:
         assert Versions(store, "calibrant").roll_back("the camera is repaired").number == 1
     clean = predictions_table(400, seed=2, prefix="b")
     assert run_watch("tuesday", clean.drop(columns="label"), **steering) == (Action.KEEP, None)
@@ -369,13 +370,13 @@ def test_a_version_that_a_person_promotes_takes_over_the_accounts():
     steering = {"recalibrate": {"steer": True}}
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), **steering)
     assert submit(ROWS[100:])[0] == 3
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         versions.promote(versions.get(3), "reviewed", by_hand=True)
     run_watch("tuesday", predictions_table(500, seed=2, prefix="b"), **steering)
     accounts = registered_bundle(None, Params()).steering.accounts
     assert accounts["coverage 0.1 all rows"].at_risk == 1000
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         assert reproduces(store, versions, versions.get(4))
         assert not reproduces(store, versions, versions.tag(versions.get(4), accounts_of="3"))

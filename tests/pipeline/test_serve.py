@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from calibrant.serving.bodies import PredictAnswer
+from calibrant.serving.routes import PredictAnswer
 from tests.pipeline.projects import Project, call, eventually, free_port
 from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
 

@@ -14,17 +14,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import CalibrantError, InputError
+from calibrant.adapters.project.intake import Intake, drop_old
+from calibrant.adapters.registry.connection import open_mlflow
+from calibrant.adapters.registry.lookup import registered_bundle
+from calibrant.adapters.registry.versions import Versions
+from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.system.privacy import WEBHOOK
 from calibrant.config import Params
-from calibrant.config.data import DataSettings
-from calibrant.project.intake import Intake, drop_old
-from calibrant.project.ledger import Ledger
-from calibrant.registry.lookup import registered_bundle
-from calibrant.registry.store import open_store
-from calibrant.registry.versions import Versions
+from calibrant.engine.config.data import DataSettings
 from calibrant.serving import Service, chore, logger
 from calibrant.serving import service as service_module
-from calibrant.serving.request_rows import label_positions
-from calibrant.system.secrets import WEBHOOK
+from calibrant.serving.answering import label_positions
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import eventually
 from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
@@ -128,7 +128,7 @@ def test_a_rollback_disowns_the_labels_that_no_run_had_read_yet_and_keeps_the_la
     with Service("models:/calibrant/1") as service:
         service.predict(LOGITS[:400], ids=IDS[:400])
         service.label(IDS[:350], ["ham"] * 350)
-        with open_store() as store:
+        with open_mlflow() as store:
             Versions(store, "calibrant").roll_back("the labels are wrong")
         service.predict(LOGITS[400:], ids=IDS[400:])
         service.label(IDS[400:], NAMES[400:])

@@ -1,16 +1,18 @@
 """What `dvc repro` reruns. Each test has its own copy of a project that has run once."""
 
 import ast
-import inspect
+import importlib.util
+from functools import cache
 from pathlib import Path
 
+import grimp
 import pytest
 
 from calibrant import pipeline
-from calibrant.bundle import saving
-from calibrant.config.loading import read_yaml
-from calibrant.project.fingerprints import code_behind
-from calibrant.system.imports import LIBRARY
+from calibrant.adapters.files.params import read_yaml
+from calibrant.adapters.project.fingerprints import CODE
+from calibrant.adapters.system.packages import LIBRARY
+from calibrant.model.bundle import saving
 from tests.synthetic import ROOT, predictions_table
 
 AFTER_THE_BUNDLE = {"evaluate", "plot", "report"}
@@ -57,9 +59,9 @@ def test_deleting_the_database_restores_the_champion(project):
 
 def test_editing_a_plot_refits_nothing_and_editing_a_calibrator_does(project):
     library = project.own_library()
-    edit(library / "reporting" / "plots.py")
+    edit(library / "adapters/reports/plots.py")
     assert project.repro() == {"plot", "report"}
-    edit(library / "calibrators" / "temperature.py")
+    edit(library / "model/calibrators/temperature.py")
     assert project.repro("select") == {"fit@temperature", "select"}
 
 
@@ -126,15 +128,30 @@ def test_a_stages_fingerprint_covers_every_function_that_it_calls(stage, layer):
     names -= {"run_stage", "say", "describe_figures", "current_window"}
     called = [getattr(pipeline, name) for name in names & set(pipeline.__all__)]
     called += [saving.save] * bool(names & {"save", "load"})
-    assert called and {Path(inspect.getfile(one)) for one in called} <= set(code_behind(layer))
+    modules = {one.__module__ for one in called}
+    assert modules
+    for module in modules.union(*map(library_imports().find_upstream_modules, modules)):
+        file = Path(importlib.util.find_spec(module).origin)
+        assert any(file.is_relative_to(LIBRARY / part) for part in CODE[layer]), module
 
 
-def test_fingerprints_follow_imports_and_stop_where_results_cannot_change():
-    def folders(layer):
-        return {path.relative_to(LIBRARY).parts[0] for path in code_behind(layer)}
+@cache
+def library_imports():
+    graph = grimp.build_graph("calibrant", exclude_type_checking_imports=True, cache_dir=None)
+    for module in graph.find_descendants("calibrant.engine.config"):
+        for imported in graph.find_modules_directly_imported_by(module):
+            if imported.startswith("calibrant.model"):  # only to describe an estimator's settings
+                graph.remove_import(importer=module, imported=imported)
+    graph.remove_module("calibrant.version")
+    return graph
 
-    assert LIBRARY / "io/predictions/score_reader.py" in code_behind("evaluate")  # for evaluate.ood
-    assert LIBRARY / "sources/trees/xgboost_model.py" in code_behind("evaluate")
-    assert "calibrators" not in folders("extract") | folders("split")
-    assert not {"reporting", "interface"} & (folders("conformalize") | folders("evaluate"))
-    assert LIBRARY / "config/sections.py" in code_behind("split")  # for its defaults
+
+def test_fingerprints_stop_where_results_cannot_change():
+    def covers(layer, name):
+        return any(Path(name).is_relative_to(part) for part in CODE[layer])
+
+    assert all((LIBRARY / part).exists() for parts in CODE.values() for part in parts)
+    assert covers("evaluate", "adapters/sources/xgboost_model.py")  # for evaluate.ood
+    assert not any(covers(layer, "model/calibrators/linear.py") for layer in ("extract", "split"))
+    assert [layer for layer in CODE if covers(layer, "adapters/reports/plots.py")] == ["report"]
+    assert covers("split", "engine/config/params.py")  # for its defaults

@@ -12,14 +12,13 @@ import pytest
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, InputError, orchestration, pipeline
-from calibrant.alerts import webhook as posting
-from calibrant.alerts.journal import read_journal
-from calibrant.alerts.overdue import deadline
-from calibrant.alerts.webhook import Webhook
-from calibrant.project.watching import Watch
-from calibrant.registry.store import open_store
-from calibrant.registry.versions import Versions
-from calibrant.system.secrets import WEBHOOK, without_secrets
+from calibrant.adapters import webhook as posting
+from calibrant.adapters.project.watching import Watch
+from calibrant.adapters.registry.connection import open_mlflow
+from calibrant.adapters.registry.versions import Versions
+from calibrant.adapters.store.journal import deadline, read_journal
+from calibrant.adapters.system.privacy import WEBHOOK, without_secrets
+from calibrant.adapters.webhook import Webhook
 from tests.pages import assert_works_offline
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import Project, free_port
@@ -262,7 +261,7 @@ def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkey
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Versions, "_complete", lambda *_: 1 / 0)
         run("promote", 2)
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, "calibrant")
         assert not versions.champion().rolled_back
         store.client.set_registered_model_alias("calibrant", "champion", "1")
@@ -272,7 +271,7 @@ def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkey
 
 def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
-    with open_store() as store:
+    with open_mlflow() as store:
         Versions(store, "calibrant").roll_back("")
         experiments = [store.experiment(name) for name in ("calibrant", "calibrant monitor")]
         names = {run.info.run_name for run in store.client.search_runs(experiments)}

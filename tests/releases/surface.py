@@ -8,8 +8,8 @@ import typer.main
 
 import calibrant
 from calibrant import cli
-from calibrant.calibrators import CALIBRATORS
 from calibrant.config import Params
+from calibrant.model.calibrators import CALIBRATORS
 
 PUBLIC_MODULES = (
     "calibrant",

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.core import errors
-from calibrant.core.files import digest
+from calibrant.core.persistence import digest
 from tests.pipeline.projects import Project
 from tests.releases.freeze import answers, production
 from tests.releases.surface import surface

@@ -6,9 +6,9 @@ import PIL.Image
 import pytest
 
 from calibrant import sources
-from calibrant.config.data import DataSettings
-from calibrant.config.model import ComputeSettings, ModelSettings
-from calibrant.io.stored_rows import read_rows
+from calibrant.adapters.files.rows import read_rows
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.config.model import ComputeSettings, ModelSettings
 
 os.environ.setdefault("DO_NOT_TRACK", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -8,8 +8,8 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 
-from calibrant.config.model import ModelSettings
 from calibrant.core.errors import CalibrantWarning, ConfigError, InputError
+from calibrant.engine.config.model import ModelSettings
 
 TEXTS = ["good", "bad bad film film", "a good film, or not", "film {bad}"]
 WORDS = {"neg": "bad", "pos": ["good", "so very fine"], "odd": "so very odd"}

@@ -7,10 +7,10 @@ import distributed
 import pytest
 from numpy.testing import assert_array_equal
 
+from calibrant.adapters.system import compute
+from calibrant.adapters.system.compute import map_ordered
+from calibrant.cli.file_commands import score_to_file
 from calibrant.core.errors import ConfigError, InputError
-from calibrant.interface.scoring import score_to_file
-from calibrant.system import compute
-from calibrant.system.compute import map_ordered
 from tests.synthetic import as_rows, make_bundle, overconfident
 
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
+from calibrant.adapters.sources.image_model import decode
 from calibrant.core.errors import ConfigError, InputError
-from calibrant.sources.images.decoding import decode
 
 
 def encoded(image, kind="PNG", **options):

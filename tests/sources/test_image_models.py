@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
+from calibrant.adapters.sources.image_model import accelerated
 from calibrant.core.errors import CalibrantError, CalibrantWarning, ConfigError, InputError
-from calibrant.sources.images.speedups import accelerated
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -271,8 +271,8 @@ def test_a_network_that_views_a_whole_batch_runs(extract, photos, images):
 
 
 def test_one_tokens_features_do_not_keep_the_rest_alive():
-    from calibrant.config.model import ModelSettings
-    from calibrant.sources.network import Runner
+    from calibrant.adapters.sources.network import Runner
+    from calibrant.engine.config.model import ModelSettings
 
     class FirstToken(nn.Module):
         def forward(self, tokens):

@@ -5,8 +5,8 @@ import PIL.Image
 import pytest
 from numpy.testing import assert_array_equal
 
+from calibrant.adapters.sources.image_model import ImageModel
 from calibrant.core.errors import InputError
-from calibrant.sources.images.model import ImageModel
 
 
 @pytest.fixture

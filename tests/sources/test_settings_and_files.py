@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from calibrant.config.data import DataSettings
-from calibrant.config.model import ModelSettings
+from calibrant.adapters.sources import extraction
+from calibrant.adapters.sources.dependencies import check, model_files, referenced_files
 from calibrant.core.errors import CalibrantError
-from calibrant.sources import check, model_files, referenced_files, status_lines
+from calibrant.engine.config.data import DataSettings
+from calibrant.engine.config.model import ModelSettings
 
 TORCH = {"kind": "torch", "name": "net.py:build"}
 
@@ -91,6 +92,6 @@ def test_a_predictions_file_needs_no_model(extract):
 
 
 def test_long_work_leaves_a_few_lines_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr(status_lines, "monotonic", itertools.count().__next__)
-    list(status_lines.with_status([[0]] * 100, "Running", 100))
+    monkeypatch.setattr(extraction, "monotonic", itertools.count().__next__)
+    list(extraction.with_status([[0]] * 100, "Running", 100))
     assert capsys.readouterr().err == "Running: 15 of 100 rows\nRunning: 45 of 100 rows\n"

@@ -7,8 +7,8 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
-from calibrant.core.errors import CalibrantWarning, ConfigError, InputError, collected_cautions
-from calibrant.core.features import as_features
+from calibrant.core.errors import CalibrantWarning, ConfigError, InputError, captured_warnings
+from calibrant.core.inputs.features import as_features
 from calibrant.core.numerics import softmax
 
 DATA = {"path": "table.csv"}
@@ -192,7 +192,7 @@ def test_a_value_that_stood_for_missing_is_told_and_can_be_set(extract, missing)
     assert_allclose(softmax(rows.logits), model.predict_proba(given), atol=1e-6)
 
     model.set_params(missing=np.nan).fit(values, labels).save_model("model.ubj")
-    with collected_cautions() as cautions:
+    with captured_warnings() as cautions:
         assert_allclose(
             softmax(extract(DATA, settings).logits), model.predict_proba(values), atol=1e-6
         )

@@ -5,12 +5,20 @@ import gc
 
 import typer
 
-from ..system.console import speaking_plainly
-from ..system.telemetry import switch_off_telemetry
-from .file_commands import evaluate, fit, predict
-from .loop_commands import monitor, replay
-from .project_commands import init, promote, reproduce, rollback, servers, status, upgrade
-from .serving_commands import export, serve
+from ..adapters.system.console import plain_errors
+from ..adapters.system.privacy import switch_off_telemetry
+from .file_commands import evaluate, fit, monitor, predict, replay
+from .project_commands import (
+    export,
+    init,
+    promote,
+    reproduce,
+    rollback,
+    serve,
+    servers,
+    status,
+    upgrade,
+)
 
 app = typer.Typer(
     help="Calibrate a classifier's confidence, add prediction sets, and keep both true.",
@@ -18,6 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
 for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
 for _command in (init, upgrade, status, promote, rollback, reproduce, servers):
@@ -31,5 +40,5 @@ def main() -> None:
     switch_off_telemetry()
     gc.set_threshold(20_000)  # the collector would scan MLflow's imports again and again
     atexit.register(gc.freeze)
-    with speaking_plainly():
+    with plain_errors():
         app()

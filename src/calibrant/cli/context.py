@@ -7,20 +7,20 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..bundle import Bundle
-from ..bundle.saving import load_bundle
-from ..config.data import DataSettings
-from ..config.loading import checked_params, in_project, project_params
-from ..config.params import Params
-from ..core.errors import ConfigError, InputError, caution
+from ..adapters.files.params import in_project, project_params
+from ..adapters.files.predictions.advice import advising
+from ..adapters.files.predictions.production import id_prefix, rows_for, where_present
+from ..adapters.files.predictions.reader import stream_predictions
+from ..adapters.project.production import production_settings
+from ..adapters.system.console import with_progress
+from ..api.functions import REGISTERED
+from ..core.errors import ConfigError, InputError, warn
 from ..core.rows import Rows
-from ..interface.functions import REGISTERED
-from ..io.predictions.advice import advising
-from ..io.predictions.contracts import id_prefix, rows_for, where_present
-from ..io.predictions.reader import stream_predictions
-from ..lifecycle.fairness import doubt_labels
-from ..project.production import production_settings
-from ..system.progress import with_progress
+from ..engine.config.data import DataSettings
+from ..engine.config.params import Params
+from ..engine.config.validation import checked_params
+from ..engine.monitor.label_bias import warn_if_biased
+from ..model.bundle.bundle import Bundle, load_bundle
 from .options import Output, Reading
 
 
@@ -44,7 +44,7 @@ def find_bundle(model: str | None, params: Params) -> Bundle | None:
         return load_bundle(model)
     if model is None and not in_project():
         return None
-    from ..registry.lookup import registered_bundle
+    from ..adapters.registry.lookup import registered_bundle
 
     return registered_bundle(model, params)
 
@@ -68,7 +68,7 @@ def applies(champion: Bundle, params: Params) -> bool:
         # A fault of the file's own is still an error.
         with advising_on(path, params.data):
             next(stream_predictions(path, params.data, answers_ok=True))
-        caution(f"The project's champion was not applied. {error}")
+        warn(f"The project's champion was not applied. {error}")
         return False
     return True
 
@@ -100,7 +100,7 @@ def read_for(
     )
 
 
-class Labelled:
+class LabelledBatches:
     """Passes on the labelled rows, counts the rest, and warns if the two plainly differ."""
 
     def __init__(self, batches: Iterable[Rows], source: Path) -> None:
@@ -114,7 +114,7 @@ class Labelled:
             self.unlabelled += len(batch) - len(labelled)
             if not is_checked and 0 < len(labelled) < len(batch):
                 is_checked = True
-                doubt_labels(batch)
+                warn_if_biased(batch)
             if len(labelled):
                 found = True
                 yield labelled
@@ -123,9 +123,7 @@ class Labelled:
                 f"{self._source} has no labelled rows. Name their column with --label."
             )
         if self.unlabelled:
-            caution(
-                f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out."
-            )
+            warn(f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out.")
 
 
 def with_id_prefix(

@@ -1,21 +1,35 @@
-"""The commands that fit, judge and apply a bundle on a file, with or without a project."""
+"""The commands that work on a predictions file, with or without a project."""
 
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+from ..adapters.files.params import project_params
+from ..adapters.files.results import Results, results_of, write_results
+from ..adapters.files.rows import stream_rows, write_rows
+from ..adapters.reports.text import describe_backtest, describe_figures, describe_model
+from ..adapters.system.compute import map_ordered
+from ..adapters.system.console import with_progress
+from ..api.one_step import REPORT, fit_to_folder
 from ..core.errors import InputError
-from ..evaluation import summary
-from ..evaluation.figures import probability_figures
-from ..evaluation.outcomes import Scored, score_raw
-from ..evaluation.records import EvaluationRecord
-from ..interface.one_step import REPORT, fit_to_folder
-from ..interface.scoring import score_to_file
-from ..reporting import words
+from ..core.persistence import write_bytes
+from ..core.rows import Rows, concatenate
+from ..engine.evaluate import summary
+from ..engine.evaluate.figures import probability_figures
+from ..engine.evaluate.outcomes import Scored, predict_rows, score_raw
+from ..engine.loop.replay import Backtest
+from ..engine.loop.replay import replay as replay_rows
+from ..engine.loop.step import check_once
+from ..model.bundle.bundle import Bundle
+from ..model.bundle.evaluation import EvaluationRecord
 from .context import (
-    Labelled,
+    LabelledBatches,
     advising_on,
     applies,
     find_bundle,
@@ -25,15 +39,59 @@ from .context import (
     require_bundle,
     with_id_prefix,
 )
-from .decision_options import Alphas, AuditRate, Costs, MaxError, MinPrecision, MinRecall, decisions
 from .options import (
+    Alphas,
+    AuditRate,
+    Costs,
     File,
     Json,
+    MaxError,
+    MinPrecision,
+    MinRecall,
     Model,
     Output,
     Reading,
+    decisions,
     with_reading_options,
 )
+
+Labelling = Annotated[
+    str | None,
+    typer.Option(help="How rows got labels: fair, by_score or audit. By default it is checked."),
+]
+MatureAfter = Annotated[
+    str | None, typer.Option(help="How long until a label is complete, by --time: 60d.")
+]
+
+
+def _score(bundle: Bundle, alpha: float | None, prefix: str, rows: Rows) -> Results:
+    return results_of(rows, predict_rows(bundle, rows.with_id_prefix(prefix), alpha))
+
+
+def score_to_file(
+    bundle: Bundle,
+    batches: Iterable[Rows],
+    output: Path,
+    alpha: float | None,
+    scheduler: str | None,
+    id_prefix: str = "",
+) -> dict[str, int]:
+    """Write each row's prediction, here or through Dask, and count the rows by decision.
+
+    The audit is drawn from the ids as the ledger will have them, with their `id_prefix`.
+    """
+    counts = {"rows": 0, "accepted": 0, "unfamiliar": 0, "audited": 0}
+
+    def counted() -> Iterator[Results]:
+        for results in map_ordered(partial(_score, bundle, alpha, id_prefix), batches, scheduler):
+            counts["rows"] += len(results["id"])
+            counts["accepted"] += int(results["accept"].sum())
+            counts["unfamiliar"] += int(results["unfamiliar"].sum())
+            counts["audited"] += int(results["audit"].sum())
+            yield results
+
+    write_results(output, counted())
+    return counts
 
 
 def _judged(evaluation: EvaluationRecord) -> dict[str, Any]:
@@ -62,7 +120,7 @@ def evaluate(
     if bundle and model is None and not applies(bundle, params):
         bundle = None
     if bundle is None:
-        rows = Labelled(read(params, out, answers_ok=True), file)
+        rows = LabelledBatches(read(params, out, answers_ok=True), file)
         with advising_on(file, params.data):
             scored = Scored.join(map(score_raw, rows))
         place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2))
@@ -70,13 +128,11 @@ def evaluate(
         positive = rows.schema.classes[place] if place is not None and is_event else None
         figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
         facts = {"positive": positive, "unlabelled": rows.unlabelled}
-        out.show({**figures, **facts}, words.describe_model(figures, positive))
+        out.show({**figures, **facts}, describe_model(figures, positive))
         return
-    rows = Labelled(read_for(bundle, params, out, needs_labels=True), file)
+    rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
-    lines = words.describe_figures(
-        evaluation, "rows, which flatter the bundle if it learned from them"
-    )
+    lines = describe_figures(evaluation, "rows, which flatter the bundle if it learned from them")
     out.show(
         {**evaluation["calibrated"], **_judged(evaluation), "unlabelled": rows.unlabelled}, lines
     )
@@ -122,12 +178,12 @@ def fit(
         conformal={"alpha": alpha or None, "per": per},
         decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
     )
-    rows = Labelled(read(params, out, keyed=True), file)
+    rows = LabelledBatches(read(params, out, keyed=True), file)
     with advising_on(file, params.data):
         evaluation = fit_to_folder(rows, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
-    lines = [*words.describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
+    lines = [*describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
     out.show({**_judged(evaluation), **facts, **places}, lines)
 
 
@@ -156,3 +212,76 @@ def predict(
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
     line += ", {audited:,} to audit." if bundle.audit_share else "."
     out.show(counts | {"output": str(output)}, [line.format(output=output, **counts)])
+
+
+@with_reading_options
+def monitor(
+    file: File,
+    reading: Reading,
+    model: Model = None,
+    labelling: Labelling = None,
+    mature_after: MatureAfter = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a file's rows have shifted, and whether any labels show harm."""
+    out = Output(as_json)
+    params = params_for(file, reading, monitor={"labels": labelling, "mature_after": mature_after})
+    bundle = require_bundle(model, params)
+    unused = ["weight"] * (bundle.schema.weight_kind == "counts")
+    batches, prefix = with_id_prefix(bundle, read_for(bundle, params, out, unused), params)
+    with TemporaryDirectory() as scratch:
+        write_rows(
+            stored := Path(scratch, "rows"), (rows.with_id_prefix(prefix) for rows in batches)
+        )
+        check = check_once(bundle, lambda: stream_rows(stored), params, file.stat().st_mtime)
+    out.show(check.as_data(), check.describe())
+
+
+@with_reading_options
+def replay(
+    file: File,
+    reading: Reading,
+    initial: Annotated[int, typer.Option(help="The rows that the first bundle is fitted on.")],
+    window: Annotated[int, typer.Option(help="The rows between one check and the next.")],
+    alpha: Alphas = None,
+    max_error: MaxError = None,
+    costs: Costs = None,
+    min_recall: MinRecall = None,
+    min_precision: MinPrecision = None,
+    audit_rate: AuditRate = None,
+    steer: Annotated[
+        bool | None, typer.Option(help="Steer between refits, unless a project says not to.")
+    ] = None,
+    delay: Annotated[int, typer.Option(help="The rows by which labels are late.", min=0)] = 0,
+    only_escalated: Annotated[
+        bool, typer.Option("--only-escalated", help="Label only the rows reviewed or audited.")
+    ] = False,
+    labelling: Labelling = None,
+    mature_after: MatureAfter = None,
+    plot: Annotated[Path, typer.Option(help="Where to draw the result.")] = Path("replay.png"),
+    as_json: Json = False,
+) -> None:
+    """Backtest the recalibration policy on a file in time order, against a frozen bundle."""
+    from ..adapters.reports.timelines import replay_plot
+
+    out = Output(as_json)
+    params = params_for(
+        file,
+        reading,
+        conformal={"alpha": alpha or None},
+        decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
+        monitor={"labels": labelling, "mature_after": mature_after},
+        recalibrate={"steer": _steers_by_default() if steer is None else steer},
+    )
+    with advising_on(file, params.data):
+        rows = concatenate(read(params, out, keyed=True))
+    delays = labelling(math.ceil(delay / max(window, 1)), only_escalated)
+    steps = replay_rows(rows, initial, window, params, delays)
+    result = Backtest.of(list(with_progress(steps, "Replaying", len(rows) - initial)), initial)
+    write_bytes(plot, replay_plot(result))
+    out.show(result.as_data(), [*describe_backtest(result), f"Plot: {plot}"])
+
+
+def _steers_by_default() -> bool:
+    settings = project_params().recalibrate
+    return settings.steer or "steer" not in settings.model_fields_set

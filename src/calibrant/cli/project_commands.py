@@ -1,4 +1,4 @@
-"""The commands that make a project and look after its registry."""
+"""The commands that make a project, look after its registry, and put a bundle to work."""
 
 import shlex
 from collections.abc import Iterator
@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..config.loading import checked_params, in_project, load_params
-from ..core.errors import CalibrantError, ConfigError, caution
-from ..core.files import read_json
-from ..project.scaffold import create_project
-from ..reporting.status import describe_registry, describe_situation
-from ..reporting.words import describe_figures
-from ..system.console import say
-from .context import advising_on
-from .options import Json, Reading, show, with_reading_options
+from ..adapters.files.params import in_project, load_params, project_params
+from ..adapters.project.scaffold import create_project
+from ..adapters.reports.text import describe_figures, describe_registry, describe_situation
+from ..adapters.system.console import say
+from ..adapters.system.packages import require
+from ..core.errors import CalibrantError, ConfigError, listed, warn
+from ..core.persistence import read_json
+from ..engine.config.validation import checked_params
+from .context import advising_on, require_bundle
+from .options import Json, Model, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
-    from ..project.situation import Records
-    from ..registry.versions import Versions
+    from ..adapters.project.status import Records
+    from ..adapters.registry.versions import Versions
 
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
@@ -50,7 +51,7 @@ def upgrade(
     as_json: Json = False,
 ) -> None:
     """Bring the unedited stages, flows and dvc.yaml up to date, and show a diff for edited ones."""
-    from ..project.upgrade import upgrade_project
+    from ..adapters.project.scaffold import upgrade_project
 
     if not in_project():
         raise ConfigError("This is no Calibrant project. Run this in the folder that `init` made.")
@@ -68,17 +69,17 @@ def upgrade(
 @contextmanager
 def _versions() -> Iterator["Versions"]:
     name = load_params().registry.name
-    from ..registry.store import open_store
-    from ..registry.versions import Versions
+    from ..adapters.registry.connection import open_mlflow
+    from ..adapters.registry.versions import Versions
 
-    with open_store() as store:
+    with open_mlflow() as store:
         yield Versions(store, name)
 
 
 def status(as_json: Json = False) -> None:
     """Show what is serving, when the monitor last ran, what needs a person, and the versions."""
     records = _refreshed()
-    from ..project.pages import MONITOR_PAGE, REPORT
+    from ..adapters.project.status import MONITOR_PAGE, REPORT
 
     pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
     situation, lines = records.situation(), []
@@ -96,14 +97,13 @@ def status(as_json: Json = False) -> None:
 def _refreshed() -> "Records":
     """The project's records, once its pages have been brought up to date with them."""
     params = load_params()
-    from ..project.pages import refresh_pages
-    from ..project.situation import Records
+    from ..adapters.project.status import Records, refresh_pages
 
     records = Records.read(params)
     try:
         refresh_pages(records)
     except OSError as error:
-        caution(f"The pages could not be brought up to date: {error}")
+        warn(f"The pages could not be brought up to date: {error}")
     return records
 
 
@@ -132,12 +132,12 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Work a steered version out again from what its run stored, and compare the bytes."""
-    from ..project.steered_versions import reproduces
-    from ..registry.store import open_store
-    from ..registry.versions import Versions
+    from ..adapters.project.steered_versions import reproduces
+    from ..adapters.registry.connection import open_mlflow
+    from ..adapters.registry.versions import Versions
 
     name = load_params().registry.name
-    with open_store() as store:
+    with open_mlflow() as store:
         versions = Versions(store, name)
         is_same = reproduces(store, versions, versions.get(version))
     other = "comes out differently. Use the software that its `software` tag names."
@@ -151,11 +151,54 @@ def servers(
     mlflow_port: Annotated[int, typer.Option(help="MLflow's port.", min=1, max=65535)] = 5000,
 ) -> None:
     """Run a Prefect server and MLflow's UI on 127.0.0.1, until interrupted."""
+    from ..adapters.registry.connection import open_mlflow, tracking_uri
+    from ..adapters.registry.tracking import ui_pages
     from ..orchestration.servers import run_servers
-    from ..registry.store import open_store, tracking_uri
-    from ..registry.tracking import ui_pages
 
     name = load_params().registry.name
-    with open_store() as store:  # creates the database, which the UI's processes would race to do
+    with open_mlflow() as store:  # creates the database, which the UI's processes would race to do
         pages = ui_pages(store, name)
     run_servers(prefect_port, mlflow_port, tracking_uri(), pages)
+
+
+def serve(
+    model: Model = None,
+    host: Annotated[
+        str, typer.Option(help="Any but loopback needs CALIBRANT_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port.", min=0, max=65535)] = 8000,
+    incoming: Annotated[
+        Path | None, typer.Option(help="The folder to log to: monitor.incoming.")
+    ] = None,
+    max_mb: Annotated[float, typer.Option(help="The largest body, in megabytes.", min=0.001)] = 8,
+) -> None:
+    """Answer over HTTP with the champion, follow it, and log rows and labels for the monitor."""
+    from ..serving.routes import run_server
+
+    run_server(model, incoming, host, port, max_mb)
+
+
+def export(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .onnx file to write.")],
+    model: Model = None,
+    alpha: Annotated[float | None, typer.Option(help="Which of the bundle's α to use.")] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Take probabilities, in place of their logs.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a bundle as an ONNX model, for a service with no Python."""
+    require("onnx", "onnx")
+    from ..adapters.onnx.model import write_onnx
+
+    bundle = require_bundle(model, project_params())
+    written = write_onnx(bundle, output, alpha, probabilities)
+    inputs, outputs = (
+        [one.name for one in side] for side in (written.graph.input, written.graph.output)
+    )
+    facts = {"output": str(output), "classes": bundle.classes, "inputs": inputs, "outputs": outputs}
+    lines = [
+        f"Wrote {output}, from {', '.join(inputs)} to {', '.join(outputs)}.",
+        f"{written.doc_string} The classes are {listed(bundle.classes)}.",
+    ]
+    show(as_json, facts, lines)

@@ -1,1 +1,1 @@
-"""What every layer builds on: checked arrays, arithmetic, errors, hashes, names and files."""
+"""Layer 1: rows, checked inputs, arithmetic, statistics and errors."""

@@ -107,7 +107,7 @@ class CalibrantWarning(UserWarning):
     """
 
 
-def caution(message: str) -> None:
+def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
     if (heard := _listener.get()) is not None:
         heard.append(message)
@@ -150,7 +150,7 @@ def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def collected_cautions() -> Iterator[list[str]]:
+def captured_warnings() -> Iterator[list[str]]:
     """Hold back our warnings, and fill the list with their texts when the block ends.
 
     It goes through `warnings`, since that is how a plugin's fit warns.
@@ -167,10 +167,15 @@ def collected_cautions() -> Iterator[list[str]]:
 
 
 @contextmanager
-def cautions_of_this_thread() -> Iterator[list[str]]:
+def thread_warnings() -> Iterator[list[str]]:
     """The same for a service, whose threads would share Python's record of warnings."""
     token = _listener.set(texts := list[str]())
     try:
         yield texts
     finally:
         _listener.reset(token)
+
+
+# A registered model with plugins calls this module in the installed library. Those of earlier
+# releases use these names, and today's use `warn` and `thread_warnings`, so all four must stay.
+caution, cautions_of_this_thread = warn, thread_warnings

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Number
+from typing import Any
 
 import numpy as np
 
@@ -112,3 +114,30 @@ class NameIndex:
             return self._exact[name]
         alike = self._alike.get(self._key(name), [])
         return alike[0] if len(alike) == 1 else None
+
+
+class NameArray(np.ndarray):
+    """Names are text, so a plain array of them would silently differ from the label 1.
+
+    >>> np.array(["0", "1", "review"], object).view(NameArray) == 1
+    array([False,  True, False])
+    """
+
+    def __eq__(self, other: Any) -> Any:
+        names, others = np.asarray(self), np.asarray(other)
+        if isinstance(other, Number) or others.dtype.kind in "biuf":
+            return _keys(names) == _keys(others)
+        return names == other
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _keys(values: Any) -> Any:
+    distinct, places = np.unique(values.astype(str), return_inverse=True)
+    return np.array([class_key(name) for name in distinct.tolist()], str)[places].reshape(
+        values.shape
+    )

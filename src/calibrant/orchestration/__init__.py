@@ -1,10 +1,8 @@
 """What `flows/` imports to run DVC's stages under Prefect. Its `__all__` is public API."""
 
-from .environment import prepare_environment
-from .flow_runs import run_flow
-from .lock import flow_lock
-from .schedule import serve_flow
-from .stages import StageError, reproduce, stage_graph, stale_stages, worth_retrying
+from ..adapters.dvc import StageError, reproduce, stage_graph, stale_stages, worth_retrying
+from ..adapters.project.lock import flow_lock
+from .flows import prepare_environment, run_flow, serve_flow
 
 alone = flow_lock
 

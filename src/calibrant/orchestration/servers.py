@@ -10,9 +10,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ..adapters.system.console import say
 from ..core.errors import CalibrantError, ConfigError
-from ..system.console import say
-from .environment import prepare_environment
+from .flows import prepare_environment
 
 HOST = "127.0.0.1"
 

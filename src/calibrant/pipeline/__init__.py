@@ -7,28 +7,26 @@ Importing this is quick. So is `calibrant.config`. What works on MLflow is apart
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..core.files import read_json, write_json, write_text
-from ..evaluation.summary import evaluate, headline
-from ..fitting.bundling import conformalize
-from ..fitting.clusters import fit_clusters, load_clusters
-from ..fitting.splitting import split_rows
-from ..fitting.trials import Trial, choose, run_trial
-from ..lifecycle.records import VersionStatus
-from ..project.evaluating import out_of_distribution, write_plot_data
-from ..project.fingerprints import current_window, fingerprints
-from ..project.reports import draw_figures, render_report
-from ..project.stage import run_stage
-from ..reporting.words import describe_figures, describe_status
-from ..sources import extract
-from ..system.console import say
+from ..adapters.project.fingerprints import current_window, fingerprints
+from ..adapters.project.reports import draw_figures, render_report
+from ..adapters.reports.text import describe_figures, describe_status
+from ..adapters.sources.extraction import extract
+from ..adapters.system.console import say
+from ..core.persistence import read_json, write_json, write_text
+from ..engine.evaluate.summary import evaluate, headline
+from ..engine.fit.bundling import conformalize, fit_clusters, load_clusters
+from ..engine.fit.splitting import split_rows
+from ..engine.fit.trials import Trial, choose, run_trial
+from ..engine.loop.records import VersionStatus
+from .stages import out_of_distribution, run_stage, write_plot_data
 
 if TYPE_CHECKING:
-    from ..fitting.parts import read_sample, write_parts
-    from ..io.stored_rows import stream_rows, write_rows
+    from ..adapters.files.parts import read_sample, write_parts
+    from ..adapters.files.rows import stream_rows, write_rows
 
 _NEED_ARROW = {
-    **dict.fromkeys(["read_sample", "write_parts"], "..fitting.parts"),
-    **dict.fromkeys(["stream_rows", "write_rows"], "..io.stored_rows"),
+    **dict.fromkeys(["read_sample", "write_parts"], "..adapters.files.parts"),
+    **dict.fromkeys(["stream_rows", "write_rows"], "..adapters.files.rows"),
 }
 
 

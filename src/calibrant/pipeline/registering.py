@@ -1,5 +1,79 @@
-"""What the `register` stage imports."""
+"""Registering a bundle, short of importing MLflow if nothing has changed since the last time."""
 
-from ..project.register_stage import register
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ..adapters.project.fingerprints import model_id
+from ..adapters.project.provenance import is_experiment
+from ..core.errors import InputError
+from ..core.persistence import read_json, write_json
+from ..engine.config.params import Params
+from ..engine.loop.records import VersionStatus
+from ..model.bundle.evaluation import EvaluationRecord
+from ..model.bundle.saving import content_hash
+from ..version import __version__
+
+_LAST = Path(".calibrant/registered.json")
+
 
 __all__ = ["register"]
+
+
+def register(
+    bundle: Path, parts: Path, evaluation: EvaluationRecord, figures: Path, params: Params
+) -> VersionStatus:
+    """Register the bundle unless it is already, and gate it.
+
+    Every step can be repeated, so the next run finishes what a killed one began. Under
+    `dvc exp run` the version is only tracked.
+
+    Args:
+        bundle: The folder of a saved bundle.
+        parts: The folder that `write_parts` wrote. The gate judges on its test rows.
+        evaluation: What `pipeline.evaluate` returned.
+        figures: The folder that `draw_figures` wrote.
+        params: The settings. `registry` names the model and sets the gate.
+
+    Returns:
+        The version's status: its `name`, `version`, `state` and `reasons`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import config, pipeline
+        >>> from calibrant.pipeline.registering import register
+        >>> status = register(  # doctest: +SKIP
+        ...     Path("models/bundle"),
+        ...     Path("build/split"),
+        ...     pipeline.read_json(Path("reports/evaluation.json")),
+        ...     Path("reports/figures"),
+        ...     config.load_params(),
+        ... )
+    """
+    from_here = not (params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ)
+    given = [
+        __version__,
+        content_hash(bundle),
+        model_id(params),
+        params.model_dump_json(),
+        evaluation,
+    ]
+    if from_here and Path("mlflow.db").exists():
+        with suppress(InputError, OSError, KeyError, TypeError):
+            return read_json(_LAST)[_with_the_store(given)]
+    from ..adapters.project.registering import register_in_store
+
+    def remember(status: VersionStatus) -> None:
+        if from_here and status["state"] == "champion":
+            write_json(_LAST, {_with_the_store(given): status})
+
+    return register_in_store(bundle, parts, evaluation, figures, params, remember)
+
+
+def _with_the_store(given: object) -> str:
+    """A hash of all that the outcome rests on. Only the project's own store can be seen so."""
+    files = [(file.name, file.stat()) for file in sorted(Path().glob("mlflow.db*"))]
+    store = [(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in files]
+    return hashlib.sha256(json.dumps([store, given]).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """What `flows.recalibrate` imports. It is apart because importing MLflow takes seconds."""
 
-from ..lifecycle.policy import Action
-from ..project.watching import Watch, has_champion
+from ..adapters.project.watching import Watch, has_champion
+from ..engine.loop.step import Action
 
 __all__ = ["Action", "Watch", "has_champion"]

@@ -5,15 +5,21 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..bundle.saving import load_bundle
-from ..config.params import Params
-from ..core.errors import CalibrantError, InputError, RegistryError, cautions_of_this_thread
-from ..core.files import read_json, write_json
-from ..registry.lookup import Address, doubt_plugins
-from ..registry.packaging import fetch_bundle, plugins_tag
-from ..registry.store import database_at, glancing_at, open_store, store_exists, tracking_uri
-from .chore import log
-from .current import Current
+from ..adapters.registry.connection import (
+    database_at,
+    glancing_at,
+    open_mlflow,
+    registry_exists,
+    tracking_uri,
+)
+from ..adapters.registry.lookup import Address, doubt_plugins
+from ..adapters.registry.packaging import fetch_bundle, plugins_tag
+from ..core.errors import CalibrantError, InputError, RegistryError, thread_warnings
+from ..core.persistence import read_json, write_json
+from ..engine.config.params import Params
+from ..model.bundle.bundle import load_bundle
+from .background import log
+from .champion import Current
 
 _SILENT_TOO_LONG = 15  # seconds
 
@@ -32,12 +38,12 @@ class Follower:
         """Load the first bundle. If the registry is down, take the last one served, and say why."""
         try:
             if (database := database_at(self._store)) and database.exists():
-                with open_store(reading=True):  # which mends a project that has moved
+                with open_mlflow(reading=True):  # which mends a project that has moved
                     pass
             self.refresh()
         except RegistryError as error:
             if not (self._spare and (self._spare / "version.json").exists()):
-                if not store_exists():
+                if not registry_exists():
                     raise InputError(self._absent()) from None
                 raise
             number = read_json(self._spare / "version.json")["version"]
@@ -64,7 +70,7 @@ class Follower:
                 raise InputError(self._absent())
             before = self.current
             if before is None or before.identity != version.source:
-                with cautions_of_this_thread() as doubts:
+                with thread_warnings() as doubts:
                     doubt_plugins(version, self._plugins)
                 bundle, model = fetch_bundle(version.source, self._store), version.tags.get("model")
                 self.current = Current(bundle, version.number, version.source, model, tuple(doubts))

@@ -16,11 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from ..adapters.files.rows import writing_rows
+from ..adapters.files.service_logs import LateLabels, log_name, write_labels
 from ..core.numerics import Array
 from ..core.rows import Rows, concatenate
-from ..io.service_logs import log_name
-from ..io.stored_labels import LateLabels, write_labels
-from ..io.stored_rows import writing_rows
 
 _LONGEST_OPEN = 3600  # seconds
 _MOST_ROWS, _MOST_CELLS = 20_000, 500_000  # of one file, which bounds each rewriting

@@ -7,16 +7,14 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 
-from ..alerts.webhook import Webhook
-from ..bundle import Bundle
-from ..bundle.saving import load_bundle
-from ..config.loading import in_project, project_params
+from ..adapters.files.params import in_project, project_params
+from ..adapters.webhook import Webhook
 from ..core.errors import CalibrantError, InputError
-from .answering import Answer, Answerer
-from .chore import Chore
-from .current import Current
+from ..model.bundle.bundle import Bundle, load_bundle
+from .answering import Answer, Answerer, label_positions, names_in
+from .background import BackgroundTask
+from .champion import Current
 from .logger import LabelLog, RowLog, sweep
-from .request_rows import label_positions, names_in
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
 
@@ -65,7 +63,7 @@ class Service:
         self.incoming = Path(incoming or params.monitor.incoming).resolve()
         self._rows, self._labels = RowLog(self.incoming), LabelLog(self.incoming)
         self._chores = [
-            Chore(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook)
+            BackgroundTask(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook)
         ]
         self.answerer = Answerer(self._serving, self._data, self._rows)
         self._follower = None
@@ -75,10 +73,10 @@ class Service:
             spare = Path(".calibrant/serving").resolve() if in_project() else None
             self._follower = Follower(uri, params, spare)
             loss = "A new champion would not be served."
-            following = Chore(self._follower.refresh, _ASK_EVERY, loss, webhook)
+            following = BackgroundTask(self._follower.refresh, _ASK_EVERY, loss, webhook)
             self._chores += [
                 following,
-                Chore(self._follower.mind_silence, _ASK_EVERY, loss, webhook),
+                BackgroundTask(self._follower.mind_silence, _ASK_EVERY, loss, webhook),
             ]
             if fault := self._follower.start():
                 following.fail(fault)

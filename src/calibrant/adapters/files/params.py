@@ -1,0 +1,75 @@
+"""Reading `params.yaml`."""
+
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import ConfigError
+from ...engine.config.params import Params
+from ...engine.config.validation import checked_params
+
+PARAMS_FILE = "params.yaml"
+
+
+def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
+    """Read a project's settings, import its plugins, and check all of it.
+
+    Args:
+        path: The YAML file, as a `Path`. Plugins are found from its folder.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant.config import load_params
+        >>> _ = Path("params.yaml").write_text("conformal: {alpha: 0.05}")
+        >>> load_params().conformal.alpha
+        0.05
+    """
+    return _sparing_callers(checked_params(read_yaml(path), str(path), path.parent))
+
+
+def _sparing_callers(params: Params) -> Params:
+    """Unless it is asked to, a project corrects by no segment that its callers need not send."""
+    is_asked = "correct_segments" in params.select.model_fields_set
+    if is_asked or set(params.data.segments) <= {params.conformal.per}:
+        return params
+    select = params.select.model_copy(update={"correct_segments": False})
+    select.model_fields_set.discard("correct_segments")
+    return params.model_copy(update={"select": select})
+
+
+def spares_callers(params: Params) -> bool:
+    """Whether that rule has switched the correction off, which no key of `select` then shows."""
+    select = params.select
+    return not select.correct_segments and "correct_segments" not in select.model_fields_set
+
+
+def in_project() -> bool:
+    """Whether the working folder is a Calibrant project, and not just any DVC one."""
+    return Path(PARAMS_FILE).is_file() and Path("stages/conformalize.py").is_file()
+
+
+def project_params() -> Params:
+    """The settings of the project in the working folder, or else the defaults."""
+    return load_params() if in_project() else Params()
+
+
+def read_yaml(path: Path) -> Any:
+    """Read YAML 1.2, as DVC does."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    if not path.is_file():
+        raise ConfigError(
+            f"There is no {path}. Run this in a project's folder, or make one: calibrant init DIR"
+        )
+    try:
+        return YAML(typ="safe", pure=True).load(path) or {}
+    except (YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {_yaml_fault(error)}") from None
+
+
+def _yaml_fault(error: Exception) -> str:
+    """Its place and kind, without the lines around it, one of which may hold the webhook."""
+    if (mark := getattr(error, "problem_mark", None)) is None:
+        return str(error)
+    problem = str(getattr(error, "problem", "")).partition(" with value")[0]
+    return f"{problem}, at line {mark.line + 1}, column {mark.column + 1}."

@@ -1,0 +1,226 @@
+"""Finding which columns hold the scores, and of what kind. Values never decide it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from ....core.errors import InputError, RowError, listed, warn
+from ....core.inputs.answers import ClassTotals, classes_among
+from ....core.inputs.columns import (
+    ANSWERS,
+    FLAGS,
+    Kind,
+    Layout,
+    best_usual_layout,
+    layout_of,
+    named_like,
+    usual_layouts,
+)
+from ....core.inputs.labels import CONFIDENCE_CLASSES
+from ....core.inputs.replies import FIRST_CELLS, first_mentions, in_cells, joined
+from ....core.names import column_key
+from ....core.numerics import Array
+from ....core.rows import Schema
+from ....engine.config.data import DataSettings, option
+from ..cells import as_matrix, as_members, as_objects, holds_lists
+from ..tables.batch import Batch
+from ..tables.table import Table
+from .annotations import distinct_labels, label_column
+
+_MOST_COLUMNS = 200
+
+MOST_CLASSES = 100_000
+
+_ROWS_TO_SEE_TWO_ANSWERS = 10
+
+
+def peek(table: Table, column: str, batch: Batch | None = None) -> list[Any]:
+    """A column's first cells as Python's objects, with None for any that is plain text."""
+    batch, cells = batch or next(table.batches([column])), []
+    for row in range(min(len(batch), FIRST_CELLS)):
+        try:
+            cells += as_objects(batch.column(column)[row : row + 1])
+        except InputError:
+            cells.append(None)
+    return cells
+
+
+def nested_layout(table: Table) -> Layout | None:
+    """A column of any name whose cells say that they hold scores."""
+    columns = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
+    batch = next(table.batches(columns))
+    for column in columns:
+        found = first_mentions(peek(table, column, batch))
+        if found and found.kind not in (None, "answers"):
+            return Layout([column], found.kind)
+    return None
+
+
+class NamedCells:
+    """Reads such a column as a score for each class. The classes may take a pass over the file."""
+
+    def __init__(
+        self, table: Table, columns: list[str], kind: Kind, settings: DataSettings
+    ) -> None:
+        self._path, self.columns, self._kind = table.path, columns, kind
+        self.classes = tuple(settings.classes or self._survey(table, settings))
+        self._is_surveyed = not settings.classes
+        if len(self.classes) < 2:
+            raise InputError(
+                f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
+                f"with {option('classes')}."
+            )
+        self._tally = ClassTotals(self.classes, kind, settings.label_map, settings.masks)
+
+    def read(self, batch: Batch) -> Array:
+        """Shape (n, K)."""
+        try:
+            return self._tally.scores(self._cells(batch))
+        except RowError as error:
+            raise InputError(
+                f"{batch.where(error.row, self.columns[-1])}: {error.problem}"
+            ) from None
+
+    def finish(self) -> None:
+        """Warn if the model's answers are often of no class, and raise if they never are of one."""
+        advice = (
+            f"If the model's words stand for classes, set {option('classes')} to them, or rename "
+            f"them with {option('label_map')}."
+        )
+        doubts, unmet = list(self._tally.doubts(advice)), self._tally.unmet
+        if len(unmet) == len(self.classes):
+            raise InputError(f"{self._path}: {' '.join(doubts) or advice}")
+        if unmet and self._is_surveyed:
+            doubts.append(f"The labels have {listed(unmet)}, which the model never names. {advice}")
+        for doubt in doubts:
+            warn(f"{self._path}: {doubt}")
+
+    def _cells(self, batch: Batch) -> list[Any]:
+        are_texts = self._kind == "answers" and len(self.columns) > 1
+        parts = [
+            batch.text(name).tolist() if are_texts else batch.convert(name, as_objects)
+            for name in self.columns
+        ]
+        return joined(self.columns, parts, self._kind)
+
+    def _survey(self, table: Table, settings: DataSettings) -> list[str]:
+        def labels_in(column: str) -> Iterator[str]:
+            for batch in table.batches([column]):
+                yield from batch.convert(column, lambda cells: distinct_labels(cells, settings))[0]
+
+        label = label_column(table, settings)
+        cells = chain.from_iterable(map(self._cells, table.batches(self.columns)))
+        return classes_among(cells, self._kind, list(set(labels_in(label))) if label else [])
+
+
+def list_width(table: Table, column: str) -> int | None:
+    """The length of a column's first list, or None when it holds single values."""
+    batch = next(table.batches([column]))
+    if not batch.convert(column, holds_lists):
+        return None
+    if (members := batch.convert(column, lambda lists: as_members(lists[:1]))) is not None:
+        return members.shape[2]
+    return batch.convert(column, lambda lists: as_matrix(lists[:1], None)).shape[1]
+
+
+def has_scores(table: Table, settings: DataSettings) -> bool:
+    """Whether the table has any of the columns that the settings, or the defaults, call scores."""
+    if settings.score_columns:
+        return any(table.glob(pattern) for pattern in settings.score_columns)
+    sure = (one for one in usual_layouts(table.columns) if one.convention.is_plain or one.kind)
+    return any(sure) or nested_layout(table) is not None
+
+
+def find_layout(table: Table, settings: DataSettings, fitted: Schema | None = None) -> Layout:
+    """The layout that the settings name, or else the best of those that the names show.
+
+    The columns of a `fitted` bundle mean what they meant then.
+    """
+    layout = _named(table, settings) if settings.score_columns else _best_usual(table, settings)
+    named, layout = layout, _with_cells(table, layout, settings)
+    if layout.kind is None:
+        raise InputError(
+            f"{table.path}: the name {layout.columns[-1]!r} does not say what the scores are. Set "
+            f"{option('score_kind')} to logits, probabilities, log_probabilities, percentages, "
+            "votes, answers, or confidence (the chance that the model's own answer is right)."
+        )
+    if layout.names_its_cells:
+        return layout
+    width = len(layout.columns)
+    if width == 1:
+        width = list_width(table, layout.columns[0]) or 1
+    if width > MOST_CLASSES:
+        raise InputError(f"{table.path} has {width:,} classes, and the limit is {MOST_CLASSES:,}.")
+    is_confidence = _is_confidence(table, named, settings, fitted, width)
+    if is_confidence and width > 1:
+        raise InputError(
+            f"{table.path}: a confidence is one number, but there are {width} in each row. "
+            f"Check {option('score_kind')}, {option('score_columns')} and {option('predicted')}."
+        )
+    names = layout.names if len(layout.names) == width else ()
+    return replace(layout, width=width, names=names, is_confidence=is_confidence)
+
+
+def answer_columns(table: Table, layout: Layout) -> list[str]:
+    """The columns whose names mark them as the model's own answer, the likeliest first."""
+    found = named_like(layout.convention.answer, table.columns) + named_like(ANSWERS, table.columns)
+    others = [name for name in found if name not in layout.columns]
+    return sorted(others, key=lambda name: column_key(name) == "answer")  # that may be the truth
+
+
+def _is_confidence(
+    table: Table, layout: Layout, settings: DataSettings, fitted: Schema | None, width: int
+) -> bool:
+    if fitted and [*map(column_key, layout.columns)] == [
+        *map(column_key, fitted.reading.score_columns)
+    ]:
+        return fitted.scores == "confidence"
+    if settings.predicted or (settings.score_kind or layout.kind) == "confidence":
+        return True
+    if layout.kind == "confidence":  # in another unit
+        has_answers = named_like(f"{FLAGS}|{ANSWERS}", table.columns)
+        return settings.score_kind == "percentages" and bool(has_answers) and not settings.label
+    may_restate = None if layout.convention.answer else layout.kind  # a bare `score` has no kind
+    is_as_named = settings.score_kind in (None, may_restate) and not settings.positive
+    is_of_answer = layout.convention.of_answer and width == 1 and is_as_named
+    return is_of_answer and not _names_one_class(table, layout)
+
+
+def _with_cells(table: Table, layout: Layout, settings: DataSettings) -> Layout:
+    found = in_cells(layout, settings.score_kind, table.columns, partial(peek, table))
+    if found is None and not (layout.kind or settings.score_columns or settings.score_kind):
+        nested = nested_layout(table)
+        found = nested and replace(nested, names_its_cells=True)
+    return found or replace(layout, kind=settings.score_kind or layout.kind)
+
+
+def _names_one_class(table: Table, layout: Layout) -> bool:
+    """A `token` that never changes is the class that was scored, and no answer of the model's."""
+    tokens = named_like("token", table.columns) if "token" in layout.convention.beside else []
+    first = next(table.batches(tokens[:1])).text(tokens[0]).tolist() if tokens else []
+    return len(first) >= _ROWS_TO_SEE_TWO_ANSWERS and len(set(first)) == 1
+
+
+def _best_usual(table: Table, settings: DataSettings) -> Layout:
+    wanted = settings.score_kind
+    if settings.classes == list(CONFIDENCE_CLASSES):
+        wanted = wanted or "confidence"
+    best = best_usual_layout(table.columns, wanted) or nested_layout(table)
+    if best is None:
+        raise InputError(
+            f"{table.path} has no scores: no `logits` or `probabilities` list, no `logit_<class>` "
+            f"or `prob_<class>` columns, and no `confidence`. Set {option('score_columns')} to "
+            f"some of its columns ({', '.join(map(repr, table.columns[:25]))}). If a CSV's "
+            f"names are others, set {option('header_line')} or {option('delimiter')}."
+        )
+    return best
+
+
+def _named(table: Table, settings: DataSettings) -> Layout:
+    others = [settings.label or "label", settings.id or "id", *settings.segments]
+    others += filter(None, (settings.predicted, settings.weight, settings.group, settings.time))
+    taken = set(filter(None, map(table.find, others)))
+    columns = table.expand(settings.score_columns, "score_columns", taken)
+    return layout_of(columns, table.columns)

@@ -1,0 +1,227 @@
+"""Reading new rows or late labels for a bundle, as its fit read its own file."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....core.errors import InputError, warn
+from ....core.inputs.answers import are_in_words
+from ....core.inputs.columns import Layout, best_usual_layout, layout_of
+from ....core.inputs.labels import CONFIDENCE_CLASSES
+from ....core.numerics import Array
+from ....core.rows import Rows, Schema
+from ....engine.config.data import DataSettings, option
+from ....model.bundle.contract import Contract
+from ..cells import as_members
+from ..rows import is_rows_file
+from ..service_logs import LateLabels, is_labels_file, read_stored_labels
+from ..tables.table import Table, open_table
+from .annotations import Annotator, usual_id
+from .layout import find_layout, has_scores, nested_layout
+from .reader import Listener, stream_predictions
+from .truth import with_labels, with_predicted
+
+ROWS_IN_A_PREFIX = 20
+
+_OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time")
+_SHAPE = ("columns", "header_line", "delimiter")
+_AS_THEY_WERE = "encoding literal_quotes label_map first_label feature_kind members_first".split()
+
+
+def rows_for(
+    contract: Contract,
+    path: Path,
+    settings: DataSettings,
+    unused: Collection[str] = (),
+    needs_labels: bool = False,
+    tell: Listener | None = None,
+) -> Iterator[Rows]:
+    """Stream a file with its classes and features in the bundle's order.
+
+    What the `settings` leave unsaid is as the fit had it, but for the `unused` columns.
+    """
+    settings = _settings_for(contract, path, settings, unused)
+    for rows in stream_predictions(
+        path,
+        settings,
+        as_fitted=bool(contract.feature_count),
+        fitted=contract.schema,
+        needs_labels=needs_labels,
+        tell=tell,
+    ):
+        contract.check_kind(rows.schema.scores, path)
+        contract.doubt_members(rows.schema.reading.members, path)
+        yield contract.conform(rows, path)
+
+
+def id_prefix(contract: Contract, path: Path, settings: DataSettings, first: Rows) -> str:
+    """What sets a file's row numbers apart from another's, if it has no ids.
+
+    It comes from the first rows, which outlast growth and renaming.
+    """
+    if is_rows_file(path) or settings.id:
+        return ""
+    table, _ = _open_as_fitted(
+        contract, path, contract.schema.reading.settings, settings.model_dump(exclude_defaults=True)
+    )
+    if table.find(contract.schema.reading.settings.get("id", "id")) or usual_id(table):
+        return ""
+    return prefix_from(first.logits[:ROWS_IN_A_PREFIX])
+
+
+def prefix_from(logits: Array) -> str:
+    """The prefix of a file without ids that begins with these rows."""
+    return hashlib.sha256(logits.tobytes()).hexdigest()[:12] + "-"
+
+
+def where_present(path: Path, settings: DataSettings) -> DataSettings:
+    """The settings, less any columns that a project names but production may not log."""
+    if is_rows_file(path) or is_labels_file(path):
+        return settings
+    table = open_table(path, settings)
+    absent: dict[str, Any] = {
+        name: None for name in _OPTIONAL_COLUMNS if not table.glob(getattr(settings, name) or "")
+    }
+    segments = [name for name in settings.segments if table.find(name)]
+    return settings.model_copy(update=absent | {"segments": segments})
+
+
+def _settings_for(
+    contract: Contract, path: Path, given: DataSettings, unused: Collection[str]
+) -> DataSettings:
+    schema, said = contract.schema, given.model_dump(exclude_defaults=True)
+    if schema.scores != "confidence":
+        if given.classes not in (None, list(schema.classes)):
+            raise InputError(
+                f"The bundle's classes are {schema.classes}. Drop {option('classes')}."
+            )
+        said["classes"] = list(schema.classes)
+    said.setdefault("weight_kind", schema.weight_kind)
+    said.setdefault("masks", contract.masks)
+    if contract.needs_features and schema.feature_names:
+        said.setdefault("features", list(schema.feature_names))
+    if schema.feature_kind == "columns":
+        said |= {"feature_kind": "columns", "categorical": list(schema.categories)}
+    if (schema.reading.score_columns or schema.reading.positive) and not is_rows_file(path):
+        fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
+        table, said = _open_as_fitted(contract, path, fitted, said)
+        said = _other_columns(contract, table, fitted, said) | said
+        said = _score_columns(contract, table, said) | said
+        if schema.reading.members and not given.members_first and path.suffix in (".npy", ".npz"):
+            said["members_first"] = _has_members_first(path, said, schema.reading.members)
+    used = list(filter(None, [contract.segment]))
+    if contract.correction and not is_rows_file(path):
+        used += filter(open_table(path, DataSettings(**said)).find, contract.correction.columns)
+    said["segments"] = list(dict.fromkeys([*said.get("segments", ()), *used]))
+    return DataSettings(**said)
+
+
+def _has_members_first(path: Path, said: dict[str, Any], members: int) -> bool:
+    """As the fit's array had, unless only the other way round gives as many members."""
+    as_fitted = bool(said.get("members_first"))
+    for is_first in (as_fitted, not as_fitted):
+        with suppress(InputError):
+            settings = DataSettings.model_validate(said | {"members_first": is_first})
+            table = open_table(path, settings)
+            column = find_layout(table, settings).columns[0]
+            found = next(table.batches([column])).convert(column, as_members)
+            if found is not None and found.shape[1] == members:
+                return is_first
+    return as_fitted
+
+
+def _open_as_fitted(
+    contract: Contract, path: Path, fitted: dict[str, Any], said: dict[str, Any]
+) -> tuple[Table, dict[str, Any]]:
+    """Open a file as it stands or, if that shows no scores, in the shape that the fit's had."""
+    said = {key: fitted[key] for key in _AS_THEY_WERE if key in fitted} | said
+    if shape := {key: fitted[key] for key in _SHAPE if key in fitted}:
+        with suppress(InputError):
+            table = open_table(path, DataSettings(**said))
+            if contract.fitted_layout(table.columns) or best_usual_layout(table.columns, None):
+                return table, said
+    return open_table(path, DataSettings(**(shape | said))), shape | said
+
+
+def _other_columns(
+    contract: Contract, table: Table, fitted: dict[str, Any], said: dict[str, Any]
+) -> dict[str, Any]:
+    named = ("id", *_OPTIONAL_COLUMNS)
+    found = {key: fitted[key] for key in named if key in fitted and table.glob(fitted[key])}
+    found["segments"] = [name for name in fitted.get("segments", ()) if table.find(name)]
+    if contract.needs_features and "features" in fitted:
+        found["features"] = fitted["features"]
+    if "decimal" in fitted and table.decimal is None:
+        found["decimal"] = fitted["decimal"]
+    label_is_said = "label" in found or "label" in said or "ignore_labels" in said
+    layout = contract.fitted_layout(table.columns)
+    is_answer = (layout and layout.convention.answer) or found.get("predicted") == "label"
+    if "label" in fitted and not label_is_said and is_answer:
+        found["ignore_labels"] = True  # in this tool's files, `label` is the prediction
+    elif "label" in fitted and not label_is_said and (other := table.find("label")):
+        warn(
+            f"{table.path} lacks {fitted['label']!r}, which held the fit's labels, so {other!r} is "
+            f"taken for them. If it is not the truth, set {option('ignore_labels')}."
+        )
+    return found
+
+
+def _score_columns(contract: Contract, table: Table, said: dict[str, Any]) -> dict[str, Any]:
+    schema, layout = contract.schema, contract.fitted_layout(table.columns)
+    positive = {} if schema.scores == "confidence" else {"positive": schema.reading.positive}
+    if "score_columns" in said:
+        chosen = {column for pattern in said["score_columns"] for column in table.glob(pattern)}
+        if layout is None or chosen != set(layout.columns):
+            layout = layout_of(sorted(chosen), table.columns) if chosen else None
+            return positive if layout and not layout.names else {}
+    usual = best_usual_layout(table.columns, said.get("score_kind"))
+    asks_for_usual = (
+        usual and usual.kind and layout and said.get("score_kind") == usual.kind != layout.kind
+    )
+    if layout and ("score_columns" in said or not asks_for_usual):
+        return positive | {"score_columns": layout.columns, "score_kind": layout.kind}
+    if usual is None and nested_layout(table):
+        return {}
+    if usual is None:
+        return {"score_columns": list(schema.reading.score_columns)}  # for the reader's error
+    contract.doubt_other_columns(usual, table.path)
+    return {} if usual.names else positive
+
+
+def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabels | None:
+    """The ids and labels of a file of late labels, or None if the file has scores."""
+    classes = fitted.classes
+    if is_labels_file(path):
+        return read_stored_labels(path, classes)
+    if is_rows_file(path):
+        return None
+    table = open_table(path, settings)
+    if has_scores(table, settings):
+        return None
+    bare = settings.model_copy(update={"weight": None, "group": None, "time": None, "segments": []})
+    layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
+    if fitted.reading.predicted and not _has_verdicts(table):
+        bare = with_predicted(table, layout, bare, fitted)
+    bare = with_labels(table, bare, layout)
+    annotator = Annotator(table, bare, classes)
+    for setting, column in (("id", annotator.id), ("label", annotator.label)):
+        if column is None:
+            raise InputError(
+                f"{path} has no scores, and no {setting} column for late labels. Set "
+                f"{option('score_columns')} or {option(setting)}."
+            )
+    parts = [annotator.read(batch) for batch in table.batches(annotator.columns)]
+    annotator.finish()
+    ids, labels = (np.concatenate([part[key] for part in parts]) for key in ("ids", "labels"))
+    return LateLabels(ids, labels)
+
+
+def _has_verdicts(table: Table) -> bool:
+    label = table.find("label")
+    return bool(label) and all(
+        are_in_words(b.text(str(label)).astype(str)) for b in table.batches([str(label)])
+    )

@@ -1,0 +1,92 @@
+"""The files in which a service logs its rows and labels. See docs/formats.md."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...core.errors import InputError
+from ...core.inputs.labels import match_labels
+from ...core.numerics import Array
+from ...core.persistence import StoredFormat, replacing
+from . import cells
+from .rows import has_metadata, to_arrow
+
+_NAME = re.compile(r"(?:served-v(?P<version>\d+)|labels)-\d{8}T\d{6}-[0-9a-f]{8}\.parquet")
+
+LABELS_FORMAT = StoredFormat()
+
+_KEY = b"calibrant labels"
+
+
+def log_name(version: int | None) -> str:
+    """A new name for the rows that a version has answered, or with None for labels."""
+    kind = "labels" if version is None else f"served-v{version}"
+    return f"{kind}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
+
+
+def is_log(path: Path) -> bool:
+    """Whether a service wrote this."""
+    return bool(_NAME.fullmatch(path.name))
+
+
+def logged_version(path: Path) -> int | None:
+    """The version that answered a log's rows.
+
+    >>> logged_version(Path(log_name(3))), logged_version(Path("scores.csv"))
+    (3, None)
+    """
+    parts = _NAME.fullmatch(path.name)
+    return int(parts["version"]) if parts and parts["version"] else None
+
+
+class LateLabels(NamedTuple):
+    """Labels for rows that came apart from them."""
+
+    ids: Array
+    labels: Array
+    """Positions among the classes."""
+    times: Array | None = None
+    """When each was given, if that is known. An id may then come more than once."""
+
+
+def write_labels(path: Path, late: LateLabels, classes: Sequence[str]) -> None:
+    """Write labels that have times, by their classes' names."""
+    columns = late.ids, np.array(classes, object)[late.labels], np.asarray(late.times)
+    table = pa.Table.from_arrays(
+        list(map(to_arrow, columns)),
+        ["id", "label", "time"],
+        metadata={_KEY: json.dumps({"format_version": LABELS_FORMAT.version})},
+    )
+    with replacing(path, durable=True) as temporary:
+        pq.write_table(table, temporary)
+
+
+def is_labels_file(path: Path) -> bool:
+    """Whether `write_labels` wrote this."""
+    return has_metadata(path, _KEY)
+
+
+def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
+    """Read them back, for these classes."""
+    try:
+        with pq.ParquetFile(path) as file:
+            LABELS_FORMAT.check(
+                json.loads(file.schema_arrow.metadata[_KEY])["format_version"], path
+            )
+            table = file.read()
+        ids, names, times = (table[name].combine_chunks() for name in ("id", "label", "time"))
+        return LateLabels(
+            cells.as_text(ids),
+            match_labels(cells.as_text(names), classes, len(table), positions=False),
+            cells.to_numpy(times),
+        )
+    except (pa.ArrowException, OSError, KeyError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} cannot be read as a log of labels: {error}") from error

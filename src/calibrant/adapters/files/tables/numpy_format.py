@@ -1,0 +1,163 @@
+"""NumPy's .npz and .npy files, read a slice at a time and never unpickled."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from ....core.errors import InputError
+from ....core.numerics import Array
+from ....engine.config.data import DataSettings, option
+from ..cells import string_array
+from ..rows import rows_per_batch
+from .batch import Chunk
+from .parquet_format import locate_row
+
+
+class _StoredArray:
+    """An array whose rows are read in order. If they are not stored so, it is held whole."""
+
+    def __init__(self, file: IO[bytes], title: str, members_first: bool = False) -> None:
+        self._file, self._title = file, title
+        old = npy.read_magic(file) == (1, 0)
+        try:
+            header = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
+        except (TokenError, SyntaxError, TypeError) as error:
+            raise InputError(f"{title} has a damaged header.") from error
+        self._stored_shape, self._column_major, self.dtype = header
+        self.members_first = members_first and len(self._stored_shape) == 3
+        if self.dtype.hasobject:
+            raise InputError(
+                f"{title} holds pickled objects, which are unsafe to load. "
+                "Save it again as numbers, or as text with .astype(str)."
+            )
+        if len(self.shape) not in (1, 2, 3) or min(self.shape) < 1:
+            raise InputError(
+                f"{title} has shape {self.shape}, but (n,), (n, K) or (n, members, K) is needed."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """With the rows first."""
+        stored = self._stored_shape
+        return (stored[1], stored[0], stored[2]) if self.members_first else stored
+
+    def slices(self, step: int) -> Iterator[Array]:
+        """Yield `step` rows at a time."""
+        rows, *rest = self.shape
+        whole = self._read(self._stored_shape[::-1]).T if self._column_major else None
+        if self.members_first:
+            whole = (self._read(self._stored_shape) if whole is None else whole).swapaxes(0, 1)
+        for start in range(0, rows, step):
+            size = min(step, rows - start)
+            yield self._read((size, *rest)) if whole is None else whole[start : start + size]
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self.dtype.itemsize
+        content = self._file.read(size)
+        if len(content) < size:
+            raise InputError(f"{self._title} is cut short.")
+        return np.frombuffer(content, self.dtype).reshape(shape)
+
+
+class NpzFormat:
+    """Each array is a column, and a matrix is a column of lists."""
+
+    rows: int | None = None  # the arrays that are not read may be of any length
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path, self._members_first = path, settings.members_first
+        self.decimal: str | None = settings.decimal
+        with zipfile.ZipFile(path) as archive:
+            self.names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+        if not self.names:
+            raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
+        self._turned = self._with_members_first()
+        self.members_first = self._members_first or bool(self._turned)
+
+    def _with_members_first(self) -> set[str]:
+        """The arrays whose second axis, and not their first, is as long as a flat array."""
+        shapes = {}
+        with zipfile.ZipFile(self._path) as archive:
+            for name in self.names:
+                with suppress(InputError, ValueError), archive.open(f"{name}.npy") as file:
+                    shapes[name] = _StoredArray(file, name).shape
+        longest = max((shape[0] for shape in shapes.values() if len(shape) == 1), default=0)
+        return {name for name, s in shapes.items() if len(s) == 3 and s[0] < s[1] == longest}
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        with zipfile.ZipFile(self._path) as archive, ExitStack() as stack:
+            arrays = {
+                name: _StoredArray(
+                    stack.enter_context(archive.open(f"{name}.npy")),
+                    f"{self._path}, array {name!r}",
+                    self._members_first or name in self._turned,
+                )
+                for name in names or self.names[:1]
+            }
+            lengths = {name: array.shape[0] for name, array in arrays.items()}
+            if len(set(lengths.values())) > 1:
+                raise InputError(f"{self._path}: the arrays differ in length: {lengths}.")
+            step = rows_per_batch(sum(math.prod(array.shape[1:]) for array in arrays.values()))
+            slices = zip(*(array.slices(step) for array in arrays.values()), strict=True)
+            for count, parts in enumerate(slices):
+                columns = dict(zip(arrays, map(_to_arrow, parts), strict=True))
+                yield Chunk(len(parts[0]), columns, partial(locate_row, self._path, count * step))
+
+
+class NpyFormat:
+    """The columns are an array's fields, or those that the settings name, or just `scores`."""
+
+    def __init__(self, path: Path, settings: DataSettings) -> None:
+        self._path, self._named = path, bool(settings.columns)
+        self.members_first = settings.members_first
+        self.decimal: str | None = settings.decimal
+        with path.open("rb") as file:
+            array = _StoredArray(file, str(path), self.members_first)
+        self.rows: int | None = array.shape[0]
+        self.names = list(array.dtype.names or settings.columns or ["scores"])
+        self._width = len(array.dtype.names or ()) or math.prod(array.shape[1:])
+        if self._named and len(self.names) != self._width:
+            raise InputError(
+                f"{path} has {self._width} columns, but {option('columns')} names "
+                f"{len(self.names)}."
+            )
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        step = rows_per_batch(self._width)
+        with self._path.open("rb") as file:
+            array = _StoredArray(file, str(self._path), self.members_first)
+            for count, part in enumerate(array.slices(step)):
+                columns = self._split(part)
+                arrays = {name: _to_arrow(columns[name]) for name in names}
+                yield Chunk(len(part), arrays, partial(locate_row, self._path, count * step))
+
+    def _split(self, part: Array) -> dict[str, Array]:
+        if part.dtype.names:
+            return {name: part[name] for name in self.names}
+        columns = part.reshape(len(part), -1).T if self._named else [part]
+        return dict(zip(self.names, columns, strict=True))
+
+
+def _to_arrow(values: Array, is_outer: bool = True) -> Any:
+    if is_outer and values.shape[1:] == (1,):
+        values = values[:, 0]
+    if values.ndim > 1:
+        inner = values.ravel() if values.ndim == 2 else values.reshape(-1, values.shape[2])
+        return pa.FixedSizeListArray.from_arrays(_to_arrow(inner, False), values.shape[1])
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8")
+    if values.dtype.kind not in "biuf":
+        return string_array(values.astype(str).tolist())
+    wide = np.float32 if values.itemsize <= 4 else np.float64
+    dtype = {"b": np.uint8, "i": np.int64, "u": np.uint64, "f": wide}[values.dtype.kind]
+    buffer = pa.py_buffer(np.ascontiguousarray(values, dtype))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(values), [None, buffer])

@@ -1,0 +1,1 @@
+"""A project's folder: its scaffold, fingerprints, intake, registration and status."""

@@ -1,0 +1,122 @@
+"""Hashes of what DVC cannot see: the library's code, and files that settings only may name."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...core.errors import InputError
+from ...core.persistence import digest
+from ...engine.config.params import Params
+from ..files.params import spares_callers
+from ..sources import dependencies
+from ..system.packages import LIBRARY
+
+WINDOWS = Path("data/window")
+
+
+_READING = ("core", "engine/config", "adapters/files", "adapters/system")
+_EXTRACTING = (*_READING, "adapters/sources", "model/promises/actions.py")
+_FITTING = (*_READING, "model", "engine/fit", "engine/evaluate")
+CODE = {
+    "extract": _EXTRACTING,
+    "split": (*_READING, "engine/fit/splitting.py"),
+    "cluster": _FITTING,
+    "calibrate": _FITTING,
+    "conformalize": _FITTING,
+    "evaluate": (*_EXTRACTING, *_FITTING, "pipeline/stages.py"),
+    "report": ("core", "model", "engine", "adapters/reports", "adapters/project/reports.py"),
+}
+"""For each fingerprint that `dvc.yaml` may name, the parts of the library that its stages run."""
+
+_LEAVE_LOGITS_ALONE = {"weights", "layer", "features", "input"}  # weights count by their bytes
+
+
+def _combined(paths: Iterable[Path], *texts: str) -> str:
+    return hashlib.sha256("\n".join([*map(digest, paths), *texts]).encode()).hexdigest()
+
+
+def _label_files(params: Params) -> list[Path]:
+    return [Path(params.data.label_file)] if params.data.label_file else []
+
+
+def model_id(params: Params) -> str:
+    """A short hash that changes when the base model does."""
+    what = params.model.model_dump_json(exclude=_LEAVE_LOGITS_ALONE, exclude_defaults=True)
+    return _combined(dependencies.model_files(params.model), what)[:16]
+
+
+def window_file(params: Params) -> Path:
+    """Where a window of production rows stands in for this data and model, and for no other."""
+    data = [Path(params.data.path), *_label_files(params)]
+    return WINDOWS / f"{_combined(data, model_id(params))[:16]}.parquet"
+
+
+def current_window(params: Params) -> Path | None:
+    """The window that the last recalibration wrote, unless the data or model has since changed.
+
+    Args:
+        params: The settings. It reads `data.path` and `model`.
+
+    Returns:
+        Its file of production rows, for `stream_rows`, or None.
+
+    Example:
+        >>> from calibrant import config, pipeline
+        >>> pipeline.current_window(config.Params()) is None  # nothing has been recalibrated
+        True
+    """
+    if Path(f"{WINDOWS}.dvc").exists() and not WINDOWS.is_dir():
+        raise InputError(
+            f"{WINDOWS} is missing. Fetch the production rows with `dvc pull`, or delete "
+            f"{WINDOWS}.dvc to go back to data.path."
+        )
+    if WINDOWS.is_dir() and (window := window_file(params)).exists():
+        return window
+    return None
+
+
+def fingerprints(params: Params) -> dict[str, str]:
+    """A hash for each layer, after checking that the data, the model and its extra are there.
+
+    Args:
+        params: The settings. It reads `data`, `model`, `plugins` and `evaluate.ood`.
+
+    Returns:
+        The hashes, by the names that `dvc.yaml` depends on. Each changes when the library's code
+        behind its stages does, or a file that they read unseen by DVC.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import config, pipeline
+        >>> Path("scores.csv").touch()
+        >>> list(pipeline.fingerprints(config.Params(data={"path": "scores.csv"})))
+        ['extract', 'split', 'cluster', 'calibrate', 'conformalize', 'evaluate', 'report']
+    """
+    dependencies.check(params.data, params.model)
+    plugins = [Path(plugin) for plugin in params.plugins]
+    window = current_window(params)
+    outside = {
+        "extract": [
+            *dependencies.model_files(params.model),
+            *dependencies.referenced_files(params.data, params.model),
+            *([window] if window else []),
+            *_label_files(params),
+        ],
+        "calibrate": plugins,
+        "conformalize": plugins,
+        "evaluate": plugins,
+    }
+    if params.evaluate.ood:
+        if not Path(params.evaluate.ood).exists():
+            raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
+        ood = params.data.model_copy(update={"path": params.evaluate.ood})
+        images = dependencies.referenced_files(ood, params.model)
+        outside["evaluate"] = [*plugins, Path(ood.path), *images]
+    implied = {"calibrate": ["no correction"] * spares_callers(params)}
+    code = {part: digest(LIBRARY / part) for part in set().union(*CODE.values())}
+    return {
+        name: _combined(
+            outside.get(name, []), *map(code.__getitem__, parts), *implied.get(name, [])
+        )
+        for name, parts in CODE.items()
+    }

@@ -1,0 +1,10 @@
+"""MLflow: tracked runs, registered bundles, and which of them is champion."""
+
+import os
+
+from ..system.privacy import switch_off_telemetry
+
+switch_off_telemetry()
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # the default retries for minutes

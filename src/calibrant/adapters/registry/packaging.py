@@ -1,0 +1,75 @@
+"""A bundle as an MLflow model that loads where Calibrant is not installed, and back again."""
+
+import shutil
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlflow
+import numpy as np
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types import ParamSchema, ParamSpec
+
+from ...core.errors import InputError
+from ...core.persistence import digest, write_text
+from ...model.bundle.bundle import Bundle, load_bundle
+from ...model.bundle.saving import MANIFEST
+from ..system.packages import LIBRARY
+
+_BUNDLE = "artifacts/bundle"
+
+
+def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
+    """Write the pyfunc model. It has no input signature, since those are strict about dtype.
+
+    A plugin imports `calibrant` itself, so a model with plugins needs Calibrant installed.
+    """
+    alpha = ParamSpec("alpha", "double", load_bundle(bundle).sets.alphas[0])
+    with TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
+        runtime = None if plugins else _copy_runtime(Path(scratch))
+        mlflow.pyfunc.save_model(
+            str(destination),
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={
+                "bundle": str(shutil.copytree(bundle, Path(scratch, "bundle"))),
+                **{f"plugin_{Path(plugin).stem}": plugin for plugin in plugins},
+            },
+            code_paths=[str(runtime)] if runtime else None,
+            model_config={"package": runtime.name if runtime else "calibrant"},
+            signature=ModelSignature(params=ParamSchema([alpha])),
+            pip_requirements=[f"mlflow=={mlflow.__version__}", f"numpy=={np.__version__}"],
+        )
+
+
+def plugins_tag(plugins: Sequence[str]) -> str:
+    """Hashes of the plugins' code, which is served with the bundle."""
+    return " ".join(digest(Path(plugin))[:16] for plugin in plugins)
+
+
+def _copy_runtime(scratch: Path) -> Path:
+    """Copy the two layers that predict, under a name of its own.
+
+    MLflow puts it on `sys.path`, where it must shadow neither Calibrant nor another version's.
+    """
+    copy = scratch / "runtime"
+    for layer in ("core", "model"):
+        shutil.copytree(LIBRARY / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__"))
+    write_text(copy / "__init__.py", "from .model.bundle.bundle import load_bundle as load\n")
+    return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")
+
+
+def fetch_bundle(model_uri: str, store_uri: str | None = None) -> Bundle:
+    """The bundle inside a logged or registered model. None of the model's code is run."""
+    with TemporaryDirectory() as scratch:
+        fetch = partial(mlflow.artifacts.download_artifacts, tracking_uri=store_uri)
+        try:
+            folder = Path(fetch(f"{model_uri}/{_BUNDLE}", dst_path=scratch))
+        except (MlflowException, OSError):  # the whole model shows whether the store is at fault
+            folder = Path(fetch(model_uri, dst_path=scratch), _BUNDLE)
+        if not (folder / MANIFEST).exists():
+            raise InputError(f"{model_uri} is not a model that Calibrant registered.")
+        return load_bundle(folder)

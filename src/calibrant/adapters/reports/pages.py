@@ -1,0 +1,105 @@
+"""HTML pages that work offline, as single files."""
+
+import base64
+import hashlib
+import json
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from markupsafe import escape
+
+from ...core.durations import as_date
+from ...engine.config.params import Params
+from ...engine.evaluate.findings import share
+from ...engine.loop.records import RunRecord, Situation, VersionStatus
+from ...model.bundle.bundle import Bundle, describe_promises
+from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current
+from ..system.packages import software
+from . import text
+
+
+def shown_settings(params: Params) -> dict[str, Any]:
+    """The settings that shaped a bundle, as its report lists them."""
+    settings = params.model_dump(exclude={"compute", "monitor", "recalibrate", "registry"})
+    for section in ("data", "model"):
+        settings[section] = getattr(params, section).model_dump(exclude_defaults=True)
+    return settings
+
+
+def calibration_page(
+    subject: str,
+    evaluation: EvaluationRecord,
+    plots: Mapping[str, bytes],
+    settings: Mapping[str, Any],
+    status: VersionStatus | None = None,
+    held_out: bool = True,
+) -> str:
+    """The report on one bundle. `held_out` says that it surely did not learn from these rows."""
+    facts: dict[str, Any] = {
+        "subject": subject,
+        "status": status,
+        "settings": settings,
+        "held_out": held_out,
+    }
+    facts["today"] = f"{datetime.now(UTC):%Y-%m-%d}"
+    return render("report.html", plots, software=software(), **facts, **current(evaluation))
+
+
+def untested_page(
+    bundle: Bundle, figures: ProbabilityFigures | None, plots: Mapping[str, bytes]
+) -> str:
+    """The report on a bundle that carries no test figures, from its reference rows."""
+    promises = list(describe_promises(bundle))
+    return render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
+
+
+def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -> str:
+    """How a project stands, and the monitor's checks over time."""
+    from .timelines import signal_plots
+
+    facts = {"now": as_date(time.time()), "mark": digest_of(situation)}
+    return render(
+        "monitor.html", signal_plots(checks), name=name, checks=checks, **facts, **situation
+    )
+
+
+def digest_of(situation: Situation) -> str:
+    """Text that a page holds for as long as it is true of this."""
+    return hashlib.sha256(json.dumps(situation).encode()).hexdigest()
+
+
+def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -> str:
+    """A report that has been written, with today's status of its version."""
+
+    def replace(found: re.Match[str]) -> str:
+        status = status_of(int(found[2]))
+        return found[1] + str(escape(text.describe_status(status))) if status else found[0]
+
+    return re.sub(r"(<dt>Registry</dt><dd>)Version (\d+) [^<]*", replace, report, count=1)
+
+
+def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
+    """Fill in a template. Every value is escaped."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent="{:.1%}".format,
+        share=share,
+        target=lambda share: f"{100 * share:g}%",
+        figure="{:.4f}".format,
+        signed="{:+.4f}".format,
+        count="{:,}".format,
+        setting=lambda value: json.dumps(value, ensure_ascii=False),
+    )
+    images = {name: base64.b64encode(png).decode() for name, png in plots.items()}
+    return environment.get_template(template).render(images=images, words=text, **values)

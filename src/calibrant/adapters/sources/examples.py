@@ -1,0 +1,106 @@
+"""A user's data as a table, and the way from its columns to a model's inputs."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ...core.errors import InputError, unknown_name
+from ...engine.config.data import DataSettings
+from ...engine.config.model import PLACEHOLDER, ModelSettings
+from ..files.tables.batch import Batch
+from ..files.tables.table import Table, open_table
+from . import image_inputs
+from .image_inputs import input_column, is_image_folder, write_listing
+from .model import Inputs, Traits
+from .trees import TreeColumns
+
+_USUAL_TEXT_COLUMNS = ("text", "sentence", "content")
+_STRINGS = (pa.string(), pa.large_string())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A table, and what a model reads from it."""
+
+    table: Table
+    data: DataSettings
+    columns: Sequence[str]
+    read: Callable[[Batch], Inputs]
+    subfolders: set[str] | None = None
+    """The labels, if the table lists a folder of images."""
+
+    def where(self, batch: Batch, row: int) -> str:
+        """Say where in the user's files a row's input is."""
+        place, source = batch.where(row), self.read(batch)[row]
+        if not isinstance(source, Path):
+            return place
+        return f"{place} ({source})" if self.subfolders is None else str(source)
+
+
+def open_examples(
+    data: DataSettings, model: ModelSettings, traits: Traits, scratch: Path
+) -> Examples:
+    """Open the data in the way that this kind of model needs."""
+    if model.takes == "images":
+        return _open_images(data, model, scratch)
+    table = open_table(Path(data.path), data)
+    if model.takes == "columns":
+        columns = TreeColumns(table, traits.columns)
+        return Examples(table, data, columns.names, columns.read)
+    if model.prompt:
+        return _open_prompts(table, data, model)
+    column = input_column(table, model, _USUAL_TEXT_COLUMNS)
+    return Examples(table, data, [column], partial(_read_texts, column=column))
+
+
+def _open_prompts(table: Table, data: DataSettings, model: ModelSettings) -> Examples:
+    prompt, columns = str(model.prompt), {}
+    for name in PLACEHOLDER.findall(prompt):
+        is_text = name == _USUAL_TEXT_COLUMNS[0]
+        found = input_column(table, model, _USUAL_TEXT_COLUMNS) if is_text else table.find(name)
+        if found is None:
+            problem = unknown_name("column", name, table.columns)
+            raise InputError(f"{table.path}: {problem} Check model.prompt.")
+        columns[name] = found
+
+    def read(batch: Batch) -> list[str]:
+        """For each row, a JSON list of what goes in the prompt's places."""
+        texts = [batch.text(columns[name]).tolist() for name in PLACEHOLDER.findall(prompt)]
+        rows = list(zip(*texts, strict=True))
+        is_blank = np.array([not any(row) for row in rows])
+        batch.refuse(is_blank, list(columns.values()), "there is no text. Remove the row.")
+        return list(map(json.dumps, rows))
+
+    return Examples(table, data, list(columns.values()), read)
+
+
+def _open_images(data: DataSettings, model: ModelSettings, scratch: Path) -> Examples:
+    root = image_inputs.image_root(data)
+    if is_image_folder(Path(data.path)):
+        listing = scratch / "images.parquet"
+        subfolders = write_listing(data, listing)
+        table, column = open_table(listing, data), "path"
+    else:
+        table, subfolders = open_table(Path(data.path), data), None
+        column = image_inputs.image_column(table, model)
+    has_ids = data.id or table.find("id") or table.find("ids")
+    if not has_ids and next(table.batches([column])).column(column).type in _STRINGS:
+        data = data.model_copy(update={"id": column})  # unlike its row number, a path stays put
+    read = partial(image_inputs.read_images, column=column, root=root)
+    return Examples(table, data, [column], read, subfolders)
+
+
+def _read_texts(batch: Batch, column: str) -> list[str]:
+    texts = batch.column(column).to_pylist()
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(
+                f"{batch.where(row, column)} holds no text. Remove the row, or name the right "
+                "column with model.input."
+            )
+    return texts

@@ -1,0 +1,271 @@
+"""Running a torch network over a shard in batches, with a layer's activations and MC dropout."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ...core.errors import CalibrantError, ConfigError, unknown_name
+from ...core.inputs.score_kinds import averaged, with_disagreement
+from ...core.numerics import Array
+from ...engine.config.model import ComputeSettings, ModelSettings
+from .model import Outputs, as_logits
+
+AUTO = "auto"
+
+_DROPOUTS = {
+    functional.dropout,
+    functional.dropout1d,
+    functional.dropout2d,
+    functional.dropout3d,
+    functional.alpha_dropout,
+    functional.feature_alpha_dropout,
+}
+
+Batch = Tensor | dict[str, Tensor]
+"""A network's one argument, or its keyword arguments."""
+
+_NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Only torch's own allocator raises OutOfMemoryError.
+_NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|out of memory|can't allocate memory")
+_GPU_FAULT = re.compile(r"CUDA error(?!: device-side assert)|CU(BLAS|DNN)_STATUS|cuDNN error")
+
+
+class Tap:
+    """Listens to a named layer's output or, for `auto`, to what enters the last linear layer."""
+
+    def __init__(self, network: nn.Module, layer: str) -> None:
+        self._layer = layer
+        self._heard: Any = None
+        modules = dict(network.named_modules())
+        if layer == AUTO:
+            for module in modules.values():
+                if isinstance(module, nn.Linear | nn.Conv2d):  # a head may be a 1 x 1 convolution
+                    module.register_forward_pre_hook(self._hear_input)
+        elif layer in modules:
+            modules[layer].register_forward_hook(self._hear_output)
+        else:
+            shallow_first = sorted(filter(None, modules), key=lambda name: name.count("."))
+            raise ConfigError(f"model.layer: {unknown_name('layer', layer, shallow_first)}")
+
+    def take(self, rows: int, mask: Tensor | None) -> Tensor:
+        """The features of the pass that has just ended."""
+        heard, self._heard = self._heard, None
+        if not isinstance(heard, Tensor) or heard.shape[:1] != (rows,):
+            raise ConfigError(
+                f"model.layer is {self._layer!r}, which gave no activations with one row for each "
+                "input. Name another layer that the model runs, or null for no features."
+            )
+        return pool(heard.float(), mask)
+
+    def _hear_input(self, _module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self._heard = first_tensor(arguments)
+
+    def _hear_output(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
+        tensor = first_tensor(output)
+        # The next layer may work in place.
+        self._heard = None if tensor is None else tensor.clone()
+
+
+def first_tensor(output: Any) -> Tensor | None:
+    """The main result of a module, which may return a tuple or a mapping of tensors."""
+    if isinstance(output, dict):
+        output = [output["logits"]] if "logits" in output else list(output.values())
+    if isinstance(output, tuple | list):
+        return first_tensor(output[0]) if output else None
+    return output if isinstance(output, Tensor) else None
+
+
+def pool(activations: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Average maps (n, C, H, W) over space, and sequences (n, T, D) over their real tokens."""
+    if activations.ndim <= 2:
+        return activations.reshape(len(activations), -1)
+    if activations.ndim > 3:
+        return activations.flatten(2).mean(dim=2)
+    if mask is None or mask.shape != activations.shape[:2]:
+        return activations.mean(dim=1)
+    real = mask.unsqueeze(2).bool()
+    return torch.where(real, activations, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
+
+
+class _DropoutOn(TorchFunctionMode):
+    """Reaches `F.dropout(x, training=self.training)` in a `forward`, as well as the layers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DROPOUTS:
+            kwargs = kwargs | {"training": True}
+            self.was_used |= kwargs["p"] > 0
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def dropping_out(inputs: Iterable[Tensor], seed: int, device: torch.device) -> Iterator[_DropoutOn]:
+    """The masks follow from the seed and the inputs, so no other row changes them."""
+    content = hashlib.sha256(b"%d" % seed)
+    for tensor in inputs:
+        content.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    own_seed, on_gpu = int.from_bytes(content.digest()[:7]), device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] * on_gpu), _DropoutOn() as mode:
+        (torch.cuda if on_gpu else torch.default_generator).manual_seed(own_seed)
+        yield mode
+
+
+def choose_device(compute: ComputeSettings) -> torch.device:
+    """The device that the settings ask for."""
+    if compute.device == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only ten bits
+        return torch.device("cuda")
+    if compute.device == "cuda":
+        raise ConfigError(
+            "compute.device is 'cuda', but torch finds no CUDA device on this machine. "
+            "Set it to 'auto' or 'cpu'."
+        )
+    return torch.device("cpu")
+
+
+def weights_digest(network: nn.Module) -> str:
+    """Hash the weights as loaded, wherever they came from."""
+    total = hashlib.sha256()
+    for tensor in (*network.parameters(), *network.buffers()):
+        total.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+class Runner:
+    """Feeds a network in evaluation mode, and gathers its logits and features.
+
+    Nothing waits for a GPU until a shard ends, so the next batch is prepared and copied while
+    the last one is computed.
+    """
+
+    def __init__(
+        self, network: nn.Module, settings: ModelSettings, device: torch.device, batch_size: int
+    ) -> None:
+        self._network = network.to(device).eval()
+        self._settings, self._device, self._batch_size = settings, device, batch_size
+        self._tap = None if settings.layer is None else Tap(network, settings.layer)
+        self._copies = torch.cuda.Stream() if device.type == "cuda" else None
+
+    @torch.inference_mode()
+    def run(self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]) -> Outputs:
+        """Run on the batches that `prepare` makes of these row numbers, in the order given."""
+        if self._settings.passes > 1:
+            return self._run_with_dropout(rows, prepare)
+        results = []
+        done = 0
+        while done < len(rows):
+            batch_rows = rows[done : done + self._batch_size]
+            try:
+                results.append(self._forward(prepare(batch_rows), len(batch_rows)))
+                done += len(batch_rows)
+            except torch.OutOfMemoryError as error:
+                self._halve_batches(len(batch_rows), error)
+        logits, *features = _gathered(results)
+        return Outputs(as_logits(logits), *features)
+
+    def _run_with_dropout(
+        self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]
+    ) -> Outputs:
+        results = [self._passes(prepare([row])) for row in rows]
+        logits, *features = _gathered(results)
+        members = as_logits(logits).reshape(len(rows), self._settings.passes, -1)
+        mean, disagreement = averaged(members)
+        return Outputs(mean, with_disagreement(next(iter(features), None), disagreement))
+
+    def _passes(self, row: Batch) -> tuple[Tensor, ...]:
+        """Every pass's logits, and their mean features. A batch is the copies of one row."""
+        count, named = self._settings.passes, {"": row} if isinstance(row, Tensor) else row
+        copies = {name: torch.cat([tensor] * count) for name, tensor in named.items()}
+        try:
+            with dropping_out(named.values(), self._settings.seed, self._device) as dropout:
+                logits, *features = self._forward(copies.get("", copies), count)
+        except torch.OutOfMemoryError as error:
+            raise CalibrantError(
+                f"The model runs out of {self._device.type} memory on {count} passes. Lower "
+                "model.passes."
+            ) from error
+        if not dropout.was_used:
+            raise ConfigError(
+                f"model.passes is {count}, but {self._settings.name} has no dropout, so every pass "
+                "would be the same. Remove model.passes."
+            )
+        return logits, *(each.mean(dim=0, keepdim=True) for each in features)
+
+    def _halve_batches(self, failed_size: int, error: Exception) -> None:
+        if failed_size == 1:
+            raise CalibrantError(
+                f"The model runs out of {self._device.type} memory on a single row. Try "
+                "model.precision: bf16, smaller inputs or compute.device: cpu."
+            ) from error
+        self._batch_size = failed_size // 2
+
+    def _forward(self, batch: Batch, rows: int) -> tuple[Tensor, ...]:
+        narrow = _NARROW_TYPES.get(self._settings.precision)
+        mask = None
+        with torch.autocast(self._device.type, narrow, enabled=narrow is not None):
+            if isinstance(batch, Tensor):
+                output = self._call(self._upload(batch))
+            else:
+                arguments = {name: self._upload(tensor) for name, tensor in batch.items()}
+                output, mask = self._call(**arguments), arguments.get("attention_mask")
+        logits = self._logits(output, rows)
+        kept = (logits,) if self._tap is None else (logits, self._tap.take(rows, mask))
+        return tuple(map(torch.clone, kept))  # a view of one token would keep them all alive
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self._copies is None:
+            return tensor
+        with torch.cuda.stream(self._copies):
+            uploaded = tensor.pin_memory().to(self._device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copies)
+        uploaded.record_stream(torch.cuda.current_stream())
+        return uploaded
+
+    def _call(self, *tensors: Tensor, **named: Tensor) -> Any:
+        try:
+            return self._network(*tensors, **named)
+        except (torch.OutOfMemoryError, CalibrantError):
+            raise
+        except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+            if _NO_MEMORY.search(str(error)):
+                raise torch.OutOfMemoryError(str(error)) from error
+            if _GPU_FAULT.search(str(error)):
+                raise CalibrantError(
+                    f"The GPU failed to run {self._settings.name}: {error}\nThis build of torch "
+                    "may not support the card or its driver. Install one that does, or set "
+                    "compute.device: cpu."
+                ) from error
+            shape = tuple((*tensors, *named.values())[0].shape)
+            suspects = "model.max_length" if named else "model.image_mode and the image size"
+            raise ConfigError(
+                f"{self._settings.name} failed on a batch of shape {shape}: {error}\n"
+                f"Check {suspects} against what the model was trained on."
+            ) from error
+
+    def _logits(self, output: Any, rows: int) -> Tensor:
+        logits = first_tensor(output)
+        if logits is not None and rows == 1 and logits.ndim < 2:  # the model used `squeeze`
+            logits = logits.reshape(1, -1)
+        if logits is None or logits.shape[:1] != (rows,) or logits.shape[2:].numel() > 1:
+            given = type(output).__name__ if logits is None else f"shape {tuple(logits.shape)}"
+            raise ConfigError(
+                f"{self._settings.name} returned {given} for {rows} rows. A classifier must "
+                "return logits of shape (rows, classes), or one margin for each row."
+            )
+        return logits.reshape(rows, -1).float()
+
+
+def _gathered(results: list[tuple[Tensor, ...]]) -> list[Array]:
+    return [torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True)]

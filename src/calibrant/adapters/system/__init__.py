@@ -1,0 +1,1 @@
+"""The process and its surroundings: the terminal, secrets, optional packages and Dask."""

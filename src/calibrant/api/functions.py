@@ -1,0 +1,258 @@
+"""`calibrant.fit`, `evaluate`, `monitor` and `load`, which import NumPy alone until called."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast, get_args
+
+import numpy as np
+
+from ..core.errors import InputError, warn
+from ..core.estimator import one_of
+from ..core.inputs.score_kinds import as_kind
+from ..core.numerics import Array
+from ..core.rows import FeatureKind
+from ..engine.evaluate import summary
+from ..engine.monitor.check import Check
+from ..model.bundle import saving
+from ..model.bundle.bundle import Bundle
+from ..model.promises.base import PER_CLASS, PER_CLUSTER
+from .arguments import Given, with_labels_only, with_weight_kind
+from .results import Evaluation
+
+REGISTERED = "models:/"
+
+
+def example_scores(rows: int = 4000, classes: int = 3, seed: int = 0) -> tuple[Array, Array]:
+    """Simulate an overconfident model, whose logits are calibrated once divided by 2.5.
+
+    Args:
+        rows: How many rows.
+        classes: How many classes.
+        seed: Another seed gives new rows from the same model.
+
+    Returns:
+        The logits, (rows, classes), and each row's label as a position.
+
+    Example:
+        >>> import calibrant
+        >>> logits, labels = calibrant.example_scores(100)
+        >>> logits.shape, sorted(set(labels.tolist()))
+        ((100, 3), [0, 1, 2])
+    """
+    random = np.random.default_rng(seed)
+    true = random.normal(0, 5, (rows, classes))
+    return 2.5 * true, (true + random.gumbel(size=true.shape)).argmax(axis=1)
+
+
+def fit(
+    scores: Any,
+    labels: Any,
+    kind: str = "logits",
+    classes: Sequence[Any] | None = None,
+    features: Any = None,
+    segments: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    *,
+    weight_kind: str = "counts",
+    positive: Any = None,
+    ids: Any = None,
+    times: Any = None,
+    feature_kind: str = "values",
+    **settings: Any,
+) -> Bundle:
+    """Fit a bundle on a model's scores for labelled rows that it was not trained on.
+
+    As in `calibrant fit`, half the rows choose and fit the calibrator, a quarter set the
+    thresholds, and a quarter test the result. Few labels are all used, and the figures are
+    cross-fitted. If `scores` is a table, any other argument with a
+    value per row may be the name of its column, or a list of names for `features` and `segments`.
+
+    Args:
+        scores: Shape (n, K), or (n,) for one of two classes. In a DataFrame or a mapping, columns
+            such as `logit_<class>`, `prob_<class>` or plain `<class>` name their classes. An
+            ensemble's have the shape (n, members, K). A row may also name its scores, as a Hugging
+            Face pipeline or an API's `top_logprobs` does, or be a list of sampled answers.
+        labels: Each row's class, by name or by position. None or NaN leaves a row out.
+        kind: What the scores are: `logits`, `probabilities`, `logprobs` (NaN or -inf for a class
+            outside the top k), `votes`, or `confidence` with labels that say whether the model was
+            right. Columns that are named `prob_<class>` or `logprob_<class>` say so themselves.
+        classes: The class of each column. It is needed for an array whose labels are names.
+        features: Shape (n, D), or a table: what the model sees of each row, to find subgroups in.
+            A table may have categories and missing values.
+        segments: Values to report on and correct by, such as each row's country: one column, or a
+            table of them.
+        groups: Rows with the same value, such as a patient's, are not independent. They stay in one
+            split and fold, and the promises count groups.
+        sample_weight: Shape (n,).
+        weight_kind: With `counts`, a weight of 2 is two rows. With `sampling`, the weights say how
+            much of the population each row stands for, and the promises are about that population.
+        positive: The positive one of two classes, which a single score stands for. The default is
+            `1`, or else a single score's second class, or else the rarer.
+        ids: A value for each row that decides its split. By default its contents do.
+        times: A date or number for each row, for `split={"by": "time"}`.
+        feature_kind: `values`, `shap`, `leaves`, or a table's own `columns`, which may later have
+            missing values. Categories or missing values imply `columns`.
+        **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
+            `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
+
+    Returns:
+        The bundle, which carries its figures on the test rows.
+
+    Example:
+        >>> import calibrant
+        >>> logits, labels = calibrant.example_scores()
+        >>> fitted = calibrant.fit(logits, labels, classes=["cat", "dog", "fox"], alpha=0.05)
+        >>> fitted.predict([[0.0, 0.0, 9.0]]).label_names
+        ['fox']
+    """
+    from ..engine.config.validation import FITTING, params_of
+    from .one_step import fit_and_test
+
+    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
+    given.feature_kind = cast(FeatureKind, feature_kind)
+    if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
+        given.segment_name = settings["per"]
+    rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
+    rows = with_labels_only(with_weight_kind(rows, weight_kind))
+    data = {"segments": list(rows.segments), "time": None if times is None else "times"}
+    params = params_of(settings, FITTING, ("seed", "split"), data)
+    bundle = fit_and_test(rows, params, "The input")
+    for finding in bundle.evaluation["findings"] if bundle.evaluation else ():
+        if finding["severity"] == "harm":
+            warn(finding["text"])
+    return bundle
+
+
+def evaluate(
+    bundle: Bundle,
+    scores: Any,
+    labels: Any,
+    *,
+    kind: str | None = None,
+    features: Any = None,
+    segments: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    weight_kind: str | None = None,
+    bins: int = 15,
+) -> Evaluation:
+    """Score a bundle on labelled rows that it has not learned from, and audit its promises.
+
+    Args:
+        bundle: What `fit` or `load` returned.
+        scores: The model's own scores, in the form that the fit had them.
+        labels: Each row's class, by name or by position. None or NaN leaves a row out.
+        kind: What the scores are, if not the kind that the bundle was fitted on.
+        features: Shape (n, D), if the bundle needs them.
+        segments: Values to report on. They must include the bundle's own segment, if it has one.
+        groups: Rows with the same value count as one in every interval.
+        sample_weight: Shape (n,). As counts, they leave the audits counting each row once.
+        weight_kind: `counts` or `sampling`, if not what the fit had.
+        bins: The bins of ECE and of the reliability diagram.
+
+    Returns:
+        The figures before and after calibration, and each promise's state.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> result = calibrant.evaluate(bundle, *calibrant.example_scores(2000, seed=1))
+        >>> result.calibrated["nll"] < result.uncalibrated["nll"]
+        True
+        >>> result.promises[0]["name"], result.promises[0]["state"]
+        ('coverage', 'kept')
+    """
+    given = Given(scores, labels, features, segments, sample_weight, groups)
+    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
+    return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
+
+
+def monitor(
+    bundle: Bundle,
+    scores: Any,
+    labels: Any = None,
+    *,
+    kind: str | None = None,
+    features: Any = None,
+    segments: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    ids: Any = None,
+    times: Any = None,
+    labelling: str | None = None,
+    **settings: Any,
+) -> Check:
+    """Say whether rows have shifted from those that a bundle was fitted on, and to what harm.
+
+    Args:
+        bundle: What `fit` or `load` returned.
+        scores: The model's own scores, in the form that the fit had them.
+        labels: Each row's class, with None where it is not known. The default is a table's own
+            label column. Without any, only a shift that moves the scores can be seen.
+        kind: What the scores are, if not the kind that the bundle was fitted on.
+        features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
+        segments: A table or mapping of the segments to check, with the bundle's own if it has one.
+        groups: Rows with the same value count as one in the audits of the promises.
+        sample_weight: For rows that were sampled unevenly, as those of the fit were.
+        ids: The ids that `predict` was given, which tell the audited rows.
+        times: Each row's date, for `mature_after`.
+        labelling: How rows got their labels, as `monitor.labels` has it: `fair`, `by_score` or
+            `audit`. By default it checks that they are a fair sample.
+        **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
+
+    Returns:
+        The check. Its `shift` is True, False, or None when the rows are too few to tell.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> print(calibrant.monitor(bundle, *calibrant.example_scores(2000, seed=1)))
+        No shift in 2,000 rows and 2,000 labels.
+    """
+    from ..engine.config.validation import params_of
+    from ..engine.loop.step import check_once
+
+    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    if settings.get("mature_after") and times is None:
+        raise InputError("mature_after needs each row's date. Pass times=.")
+    if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
+        rows = replace(rows, ids=own)
+    return check_once(
+        bundle, lambda: [rows], params_of(settings | {"labels": labelling}, ["monitor"])
+    )
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Load a bundle or an estimator. From a folder, that needs NumPy alone.
+
+    Args:
+        path: A folder that `save` wrote, or `models:/NAME@ALIAS` or `models:/NAME/VERSION`. Those
+            are found in the working folder's project, or at `MLFLOW_TRACKING_URI`.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> bundle.save("bundle")
+        >>> calibrant.load("bundle").classes
+        ('cat', 'dog', 'fox')
+    """
+    if not os.fspath(path).startswith(REGISTERED):
+        return saving.load(path)
+    from ..adapters.files.params import project_params
+    from ..adapters.registry.lookup import registered_bundle
+
+    return registered_bundle(os.fspath(path), project_params())
+
+
+def _checked(bundle: Any) -> Bundle:
+    if not isinstance(bundle, Bundle):
+        raise InputError(
+            f"The first argument must be a bundle, from calibrant.fit or calibrant.load, but is a "
+            f"{type(bundle).__name__}. For probabilities alone, use calibrant.metrics."
+        )
+    return bundle

@@ -1,0 +1,83 @@
+"""The stages from `split` to `report` in one process, for scores with no project."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
+
+from ..adapters.reports.pages import calibration_page, shown_settings
+from ..adapters.system.console import with_progress
+from ..core.errors import InputError
+from ..core.persistence import write_text
+from ..core.rows import Rows
+from ..engine.config.params import Params
+from ..engine.evaluate.summary import evaluate
+from ..engine.fit import few_labels
+from ..engine.fit.bundling import fit_bundle
+from ..engine.fit.splitting import sample_rows, split_rows
+from ..engine.fit.trials import Progress
+from ..model.bundle.bundle import Bundle
+from ..model.bundle.evaluation import EvaluationRecord
+from ..model.bundle.saving import MANIFEST, save
+
+REPORT = "report.html"
+
+
+def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
+    """A bundle of some labelled rows, which carries its test figures."""
+    if len(rows) <= few_labels.MOST_ROWS and few_labels.needs_cross_fitting(rows, params):
+        return _carrying(*few_labels.cross_fit(rows, params), params)
+    [parts] = split_rows(lambda: [rows], params, source)
+    return _from_parts(lambda part: [parts[part]], params)
+
+
+def _from_parts(
+    read: Callable[[str], Iterable[Rows]], params: Params, progress: Progress = iter
+) -> Bundle:
+    fit, held = (
+        sample_rows(read(p), params.fit.max_rows, params.seed) for p in ("fit", "conformal")
+    )
+    bundle = fit_bundle(fit, held, params, progress)
+    return _carrying(bundle, evaluate(bundle, read("test"), params.evaluate.bins), params)
+
+
+def _carrying(bundle: Bundle, evaluation: EvaluationRecord, params: Params) -> Bundle:
+    settings = {key: value for key, value in shown_settings(params).items() if key != "data"}
+    return replace(bundle, evaluation=evaluation, settings=settings)
+
+
+def _progress_bar(methods: Collection[str]) -> Iterable[str]:
+    return with_progress(methods, "Fitting", len(methods), lambda _: 1)
+
+
+def _from_stream(batches: Iterable[Rows], params: Params) -> Bundle:
+    from ..adapters.files.parts import write_parts
+    from ..adapters.files.rows import read_rows, stream_rows, write_rows
+
+    with TemporaryDirectory() as name:
+        scratch, everything = Path(name), Path(name, "rows.parquet")
+        if write_rows(everything, batches) <= few_labels.MOST_ROWS:
+            rows = read_rows(everything)
+            if few_labels.needs_cross_fitting(rows, params):
+                return _carrying(*few_labels.cross_fit(rows, params), params)
+            del rows
+        write_parts(split_rows(lambda: stream_rows(everything), params, params.data.path), scratch)
+        return _from_parts(
+            lambda part: stream_rows(scratch / f"{part}.parquet"), params, _progress_bar
+        )
+
+
+def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> EvaluationRecord:
+    """Write the bundle and its report, once both are ready. The rows need not fit in memory."""
+    from ..adapters.reports.plots import calibration_plots
+
+    if output.is_file() or ((output / REPORT).exists() and not (output / MANIFEST).exists()):
+        raise InputError(f"{output} holds something that is not a bundle. Name another folder.")
+    bundle = _from_stream(batches, params)
+    evaluation = cast(EvaluationRecord, bundle.evaluation)
+    plots = calibration_plots(evaluation)
+    page = calibration_page(params.data.path, evaluation, plots, shown_settings(params))
+    save(bundle, output)
+    write_text(output / REPORT, page)
+    return evaluation

@@ -1,0 +1,1 @@
+"""From the scores, labels and features that users give, to checked arrays."""

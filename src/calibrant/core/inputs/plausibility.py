@@ -1,0 +1,152 @@
+"""Warnings of rows that look misread: absurd scores and labels, or features unlike the fit's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ..errors import listed, warn
+from ..numerics import Array
+from ..rows import NO_LABEL, Rows, Schema
+from .features import categories_in
+
+_BINS, _REACH = 4096, 5.0  # of the log-odds' inverse hyperbolic sine
+_FEWEST_ROWS, _FEWEST_OF_A_CLASS = 50, 5
+_ERRORS_THAT_SETTLE_IT = 4  # standard errors
+_ROWS_TO_MEET_A_CLASS = 10
+_FAR_BELOW = 0.8  # of chance
+
+_MANY_UNSEEN = 0.1
+_ENOUGH_ROWS = 20
+
+
+class Plausibility:
+    """Counts what it needs of each batch, in memory that does not grow."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema, count = schema, len(schema.classes)
+        self._labels, self._predicted = np.zeros((2, count), np.int64)
+        self._right = 0
+        self._odds = np.zeros((2, _BINS), np.int64)
+
+    def add(self, rows: Rows) -> None:
+        """Take in a batch's labelled rows."""
+        known, count = rows.labels != NO_LABEL, len(self._labels)
+        labels, predicted = rows.labels[known], rows.logits.argmax(axis=1)[known]
+        self._labels += np.bincount(labels, minlength=count)
+        self._predicted += np.bincount(predicted, minlength=count)
+        self._right += int((labels == predicted).sum())
+        if count == 2:
+            odds = np.arcsinh(np.diff(rows.logits[known]).ravel()) / _REACH
+            bins = ((odds.clip(-1, 1) + 1) / 2 * (_BINS - 1)).astype(np.int64)
+            self._odds += np.bincount(labels * _BINS + bins, minlength=2 * _BINS).reshape(2, -1)
+
+    @property
+    def repeats_the_prediction(self) -> bool:
+        """Whether every label is the predicted class, or of two classes follows a threshold."""
+        rows = int(self._labels.sum())
+        if rows < _FEWEST_ROWS or rows - self._labels.max() < _FEWEST_OF_A_CLASS:
+            return False
+        if len(self._labels) > 2:
+            return self._right == rows
+        shared = self._odds.min(axis=0).sum()  # the threshold may fall inside a bin
+        low, high = map(np.flatnonzero, self._odds)
+        return self._right == rows or bool(low.max() <= high.min() and shared <= 1)
+
+    def doubts(self) -> Iterator[str]:
+        """Each absurdity, with what to check."""
+        rows, classes = int(self._labels.sum()), self._schema.classes
+        if self._schema.scores == "confidence" and rows >= _FEWEST_ROWS and not self._labels.all():
+            yield (
+                f"The model's answer is {classes[self._labels.argmax()]} in all {rows:,} rows. "
+                "Check the columns of labels and answers, and that they spell the classes alike."
+            )
+        elif self.repeats_the_prediction:
+            yield (
+                f"The scores predict all {rows:,} labels without one mistake. Check that the "
+                "labels are the truth and not the model's own prediction, and that the model was "
+                "not trained on these rows."
+            )
+        elif shortfall := self._ranking() if len(classes) == 2 else self._accuracy(rows):
+            yield (
+                f"The scores do far worse than chance: {shortfall}. Check the order of the "
+                "classes, which one is positive, and that each row has its own label."
+            )
+        elif self._predicted[self._labels == 0].sum() > max(rows / 4, _FEWEST_ROWS) and (
+            rows >= _ROWS_TO_MEET_A_CLASS * len(classes)
+        ):
+            yield (
+                f"Each row has {len(classes)} scores, yet the labels are of "
+                f"{np.count_nonzero(self._labels)} classes only. If the scores are an ensemble's, "
+                "give them the shape (rows, members, classes), or (rows, members, 1)."
+            )
+
+    def _ranking(self) -> str | None:
+        negatives, positives = self._odds.astype(np.float64)
+        fewer, pairs = self._labels.min(), float(np.prod(self._labels, dtype=np.float64))
+        if not fewer:
+            return None
+        auc = float(positives @ (negatives.cumsum() - negatives / 2) / pairs)
+        error = math.sqrt((self._labels.sum() + 1) / (12 * pairs))
+        return f"their AUC is {auc:.2f}" if _is_far_below(auc, 0.5, error) else None
+
+    def _accuracy(self, rows: int) -> str | None:
+        if not rows:
+            return None
+        chance, accuracy = float(self._labels / rows @ self._predicted / rows), self._right / rows
+        if not _is_far_below(accuracy, chance, math.sqrt(chance * (1 - chance) / rows)):
+            return None
+        return f"{accuracy:.1%} are right, where guessing gets {chance:.1%}"
+
+
+def _is_far_below(found: float, chance: float, error: float) -> bool:
+    return bool(found < min(_FAR_BELOW * chance, chance - _ERRORS_THAT_SETTLE_IT * error))
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureProfile:
+    """Each column's share of missing values, and its categories or else its range."""
+
+    categories: dict[int, Array]
+    missing: Array
+    lowest: Array
+    highest: Array
+
+    @classmethod
+    def of(cls, features: Array, weights: Array) -> Self:
+        """From the fit rows."""
+        missing = np.average(np.isnan(features), axis=0, weights=weights)
+        ends = (end.reduce(features, axis=0).astype(np.float64) for end in (np.fmin, np.fmax))
+        return cls(categories_in(features, weights), missing, *ends)
+
+    def doubt(self, features: Array, schema: Schema) -> None:
+        """Warn of what a failed join, a renamed value or a swap of columns would look like."""
+        if len(features):
+            for text in self._doubts(features, schema):
+                warn(text)
+
+    def _doubts(self, features: Array, schema: Schema) -> Iterator[str]:
+        names = schema.feature_names or tuple(map(str, range(features.shape[1])))
+        missing, span = np.isnan(features).mean(axis=0), self.highest - self.lowest
+        is_emptier = (missing > (1 + self.missing) / 2) & (len(features) >= _ENOUGH_ROWS)
+        is_emptier |= (self.missing == 0) & (missing > _MANY_UNSEEN)
+        for at in np.flatnonzero(is_emptier).tolist():
+            yield (
+                f"The feature {names[at]!r} is missing in {missing[at]:.0%} of these rows, and was "
+                f"in {self.missing[at]:.0%} of the fit's. Their probabilities may be wrong."
+            )
+        is_far = (features < self.lowest - span) | (features > self.highest + span)
+        for at in set(np.flatnonzero(is_far.mean(axis=0) > 0.5).tolist()) - self.categories.keys():
+            yield (
+                f"The feature {names[at]!r} lies far outside the fit's {self.lowest[at]:g} to "
+                f"{self.highest[at]:g}. Check its unit, and the order of the features."
+            )
+        for at, codes in self.categories.items():
+            unseen = np.mean(~np.isin(features[:, at], codes)) - missing[at]
+            if unseen > _MANY_UNSEEN:
+                yield (
+                    f"{unseen:.0%} of these rows have a category of {names[at]!r} that the fit did "
+                    f"not see. It saw such as {listed(schema.categories.get(names[at], ()), 3)}."
+                )

@@ -1,0 +1,1 @@
+"""The settings of `params.yaml`, and their validation."""

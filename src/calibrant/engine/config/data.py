@@ -1,0 +1,151 @@
+"""The `data` section: where the input is, and what its columns mean."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from ...core.inputs.columns import Kind
+from .base import Settings
+
+
+def option(setting: str) -> str:
+    """Name a setting in a way that serves both `params.yaml` and the command line.
+
+    >>> option("score_kind")
+    '`score_kind` (--score-kind)'
+    """
+    return f"`{setting}` (--{setting.replace('_', '-')})"
+
+
+class DataSettings(Settings):
+    """How to read the input. The commands take the same settings as options."""
+
+    path: str = Field(default="", description="The input file, or a folder of Parquet files.")
+    label: str | None = Field(
+        default=None,
+        description="The column of true classes, if it has no usual name such as `label`. A "
+        "pattern such as `is_*` names one-hot columns.",
+    )
+    label_file: str | None = Field(
+        default=None,
+        description="Another file that holds the labels, by id or else in the rows' order.",
+    )
+    predicted: str | None = Field(
+        default=None,
+        description="The column of the model's own answers, if the one score is its confidence "
+        "in them.",
+    )
+    id: str | None = Field(
+        default=None, description="The column that identifies each row, if not `id`."
+    )
+    classes: list[str] | None = Field(
+        default=None,
+        description="The class names, in the order of a list of scores and of all results.",
+    )
+    weight: str | None = Field(default=None, description="A column of weights.")
+    weight_kind: Literal["counts", "sampling"] = Field(
+        default="counts",
+        description="With `counts`, a weight of 2 is two rows. With `sampling`, weights say how "
+        "much of the population each row stands for: the promises are then about that population.",
+    )
+    group: str | None = Field(
+        default=None,
+        description="A column, such as a patient, whose rows are not independent and count as one.",
+    )
+    time: str | None = Field(
+        default=None, description="A column of dates, times or numbers that orders the rows."
+    )
+    segments: list[str] = Field(
+        default_factory=list,
+        description="Columns to report on and correct by, such as country or device.",
+    )
+    features: list[str] = Field(
+        default_factory=list,
+        description="The feature columns, as names or patterns such as `shap_*`, in order.",
+    )
+    feature_kind: Literal["values", "columns", "shap", "leaves"] = Field(
+        default="values",
+        description="Whether the features are plain values, a table's own columns, SHAP values or "
+        "tree leaves. Categories or missing values imply `columns`.",
+    )
+    categorical: list[str] = Field(
+        default_factory=list,
+        description="Features that are categories, though most of their values look like numbers.",
+    )
+    score_columns: list[str] = Field(
+        default_factory=list,
+        description="The scores: a list column, one binary score, or a column per class (`p_*`).",
+    )
+    score_kind: Kind | None = Field(
+        default=None, description="What the scores are, where their names do not say."
+    )
+    masks: bool = Field(
+        default=False,
+        description="A log-probability of -inf rules its class out, and is not one outside the "
+        "top k.",
+    )
+    members_first: bool = Field(
+        default=False, description="An ensemble's array has the shape (members, rows, classes)."
+    )
+    positive: str | None = Field(
+        default=None,
+        description="The positive one of two classes. A single score is high for it.",
+    )
+    first_label: int | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Read labels as class positions that count from this number, 0 or 1.",
+    )
+    label_map: dict[str, str] = Field(
+        default_factory=dict,
+        description="Labels, or a model's tokens and answers, to rename to a class, or to an "
+        "empty text for none.",
+    )
+    ignore_labels: bool = Field(default=False, description="Read every row as unlabelled.")
+    date_order: Literal["day_first", "month_first"] | None = Field(
+        default=None, description="How to read 01/02/2024, where no other date settles it."
+    )
+    columns: list[str] = Field(
+        default_factory=list,
+        description="Names for all the columns of a CSV file with no header, or of a .npy file.",
+    )
+    header_line: int | None = Field(
+        default=None,
+        ge=1,
+        description="The line that holds a CSV file's header, counting from 1, if it is not found.",
+    )
+    delimiter: str | None = Field(
+        default=None,
+        pattern=r"^(tab|[\t !#-~])$",
+        description="The character between a CSV file's cells, or `tab`, if it is not found.",
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark, where no other number settles 1,234."
+    )
+    literal_quotes: bool = Field(
+        default=False, description="Read quotation marks in a CSV file as ordinary characters."
+    )
+    encoding: str | None = Field(
+        default=None,
+        description="A text file's encoding, if not UTF-8, UTF-16, UTF-32 or Windows-1252.",
+    )
+
+    @field_validator("classes", "positive", "label_map", mode="before")
+    @classmethod
+    def _class_names_are_text(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {_as_text(old): _as_text(new) for old, new in value.items()}
+        return [_as_text(name) for name in value] if isinstance(value, list) else _as_text(value)
+
+    @field_validator("classes")
+    @classmethod
+    def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:
+        if classes is not None and not 2 <= len(classes) == len(set(classes)):
+            raise ValueError("give two or more class names, each once")
+        return classes
+
+
+def _as_text(name: Any) -> Any:
+    """YAML reads the class names 0 and true as an integer and a boolean."""
+    return str(name) if isinstance(name, int) else name

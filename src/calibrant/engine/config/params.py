@@ -1,0 +1,223 @@
+"""The whole of `params.yaml`, with the sections for fitting, promotion and monitoring."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ...core.durations import seconds_in
+from ...core.errors import unknown_name
+from ...model.audit_sample import AuditShare
+from ...model.calibrators.auto import DEFAULT_METHODS, Auto
+from ...model.clustering import Clustering
+from ...model.promises import PROMISES
+from .base import Settings, declared_by
+from .data import DataSettings
+from .model import ComputeSettings, ModelSettings
+
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+
+
+def _doc(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class SplitSettings(Settings):
+    """Which rows fit, set thresholds and test."""
+
+    by: Literal["id", "time"] = _doc(
+        "id", "`id` hashes each row's id or group; `time` fits on the earliest rows."
+    )
+    fit: Fraction = _doc(0.5, "The share of rows on which everything is fitted, tuned and chosen.")
+    conformal: Fraction = _doc(0.25, "The share of rows that sets thresholds. The rest test.")
+
+    @model_validator(mode="after")
+    def _leaves_test_rows(self) -> Self:
+        if self.fit + self.conformal >= 1:
+            raise ValueError("fit and conformal must sum to less than 1, to leave test rows.")
+        return self
+
+
+def _of_promises(section: str, *others: Any, **defaults: Any) -> Any:
+    rules = (kind.rule_type for kind in PROMISES if kind.section == section)
+    return declared_by(*rules, *others, **defaults)
+
+
+class ClusterSettings(declared_by(Clustering)):  # type: ignore[misc]
+    """The clusters that are reported, monitored and, if asked, covered one by one."""
+
+
+class FitSettings(declared_by(Auto, only=("folds",))):  # type: ignore[misc]
+    """The calibrators to compare."""
+
+    methods: dict[str, dict[str, Any] | None] = Field(
+        default=DEFAULT_METHODS, min_length=1, description="Each calibrator's name and options."
+    )
+    max_rows: Count = _doc(
+        100_000, "Fits and thresholds use a seeded sample of at most this many rows."
+    )
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _names_alone_take_no_options(cls, methods: Any) -> Any:
+        if isinstance(methods, list):
+            raise ValueError("write one `name: {}` per line, with any options in the braces.")
+        return methods
+
+
+_SELECTING = ("keep_prediction", "logits_only", "correct_segments")
+
+
+class SelectSettings(declared_by(Auto, only=_SELECTING)):  # type: ignore[misc]
+    """Which calibrators may be chosen."""
+
+
+class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # type: ignore[misc]
+    """The prediction sets. A bundle has fit rows to tune on, so by default it does."""
+
+    per: str | None = _doc(
+        None, "Guarantee coverage in each `class`, each `cluster`, or each value of a segment."
+    )
+
+    @property
+    def alphas(self) -> list[float]:
+        """Every α, the default first."""
+        return self.alpha if isinstance(self.alpha, list) else [self.alpha]
+
+
+class DecisionSettings(_of_promises("decisions", AuditShare)):  # type: ignore[misc]
+    """When to accept a prediction, and when to distrust a row."""
+
+
+class EvaluateSettings(Settings):
+    """The test figures."""
+
+    bins: Count = _doc(15, "The bins of ECE and of the reliability diagram.")
+    ood: str | None = _doc(None, "Out-of-distribution rows, in the same form as `data.path`.")
+
+
+class RegistrySettings(Settings):
+    """The registered model, and the gate that its versions pass."""
+
+    name: str = Field(
+        default="calibrant",
+        pattern=r"^\w[\w .-]*$",
+        description="The name of the MLflow experiment and model.",
+    )
+    approval: Literal["auto", "manual"] = _doc(
+        "auto", "With `manual`, a version that passes waits for `calibrant promote`."
+    )
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = _doc(
+        0.9, "How sure it must be that a challenger is better."
+    )
+    tolerance: Fraction = _doc(0.02, "The share of NLL by which it may trail and be no worse.")
+    max_accuracy_drop: Fraction = _doc(0.01, "A clear loss of more accuracy stops a challenger.")
+    max_price_rise: Annotated[float, Field(gt=0)] = _doc(
+        0.25, "If a promise's price, or the cost, rises by a larger share, a person decides."
+    )
+
+
+class MonitorSettings(Settings):
+    """What counts as a shift."""
+
+    incoming: str = _doc("data/incoming", "The folder for production's predictions and labels.")
+    rows: Count = _doc(1000, "A check reads all new rows, and older ones up to this many in all.")
+    min_rows: Count = _doc(200, "Fewer rows, or labels, are not enough data.")
+    false_alarm_rate: Fraction = _doc(0.05, "The chance of any false alarm in `checks` checks.")
+    checks: Count = _doc(100, "The number of checks that share that chance.")
+    min_shift: Fraction = _doc(0.1, "The least move of a distribution that matters.")
+    min_harm: Fraction = _doc(0.02, "The least change in accuracy, ECE or coverage that matters.")
+    labels: Literal["fair", "by_score", "audit"] | None = _doc(
+        None, "How rows get their labels. With null, the monitor checks that they are fair."
+    )
+    mature_after: str | None = _doc(
+        None, "How long until a row's label is complete, such as `60d`, `12h` or `4w`."
+    )
+    retention: str | None = _doc(
+        None, "How long to keep production's rows and labels, such as `400d`. Null keeps all."
+    )
+    overdue_after: str | None = _doc(
+        None, "With no run for this long, one is overdue. Null goes by `--cron`, or else is `2d`."
+    )
+
+    @field_validator("mature_after", "retention", "overdue_after", mode="before")
+    @classmethod
+    def _is_a_duration(cls, text: Any) -> Any:
+        if text is not None:
+            seconds_in(str(text))
+        return text
+
+    @model_validator(mode="after")
+    def _keeps_rows_until_mature(self) -> Self:
+        kept, mature = self.retention, self.mature_after
+        if kept and mature and seconds_in(kept) <= seconds_in(mature):
+            raise ValueError("retention must be longer than mature_after, or no label would count.")
+        return self
+
+
+class RecalibrateSettings(Settings):
+    """Steering, what a refit learns from, and who hears of trouble."""
+
+    steer: bool = _doc(
+        False, "Correct the champion with each batch of fair labels. New projects set it."
+    )
+    rows: Count = _doc(2000, "A refit takes all labels since the shift, and at least this many.")
+    min_labels: Count = _doc(500, "With fewer labelled rows, a shift alerts and does not refit.")
+    webhook: str | None = _doc(
+        None, "A URL to which alerts are posted as JSON. `CALIBRANT_WEBHOOK` overrides it."
+    )
+
+    @field_validator("webhook", mode="before")
+    @classmethod
+    def _is_a_url(cls, url: Any) -> Any:
+        if url is not None and not str(url).startswith(("http://", "https://")):
+            raise ValueError("It must start with http:// or https://.")  # the value is a secret
+        return url
+
+
+class Params(Settings):
+    """Every setting of a project. The commands that need no project use the defaults.
+
+    It takes the keys of `params.yaml`, with a dict for each section. They are listed in
+    docs/params.md. It is frozen, and refuses unknown keys.
+
+    Example:
+        >>> from calibrant.config import Params
+        >>> params = Params(seed=1, conformal={"alpha": 0.05})
+        >>> params.conformal.alpha, params.split.fit
+        (0.05, 0.5)
+    """
+
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds every random choice.")
+    plugins: list[str] = Field(
+        default_factory=list, description="Python files that register calibrators of your own."
+    )
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    split: SplitSettings = Field(default_factory=SplitSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    fit: FitSettings = Field(default_factory=FitSettings)
+    select: SelectSettings = Field(default_factory=SelectSettings)
+    conformal: ConformalSettings = Field(default_factory=ConformalSettings)
+    decisions: DecisionSettings = Field(default_factory=DecisionSettings)
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+    registry: RegistrySettings = Field(default_factory=RegistrySettings)
+    monitor: MonitorSettings = Field(default_factory=MonitorSettings)
+    recalibrate: RecalibrateSettings = Field(default_factory=RecalibrateSettings)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        groupings = ["class", "cluster", *self.data.segments]
+        if self.conformal.per not in (None, *groupings):
+            problem = unknown_name("conformal.per", self.conformal.per, groupings)
+            raise ValueError(f"{problem} A segment must also be listed in data.segments.")
+        if self.conformal.energy and self.conformal.entropy:
+            raise ValueError("conformal.energy and conformal.entropy are alternatives. Set one.")
+        if self.conformal.per == "cluster" and self.select.logits_only:
+            raise ValueError(
+                "conformal.per: cluster needs features, but select.logits_only is set."
+            )
+        if self.split.by == "time" and self.data.time is None:
+            raise ValueError("split.by is time, so data.time must name a column.")
+        return self

@@ -1,0 +1,1 @@
+"""What happened on each row, and the figures that sum that up."""

@@ -1,0 +1,271 @@
+"""The numbers that sum up some outcomes, and the points behind each plot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...core.numerics import Array, at_labels
+from ...core.statistics.calibration import Bins, equal_mass_edges, equal_width, fit_line
+from ...core.statistics.intervals import Interval, binomial_interval
+from ...core.statistics.metrics import (
+    mean_gap_by_class,
+    mean_precision,
+    separation,
+    worst_gap_by_size,
+)
+from ...core.statistics.sampling import Sampling
+from ...model.bundle.evaluation import (
+    Band,
+    Change,
+    CostFigures,
+    DecisionFigures,
+    ForeignFigures,
+    ProbabilityFigures,
+    RangeFigures,
+    ReliabilityPoint,
+    RiskPoint,
+    SetFigures,
+    TemperaturePoint,
+)
+from ...model.promises.actions import REVIEW
+from .outcomes import Outcomes, Scored
+
+_RANGE_ENDS = np.array([0, 1, 2, 3, 4, 5, 10, 20, 50, 100, 300, 1000])
+_RISK_POINTS = 100
+_GAP_BINS = 12
+_EVENT_BINS = 10
+
+
+def rate_of(happened: Array, sampling: Sampling) -> Interval:
+    """How often something happened, with its 95% interval."""
+    events, trials = sampling.counts(np.ones(len(happened), bool), happened)
+    _, low, high = binomial_interval(min(events, trials), trials) if trials else (0, 0, 1)
+    return Interval(sampling.mean(happened), low, high)
+
+
+def probability_figures(
+    scored: Scored, bins: int = 15, two_classes: bool = False
+) -> ProbabilityFigures:
+    """Accuracy, calibration and proper scores. AUC ranks `forecast` against `happened`."""
+    groups = equal_width(scored.confidence, bins)
+    table = Bins.of(groups, scored.confidence, scored.correct, scored.weight)
+    _, trials = scored.weighting.counts_by(groups, scored.correct)
+    figures: ProbabilityFigures = {
+        "rows": len(scored),
+        "accuracy": scored.mean(scored.correct),
+        "confidence": scored.mean(scored.confidence),
+        "ece": table.mean_gap(),
+        "ece_floor": table.chance_gap(None if scored.weighting.is_simple else trials[trials > 0]),
+        "nll": scored.mean(scored.nll),
+        "brier": scored.mean(scored.brier),
+    }
+    ranks = scored.forecast if scored.odds is None else scored.odds
+    if 0 < scored.mean(scored.happened) < 1:
+        figures["auc"] = separation(ranks, scored.happened, scored.weight)
+    if two_classes:
+        _add_event_figures(figures, scored, ranks)
+    return figures
+
+
+def _add_event_figures(figures: ProbabilityFigures, scored: Scored, odds: Array) -> None:
+    figures["events"], figures["forecast_rate"] = (
+        int(scored.happened.sum()),
+        scored.mean(scored.forecast),
+    )
+    rate = rate_of(scored.happened, scored.weighting)
+    figures["event_rate"], figures["event_rate_low"], figures["event_rate_high"] = rate
+    if rate.estimate:
+        figures["average_precision"] = mean_precision(odds, scored.happened, scored.weight)
+    if line := fit_line(odds, scored.happened, scored.weighting):
+        slope, intercept = line
+        figures["slope"], figures["slope_margin"] = slope.estimate, slope.high - slope.estimate
+        figures["intercept"] = intercept.estimate
+        figures["intercept_margin"] = intercept.high - intercept.estimate
+
+
+def changes(before: Scored, after: Scored) -> dict[str, Change]:
+    """The paired change in each mean, with the half-width of its 95% interval."""
+    differences = {
+        "accuracy": 1.0 * after.correct - before.correct,
+        "nll": after.nll - before.nll,
+        "brier": after.brier - before.brier,
+    }
+    paired = {name: after.weighting.mean_and_error(values) for name, values in differences.items()}
+    return {
+        name: {"change": mean, "margin": 1.96 * error} for name, (mean, error) in paired.items()
+    }
+
+
+def set_figures(sizes: Array, covered: Array, rows: Scored, alpha: float) -> SetFigures:
+    """How well some prediction sets keep their promise, and at what size."""
+    sampling, missed = rows.sampling, rate_of(~covered, rows.sampling)
+    return {
+        "alpha": alpha,
+        "coverage": sampling.mean(covered),
+        "coverage_low": 1 - missed.high,
+        "coverage_high": 1 - missed.low,
+        "mean_size": sampling.mean(sizes),
+        "empty_rate": sampling.mean(sizes == 0),
+        "single_rate": sampling.mean(sizes == 1),
+        "class_coverage_gap": mean_gap_by_class(rows.label, covered, alpha, sampling.weights),
+        "size_stratified_gap": worst_gap_by_size(sizes, covered, alpha, sampling.weights),
+    }
+
+
+def decision_figures(outcomes: Outcomes) -> DecisionFigures:
+    """How many rows were accepted or flagged, and how often an accepted one was wrong."""
+    sampling, accept = outcomes.sampling, outcomes.accept
+    figures: DecisionFigures = {
+        "accepted_rate": sampling.mean(accept),
+        "unfamiliar_rate": sampling.mean(outcomes.unfamiliar),
+    }
+    if accept.any():
+        figures["accepted_error"] = sampling[accept].mean(~outcomes.correct[accept])
+    return figures
+
+
+def unfamiliar_figures(familiar: Outcomes, strange: Outcomes, has_energy: bool) -> ForeignFigures:
+    """How the bundle treats rows from outside its distribution."""
+    figures: ForeignFigures = {
+        "rows": len(strange),
+        "mean_size": float(strange.size.mean()),
+        "empty_rate": float((strange.size == 0).mean()),
+        "accepted_rate": float(strange.accept.mean()),
+        "unfamiliar_rate": float(strange.unfamiliar.mean()),
+    }
+    if has_energy:
+        energy = np.concatenate([familiar.energy, strange.energy])
+        is_strange = np.arange(len(energy)) >= len(familiar)
+        figures["energy_auroc"] = separation(energy, is_strange, np.ones(len(energy)))
+    return figures
+
+
+def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> list[Band]:
+    """Each action that some row gets. Of two classes: the negative, review, then the positive."""
+    review, sampling, records = len(classes), outcomes.sampling, []
+    for action in range(review + 1) if positive is None else (1 - positive, review, positive):
+        if not (inside := np.asarray(outcomes.action == action)).any():
+            continue
+        events = outcomes.label == (action if positive is None else positive)
+        rate = (
+            rate_of(events[inside], sampling[inside])
+            if positive is not None or action < review
+            else None
+        )
+        records.append(
+            Band(
+                action=[*classes, REVIEW][action],
+                rows=int(inside.sum()),
+                share=sampling.mean(inside),
+                event_rate=rate.estimate if rate else None,
+                low=rate.low if rate else None,
+                high=rate.high if rate else None,
+                share_of_events=sampling[events].mean(inside[events]) if events.any() else None,
+            )
+        )
+    return records
+
+
+def costs(
+    outcomes: Outcomes, raw_actions: Array, matrix: Array, positive: int | None
+) -> CostFigures:
+    """The mean cost of the bundle's actions, of the model's own, and of doing nothing."""
+    weighting, label = outcomes.weighting, outcomes.label
+    mean, error = weighting.mean_and_error(matrix[label, outcomes.action])
+    shares = np.bincount(label, outcomes.weight, len(matrix)) / outcomes.weight.sum()
+    always = shares @ matrix[:, :-1]
+    return CostFigures(
+        bundle=mean,
+        margin=1.96 * error,
+        uncalibrated=weighting.mean(matrix[label, raw_actions]),
+        nothing=float(always.min() if positive is None else always[1 - positive]),
+    )
+
+
+def reliability(scored: Scored, bins: int) -> list[ReliabilityPoint]:
+    """Accuracy against confidence, in equal bins."""
+    return _points(equal_width(scored.confidence, bins), scored.confidence, scored.correct, scored)
+
+
+def event_reliability(scored: Scored) -> list[ReliabilityPoint]:
+    """The positive class's rate against its forecast.
+
+    Each bin has an equal share of the rows and the expected events together. Bins of equal rows
+    would put nearly every rare event in the last one.
+    """
+    forecast, weight = scored.forecast, scored.weight.astype(np.float64)
+    rarer = forecast if scored.mean(forecast) < 0.5 else 1 - forecast
+    mass = weight * (1 + rarer / max(scored.mean(rarer), 1e-300))
+    edges = equal_mass_edges(
+        forecast,
+        mass,
+        int(np.clip(min(scored.happened.sum(), (~scored.happened).sum()) // 5, 4, _EVENT_BINS)),
+    )
+    return _points(np.searchsorted(edges, forecast), forecast, scored.happened, scored)
+
+
+def _points(
+    bins: Array, forecast: Array, happened: Array, scored: Scored
+) -> list[ReliabilityPoint]:
+    table, points = Bins.of(bins, forecast, happened, scored.weight), []
+    used = np.bincount(bins, scored.weight) > 0
+    rows = np.bincount(bins)[used] if scored.is_sampled else table.weight
+    trials = scored.weighting.counts_by(bins, happened)[1][used]
+    for count, worth, sure, rate in np.column_stack(
+        [rows, trials, table.forecast, table.observed]
+    ).tolist():
+        _, low, high = binomial_interval(min(rate, 1) * worth, worth) if worth else (0, 0, 1)
+        points.append(
+            ReliabilityPoint(confidence=sure, accuracy=rate, rows=count, low=low, high=high)
+        )
+    return points
+
+
+def risk_coverage(scored: Scored) -> list[RiskPoint]:
+    """The error among accepted rows as the confidence threshold falls."""
+    order, weights = np.argsort(-scored.confidence), scored.sampling.weigh(np.ones(len(scored)))
+    falling, accepted = -scored.confidence[order], np.cumsum(weights[order])
+    errors = np.cumsum((weights * ~scored.correct)[order])
+    places = np.searchsorted(accepted, np.linspace(0, accepted[-1], _RISK_POINTS + 1)[1:])
+    return [
+        {
+            "accepted": float(accepted[last] / accepted[-1]),
+            "error": float(errors[last] / accepted[last]),
+            "threshold": float(-falling[last]),
+        }
+        for last in np.unique(np.searchsorted(falling, falling[places], side="right") - 1)
+    ]
+
+
+def by_range(counts: Array, outcomes: Outcomes) -> list[RangeFigures]:
+    """Coverage and set size in each range of a count: 0, 1, ..., 5, 6-10, 11-20 and so on."""
+    ranges, records = np.searchsorted(_RANGE_ENDS, counts), []
+    for number in np.flatnonzero(np.bincount(ranges)):
+        inside = ranges == number
+        low, high = counts[inside].min(), counts[inside].max()
+        records.append(
+            RangeFigures(
+                range=f"{low}" if low == high else f"{low}–{high}",
+                rows=int(inside.sum()),
+                coverage=outcomes.sampling[inside].mean(outcomes.covered[inside]),
+                mean_size=outcomes.sampling[inside].mean(outcomes.size[inside]),
+            )
+        )
+    return records
+
+
+def temperature_by_gap(logits: Array, calibrated: Array) -> list[TemperaturePoint]:
+    """The temperature that the calibrator amounts to: the top two's gap before, over after."""
+    first = logits.argmax(axis=1)
+    second = np.where(np.arange(logits.shape[1]) == first[:, None], -np.inf, logits).argmax(axis=1)
+    with np.errstate(invalid="ignore"):
+        before, after = (at_labels(z, first) - at_labels(z, second) for z in (logits, calibrated))
+    kept = np.isfinite(before) & (before > 0) & (after > 0)
+    gaps, temperatures = before[kept], before[kept] / after[kept]
+    points = []
+    for rows in filter(len, np.array_split(np.argsort(gaps), _GAP_BINS)):
+        low, middle, high = np.quantile(temperatures[rows], [0.25, 0.5, 0.75]).tolist()
+        if low:
+            gap = float(np.median(gaps[rows]))
+            points.append(TemperaturePoint(gap=gap, low=low, temperature=middle, high=high))
+    return points

@@ -1,0 +1,203 @@
+"""How calibration and coverage differ between clusters, segments and classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from ...core.inputs.features import name_of_each
+from ...core.numerics import Array
+from ...core.rows import Schema
+from ...core.statistics.calibration import Bins
+from ...core.statistics.intervals import binomial_interval, rate_exceeds
+from ...model.bundle.evaluation import ClassFigures, ForecastAndRate, Gap, GroupFigures, GroupTable
+from ...model.clustering import Scaling
+from .outcomes import Outcomes, Scored
+
+_LEVEL = 0.01
+_WIDE, _TIMES = 0.05, 1.5  # a gap matters if it is this wide, or a small rate is off by this factor
+
+_MOST_GROUPS = 100
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Each numbered group's mean forecast against what happened."""
+
+    of: Literal["confidence", "event"]
+    forecast: Array
+    observed: Array
+    trials: Array
+    p_value: Array
+    is_off: Array
+
+    @classmethod
+    def among(
+        cls, groups: Array, count: int, scored: Scored, of: Literal["confidence", "event"]
+    ) -> Self:
+        """Test each group with a binomial at its mean forecast, which errs towards calm."""
+        claims, outcomes = (
+            (scored.forecast, scored.happened)
+            if of == "event"
+            else (scored.confidence, scored.correct)
+        )
+        weight = np.bincount(groups, scored.weight, count)
+        divisor = np.where(weight > 0, weight, 1)
+        forecast, observed = (
+            (np.bincount(groups, scored.weight * values, count) / divisor).clip(0, 1)
+            for values in (claims, outcomes)
+        )
+        events, trials = scored.weighting.counts_by(groups, outcomes, count)
+        tails = (
+            rate_exceeds(events, trials, forecast),
+            rate_exceeds(trials - events, trials, 1 - forecast),
+        )
+        p_value = np.minimum(2 * np.minimum(*tails) * max(np.count_nonzero(weight), 1), 1)
+        is_large = (np.abs(observed - forecast) >= _WIDE) | (
+            1 - observed >= _TIMES * (1 - forecast)
+        )
+        if of == "event":
+            is_large |= (observed >= _TIMES * forecast) | (_TIMES * observed <= forecast)
+        return cls(of, forecast, observed, trials, p_value, is_large & (p_value < _LEVEL))
+
+    @property
+    def harm(self) -> Array:
+        """A rank: first whether a group is off, then how sure that is, then how wide its gap."""
+        return (
+            1000 * self.is_off
+            - np.log(self.p_value + 1e-300)
+            + np.abs(self.observed - self.forecast) / 100
+        )
+
+    def record(self, group: int) -> Gap:
+        """One group's figures."""
+        observed, trials = float(self.observed[group]), float(self.trials[group])
+        _, low, high = binomial_interval(observed * trials, trials) if trials else (0, 0, 1)
+        return Gap(
+            of=self.of,
+            forecast=float(self.forecast[group]),
+            observed=observed,
+            low=low,
+            high=high,
+            p_value=float(self.p_value[group]),
+            is_off=bool(self.is_off[group]),
+        )
+
+
+def each_view(groups: Array, count: int, scored: Scored, two_classes: bool) -> list[Gaps]:
+    """Of two classes, errors on either side of a half may cancel in the event's rate alone."""
+    confidence = Gaps.among(groups, count, scored, "confidence")
+    return [Gaps.among(groups, count, scored, "event"), confidence] if two_classes else [confidence]
+
+
+def worst(views: list[Gaps], group: int) -> Gap:
+    """A group's first view, unless it is off in another and not in that."""
+    return next((view for view in views if view.is_off[group]), views[0]).record(group)
+
+
+def group_table(
+    groups: Array, names: Sequence[str], before: Scored, after: Outcomes, classes: Sequence[str]
+) -> GroupTable:
+    """Describe the numbered groups with most evidence of harm, among them all that are off."""
+    views = each_view(groups, len(names), after, len(classes) == 2)
+    present = np.flatnonzero(np.bincount(groups, after.weight))
+    harm = np.max([view.harm for view in views], axis=0)[present]
+    off = np.any([view.is_off for view in views], axis=0).sum()
+    records: list[GroupFigures] = []
+    for group in present[np.argsort(-harm, kind="stable")][: max(_MOST_GROUPS, off)].tolist():
+        rows = np.flatnonzero(groups == group)
+        old, new = before[rows], after[rows]
+        mix = np.bincount(new.label, new.weight) / new.weight.sum()
+        common = np.argsort(-mix, kind="stable")[:_NAMED]
+        records.append(
+            {
+                "name": names[group],
+                "rows": len(rows),
+                "before": _forecast_and_rate(old),
+                "after": _forecast_and_rate(new),
+                "calibration": worst(views, group),
+                "coverage": new.sampling.mean(new.covered),
+                "classes": [[classes[k], float(mix[k])] for k in common if mix[k]],
+            }
+        )
+    return {
+        "count": len(present),
+        "before": Bins.of(groups, before.forecast, before.happened, before.weight).mean_gap(),
+        "after": Bins.of(groups, after.forecast, after.happened, after.weight).mean_gap(),
+        "groups": records,
+    }
+
+
+def subgroup_table(
+    groups: Array,
+    names: list[str],
+    before: Scored,
+    one_map: Scored,
+    after: Outcomes,
+    classes: Sequence[str],
+) -> GroupTable:
+    """The same, with how wrong `one_map` is in each group, and in that order."""
+    table = group_table(groups, names, before, after, classes)
+    gaps = Gaps.among(groups, len(names), one_map, "event" if len(classes) == 2 else "confidence")
+    for group in table["groups"]:
+        group["one_map"] = gaps.record(names.index(group["name"]))
+    table["groups"].sort(key=lambda group: -gaps.harm[names.index(group["name"])])
+    return table
+
+
+def _forecast_and_rate(scored: Scored) -> ForecastAndRate:
+    return {"forecast": scored.mean(scored.forecast), "observed": scored.mean(scored.happened)}
+
+
+def standout_features(features: Array, inside: Array, names: Sequence[str]) -> list[list[Any]]:
+    """The features whose mean in a group is furthest from their overall mean, and by how much."""
+    if not inside.any():
+        return []
+    shift = features[inside].mean(axis=0) - features.mean(axis=0)
+    return [[names[j], float(shift[j])] for j in np.argsort(-np.abs(shift))[:_NAMED]]
+
+
+def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
+    """A name for each amount that a table's columns are turned into."""
+    names = [schema.feature_names[at] for at in scaling.sources]
+    texts = {name: name_of_each(known) for name, known in schema.categories.items()}
+    return [
+        f"{name} is {texts[name][code]}" if name in texts and not np.isnan(code) else name
+        for name, code in zip(names, scaling.codes.tolist(), strict=True)
+    ]
+
+
+def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:
+    """Each class that has rows or is predicted, those with most evidence of harm first."""
+    count, label, sampling = len(classes), outcomes.label, outcomes.sampling
+    rows, predicted = (
+        np.bincount(values, minlength=count) for values in (label, outcomes.predicted)
+    )
+    weight = np.bincount(label, sampling.weights, count)
+    coverage, size, accepted_wrongly = (
+        np.bincount(label, sampling.weigh(values), count) / np.where(weight > 0, weight, 1)
+        for values in (outcomes.covered, outcomes.size, outcomes.accept & ~outcomes.correct)
+    )
+    missed, trials = sampling.counts_by(label, ~outcomes.covered, count)
+    is_neglected = (coverage < (1 - alpha) / 2) & (
+        rate_exceeds(missed, trials, alpha) * count < 0.01
+    )
+    gaps = Gaps.among(outcomes.predicted, count, outcomes, "confidence")
+    return [
+        {
+            "name": classes[k],
+            "rows": int(rows[k]),
+            "coverage": float(coverage[k]),
+            "mean_size": float(size[k]),
+            "accepted_wrongly": float(accepted_wrongly[k]),
+            "is_neglected": bool(is_neglected[k]),
+            "predicted": int(predicted[k]),
+            "calibration": gaps.record(k),
+        }
+        for k in np.lexsort(
+            (np.where(rows, coverage, 2), -gaps.harm * gaps.is_off, ~is_neglected)
+        ).tolist()
+        if rows[k] or predicted[k]
+    ]

@@ -1,0 +1,265 @@
+"""What happened on each row, in a few numbers. Evaluation, the gate and the monitor read these.
+
+Nothing here has a column per class, so the outcomes of a file fit in memory when it does not.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ...core.errors import InputError
+from ...core.hashing import hash_text
+from ...core.names import group_keys
+from ...core.numerics import Array, at_labels, class_log_odds, free_energy, logit_gap, softmax
+from ...core.rows import NO_LABEL, Rows
+from ...core.statistics.metrics import log_losses, squared_errors
+from ...core.statistics.sampling import Sampling
+from ...model.bundle.bundle import Bundle, predicted_labels
+from ...model.bundle.prediction import Prediction
+from ...model.promises.actions import REVIEW
+from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
+from ...model.promises.evidence import Calibrated
+
+NO_CLUSTER = -1
+
+_SEGMENT = "segment:"
+_MOST_CELLS = 4_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """How one set of probabilities did. Where there is no label, the losses mean nothing."""
+
+    label: Array
+    weight: Array
+    predicted: Array
+    confidence: Array
+    forecast: Array
+    """The probability of class 1 when there are two classes, and otherwise the confidence."""
+    happened: Array
+    """Whether what was forecast came true."""
+    nll: Array
+    brier: Array
+    odds: Array | None = None
+    """The forecast's log-odds, which still rank rows where it has rounded to 0 or 1."""
+    group: Array | None = None
+    is_sampled: bool = False
+    """Whether the weights are sampling weights, and not counts."""
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """What a promise rests on. Weights that are counts play no part."""
+        return Sampling.of_classes(self.label, self.weight if self.is_sampled else None, self.group)
+
+    @cached_property
+    def weighting(self) -> Sampling:
+        """What a figure of the probabilities rests on, with any kind of weights."""
+        return Sampling(self.weight.astype(np.float64), self.group, are_counts=not self.is_sampled)
+
+    @property
+    def correct(self) -> Array:
+        """Whether the predicted class is the label."""
+        return self.predicted == self.label
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def __getitem__(self, rows: slice | Array) -> Self:
+        return _each_column(lambda columns: columns[0][rows], [self])
+
+    def labelled(self) -> Self:
+        """The rows that have a label."""
+        known = self.label != NO_LABEL
+        return self if known.all() else self[known]
+
+    def mean(self, values: Array) -> float:
+        """The weighted mean of one value per row."""
+        return float(np.average(values, weights=self.weight))
+
+    def about(self, positive: int | None) -> Self:
+        """The same rows, with the forecast being of this one of two classes."""
+        if positive != 0:
+            return self
+        odds = None if self.odds is None else -self.odds
+        return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
+
+    def as_population(self) -> Self:
+        """Thin out rows that came in groups or were sampled unevenly, to independent, fair ones."""
+        if self.sampling.is_simple or not len(self):
+            return self
+        kept = self[self.sampling.fair_sample(len(self))]
+        weight = np.ones(len(kept), np.float32) if self.is_sampled else kept.weight
+        return replace(kept, weight=weight, is_sampled=False, group=None)
+
+    @classmethod
+    def join(cls, batches: Iterable[Self]) -> Self:
+        """Join one or more batches."""
+        return join(list(batches))
+
+
+def join(records: list[Any]) -> Any:
+    """Join records of columns, keeping those that all of them have."""
+    return _each_column(np.concatenate, records)
+
+
+def _each_column(make: Callable[[list[Array]], Array], records: list[Any]) -> Any:
+    """Make one record of several, column by column, however deep their columns lie."""
+    first = records[0]
+    if any(record is None for record in records):
+        return None
+    if isinstance(first, np.ndarray):
+        return make(records)
+    if isinstance(first, dict):
+        shared = (key for key in first if all(key in record for record in records))
+        return {key: _each_column(make, [record[key] for record in records]) for key in shared}
+    if isinstance(first, bool):
+        return any(records)
+    names = (item.name for item in fields(first))
+    return type(first)(**{n: _each_column(make, [getattr(r, n) for r in records]) for n in names})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcomes(Scored):
+    """How a whole bundle did."""
+
+    gap: Array
+    energy: Array
+    cluster: Array
+    size: Array
+    covered: Array
+    accept: Array
+    unfamiliar: Array
+    action: Array | None = None
+    """The class's position, or K for review."""
+    tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
+    """How each row fared under each promise, by its key."""
+    scopes: dict[str, Array] = field(default_factory=dict)
+    """A hash of each row's class, cluster or segment value, where a promise is made in each."""
+    segments: dict[str, Array] = field(default_factory=dict)
+    """A hash of each row's value in every named segment, where those are wanted."""
+
+    def by_segment(self, rows: Rows) -> Self:
+        """The same, with the segments of the rows that they are the outcomes of."""
+        hashes = {name: hash_text(group_keys(values)) for name, values in rows.segments.items()}
+        return replace(self, segments=hashes)
+
+    def as_reference(self) -> dict[str, Array]:
+        """The columns that a bundle stores by name, for the monitor to compare new rows with."""
+        fair = self.as_population()
+        stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
+        segments = {_SEGMENT + name: values for name, values in fair.segments.items()}
+        return {item.name: getattr(fair, item.name) for item in stored} | segments
+
+    def tally(self, promise: Promise) -> Tally:
+        """How each row fared under a promise, in its scope or not."""
+        return self.tallies[promise.key]
+
+    def audits(self, promises: Iterable[Promise]) -> list[PromiseTest]:
+        """Audit some of the bundle's promises, each on the rows that can test it."""
+        promises = [promise for promise in promises if promise.key in self.tallies]
+        families, audits = Counter(promise.family for promise in promises), []
+        labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
+        for promise in promises:
+            inside, scope = labelled if promise.needs_labels else everyone, promise.scope
+            if scope.per:  # rows without that column are in none of its scopes
+                inside = inside & (
+                    self.scopes.get(scope.per) == hash_text(np.array([scope.name]))[0]
+                )
+            scopes = families[promise.family]
+            audits.append(
+                PromiseTest.of(promise, self.tally(promise), inside, scopes, self.sampling)
+            )
+        return audits
+
+
+def reference_of(bundle: Bundle) -> Outcomes:
+    """The bundle's outcomes on the rows that set its thresholds."""
+    if not bundle.reference:
+        raise InputError("This bundle has no reference rows. Make one with calibrant.fit.")
+    columns: dict[str, Any] = dict(bundle.reference)
+    named = [key for key in columns if key.startswith(_SEGMENT)]
+    segments = {key.removeprefix(_SEGMENT): columns.pop(key) for key in named}
+    return Outcomes(**columns, segments=segments)
+
+
+def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
+    """Set some logits, and their softmax, against the rows' labels."""
+    predicted = predicted_labels(probabilities, rows.schema)
+    event = np.ones_like(predicted) if probabilities.shape[1] == 2 else predicted
+    return Scored(
+        label=rows.labels.astype(np.int32),
+        weight=np.ones(len(rows), np.float32) if rows.weights is None else rows.weights,
+        predicted=predicted.astype(np.int32),
+        confidence=at_labels(probabilities, predicted),
+        forecast=at_labels(probabilities, event),
+        happened=rows.labels == event,
+        nll=log_losses(probabilities, rows.labels),
+        brier=squared_errors(probabilities, rows.labels),
+        odds=class_log_odds(logits, event).astype(np.float32),
+        group=None if rows.groups is None else hash_text(rows.groups),
+        is_sampled=rows.weights is not None and rows.schema.weight_kind == "sampling",
+    )
+
+
+def score_raw(rows: Rows) -> Scored:
+    """Score the model's own probabilities."""
+    return score(rows.logits, softmax(rows.logits), rows)
+
+
+def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
+    """Apply a bundle to rows that have met its contract."""
+    return bundle.decide(calibrate_rows(bundle, rows), alpha, rows.ids)
+
+
+def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
+    """Apply a bundle's calibrator, handing it whichever of the rows' columns it needs."""
+    return bundle.calibrate(rows.logits, rows.features, rows.segments)
+
+
+def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) -> Outcomes:
+    """Apply a bundle to rows, and note how it did. Give `calibrated` if it is already at hand."""
+    calibrated = calibrated or calibrate_rows(bundle, rows)
+    prediction, cluster = bundle.decide(calibrated, ids=rows.ids), np.full(len(rows), NO_CLUSTER)
+    if bundle.clustering is not None and rows.features is not None:
+        cluster = bundle.clustering.predict(rows.features)
+    actions = {name: place for place, name in enumerate([*bundle.classes, REVIEW])}
+    pers = {promise.scope.per for promise in bundle.promises}
+    scopes = {per: hash_text(names) for per, names in calibrated.groups.items() if per in pers}
+    if PER_CLASS in pers:
+        scopes[PER_CLASS] = hash_text(np.array(bundle.classes))[rows.labels]
+    return Outcomes(
+        **vars(score(calibrated.logits, prediction.probabilities, rows)),
+        gap=logit_gap(rows.logits).astype(np.float32),
+        energy=free_energy(rows.logits).astype(np.float32),
+        cluster=cluster.astype(np.int32),
+        size=prediction.sets.sum(axis=1, dtype=np.int32),
+        covered=at_labels(prediction.sets, rows.labels),
+        accept=prediction.accept,
+        unfamiliar=prediction.unfamiliar,
+        action=np.fromiter(map(actions.get, prediction.action), np.int32, len(rows)),
+        tallies=_tallies(bundle, calibrated, prediction, rows.labels),
+        scopes=scopes,
+    )
+
+
+def observe_in_parts(bundle: Bundle, rows: Rows) -> Outcomes:
+    """The same, with the probabilities of only some rows in memory at a time."""
+    step = _MOST_CELLS // len(bundle.classes)
+    starts = range(0, max(len(rows), 1), step)
+    return Outcomes.join(observe(bundle, rows[start : start + step]) for start in starts)
+
+
+def _tallies(
+    bundle: Bundle, rows: Calibrated, prediction: Prediction, labels: Array
+) -> dict[tuple[object, ...], Tally]:
+    tallies, outputs = {}, vars(prediction)
+    for kind, rule in bundle.rules.items():
+        distinct = {promise.key: promise for promise in kind.made_by(rule, bundle.classes)}
+        for place, promise in enumerate(distinct.values()):
+            decided = kind.decide(rule, rows, promise.limit) if place else outputs[kind.output]
+            tallies[promise.key] = promise.tally(decided, rows, labels)
+    return tallies

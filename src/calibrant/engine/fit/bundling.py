@@ -1,0 +1,230 @@
+"""From a calibrator to a bundle, by certifying each promise on rows that it has not seen."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...core.errors import ConfigError, captured_warnings, warn
+from ...core.numerics import Array, class_log_odds
+from ...core.rows import Rows
+from ...core.statistics.sampling import Sampling
+from ...model.audit_sample import AuditShare
+from ...model.bundle.bundle import Bundle, common_scores
+from ...model.bundle.saving import MANIFEST, load
+from ...model.calibrators.base import Calibrator
+from ...model.calibrators.boosted import Subgroups
+from ...model.calibrators.sample import Sample
+from ...model.clustering import Clustering
+from ...model.promises import PROMISES
+from ...model.promises.base import PER_CLUSTER
+from ...model.promises.evidence import Evidence, Labelled
+from ..config.params import Params
+from ..evaluate.outcomes import calibrate_rows, observe
+from .splitting import sample_rows
+from .trials import Progress, fit_calibrator
+
+_MANY_TIES = 0.05
+_NEXT_TO_NOTHING = -13  # log-odds of about one in half a million
+_LOPSIDED = 0.1  # of the number of groups
+
+REFERENCE_ROWS = 10_000
+
+_RARE = 0.3
+
+
+def fit_clusters(rows: Rows, params: Params) -> Clustering | None:
+    """Cluster the rows' features, if they have any.
+
+    Args:
+        rows: The fit rows, from `read_sample`.
+        params: The settings. It reads `cluster` and `seed`.
+
+    Returns:
+        The clustering, which `calibrant.save` can store, or None.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, pipeline
+        >>> logits, labels = example_scores(500)
+        >>> np.savez("scores.npz", logits=logits, labels=labels, features=logits)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> clustering = pipeline.fit_clusters(pipeline.read_sample(path, params), params)
+        >>> clustering.predict(logits[:5]).shape
+        (5,)
+    """
+    if rows.features is None:
+        return None
+    kind, asked = rows.schema.feature_kind, params.cluster.model_dump()
+    clustering = Clustering(
+        categorical=kind == "leaves", columns=kind == "columns", seed=params.seed, **asked
+    )
+    return clustering.fit(rows.features, rows.counts)
+
+
+def load_clusters(folder: Path) -> Clustering | None:
+    """The clustering that was saved in a folder, if one was.
+
+    Args:
+        folder: Where the result of `fit_clusters` would have been saved.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> pipeline.load_clusters(Path("build/clusters")) is None  # nothing was saved there
+        True
+    """
+    return load(folder) if (folder / MANIFEST).exists() else None
+
+
+def warn_of_weak_evidence(fit: Rows, held: Rows) -> None:
+    """Warn of each doubt that the fit and conformal rows raise."""
+    for text in (*_undeclared_weights(held), *_few_heavy_groups(fit, held), *_rounded(fit)):
+        warn(text)
+
+
+def _undeclared_weights(rows: Rows) -> Iterator[str]:
+    if rows.weights is not None and np.ptp(rows.weights) and rows.schema.weight_kind == "counts":
+        yield (
+            "The weights are taken as counts, so the promises count each row once. If the weights "
+            "say how the rows were sampled, set `weight_kind` (--weight-kind) to sampling: the "
+            "promises are then about the population."
+        )
+
+
+def _few_heavy_groups(fit: Rows, held: Rows) -> Iterator[str]:
+    if fit.groups is None or held.groups is None:
+        return
+    names, sizes = np.unique(np.concatenate([fit.groups, held.groups]), return_counts=True)
+    worth = Sampling.join([Sampling.of(fit), Sampling.of(held)]).size(sizes.sum())
+    if worth < _LOPSIDED * len(names):
+        yield (
+            f"A few groups outweigh the rest, so {len(names):,} are worth only {worth:.0f}, and "
+            f"the promises are weak. The largest is {str(names[sizes.argmax()])!r}, with "
+            f"{sizes.max():,} rows. If that stands for no group, give each of its rows its own."
+        )
+
+
+def _rounded(rows: Rows) -> Iterator[str]:
+    for place, name in enumerate(rows.schema.classes if len(rows.schema.classes) == 2 else ()):
+        odds = class_log_odds(rows.logits, place)
+        at_zero = odds <= min(odds.min(), _NEXT_TO_NOTHING)
+        if at_zero.mean() > _MANY_TIES and (events := (rows.labels[at_zero] == place).sum()):
+            yield (
+                f"{at_zero.mean():.0%} of rows give {name!r} a probability of 0, yet {events:,} of "
+                "those are of that class. Such rows cannot be ranked, so they all get one "
+                "probability. If the scores were rounded, export them unrounded."
+            )
+
+
+def conformalize(
+    calibrator: Calibrator, clustering: Clustering | None, fit: Rows, held: Rows, params: Params
+) -> Bundle:
+    """Tune and plan on the fit rows, set every threshold on the held ones, and bundle it all.
+
+    Args:
+        calibrator: A calibrator that was fitted on the fit rows.
+        clustering: What `fit_clusters` returned, which may be None.
+        fit: The fit rows, from `read_sample`.
+        held: The conformal rows, which the calibrator has not seen.
+        params: The settings. It reads `conformal`, `decisions` and `seed`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from calibrant import config, example_scores, make_calibrator, pipeline
+        >>> logits, labels = example_scores(4000)
+        >>> np.savez("scores.npz", logits=logits, labels=labels)
+        >>> params, path = config.Params(data={"path": "scores.npz"}), Path("rows.parquet")
+        >>> done = pipeline.extract(params.data, params.model, params.compute, path, Path("shards"))
+        >>> [rows] = pipeline.stream_rows(path)
+        >>> fit, held = rows[:2000], rows[2000:]
+        >>> calibrator = make_calibrator("temperature").fit(fit.logits, fit.labels)
+        >>> print(pipeline.conformalize(calibrator, None, fit, held, params).promises[0])
+        Sets hold the true label in at least 90% of rows.
+    """
+    rules = {
+        kind.rule_name: kind.new_rule(
+            getattr(params, kind.section).model_dump() | {"seed": params.seed}
+        )
+        for kind in PROMISES
+    }
+    rate = params.decisions.audit_rate
+    bundle = Bundle.of_rules(
+        {name: rule for name, rule in rules.items() if rule is not None},
+        schema=fit.schema,
+        calibrator=calibrator,
+        clustering=clustering,
+        class_prior=_class_prior(fit),
+        common_scores=common_scores(fit.logits),
+        subgroups=_subgroups(fit),
+        audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
+    )
+    if bundle.per == PER_CLUSTER and clustering is None:
+        raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
+    with captured_warnings() as cautions:
+        _certify(bundle, fit, held, params)
+        warn_of_weak_evidence(fit, held)
+    for text in cautions:
+        warn(text)
+    notes = (*getattr(calibrator, "cautions_", ()), *cautions)
+    sample = sample_rows([held], REFERENCE_ROWS, params.seed)
+    return with_reference(replace(bundle, notes=notes), sample)
+
+
+def with_reference(bundle: Bundle, rows: Rows) -> Bundle:
+    """Note how the bundle does on some rows, and what it expects of them, for the loop."""
+    calibrated, weights = calibrate_rows(bundle, rows), Sampling.of(rows).weigh(np.ones(len(rows)))
+    rates = {
+        promise.title: rate
+        for promise, decided in bundle.decisions(calibrated)
+        if (rate := promise.expected_rate(decided, calibrated, weights))
+    }
+    reference = observe(bundle, rows, calibrated).by_segment(rows).as_reference()
+    return replace(bundle, reference=reference, expected_rates=rates)
+
+
+def fit_bundle(fit: Rows, held: Rows, params: Params, progress: Progress = iter) -> Bundle:
+    """Every fitting stage, in one process."""
+    calibrator = fit_calibrator(fit, params, progress)
+    return conformalize(calibrator, fit_clusters(fit, params), fit, held, params)
+
+
+def _class_prior(rows: Rows) -> Array:
+    counts = np.bincount(rows.labels, rows.counts, len(rows.schema.classes)) + 0.5
+    return counts / counts.sum()
+
+
+def _subgroups(rows: Rows) -> Subgroups | None:
+    """Only features with names can describe a group."""
+    if (
+        rows.features is None
+        or not rows.schema.feature_names
+        or rows.schema.feature_kind == "leaves"
+    ):
+        return None
+    with captured_warnings():  # the calibrator's fit has given them
+        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.counts).merged()
+    return Subgroups().learn(sample)
+
+
+def _clear_positive(bundle: Bundle) -> int | None:
+    """A guess between two common classes could go the other way at a refit, and swap the costs."""
+    is_clear = bundle.schema.named_positive is not None or bundle.class_prior.min() < _RARE
+    return bundle.schema.positive(bundle.class_prior) if is_clear else None
+
+
+def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
+    evidence = Evidence(
+        Labelled(calibrate_rows(bundle, fit), fit.labels, Sampling.of(fit)),
+        Labelled(calibrate_rows(bundle, held), held.labels, Sampling.of(held)),
+        labels_in_all=(len(fit) + len(held)) / (params.split.fit + params.split.conformal),
+        positive=_clear_positive(bundle),
+        class_shares=bundle.class_prior,
+        uses_features=bundle.calibrator.needs_features or bundle.correction is not None,
+    )
+    for kind, rule in bundle.rules.items():
+        kind.certify(rule, evidence)

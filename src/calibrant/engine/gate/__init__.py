@@ -1,0 +1,1 @@
+"""Whether a challenger should replace the champion."""

@@ -1,0 +1,1 @@
+"""The recalibration loop: one pure step, which the flow and `replay` both carry out."""

@@ -1,0 +1,1 @@
+"""Testing production's rows for drift, and their labels for bias and degradation."""

@@ -1,0 +1,158 @@
+"""What the monitor saw, in words and as JSON."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import NotRequired, TypedDict, cast
+
+from ...model.promises.base import PromiseRecord, PromiseTest, State
+from .signals import Signal, SignalRecord
+
+_MOST_SAID = 5  # of the promises that are broken by too little to alarm
+_MOST_RECORDED = 50  # of a check's narrower promises, which is kept for good
+
+
+class LabelKind(StrEnum):
+    """Which labels could be believed, or why none could."""
+
+    FAIR = "fair"
+    AUDIT = "audit"
+    BY_SCORE = "by_score"
+    UNFAIR = "unfair"
+    UNPROVEN = "unproven"
+    NONE = "none"
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether there are labels, which may not be used."""
+        return self in (LabelKind.UNFAIR, LabelKind.UNPROVEN)
+
+
+class CheckRecord(TypedDict):
+    """A check as JSON. The first release's lack the keys that are not required."""
+
+    shift: bool | None
+    status: str
+    rows: int
+    labelled_rows: int
+    summary: list[str]
+    signals: list[SignalRecord]
+    harm: NotRequired[bool | None]
+    labels: NotRequired[str]
+    promises: NotRequired[list[PromiseRecord]]
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What the monitor saw. Printing it says so in words.
+
+    Args:
+        rows: How many rows it read.
+        labelled_rows: How many labels it read.
+        level: The p-value below which a signal is significant.
+        drift: Signals that need no labels; none if the rows were too few.
+        harm: Signals that need labels; none if the labels were too few, or cannot be believed.
+        audits: Each promise, in each of its scopes.
+        labels: Those used were `fair`, `audit` or `by_score`; or else they were `unfair`,
+            `unproven`, or there were `none`.
+        remarks: What there is to say of the labels, such as their age.
+        is_partly_blind: Whether some scores are never labelled, which leaves promises unknown.
+        is_harmless: Whether the rows have moved, but labels on rows like them show no harm.
+        labels_are_at_fault: Whether labels are surely unfair, or show harm and may be.
+        independent_rows: What the rows are worth, if they have groups or sampling weights.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> check = calibrant.monitor(bundle, calibrant.example_scores(seed=1)[0] / 4)
+        >>> check.status, check.shift
+        ('shift', True)
+    """
+
+    rows: int
+    labelled_rows: int
+    level: float
+    drift: tuple[Signal, ...]
+    harm: tuple[Signal, ...]
+    audits: tuple[PromiseTest, ...] = ()
+    labels: LabelKind = LabelKind.NONE
+    remarks: tuple[str, ...] = ()
+    is_partly_blind: bool = False
+    is_harmless: bool = False
+    labels_are_at_fault: bool = False
+    independent_rows: int | None = None
+
+    @property
+    def alarms(self) -> list[Signal]:
+        """The signals that are both significant and large, those of harm first."""
+        return [signal for signal in self.harm + self.drift if signal.alarms(self.level)]
+
+    @property
+    def broken(self) -> bool:
+        """Whether labels show that calibration or a promise has failed."""
+        return any(signal.alarms(self.level) for signal in self.harm)
+
+    @property
+    def shift(self) -> bool | None:
+        """Whether anything alarms, or None when the rows were too few to tell."""
+        return bool(self.alarms) if self.drift or self.alarms else None
+
+    @property
+    def status(self) -> str:
+        """One of "shift", "no shift" and "not enough data"."""
+        return "shift" if self.alarms else "no shift" if self.drift else "not enough data"
+
+    @property
+    def promises(self) -> list[PromiseRecord]:
+        """Each audit as JSON. Checks are many, so `broken` takes the monitor's own `level`."""
+        return [
+            audit.as_data() | {"state": str(State.UNKNOWN)}
+            if audit.state is State.BROKEN and audit.shared_p_value >= self.level
+            else audit.as_data()
+            for audit in self.audits
+        ]
+
+    def describe(self) -> list[str]:
+        """The result in plain words, a sentence a line."""
+        rows = f"{self.rows:,} rows and {self.labelled_rows:,} labels"
+        if self.independent_rows is not None:
+            rows += f" (worth {self.independent_rows:,} independent rows)"
+        if self.shift is None:
+            lines = [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
+            return [*lines, *self.remarks]
+        said = [signal.message for signal in self.alarms]
+        lines = [f"{self.status.capitalize()} in {rows}.", *said]
+        if self.labels.is_in_doubt and not said:
+            lines = [f"The scores have not moved in {rows}, but the labels cannot be believed."]
+        broken = (one["finding"] for one in self.promises if one["state"] == State.BROKEN)
+        lines += [f"[broken] {text}" for text in broken if text not in said][:_MOST_SAID]
+        if self.is_harmless:
+            lines.append("Labels on rows like these show no harm that calls for a refit.")
+        elif self.labels.is_in_doubt:
+            lines.append("Calibration and the promises are unknown, so the champion must stay.")
+        elif not self.harm:
+            lines.append("There are too few labels to check calibration and the promises.")
+        return [*lines, *self.remarks]
+
+    def as_data(self) -> CheckRecord:
+        """The result as JSON. Of many narrower promises, it has those that are not kept."""
+        signals = [
+            asdict(one) | {"alarm": one.alarms(self.level)} for one in self.drift + self.harm
+        ]
+        order = [State.BROKEN, State.UNKNOWN, State.KEPT]
+        overall, narrower = ([p for p in self.promises if bool(p["per"]) == n] for n in (0, 1))
+        narrower.sort(key=lambda one: order.index(State(one["state"])))
+        is_known = bool(self.harm) and not self.is_partly_blind
+        return CheckRecord(
+            shift=self.shift,
+            status=self.status,
+            harm=self.broken or (False if is_known else None),
+            rows=self.rows,
+            labelled_rows=self.labelled_rows,
+            labels=str(self.labels),
+            summary=self.describe(),
+            signals=cast(list[SignalRecord], signals),
+            promises=overall + narrower[:_MOST_RECORDED],
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(self.describe())

@@ -1,0 +1,243 @@
+"""Whether the labelled rows of a period are representative, and weights for when they are not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.errors import warn
+from ...core.numerics import Array, row_max, softmax
+from ...core.rows import NO_LABEL, Rows
+from ...core.statistics.intervals import rate_exceeds
+from ...core.statistics.sampling import Sampling
+from ...model.promises.evidence import Calibrated
+from ..fit.splitting import sample_rows
+from .history import History
+
+DOUBT = 0.01
+"""Labels that are unfair with a smaller p-value than this are not used."""
+
+_LEAST_GAP = 0.03  # in standard deviations, between the labelled rows and all rows
+_LEAST_SKEW = 0.15  # in a class's chance of a label, as a share of the usual
+_NEARLY_ALL = 0.9
+_MOST_VALUES = 20
+_MOST_CELLS = 1_000_000
+_PROOF, _SUSPICION = np.log(100), np.log(10)
+
+_MOST_BANDS, _FEWEST_ROWS = 64, 20
+_LEAST_GAIN = 12  # bits, which chance seldom gives a split
+
+
+class Difference(NamedTuple):
+    """How the labelled rows differ most clearly from the others."""
+
+    p_value: float
+    trait: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Sets the labelled rows against the unlabelled ones of the same period."""
+
+    history: History
+    calibrated: Calibrated
+    """Its rows under the bundle as it was fitted, which no biased label can have moved."""
+
+    def difference(self) -> Difference:
+        """Labels that are chosen by score, by segment or by outcome all show in these traits."""
+        found = []
+        for trait, values in self._traits():
+            centred = self._centred(values)
+            for span in self._spans:
+                surplus, variance = self._surplus(centred, span)
+                spread = max(float(centred[span].std()), 1e-12)
+                gap = abs(surplus) / max(self._known[span].sum(), 1) / spread
+                chance = _tail(abs(surplus), variance, np.abs(centred[span]).max())
+                found.append(Difference(chance if gap >= _LEAST_GAP else 1, trait))
+        chance, trait = min(found)
+        return Difference(min(chance * len(found), 1.0), trait)
+
+    def favoured_class(self) -> int | None:
+        """A class whose surplus among the labels may be only that they come sooner for it.
+
+        Weak scores can hide that bias. So where the labels' class mix is not the forecast one, the
+        scores must show that they would have revealed it, by a likelihood ratio.
+        """
+        everything = self._spans[0]
+        for span in self._spans:
+            if (rates := self._skewed_rates(span)) is not None:
+                chances = self.calibrated.probabilities @ rates
+                here, ever = (self._evidence_of(chances, rows) for rows in (span, everything))
+                if here > _SUSPICION or ever > -_PROOF or self._hides_a_class(rates, span):
+                    return int(rates.argmax())
+        return None
+
+    def favoured_despite(self, bands: Array) -> int | None:
+        """The same, for labels that are said to be chosen by score.
+
+        A choice by outcome looks like one by score, but a smooth one. The bands must explain which
+        rows have labels clearly better than it does, or the surplus is in doubt.
+        """
+        if (rates := self._skewed_rates(self._spans[0])) is None:
+            return None
+        chances = np.clip(self.calibrated.probabilities @ rates, 1e-9, 1 - 1e-9)
+        mean = self._period_mean(chances)
+        odds = chances / (1 - chances) * (1 - mean) / mean * self._share
+        by_outcome = odds / (odds + 1 - self._share)
+        by_band = (np.bincount(bands, self._known) / np.maximum(np.bincount(bands), 1))[bands]
+        fits = [np.log(np.where(self._known, p, 1 - p) + 1e-9).sum() for p in (by_band, by_outcome)]
+        is_proved = fits[0] - fits[1] > _PROOF * len(np.unique(bands))
+        return None if is_proved else int(rates.argmax())
+
+    def _skewed_rates(self, span: Array) -> Array | None:
+        """Each class's chance of a label if the forecasts are right, where those clearly differ."""
+        weights, known = self.history.stands_for * span, self._known & span
+        probabilities, labels = self.calibrated.probabilities, self.history.rows.labels[known]
+        classes, sampling = probabilities.shape[1], Sampling.of(self.history.rows)
+        count, weights = sampling[known].size(len(labels)), sampling.weigh(weights)
+        labelled = np.bincount(labels, weights[known], classes)
+        seen = count * labelled / labelled.sum()
+        forecast = np.minimum(np.average(probabilities[known], axis=0, weights=weights[known]), 1)
+        luck = np.minimum(
+            rate_exceeds(seen, count, forecast), rate_exceeds(count - seen, count, 1 - forecast)
+        )
+        missing = np.maximum(weights @ probabilities - labelled, 1e-9)
+        missing *= weights[~known].sum() / missing.sum()
+        rates = labelled / (labelled + missing)
+        is_skewed = np.abs(rates * weights.sum() / labelled.sum() - 1) > _LEAST_SKEW
+        return rates if (is_skewed & (2 * classes * luck < DOUBT)).any() else None
+
+    def _hides_a_class(self, rates: Array, span: Array) -> bool:
+        """Whether the few unlabelled rows may be just those of a rare class that is missing.
+
+        A shift that blurs that class's scores would pass the likelihood ratio.
+        """
+        share = np.average(self._known[span], weights=self.history.stands_for[span])
+        return bool(share > _NEARLY_ALL and rates.min() < share / 2)
+
+    def _evidence_of(self, chances: Array, span: Array) -> float:
+        """The log-likelihood ratio that rows are labelled with these chances, and not fairly."""
+        centred = self._centred(chances)
+        surplus, variance = self._surplus(centred, span)
+        mean = np.clip(chances - centred, 1e-6, 1 - 1e-6)
+        slope = self._share * (1 - self._share) / (mean * (1 - mean))
+        expected = (slope * centred**2)[span].sum()
+        return float((surplus - expected / 2) * expected / max(variance, 1e-12))
+
+    def _traits(self) -> Iterator[tuple[str, Array]]:
+        rows = self.calibrated
+        ranks = np.searchsorted(np.sort(rows.confidence), rows.confidence) / len(rows.confidence)
+        yield "confidence", ranks
+        yield "confidence", rows.confidence
+        for low, high in ((0, 0.1), (0.3, 0.7), (0.9, 1)):
+            yield "confidence", (low <= ranks) & (ranks <= high)
+        if len(rows.classes) == 2:
+            yield "forecast", rows.probabilities[:, 1]
+        for trait, values in {
+            "predicted class": rows.predicted,
+            **self.history.rows.segments,
+        }.items():
+            names, counts = np.unique(values, return_counts=True)
+            yield from (
+                (trait, values == name) for name in names[np.argsort(-counts)[:_MOST_VALUES]]
+            )
+
+    def _surplus(self, centred: Array, span: Array) -> tuple[float, float]:
+        """The labelled rows' total, and its variance if they were drawn fairly."""
+        terms = (self._known - self._share) * centred * span
+        variance = float((self._share * (1 - self._share)) @ (centred**2 * span))
+        if self._units is not None:
+            variance = max(variance, float((np.bincount(self._units, terms) ** 2).sum()))
+        return float(terms.sum()), variance
+
+    def _centred(self, values: Array) -> Array:
+        return values - self._period_mean(values)
+
+    def _period_mean(self, values: Array) -> Array:
+        period = self.history.period
+        return (np.bincount(period, values) / np.maximum(np.bincount(period), 1))[period]
+
+    @cached_property
+    def _known(self) -> Array:
+        return self.history.is_labelled
+
+    @cached_property
+    def _share(self) -> Array:
+        return self._period_mean(self._known)
+
+    @cached_property
+    def _units(self) -> Array | None:
+        groups = self.history.rows.groups
+        return None if groups is None else np.unique(groups, return_inverse=True)[1]
+
+    @cached_property
+    def _spans(self) -> list[Array]:
+        """All the rows, and then the newest periods, whose bias the older would dilute."""
+        period = self.history.period
+        last = period[self.history.is_fresh].max(initial=period.min())
+        spans = period >= 0, period <= last, period == period.min()
+        return [s for s in {int(s.sum()): s for s in spans}.values() if self._known[s].any()]
+
+
+def _tail(excess: float, variance: float, largest: float) -> float:
+    """Bennett's bound on a sum of bounded terms straying this far either way."""
+    if variance <= 0 or largest <= 0:
+        return 1.0
+    ratio = largest * excess / variance
+    return min(2 * np.exp(-variance / largest**2 * ((1 + ratio) * np.log1p(ratio) - ratio)), 1.0)
+
+
+def warn_if_biased(rows: Rows) -> None:
+    """Warn if the labelled ones are plainly no fair sample of some rows, by the model's scores."""
+    if (rows.labels == NO_LABEL).all() or (rows.labels != NO_LABEL).all():
+        return
+    rows = sample_rows([replace(rows, features=None)], _MOST_CELLS // rows.logits.shape[1], seed=0)
+    probabilities, zeros = softmax(rows.logits), np.zeros(len(rows), np.int64)
+    predicted, confidence = probabilities.argmax(axis=1), row_max(probabilities)
+    own = Calibrated(
+        rows.logits,
+        rows.logits,
+        probabilities,
+        predicted,
+        confidence,
+        predicted,
+        rows.schema.classes,
+    )
+    history = History(rows, zeros, zeros + 1, zeros, rows.labels != NO_LABEL, {})
+    if (
+        history.is_labelled.any()
+        and (found := Comparison(history, own).difference()).p_value < DOUBT / 10
+    ):
+        warn(
+            f"The labelled rows differ in {found.trait} from the unlabelled ones, so they are no "
+            "fair sample. No figure or promise from them holds for all rows. Label a random share."
+        )
+
+
+def find_bands(history: History, rows: Calibrated) -> Array:
+    """Each row's band of scores, within which the share that is labelled is even.
+
+    A small tree finds the bands, so their edges fall where the user's own rule has them.
+    """
+    from sklearn.tree import DecisionTreeClassifier
+
+    known = history.is_labelled
+    doubt = np.log(np.maximum(1 - rows.confidence, 1e-300))
+    traits = np.column_stack([doubt, rows.predicted, rows.probabilities[:, -1], history.period])
+    tree = DecisionTreeClassifier(
+        criterion="entropy",
+        max_leaf_nodes=_MOST_BANDS,
+        min_samples_leaf=_FEWEST_ROWS,
+        min_impurity_decrease=_LEAST_GAIN / len(known),
+        random_state=0,
+    )
+    return tree.fit(traits, known).apply(traits)
+
+
+def band_weights(history: History, bands: Array) -> Array:
+    """The inverse of the share that is labelled in each row's band; infinite where none is."""
+    everyone = np.bincount(bands, history.stands_for)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return (everyone / np.bincount(bands, history.stands_for * history.is_labelled))[bands]

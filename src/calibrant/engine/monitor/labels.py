@@ -1,0 +1,230 @@
+"""Where labels came from, and so which of them the loop may believe. See docs/labels.md."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ...core.durations import in_words, seconds_in
+from ...core.numerics import Array
+from ...core.rows import DECLARED_WEIGHTS, Rows
+from ...model.bundle.bundle import Bundle
+from ..config.params import Params
+from ..evaluate.outcomes import calibrate_rows
+from .check import LabelKind
+from .history import Gathering, History, Production
+from .label_bias import DOUBT, Comparison, Difference, band_weights, find_bands
+
+_MOST_REMEMBERED, _MOST_CELLS = 20_000, 4_000_000
+_MOST_WINDOW_CELLS = 40_000_000
+_COMPLETE = 0.98  # of a period's rows
+_AUDIT_COMPLETE = 0.9
+_OVERDUE = 7 * 86_400  # seconds, from which an audit that has stalled is an alert
+_OLD = 3600  # seconds, from which the labels' age is worth saying
+
+_SETTINGS = (
+    "If rows are labelled by their score or decision, set decisions.audit_rate and label the rows "
+    "marked `audit` too, or set monitor.labels: by_score. If some outcomes are reported sooner "
+    "than others, set monitor.mature_after, such as 60d."
+)
+_CONTRADICTED = "The labels are used, since monitor.labels is fair, but the rows say otherwise."
+_NO_AUDIT = "Set decisions.audit_rate, run `dvc repro`, and label the rows marked `audit`."
+
+
+def remembered(bundle: Bundle) -> int:
+    """How many of the latest labels steering and the monitor look back on."""
+    return min(_MOST_REMEMBERED, _MOST_CELLS // len(bundle.classes))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels that stand for production, or why there are none."""
+
+    kind: LabelKind = LabelKind.NONE
+    history: History | None = None
+    """The labelled rows alone, weighted if need be. They are here even if they cannot be used."""
+    remarks: tuple[str, ...] = ()
+    p_value: float = 1
+    """The chance that fair labels would look as unfair."""
+    untestable: frozenset[str] = frozenset()
+    """The titles of the promises that rest on scores with no labels."""
+
+    @property
+    def usable(self) -> History | None:
+        """The rows, if they can test anything."""
+        return None if self.kind.is_in_doubt else self.history
+
+    @property
+    def stand_for_all(self) -> bool:
+        """Whether the loop may learn from them."""
+        return self.usable is not None and not self.untestable
+
+    @property
+    def fresh(self) -> int:
+        """How many no check has seen."""
+        return int(self.history.is_fresh.sum()) if self.history else 0
+
+
+@dataclass(frozen=True)
+class LabelValidation:
+    """Finds the labels to believe, by `monitor.labels` and `monitor.mature_after`."""
+
+    champion: Bundle
+    production: Production
+    params: Params
+
+    def labels(self) -> Labels:
+        """The labels, with their age if they are old."""
+        labels = self._chosen()
+        if labels.history is None:
+            return labels
+        age = self.production.now - labels.history.times.max()
+        remarks = ["No label is new since the last check."] * (not labels.fresh)
+        if age > _OLD or not labels.fresh:
+            remarks.append(f"The newest labelled row is {in_words(age)} old.")
+        return replace(labels, remarks=(*labels.remarks, *remarks))
+
+    def _chosen(self) -> Labels:
+        declared, audit = self.params.monitor.labels, self.champion.audit_share
+        if declared == "audit" and audit is None:
+            return Labels(
+                LabelKind.UNFAIR, None, (f"The champion marks no row for audit. {_NO_AUDIT}",), 0
+            )
+        if declared == "audit":
+            return self._audited() or self._none("marked `audit` ")
+        if (history := self._gathering.history(self.production)) is None:
+            return self._none("")
+        if declared == "by_score":
+            return self._by_score(history)
+        labels = self._checked(history, LabelKind.FAIR)
+        if declared == "fair":
+            doubts = (_CONTRADICTED, labels.remarks[0]) if labels.kind is LabelKind.UNFAIR else ()
+            return Labels(LabelKind.FAIR, labels.history, doubts)
+        if labels.usable:
+            return labels
+        audited = self._audited() if audit else None
+        if audited and audited.usable and audited.usable.period.min() <= history.period.min():
+            return replace(audited, remarks=("Only the audited labels are fair, and are used.",))
+        complete = _is_complete(history, _COMPLETE)
+        if complete[history.newest(1)].all():  # the bias may be in the past
+            return self._checked(history[complete], LabelKind.FAIR)
+        return labels
+
+    def _audited(self) -> Labels | None:
+        """A period from before the audit began, or whose audit is under way, is incomplete."""
+        gathering = replace(self._gathering, audit=self.champion.audit_share)
+        if (history := gathering.history(self.production)) is None:
+            return None
+        if (labels := self._checked(history, LabelKind.AUDIT)).usable:
+            return labels
+        complete = _is_complete(history, _AUDIT_COMPLETE)
+        if (
+            complete.any()
+            and (finished := self._checked(history[complete], LabelKind.AUDIT)).usable
+        ):
+            overdue = history.times.max() - history.times[complete].max()
+            waiting = "The latest rows' audit is incomplete, so their labels are not used yet."
+            if finished.fresh or overdue < _OVERDUE:
+                return replace(
+                    finished, remarks=(waiting,) * (not complete[history.newest(1)].all())
+                )
+        share = np.average(history.is_labelled, weights=history.stands_for)
+        remark = (
+            f"Only {share:.0%} of the rows marked `audit` have a label, and those are no fair "
+            "sample. Label all of them, and log the ids that `predict` was given."
+        )
+        return replace(labels, remarks=(remark,))
+
+    def _checked(self, history: History, kind: LabelKind) -> Labels:
+        labelled, recent = history[history.is_labelled], history.latest(remembered(self.champion))
+        partial = recent[~_is_complete(recent, 1)]
+        if not partial.is_labelled.any():
+            return Labels(kind, labelled)
+        comparison = Comparison(partial, calibrate_rows(self.champion.as_fitted(), partial.rows))
+        if (difference := comparison.difference()).p_value < DOUBT:
+            return Labels(LabelKind.UNFAIR, labelled, _unfair(difference), difference.p_value)
+        if (favoured := comparison.favoured_class()) is None:
+            return Labels(kind, labelled)
+        return self._unproven(labelled, favoured)
+
+    def _unproven(self, labelled: History, favoured: int) -> Labels:
+        remark = (
+            f"The labels hold more “{self.champion.classes[favoured]}” than was forecast. That may "
+            "be a shift, or only that those are reported first, and the scores cannot tell which. "
+            "If labels are drawn at random, set monitor.labels: fair. If they take time to be "
+            "complete, set monitor.mature_after, such as 60d."
+        )
+        return Labels(LabelKind.UNPROVEN, labelled, (remark,))
+
+    def _by_score(self, history: History) -> Labels:
+        if history.is_labelled.all():
+            return Labels(LabelKind.BY_SCORE, history)
+        rows, known = calibrate_rows(self.champion.as_fitted(), history.rows), history.is_labelled
+        bands, labelled = find_bands(history, rows), history[known]
+        if (favoured := Comparison(history, rows).favoured_despite(bands)) is not None:
+            return self._unproven(labelled, favoured)
+        is_blind = np.isinf(weights := band_weights(history, bands))
+        labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
+        if not (untestable := self._resting_on(history, is_blind)):
+            return Labels(LabelKind.BY_SCORE, labelled)
+        remark = (
+            f"{np.average(is_blind, weights=history.stands_for):.0%} of rows have scores that are "
+            "never labelled. No promise about them can be tested, and nothing is refitted or "
+            f"steered, since that would change their answers blind. {_NO_AUDIT}"
+        )
+        return Labels(LabelKind.BY_SCORE, labelled, (remark,), untestable=untestable)
+
+    def _resting_on(self, history: History, is_blind: Array) -> frozenset[str]:
+        """The promises that have enough of their rows among these to break them unseen."""
+        rows, titles = calibrate_rows(self.champion, history.rows), set()
+        for promise, decided in self.champion.decisions(rows) if is_blind.any() else ():
+            if promise.needs_labels:
+                chances = promise.expected(decided, rows)
+                at_risk = history.stands_for * (1 if chances is None else chances[0])
+                if at_risk[is_blind].sum() > promise.limit / 5 * at_risk.sum():
+                    titles.add(promise.title)
+        return frozenset(titles)
+
+    def _none(self, which: str) -> Labels:
+        if not (mature_after := self.params.monitor.mature_after):
+            return Labels(remarks=(f"No row {which}has a label.",) * bool(which))
+        return Labels(remarks=(f"No row {which}that is over {mature_after} old has a label.",))
+
+    @cached_property
+    def _gathering(self) -> Gathering:
+        params, champion = self.params, self.champion
+        width = len(champion.classes) + (champion.contract.feature_count or 0)
+        most = max(min(2 * params.fit.max_rows, _MOST_WINDOW_CELLS // width), params.monitor.rows)
+        wanted = remembered(champion), params.monitor.rows, params.recalibrate.rows
+        mature_after = seconds_in(params.monitor.mature_after or "0s")
+        return Gathering(
+            champion, min(max(self.production.new_labels, *wanted), most), most, mature_after
+        )
+
+
+def _is_complete(history: History, least: float) -> Array:
+    """Which rows are in a period that has at least this share labelled."""
+    period, weights = history.period, history.stands_for
+    labelled, everyone = (
+        np.bincount(period, weights * history.is_labelled),
+        np.bincount(period, weights),
+    )
+    return (labelled >= least * everyone)[period]
+
+
+def _unfair(difference: Difference) -> tuple[str, ...]:
+    finding = (
+        f"The labelled rows are no fair sample: they differ in {difference.trait} from the "
+        "unlabelled rows that came with them."
+    )
+    return finding, _SETTINGS
+
+
+def _weighted(rows: Rows, weights: Array) -> Rows:
+    schema, reading = rows.schema, rows.schema.reading
+    reading = replace(reading, settings={DECLARED_WEIGHTS: schema.weight_kind} | reading.settings)
+    return replace(
+        rows,
+        schema=replace(schema, weight_kind="sampling", reading=reading),
+        weights=weights * (1 if rows.weights is None else rows.weights),
+    )

@@ -1,0 +1,268 @@
+"""What the monitor measures. Each signal compares new outcomes with the bundle's reference."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+
+from ...core.hashing import find_hashes, hash_text
+from ...core.names import group_keys
+from ...core.numerics import Array
+from ...core.statistics import two_sample
+from ...core.statistics.calibration import Bins, equal_width
+from ...core.statistics.intervals import rate_exceeds
+from ...model.bundle.bundle import Bundle
+from ...model.promises.base import PromiseTest
+from ..evaluate.findings import share
+from ..evaluate.outcomes import NO_CLUSTER, Outcomes
+
+FIXED_SIGNALS = 13
+"""The most that a check has besides those of the promises, with the test of the labels."""
+DISTANCES = ("confidence", "logit_gap", "set_size", "energy", "class_mix", "cluster_shares")
+"""The signals whose effect is a distance between distributions."""
+_MOST_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
+_BINS = 10
+
+_LEAST_SHARE = 0.25  # of a small rate, by which it must be off to matter
+_UNLIKE_REFERENCE = 0.02
+
+
+class SignalRecord(TypedDict):
+    """A signal as JSON."""
+
+    name: str
+    reference: float
+    current: float
+    effect: float
+    least_effect: float
+    p_value: float
+    message: str
+    alarm: bool
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One measurement. It alarms only if it is both significant and large."""
+
+    name: str
+    reference: float
+    current: float
+    effect: float
+    least_effect: float
+    p_value: float
+    message: str
+
+    @property
+    def is_of_calibration(self) -> bool:
+        """Whether it is about the probabilities, and not a promise or the scores."""
+        return self.name.startswith(("calibration", "event_rate"))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is about the calibration of one cluster or segment value."""
+        return self.name.startswith(("calibration_in_cluster", "calibration_in_segment"))
+
+    def alarms(self, level: float) -> bool:
+        """Whether it is significant at this level, and large enough to matter."""
+        return self.p_value < level and self.effect >= self.least_effect
+
+
+def without_labels(
+    bundle: Bundle, old: Outcomes, new: Outcomes, min_shift: float, min_harm: float
+) -> Iterator[Signal]:
+    """The signals that predictions alone give."""
+    spreads = {"confidence": "confidence", "logit_gap": "gap", "set_size": "size"}
+    if bundle.novelty.has_energy_:
+        spreads["energy"] = "energy"
+    for name, column in spreads.items():
+        yield _spread(name, getattr(old, column), getattr(new, column), min_shift)
+    yield _mix("class_mix", old.predicted, new.predicted, bundle.classes, min_shift)
+    if bundle.clustering is not None and NO_CLUSTER not in (old.cluster.min(), new.cluster.min()):
+        clusters = [f"cluster {number}" for number in range(len(bundle.clustering.centres_))]
+        yield _mix("cluster_shares", old.cluster, new.cluster, clusters, min_shift)
+
+    before, now = float(old.confidence.mean()), float(new.confidence.mean())
+    yield Signal(
+        "estimated_accuracy",
+        before,
+        now,
+        abs(now - before),
+        min_harm,
+        two_sample.means_differ(old.confidence, new.confidence),
+        f"Accuracy, as estimated from confidence, went from {before:.1%} to {now:.1%}.",
+    )
+
+
+def of_promises(audits: Iterable[PromiseTest], min_harm: float) -> Iterator[Signal]:
+    """One signal for each promise and limit, and one for its worst class, cluster or segment."""
+    families: dict[object, list[PromiseTest]] = defaultdict(list)
+    for audit in audits:
+        if audit.at_risk:
+            families[audit.promise.family].append(audit)
+    keys: dict[str, dict[object, int]] = defaultdict(dict)
+    for family in families.values():
+        promise = family[0].promise
+        number = keys[promise.name].setdefault(promise.key, len(keys[promise.name]) + 1)
+        name = promise.name + f"_{number}" * (number > 1)
+        # A breach that is no wrong answer is one more sign of movement, and as large a one matters.
+        least = min(min_harm, promise.limit / 5) if promise.needs_labels else min_harm
+        signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in family)
+        yield min(signals, key=lambda signal: (signal.effect < least, signal.p_value))
+
+
+def _breach(name: str, audit: PromiseTest, least: float) -> Signal:
+    promise, rate = audit.promise, audit.failures / audit.at_risk
+    figures = promise.figure(promise.limit), promise.figure(rate)
+    return Signal(name, *figures, rate - promise.limit, least, audit.shared_p_value, audit.finding)
+
+
+def _spread(name: str, old: Array, new: Array, least: float) -> Signal:
+    before, now = float(old.mean(dtype=np.float64)), float(new.mean(dtype=np.float64))
+    distance, p_value = two_sample.distributions_differ(old, new)
+    message = (
+        f"Mean {name.replace('_', ' ')} went from {before:.3g} to {now:.3g}. "
+        f"At least {distance:.0%} of rows would have to change to undo that."
+    )
+    return Signal(name, before, now, distance, least, p_value, message)
+
+
+def _mix(name: str, old: Array, new: Array, categories: Sequence[str], least: float) -> Signal:
+    counts = [np.bincount(side, minlength=len(categories)) for side in (old, new)]
+    pools = np.arange(len(categories)) % _MOST_CATEGORIES
+    distance, p_value = two_sample.shares_differ(*(np.bincount(pools, side) for side in counts))
+    before, now = counts[0] / len(old), counts[1] / len(new)
+    most = int(np.abs(now - before).argmax())
+    message = (
+        f"The {name.replace('_', ' ')} moved by {distance:.0%}; most of all {categories[most]}, "
+        f"from {before[most]:.1%} to {now[most]:.1%} of rows."
+    )
+    return Signal(name, float(before[most]), float(now[most]), distance, least, p_value, message)
+
+
+def calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
+    """The calibration error beyond what the reference, or chance on this many rows, would show."""
+    table = _bins(new)
+    p_value = two_sample.forecasts_miss(new.forecast, new.happened)
+    before, usual = 0.0, table.chance_gap()
+    if len(old):  # a flaw that the bundle had from the start is no shift
+        reference = _bins(old)
+        before = reference.mean_gap()
+        usual = max(usual, before - reference.chance_gap())
+        moved = two_sample.residuals_differ(
+            (old.forecast, old.happened), (new.forecast, new.happened)
+        )
+        p_value = max(p_value, moved)
+    now = table.mean_gap()
+    message = f"Probabilities are off by {100 * now:.1f} points on average"
+    message += f", against {100 * before:.1f} at the reference." if len(old) else "."
+    return Signal("calibration", before, now, now - usual, least, p_value, message)
+
+
+def _bins(rows: Outcomes) -> Bins:
+    groups = equal_width(rows.forecast, _BINS)
+    return Bins.of(groups, rows.forecast, rows.happened, np.ones(len(rows)))
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """Rows sorted into numbered cells, here and in the reference."""
+
+    old: Array
+    """Negative for a row in none of them."""
+    new: Array
+    names: Sequence[str]
+    """Each cell's rows, in words."""
+    is_new: Array | bool = False
+    """Whether the reference has never had such rows."""
+
+
+def by_scope(
+    bundle: Bundle, old: Outcomes, new: Outcomes, segments: Mapping[str, Array], min_harm: float
+) -> Iterator[Signal]:
+    """One signal for each way to divide the rows, about its worst part."""
+    positive = bundle.schema.positive(bundle.class_prior)
+    old, new = old.about(positive), new.about(positive)
+    event = "The predicted class" if positive is None else f"“{bundle.classes[positive]}”"
+    predicted = [f"rows predicted as “{name}”" for name in bundle.classes]
+
+    def worst(name: str, cells: _Cells, tries: int = 1) -> Signal:
+        return _worst(name, old, new, cells, event, min_harm, tries)
+
+    def divided(cells: _Cells) -> _Cells:
+        """Of two classes, errors on the two sides of a half would cancel."""
+        if positive is None:
+            return cells
+        names = [name.replace("rows", side, 1) for name in cells.names for side in predicted]
+        is_new = np.broadcast_to(cells.is_new, len(cells.names)).repeat(2)
+        return _Cells(2 * cells.old + old.predicted, 2 * cells.new + new.predicted, names, is_new)
+
+    if positive is not None:
+        yield worst("event_rate", _Cells(0 * old.label, 0 * new.label, ["all rows"]))
+    if positive is None or np.ptp(new.predicted):
+        yield worst("calibration_in_class", _Cells(old.predicted, new.predicted, predicted))
+    if bundle.clustering is not None and NO_CLUSTER not in (old.cluster.min(), new.cluster.min()):
+        names = [f"rows in cluster {n}" for n in range(len(bundle.clustering.centres_))]
+        yield worst("calibration_in_cluster", divided(_Cells(old.cluster, new.cluster, names)))
+    for name, values in segments.items():
+        cells = _segment(name, values, old.segments.get(name), len(old))
+        yield worst(f"calibration_in_segment:{name}", divided(cells), len(segments))
+
+
+def _segment(name: str, values: Array, reference: Array | None, rows: int) -> _Cells:
+    hashes, first, which = np.unique(hash_text(group_keys(values)), True, True)
+    old = np.full(rows, -1) if reference is None else find_hashes(reference, hashes)
+    names = [f"rows in {name} {value or '(blank)'}" for value in values[first]]
+    return _Cells(old, which, names, ~np.isin(np.arange(len(names)), old))
+
+
+def _rates(rows: Outcomes, cells: Array, count: int) -> tuple[Array, Array, Array]:
+    """Each cell's forecast rate, its observed rate, and the trials that it is worth."""
+    inside = cells >= 0
+    cells, sampling = cells[inside].astype(np.int64), rows.sampling[inside]
+    events, trials = sampling.counts_by(cells, rows.happened[inside], count)
+    total = np.bincount(cells, sampling.weigh(np.ones(len(cells))), count)
+    forecast = np.bincount(cells, sampling.weigh(rows.forecast[inside]), count)
+    forecast = np.clip(forecast / np.maximum(total, 1e-300), 1e-6, 1 - 1e-6)
+    return forecast, events / np.maximum(trials, 1e-9), trials
+
+
+def _worst(
+    name: str, old: Outcomes, new: Outcomes, cells: _Cells, event: str, min_harm: float, tries: int
+) -> Signal:
+    """A cell counts if its forecast clearly misses, and by more than it did in the reference.
+
+    The reference is small, and can only hint at a rare event's rate. So it is asked leniently.
+    """
+    from scipy.special import ndtr
+
+    forecast, observed, trials = _rates(new, cells.new, len(cells.names))
+    was_forecast, was_observed, old_trials = _rates(old, cells.old, len(cells.names))
+    gap, tries = observed - forecast, tries * int(np.count_nonzero(trials))
+    chance = 2 * np.minimum(
+        rate_exceeds(observed * trials, trials, forecast),
+        rate_exceeds((1 - observed) * trials, trials, 1 - forecast),
+    )
+    growth = np.sign(gap) * (gap - (was_observed - was_forecast))
+    variance = _variance(forecast, observed, trials) + _variance(
+        was_forecast, was_observed, old_trials
+    )
+    least = np.minimum(min_harm, _LEAST_SHARE * np.minimum(forecast, 1 - forecast))
+    has_grown = ndtr(-growth / np.sqrt(variance)) * tries < _UNLIKE_REFERENCE / 2
+    has_grown = (has_grown & (growth >= least / 2)) | cells.is_new
+    chance = np.where(has_grown, np.minimum(chance * tries, 1), 1)
+
+    at = np.lexsort((-trials, chance, np.abs(gap) < least, trials == 0))[0]
+    message = (
+        f"{event} was forecast for {share(forecast[at])} of {cells.names[at]}, and came true in "
+        f"{share(observed[at])}."
+    )
+    figures = forecast[at], observed[at], abs(gap[at]), least[at], chance[at]
+    return Signal(name, *map(float, figures), message)  # type: ignore[call-arg, arg-type]
+
+
+def _variance(forecast: Array, observed: Array, trials: Array) -> Array:
+    return np.maximum(forecast * (1 - forecast), observed * (1 - observed)) / np.maximum(
+        trials, 1e-9
+    )

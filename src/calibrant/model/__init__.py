@@ -1,0 +1,1 @@
+"""Layer 2: what a bundle is made of. Loading one and predicting need NumPy alone."""

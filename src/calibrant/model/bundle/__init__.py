@@ -1,0 +1,1 @@
+"""The bundle: its input contract, its answers, and its files."""

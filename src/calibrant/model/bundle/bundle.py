@@ -1,0 +1,458 @@
+"""Everything that was fitted for one model, applied in one call."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast
+
+import numpy as np
+
+from ...core.errors import InputError
+from ...core.estimator import Estimator
+from ...core.hashing import hash_rows
+from ...core.numerics import Array, at_labels, softmax
+from ...core.rows import Schema
+from ...core.statistics.intervals import rate_exceeds
+from ..audit_sample import AuditShare
+from ..calibrators.base import Calibrator
+from ..calibrators.boosted import Subgroups
+from ..calibrators.segments import SegmentCorrection
+from ..clustering import Clustering
+from ..conformal.predictor import SetPredictor
+from ..promises import PROMISES
+from ..promises.accepted_error import Escalation
+from ..promises.actions import Actions
+from ..promises.base import PER_CLASS, PER_CLUSTER, Promise, PromiseTest
+from ..promises.evidence import Calibrated
+from ..promises.false_alarms import Novelty
+from .contract import Contract, ScoreContract
+from .evaluation import EvaluationRecord
+from .online_state import Steering
+from .prediction import Prediction
+from .saving import load, register_stored, save
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_LEAST_SHARE, _FEWEST_ROWS = 0.01, 5
+TOLERANCE = 1e-3  # in a logit
+
+
+_SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
+
+
+def common_scores(logits: Array) -> Array | None:
+    """The rows of logits that recur most, if together they are most rows."""
+    _, first, counts = np.unique(hash_rows(logits), return_index=True, return_counts=True)
+    is_common = counts >= max(_LEAST_SHARE * len(logits), _FEWEST_ROWS)
+    if counts[is_common].sum() <= len(logits) / 2:
+        return None
+    common = logits[first[is_common]].astype(np.float32)
+    return common[np.argsort(place_of(common))]
+
+
+def snapped(logits: Array, common: Array) -> Array:
+    """The logits, with each row that all but equals a common one replaced by it.
+
+    >>> snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
+    array([[0. , 2. ],
+           [0. , 2.1]])
+    """
+    places = place_of(common)
+    nearest = common[np.searchsorted((places[1:] + places[:-1]) / 2, place_of(logits))]
+    is_same = np.isclose(logits, nearest, rtol=0, atol=TOLERANCE).all(axis=1, keepdims=True)
+    return np.where(is_same, nearest, logits)
+
+
+def place_of(logits: Array) -> Array:
+    """One number for each row, which differs between rows that do."""
+    return np.maximum(logits, -1e3) @ np.sqrt(np.arange(2, logits.shape[1] + 2))
+
+
+class Display(Protocol):
+    """Draws and reports on a bundle. That is a higher layer's work, which `calibrant` plugs in."""
+
+    def reliability(self, bundle: "Bundle", path: str | os.PathLike[str] | None) -> "Figure": ...
+
+    def report(self, bundle: "Bundle", path: Path) -> Path: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Bundle:
+    """Turns a model's scores into probabilities, prediction sets and decisions.
+
+    `calibrant.fit` makes one and `calibrant.load` reads one. Printing it gives a summary.
+
+    Args:
+        schema: What it was fitted on, and how that was read.
+        calibrator: Maps the model's logits to calibrated ones.
+        sets: The rule behind the promise of coverage.
+        escalation: The rule behind the promise on accepted errors.
+        novelty: The rule behind the promise on false alarms.
+        other_rules: The rules behind any further promises, by name.
+        clustering: The clusters of the features, if there were any.
+        sets_per: Another name for `per`, where that is a cluster or a segment.
+        class_prior: The class mix of the fit rows.
+        prior_shift: Added to the calibrated logits, to correct them for another class mix.
+        reference: The outcomes on the conformal rows, which the monitor compares new rows with.
+        notes: What the fit warned of.
+        evaluation: Its figures on test rows, if it was fitted and tested in one step.
+        settings: The settings of that step, for its report.
+        audit_share: The rule behind `audit`, if it was given an `audit_rate`.
+        expected_rates: What its probabilities expected of each promise, on the conformal rows.
+        steering: How labels have corrected it since the fit, if they have.
+        common_scores: The few rows of logits that the model gives, if it gives few, as a tree does.
+        subgroups: The groups of the features that one map would leave wrong, for the report.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> bundle.classes
+        ('cat', 'dog', 'fox')
+        >>> print(bundle.promises[0])
+        Sets hold the true label in at least 90% of rows.
+    """
+
+    _display: ClassVar[Display]
+
+    schema: Schema
+    calibrator: Calibrator
+    sets: SetPredictor
+    escalation: Escalation
+    novelty: Novelty
+    other_rules: dict[str, Estimator] = field(default_factory=dict)
+    clustering: Clustering | None = None
+    sets_per: str | None = None
+    class_prior: Array
+    prior_shift: Array | None = None
+    reference: dict[str, Array] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    evaluation: EvaluationRecord | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    audit_share: AuditShare | None = None
+    expected_rates: dict[str, float] = field(default_factory=dict)
+    steering: Steering | None = None
+    common_scores: Array | None = None
+    subgroups: Subgroups | None = None
+
+    def __post_init__(self) -> None:
+        if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
+            renamed = copy.copy(self.sets)
+            vars(renamed)["group_name"] = self.sets_per  # only the word changes, so the fit stands
+            object.__setattr__(self, "sets", renamed)
+        object.__setattr__(self, "sets_per", self.sets.per if self.sets.by == "group" else None)
+
+    @classmethod
+    def of_rules(cls, rules: dict[str, Any], **parts: Any) -> Self:
+        """Make a bundle from its promises' rules, by their names, and its other parts."""
+        own = {name: rule for name, rule in rules.items() if name in cls.__dataclass_fields__}
+        others = {name: rule for name, rule in rules.items() if name not in own}
+        return cls(**own, other_rules=others, **parts)
+
+    def with_rules(self, rules: dict[str, Any], **parts: Any) -> Self:
+        """A copy with other rules, by their names, and any other parts."""
+        kept = {name: part for name, part in vars(self).items() if name not in rules}
+        del kept["other_rules"]
+        return self.of_rules(rules, **(kept | parts))
+
+    def as_fitted(self) -> Self:
+        """The bundle before any steering."""
+        if self.steering is None:
+            return self
+        return self.with_rules(self.steering.fitted_rules, steering=None)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class of each logit column."""
+        return self.schema.classes
+
+    @property
+    def positive(self) -> str | None:
+        """Of two classes, the one that was named as positive, or else `1`, or else the rarer."""
+        place = self.schema.positive(self.class_prior)
+        return None if place is None else self.classes[place]
+
+    @property
+    def actions(self) -> Actions | None:
+        """The rule behind `action`, if it was given costs, a recall or a precision."""
+        return cast(Actions | None, self.other_rules.get(Actions.name))
+
+    @property
+    def per(self) -> str | None:
+        """`class`, `cluster` or a segment's name, if coverage is promised in each."""
+        return self.sets.per
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether `predict` needs features."""
+        return self.calibrator.needs_features or self.per == PER_CLUSTER
+
+    @property
+    def segment(self) -> str | None:
+        """The segment column that `predict` needs, if any."""
+        return None if self.per in (PER_CLASS, PER_CLUSTER) else self.per
+
+    @property
+    def correction(self) -> SegmentCorrection | None:
+        """How named segments correct the calibrator's probabilities, if any earned that."""
+        return getattr(self.calibrator, "correction_", None)
+
+    @property
+    def method(self) -> str:
+        """The calibrator, in a few words."""
+        by = f", corrected by {' and '.join(self.correction.columns)}" if self.correction else ""
+        return str(getattr(self.calibrator, "chosen", self.calibrator.name)) + by
+
+    @property
+    def contract(self) -> Contract:
+        """What it must be given."""
+        return Contract(
+            self.schema,
+            uses_energy=getattr(self.novelty, "has_energy_", False),
+            needs_features=self.needs_features,
+            feature_count=self.clustering.n_features_ if self.clustering else None,
+            segment=self.segment,
+            correction=self.correction,
+            profile=self.clustering.profile if self.clustering else None,
+        )
+
+    @property
+    def rules(self) -> dict[type[Promise], Any]:
+        """The rule behind each kind of promise that it makes."""
+        named = vars(self) | self.other_rules
+        return {kind: named[kind.rule_name] for kind in PROMISES if kind.rule_name in named}
+
+    @property
+    def promises(self) -> list[Promise]:
+        """All that it guarantees, in every scope."""
+        return [
+            one for kind, rule in self.rules.items() for one in kind.made_by(rule, self.classes)
+        ]
+
+    def predict(
+        self,
+        logits: Any = None,
+        features: Any = None,
+        segment: Any = None,
+        alpha: float | None = None,
+        *,
+        probabilities: Any = None,
+        logprobs: Any = None,
+        votes: Any = None,
+        segments: Any = None,
+        ids: Any = None,
+    ) -> Prediction:
+        """Apply the bundle to a model's scores. Give them once, under the name of their kind.
+
+        Args:
+            logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
+                is matched by column name, and may hold the features and the segment too. An
+                ensemble's scores, of any kind, have the shape (n, members, K).
+            features: Shape (n, D), or a table with the fit's columns, if `needs_features`.
+            segment: Each row's value of the bundle's `segment`, or of its fit's only one.
+            alpha: One of those that were fitted; the default is the first.
+            probabilities: Shape (n, K), or (n,) for the positive class of two.
+            logprobs: Log-probabilities, in either of those shapes. NaN or -inf is a class outside
+                the top k. Each row may also be an API's `top_logprobs`, or its whole answer.
+            votes: Counts from repeated samples, (n, K), or each row's list of answers.
+            segments: In place of `segment`, a table or mapping that holds them, as `fit` takes.
+            ids: Each row's id, which decides its `audit`. The default is a table's own id column.
+
+        Example:
+            >>> import calibrant
+            >>> bundle = calibrant.fit(*calibrant.example_scores())
+            >>> bundle.predict([[0.0, 9.0, 0.0]]).label_names
+            ['1']
+        """
+        contract = self.contract
+        scores, kind = contract.one_kind(logits, probabilities, logprobs, votes)
+        raw = contract.logits(scores, kind)
+        rows = self.calibrate(
+            raw,
+            contract.features(features, scores, len(raw), kind)
+            if contract.needs_features
+            else None,
+            contract.segments(segments if segment is None else segment, scores, len(raw)),
+        )
+        ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
+        return self.decide(rows, alpha, ids)
+
+    def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
+        """The first half of `predict`, for rows that have met the contract."""
+        # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
+        raw = raw.astype(np.float32, copy=False)
+        if self.common_scores is not None:
+            raw = snapped(raw, self.common_scores)
+        if features is not None:
+            features = features.astype(np.float32, copy=False)
+        logits = self.calibrated_logits(raw, features, segments)
+        probabilities = softmax(logits)
+        predicted = predicted_labels(probabilities, self.schema)
+        groups = dict(segments)
+        if (names := self.groups(features, segments.get(self.segment))) is not None:
+            groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
+        confidence = at_labels(probabilities, predicted)
+        own = predicted_labels(raw, self.schema)
+        blank = ScoreContract(self.schema).blank_rows(raw)
+        return Calibrated(
+            raw, logits, probabilities, predicted, confidence, own, self.classes, groups, blank
+        )
+
+    def decide(
+        self, rows: Calibrated, alpha: float | None = None, ids: Array | None = None
+    ) -> Prediction:
+        """The second half of `predict`: apply every promise's rule."""
+        decided = {
+            kind.output: kind.decide(rule, rows, alpha if rule is self.sets else None)
+            for kind, rule in self.rules.items()
+        }
+        if share := self.audit_share:
+            count = len(rows.predicted)
+            decided["audit"] = share.marks_by_chance(count) if ids is None else share.marks(ids)
+        return Prediction.of(self.classes, rows, decided)
+
+    def decisions(self, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
+        """Each promise, with what its rule decides at its limit."""
+        for kind, rule in self.rules.items():
+            by_limit: dict[float, Array] = {}
+            for promise in kind.made_by(rule, self.classes):
+                if promise.limit not in by_limit:
+                    by_limit[promise.limit] = kind.decide(rule, rows, promise.limit)
+                yield promise, by_limit[promise.limit]
+
+    def calibrated_logits(
+        self, logits: Any, features: Any = None, segments: Mapping[str, Array] | None = None
+    ) -> Array:
+        """The logits whose softmax is the calibrated probabilities."""
+        calibrated = self.calibrator.predict_logits(logits, features)
+        if correction := self.correction:
+            calibrated = correction.apply(calibrated, segments or {})
+        if self.prior_shift is not None:
+            calibrated = calibrated + self.prior_shift
+        return calibrated if self.steering is None else self.steering.apply(calibrated)
+
+    def groups(self, features: Any, segment: Any) -> Any:
+        """Each row's group, when coverage is per cluster or per segment."""
+        if self.per == PER_CLUSTER and self.clustering is not None:
+            return self.clustering.predict(features)
+        if self.segment and segment is None:
+            raise InputError(f"This bundle's sets are per {self.segment!r}: give each row's value.")
+        return segment if self.segment else None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Save it in a folder, for `calibrant.load`.
+
+        Args:
+            path: The folder, which is made if need be.
+        """
+        save(self, path)
+
+    def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw what was observed against what was forecast.
+
+        A bundle that carries no test figures is drawn on the rows that set its thresholds.
+
+        Args:
+            path: Where to save the figure too, such as `plot.png` or `plot.svg`.
+        """
+        return self._display.reliability(self, path)
+
+    def write_report(self, path: str | os.PathLike[str] = "report.html") -> Path:
+        """Write its report, as one HTML file. For new rows, see `calibrant.evaluate`.
+
+        Args:
+            path: The file to write.
+        """
+        return self._display.report(self, Path(path))
+
+    def __repr__(self) -> str:
+        return "\n".join(summarise(self))
+
+
+register_stored("bundle", Bundle)
+
+
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Load a folder that has to hold a whole bundle."""
+    loaded = load(path)
+    if not isinstance(loaded, Bundle):
+        raise InputError(
+            f"{path} holds a {loaded.name}, not a bundle. Make one with calibrant fit."
+        )
+    return loaded
+
+
+def predicted_labels(probabilities: Array, schema: Schema) -> Array:
+    """The most probable class. A bare confidence always claims "right", however low it is."""
+    if schema.scores == "confidence":
+        return np.ones(len(probabilities), np.int64)
+    return probabilities.argmax(axis=1)
+
+
+def summarise(bundle: "Bundle") -> Iterator[str]:
+    """What it takes, does and promises, how it tested, and what its fit warned of."""
+    yield f"Calibrant bundle of {len(bundle.classes):,} classes"
+    if bundle.evaluation:
+        yield f"  Verdict: {bundle.evaluation['verdict']['text']}"
+        yield from (f"    {finding['text']}" for finding in bundle.evaluation["findings"])
+    yield f"  Takes: {bundle.contract}"
+    yield f"  Method: {bundle.method}"
+    if bundle.actions and bundle.actions.costs:
+        yield f"  Costs: {bundle.actions.costs}" + f", with {bundle.positive} as positive" * (
+            "miss" in bundle.actions.costs
+        )
+    if bundle.audit_share:
+        yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"
+    if bundle.steering:
+        yield "  Promises, which steering holds over time and not on each batch:"
+    else:
+        yield "  Promises, on rows like those that it was fitted on:"
+    yield from (f"    {line}" for line in describe_promises(bundle))
+    yield from (f"    {line}" for line in describe_online_results(bundle))
+    if evaluation := bundle.evaluation:
+        before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
+        changes = (
+            f"{title} {before[key]:.4f} -> {after[key]:.4f}" for key, title in _SHOWN.items()
+        )
+        rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
+        rows += ", weighted" * bool(evaluation["counting"]["weights"])
+        yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
+        if costs := evaluation.get("costs"):
+            yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."
+        for audit in evaluation["promises"]:
+            if audit["per"] is None:
+                yield f"    [{audit['state']}] {audit['finding']}"
+    yield from (f"  Warning: {note}" for note in bundle.notes)
+
+
+def describe_promises(bundle: "Bundle") -> Iterator[str]:
+    """A line for each promise, which counts any narrower scopes that have it too."""
+    promises = bundle.promises
+    counts = Counter(promise.family for promise in promises)
+    for promise in promises:
+        if promise.scope.per is None:
+            narrower = (
+                f" The same for each {per} that had enough rows ({count:,})."
+                for (*key, per), count in counts.items()
+                if per and tuple(key) == promise.key
+            )
+            yield f"{promise}{''.join(narrower)}"
+
+
+def describe_online_results(bundle: "Bundle") -> Iterator[str]:
+    """How each promise about all rows has fared as served, ever since steering began."""
+    accounts = bundle.steering.accounts if bundle.steering else {}
+    for promise in bundle.promises:
+        account = accounts.get(promise.title)
+        if account and account.at_risk and not promise.scope.per:
+            luck = float(rate_exceeds(account.failures, account.at_risk, promise.limit))
+            state = PromiseTest(promise, account.at_risk, account.failures, luck, None).state
+            rates = account.failures / account.at_risk, promise.limit
+            observed, promised = map(promise.figure, rates)
+            yield (
+                f"[{state}] Since steering began, {promise.name.replace('_', ' ')} is "
+                f"{observed:.1%} on {account.at_risk:,.0f} labels ({promised:.1%} promised)."
+            )

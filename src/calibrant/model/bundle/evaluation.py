@@ -1,0 +1,304 @@
+"""An evaluation as it is written to JSON, and read by the report, MLflow and users' stages."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from ...core.persistence import StoredFormat
+from ..calibrators.selection import Selection
+from ..promises.base import PromiseRecord
+
+
+def _add_verdict(evaluation: Any) -> Any:
+    """Version 2 adds the verdict and the audits. Version 1 has no `format_version`."""
+    verdict = {
+        "trust": "unknown",
+        "text": "An earlier Calibrant made these figures. Run: dvc repro",
+    }
+    counting = {"weights": None, "groups": None, "cross_fitted": False}
+    lists = dict.fromkeys(("promises", "findings", "trade_offs", "bands"), ())
+    return {"verdict": verdict, "counting": counting, **lists, **evaluation}
+
+
+EVALUATION_FORMAT = StoredFormat([_add_verdict])
+
+
+class ProbabilityFigures(TypedDict):
+    """How good some probabilities are."""
+
+    rows: int
+    accuracy: float
+    confidence: float
+    ece: float
+    ece_floor: float
+    nll: float
+    brier: float
+    auc: NotRequired[float]
+    # Of two classes, the rest are about the positive one. Bounds are of 95% intervals.
+    events: NotRequired[int]
+    forecast_rate: NotRequired[float]
+    event_rate: NotRequired[float]
+    event_rate_low: NotRequired[float]
+    event_rate_high: NotRequired[float]
+    average_precision: NotRequired[float]
+    slope: NotRequired[float]
+    slope_margin: NotRequired[float]
+    intercept: NotRequired[float]
+    intercept_margin: NotRequired[float]
+
+
+class Change(TypedDict):
+    """A paired change in a mean, with the half-width of its 95% interval."""
+
+    change: float
+    margin: float
+
+
+class SetFigures(TypedDict):
+    """The prediction sets at one α."""
+
+    alpha: float
+    coverage: float
+    coverage_low: float
+    coverage_high: float
+    mean_size: float
+    empty_rate: float
+    single_rate: float
+    class_coverage_gap: float
+    size_stratified_gap: float
+
+
+class DecisionFigures(TypedDict):
+    """The shares of rows that were accepted and flagged."""
+
+    accepted_rate: float
+    unfamiliar_rate: float
+    accepted_error: NotRequired[float]
+
+
+class ForeignFigures(DecisionFigures):
+    """The same on out-of-distribution rows."""
+
+    rows: int
+    mean_size: float
+    empty_rate: float
+    energy_auroc: NotRequired[float]
+
+
+class ReliabilityPoint(TypedDict):
+    """One bin of confidence or forecast, with the 95% interval of how often it came true."""
+
+    confidence: float
+    accuracy: float
+    rows: float
+    low: float
+    high: float
+
+
+class RiskPoint(TypedDict):
+    """What one threshold of confidence accepts."""
+
+    accepted: float
+    error: float
+    threshold: float
+
+
+class TemperaturePoint(TypedDict):
+    """The quartiles of the temperature at one logit gap."""
+
+    gap: float
+    low: float
+    temperature: float
+    high: float
+
+
+class RangeFigures(TypedDict):
+    """The rows in one range of set sizes or of ranks."""
+
+    range: str
+    rows: int
+    coverage: float
+    mean_size: float
+
+
+class ClassFigures(TypedDict):
+    """One class: the sets and decisions of its own rows, and the rows predicted to be of it."""
+
+    name: str
+    rows: int
+    coverage: float
+    mean_size: float
+    accepted_wrongly: float
+    """The share of its rows that were accepted as another class."""
+    is_neglected: bool
+    """Whether its coverage is clearly under half the target."""
+    predicted: int
+    calibration: "Gap"
+
+
+class Gap(TypedDict):
+    """What some rows were forecast to do, against what they did."""
+
+    of: Literal["confidence", "event"]
+    forecast: float
+    observed: float
+    low: float
+    high: float
+    p_value: float
+    """It allows for the number of groups that were looked at."""
+    is_off: bool
+    """Whether the gap is both beyond luck and large."""
+
+
+class ForecastAndRate(TypedDict):
+    """The mean forecast, and how often it came true."""
+
+    forecast: float
+    observed: float
+
+
+class GroupFigures(TypedDict):
+    """One cluster, one subgroup, or one value of a segment."""
+
+    name: str
+    rows: int
+    before: ForecastAndRate
+    after: ForecastAndRate
+    calibration: Gap
+    """After calibration. Of two classes, the worse of the confidence and the event's forecast."""
+    coverage: float
+    classes: list[list[Any]]
+    """The most common ones, each as its name and share."""
+    features: NotRequired[list[list[Any]]]
+    """Those that set it apart, each as its name and shift."""
+    one_map: NotRequired[Gap]
+    """Of a subgroup, how far off the best map that sees no features is."""
+
+
+class GroupTable(TypedDict):
+    """The groups with most evidence of harm, and the cluster ECE over all of them."""
+
+    count: int
+    before: float
+    after: float
+    groups: list[GroupFigures]
+
+
+class BundleFacts(TypedDict):
+    """What the report says of the bundle itself."""
+
+    classes: int
+    positive: str | None
+    scores: str
+    precision: str
+    method: str
+    selection: Selection | None
+    keeps_prediction: bool
+    needs_features: bool
+    segments: NotRequired[list[str]]
+    """Those that it must be given."""
+    corrects_segments: NotRequired[bool]
+    recipes: list[str]
+    per: str | None
+    conformal_rows: int
+    set_notes: list[str]
+    escalation: str
+    max_error: float
+    threshold: float | None
+    false_alarm_rate: float | None
+    warnings: list[str]
+    has_actions: NotRequired[bool]
+    out_of_reach: NotRequired[list[list[str]]]
+    """Each such promise of recall or precision, as its name and its class."""
+    weight_kind: NotRequired[str]
+
+
+class Band(TypedDict):
+    """The rows that get one action."""
+
+    action: str
+    rows: int
+    share: float
+    event_rate: float | None
+    """How many are of the positive class or, with more classes, of the action's own."""
+    low: float | None
+    high: float | None
+    share_of_events: float | None
+
+
+class CostFigures(TypedDict):
+    """The mean cost of a row."""
+
+    bundle: float
+    margin: float
+    """The half-width of its 95% interval."""
+    uncalibrated: float
+    """Of the cheapest actions by the model's own probabilities."""
+    nothing: float
+    """Of flagging no row or, with more classes, of always giving the one cheapest class."""
+
+
+class Counting(TypedDict):
+    """How the rows were counted."""
+
+    weights: str | None
+    groups: int | None
+    cross_fitted: bool
+    """Whether each row was scored by a bundle that was fitted without it."""
+
+
+class Finding(TypedDict):
+    """Something that a reader must know before relying on the bundle."""
+
+    severity: Literal["harm", "doubt", "note"]
+    text: str
+
+
+class Verdict(TypedDict):
+    """Whether the bundle can be trusted."""
+
+    trust: Literal["yes", "in part", "no", "unknown"]
+    text: str
+
+
+class Headline(TypedDict):
+    """The single numbers: what goes in `reports/metrics.json`."""
+
+    uncalibrated: ProbabilityFigures
+    calibrated: ProbabilityFigures
+    conformal: SetFigures
+    decisions: DecisionFigures
+    costs: NotRequired[CostFigures]
+    out_of_distribution: NotRequired[ForeignFigures]
+
+
+class EvaluationRecord(Headline):
+    """All that is known of a bundle on some labelled rows."""
+
+    format_version: int
+    verdict: Verdict
+    findings: list[Finding]
+    """The worst first."""
+    counting: Counting
+    promises: list[PromiseRecord]
+    trade_offs: list[PromiseRecord]
+    """The same at other limits."""
+    bands: list[Band]
+    event_reliability: NotRequired[dict[str, list[ReliabilityPoint]]]
+    changes: dict[str, Change]
+    alphas: list[SetFigures]
+    bundle: BundleFacts
+    reliability: dict[str, list[ReliabilityPoint]]
+    risk_coverage: list[RiskPoint]
+    temperature: list[TemperaturePoint]
+    sizes: list[RangeFigures]
+    ranks: list[RangeFigures]
+    classes: list[ClassFigures]
+    clusters: GroupTable | None
+    segments: dict[str, GroupTable]
+    subgroups: NotRequired[GroupTable]
+    """Those of the features that one map would leave wrong, the most wrong first."""
+
+
+def current(evaluation: EvaluationRecord) -> EvaluationRecord:
+    """An evaluation that any release wrote, as this one would."""
+    version = evaluation.get("format_version", 1)
+    return EVALUATION_FORMAT.upgraded(evaluation, version, "The evaluation")

@@ -1,0 +1,104 @@
+"""A bundle's answer, which is marked so that it is never taken for a model's scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ...core.errors import InputError
+from ...core.names import NameArray
+from ...core.numerics import Array
+from ..promises.actions import REVIEW
+from ..promises.evidence import Calibrated
+
+_answers: WeakValueDictionary[int, Array] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A bundle's answer for n rows.
+
+    Args:
+        classes: The class of each column.
+        probabilities: Calibrated, (n, K).
+        label: The predicted class's column number.
+        confidence: The predicted class's probability.
+        sets: Which classes are in the prediction set, (n, K).
+        accept: Whether the confidence is high enough to act on without a person.
+        unfamiliar: Whether the row is unlike those that the bundle was fitted on.
+        action: What to do with the row: a class's name, or `review`. Without costs, recall or
+            precision it is the predicted class where that is accepted.
+        audit: Whether to have the row labelled, whatever was decided. See `audit_rate`.
+
+    Example:
+        >>> import calibrant
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), classes=["cat", "dog", "fox"])
+        >>> answer = bundle.predict([[9.0, 0.0, 0.0]])
+        >>> answer.label_names, answer.set_names
+        (['cat'], [['cat']])
+    """
+
+    classes: tuple[str, ...]
+    probabilities: Array
+    label: Array
+    confidence: Array
+    sets: Array
+    accept: Array
+    unfamiliar: Array
+    action: Array = None  # type: ignore[assignment]
+    audit: Array = None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, classes: tuple[str, ...], rows: Calibrated, decided: Mapping[str, Array]) -> Self:
+        """The answer for some rows. Any further promise's decision is an attribute too."""
+        own = {name: value for name, value in decided.items() if name in cls.__dataclass_fields__}
+        answer = cls(classes, rows.probabilities, rows.predicted, rows.confidence, **own)
+        vars(answer).update({name: decided[name] for name in decided if name not in own})
+        return answer
+
+    @property
+    def others(self) -> dict[str, Array]:
+        """What any further promises decided, by name."""
+        return {k: value for k, value in vars(self).items() if k not in self.__dataclass_fields__}
+
+    def __post_init__(self) -> None:
+        if self.audit is None:
+            object.__setattr__(self, "audit", np.zeros(len(self.label), bool))
+        if self.action is None:
+            names = np.array([*self.classes, REVIEW], object)
+            object.__setattr__(self, "action", names[np.where(self.accept, self.label, -1)])
+        object.__setattr__(self, "action", np.asarray(self.action).view(NameArray))
+        for answer in (self.probabilities, self.confidence):
+            if isinstance(answer, np.ndarray):
+                _answers[id(answer)] = answer
+
+    def by_name(self) -> dict[str, Any]:
+        """Every field, as a service answers: `label` and `sets` hold the classes' names."""
+        named = {"classes": list(self.classes), "label": self.label_names, "sets": self.set_names}
+        return vars(self) | named | {"action": self.action.tolist()}
+
+    @property
+    def label_names(self) -> list[str]:
+        """The predicted classes by name."""
+        return [self.classes[label] for label in self.label]
+
+    @property
+    def set_names(self) -> list[list[str]]:
+        """Each prediction set by name, the most probable class first."""
+        rows, columns = np.nonzero(self.sets)
+        order = np.lexsort((-self.probabilities[rows, columns], rows))
+        names = np.array(self.classes, dtype=object)[columns[order]].tolist()
+        bounds = np.searchsorted(rows, np.arange(len(self.sets) + 1)).tolist()
+        return [names[bounds[row] : bounds[row + 1]] for row in range(len(self.sets))]
+
+
+def refuse_own_answer(scores: Any) -> None:
+    """Raise if the scores are a prediction, its probabilities, or a view of those."""
+    arrays = (scores, scores.base) if isinstance(scores, np.ndarray) else ()
+    if isinstance(scores, Prediction) or any(id(array) in _answers for array in arrays):
+        raise InputError(
+            "These scores are a bundle's own answers, so they are calibrated already. Give the "
+            "model's raw scores. To judge the answers as they stand, use calibrant.metrics."
+        )

@@ -1,0 +1,75 @@
+"""The rows that a rule sees, and the labelled ones that certify it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...core.numerics import Array
+from ...core.statistics.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """Rows after the calibrator, which is all that a rule sees."""
+
+    raw: Array
+    """The model's own logits, (n, K)."""
+    logits: Array
+    probabilities: Array
+    predicted: Array
+    confidence: Array
+    raw_predicted: Array
+    """The class that the model itself predicts."""
+    classes: Sequence[str]
+    groups: Mapping[str, Array] = field(default_factory=dict)
+    """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
+    is_blank: Array | None = None
+    """Which rows had no answer from a language model. No rule lets those go without a person."""
+
+    @property
+    def answered(self) -> Array:
+        """Which rows are not blank."""
+        return np.ones(len(self.raw), bool) if self.is_blank is None else ~self.is_blank
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Calibrated rows with their labels, and how they were drawn."""
+
+    rows: Calibrated
+    labels: Array
+    sampling: Sampling
+
+    def size(self, among: Array | None = None) -> float:
+        """How many independent rows these, or some of them, are worth."""
+        if among is None:
+            return self.sampling.size(len(self.labels))
+        return self.sampling[among].size(int(among.sum()))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a promise is certified on.
+
+    The calibrator learned from the `fit` rows, so only the `held` ones can test a rule that uses
+    it. A rule on the model's own scores was fixed before any label was seen, and may use `both`.
+    """
+
+    fit: Labelled
+    held: Labelled
+    labels_in_all: float
+    """With any test rows: what the user would have to multiply."""
+    positive: int | None
+    class_shares: Array
+    uses_features: bool
+    """Whether the calibrator ranks rows by more than the model's scores."""
+
+    def both(self, column: Callable[[Labelled], Array]) -> Array:
+        """A value for each fit row, and then for each held one."""
+        return np.concatenate([column(self.fit), column(self.held)])
+
+    @property
+    def sampling(self) -> Sampling:
+        """That of `both`."""
+        return Sampling.join([self.fit.sampling, self.held.sampling])

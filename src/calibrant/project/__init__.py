@@ -1,1 +1,0 @@
-"""A project's folder: its scaffold, fingerprints, ledger, registration and watch."""

@@ -1,1 +1,0 @@
-"""Image classifiers from torch, torchvision and timm."""

@@ -1,1 +1,0 @@
-"""Text classifiers from Hugging Face."""

@@ -1,1 +1,0 @@
-"""Boosted trees from XGBoost and LightGBM."""

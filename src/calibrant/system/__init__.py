@@ -1,1 +1,0 @@
-"""The process and its surroundings: the terminal, optional packages, telemetry and Dask."""

@@ -178,6 +178,15 @@ def _checksum(content: Any, packed: bytes) -> str:
     return hashlib.sha256(json.dumps(content).encode() + packed).hexdigest()
 
 
+def _attributes(record: Any) -> dict[str, str]:
+    """A dataclass's field names, by the keys that they are stored under.
+
+    The key is the name, unless the field is declared with `metadata={"stored_as": key}`, which
+    lets code rename a field without changing the format.
+    """
+    return {item.metadata.get("stored_as", item.name): item.name for item in fields(record)}
+
+
 def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     """JSON for a value. Whatever JSON lacks becomes an object whose keys say what it is."""
     match value:
@@ -209,7 +218,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     if name is None:
         advice = " Pass its class to register_calibrator." * isinstance(value, Calibrator)
         raise InputError(f"Cannot save a {type(value).__name__}.{advice}")
-    settings = {item.name: getattr(value, item.name) for item in fields(value)}
+    settings = {key: getattr(value, attribute) for key, attribute in _attributes(value).items()}
     learned = {}
     if isinstance(value, Estimator):
         value.check_unchanged()
@@ -248,7 +257,9 @@ def _decode(value: Any, arrays: Any) -> Any:
                     "Import the module that defines it first, or run the command in a project "
                     "that lists it under `plugins`."
                 )
-            made = _types()[name](**_decode({"mapping": settings}, arrays))
+            kind = _types()[name]
+            attributes = _attributes(kind)
+            made = kind(**{attributes.get(k, k): _decode(v, arrays) for k, v in settings.items()})
             vars(made).update(_decode({"mapping": learned}, arrays))
             return made
     return value

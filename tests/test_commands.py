@@ -8,6 +8,7 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import cli
+from calibrant.core.persistence import digest
 from tests.pages import assert_works_offline
 from tests.synthetic import CLASSES, predictions_table
 
@@ -78,13 +79,13 @@ def test_predict_writes_what_the_bundle_gives_whatever_the_column_order(run, tab
 
 def test_bad_input_exits_2_and_leaves_earlier_outputs(run, table, bundle, tmp_path):
     run("predict", "scores.csv", "-o", "out.csv", "--model", "bundle")
-    before = calibrant.core.files.digest(tmp_path / "bundle"), (tmp_path / "out.csv").read_bytes()
+    before = digest(tmp_path / "bundle"), (tmp_path / "out.csv").read_bytes()
     table.loc[2000, "logit_ham"] = np.nan
     table.to_csv("bad.csv", index=False)
     for command in (["fit", "-o", "bundle"], ["predict", "-o", "out.csv", "--model", "bundle"]):
         assert "bad.csv, line 2002, column 'logit_ham'" in run(*command, "bad.csv", exit_code=2)
     assert before == (
-        calibrant.core.files.digest(tmp_path / "bundle"),
+        digest(tmp_path / "bundle"),
         (tmp_path / "out.csv").read_bytes(),
     )
 

@@ -23,8 +23,7 @@ from ..core.rows import Rows, concatenate
 from ..engine.evaluate import summary
 from ..engine.evaluate.figures import probability_figures
 from ..engine.evaluate.outcomes import Scored, predict_rows, score_raw
-from ..engine.loop.replay import Backtest
-from ..engine.loop.replay import replay as replay_rows
+from ..engine.loop import replay as backtest
 from ..engine.loop.step import check_once
 from ..model.bundle.bundle import Bundle
 from ..model.bundle.evaluation import EvaluationRecord
@@ -275,9 +274,10 @@ def replay(
     )
     with advising_on(file, params.data):
         rows = concatenate(read(params, out, keyed=True))
-    delays = labelling(math.ceil(delay / max(window, 1)), only_escalated)
-    steps = replay_rows(rows, initial, window, params, delays)
-    result = Backtest.of(list(with_progress(steps, "Replaying", len(rows) - initial)), initial)
+    delays = backtest.labelling(math.ceil(delay / max(window, 1)), only_escalated)
+    steps = backtest.replay(rows, initial, window, params, delays)
+    windows = list(with_progress(steps, "Replaying", len(rows) - initial))
+    result = backtest.Backtest.of(windows, initial)
     write_bytes(plot, replay_plot(result))
     out.show(result.as_data(), [*describe_backtest(result), f"Plot: {plot}"])
 

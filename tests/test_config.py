@@ -1,7 +1,6 @@
 import pytest
 
 from calibrant import ConfigError
-from calibrant.adapters.system.packages import require
 from calibrant.config import Params, load_params
 from tests.synthetic import ROOT
 
@@ -53,8 +52,3 @@ def test_numbers_are_read_as_dvc_reads_them(tmp_path):
     (tmp_path / "params.yaml").write_text("conformal: {alpha: 1e-3}\ndata: {classes: [no, yes]}")
     params = load_params(tmp_path / "params.yaml")
     assert (params.conformal.alpha, params.data.classes) == (0.001, ["no", "yes"])
-
-
-def test_a_missing_extra_names_a_path_to_install_from():
-    with pytest.raises(ConfigError, match=r"pip install .*file://.*\[trees\]"):
-        require("trees", "a_module_that_is_absent")

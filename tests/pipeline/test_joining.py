@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from calibrant.adapters.project.scaffold import FOLLOWED, SHIPPED, files_in, mark_of, template
+from calibrant.adapters.project.scaffold import FOLLOWED, SHIPPED, content_mark, files_in, template
 from calibrant.core.persistence import digest
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, predictions_table
@@ -79,7 +79,7 @@ def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
 def test_the_list_of_shipped_files_has_todays():
     shipped = json.loads(SHIPPED.read_text())
     for name, path in files_in(template(), FOLLOWED).items():
-        mark = mark_of(path.read_bytes())
+        mark = content_mark(path.read_bytes())
         assert mark in shipped.get(name.as_posix(), ()), (
             f"Add {mark} under {name} in {SHIPPED.name}."
         )

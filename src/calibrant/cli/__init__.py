@@ -1,13 +1,21 @@
-"""The `calibrant` command. Each command imports what it needs when it runs, to start quickly."""
+"""The `calibrant` command.
+
+Commands import MLflow, the store and the server only when they run. So the others start quickly,
+and work in the light install.
+"""
 
 import atexit
+import functools
 import gc
+from typing import Any
 
 import typer
 
 from ..adapters.system.console import plain_errors
+from ..adapters.system.packages import require_full_install
 from ..adapters.system.privacy import switch_off_telemetry
 from .file_commands import evaluate, fit, monitor, predict, replay
+from .options import Command
 from .project_commands import (
     export,
     init,
@@ -27,11 +35,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+
+def _needing_full_install(command: Command) -> Command:
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> None:
+        require_full_install(f"`calibrant {command.__name__}`")
+        command(**arguments)
+
+    return checked
+
+
 for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
 for _command in (init, upgrade, status, promote, rollback, reproduce, servers):
-    app.command(rich_help_panel="For a project")(_command)
-for _command in (serve, export):
+    app.command(rich_help_panel="For a project")(_needing_full_install(_command))
+for _command in (_needing_full_install(serve), export):
     app.command(rich_help_panel="In production")(_command)
 
 

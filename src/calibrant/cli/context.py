@@ -13,6 +13,7 @@ from ..adapters.files.predictions.production import id_prefix, rows_for, where_p
 from ..adapters.files.predictions.reader import stream_predictions
 from ..adapters.project.production import production_settings
 from ..adapters.system.console import with_progress
+from ..adapters.system.packages import require_full_install
 from ..api.functions import REGISTERED
 from ..core.errors import ConfigError, InputError, warn
 from ..core.rows import Rows
@@ -44,6 +45,7 @@ def find_bundle(model: str | None, params: Params) -> Bundle | None:
         return load_bundle(model)
     if model is None and not in_project():
         return None
+    require_full_install(model or "Without --model, this applies the project's champion, which")
     from ..adapters.registry.lookup import registered_bundle
 
     return registered_bundle(model, params)

@@ -62,6 +62,10 @@ class ConfigError(CalibrantError, ValueError):
     """
 
 
+class MissingDependencyError(ConfigError, ModuleNotFoundError):
+    """A feature needs an extra or the full install. The message gives the command to run."""
+
+
 class UnsuitableError(InputError):
     """A method does not suit this data. The pipeline skips it, and gives this reason.
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Number
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,22 @@ NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 _NUMBER = re.compile(NUMBER, re.ASCII)
 _WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*|,00?)?", re.ASCII)
-_MOMENT = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)(?:[T ](?P<time>\d\d:\d\d:\d\d)(?:\.0+)?)?")
+_TIMESTAMP = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)(?:[T ](?P<time>\d\d:\d\d:\d\d)(?:\.0+)?)?")
 _FLAGS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 
 
+def as_text(value: Any) -> str:
+    """A value as a file would spell it: blank if it is missing, and `3` for `3.0`."""
+    if isinstance(value, str | bytes):
+        return (value if isinstance(value, str) else value.decode(errors="replace")).strip()
+    text = str(value)
+    if text in ("None", "nan", "<NA>", "NaT"):
+        return ""
+    return text.removesuffix(".0") if isinstance(value, Real) else text
+
+
 def column_key(name: str) -> str:
-    """What is left of a name without its letter case, spaces and underscores.
+    """A name without its letter case, spaces and underscores.
 
     >>> column_key(" Patient ID") == column_key("patient_id")
     True
@@ -42,7 +52,7 @@ def whole_number(text: str) -> int | None:
 
 
 def class_key(name: str) -> str:
-    """One spelling for all the ways to write a class.
+    """The canonical spelling of a class name.
 
     >>> [class_key(name) for name in ("1.0", "TRUE", "Café")]
     ['1', '1', 'café']
@@ -53,7 +63,7 @@ def class_key(name: str) -> str:
 
 
 def group_key(name: str) -> str:
-    """One spelling for a segment's value, whichever tool typed it. Other text stays exact.
+    """The canonical spelling of a segment's flag, number or date. Other text is unchanged.
 
     >>> [group_key(name) for name in ("True", "1.0", "nan", "NO", "NA")]
     ['1', '1', '', 'NO', 'NA']
@@ -65,14 +75,14 @@ def group_key(name: str) -> str:
         return ""
     if text.casefold() in ("true", "false"):
         return _FLAGS[text.casefold()]
-    if moment := _MOMENT.fullmatch(text):
-        return f"{moment['day']} {moment['time'] or '00:00:00'}"
+    if timestamp := _TIMESTAMP.fullmatch(text):
+        return f"{timestamp['day']} {timestamp['time'] or '00:00:00'}"
     number = whole_number(text)
     return text if number is None else str(number)
 
 
 def group_keys(values: Array) -> Array:
-    """The `group_key` of each of some values."""
+    """The `group_key` of each value."""
     distinct, which = np.unique(values, return_inverse=True)
     return np.array([group_key(str(name)) for name in distinct], np.str_)[which]
 
@@ -91,7 +101,7 @@ def class_order(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None
 
 
 def class_mismatch(found: Sequence[str], wanted: Sequence[str]) -> str:
-    """Word how two lists of classes differ."""
+    """Describe how two lists of classes differ, for an error message."""
     ours, theirs = NameIndex(wanted, class_key), NameIndex(found, class_key)
     missing = listed(name for name in wanted if theirs.find(name) is None)
     unknown = listed(name for name in found if ours.find(name) is None)
@@ -117,7 +127,7 @@ class NameIndex:
 
 
 class NameArray(np.ndarray):
-    """Names are text, so a plain array of them would silently differ from the label 1.
+    """Class names that compare equal to numbers, where plain strings would silently differ.
 
     >>> np.array(["0", "1", "review"], object).view(NameArray) == 1
     array([False,  True, False])

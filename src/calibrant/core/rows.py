@@ -1,25 +1,22 @@
-"""A model's outputs on some examples, with all that is known about each example."""
+"""A model's outputs on some examples, with their labels and other per-row columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from .hashing import find_hashes, hash_rows, hash_text, scramble
-from .names import class_key
+from .names import as_text, class_key
 from .numerics import Array
 
 FeatureKind = Literal["values", "columns", "shap", "leaves"]
+ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
 WeightKind = Literal["counts", "sampling"]
 
-DECLARED_WEIGHTS = "declared_weight_kind"
-"""Where a schema's reading keeps the user's own `weight_kind`, once bands have weighted rows."""
-_COLUMNS = "ids logits labels features weights groups times keys later versions".split()
-
 NO_LABEL = -1
-
-ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
+DECLARED_WEIGHTS = "declared_weight_kind"
+"""The key in `Reading.settings` that keeps the user's `weight_kind` once rows are reweighted."""
 
 
 @dataclass(frozen=True)
@@ -29,19 +26,19 @@ class Reading:
     score_columns: tuple[str, ...] = ()
     """One column, or one for each class in the order of the classes. A bare array has none."""
     chosen: bool = False
-    """Whether the user picked those columns, where otherwise their names marked them."""
+    """Whether the user named those columns. Otherwise they were recognised by their names."""
     single: bool = False
-    """Whether there was one score a row, for one of two classes."""
+    """Whether there was one score per row, for one of two classes."""
     positive: str | None = None
     """Of two classes, the one that was named as positive, or that a single score stands for."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The other `data` settings that were given."""
     members: int = 0
-    """How many members' scores were averaged for each row, if they came apart."""
+    """How many ensemble members were averaged for each row, or 0 for a single model."""
 
     @property
     def predicted(self) -> str | None:
-        """The column of the model's answers, if the labels were classes to mark those against."""
+        """The column of the model's answers, if they were compared with the true classes."""
         return self.settings.get("predicted")
 
 
@@ -58,16 +55,16 @@ class Schema:
     feature_kind: FeatureKind = "values"
     """`columns` are a table's own: each has its unit, and may have categories or missing values."""
     precision: str = "float32"
-    """The arithmetic that the model ran in."""
+    """The floating-point precision that the model ran in."""
     reading: Reading = field(default_factory=Reading, compare=False)
     weight_kind: WeightKind = "counts"
-    """Whether a weight is that many rows, or only says how the rows were sampled."""
+    """Whether the weights are frequency weights (`counts`) or sampling weights."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
     """The features that hold categories, each with its most common ones."""
 
     @property
     def categorical(self) -> list[int]:
-        """The positions of those features."""
+        """The positions of the categorical features."""
         return [at for at, name in enumerate(self.feature_names) if name in self.categories]
 
     @property
@@ -81,7 +78,7 @@ class Schema:
         return keys.index("1") if set(keys) in ({"0", "1"}, {"-1", "1"}) else None
 
     def positive(self, class_shares: Array) -> int | None:
-        """The same, or else the rarer of the two."""
+        """`named_positive`, or else the rarer of the two classes."""
         if len(self.classes) != 2 or self.named_positive is not None:
             return self.named_positive
         return int(class_shares[1] <= class_shares[0])
@@ -99,7 +96,7 @@ class Rows:
     labels: Array
     """int64 column numbers, or NO_LABEL."""
     features: Array | None = None
-    """float32, (n, D). `core/categories.py` says how it holds categories."""
+    """float32, (n, D). `core/inputs/features.py` says how it holds categories."""
     weights: Array | None = None
     """float64."""
     groups: Array | None = None
@@ -111,18 +108,20 @@ class Rows:
     keys: Array | None = None
     """uint64 hashes of the rows' contents, where `ids` are mere row numbers."""
     later: Array | None = None
-    """uint8. In a window, 1 for the rows that came after the others, and so are to test on."""
+    """uint8. In a refit window, 1 for the newest rows, which are held out for testing."""
     versions: Array | None = None
     """int32. In a service's log, the registered version that answered, or 0 if none is known."""
+    extra: Mapping[str, Array] = field(default_factory=dict)
+    """Any other columns by name: float64 with NaN for a missing value, or strings."""
 
     @property
     def identities(self) -> Array:
-        """A hash of each row that stays the same wherever the row stands in a file."""
+        """A hash of each row that does not depend on the row's position in its file."""
         return hash_text(self.ids) if self.keys is None else self.keys
 
     @property
     def counts(self) -> Array | None:
-        """The weights as numbers of rows. Sampling weights are scaled to the effective size."""
+        """The weights as numbers of rows. Sampling weights sum to the effective sample size."""
         if self.weights is None or self.schema.weight_kind == "counts" or not self.weights.any():
             return self.weights
         shares = (self.weights / self.weights.max()).astype(np.float32).astype(np.float64)
@@ -132,13 +131,20 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, which: slice | Array) -> Self:
-        segments = {name: values[which] for name, values in self.segments.items()}
         columns = {name: getattr(self, name)[which] for name in self.present()}
-        return replace(self, segments=segments, **columns)
+        for family in NAMED_COLUMNS:
+            columns[family] = {name: v[which] for name, v in getattr(self, family).items()}
+        return replace(self, **columns)
 
     def present(self) -> list[str]:
-        """The names of the columns that these rows have, segments aside."""
-        return [name for name in _COLUMNS if getattr(self, name) is not None]
+        """The names of the columns that these rows have, other than `segments` and `extra`."""
+        return [name for name in COLUMNS if getattr(self, name) is not None]
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for batches that `concatenate` joins without dropping or converting a column."""
+        extra = [(name, values.dtype.kind == "f") for name, values in self.extra.items()]
+        return *self.present(), tuple(self.segments), *extra
 
     def with_id_prefix(self, prefix: str) -> Self:
         """The same rows, with some text before each id."""
@@ -147,11 +153,17 @@ class Rows:
         )
 
     def labelled(self) -> Self:
-        """The rows that have a label, but for any whose sampling weight is 0."""
+        """The rows that have a label, except any whose sampling weight is 0."""
         known = self.labels != NO_LABEL
         if self.weights is not None and self.schema.weight_kind == "sampling":
             known &= self.weights > 0
         return self if known.all() else self[known]
+
+
+NAMED_COLUMNS = ("segments", "extra")
+"""The fields of `Rows` that map names to columns."""
+COLUMNS = tuple(one.name for one in fields(Rows) if one.name not in ("schema", *NAMED_COLUMNS))
+"""The fields of `Rows` that are one column each."""
 
 
 def concatenate(batches: Iterable[Rows]) -> Rows:
@@ -159,39 +171,46 @@ def concatenate(batches: Iterable[Rows]) -> Rows:
     parts = list(batches)
     if len(parts) == 1:
         return parts[0]
-    columns = {
-        name: np.concatenate([getattr(part, name) for part in parts])
-        for name in _COLUMNS
-        if all(name in part.present() for part in parts)
+    named: dict[str, Any] = {
+        family: _join([getattr(part, family) for part in parts]) for family in NAMED_COLUMNS
     }
-    segments = {
-        name: np.concatenate([part.segments[name] for part in parts])
-        for name in parts[0].segments
-        if all(name in part.segments for part in parts)
-    }
-    return Rows(parts[0].schema, segments=segments, **columns)
+    columns = _join([{name: getattr(part, name) for name in part.present()} for part in parts])
+    return Rows(parts[0].schema, **(named | columns))
+
+
+def _join(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Join the columns that every part has. One that is text in any part becomes text."""
+    joined = {}
+    for name in parts[0]:
+        if all(name in part for part in parts):
+            pieces = [part[name] for part in parts]
+            if len({piece.dtype.kind in "UO" for piece in pieces}) > 1:
+                pieces = [np.array(list(map(as_text, piece)), np.str_) for piece in pieces]
+            joined[name] = np.concatenate(pieces)
+    return joined
 
 
 class RowKeys:
     """Gives keys to the rows of one file, a batch at a time.
 
-    Rows that are alike in every column are counted off, so that ties spread over the splits.
-    Which of them has which key cannot matter, as nothing tells them apart. Weights are left out,
-    since they are often worked out again as a file grows.
+    Duplicate rows are numbered, so that they spread over the splits. Which of them gets which key
+    does not matter, as nothing tells them apart. Weights are left out of the key, since they are
+    often recomputed as a file grows. So are extra columns, so that reading one moves no row to
+    another split.
     """
 
     def __init__(self) -> None:
         self._seen, self._counts = np.empty(0, np.uint64), np.empty(0, np.uint32)
 
     def add_to(self, rows: Rows, inputs: Array | None = None) -> Rows:
-        """The rows with keys. A hash of each one's `inputs` outlasts a change of model."""
+        """The rows with keys. Keys made from hashes of the `inputs` survive a change of model."""
         if inputs is None:
             outputs = [values for values in (rows.logits, rows.features) if values is not None]
-            inputs = combined([hash_rows(values) for values in outputs])
+            inputs = _combine_hashes([hash_rows(values) for values in outputs])
         texts = [hash_text(rows.segments[name]) for name in sorted(rows.segments)]
         times = [] if rows.times is None else [(rows.times + 0.0).view(np.uint64)]
-        contents = combined([inputs, rows.labels, *texts, *times])
-        return replace(rows, keys=combined([contents, self._earlier_copies(contents)]))
+        contents = _combine_hashes([inputs, rows.labels, *texts, *times])
+        return replace(rows, keys=_combine_hashes([contents, self._earlier_copies(contents)]))
 
     def _earlier_copies(self, contents: Array) -> Array:
         order = np.argsort(contents, kind="stable")
@@ -209,7 +228,7 @@ class RowKeys:
         return copies
 
 
-def combined(columns: Sequence[Array]) -> Array:
+def _combine_hashes(columns: Sequence[Array]) -> Array:
     """One hash for each row, of several columns of 64-bit integers."""
     total = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
@@ -218,5 +237,5 @@ def combined(columns: Sequence[Array]) -> Array:
 
 
 def outcome_hashes(rows: Rows) -> Array:
-    """A hash of each row's scores and label alone, which naming another column leaves as it is."""
-    return combined([hash_rows(rows.logits), rows.labels])
+    """A hash of each row's scores and label, which no other column affects."""
+    return _combine_hashes([hash_rows(rows.logits), rows.labels])

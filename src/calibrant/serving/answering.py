@@ -197,7 +197,7 @@ class CheckedRequest(NamedTuple):
     @property
     def kind(self) -> Hashable:
         """Requests that share this can be answered together."""
-        return id(self.serving), self.alpha, *self.rows.present(), tuple(self.rows.segments)
+        return id(self.serving), self.alpha, self.rows.layout
 
 
 @dataclass(frozen=True)

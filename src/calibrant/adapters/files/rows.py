@@ -14,26 +14,18 @@ import pyarrow.parquet as pq
 from ...core.errors import InputError
 from ...core.numerics import Array
 from ...core.persistence import StoredFormat, replacing
-from ...core.rows import NO_LABEL, Reading, Rows, Schema, concatenate
+from ...core.rows import COLUMNS, NAMED_COLUMNS, NO_LABEL, Reading, Rows, Schema, concatenate
 from . import cells
 
 ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}])
 """Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`."""
 
 _KEY = b"calibrant"
-_SEGMENT = "segment:"
-_COLUMN_NAMES = {
-    "ids": "id",
-    "labels": "label",
-    "logits": "logits",
-    "features": "features",
-    "weights": "weight",
-    "groups": "group",
-    "times": "time",
-    "keys": "key",
-    "later": "later",
-    "versions": "version",
+_STORED_NAMES = {
+    name: name if name in ("logits", "features") else name.removesuffix("s") for name in COLUMNS
 }
+"""A column of single values is stored under its field's name in the singular."""
+_PREFIXES = {family: f"{family.removesuffix('s')}:" for family in NAMED_COLUMNS}
 _GROUP_CELLS = 1 << 22  # 4,096 rows of 1,000 classes
 _MOST_GROUP_ROWS = 1 << 17
 
@@ -44,7 +36,7 @@ def rows_per_batch(width: int) -> int:
 
 
 class RowWriter:
-    """Gathers batches into even row groups. `writing_rows` makes one."""
+    """Collects batches into row groups of equal size. `writing_rows` makes one."""
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.count = 0
@@ -212,9 +204,10 @@ def to_arrow(values: Array, missing: Array | None = None) -> Any:
 
 
 def _to_table(rows: Rows) -> Any:
-    columns = {_COLUMN_NAMES[name]: to_arrow(getattr(rows, name)) for name in rows.present()}
+    columns = {_STORED_NAMES[name]: to_arrow(getattr(rows, name)) for name in rows.present()}
     columns["label"] = to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
-    columns |= {_SEGMENT + name: to_arrow(values) for name, values in rows.segments.items()}
+    for family, prefix in _PREFIXES.items():
+        columns |= {prefix + name: to_arrow(v) for name, v in getattr(rows, family).items()}
     described = json.dumps({"format_version": ROWS_FORMAT.version, **asdict(rows.schema)})
     return pa.Table.from_arrays(list(columns.values()), list(columns), metadata={_KEY: described})
 
@@ -233,13 +226,16 @@ def _to_numpy(column: Any) -> Array:
 def _from_table(table: Any, schema: Schema) -> Rows:
     columns = {
         name: _to_numpy(table[stored])
-        for name, stored in _COLUMN_NAMES.items()
+        for name, stored in _STORED_NAMES.items()
         if stored in table.column_names and name != "labels"
     }
-    segments = {
-        name.removeprefix(_SEGMENT): _to_numpy(table[name])
-        for name in table.column_names
-        if name.startswith(_SEGMENT)
+    named: dict[str, Any] = {
+        family: {
+            name.removeprefix(prefix): _to_numpy(table[name])
+            for name in table.column_names
+            if name.startswith(prefix)
+        }
+        for family, prefix in _PREFIXES.items()
     }
     labels = np.nan_to_num(_to_numpy(table["label"]), nan=NO_LABEL).astype(np.int64)
-    return Rows(schema, labels=labels, segments=segments, **columns)
+    return Rows(schema, labels=labels, **(named | columns))

@@ -1,13 +1,12 @@
 """Checking a caller's arrays and in-memory tables. Nothing here changes its input."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, unknown_name
-from ..names import NameIndex, column_key
+from ..names import NameIndex, as_text, column_key
 from ..numerics import FEW_ROWS, Array, row_max, row_sum
 
 LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
@@ -214,15 +213,6 @@ def as_names(values: Any, name: str, rows: int) -> Array:
     if column.shape not in ((rows,), (rows, 1)):
         raise InputError(f"{name} must have one value per row, ({rows},), not {column.shape}.")
     if column.dtype == object:
-        return np.array([_as_name(value) for value in column.ravel()], np.str_)
+        return np.array([as_text(value) for value in column.ravel()], np.str_)
     distinct, which = np.unique(column.ravel(), return_inverse=True)
-    return np.array([_as_name(value) for value in distinct], np.str_)[which]
-
-
-def _as_name(value: Any) -> str:
-    if isinstance(value, str | bytes):
-        return (value if isinstance(value, str) else value.decode(errors="replace")).strip()
-    text = str(value)
-    if text in ("None", "nan", "<NA>", "NaT"):
-        return ""
-    return text.removesuffix(".0") if isinstance(value, Real) else text
+    return np.array([as_text(value) for value in distinct], np.str_)[which]

@@ -1,6 +1,7 @@
-"""Where labels came from: which the loop believes, and what it says of the rest."""
+"""Selection bias in labels: which labels the loop uses, and what it says of the rest."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -46,6 +47,7 @@ def loans(seed, rows=5000, blur=0.0, factor=1):
     return as_rows(logits, labels, prefix=f"{seed}-")
 
 
+@cache
 def lender(blur=0.0):
     rows = loans(0, 40_000, blur)
     return fit_bundle(rows[:20_000], rows[20_000:], make_params(fit={"methods": {"platt": {}}}))
@@ -93,7 +95,7 @@ def test_positives_that_are_reported_first_change_nothing_however_weak_the_model
         assert "mature_after" in str(found.check)
 
 
-def test_a_real_rise_under_random_labels_is_believed_once_the_scores_prove_them_fair():
+def test_a_real_rise_under_random_labels_is_trusted_once_the_scores_rule_out_bias():
     champion, new = lender(), loans(1, 60_000, factor=2.5)
     assert turn(champion, [only(new, by_chance(new, 0.3))]).action is Action.REFIT
     weak, new = lender(blur=50), loans(1, 60_000, blur=50, factor=2.5)
@@ -102,8 +104,8 @@ def test_a_real_rise_under_random_labels_is_believed_once_the_scores_prove_them_
     assert turn(weak, days, labels="fair").action is Action.REFIT
 
 
-def test_random_labels_are_seldom_doubted_even_in_groups(plain):
-    doubted = 0
+def test_random_labels_are_seldom_called_biased_even_in_groups(plain):
+    rejected = 0
     for seed in range(60):
         group = np.arange(300).repeat(10)
         copies = replace(
@@ -111,20 +113,20 @@ def test_random_labels_are_seldom_doubted_even_in_groups(plain):
         )
         single = only(rows := day(seed, 1000), by_chance(rows, 0.3, seed))
         grouped = only(copies, by_chance(range(300), 0.3, seed)[group])
-        doubted += sum(turn(plain, [one]).labels.kind != "fair" for one in (single, grouped))
-    assert doubted <= 3
+        rejected += sum(turn(plain, [one]).labels.kind != "fair" for one in (single, grouped))
+    assert rejected <= 3
 
 
-def test_labels_from_one_segment_are_unfair(plain):
+def test_labels_from_one_segment_are_biased(plain):
     sites = np.where(np.arange(3000) % 2, "north", "south")
     rows = only(replace(day(1), segments={"site": sites}), sites == "north")
     assert "differ in site" in str(turn(plain, [rows]).check)
 
 
 def test_a_bias_is_seen_when_it_begins_and_forgotten_when_it_ends(plain):
-    fair = [only(rows := day(seed, 1000), by_chance(rows, 0.3, seed)) for seed in range(40)]
+    unbiased = [only(rows := day(seed, 1000), by_chance(rows, 0.3, seed)) for seed in range(40)]
     biased = only(rows := day(99, 1000), escalated(plain, rows))
-    assert turn(plain, [*fair, biased]).labels.kind == "unfair"
+    assert turn(plain, [*unbiased, biased]).labels.kind == "unfair"
     after = turn(plain, [biased, day(100, 1000)]).labels
     assert (after.kind, len(after.history)) == ("fair", 1000)
 
@@ -137,9 +139,9 @@ def test_rows_that_are_too_recent_to_be_labelled_are_no_bias(plain):
     assert turn(plain, [replace(rows, times=np.arange(3000.0))]).labels.kind == "fair"
 
 
-def test_labels_said_to_be_fair_are_used_but_a_contradiction_is_told(plain):
+def test_labels_declared_representative_are_used_but_a_contradiction_is_reported(plain):
     found = turn(plain, [only(rows := day(1), escalated(plain, rows))], labels="fair")
-    assert found.labels.usable and "no fair sample" in str(found.check)
+    assert found.labels.usable and "not representative" in str(found.check)
 
 
 def test_only_mature_rows_count_and_they_are_new_on_the_day_that_they_mature():
@@ -168,8 +170,8 @@ def test_labels_by_score_are_weighted_back_to_the_population(plain):
     days = [only(rows, escalated(plain, rows) | by_chance(rows, 0.15))]
     found = turn(plain, days, labels="by_score")
     assert found.action is Action.KEEP and found.step()
-    for audit in found.check.promises:
-        assert audit["observed"] == pytest.approx(truth[audit["name"]], abs=0.012)
+    for test in found.check.promises:
+        assert test["observed"] == pytest.approx(truth[test["name"]], abs=0.012)
 
 
 def test_a_refit_on_labels_by_score_still_has_to_beat_the_champion(plain):
@@ -191,8 +193,8 @@ def test_scores_that_are_never_labelled_leave_their_promises_unknown(plain):
     assert states(unseen.check) == {"coverage": "unknown", "accepted_error": "unknown"}
     assert unseen.check.as_data()["harm"] is None and "never labelled" in str(unseen.check)
 
-    harmed = replace(rows, labels=np.where(np.arange(10_000) % 3, rows.labels, 0))
-    approved = turn(plain, [only(harmed, accepted)], labels="by_score")
+    degraded = replace(rows, labels=np.where(np.arange(10_000) % 3, rows.labels, 0))
+    approved = turn(plain, [only(degraded, accepted)], labels="by_score")
     assert states(approved.check) == {"coverage": "unknown", "accepted_error": "broken"}
     assert (approved.action, approved.step()) == (Action.ALERT, None)
 
@@ -208,7 +210,7 @@ def test_an_audit_makes_escalated_labels_usable_from_the_day_that_it_began(bundl
     assert turn(bundle, days[:1], labels=declared).action is Action.ALERT
 
 
-def test_an_audit_that_nothing_marks_is_told(plain):
+def test_an_audit_that_nothing_marks_is_reported(plain):
     found = turn(plain, [day(1)], labels="audit")
     assert found.action is Action.ALERT and "decisions.audit_rate" in str(found.check)
 
@@ -254,12 +256,12 @@ def test_a_fit_or_an_evaluation_on_biased_labels_is_warned_of(plain):
         label if keep else None
         for label, keep in zip(rows.labels, escalated(plain, rows), strict=True)
     ]
-    with pytest.warns(UserWarning, match="no fair sample"):
+    with pytest.warns(UserWarning, match="not representative"):
         calibrant.evaluate(plain, rows.logits, labels)
 
 
 @pytest.mark.parametrize(("declared", "days"), [(None, 1), ("audit", 8)])
-def test_an_old_audit_does_not_hide_that_no_new_label_is_fair(bundle, declared, days):
+def test_an_old_audit_does_not_hide_that_all_new_labels_are_biased(bundle, declared, days):
     biased = [only(rows := day(n), rows.labels == 0) for n in range(2, 2 + days)]
     assert turn(bundle, [day(1), *biased], labels=declared).action is Action.ALERT
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.stats import chi2_contingency, ks_2samp
+from scipy.stats import binom, chi2_contingency, ks_2samp
 
 import calibrant
 from calibrant.adapters.files.predictions.reader import read_predictions
@@ -85,18 +85,20 @@ def lives_with_a_false_alarm(settings, lives):
     return count
 
 
-@pytest.mark.slow
-def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate():
+@pytest.mark.parametrize(
+    ("lives", "lax_lives"), [(3, 1), pytest.param(100, 10, marks=pytest.mark.release)]
+)
+def test_false_alarms_over_repeated_checks_stay_within_the_stated_rate(lives, lax_lives):
     """With no least effect, significance alone has to hold the rate."""
     strict = {"false_alarm_rate": 0.1, "checks": 10, "min_shift": 0, "min_harm": 0}
     lax = strict | {"false_alarm_rate": 0.9, "checks": 1}
-    assert lives_with_a_false_alarm(strict, 100) <= 10
-    assert lives_with_a_false_alarm(lax, 10) > 5
+    assert lives_with_a_false_alarm(strict, lives) <= lives / 10
+    assert lives_with_a_false_alarm(lax, lax_lives) > lax_lives / 2
 
 
-@pytest.mark.slow
-def test_a_trifling_shift_does_not_alarm_however_many_rows_show_it(bundle):
-    check = checked(bundle, fresh(1_000_000, temperature=2.7))
+@pytest.mark.parametrize("rows", [30_000, pytest.param(1_000_000, marks=pytest.mark.release)])
+def test_a_negligible_shift_does_not_alarm_however_many_rows_show_it(bundle, rows):
+    check = checked(bundle, fresh(rows, temperature=2.7))
     assert any(signal.p_value < check.level for signal in check.drift)
     assert check.status == "no shift"
 
@@ -124,10 +126,10 @@ def test_wrong_labels_break_every_promise_and_move_nothing_else(bundle):
     assert alarms(bundle, unlabelled(rows)) == set()
 
 
-def test_only_harm_leads_to_a_refit(bundle):
-    harmed, easier = fresh(1000, temperature=6), fresh(1000, spread=4)
-    assert (action(bundle, fresh(1000)), action(bundle, harmed)) == (Action.KEEP, Action.REFIT)
-    assert action(bundle, harmed, min_labels=1001) is Action.ALERT
+def test_only_degradation_leads_to_a_refit(bundle):
+    degraded, easier = fresh(1000, temperature=6), fresh(1000, spread=4)
+    assert (action(bundle, fresh(1000)), action(bundle, degraded)) == (Action.KEEP, Action.REFIT)
+    assert action(bundle, degraded, min_labels=1001) is Action.ALERT
     for rows, harm, wanted in (
         (easier, False, Action.KEEP),
         (unlabelled(easier), None, Action.ALERT),
@@ -136,13 +138,13 @@ def test_only_harm_leads_to_a_refit(bundle):
         assert (found["shift"], found["harm"], action(bundle, rows)) == (True, harm, wanted)
 
 
-@pytest.mark.slow
-def test_a_rare_event_that_doubles_alarms():
+@pytest.mark.parametrize("seeds", [[0], pytest.param([1, 2], marks=pytest.mark.release)])
+def test_a_rare_event_that_doubles_alarms(seeds):
     def one_percent(rows, seed, factor=1):
         odds, _, chance = rare_events(rows, seed)
         return odds, 1 * (np.random.default_rng(seed + 99).random(rows) < factor * chance / 2)
 
-    for seed in range(3):
+    for seed in seeds:
         bundle = calibrant.fit(*one_percent(20_000, seed), methods=["platt"])
         assert not calibrant.monitor(bundle, *one_percent(100_000, 10 + seed)).shift
         doubled = calibrant.monitor(bundle, *one_percent(100_000, 10 + seed, factor=2))
@@ -150,14 +152,14 @@ def test_a_rare_event_that_doubles_alarms():
 
 
 @pytest.mark.parametrize("per", ["class", "site", None])
-def test_harm_to_two_percent_of_rows_is_named(per):
-    def rows(count, seed, is_harmed):
+def test_degradation_in_two_percent_of_rows_is_named(per):
+    def rows(count, seed, is_degraded):
         logits, labels = overconfident(count, 3, seed=seed)
         kept = (labels != 2) | (np.arange(count) % 25 == 0) | (per != "class")
         logits, labels = logits[kept], labels[kept]
         sites = np.where(np.arange(len(labels)) % 50, "main", "isle")
         small = labels == 2 if per == "class" else sites == "isle"
-        logits[small & is_harmed] = np.roll(logits[small & is_harmed], 1, axis=1)
+        logits[small & is_degraded] = np.roll(logits[small & is_degraded], 1, axis=1)
         return {"scores": logits, "labels": labels, "segments": {"site": sites}}
 
     bundle = calibrant.fit(**rows(40_000, 0, False), per=per, methods=["vector"], score="lac")
@@ -167,7 +169,7 @@ def test_harm_to_two_percent_of_rows_is_named(per):
     assert check.broken and wanted[per] in str(check)
 
 
-def test_harm_in_a_cluster_is_named():
+def test_degradation_in_a_cluster_is_named():
     logits, labels = overconfident(16_000, 3)
     features = np.eye(3)[np.arange(16_000) % 3] + np.random.default_rng(0).normal(
         0, 0.05, (16_000, 3)
@@ -182,7 +184,7 @@ def test_harm_in_a_cluster_is_named():
 
 
 @pytest.mark.parametrize(("error", "alarm"), [(0.025, True), (0.0225, False)])
-def test_a_promise_that_is_broken_by_little_is_still_said(error, alarm):
+def test_a_promise_that_is_broken_by_little_is_still_reported(error, alarm):
     bundle = make_bundle(40_000, decisions={"max_error": 0.02})
     rows = fresh(100_000, spread=8)
     answer = bundle.predict(rows.logits)
@@ -192,6 +194,19 @@ def test_a_promise_that_is_broken_by_little_is_still_said(error, alarm):
     assert ("accepted_error" in {signal.name for signal in check.alarms}) == alarm
     assert "of those are wrong (limit 2%)" in str(check)
     assert {one["name"]: one["state"] for one in check.promises}["accepted_error"] == "broken"
+
+
+def test_a_check_has_one_state_for_each_promise_at_the_monitors_level():
+    bundle, rows = make_bundle(decisions={"max_error": 0.1}), fresh(4000, spread=8)
+    answer = bundle.predict(rows.logits)
+    accepted = int(answer.accept.sum())
+    errors = binom.isf(0.001, accepted, 0.1)  # significant in a report, but not among 100 checks
+    is_wrong = np.cumsum(answer.accept) <= errors
+    rows = replace(rows, labels=np.where(answer.accept, (answer.label + is_wrong) % 3, rows.labels))
+    for checks, state in ((100, "unknown"), (1, "broken")):
+        check = checked(bundle, rows, checks=checks)
+        assert [test.state for test in check.audits] == [one["state"] for one in check.promises]
+        assert {one["name"]: one["state"] for one in check.promises}["accepted_error"] == state
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -207,20 +222,22 @@ def test_rounding_a_trees_few_scores_is_no_shift(seed, score):
     assert calibrant.monitor(bundle, chances[6000:].round(6), labels[6000:]).status == "no shift"
 
 
-@pytest.mark.parametrize("late", [0, 2])
-@pytest.mark.slow
-def test_a_harmless_weekly_cycle_asks_for_nothing(late):
+@pytest.mark.parametrize(
+    ("late", "days"),
+    [(0, 16), *(pytest.param(late, 42, marks=pytest.mark.release) for late in (0, 2))],
+)
+def test_a_harmless_weekly_cycle_asks_for_nothing(late, days):
     def day(number):
         """Weekends are easier, and every promise holds on both kinds of day."""
         return fresh(500, seed=100 + number, spread=3.5 if number % 7 > 4 else 2)
 
-    rows = concatenate([fresh(4000), *map(day, range(42))])
+    rows = concatenate([fresh(4000), *map(day, range(days))])
     steps = list(replay(rows, 4000, 500, make_params(), labelling(late)))
     assert Action.REFIT not in {step.action for step in steps}
     assert {step.action for step in steps[14:]} == {Action.KEEP}
 
 
-def test_only_a_shift_in_the_class_mix_is_corrected_without_labels(bundle):
+def test_only_a_label_shift_is_corrected_without_labels(bundle):
     rows = fresh(6000)
     skewed = rows[(rows.labels == 0) | (np.arange(6000) % 5 == 0)]
     assert "class_mix" in alarms(bundle, unlabelled(skewed))
@@ -250,7 +267,7 @@ def test_the_backtest_refits_after_a_shift_and_never_looks_ahead():
 
 
 @needs_real_data
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_real_stream():
     rows = read_predictions(REAL_DATA / "streams" / "bank.parquet")
     result = summarise(list(replay(rows, 3000, 1000, Params())), 3000)

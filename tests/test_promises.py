@@ -124,5 +124,5 @@ def test_the_gate_guards_every_scope_and_the_accepted_error(bundle):
     assert verdict(bundle)[0]
     assert not verdict(narrow)[0] and "breaks a promise. In site small" in verdict(narrow)[1]
     assert not verdict(careless)[0] and "100.0% of rows are accepted" in verdict(careless)[1]
-    assert verdict(bundle, careless)[0] and "mends" in verdict(bundle, careless)[1]
+    assert verdict(bundle, careless)[0] and "restores" in verdict(bundle, careless)[1]
     assert not verdict(idle, careless)[0]  # accepting nothing mends nothing

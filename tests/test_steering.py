@@ -1,5 +1,6 @@
-"""Steering between refits, and a short year of the whole loop."""
+"""Online recalibration between refits, and a short year of the whole loop."""
 
+import re
 from dataclasses import replace
 from itertools import product
 
@@ -19,9 +20,9 @@ from calibrant.engine.evaluate.outcomes import Outcomes
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.replay import Backtest, labelling, replay
 from calibrant.engine.loop.step import Turn
-from calibrant.engine.online import Observed, relearned, stopped
+from calibrant.engine.online import Observed, stopped, update_blend
 from calibrant.model.bundle.online_state import bounded
-from calibrant.model.promises.controller import MOST_DEBT, ControllerState
+from calibrant.model.promises.controller import MAX_EXCESS, ControllerState
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -33,6 +34,11 @@ from tests.synthetic import (
 )
 
 NO_REFITS = {"steer": True, "min_labels": 10**9}
+BINARY_PROMISES = {"decisions": {"max_error": 0.1, "min_recall": 0.9, "min_precision": 0.8}}
+
+
+def at_release(*values):
+    return pytest.param(*values, marks=pytest.mark.release)
 
 
 def day(seed, rows=1000, classes=3, **shift):
@@ -47,7 +53,7 @@ def steered(bundle, *days):
 
 
 def served(days, late=0, **sections):
-    """The frozen and the steered outcomes on the second half of the days after the first."""
+    """The frozen and the updated outcomes on the second half of the days after the first."""
     params = make_params(recalibrate=NO_REFITS, **sections)
     steps = list(replay(concatenate(days), len(days[0]), len(days[1]), params, labelling(late)))
     steps = steps[len(steps) // 2 :]
@@ -55,17 +61,17 @@ def served(days, late=0, **sections):
     return [Outcomes.join(one.outcomes for one in side).audits(side[-1].promises) for side in sides]
 
 
-def excess(audits):
+def excess(tests):
     """The worst rate of failure among the promises that labels test, as a share of its limit."""
-    return max(a.failures / a.at_risk / a.promise.limit for a in audits if a.promise.needs_labels)
+    return max(a.failures / a.at_risk / a.promise.limit for a in tests if a.promise.needs_labels)
 
 
 def test_a_correction_of_two_classes_is_platts():
     logits, labels = overconfident(50_000, 2, temperature=2, bias=np.array([0, 0.5]))
     rows = Observed(bounded(logits), labels, np.ones(50_000), np.zeros(50_000))
     everyone = np.ones(50_000, bool)
-    scale, first, second = relearned(
-        rows, everyone, labels * 0 + np.arange(50_000) % 2 == 0, None, False
+    scale, first, second = update_blend(
+        rows, everyone, np.arange(50_000) % 2 == 0, None, False
     ).correction
     platt = LogisticRegression(C=1e9).fit(np.diff(logits), labels)
     assert_allclose(
@@ -76,46 +82,46 @@ def test_a_correction_of_two_classes_is_platts():
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=300), st.sampled_from([0.01, 0.1, 0.3]))
 def test_whatever_the_rows_do_misses_exceed_the_limit_by_a_bounded_count(rates, limit):
     """An adversary picks each batch's rate of misses, but a full set cannot miss."""
-    account, rows = ControllerState(), 250
+    state, rows = ControllerState(), 250
     for rate in rates:
-        account = account.after(rate * rows * (account.aim(False) > 0), rows, limit)
-    assert account.failures <= limit * account.at_risk + MOST_DEBT + rows
+        state = state.after(rate * rows * (state.target_factor(False) > 0), rows, limit)
+    assert state.failures <= limit * state.at_risk + MAX_EXCESS + rows
 
 
-def test_at_the_most_debt_every_set_is_full_until_it_is_paid():
+def test_at_the_maximum_excess_every_set_is_full():
     champion, rows = make_bundle(), day(1, 600)
     hostile = replace(rows, labels=rows.logits.argmin(axis=1))
     assert steered(champion, hostile).predict(day(2).logits).sets.all()
 
 
 @pytest.mark.parametrize(
-    ("classes", "late", "sections"),
+    ("count", "classes", "late", "sections"),
     [
-        (2, 0, {"decisions": {"max_error": 0.1, "min_recall": 0.9, "min_precision": 0.8}}),
-        (3, 0, {"conformal": {"score": "aps", "per": "class", "alpha": [0.1, 0.05]}}),
-        (3, 4, {"decisions": {"max_error": 0.15, "min_recall": {"eggs": 0.9}}}),
-        (30, 0, {"conformal": {"score": "raps"}, "decisions": {"max_error": 0.3}}),
+        (10, 2, 0, BINARY_PROMISES),
+        at_release(24, 2, 0, BINARY_PROMISES),
+        at_release(24, 3, 0, {"conformal": {"score": "aps", "per": "class", "alpha": [0.1, 0.05]}}),
+        at_release(24, 3, 4, {"decisions": {"max_error": 0.15, "min_recall": {"eggs": 0.9}}}),
+        at_release(24, 30, 0, {"conformal": {"score": "raps"}, "decisions": {"max_error": 0.3}}),
     ],
 )
-@pytest.mark.slow
-def test_every_promise_holds_again_after_a_shift_with_no_refit(classes, late, sections):
+def test_every_promise_holds_again_after_a_shift_with_no_refit(count, classes, late, sections):
     bias = np.linspace(0, 1, classes)
     days = [
         day(0, 8000, classes, spread=3),
-        *(day(n, 1000, classes, temperature=5, bias=bias) for n in range(1, 25)),
+        *(day(n, 1000, classes, temperature=5, bias=bias) for n in range(1, count + 1)),
     ]
     frozen, policy = served(days, late, **sections)
     assert excess(frozen) > 1.3 and excess(policy) < 1.1
 
 
-@pytest.mark.slow
-def test_one_segments_coverage_is_steered_by_itself():
-    def with_site(rows, harmed):
+@pytest.mark.parametrize("count", [14, at_release(30)])
+def test_each_segment_has_its_own_controller(count):
+    def with_site(rows, degraded):
         sites = np.where(np.arange(len(rows)) % 10, "main", "isle")
-        noisy = (sites == "isle") & (np.arange(len(rows)) % 30 == 0) & harmed
+        noisy = (sites == "isle") & (np.arange(len(rows)) % 30 == 0) & degraded
         return replace(rows, labels=np.where(noisy, 0, rows.labels), segments={"site": sites})
 
-    days = [with_site(day(0, 8000), False), *(with_site(day(n), True) for n in range(1, 31))]
+    days = [with_site(day(0, 8000), False), *(with_site(day(n), True) for n in range(1, count + 1))]
     sections = {"conformal": {"score": "lac", "per": "site"}, "data": {"segments": ["site"]}}
     frozen, policy = (
         {str(a.promise.scope): a.failures / a.at_risk for a in side if a.promise.name == "coverage"}
@@ -148,7 +154,7 @@ def test_the_order_of_a_files_rows_changes_nothing():
     assert_allclose(one.steering.correction, other.steering.correction, atol=1e-4)
 
 
-def test_a_steered_bundle_is_saved_whole_and_leaves_its_parent_alone(tmp_path):
+def test_an_updated_bundle_is_saved_whole_and_leaves_its_parent_alone(tmp_path):
     champion, logits = make_bundle(), day(9).logits
     logits[0, 1] = -np.inf
     before = champion.predict(logits)
@@ -162,18 +168,18 @@ def test_a_steered_bundle_is_saved_whole_and_leaves_its_parent_alone(tmp_path):
         for name in ("probabilities", "sets", "accept"):
             assert_array_equal(getattr(one.predict(logits), name), getattr(other, name))
     assert loaded.predict(logits).probabilities[0, 1] == 0
-    assert "Since steering began, coverage is" in str(loaded)
+    assert re.search(r"Since .* began, coverage is [\d.]+% on 1,000 labels", str(loaded))
     assert calibrant.evaluate(loaded, logits, day(9).labels).write_report(tmp_path / "page.html")
 
 
-def test_steering_keeps_the_prediction_if_the_fit_had_to():
+def test_an_update_keeps_the_prediction_if_the_fit_had_to():
     rows = day(1, 3000, bias=np.array([2.0, 0, 0]))
     for keep in (True, False):
         bundle = steered(make_bundle(select={"keep_prediction": keep}), rows)
         assert (bundle.predict(rows.logits).label == rows.logits.argmax(axis=1)).all() == keep
 
 
-def test_a_threshold_from_more_labels_than_steering_has_is_kept():
+def test_a_threshold_from_more_labels_than_the_controller_has_is_kept():
     few = day(0, 400, spread=5)
     champion = calibrant.fit(few.logits, few.labels, max_error=0.05, methods=["temperature"])
     rows = replace(day(1, 100, spread=5), schema=champion.schema)
@@ -192,8 +198,8 @@ def test_flagging_comes_back_after_a_burst_of_wrong_labels():
     assert flagged[1] == 0 and flagged[-1] > flagged[0] / 3
 
 
-def test_the_debt_of_all_rows_fills_every_classs_sets():
-    """No one class is at the most debt here."""
+def test_the_overall_excess_fills_the_sets_of_every_class():
+    """No single class reaches the maximum excess here."""
     rows = day(0, 8000, classes=20)
     params = make_params(conformal={"score": "lac", "per": "class"})
     champion, new = fit_bundle(rows[:4000], rows[4000:], params), day(1, 600, classes=20)
@@ -201,10 +207,10 @@ def test_the_debt_of_all_rows_fills_every_classs_sets():
     assert steered(champion, hostile).predict(rows.logits[:100]).sets.all()
 
 
-def test_slow_harm_in_a_small_segment_is_still_seen_while_steering():
-    def with_site(rows, harmed):
+def test_slow_degradation_in_a_small_segment_is_still_seen_between_updates():
+    def with_site(rows, degraded):
         sites = np.where(np.arange(len(rows)) % 50, "main", "isle")
-        noisy = (np.arange(len(rows)) % 150 == 0) & harmed
+        noisy = (np.arange(len(rows)) % 150 == 0) & degraded
         return replace(rows, labels=np.where(noisy, 0, rows.labels), segments={"site": sites})
 
     days = [with_site(day(0, 40_000), False), *(with_site(day(n), True) for n in range(1, 20))]
@@ -241,16 +247,18 @@ SHORT_YEAR = [
 ]
 
 
-@pytest.mark.parametrize(("problem", "shift", "way"), SHORT_YEAR)
-@pytest.mark.slow
-def test_the_loop_is_never_worse_than_leaving_the_bundle_alone(problem, shift, way):
-    cell = Cell(problem, shift, way, weeks=16)
+@pytest.mark.parametrize(
+    ("problem", "shift", "way", "weeks"),
+    [("balanced", "abrupt", "audit", 6), *(at_release(*cell, 16) for cell in SHORT_YEAR)],
+)
+def test_the_loop_is_never_worse_than_leaving_the_bundle_alone(problem, shift, way, weeks):
+    cell = Cell(problem, shift, way, weeks=weeks)
     result = cell.run(fit={"methods": {"vector": {}}}, conformal={"score": "lac"})
     assert cell.faults(result) == []
     assert bool(result.steps) == WAYS[way].are_usable
 
 
-def test_the_year_would_catch_a_loop_that_believed_biased_labels(monkeypatch):
+def test_the_year_would_catch_a_loop_that_trusted_biased_labels(monkeypatch):
     monkeypatch.setitem(
         WAYS, "gullible", WAYS["positives first"]._replace(monitor={"labels": "fair"})
     )
@@ -262,7 +270,7 @@ def test_the_year_would_catch_a_loop_that_believed_biased_labels(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "nll", "accepted"), [("electricity", 0.54, 0.12), ("bank", 0.362, 0.55)]
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_promises_hold_on_a_real_stream(name, nll, accepted):
     rows = read_predictions(REAL_DATA / "streams" / f"{name}.parquet")
     params = Params(decisions={"max_error": 0.1}, recalibrate={"steer": True})

@@ -1,7 +1,8 @@
 """Online recalibration: a batch of labels corrects the probabilities, then the thresholds.
 
-The corrections have short and long memories, and are blended by their recent loss. Each is a scale
-and a bias per class, as Platt's is for two classes (Gupta and Ramdas 2023).
+Several corrections are fitted with different half-lives, and blended by exponential weights on
+their recent loss. Each is a scale and a bias per class, which for two classes is online Platt
+scaling (Gupta and Ramdas 2023). The thresholds follow `model.promises.controller`.
 """
 
 import copy
@@ -29,15 +30,15 @@ from .monitor.history import History
 HALF_LIVES = (100, 500, 2000, 8000)
 """In labels. A further candidate, the first, makes no correction."""
 
-_SCALE_SPREAD, _BIAS_SPREAD = 0.4, 0.7  # of the prior, which is centred on no correction
-_LEAST_SCALE = 0.05
-_NEGLIGIBLE = 0.005
+_SCALE_SD, _BIAS_SD = 0.4, 0.7  # of the normal prior, which is centred on no correction
+_MIN_SCALE = 0.05
+_NEGLIGIBLE = 0.005  # a row whose weight has decayed below this is left out
 _LOSS_HALF_LIFE, _LEARNING_RATE = 4000, 0.2
-_HEAD_START = 5  # nats, for making no correction
-_CURRENT = 400  # labels
+_HEAD_START = 5  # in nats, for the candidate that makes no correction
+_CURRENT = 400  # a row is current until this many later labels have come
 
 _RECORD_ROWS, _RECORD_ERRORS = 5000, 300
-_MOST_FORGOTTEN = 20_000
+_MAX_OLDER_HASHES = 20_000
 _HALVING_SEED = 0x4A1F
 
 
@@ -48,7 +49,7 @@ class Observed:
     log_probabilities: Array
     labels: Array
     weights: Array
-    """They sum to the number of independent rows that these are worth."""
+    """They sum to the effective sample size."""
     ages: Array
     """How many labels have come in later periods."""
 
@@ -69,14 +70,14 @@ class Blend(NamedTuple):
     losses: Array
 
 
-def relearned(
+def update_blend(
     rows: Observed, is_new: Array, is_held: Array, before: Blend | None, keep_prediction: bool
 ) -> Blend:
-    """Score the candidates on the new rows, and only then let them learn from those.
+    """Score the candidates on the new rows, and only then refit them on those (prequential loss).
 
     That alone would follow a sudden shift one batch late. So a large batch, or the first, also
-    scores them on the `is_held` half of the newest rows, after they have learned from the rest.
-    Late labels for older rows are learned from, but say nothing of which candidate suits today.
+    scores them on the `is_held` half of the newest rows, after fitting them on the rest. Late
+    labels for older rows are used in fitting but not in scoring, which is about current rows.
     """
     is_current = rows.ages < _CURRENT
     new, is_held = rows[is_new & is_current], is_held & is_current
@@ -85,13 +86,13 @@ def relearned(
     if before is not None:
         candidates, fading = before.candidates, 0.5 ** (len(new.labels) / _LOSS_HALF_LIFE)
         losses = losses + fading * (before.losses - losses) + [new.loss(c) for c in candidates]
-    evidence = losses
+    scores = losses
     if before is None or is_new.sum() >= _CURRENT:
         halfway = _refitted(rows[~is_held], candidates, keep_prediction)
-        evidence = losses + [rows[is_held].loss(one) for one in halfway]
+        scores = losses + [rows[is_held].loss(one) for one in halfway]
     candidates = _refitted(rows, candidates, keep_prediction)
-    trust = np.exp(_LEARNING_RATE * (evidence.min() - evidence))
-    return Blend(trust @ candidates / trust.sum(), candidates, losses - losses.min())
+    weights = np.exp(_LEARNING_RATE * (scores.min() - scores))
+    return Blend(weights @ candidates / weights.sum(), candidates, losses - losses.min())
 
 
 def _refitted(rows: Observed, candidates: Array, keep_prediction: bool) -> Array:
@@ -103,14 +104,14 @@ def _refitted(rows: Observed, candidates: Array, keep_prediction: bool) -> Array
 
 
 def _fit(rows: Observed, half_life: float, start: Array, keep_prediction: bool) -> Array:
-    """The most probable correction. A scale alone never changes the predicted class."""
+    """The maximum a posteriori correction. A scale alone never changes the predicted class."""
     fading = 0.5 ** (rows.ages / half_life)
     rows, fading = rows[fading > _NEGLIGIBLE], fading[fading > _NEGLIGIBLE]
     logs, weights, classes = rows.log_probabilities, rows.weights * fading, len(start) - 1
     observed = np.append(
         weights @ at_labels(logs, rows.labels), np.bincount(rows.labels, weights, classes)
     )
-    precision = np.append(_SCALE_SPREAD, np.full(classes, _BIAS_SPREAD)) ** -2.0
+    precision = np.append(_SCALE_SD, np.full(classes, _BIAS_SD)) ** -2.0
     is_free, total = np.append(True, np.full(classes, not keep_prediction)), weights.sum() + 1
 
     def objective(correction: Array) -> tuple[float, Array]:
@@ -124,13 +125,13 @@ def _fit(rows: Observed, half_life: float, start: Array, keep_prediction: bool) 
         gradient = expected - observed + precision * correction
         return (loss + precision @ correction**2 / 2) / total, is_free * gradient / total
 
-    lowest = np.append(_LEAST_SCALE - 1, np.full(classes, -np.inf))
+    lowest = np.append(_MIN_SCALE - 1, np.full(classes, -np.inf))
     return lbfgs(objective, start, 100, name=None, tolerance=1e-7, lowest=lowest)
 
 
 @dataclass(frozen=True)
 class UpdateBatch:
-    """All that a step learns from. With the bundle before it, that gives the same bytes again."""
+    """All that one update learns from. With the bundle before it, this reproduces the update."""
 
     labelled: Rows
     ages: Array
@@ -140,13 +141,18 @@ class UpdateBatch:
     counts: dict[str, tuple[float, float]]
     """Each promise's failures and rows at risk among the new rows, as those were served."""
     record: ServedRows
-    """The new rows, likewise."""
+    """The new rows, as they were served."""
     lag: int
     """How many periods have come since the newest of them."""
 
+    @property
+    def new_labels(self) -> int:
+        """How many of its labels no earlier update has used."""
+        return int(self.is_new.sum())
+
     @classmethod
     def of(cls, history: History, is_new: Array, recent: Rows, champion: Bundle) -> Self:
-        """Late labels are set against the version that served their rows, not today's."""
+        """Late labels count against the version that served their rows, not the champion."""
         counts, records, new = dict[str, tuple[float, float]](), [], history[is_new]
         for served, rows in chain.from_iterable(
             history.periods[number].as_served(new[new.period == number].rows, champion)
@@ -154,103 +160,102 @@ class UpdateBatch:
         ):
             outcomes = observe_in_parts(served, rows)
             records.append(_record(outcomes, units(rows)))
-            for audit in outcomes.audits(one for one in served.promises if one.needs_labels):
-                failures, at_risk = counts.get(audit.promise.title, (0, 0))
-                counts[audit.promise.title] = failures + audit.failures, at_risk + audit.at_risk
+            for test in outcomes.audits(one for one in served.promises if one.needs_labels):
+                failures, at_risk = counts.get(test.promise.title, (0, 0))
+                counts[test.promise.title] = failures + test.failures, at_risk + test.at_risk
         sizes = np.bincount(history.period)
         ages = (np.cumsum(sizes) - sizes)[history.period]
-        labelled, recent = (_bare(rows, champion) for rows in (history.rows, recent))
-        return cls(
-            labelled,
-            ages,
-            is_new,
-            recent,
-            counts,
-            reduce(ServedRows.then, records),
-            int(new.period.min()),
-        )
+        labelled, recent = (_stripped(rows, champion) for rows in (history.rows, recent))
+        record = reduce(ServedRows.then, records)
+        return cls(labelled, ages, is_new, recent, counts, record, lag=int(new.period.min()))
 
 
 def unseen(history: History, earlier: Steering | None) -> Array:
-    """Which labels steering has yet to learn from. At first, older champions' are passed over."""
+    """Which labels no update has used. The first one skips those checked under an earlier fit."""
     if earlier is None:
         return history.is_same_fit | history.is_fresh
     return ~np.isin(history.rows.identities, earlier.seen)
 
 
-def steer(champion: Bundle, lesson: UpdateBatch, earlier: Steering | None) -> Bundle:
-    """The champion's next version. After a refit, `earlier` is its predecessor's steering."""
+def steer(champion: Bundle, batch: UpdateBatch, earlier: Steering | None) -> Bundle:
+    """The champion after one update. After a refit, `earlier` is its predecessor's state."""
     fitted, is_refit = champion.as_fitted(), champion.steering is None
-    blend = _blend(fitted, lesson, _handed_on(earlier, is_refit) if earlier else None)
-
-    accounts, new_labels = {}, int(lesson.is_new.sum())
-    for promise in (one for one in champion.promises if one.needs_labels):
-        account = (earlier.accounts if earlier else {}).get(promise.title, ControllerState())
-        account = account.forgiven(new_labels) if promise.chooses_rows else account
-        failures, at_risk = lesson.counts.get(promise.title, (0, 0))
-        accounts[promise.title] = account.after(failures, at_risk, promise.limit, lesson.lag)
-
+    blend = _blend(fitted, batch, _inherited(earlier, is_refit) if earlier else None)
+    states = _controller_states(champion, batch, earlier.accounts if earlier else {})
     start = earlier.record if earlier else _record(reference_of(fitted).labelled())
     most = max(_RECORD_ROWS, round(_RECORD_ERRORS / champion.escalation.max_error))
     steering = Steering(
         **blend._asdict(),
         fitted_rules={kind.rule_name: rule for kind, rule in fitted.rules.items()},
-        accounts=accounts,
-        record=start.then(lesson.record, most),
-        seen=_seen(earlier, lesson.labelled),
+        accounts=states,
+        record=start.then(batch.record, most),
+        seen=_seen(earlier, batch.labelled),
     )
     rules = {kind.rule_name: copy.deepcopy(rule) for kind, rule in champion.rules.items()}
     steered = champion.with_rules(rules, steering=steering, evaluation=None)
-    course = UpdateInputs(
-        calibrate_rows(steered, lesson.recent),
-        Sampling.of(lesson.recent).weigh(np.ones(len(lesson.recent))),
-        accounts,
+    inputs = UpdateInputs(
+        calibrate_rows(steered, batch.recent),
+        Sampling.of(batch.recent).weigh(np.ones(len(batch.recent))),
+        states,
         champion.expected_rates,
-        _ranked(steering.record, is_grouped=lesson.labelled.groups is not None),
-        new_labels,
+        _ranked(steering.record, is_grouped=batch.labelled.groups is not None),
+        batch.new_labels,
     )
     for kind, rule in steered.rules.items():
-        kind.steer(rule, course)
+        kind.steer(rule, inputs)
     return steered
 
 
-def at_its_quickest(bundle: Bundle) -> Bundle:
-    """The bundle with only the correction that has the shortest memory."""
+def with_shortest_half_life(bundle: Bundle) -> Bundle:
+    """The bundle with only the correction that adapts fastest."""
     if (steering := bundle.steering) is None:
         return bundle
     return replace(bundle, steering=replace(steering, correction=steering.candidates[1]))
 
 
 def stopped(bundle: Bundle) -> list[Promise]:
-    """The promises whose rule takes no row for now, because labels showed them broken."""
-    accounts = bundle.steering.accounts if bundle.steering else {}
+    """The promises whose rule selects no row for now, because labels showed them broken."""
+    states = bundle.steering.accounts if bundle.steering else {}
     return [
         promise
         for promise in bundle.promises
-        if promise.chooses_rows and accounts.get(promise.title, ControllerState()).is_broken
+        if promise.chooses_rows and states.get(promise.title, ControllerState()).is_broken
     ]
 
 
-def _handed_on(earlier: Steering, is_refit: bool) -> Blend:
-    """A refit needs none of the old corrections, but how fast the data moves is still known."""
+def _controller_states(
+    bundle: Bundle, batch: UpdateBatch, before: dict[str, ControllerState]
+) -> dict[str, ControllerState]:
+    states = {}
+    for promise in (one for one in bundle.promises if one.needs_labels):
+        state = before.get(promise.title, ControllerState())
+        if promise.chooses_rows:
+            state = state.decayed(batch.new_labels)
+        failures, at_risk = batch.counts.get(promise.title, (0, 0))
+        states[promise.title] = state.after(failures, at_risk, promise.limit, batch.lag)
+    return states
+
+
+def _inherited(earlier: Steering, is_refit: bool) -> Blend:
+    """A refit drops the old corrections, but keeps their losses, which show the speed of drift."""
     if not is_refit:
         return Blend(earlier.correction, earlier.candidates, earlier.losses)
     return Blend(0 * earlier.correction, 0 * earlier.candidates, np.append(0, earlier.losses[1:]))
 
 
-def _blend(fitted: Bundle, lesson: UpdateBatch, before: Blend | None) -> Blend:
-    rows = lesson.labelled
+def _blend(fitted: Bundle, batch: UpdateBatch, before: Blend | None) -> Blend:
+    rows = batch.labelled
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     weights = weights * Sampling.of(rows).size(len(rows)) / weights.sum()
     logs = bounded(fitted.calibrated_logits(rows.logits, rows.features, rows.segments))
     keep_prediction = bool(fitted.calibrator.get_params().get("keep_prediction"))
     is_held = uniform(units(rows), _HALVING_SEED) < 0.5
-    observed = Observed(logs, rows.labels, weights, lesson.ages)
-    return relearned(observed, lesson.is_new, is_held, before, keep_prediction)
+    observed = Observed(logs, rows.labels, weights, batch.ages)
+    return update_blend(observed, batch.is_new, is_held, before, keep_prediction)
 
 
-def _bare(rows: Rows, bundle: Bundle) -> Rows:
-    """Without the columns that steering never reads, since a lesson is stored."""
+def _stripped(rows: Rows, bundle: Bundle) -> Rows:
+    """Drop the columns that an update never reads, since its batch is stored."""
     features = rows.features if bundle.needs_features else None
     return replace(rows, times=None, versions=None, features=features)
 
@@ -269,7 +274,7 @@ def _ranked(record: ServedRows, is_grouped: bool) -> Ranked:
 
 
 def _seen(earlier: Steering | None, rows: Rows) -> Array:
-    """More is kept than these rows, since an audit may stand in for the other labels a while."""
+    """Older hashes are kept too, since for a while a batch may hold only the audited rows."""
     now = rows.identities
     before = np.empty(0, np.uint64) if earlier is None else earlier.seen
-    return np.concatenate([before[~np.isin(before, now)][-_MOST_FORGOTTEN:], now])
+    return np.concatenate([before[~np.isin(before, now)][-_MAX_OLDER_HASHES:], now])

@@ -9,13 +9,13 @@ from ...engine.loop.replay import Backtest
 from ...engine.monitor.signals import DISTANCES, SignalRecord
 from .plots import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
 
-# For each signal: what is drawn, what it is held against, and the names of the two.
+# For each signal: what is drawn, what it is compared with, and the names of the two.
 _LEVELS = {
     "estimated_accuracy": ("current", "reference", "Estimated accuracy", "Reference"),
     "calibration": ("current", "reference", "Calibration error", "Reference"),
 }
 _PROMISED = ("current", "reference", "Observed", "Promised")
-_FORECAST = ("effect", "least_effect", "Off the forecast by", "Large enough to matter")
+_GAP = ("effect", "least_effect", "Calibration gap", "Large enough to matter")
 _DISTANCE = ("effect", "least_effect", "Distance from the reference", "Large enough to matter")
 
 
@@ -37,12 +37,10 @@ def signal_plots(checks: Sequence[RunRecord]) -> dict[str, bytes]:
 def _signal(
     name: str, points: dict[int, SignalRecord], promotions: list[int], times: list[str]
 ) -> bytes:
-    usual = _FORECAST if name.startswith(("calibration_in", "event_rate")) else _PROMISED
-    drawn, held, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, usual)
-    number, (value, level, alarm) = (
-        np.array(list(points)),
-        columns(points.values(), drawn, held, "alarm"),
-    )
+    usual = _GAP if name.startswith(("calibration_in", "event_rate")) else _PROMISED
+    drawn, baseline, quantity, guide = _DISTANCE if name in DISTANCES else _LEVELS.get(name, usual)
+    number = np.array(list(points))
+    value, level, alarm = columns(points.values(), drawn, baseline, "alarm")
     [axes] = canvas(2.8)
     axes.hlines(level, number - 0.5, number + 0.5, **GUIDE, label=guide)
     axes.plot(number, value, color=BLUE, marker="o", markersize=4)
@@ -50,7 +48,7 @@ def _signal(
     for order, at in enumerate(promotions):
         axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "Refitted")
     axes.set(ylabel=quantity, xlim=(-0.5, len(times) - 0.3))
-    if level.max() < 0.5:  # a rate of failure, which is read from zero
+    if level.max() < 0.5:  # a failure rate, whose axis should start at zero
         axes.set_ylim(0, 1.15 * max(value.max(), level.max()))
     ticks = np.unique(np.linspace(0, len(times) - 1, 4).round().astype(int))
     axes.set_xticks(ticks, [times[at].replace(" ", "\n", 1) for at in ticks], fontsize=8)

@@ -10,24 +10,20 @@ import numpy as np
 from ...core.hashing import find_hashes, hash_text, scramble
 from ...core.numerics import Array
 from ...core.rows import DECLARED_WEIGHTS, Rows, outcome_hashes
-from ...core.statistics.intervals import Interval, rate_exceeds
+from ...core.statistics.intervals import Interval
 from ...model.bundle.bundle import Bundle
+from ...model.promises import significance
 from ...model.promises.base import Promise, PromiseTest
 from ..config.params import RegistrySettings
 from ..evaluate.outcomes import Outcomes, Scored, reference_of
 from ..fit.splitting import units
 
-GUARD_LEVEL = 0.001
-"""The chance that one guard stops a sound challenger."""
-
-_SHORTFALL_LEVEL = 0.025
-
 
 def learned_hashes(batches: Iterable[Rows]) -> Array:
-    """The sorted hashes by which these rows, and their groups, can be known again.
+    """The sorted hashes by which these rows, and their groups, can be recognised later.
 
-    A row with no id is also known by its scores and label, if no other has them. Its key would
-    change with the columns that the settings name.
+    A row with no id is also hashed by its scores and label, if no other row has the same ones,
+    because its key changes with the columns that the settings name.
     """
     identities, groups, outcomes = [], [], [np.empty(0, np.uint64)]
     for rows in batches:
@@ -42,70 +38,20 @@ def learned_hashes(batches: Iterable[Rows]) -> Array:
 
 def was_learned(rows: Rows, learned: Array) -> Array:
     """Which rows have a hash among the sorted `learned`. Older versions hashed row numbers."""
-    hashes = [
-        hash_text(rows.ids),
-        *([] if rows.keys is None else [rows.keys, outcome_hashes(rows)]),
-    ]
-    hashes += [] if rows.groups is None else [_group_hashes(rows)]
+    hashes = [hash_text(rows.ids)]
+    if rows.keys is not None:
+        hashes += [rows.keys, outcome_hashes(rows)]
+    if rows.groups is not None:
+        hashes.append(_group_hashes(rows))
     return np.any([find_hashes(each, learned) >= 0 for each in hashes], axis=0)
 
 
 def _group_hashes(rows: Rows) -> Array:
-    return scramble(units(rows))  # again, so that a group is not taken for an id of the same name
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A bundle, and its outcomes on rows that neither it nor its rival has learned from."""
-
-    bundle: Bundle
-    outcomes: Outcomes
-
-    @cached_property
-    def audits(self) -> list[PromiseTest]:
-        """Of the promises whose breach is a wrong answer."""
-        return self.outcomes.audits(one for one in self.bundle.promises if one.needs_labels)
-
-    def broken(self) -> list[PromiseTest]:
-        """The breaches that no luck explains, in these rows or in those of the threshold."""
-        return [audit for audit in self.audits if audit.shared_p_value <= GUARD_LEVEL]
-
-    def falling_short(self) -> list[PromiseTest]:
-        """The promises whose limit is clearly exceeded now, for whatever cause."""
-        return [
-            audit
-            for audit in self.audits
-            if rate_exceeds(audit.failures, audit.at_risk, audit.promise.limit) * audit.scopes
-            < _SHORTFALL_LEVEL
-        ]
-
-    def costs(self) -> Array | None:
-        """What each row's action cost, if the bundle has costs."""
-        rule = self.bundle.actions
-        return (
-            rule.matrix_[self.outcomes.label, self.outcomes.action] if rule and rule.costs else None
-        )
-
-    def out_of_reach(self) -> set[Promise]:
-        """The promises that it keeps only by an answer that says nothing."""
-        return {
-            promise
-            for kind, rule in self.bundle.rules.items()
-            for promise in kind.made_by(rule, self.bundle.classes)
-            if promise.is_out_of_reach(rule)
-        }
-
-    def has_tested(self, promise: Promise) -> bool:
-        """Whether rows have tested its own promise of the same kind, limit and scope."""
-        return any(
-            (audit.promise.family, audit.promise.scope) == (promise.family, promise.scope)
-            and audit.at_risk
-            for audit in self.audits
-        )
+    return scramble(units(rows))  # hashed twice, so that a group never matches an id of its name
 
 
 def requested_guarantees(bundle: Bundle) -> dict[str, Any]:
-    """What the user asked of a bundle. A champion that was asked something else is no rival."""
+    """What the user asked of a bundle. Two bundles are comparable only if these are equal."""
     selection = bundle.calibrator.get_params()
     asked = {key: selection.get(key) for key in ("keep_prediction", "logits_only")}
     settings = bundle.schema.reading.settings
@@ -118,7 +64,7 @@ def requested_guarantees(bundle: Bundle) -> dict[str, Any]:
 
 
 def change_between(champion: Bundle, challenger: Bundle) -> str | None:
-    """Why the two cannot be compared, if they cannot."""
+    """The change of classes or settings that makes the two incomparable, if there is one."""
     if champion.classes != challenger.classes:
         return "The model's classes have changed."
     if champion.correction and not challenger.calibrator.get_params().get("correct_segments"):
@@ -132,49 +78,98 @@ def change_between(champion: Bundle, challenger: Bundle) -> str | None:
     return f"The requested guarantees have changed: {', '.join(changed)}." if changed else None
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A bundle, and its outcomes on rows that neither it nor the other candidate was fitted on."""
+
+    bundle: Bundle
+    outcomes: Outcomes
+
+    @cached_property
+    def tests(self) -> list[PromiseTest]:
+        """A test of each promise that needs labels, at the gate's level."""
+        promises = (promise for promise in self.bundle.promises if promise.needs_labels)
+        return [test.at_level(significance.GATE) for test in self.outcomes.audits(promises)]
+
+    def broken(self) -> list[PromiseTest]:
+        """The violations that sampling error, in these rows or the threshold's, cannot explain."""
+        return [test for test in self.tests if test.is_broken]
+
+    def shortfalls(self) -> list[PromiseTest]:
+        """The promises whose limit is exceeded on these rows, even if by an unlucky threshold."""
+        tests = (test.against_limit().at_level(significance.SHORTFALL) for test in self.tests)
+        return [test for test in tests if test.is_broken]
+
+    def costs(self) -> Array | None:
+        """The cost of each row's action, if the bundle has costs."""
+        if (rule := self.bundle.actions) is None or not rule.costs:
+            return None
+        return rule.matrix_[self.outcomes.label, self.outcomes.action]
+
+    def out_of_reach(self) -> set[Promise]:
+        """The promises that it keeps only trivially, as by accepting no row."""
+        return {
+            promise
+            for kind, rule in self.bundle.rules.items()
+            for promise in kind.made_by(rule, self.bundle.classes)
+            if promise.is_out_of_reach(rule)
+        }
+
+    def has_tested(self, promise: Promise) -> bool:
+        """Whether any row was at risk under its own promise of the same kind, limit and scope."""
+        return any(
+            (test.promise.family, test.promise.scope) == (promise.family, promise.scope)
+            and test.at_risk
+            for test in self.tests
+        )
+
+
 class Regression(NamedTuple):
     """A way in which a challenger is worse."""
 
     text: str
     waits: bool = True
+    """Whether a person must approve the challenger. Otherwise it is only a warning."""
 
 
 def efficiency_losses(
-    challenger: Candidate, champion: Candidate, most: float, short: Sequence[PromiseTest] = ()
+    challenger: Candidate, champion: Candidate, most: float, shortfalls: Sequence[PromiseTest] = ()
 ) -> Iterator[Regression]:
-    """The promises whose price jumps.
+    """The promises whose efficiency falls by more than the share `most`.
 
-    A champion that is `short` of one was never paying its true price. That jump is only told,
-    unless the challenger pays far more than plenty of labels would let it.
+    If the champion already violates the guarantee, as its `shortfalls` say, lower efficiency warns
+    but does not block, unless it is also far below what unlimited labels would allow.
     """
-    unpaid = {audit.promise.key for audit in short}
-    prices = {audit.promise.title: audit.price for audit in champion.audits}
-    rows, lost = challenger.outcomes, challenger.out_of_reach()
-    for audit in challenger.audits:
-        promise = audit.promise
-        if text := _jump(audit, prices.get(promise.title), most):
-            least = promise.least_price(rows.confidence, rows.weight)
-            overpays = promise in lost if least is None else bool(_jump(audit, least, most))
-            yield Regression(text, promise.key not in unpaid or overpays)
+    violated = {test.promise.key for test in shortfalls}
+    before = {test.promise.title: test.price for test in champion.tests}
+    rows, out_of_reach = challenger.outcomes, challenger.out_of_reach()
+    for test in challenger.tests:
+        promise = test.promise
+        if text := _efficiency_loss(test, before.get(promise.title), most):
+            if (ideal := promise.least_price(rows.confidence, rows.weight)) is None:
+                is_needless = promise in out_of_reach
+            else:
+                is_needless = bool(_efficiency_loss(test, ideal, most))
+            yield Regression(text, waits=promise.key not in violated or is_needless)
 
 
 def cost_rise(
-    saving: Interval | None, champion: Candidate, most: float, short: Sequence[PromiseTest] = ()
+    saving: Interval | None, champion: Candidate, most: float, shortfalls: Sequence[PromiseTest]
 ) -> Iterator[Regression]:
-    """A jump in what the actions cost, which a broken promise excuses likewise."""
+    """A large rise in the actions' cost. It only warns if the champion violates a guarantee."""
     if saving is not None and (costs := champion.costs()) is not None:
         before = champion.outcomes.mean(costs)
         if saving.high < 0 and -saving.estimate > most * before:
             text = f"Its actions cost {before - saving.estimate:.4g} a row, against {before:.4g}."
-            yield Regression(text, waits=not short)
+            yield Regression(text, waits=not shortfalls)
 
 
-def against_record(
+def regressions_from_reference(
     challenger: Candidate, champion: Bundle, settings: RegistrySettings
 ) -> Iterator[Regression]:
-    """Where a champion is no rival on the same rows, it still has the figures of its own.
+    """Compare with the champion's reference rows, when the two cannot be tested on the same rows.
 
-    Other rows may have another class mix, so each NLL is a share of that of the mix alone.
+    The class priors may differ, so each NLL is divided by that of predicting the priors alone.
     """
     if not champion.reference or len(theirs := reference_of(champion).labelled()) < 2:
         return
@@ -182,27 +177,30 @@ def against_record(
         return
     ours = challenger.outcomes
     now, before = (rows.nll / _entropy(rows) for rows in (ours, theirs))
-    if _is_surely_above((now, ours), (before * (1 + settings.tolerance), theirs)):
+    if _is_significantly_above((now, ours), (before * (1 + settings.tolerance), theirs)):
         yield Regression(
             f"It is clearly worse than the champion was: its NLL is {ours.mean(now):.0%} of that "
-            f"of knowing only the class mix, where the champion's was {theirs.mean(before):.0%}."
+            f"of predicting the class priors, where the champion's was {theirs.mean(before):.0%}."
         )
     if requested_guarantees(champion) == requested_guarantees(challenger.bundle):
-        defaults = {audit.promise.name: audit for audit in reversed(challenger.audits)}
-        for audit in defaults.values():
-            paid = champion.reference.get(audit.promise.price_column)
-            if paid is not None and (text := _jump(audit, paid.mean(), settings.max_price_rise)):
+        defaults = {test.promise.name: test for test in reversed(challenger.tests)}
+        for test in defaults.values():
+            column = champion.reference.get(test.promise.price_column)
+            if column is None:
+                continue
+            if text := _efficiency_loss(test, column.mean(), settings.max_price_rise):
                 yield Regression(text)
 
 
-def _jump(audit: PromiseTest, before: float | None, most: float) -> str | None:
-    promise = audit.promise
-    if promise.scope.per or before is None or audit.price is None:
+def _efficiency_loss(test: PromiseTest, before: float | None, most: float) -> str | None:
+    """A sentence about the loss, if it is over `most`. Only promises about all rows count."""
+    promise = test.promise
+    if promise.scope.per or before is None or test.price is None:
         return None
-    if promise.price_rise(before, audit.price) <= most:
+    if promise.price_rise(before, test.price) <= most:
         return None
-    name, price = (text.replace("_", " ") for text in (promise.name, promise.price_name))
-    return f"The price of {name} jumps: {price} goes from {before:.2f} to {audit.price:.2f}."
+    name, measure = (text.replace("_", " ") for text in (promise.name, promise.price_name))
+    return f"Efficiency drops for {name}: {measure} goes from {before:.2f} to {test.price:.2f}."
 
 
 def _entropy(rows: Scored) -> float:
@@ -210,9 +208,9 @@ def _entropy(rows: Scored) -> float:
     return max(float(-shares @ np.log(np.maximum(shares, 1e-300))), 1e-6)
 
 
-def _is_surely_above(*samples: tuple[Array, Scored]) -> bool:
-    """Whether the mean of the first sample's values is above that of the second's."""
+def _is_significantly_above(*samples: tuple[Array, Scored]) -> bool:
+    """A one-sided z-test that the mean of the first sample's values is above the second's."""
     from scipy.special import ndtri
 
     (one, error), (other, other_error) = (rows.weighting.mean_and_error(v) for v, rows in samples)
-    return bool(one - other > -ndtri(GUARD_LEVEL) * np.hypot(error, other_error))
+    return bool(one - other > -ndtri(significance.GATE) * np.hypot(error, other_error))

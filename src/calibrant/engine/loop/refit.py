@@ -78,7 +78,7 @@ def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle |
     prior = estimate_prior(calibrated.probabilities, bundle.class_prior)
     if prior_distance(prior, bundle.class_prior) < params.monitor.min_shift / 2:
         return None
-    if not Monitor(bundle, params.monitor).explained_by_mix(
+    if not Monitor(bundle, params.monitor).explained_by_label_shift(
         observe(bundle, rows, calibrated), prior
     ):
         return None

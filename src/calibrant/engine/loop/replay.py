@@ -132,7 +132,9 @@ def replay(
         if step := turn.step(refit):
             champion = champion._replace(bundle=step.bundle)
         unused = (
-            turn.labels.remarks if turn.labels.history and not turn.labels.stand_for_all else ()
+            turn.labels.remarks
+            if turn.labels.history and not turn.labels.are_representative
+            else ()
         )
         yield Iteration(
             Served.by(frozen, new), served, turn.action, bool(refit), bool(step), held, unused

@@ -16,9 +16,9 @@ from ..fit.splitting import sample_rows
 from ..gate.candidates import Candidate
 from ..monitor.check import Check
 from ..monitor.history import Arrival, History, Period, Production, joined, latest_rows
-from ..monitor.labels import Labels, LabelValidation, remembered
+from ..monitor.labels import Labels, LabelValidation, lookback
 from ..monitor.monitor import Monitor
-from ..online import UpdateBatch, at_its_quickest, steer, unseen
+from ..online import UpdateBatch, steer, unseen, with_shortest_half_life
 from .refit import choose_window
 
 _FEWEST_TO_STEER = 100  # new labels; fewer wait for the next turn, unless they show harm
@@ -47,7 +47,7 @@ class Action(StrEnum):
 def decide(check: Check, labels: Labels, min_labels: int) -> Action:
     """Only harm leads to a refit, and only on enough labels, some new, that stand for all rows."""
     if check.broken:
-        are_enough = labels.stand_for_all and len(labels.history or ()) >= min_labels
+        are_enough = labels.are_representative and len(labels.history or ()) >= min_labels
         return Action.REFIT if are_enough and labels.fresh else Action.ALERT
     if check.labels_are_at_fault or (check.alarms and not check.is_harmless):
         return Action.ALERT
@@ -122,9 +122,9 @@ class Turn:
         A promise's account pays back its own failures. And if the quickest correction would mend
         the probabilities, the blend takes it up as soon as the harm proves to last.
         """
-        for bundle in (steered, at_its_quickest(steered)):
+        for bundle in (steered, with_shortest_half_life(steered)):
             monitor = Monitor(bundle, self.params.monitor)
-            found = [s for s in monitor.harm_so_far(self.labels).signals if s.is_of_calibration]
+            found = [s for s in monitor.degradation(self.labels).signals if s.is_of_calibration]
             if not found or monitor.alarm(signal for signal in found if signal.is_local):
                 return False
             if not monitor.alarm(found):
@@ -133,7 +133,7 @@ class Turn:
 
     def objection_to(self, waiting: Bundle) -> str | None:
         """The promise that a waiting version breaks, on new labels of rows like today's."""
-        if not (self._outcomes and self.labels.stand_for_all and self.labels.fresh):
+        if not (self._outcomes and self.labels.are_representative and self.labels.fresh):
             return None
         rows = self._history().latest(max(self.labels.fresh, self.params.monitor.min_rows)).rows
         labelled = observe_in_parts(self.champion.as_fitted(), rows).as_population()
@@ -144,12 +144,16 @@ class Turn:
         return None
 
     def _steered(self, bundle: Bundle, fewest: int) -> Update | None:
-        if not self.params.recalibrate.steer or not self.check or not self.labels.stand_for_all:
+        if (
+            not self.params.recalibrate.steer
+            or not self.check
+            or not self.labels.are_representative
+        ):
             return None
-        history = self._history().latest(remembered(bundle))
+        history = self._history().latest(lookback(bundle))
         if (is_new := unseen(history, self._earlier)).sum() < fewest:
             return None
-        most, seed = max(remembered(bundle) // 2, _PLACING_ROWS), self.params.seed
+        most, seed = max(lookback(bundle) // 2, _PLACING_ROWS), self.params.seed
         samples = [sample_rows([rows], most, seed) for rows in self.recent(_PLACING_ROWS)]
         lesson = UpdateBatch.of(
             history, is_new, sample_rows([joined(samples)], most, seed), self.champion

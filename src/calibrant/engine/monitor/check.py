@@ -1,4 +1,4 @@
-"""What the monitor saw, in words and as JSON."""
+"""The result of one of the monitor's checks, in words and as JSON."""
 
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -7,12 +7,12 @@ from typing import NotRequired, TypedDict, cast
 from ...model.promises.base import PromiseRecord, PromiseTest, State
 from .signals import Signal, SignalRecord
 
-_MOST_SAID = 5  # of the promises that are broken by too little to alarm
-_MOST_RECORDED = 50  # of a check's narrower promises, which is kept for good
+_MAX_LISTED = 5  # of the promises that are broken by too little to alarm
+_MAX_RECORDED = 50  # of the promises in classes or groups, since every check is stored
 
 
 class LabelKind(StrEnum):
-    """Which labels could be believed, or why none could."""
+    """Which labels were used, or why none were. `fair` means representative of all rows."""
 
     FAIR = "fair"
     AUDIT = "audit"
@@ -23,7 +23,7 @@ class LabelKind(StrEnum):
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether there are labels, which may not be used."""
+        """Whether there are labels, but they may be biased and so are not used."""
         return self in (LabelKind.UNFAIR, LabelKind.UNPROVEN)
 
 
@@ -43,22 +43,22 @@ class CheckRecord(TypedDict):
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """What the monitor saw. Printing it says so in words.
+    """The result of one of the monitor's checks. Printing it gives a summary.
 
     Args:
         rows: How many rows it read.
         labelled_rows: How many labels it read.
         level: The p-value below which a signal is significant.
         drift: Signals that need no labels; none if the rows were too few.
-        harm: Signals that need labels; none if the labels were too few, or cannot be believed.
-        audits: Each promise, in each of its scopes.
-        labels: Those used were `fair`, `audit` or `by_score`; or else they were `unfair`,
-            `unproven`, or there were `none`.
-        remarks: What there is to say of the labels, such as their age.
+        harm: Signals of degradation, which need labels; none if those were too few, or biased.
+        audits: A test of each promise, in each of its scopes.
+        labels: Those used were `fair` (representative), `audit` or `by_score`; or else they were
+            `unfair` (biased), `unproven`, or there were `none`.
+        remarks: Notes on the labels, such as their age.
         is_partly_blind: Whether some scores are never labelled, which leaves promises unknown.
-        is_harmless: Whether the rows have moved, but labels on rows like them show no harm.
-        labels_are_at_fault: Whether labels are surely unfair, or show harm and may be.
-        independent_rows: What the rows are worth, if they have groups or sampling weights.
+        is_harmless: Whether there is drift, but labels on similar rows show no degradation.
+        labels_are_at_fault: Whether labels are clearly biased, or show degradation and may be.
+        independent_rows: The effective sample size, if the rows have groups or sampling weights.
 
     Example:
         >>> import calibrant
@@ -83,7 +83,7 @@ class Check:
 
     @property
     def alarms(self) -> list[Signal]:
-        """The signals that are both significant and large, those of harm first."""
+        """The signals that are both significant and large, those of degradation first."""
         return [signal for signal in self.harm + self.drift if signal.alarms(self.level)]
 
     @property
@@ -103,30 +103,25 @@ class Check:
 
     @property
     def promises(self) -> list[PromiseRecord]:
-        """Each audit as JSON. Checks are many, so `broken` takes the monitor's own `level`."""
-        return [
-            audit.as_data() | {"state": str(State.UNKNOWN)}
-            if audit.state is State.BROKEN and audit.shared_p_value >= self.level
-            else audit.as_data()
-            for audit in self.audits
-        ]
+        """The test of each promise, as JSON."""
+        return [test.as_data() for test in self.audits]
 
     def describe(self) -> list[str]:
         """The result in plain words, a sentence a line."""
         rows = f"{self.rows:,} rows and {self.labelled_rows:,} labels"
         if self.independent_rows is not None:
-            rows += f" (worth {self.independent_rows:,} independent rows)"
+            rows += f" (effective sample size {self.independent_rows:,})"
         if self.shift is None:
             lines = [f"Not enough data: {rows} are too few to tell whether anything has shifted."]
             return [*lines, *self.remarks]
-        said = [signal.message for signal in self.alarms]
-        lines = [f"{self.status.capitalize()} in {rows}.", *said]
-        if self.labels.is_in_doubt and not said:
-            lines = [f"The scores have not moved in {rows}, but the labels cannot be believed."]
-        broken = (one["finding"] for one in self.promises if one["state"] == State.BROKEN)
-        lines += [f"[broken] {text}" for text in broken if text not in said][:_MOST_SAID]
+        alarms = [signal.message for signal in self.alarms]
+        lines = [f"{self.status.capitalize()} in {rows}.", *alarms]
+        if self.labels.is_in_doubt and not alarms:
+            lines = [f"The scores have not drifted in {rows}, but the labels may be biased."]
+        broken = (test.finding for test in self.audits if test.is_broken)
+        lines += [f"[broken] {text}" for text in broken if text not in alarms][:_MAX_LISTED]
         if self.is_harmless:
-            lines.append("Labels on rows like these show no harm that calls for a refit.")
+            lines.append("Labels on similar rows show no degradation that calls for a refit.")
         elif self.labels.is_in_doubt:
             lines.append("Calibration and the promises are unknown, so the champion must stay.")
         elif not self.harm:
@@ -134,13 +129,15 @@ class Check:
         return [*lines, *self.remarks]
 
     def as_data(self) -> CheckRecord:
-        """The result as JSON. Of many narrower promises, it has those that are not kept."""
+        """The result as JSON. If scoped promises are many, those that are kept are cut first."""
         signals = [
             asdict(one) | {"alarm": one.alarms(self.level)} for one in self.drift + self.harm
         ]
         order = [State.BROKEN, State.UNKNOWN, State.KEPT]
-        overall, narrower = ([p for p in self.promises if bool(p["per"]) == n] for n in (0, 1))
-        narrower.sort(key=lambda one: order.index(State(one["state"])))
+        promises = self.promises
+        overall = [one for one in promises if not one["per"]]
+        scoped = [one for one in promises if one["per"]]
+        scoped.sort(key=lambda one: order.index(State(one["state"])))
         is_known = bool(self.harm) and not self.is_partly_blind
         return CheckRecord(
             shift=self.shift,
@@ -151,7 +148,7 @@ class Check:
             labels=str(self.labels),
             summary=self.describe(),
             signals=cast(list[SignalRecord], signals),
-            promises=overall + narrower[:_MOST_RECORDED],
+            promises=overall + scoped[:_MAX_RECORDED],
         )
 
     def __repr__(self) -> str:

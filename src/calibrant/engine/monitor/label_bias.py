@@ -16,37 +16,37 @@ from ...model.promises.evidence import Calibrated
 from ..fit.splitting import sample_rows
 from .history import History
 
-DOUBT = 0.01
-"""Labels that are unfair with a smaller p-value than this are not used."""
+BIAS_LEVEL = 0.01
+"""The significance level for rejecting "the labelled rows are a random sample"."""
 
-_LEAST_GAP = 0.03  # in standard deviations, between the labelled rows and all rows
-_LEAST_SKEW = 0.15  # in a class's chance of a label, as a share of the usual
+_MIN_GAP = 0.03  # in standard deviations, between the labelled rows and all rows
+_MIN_SKEW = 0.15  # in a class's probability of being labelled, as a share of the overall one
 _NEARLY_ALL = 0.9
-_MOST_VALUES = 20
-_MOST_CELLS = 1_000_000
-_PROOF, _SUSPICION = np.log(100), np.log(10)
+_MAX_VALUES = 20  # of a segment or the predicted class; the most common are tested
+_MAX_CELLS = 1_000_000
+_STRONG, _MODERATE = np.log(100), np.log(10)  # evidence, as log-likelihood ratios
 
-_MOST_BANDS, _FEWEST_ROWS = 64, 20
-_LEAST_GAIN = 12  # bits, which chance seldom gives a split
+_MAX_BANDS, _MIN_BAND_ROWS = 64, 20
+_MIN_GAIN = 12  # bits, which a split seldom gains by chance
 
 
 class Difference(NamedTuple):
-    """How the labelled rows differ most clearly from the others."""
+    """The trait in which the labelled rows differ most significantly from the others."""
 
     p_value: float
     trait: str
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Sets the labelled rows against the unlabelled ones of the same period."""
+class BiasTests:
+    """Tests for selection bias, which compare labelled and unlabelled rows of the same period."""
 
     history: History
     calibrated: Calibrated
-    """Its rows under the bundle as it was fitted, which no biased label can have moved."""
+    """Its rows under the bundle as it was fitted, which biased labels cannot have affected."""
 
     def difference(self) -> Difference:
-        """Labels that are chosen by score, by segment or by outcome all show in these traits."""
+        """Selection by score, by segment or by outcome shows as a difference in some trait."""
         found = []
         for trait, values in self._traits():
             centred = self._centred(values)
@@ -54,31 +54,33 @@ class Comparison:
                 surplus, variance = self._surplus(centred, span)
                 spread = max(float(centred[span].std()), 1e-12)
                 gap = abs(surplus) / max(self._known[span].sum(), 1) / spread
-                chance = _tail(abs(surplus), variance, np.abs(centred[span]).max())
-                found.append(Difference(chance if gap >= _LEAST_GAP else 1, trait))
-        chance, trait = min(found)
-        return Difference(min(chance * len(found), 1.0), trait)
+                p_value = _bennett_bound(abs(surplus), variance, np.abs(centred[span]).max())
+                found.append(Difference(p_value if gap >= _MIN_GAP else 1, trait))
+        p_value, trait = min(found)
+        return Difference(min(p_value * len(found), 1.0), trait)
 
     def favoured_class(self) -> int | None:
-        """A class whose surplus among the labels may be only that they come sooner for it.
+        """A class that may be over-represented only because its labels arrive sooner.
 
-        Weak scores can hide that bias. So where the labels' class mix is not the forecast one, the
-        scores must show that they would have revealed it, by a likelihood ratio.
+        Weak scores can hide that bias. So if the labels' class frequencies differ from the
+        predicted ones, a likelihood ratio must show that the scores would have revealed it.
         """
         everything = self._spans[0]
         for span in self._spans:
             if (rates := self._skewed_rates(span)) is not None:
                 chances = self.calibrated.probabilities @ rates
-                here, ever = (self._evidence_of(chances, rows) for rows in (span, everything))
-                if here > _SUSPICION or ever > -_PROOF or self._hides_a_class(rates, span):
+                here, ever = (
+                    self._log_likelihood_ratio(chances, rows) for rows in (span, everything)
+                )
+                if here > _MODERATE or ever > -_STRONG or self._hides_a_class(rates, span):
                     return int(rates.argmax())
         return None
 
-    def favoured_despite(self, bands: Array) -> int | None:
-        """The same, for labels that are said to be chosen by score.
+    def favoured_class_given(self, bands: Array) -> int | None:
+        """The same, for labels that are declared to be selected by score.
 
-        A choice by outcome looks like one by score, but a smooth one. The bands must explain which
-        rows have labels clearly better than it does, or the surplus is in doubt.
+        Selection by outcome looks like a smooth selection by score. So the bands must predict
+        which rows have labels clearly better than selection by outcome does.
         """
         if (rates := self._skewed_rates(self._spans[0])) is None:
             return None
@@ -88,11 +90,11 @@ class Comparison:
         by_outcome = odds / (odds + 1 - self._share)
         by_band = (np.bincount(bands, self._known) / np.maximum(np.bincount(bands), 1))[bands]
         fits = [np.log(np.where(self._known, p, 1 - p) + 1e-9).sum() for p in (by_band, by_outcome)]
-        is_proved = fits[0] - fits[1] > _PROOF * len(np.unique(bands))
+        is_proved = fits[0] - fits[1] > _STRONG * len(np.unique(bands))
         return None if is_proved else int(rates.argmax())
 
     def _skewed_rates(self, span: Array) -> Array | None:
-        """Each class's chance of a label if the forecasts are right, where those clearly differ."""
+        """Each class's labelling rate if the probabilities are right, where the rates differ."""
         weights, known = self.history.stands_for * span, self._known & span
         probabilities, labels = self.calibrated.probabilities, self.history.rows.labels[known]
         classes, sampling = probabilities.shape[1], Sampling.of(self.history.rows)
@@ -100,14 +102,14 @@ class Comparison:
         labelled = np.bincount(labels, weights[known], classes)
         seen = count * labelled / labelled.sum()
         forecast = np.minimum(np.average(probabilities[known], axis=0, weights=weights[known]), 1)
-        luck = np.minimum(
+        p_values = np.minimum(
             rate_exceeds(seen, count, forecast), rate_exceeds(count - seen, count, 1 - forecast)
         )
         missing = np.maximum(weights @ probabilities - labelled, 1e-9)
         missing *= weights[~known].sum() / missing.sum()
         rates = labelled / (labelled + missing)
-        is_skewed = np.abs(rates * weights.sum() / labelled.sum() - 1) > _LEAST_SKEW
-        return rates if (is_skewed & (2 * classes * luck < DOUBT)).any() else None
+        is_skewed = np.abs(rates * weights.sum() / labelled.sum() - 1) > _MIN_SKEW
+        return rates if (is_skewed & (2 * classes * p_values < BIAS_LEVEL)).any() else None
 
     def _hides_a_class(self, rates: Array, span: Array) -> bool:
         """Whether the few unlabelled rows may be just those of a rare class that is missing.
@@ -117,8 +119,8 @@ class Comparison:
         share = np.average(self._known[span], weights=self.history.stands_for[span])
         return bool(share > _NEARLY_ALL and rates.min() < share / 2)
 
-    def _evidence_of(self, chances: Array, span: Array) -> float:
-        """The log-likelihood ratio that rows are labelled with these chances, and not fairly."""
+    def _log_likelihood_ratio(self, chances: Array, span: Array) -> float:
+        """The evidence for labelling with these probabilities, against at random."""
         centred = self._centred(chances)
         surplus, variance = self._surplus(centred, span)
         mean = np.clip(chances - centred, 1e-6, 1 - 1e-6)
@@ -135,17 +137,14 @@ class Comparison:
             yield "confidence", (low <= ranks) & (ranks <= high)
         if len(rows.classes) == 2:
             yield "forecast", rows.probabilities[:, 1]
-        for trait, values in {
-            "predicted class": rows.predicted,
-            **self.history.rows.segments,
-        }.items():
+        categories = {"predicted class": rows.predicted, **self.history.rows.segments}
+        for trait, values in categories.items():
             names, counts = np.unique(values, return_counts=True)
-            yield from (
-                (trait, values == name) for name in names[np.argsort(-counts)[:_MOST_VALUES]]
-            )
+            for name in names[np.argsort(-counts)[:_MAX_VALUES]]:
+                yield trait, values == name
 
     def _surplus(self, centred: Array, span: Array) -> tuple[float, float]:
-        """The labelled rows' total, and its variance if they were drawn fairly."""
+        """The labelled rows' total, and its variance if they were drawn at random."""
         terms = (self._known - self._share) * centred * span
         variance = float((self._share * (1 - self._share)) @ (centred**2 * span))
         if self._units is not None:
@@ -181,8 +180,8 @@ class Comparison:
         return [s for s in {int(s.sum()): s for s in spans}.values() if self._known[s].any()]
 
 
-def _tail(excess: float, variance: float, largest: float) -> float:
-    """Bennett's bound on a sum of bounded terms straying this far either way."""
+def _bennett_bound(excess: float, variance: float, largest: float) -> float:
+    """Bennett's two-sided bound on the chance that a sum of bounded terms deviates this far."""
     if variance <= 0 or largest <= 0:
         return 1.0
     ratio = largest * excess / variance
@@ -190,10 +189,10 @@ def _tail(excess: float, variance: float, largest: float) -> float:
 
 
 def warn_if_biased(rows: Rows) -> None:
-    """Warn if the labelled ones are plainly no fair sample of some rows, by the model's scores."""
+    """Warn if the model's scores show that the labelled rows are not representative of all."""
     if (rows.labels == NO_LABEL).all() or (rows.labels != NO_LABEL).all():
         return
-    rows = sample_rows([replace(rows, features=None)], _MOST_CELLS // rows.logits.shape[1], seed=0)
+    rows = sample_rows([replace(rows, features=None)], _MAX_CELLS // rows.logits.shape[1], seed=0)
     probabilities, zeros = softmax(rows.logits), np.zeros(len(rows), np.int64)
     predicted, confidence = probabilities.argmax(axis=1), row_max(probabilities)
     own = Calibrated(
@@ -206,38 +205,38 @@ def warn_if_biased(rows: Rows) -> None:
         rows.schema.classes,
     )
     history = History(rows, zeros, zeros + 1, zeros, rows.labels != NO_LABEL, {})
-    if (
-        history.is_labelled.any()
-        and (found := Comparison(history, own).difference()).p_value < DOUBT / 10
-    ):
+    if not history.is_labelled.any():
+        return
+    if (found := BiasTests(history, own).difference()).p_value < BIAS_LEVEL / 10:
         warn(
-            f"The labelled rows differ in {found.trait} from the unlabelled ones, so they are no "
-            "fair sample. No figure or promise from them holds for all rows. Label a random share."
+            f"The labelled rows differ in {found.trait} from the unlabelled ones, so they are not "
+            "representative. No figure or promise from them holds for all rows. Label a random "
+            "share."
         )
 
 
 def find_bands(history: History, rows: Calibrated) -> Array:
-    """Each row's band of scores, within which the share that is labelled is even.
+    """Each row's band of scores, within which the labelled share is constant.
 
     A small tree finds the bands, so their edges fall where the user's own rule has them.
     """
     from sklearn.tree import DecisionTreeClassifier
 
     known = history.is_labelled
-    doubt = np.log(np.maximum(1 - rows.confidence, 1e-300))
-    traits = np.column_stack([doubt, rows.predicted, rows.probabilities[:, -1], history.period])
+    log_error = np.log(np.maximum(1 - rows.confidence, 1e-300))
+    traits = np.column_stack([log_error, rows.predicted, rows.probabilities[:, -1], history.period])
     tree = DecisionTreeClassifier(
         criterion="entropy",
-        max_leaf_nodes=_MOST_BANDS,
-        min_samples_leaf=_FEWEST_ROWS,
-        min_impurity_decrease=_LEAST_GAIN / len(known),
+        max_leaf_nodes=_MAX_BANDS,
+        min_samples_leaf=_MIN_BAND_ROWS,
+        min_impurity_decrease=_MIN_GAIN / len(known),
         random_state=0,
     )
     return tree.fit(traits, known).apply(traits)
 
 
 def band_weights(history: History, bands: Array) -> Array:
-    """The inverse of the share that is labelled in each row's band; infinite where none is."""
+    """Inverse probability weights: one over the labelled share of each band, or else infinite."""
     everyone = np.bincount(bands, history.stands_for)
     with np.errstate(divide="ignore", invalid="ignore"):
         return (everyone / np.bincount(bands, history.stands_for * history.is_labelled))[bands]

@@ -1,4 +1,4 @@
-"""Where labels came from, and so which of them the loop may believe. See docs/labels.md."""
+"""How rows were selected for labelling, and so which labels can be used. See docs/labels.md."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,16 +13,16 @@ from ..config.params import Params
 from ..evaluate.outcomes import calibrate_rows
 from .check import LabelKind
 from .history import Gathering, History, Production
-from .label_bias import DOUBT, Comparison, Difference, band_weights, find_bands
+from .label_bias import BIAS_LEVEL, BiasTests, Difference, band_weights, find_bands
 
-_MOST_REMEMBERED, _MOST_CELLS = 20_000, 4_000_000
-_MOST_WINDOW_CELLS = 40_000_000
+_MAX_LOOKBACK, _MAX_CELLS = 20_000, 4_000_000
+_MAX_WINDOW_CELLS = 40_000_000
 _COMPLETE = 0.98  # of a period's rows
 _AUDIT_COMPLETE = 0.9
 _OVERDUE = 7 * 86_400  # seconds, from which an audit that has stalled is an alert
-_OLD = 3600  # seconds, from which the labels' age is worth saying
+_OLD = 3600  # seconds, from which the labels' age is reported
 
-_SETTINGS = (
+_ADVICE = (
     "If rows are labelled by their score or decision, set decisions.audit_rate and label the rows "
     "marked `audit` too, or set monitor.labels: by_score. If some outcomes are reported sooner "
     "than others, set monitor.mature_after, such as 60d."
@@ -31,23 +31,23 @@ _CONTRADICTED = "The labels are used, since monitor.labels is fair, but the rows
 _NO_AUDIT = "Set decisions.audit_rate, run `dvc repro`, and label the rows marked `audit`."
 
 
-def remembered(bundle: Bundle) -> int:
-    """How many of the latest labels steering and the monitor look back on."""
-    return min(_MOST_REMEMBERED, _MOST_CELLS // len(bundle.classes))
+def lookback(bundle: Bundle) -> int:
+    """How many of the latest labels online recalibration and the monitor use."""
+    return min(_MAX_LOOKBACK, _MAX_CELLS // len(bundle.classes))
 
 
 @dataclass(frozen=True)
 class Labels:
-    """The labels that stand for production, or why there are none."""
+    """The labels that represent production, or why there are none."""
 
     kind: LabelKind = LabelKind.NONE
     history: History | None = None
     """The labelled rows alone, weighted if need be. They are here even if they cannot be used."""
     remarks: tuple[str, ...] = ()
     p_value: float = 1
-    """The chance that fair labels would look as unfair."""
+    """That of the test for selection bias."""
     untestable: frozenset[str] = frozenset()
-    """The titles of the promises that rest on scores with no labels."""
+    """The titles of the promises that depend on scores which are never labelled."""
 
     @property
     def usable(self) -> History | None:
@@ -55,8 +55,8 @@ class Labels:
         return None if self.kind.is_in_doubt else self.history
 
     @property
-    def stand_for_all(self) -> bool:
-        """Whether the loop may learn from them."""
+    def are_representative(self) -> bool:
+        """Whether they represent all rows, so that the loop may learn from them."""
         return self.usable is not None and not self.untestable
 
     @property
@@ -67,7 +67,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class LabelValidation:
-    """Finds the labels to believe, by `monitor.labels` and `monitor.mature_after`."""
+    """Finds the representative labels, by `monitor.labels` and `monitor.mature_after`."""
 
     champion: Bundle
     production: Production
@@ -87,27 +87,27 @@ class LabelValidation:
     def _chosen(self) -> Labels:
         declared, audit = self.params.monitor.labels, self.champion.audit_share
         if declared == "audit" and audit is None:
-            return Labels(
-                LabelKind.UNFAIR, None, (f"The champion marks no row for audit. {_NO_AUDIT}",), 0
-            )
+            remark = f"The champion marks no row for audit. {_NO_AUDIT}"
+            return Labels(LabelKind.UNFAIR, remarks=(remark,), p_value=0)
         if declared == "audit":
             return self._audited() or self._none("marked `audit` ")
         if (history := self._gathering.history(self.production)) is None:
             return self._none("")
         if declared == "by_score":
             return self._by_score(history)
-        labels = self._checked(history, LabelKind.FAIR)
+        labels = self._tested(history, LabelKind.FAIR)
         if declared == "fair":
-            doubts = (_CONTRADICTED, labels.remarks[0]) if labels.kind is LabelKind.UNFAIR else ()
-            return Labels(LabelKind.FAIR, labels.history, doubts)
+            remarks = (_CONTRADICTED, labels.remarks[0]) if labels.kind is LabelKind.UNFAIR else ()
+            return Labels(LabelKind.FAIR, labels.history, remarks)
         if labels.usable:
             return labels
         audited = self._audited() if audit else None
         if audited and audited.usable and audited.usable.period.min() <= history.period.min():
-            return replace(audited, remarks=("Only the audited labels are fair, and are used.",))
+            remark = "Only the audited labels are representative, so only those are used."
+            return replace(audited, remarks=(remark,))
         complete = _is_complete(history, _COMPLETE)
         if complete[history.newest(1)].all():  # the bias may be in the past
-            return self._checked(history[complete], LabelKind.FAIR)
+            return self._tested(history[complete], LabelKind.FAIR)
         return labels
 
     def _audited(self) -> Labels | None:
@@ -115,13 +115,10 @@ class LabelValidation:
         gathering = replace(self._gathering, audit=self.champion.audit_share)
         if (history := gathering.history(self.production)) is None:
             return None
-        if (labels := self._checked(history, LabelKind.AUDIT)).usable:
+        if (labels := self._tested(history, LabelKind.AUDIT)).usable:
             return labels
         complete = _is_complete(history, _AUDIT_COMPLETE)
-        if (
-            complete.any()
-            and (finished := self._checked(history[complete], LabelKind.AUDIT)).usable
-        ):
+        if complete.any() and (finished := self._tested(history[complete], LabelKind.AUDIT)).usable:
             overdue = history.times.max() - history.times[complete].max()
             waiting = "The latest rows' audit is incomplete, so their labels are not used yet."
             if finished.fresh or overdue < _OVERDUE:
@@ -130,29 +127,29 @@ class LabelValidation:
                 )
         share = np.average(history.is_labelled, weights=history.stands_for)
         remark = (
-            f"Only {share:.0%} of the rows marked `audit` have a label, and those are no fair "
-            "sample. Label all of them, and log the ids that `predict` was given."
+            f"Only {share:.0%} of the rows marked `audit` have a label, and those are not "
+            "representative. Label all of them, and log the ids that `predict` was given."
         )
         return replace(labels, remarks=(remark,))
 
-    def _checked(self, history: History, kind: LabelKind) -> Labels:
-        labelled, recent = history[history.is_labelled], history.latest(remembered(self.champion))
+    def _tested(self, history: History, kind: LabelKind) -> Labels:
+        labelled, recent = history[history.is_labelled], history.latest(lookback(self.champion))
         partial = recent[~_is_complete(recent, 1)]
         if not partial.is_labelled.any():
             return Labels(kind, labelled)
-        comparison = Comparison(partial, calibrate_rows(self.champion.as_fitted(), partial.rows))
-        if (difference := comparison.difference()).p_value < DOUBT:
-            return Labels(LabelKind.UNFAIR, labelled, _unfair(difference), difference.p_value)
-        if (favoured := comparison.favoured_class()) is None:
+        tests = BiasTests(partial, calibrate_rows(self.champion.as_fitted(), partial.rows))
+        if (difference := tests.difference()).p_value < BIAS_LEVEL:
+            return Labels(LabelKind.UNFAIR, labelled, _bias_remarks(difference), difference.p_value)
+        if (favoured := tests.favoured_class()) is None:
             return Labels(kind, labelled)
         return self._unproven(labelled, favoured)
 
     def _unproven(self, labelled: History, favoured: int) -> Labels:
         remark = (
-            f"The labels hold more “{self.champion.classes[favoured]}” than was forecast. That may "
-            "be a shift, or only that those are reported first, and the scores cannot tell which. "
-            "If labels are drawn at random, set monitor.labels: fair. If they take time to be "
-            "complete, set monitor.mature_after, such as 60d."
+            f"The labels hold more “{self.champion.classes[favoured]}” than was predicted. "
+            "That may be label shift, or that class may be reported first, and the scores cannot "
+            "tell which. If labels are drawn at random, set monitor.labels: fair. If they take "
+            "time to be complete, set monitor.mature_after, such as 60d."
         )
         return Labels(LabelKind.UNPROVEN, labelled, (remark,))
 
@@ -161,27 +158,30 @@ class LabelValidation:
             return Labels(LabelKind.BY_SCORE, history)
         rows, known = calibrate_rows(self.champion.as_fitted(), history.rows), history.is_labelled
         bands, labelled = find_bands(history, rows), history[known]
-        if (favoured := Comparison(history, rows).favoured_despite(bands)) is not None:
+        if (favoured := BiasTests(history, rows).favoured_class_given(bands)) is not None:
             return self._unproven(labelled, favoured)
-        is_blind = np.isinf(weights := band_weights(history, bands))
+        is_unlabelled = np.isinf(weights := band_weights(history, bands))
         labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
-        if not (untestable := self._resting_on(history, is_blind)):
+        if not (untestable := self._untestable(history, is_unlabelled)):
             return Labels(LabelKind.BY_SCORE, labelled)
+        share = np.average(is_unlabelled, weights=history.stands_for)
         remark = (
-            f"{np.average(is_blind, weights=history.stands_for):.0%} of rows have scores that are "
-            "never labelled. No promise about them can be tested, and nothing is refitted or "
-            f"steered, since that would change their answers blind. {_NO_AUDIT}"
+            f"{share:.0%} of rows have scores that are never labelled. No promise about them can "
+            "be tested, and nothing is refitted or updated online, since that would change their "
+            f"answers untested. {_NO_AUDIT}"
         )
         return Labels(LabelKind.BY_SCORE, labelled, (remark,), untestable=untestable)
 
-    def _resting_on(self, history: History, is_blind: Array) -> frozenset[str]:
-        """The promises that have enough of their rows among these to break them unseen."""
+    def _untestable(self, history: History, is_unlabelled: Array) -> frozenset[str]:
+        """The promises with enough rows in never-labelled bands to be broken undetected."""
+        if not is_unlabelled.any():
+            return frozenset()
         rows, titles = calibrate_rows(self.champion, history.rows), set()
-        for promise, decided in self.champion.decisions(rows) if is_blind.any() else ():
+        for promise, decided in self.champion.decisions(rows):
             if promise.needs_labels:
                 chances = promise.expected(decided, rows)
                 at_risk = history.stands_for * (1 if chances is None else chances[0])
-                if at_risk[is_blind].sum() > promise.limit / 5 * at_risk.sum():
+                if at_risk[is_unlabelled].sum() > promise.limit / 5 * at_risk.sum():
                     titles.add(promise.title)
         return frozenset(titles)
 
@@ -194,8 +194,8 @@ class LabelValidation:
     def _gathering(self) -> Gathering:
         params, champion = self.params, self.champion
         width = len(champion.classes) + (champion.contract.feature_count or 0)
-        most = max(min(2 * params.fit.max_rows, _MOST_WINDOW_CELLS // width), params.monitor.rows)
-        wanted = remembered(champion), params.monitor.rows, params.recalibrate.rows
+        most = max(min(2 * params.fit.max_rows, _MAX_WINDOW_CELLS // width), params.monitor.rows)
+        wanted = lookback(champion), params.monitor.rows, params.recalibrate.rows
         mature_after = seconds_in(params.monitor.mature_after or "0s")
         return Gathering(
             champion, min(max(self.production.new_labels, *wanted), most), most, mature_after
@@ -205,19 +205,16 @@ class LabelValidation:
 def _is_complete(history: History, least: float) -> Array:
     """Which rows are in a period that has at least this share labelled."""
     period, weights = history.period, history.stands_for
-    labelled, everyone = (
-        np.bincount(period, weights * history.is_labelled),
-        np.bincount(period, weights),
-    )
-    return (labelled >= least * everyone)[period]
+    labelled = np.bincount(period, weights * history.is_labelled)
+    return (labelled >= least * np.bincount(period, weights))[period]
 
 
-def _unfair(difference: Difference) -> tuple[str, ...]:
+def _bias_remarks(difference: Difference) -> tuple[str, ...]:
     finding = (
-        f"The labelled rows are no fair sample: they differ in {difference.trait} from the "
+        f"The labelled rows are not representative: they differ in {difference.trait} from the "
         "unlabelled rows that came with them."
     )
-    return finding, _SETTINGS
+    return finding, _ADVICE
 
 
 def _weighted(rows: Rows, weights: Array) -> Rows:

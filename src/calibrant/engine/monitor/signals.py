@@ -14,19 +14,21 @@ from ...core.statistics import two_sample
 from ...core.statistics.calibration import Bins, equal_width
 from ...core.statistics.intervals import rate_exceeds
 from ...model.bundle.bundle import Bundle
+from ...model.promises import significance
 from ...model.promises.base import PromiseTest
 from ..evaluate.findings import share
 from ..evaluate.outcomes import NO_CLUSTER, Outcomes
 
 FIXED_SIGNALS = 13
-"""The most that a check has besides those of the promises, with the test of the labels."""
+"""The most signals that a check has besides those of the promises, counting the label-bias test."""
 DISTANCES = ("confidence", "logit_gap", "set_size", "energy", "class_mix", "cluster_shares")
 """The signals whose effect is a distance between distributions."""
-_MOST_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
+_MAX_CATEGORIES = 20  # more are pooled, since sparse counts only measure noise
+_SHARES = {"class_mix": "shares of the predicted classes", "cluster_shares": "cluster shares"}
 _BINS = 10
 
-_LEAST_SHARE = 0.25  # of a small rate, by which it must be off to matter
-_UNLIKE_REFERENCE = 0.02
+_MIN_RELATIVE_GAP = 0.25  # a small rate must be off by this share of itself to matter
+_GROWTH_LEVEL = 0.02  # two-sided, for a cell's gap having grown since the reference
 
 
 class SignalRecord(TypedDict):
@@ -66,22 +68,22 @@ class Signal:
 
     def alarms(self, level: float) -> bool:
         """Whether it is significant at this level, and large enough to matter."""
-        return self.p_value < level and self.effect >= self.least_effect
+        return significance.rejects(self.p_value, level) and self.effect >= self.least_effect
 
 
 def without_labels(
     bundle: Bundle, old: Outcomes, new: Outcomes, min_shift: float, min_harm: float
 ) -> Iterator[Signal]:
-    """The signals that predictions alone give."""
-    spreads = {"confidence": "confidence", "logit_gap": "gap", "set_size": "size"}
+    """The signals of drift, which need only predictions."""
+    columns = {"confidence": "confidence", "logit_gap": "gap", "set_size": "size"}
     if bundle.novelty.has_energy_:
-        spreads["energy"] = "energy"
-    for name, column in spreads.items():
-        yield _spread(name, getattr(old, column), getattr(new, column), min_shift)
-    yield _mix("class_mix", old.predicted, new.predicted, bundle.classes, min_shift)
+        columns["energy"] = "energy"
+    for name, column in columns.items():
+        yield _distribution_drift(name, getattr(old, column), getattr(new, column), min_shift)
+    yield _share_drift("class_mix", old.predicted, new.predicted, bundle.classes, min_shift)
     if bundle.clustering is not None and NO_CLUSTER not in (old.cluster.min(), new.cluster.min()):
         clusters = [f"cluster {number}" for number in range(len(bundle.clustering.centres_))]
-        yield _mix("cluster_shares", old.cluster, new.cluster, clusters, min_shift)
+        yield _share_drift("cluster_shares", old.cluster, new.cluster, clusters, min_shift)
 
     before, now = float(old.confidence.mean()), float(new.confidence.mean())
     yield Signal(
@@ -95,30 +97,31 @@ def without_labels(
     )
 
 
-def of_promises(audits: Iterable[PromiseTest], min_harm: float) -> Iterator[Signal]:
+def of_promises(tests: Iterable[PromiseTest], min_harm: float) -> Iterator[Signal]:
     """One signal for each promise and limit, and one for its worst class, cluster or segment."""
     families: dict[object, list[PromiseTest]] = defaultdict(list)
-    for audit in audits:
-        if audit.at_risk:
-            families[audit.promise.family].append(audit)
+    for test in tests:
+        if test.at_risk:
+            families[test.promise.family].append(test)
     keys: dict[str, dict[object, int]] = defaultdict(dict)
     for family in families.values():
         promise = family[0].promise
         number = keys[promise.name].setdefault(promise.key, len(keys[promise.name]) + 1)
         name = promise.name + f"_{number}" * (number > 1)
-        # A breach that is no wrong answer is one more sign of movement, and as large a one matters.
+        # A violation that needs no labels is one more sign of drift, so it must be as large.
         least = min(min_harm, promise.limit / 5) if promise.needs_labels else min_harm
-        signals = (_breach(name + "_in_scope" * bool(promise.scope.per), a, least) for a in family)
+        name += "_in_scope" * bool(promise.scope.per)
+        signals = (_violation(name, test, least) for test in family)
         yield min(signals, key=lambda signal: (signal.effect < least, signal.p_value))
 
 
-def _breach(name: str, audit: PromiseTest, least: float) -> Signal:
-    promise, rate = audit.promise, audit.failures / audit.at_risk
+def _violation(name: str, test: PromiseTest, least: float) -> Signal:
+    promise, rate = test.promise, test.failures / test.at_risk
     figures = promise.figure(promise.limit), promise.figure(rate)
-    return Signal(name, *figures, rate - promise.limit, least, audit.shared_p_value, audit.finding)
+    return Signal(name, *figures, rate - promise.limit, least, test.shared_p_value, test.finding)
 
 
-def _spread(name: str, old: Array, new: Array, least: float) -> Signal:
+def _distribution_drift(name: str, old: Array, new: Array, least: float) -> Signal:
     before, now = float(old.mean(dtype=np.float64)), float(new.mean(dtype=np.float64))
     distance, p_value = two_sample.distributions_differ(old, new)
     message = (
@@ -128,25 +131,27 @@ def _spread(name: str, old: Array, new: Array, least: float) -> Signal:
     return Signal(name, before, now, distance, least, p_value, message)
 
 
-def _mix(name: str, old: Array, new: Array, categories: Sequence[str], least: float) -> Signal:
+def _share_drift(
+    name: str, old: Array, new: Array, categories: Sequence[str], least: float
+) -> Signal:
     counts = [np.bincount(side, minlength=len(categories)) for side in (old, new)]
-    pools = np.arange(len(categories)) % _MOST_CATEGORIES
+    pools = np.arange(len(categories)) % _MAX_CATEGORIES
     distance, p_value = two_sample.shares_differ(*(np.bincount(pools, side) for side in counts))
     before, now = counts[0] / len(old), counts[1] / len(new)
-    most = int(np.abs(now - before).argmax())
+    most, what = int(np.abs(now - before).argmax()), _SHARES[name]
     message = (
-        f"The {name.replace('_', ' ')} moved by {distance:.0%}; most of all {categories[most]}, "
+        f"The {what} moved by {distance:.0%}; most of all {categories[most]}, "
         f"from {before[most]:.1%} to {now[most]:.1%} of rows."
     )
     return Signal(name, float(before[most]), float(now[most]), distance, least, p_value, message)
 
 
 def calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
-    """The calibration error beyond what the reference, or chance on this many rows, would show."""
+    """The calibration error in excess of the reference's, or of sampling noise on these rows."""
     table = _bins(new)
     p_value = two_sample.forecasts_miss(new.forecast, new.happened)
     before, usual = 0.0, table.chance_gap()
-    if len(old):  # a flaw that the bundle had from the start is no shift
+    if len(old):  # miscalibration that the bundle had from the start is not a shift
         reference = _bins(old)
         before = reference.mean_gap()
         usual = max(usual, before - reference.chance_gap())
@@ -181,17 +186,19 @@ class _Cells:
 def by_scope(
     bundle: Bundle, old: Outcomes, new: Outcomes, segments: Mapping[str, Array], min_harm: float
 ) -> Iterator[Signal]:
-    """One signal for each way to divide the rows, about its worst part."""
+    """One calibration signal for each partition of the rows, about its worst cell."""
     positive = bundle.schema.positive(bundle.class_prior)
     old, new = old.about(positive), new.about(positive)
-    event = "The predicted class" if positive is None else f"“{bundle.classes[positive]}”"
+    measures = "confidence", "accuracy"
+    if positive is not None:
+        measures = f"probability of “{bundle.classes[positive]}”", "its observed rate"
     predicted = [f"rows predicted as “{name}”" for name in bundle.classes]
 
-    def worst(name: str, cells: _Cells, tries: int = 1) -> Signal:
-        return _worst(name, old, new, cells, event, min_harm, tries)
+    def worst(name: str, cells: _Cells, tests: int = 1) -> Signal:
+        return _worst(name, old, new, cells, measures, min_harm, tests)
 
     def divided(cells: _Cells) -> _Cells:
-        """Of two classes, errors on the two sides of a half would cancel."""
+        """With two classes, split each cell by prediction, or opposite errors would cancel."""
         if positive is None:
             return cells
         names = [name.replace("rows", side, 1) for name in cells.names for side in predicted]
@@ -218,7 +225,7 @@ def _segment(name: str, values: Array, reference: Array | None, rows: int) -> _C
 
 
 def _rates(rows: Outcomes, cells: Array, count: int) -> tuple[Array, Array, Array]:
-    """Each cell's forecast rate, its observed rate, and the trials that it is worth."""
+    """Each cell's forecast rate, its observed rate, and its effective sample size."""
     inside = cells >= 0
     cells, sampling = cells[inside].astype(np.int64), rows.sampling[inside]
     events, trials = sampling.counts_by(cells, rows.happened[inside], count)
@@ -229,18 +236,25 @@ def _rates(rows: Outcomes, cells: Array, count: int) -> tuple[Array, Array, Arra
 
 
 def _worst(
-    name: str, old: Outcomes, new: Outcomes, cells: _Cells, event: str, min_harm: float, tries: int
+    name: str,
+    old: Outcomes,
+    new: Outcomes,
+    cells: _Cells,
+    measures: tuple[str, str],
+    min_harm: float,
+    tests: int,
 ) -> Signal:
-    """A cell counts if its forecast clearly misses, and by more than it did in the reference.
+    """A cell counts if it is significantly miscalibrated, and more so than in the reference.
 
-    The reference is small, and can only hint at a rare event's rate. So it is asked leniently.
+    The reference is small and estimates a rare event's rate poorly, so that second test has a
+    lenient level. `tests` is the number of such partitions, for the Bonferroni correction.
     """
     from scipy.special import ndtr
 
     forecast, observed, trials = _rates(new, cells.new, len(cells.names))
     was_forecast, was_observed, old_trials = _rates(old, cells.old, len(cells.names))
-    gap, tries = observed - forecast, tries * int(np.count_nonzero(trials))
-    chance = 2 * np.minimum(
+    gap, tests = observed - forecast, tests * int(np.count_nonzero(trials))
+    p_values = 2 * np.minimum(
         rate_exceeds(observed * trials, trials, forecast),
         rate_exceeds((1 - observed) * trials, trials, 1 - forecast),
     )
@@ -248,21 +262,27 @@ def _worst(
     variance = _variance(forecast, observed, trials) + _variance(
         was_forecast, was_observed, old_trials
     )
-    least = np.minimum(min_harm, _LEAST_SHARE * np.minimum(forecast, 1 - forecast))
-    has_grown = ndtr(-growth / np.sqrt(variance)) * tries < _UNLIKE_REFERENCE / 2
+    least = np.minimum(min_harm, _MIN_RELATIVE_GAP * np.minimum(forecast, 1 - forecast))
+    has_grown = ndtr(-growth / np.sqrt(variance)) * tests < _GROWTH_LEVEL / 2
     has_grown = (has_grown & (growth >= least / 2)) | cells.is_new
-    chance = np.where(has_grown, np.minimum(chance * tries, 1), 1)
+    p_values = np.where(has_grown, np.minimum(p_values * tests, 1), 1)
 
-    at = np.lexsort((-trials, chance, np.abs(gap) < least, trials == 0))[0]
+    at = np.lexsort((-trials, p_values, np.abs(gap) < least, trials == 0))[0]
     message = (
-        f"{event} was forecast for {share(forecast[at])} of {cells.names[at]}, and came true in "
+        f"On {cells.names[at]}, mean {measures[0]} is {share(forecast[at])} and {measures[1]} is "
         f"{share(observed[at])}."
     )
-    figures = forecast[at], observed[at], abs(gap[at]), least[at], chance[at]
-    return Signal(name, *map(float, figures), message)  # type: ignore[call-arg, arg-type]
+    return Signal(
+        name,
+        reference=float(forecast[at]),
+        current=float(observed[at]),
+        effect=float(abs(gap[at])),
+        least_effect=float(least[at]),
+        p_value=float(p_values[at]),
+        message=message,
+    )
 
 
 def _variance(forecast: Array, observed: Array, trials: Array) -> Array:
-    return np.maximum(forecast * (1 - forecast), observed * (1 - observed)) / np.maximum(
-        trials, 1e-9
-    )
+    per_trial = np.maximum(forecast * (1 - forecast), observed * (1 - observed))
+    return per_trial / np.maximum(trials, 1e-9)

@@ -244,38 +244,38 @@ class AcceptedError(Promise):
             yield cls(limit, confidence=rule.confidence), cls.decide(rule, rows, limit)
 
     @classmethod
-    def steer(cls, rule: Escalation, course: UpdateInputs) -> None:
+    def steer(cls, rule: Escalation, inputs: UpdateInputs) -> None:
         """Today's probabilities and the past record must both allow a row.
 
         No rule can foresee a shift, so the rows at risk also grow only as labels bear them out.
         """
-        rows, weights = course.recent, course.weights
+        rows, weights = inputs.recent, inputs.weights
         if rows.answered.any():
             weights = weights * rows.answered
         [promise] = cls.made_by(rule, rows.classes)
-        aim = min(promise.state_in(course).aim(cls.chooses_rows, cls.least_aim), 1)
-        refused = 1 - rule.reach - _GROWTH * course.new_labels
+        factor = min(promise.state_in(inputs).target_factor(cls.chooses_rows, cls.least_aim), 1)
+        refused = 1 - rule.reach - _GROWTH * inputs.new_labels
         threshold = max(
-            threshold_taking(rows.confidence, 1 - rows.confidence, weights, promise.target(course)),
-            _lowest_on_record(course.record, aim * promise.limit, 1 - rule.confidence),
+            threshold_taking(rows.confidence, 1 - rows.confidence, weights, promise.target(inputs)),
+            _lowest_on_record(inputs.record, factor * promise.limit, 1 - rule.confidence),
             float(weighted_quantiles(rows.confidence, weights, np.array(max(refused, 0)))),
         )
         share = float(np.average(rows.confidence >= threshold, weights=weights))
-        if not promise._certificate_stands(rule, course, share):
+        if not promise._certificate_stands(rule, inputs, share):
             rule.move(threshold, share)
 
-    def _certificate_stands(self, rule: Escalation, course: UpdateInputs, share: float) -> bool:
+    def _certificate_stands(self, rule: Escalation, inputs: UpdateInputs, share: float) -> bool:
         """The fit may have had more labels than the record, so it stands until labels object."""
-        accepted, account = self.decide(rule, course.recent), self.state_in(course)
-        expected = self.expected_rate(accepted, course.recent, course.weights)
+        accepted, account = self.decide(rule, inputs.recent), self.state_in(inputs)
+        expected = self.expected_rate(accepted, inputs.recent, inputs.weights)
         luck = math.sqrt(self.limit * account.at_risk)
         return (
             not rule.is_steered
             and not account.is_broken
-            and account.debt <= luck
+            and account.excess_errors <= luck
             and expected is not None
             and expected <= self.limit
-            and np.average(accepted, weights=course.weights) > share
+            and np.average(accepted, weights=inputs.weights) > share
         )
 
     @classmethod

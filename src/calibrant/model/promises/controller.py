@@ -2,126 +2,136 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from ...core.numerics import Array
 from ...core.statistics.intervals import rate_exceeds
+from . import significance
 from .evidence import Calibrated
 from .risk_control import Ranked
 
-# These count failures, so that they suit any limit.
-MOST_DEBT = 300
-"""At this debt a promise about every row aims at no failure at all."""
-_MOST_BURST = 25
-_SLOW_DEBT = 60  # lowers the aim of a promise about chosen rows by a factor of e
-_OWN_EVIDENCE = 100  # is worth as much as what the fit knew of the promise
+# These four are counts of failures, so that they suit any limit.
+MAX_EXCESS = 300
+"""With this many excess errors, a promise about every row targets no failure at all."""
+_MAX_RECENT_EXCESS = 25
+_EXCESS_SCALE = 60  # lowers the target of a promise about chosen rows by a factor of e
+_FIT_EVIDENCE = 100  # allowed failures, at which new labels weigh as much as those of the fit
 
-_FORGIVEN_AFTER = 10_000  # labels, by half
-_MOST_RELIEF = 1.25
-_LEAST_AFTER_BURST = 0.25  # so that one bad batch does not fill every set of a large one
-_BROKEN_BELOW = 0.002
+_EXCESS_HALF_LIFE = 10_000  # in labels, for a rule that chooses its rows
+_MAX_FACTOR = 1.25  # by which the target may rise when errors are under the limit
+_MIN_RECENT_FACTOR = 0.25  # so that one bad batch does not fill every set of a large one
 
 
 @dataclass(frozen=True)
 class ControllerState:
-    """How a promise has fared on the rows as they were served.
+    """A promise's running totals on the rows as they were served.
 
-    A rule cannot foresee a shift, but it can pay back what one cost, by aiming under its limit
-    while it is in debt (Gibbs and Candès 2021; Angelopoulos, Candès and Tibshirani 2023).
+    A rule cannot foresee a shift, but it can make up for the errors that one caused, by targeting
+    a rate under its limit while the cumulative excess is positive (Gibbs and Candès 2021;
+    Angelopoulos, Candès and Tibshirani 2023).
 
-    >>> ControllerState().after(failures=50, at_risk=250, limit=0.1).debt
+    >>> ControllerState().after(failures=50, at_risk=250, limit=0.1).excess_errors
     25.0
     """
 
     at_risk: float = 0
     failures: float = 0
-    debt: float = 0
-    """Failures beyond the limit. Credit is capped, so a good year cannot excuse a bad month."""
-    burst: float = 0
-    """The recent part of that debt, which is paid back faster."""
+    excess_errors: float = field(default=0, metadata={"stored_as": "debt"})
+    """Cumulative failures beyond the limit. It has a negative floor, so that a good year cannot
+    offset a bad month."""
+    recent_excess: float = field(default=0, metadata={"stored_as": "burst"})
+    """The recent part of that excess, which is corrected faster."""
     streak: tuple[float, float] = (0, 0)
     """The failures and the rows at risk since it was last within its limit."""
-    pace: float = 1
-    """How much more gently to steer, because batches are large or their labels late."""
+    damping: float = field(default=1, metadata={"stored_as": "pace"})
+    """What the step size is divided by, because batches are large or their labels late."""
     is_broken: bool = False
-    """Whether luck cannot explain the latest batch, or the streak that it ended."""
+    """Whether the latest batch, or the streak that it ended, significantly exceeded the limit."""
 
     def after(self, failures: float, at_risk: float, limit: float, lag: int = 0) -> Self:
-        """Enter a batch. Some `lag` further batches were served before its labels came."""
+        """The state after a batch. `lag` further batches were served before its labels came."""
         allowed = limit * at_risk
-        earlier = self.pace * 0.5 ** (allowed / _most_debt(self.pace))
-        excess, pace = failures - allowed, max(allowed * (1 + lag) / _MOST_BURST, earlier, 1)
-        most_credit = (_MOST_RELIEF - 1) * _most_debt(pace)
-        fading = 0.5 ** (allowed / (2 * _MOST_BURST * pace))
+        excess = failures - allowed
+        decayed = self.damping * 0.5 ** (allowed / _max_excess(self.damping))
+        damping = max(allowed * (1 + lag) / _MAX_RECENT_EXCESS, decayed, 1)
+        floor = -(_MAX_FACTOR - 1) * _max_excess(damping)
+        fading = 0.5 ** (allowed / (2 * _MAX_RECENT_EXCESS * damping))
         streak = self.streak[0] + failures, self.streak[1] + at_risk
-        luck = min(rate_exceeds(failures, at_risk, limit), rate_exceeds(*streak, limit))
-        is_broken = bool(luck < _BROKEN_BELOW)
+        p_value = min(rate_exceeds(failures, at_risk, limit), rate_exceeds(*streak, limit))
+        is_broken = significance.rejects(p_value, significance.CONTROLLER)
         return type(self)(
             at_risk=self.at_risk + at_risk,
             failures=self.failures + failures,
-            debt=max(self.debt + excess, -most_credit),
-            burst=max(fading * self.burst + excess, 0),
+            excess_errors=max(self.excess_errors + excess, floor),
+            recent_excess=max(fading * self.recent_excess + excess, 0),
             streak=(0, 0) if is_broken or streak[0] <= limit * streak[1] else streak,
-            pace=pace,
+            damping=damping,
             is_broken=is_broken,
         )
 
-    def forgiven(self, labels: int) -> Self:
-        """For a rule that chooses its rows, and so might choose too few ever to pay its debt."""
-        return replace(self, debt=min(self.debt, self.debt * 0.5 ** (labels / _FORGIVEN_AFTER)))
+    def decayed(self, labels: int) -> Self:
+        """Let a positive excess decay, for a rule that may choose too few rows to offset it."""
+        decayed = self.excess_errors * 0.5 ** (labels / _EXCESS_HALF_LIFE)
+        return replace(self, excess_errors=min(self.excess_errors, decayed))
 
     @property
-    def room(self) -> float:
-        """From 1 with no debt, to 0 at the most."""
-        return min(max(1 - self.debt / _most_debt(self.pace), 0), 1)
+    def headroom(self) -> float:
+        """From 1 with no excess errors, to 0 at their maximum."""
+        return min(self._cumulative_factor, 1)
 
-    def aim(self, chooses_rows: bool, least: float = 0) -> float:
-        """The share of its limit that the rule should now aim at.
+    def target_factor(self, chooses_rows: bool, least: float = 0) -> float:
+        """The share of its limit that the rule should target next.
 
-        A rule that chooses its rows has to keep some to pay its debt with. So it aims at
-        `least` or more, and stops only for as long as it is broken.
+        A rule that chooses its rows needs to keep some in order to offset its excess. So its
+        factor is `least` or more, and is 0 only for as long as the promise is broken.
         """
         if not chooses_rows:
-            gentlest = _LEAST_AFTER_BURST * (1 - 1 / self.pace)
-            haste = max(1 - self.burst / (_MOST_BURST * self.pace), gentlest)
-            return haste * max(1 - self.debt / _most_debt(self.pace), 0)
+            floor = _MIN_RECENT_FACTOR * (1 - 1 / self.damping)
+            recent = max(1 - self.recent_excess / (_MAX_RECENT_EXCESS * self.damping), floor)
+            return recent * self._cumulative_factor
         if self.is_broken:
             return 0
-        aim = math.exp(-self.debt / max(_SLOW_DEBT, _MOST_BURST * self.pace))
-        return min(max(aim, least), _MOST_RELIEF)
+        scale = max(_EXCESS_SCALE, _MAX_RECENT_EXCESS * self.damping)
+        return min(max(math.exp(-self.excess_errors / scale), least), _MAX_FACTOR)
 
-    def trust_in_fit(self, limit: float) -> float:
-        """From 1 down to 0, as its own labels come to outweigh those of the fit."""
-        return _OWN_EVIDENCE / (_OWN_EVIDENCE + limit * self.at_risk)
+    def weight_of_fit(self, limit: float) -> float:
+        """From 1 down to 0, as new labels come to outweigh those of the fit."""
+        return _FIT_EVIDENCE / (_FIT_EVIDENCE + limit * self.at_risk)
+
+    @property
+    def _cumulative_factor(self) -> float:
+        return max(1 - self.excess_errors / _max_excess(self.damping), 0)
 
 
-def _most_debt(pace: float) -> float:
-    return max(MOST_DEBT, 4 * _MOST_BURST * pace)
+def _max_excess(damping: float) -> float:
+    return max(MAX_EXCESS, 4 * _MAX_RECENT_EXCESS * damping)
 
 
 @dataclass(frozen=True)
 class UpdateInputs:
-    """Thresholds go where today's probabilities expect the aim to be met, on today's rows.
+    """What a rule needs to move its thresholds.
 
-    A quantile of past scores would not do, since the probabilities move under it.
+    A threshold is placed where the current probabilities predict that the target is met on recent
+    rows. A quantile of past scores would not do, since each update changes the probabilities.
     """
 
     recent: Calibrated
     """The latest rows, with or without labels, under the corrected probabilities."""
     weights: Array
-    accounts: Mapping[str, ControllerState]
+    states: Mapping[str, ControllerState]
+    """By each promise's `title`."""
     expected_rates: Mapping[str, float]
-    """What the probabilities expected of each certified threshold, at the fit."""
+    """The failure rate that the probabilities predicted at each certified threshold, at the fit."""
     record: Ranked
     """The confidence that each of the latest labelled rows was served with, and if it was wrong."""
     new_labels: int
 
 
 def threshold_missing(scores: Array, mass: Array, share: float) -> float:
-    """The lowest score above which lies at most this share of the mass.
+    """The lowest score above which lies at most this share of the probability mass.
 
     >>> threshold_missing(np.array([1.0, 2.0, 3.0]), np.array([0.6, 0.3, 0.1]), 0.15)
     2.0

@@ -81,11 +81,11 @@ class Coverage(Promise):
                 yield cls(alpha, scope, most, own and min(own, most) if is_steered else own)
 
     @classmethod
-    def steer(cls, rule: SetPredictor, course: UpdateInputs) -> None:
+    def steer(cls, rule: SetPredictor, inputs: UpdateInputs) -> None:
         """A class or group answers for its own debt, and for that of all rows."""
-        rows = course.recent
+        rows = inputs.recent
         cases = Cases.of(rows.logits, rows.raw, rule.seed if rule.randomized else None)
-        mass = rows.probabilities * course.weights[:, None]
+        mass = rows.probabilities * inputs.weights[:, None]
         promises = list(cls.made_by(rule, rows.classes))
         for level, alpha in enumerate(rule.alphas):
             overall, *narrower = (one for one in promises if one.limit == alpha)
@@ -93,10 +93,10 @@ class Coverage(Promise):
             rest = mass.copy()
             for name, promise in zip(own, narrower, strict=True):
                 rest[cells := promise._cells(rows)] = 0
-                target = promise.target(course) * overall.state_in(course).room
+                target = promise.target(inputs) * overall.state_in(inputs).headroom
                 own[name] = _within(cells, scores, mass, target)
             rest = rest if rest.any() else mass
-            target = overall.target(course)
+            target = overall.target(inputs)
             rule.thresholds_[level] = threshold_missing(scores.ravel(), rest.ravel(), target)
         vars(rule)["steered_"] = True
         vars(rule).pop("others_", None)

@@ -61,16 +61,16 @@ class ActionPromise(Promise):
         return np.array([*rows.classes, REVIEW], object)[_choose(rule, rows)]
 
     @classmethod
-    def steer(cls, rule: Actions, course: UpdateInputs) -> None:
+    def steer(cls, rule: Actions, inputs: UpdateInputs) -> None:
         """A promise that the fit could not reach waits for a refit."""
-        rows, weights = course.recent, course.weights
+        rows, weights = inputs.recent, inputs.weights
         for promise in cls.made_by(rule, rows.classes):
             subject = promise.column
-            if promise.title not in course.expected_rates and promise.is_out_of_reach(rule):
+            if promise.title not in inputs.expected_rates and promise.is_out_of_reach(rule):
                 continue
             rule.on_model_ = [one for one in rule.on_model_ if one != (promise.name, subject)]
             scores, chance = class_log_odds(rows.logits, subject), rows.probabilities[:, subject]
-            target = promise.target(course)
+            target = promise.target(inputs)
             if promise.chooses_rows:
                 rule.precision_thresholds_[subject] = -math.inf
                 flagged = weights * (_choose(rule, rows) == subject)

@@ -30,9 +30,12 @@ FORMS = {
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    "UTF-16 with no BOM, under a Chinese title": ("一级分类\n" + CLEAN).encode("utf-16-le"),
+    "UTF-32 with no BOM": CLEAN.encode("utf-32-le"),
     "UTF-32": CLEAN.encode("utf-32"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "Windows-1252 appended to UTF-8": CLEAN.encode().replace(b"c,caf\xc3\xa9", b"c,caf\xe9"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "bare CR": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -90,7 +93,7 @@ def test_untidy_forms_read_as_the_clean_file(read, form, blocks, request):
         ("1,0.5\n0,0.25\n", "no header.*--columns"),
     ],
 )
-def test_faults_are_placed(read, small_blocks, content, message):
+def test_errors_give_the_location(read, small_blocks, content, message):
     with pytest.raises(InputError, match=f"scores.csv.*{message}"):
         read(content)
 
@@ -98,6 +101,16 @@ def test_faults_are_placed(read, small_blocks, content, message):
 def test_a_windows_byte_far_into_a_file(read):
     rows = read(("logit,shop\n" + "1,plain\n" * 50_000 + "2,€\n").encode("cp1252"), group="shop")
     assert rows.groups[-1] == "€"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-le", "utf-32-be"])
+@pytest.mark.parametrize(
+    "names", ["Müll Größe", "niño año", "blå grøn", "não maçã", "€ £", "Éclair œuf", "città però"]
+)
+def test_a_short_file_keeps_the_letters_of_its_class_names(read, names, encoding):
+    first, second = names.split()
+    rows = read(f"label,logit_{first},logit_{second}\n{second},1,2\n".encode(encoding))
+    assert (rows.schema.classes, rows.labels.tolist()) == ((first, second), [1])
 
 
 def test_another_encoding(read):
@@ -179,6 +192,7 @@ UCI = {
 }
 
 
+@pytest.mark.release
 @pytest.mark.skipif(not TABLES.is_dir(), reason="the UCI tables are not here")
 @pytest.mark.parametrize("name", UCI)
 def test_uci_tables_load_as_published(name):

@@ -83,7 +83,7 @@ def test_reading_does_not_import_pandas(write):
     paths = [str(write(content, name)) for name, content in FILES.items()]
     program = (
         "import sys, pathlib\n"
-        "from calibrant.io.predictions.reader import read_predictions\n"
+        "from calibrant.adapters.files.predictions.reader import read_predictions\n"
         "for path in sys.argv[1:]: read_predictions(pathlib.Path(path))\n"
         "assert 'pandas' not in sys.modules"
     )
@@ -147,7 +147,7 @@ def test_json_keys_may_come_late_and_ids_stay_as_written(read, write, small_bloc
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_faults_are_placed(read, content, message):
+def test_errors_give_the_location(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
 
@@ -176,10 +176,11 @@ def mutated(content, generator):
 
 
 @pytest.mark.parametrize("name", SEEDS)
-def test_damage_raises_only_our_errors(write, name):
+@pytest.mark.parametrize("trials", [20, pytest.param(100, marks=pytest.mark.release)])
+def test_damage_raises_only_our_errors(write, name, trials):
     generator = random.Random(name)
     settings = DataSettings(time=None if name in FILES else "t")
-    for _ in range(100):
+    for _ in range(trials):
         path = write(mutated(SEEDS[name], generator), name)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrantWarning)

@@ -1,4 +1,4 @@
-"""Turning Arrow columns into text, numbers and matrices, however they are spelt.
+"""Converting Arrow columns to text, numbers and matrices, whatever their type or notation.
 
 pyarrow's `array`, `scalar` and `to_numpy` import pandas, which takes a second, so none is used.
 """
@@ -22,7 +22,7 @@ from ...engine.config.data import option
 LONGEST_SHOWN = 60
 
 _MISSING = "^(" + "|".join(sorted(MISSING)).replace("?", r"\?") + ")$"
-_RESPELLINGS = (
+_NOTATIONS = (
     (_MISSING, "nan"),
     ("^true$", "1"),
     ("^false$", "0"),
@@ -75,7 +75,7 @@ def refuse(bad: Array, strings: Any, problem: str) -> None:
 
 
 def _as_written(column: Any) -> Any:
-    """Spell UUIDs and long whole floats as the ids that they are."""
+    """Format UUIDs and whole floats as ids: in hexadecimal, and without an exponent."""
     stored = getattr(column, "storage", column)
     if stored.type == pa.binary(16):
         return string_array([str(UUID(bytes=cell)) if cell else "" for cell in stored.to_pylist()])
@@ -123,20 +123,21 @@ def as_floats(column: Any, decimal: str | None) -> Array:
     try:
         return to_numpy(_swap_marks(strings, decimal).cast(pa.float64()))
     except pa.ArrowInvalid:
-        return _parse_untidy(as_strings(strings), decimal)
+        return _parse_formatted(as_strings(strings), decimal)
 
 
 def _swap_marks(strings: Any, decimal: str | None) -> Any:
-    """Make the point the decimal mark, and the comma the mark of thousands."""
+    """Make the point the decimal mark, and the comma the thousands separator."""
     if decimal == ",":
         for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
             strings = pc.replace_substring(strings, old, new)
     return strings
 
 
-def _parse_untidy(written: Any, decimal: str | None) -> Array:
+def _parse_formatted(written: Any, decimal: str | None) -> Array:
+    """Parse what Arrow rejects, such as `85%`, `1 234,5`, `true` and `NA`."""
     strings = _swap_marks(pc.utf8_lower(written), decimal)
-    for pattern, replacement in _RESPELLINGS:
+    for pattern, replacement in _NOTATIONS:
         strings = pc.replace_substring_regex(strings, pattern, replacement)
     if decimal is None:
         problem = f"may have a decimal comma or a thousands comma. Set {option('decimal')}."
@@ -165,19 +166,19 @@ def holds_spark_vectors(column: Any) -> bool:
 
 
 def as_objects(column: Any) -> list[Any]:
-    """Each cell as Python's lists and dicts. Text may be JSON, or as Python prints them."""
+    """Each cell as Python lists and dicts. Text may be JSON or a Python repr."""
     if pa.types.is_nested(column.type):
         return column.to_pylist()
-    return [_parsed(text, row) for row, text in enumerate(as_strings(column).to_pylist())]
+    return [_parse_object(text, row) for row, text in enumerate(as_strings(column).to_pylist())]
 
 
-def _parsed(text: str, row: int) -> Any:
+def _parse_object(text: str, row: int) -> Any:
     try:
         try:
             return json.loads(text) if text else None
         except json.JSONDecodeError:
-            spelt = re.sub(r"(?<=[:,\[] )-inf\b", "-1e999", _NUMPY_SCALAR.sub(r"\1", text))
-            spaced = re.sub(r"(?<=[^\s\[,:{(]')\s+(?='\S)", ", ", spelt)  # as NumPy prints texts
+            literal = re.sub(r"(?<=[:,\[] )-inf\b", "-1e999", _NUMPY_SCALAR.sub(r"\1", text))
+            spaced = re.sub(r"(?<=[^\s\[,:{(]')\s+(?='\S)", ", ", literal)  # NumPy prints no commas
             return ast.literal_eval(spaced.removeprefix("SparseVector"))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise RowError(row, f"{shown(text)} is not a list or an object, or is cut short.") from None

@@ -1,1 +1,1 @@
-"""A user's table in any format, as batches of cells that know where they came from."""
+"""Reading CSV, JSON, Parquet and NumPy files as one kind of table, in batches of Arrow columns."""

@@ -1,43 +1,53 @@
-"""Some consecutive rows of a user's table, which know where in the file they came from."""
+"""A batch of a table's rows, and the interface of the file formats that supply them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ....core.errors import InputError, RowError
 from ....core.numerics import Array
 from .. import cells
-from ..cells import as_matrix, holds_lists
 
 Converted = TypeVar("Converted")
 
 
 class Chunk(NamedTuple):
-    """What a file format delivers at a time."""
+    """The rows that a file format reads in one step."""
 
     size: int
     arrays: Mapping[str, Any]
     """An Arrow array for each column that was asked for."""
     locate: Callable[[int], str]
-    """Names the file, and the line or row, of a position in this chunk."""
+    """Maps a row's index in this chunk to its file and its line or row, for messages."""
 
 
-class Format(Protocol):
-    """An open file of one format."""
+def locate_row(path: Path, start: int, index: int) -> str:
+    """The location of a row, counting from 1, in a file that has no lines."""
+    return f"{path}, row {start + index + 1}"
+
+
+class Format(ABC):
+    """An open file of one format. `Table` describes the attributes."""
 
     names: list[str]
-    rows: int | None
     decimal: str | None
+    rows: int | None = None
+    members_first = False
+    pandas_index: str | dict[str, Any] | None = None
+    """A DataFrame's stored index: the name of its column, or pandas' description of a range."""
 
+    @abstractmethod
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """Read these columns from the first row to the last."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive rows. A cell that cannot be converted is an error that says where it is."""
+    """Consecutive rows. A cell that cannot be converted raises an error with its location."""
 
     start: int
     """The index of the first of these rows among the table's rows."""
@@ -57,19 +67,19 @@ class Batch:
         return Batch(self.start, self._chunk._replace(arrays=arrays), self._decimal)
 
     def where(self, index: int, column: str | None = None) -> str:
-        """Say where a row of this batch is: "scores.csv, line 7, column 'label'"."""
+        """The location of one of these rows: "scores.csv, line 7, column 'label'"."""
         place = self._chunk.locate(int(index))
         return place if column is None else f"{place}, column {column!r}"
 
     def convert(self, name: str, conversion: Callable[[Any], Converted]) -> Converted:
-        """Apply a conversion to a column, and give any `RowError` its place in the file."""
+        """Apply a conversion to a column, and add the location in the file to a `RowError`."""
         try:
             return conversion(self.column(name))
         except RowError as error:
             raise InputError(f"{self.where(error.row, name)}: {error.problem}") from None
 
     def text(self, name: str) -> Array:
-        """Strings with no spaces around them. A missing value is an empty string."""
+        """Trimmed strings. A missing value is an empty string."""
         return self.convert(name, cells.as_text)
 
     def numbers(self, name: str, missing_ok: bool = False) -> Array:
@@ -83,8 +93,8 @@ class Batch:
         self, names: Sequence[str], width: int | None = None, missing_ok: bool = False
     ) -> Array:
         """(n, width) floats, from one column of lists or from flat columns."""
-        if len(names) == 1 and self.convert(names[0], holds_lists):
-            values = self.convert(names[0], lambda column: as_matrix(column, width))
+        if len(names) == 1 and self.convert(names[0], cells.holds_lists):
+            values = self.convert(names[0], lambda column: cells.as_matrix(column, width))
         else:
             values = np.array([self.numbers(name, missing_ok=True) for name in names]).T
         if not missing_ok:

@@ -1,4 +1,8 @@
-"""CSV and TSV files: how one is written and where its header is, and then its rows."""
+"""CSV and TSV files, and the detection of their delimiter, header and decimal mark.
+
+Arrow parses regular blocks of rows. The `csv` module parses the others, and finds line numbers.
+`csv.Sniffer` is not used, since it fails on a title above the header and on a single column.
+"""
 
 import csv
 import io
@@ -17,7 +21,7 @@ import pyarrow.csv
 from ....core.errors import InputError
 from ....core.names import NUMBER, column_key
 from ....engine.config.data import DataSettings, option
-from .batch import Chunk
+from .batch import Chunk, Format
 from .text_file import BLOCK, LONGEST_LINE, open_text, read_lines, refuse_blanks, skip_lines
 
 _DELIMITERS = "\t;|,"  # the comma loses a tie, since it may be a decimal mark
@@ -54,106 +58,12 @@ class Dialect:
     skipped_lines: int
 
 
-def records(text: str, delimiter: str, quoted: bool, first_line: int = 1) -> Iterator[Record]:
-    """Parse the rows that are not blank. This is slower than Arrow, but it counts lines."""
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
-    line = first_line
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
-            yield Record(cells, line, first_line + reader.line_num - 1)
-        line = first_line + reader.line_num
-
-
-def find_dialect(path: Path, settings: DataSettings) -> Dialect:
-    """Take what the settings say, and find the rest."""
-    first_line, quoted = settings.header_line or 1, not settings.literal_quotes
-    with open_text(path, settings.encoding) as text:
-        skip_lines(text, first_line - 1)
-        head = read_lines(text, _SAMPLE_CHARACTERS, path, first_line)
-    given = "\t" if settings.delimiter == "tab" else settings.delimiter
-    samples = {
-        delimiter: list(islice(records(head, delimiter, quoted, first_line), _SAMPLE_RECORDS))
-        for delimiter in given or _DELIMITERS
-    }
-    delimiter = max(samples, key=lambda mark: _regular_rows(samples[mark]) or (mark == ",") / 2)
-    sample = samples[delimiter]
-    if not sample:
-        raise InputError(f"{path} is empty{' from `header_line` on' if first_line > 1 else ''}.")
-    if settings.header_line or sample[0].cells == settings.columns:
-        names, skipped = settings.columns or sample[0].cells, sample[0].last_line
-    elif settings.columns:
-        names, skipped = settings.columns, 0
-    else:
-        names, _, skipped = _find_header(path, sample, settings)
-    decimal = settings.decimal or _find_decimal([row for row in sample if row.line > skipped])
-    return Dialect(delimiter, quoted, decimal, names, skipped)
-
-
-def _regular_rows(sample: list[Record]) -> int:
-    """How many rows split into the same number of cells, if most do from the first such row."""
-    widths = [len(record.cells) for record in sample]
-    for width, count in Counter(width for width in widths if width > 1).most_common(1):
-        if 2 * count >= len(widths) - widths.index(width):
-            return count
-    return 0
-
-
-def _numbers_in(record: Record) -> list[str]:
-    return [cell for cell in record.cells if _NUMBER.fullmatch(cell.replace(",", "."))]
-
-
-def _find_header(path: Path, sample: list[Record], settings: DataSettings) -> Record:
-    """The first row that names an expected column, or else the first that is no mere title."""
-    widths = Counter(record.used for record in sample)
-    usual = max(widths, key=lambda width: (width > 1, widths[width], width))
-    full = [record for record in sample if record.used >= usual]
-    data_line = next((row.line for row in full[1:] if _numbers_in(row)), full[0].line)
-    candidates = [row for row in sample if row.line <= data_line]
-    named = {column_key(name) for name in (settings.label, settings.id) if name}
-
-    def promise(record: Record) -> int:
-        cells = record.cells if record.used > 1 or usual == 1 else []
-        return sum(2 * (column_key(c) in named) + bool(_USUAL_NAME.fullmatch(c)) for c in cells)
-
-    best = max(candidates, key=lambda record: (promise(record), record.used >= usual))
-    numbers = _numbers_in(best)
-    if not promise(best) and numbers != [str(number) for number in range(len(numbers))]:
-        raise InputError(
-            f"{path}, line {best.line}: this looks like data, so the file seems to have no "
-            f"header. Name its {len(best.cells)} columns with {option('columns')}, or set "
-            f"{option('header_line')}."
-        )
-    return best
-
-
-def _find_decimal(sample: list[Record]) -> str | None:
-    """The decimal mark, if the numbers that cannot be read as thousands agree on one."""
-    numbers = (_ANY_DECIMAL.fullmatch(cell) for record in sample for cell in record.cells)
-    marks = {
-        number["mark"]
-        for number in numbers
-        if number
-        and number["mark"] not in number["whole"]
-        and not (len(number["part"]) == 3 and re.fullmatch(r"[1-9]\d{0,2}", number["whole"]))
-    }
-    return marks.pop() if len(marks) == 1 else None
-
-
-class CsvFormat:
+class CsvFormat(Format):
     """Every cell is read as a string, so that `007` and a class called `NA` stay as they are."""
-
-    rows: int | None = None
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._encoding = path, settings.encoding
-        self._dialect = find_dialect(path, settings)
+        self._dialect = _find_dialect(path, settings)
         self.names, self.decimal = self._dialect.names, self._dialect.decimal
         mark = re.escape(self._dialect.delimiter)
         self._blank_row = re.compile(rf'\n(?:[{mark}"]|[^\S\n])++\n')
@@ -206,7 +116,7 @@ class CsvFormat:
             try:
                 return self._read(block, delimiter, quoted, wanted)
             except pa.ArrowInvalid:
-                pass  # the slower parser mends the row, or finds its line
+                pass  # the slower parser repairs the row, or finds its line
         tidy = io.StringIO()
         csv.writer(tidy).writerows(map(self._full_row, self._records(block, line)))
         return self._read(tidy.getvalue() + "\n", ",", True, wanted)
@@ -228,7 +138,7 @@ class CsvFormat:
         )
 
     def _full_row(self, record: Record) -> list[str]:
-        """One cell per column. Only empty cells beyond the named columns may come and go."""
+        """One cell per column. Only empty cells after the named columns may be added or cut."""
         width, found = len(self.names), len(record.cells)
         if found != width and (record.used > width or any(self.names[found:])):
             advice = (
@@ -244,8 +154,104 @@ class CsvFormat:
         return record.cells[:width] + [""] * (width - found)
 
     def _records(self, block: str, line: int) -> Iterator[Record]:
-        return records(block, self._dialect.delimiter, self._dialect.quoted, line)
+        return _parse_records(block, self._dialect.delimiter, self._dialect.quoted, line)
 
     def _locate(self, block: str, line: int, index: int) -> str:
         record = next(islice(self._records(block, line), index, None), None)
         return f"{self._path}, line {record.line if record else line}"
+
+
+def _parse_records(
+    text: str, delimiter: str, quoted: bool, first_line: int = 1
+) -> Iterator[Record]:
+    """Parse the rows that are not blank. This is slower than Arrow, but it counts lines."""
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    line = first_line
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            yield Record(cells, line, first_line + reader.line_num - 1)
+        line = first_line + reader.line_num
+
+
+def _find_dialect(path: Path, settings: DataSettings) -> Dialect:
+    """Use the settings that are given, and detect the rest from the first rows."""
+    first_line, quoted = settings.header_line or 1, not settings.literal_quotes
+    with open_text(path, settings.encoding) as text:
+        skip_lines(text, first_line - 1)
+        head = read_lines(text, _SAMPLE_CHARACTERS, path, first_line)
+    given = "\t" if settings.delimiter == "tab" else settings.delimiter
+    samples = {
+        delimiter: list(
+            islice(_parse_records(head, delimiter, quoted, first_line), _SAMPLE_RECORDS)
+        )
+        for delimiter in given or _DELIMITERS
+    }
+    delimiter = max(samples, key=lambda mark: _regular_rows(samples[mark]) or (mark == ",") / 2)
+    sample = samples[delimiter]
+    if not sample:
+        raise InputError(f"{path} is empty{' from `header_line` on' if first_line > 1 else ''}.")
+    if settings.header_line or sample[0].cells == settings.columns:
+        names, skipped = settings.columns or sample[0].cells, sample[0].last_line
+    elif settings.columns:
+        names, skipped = settings.columns, 0
+    else:
+        names, _, skipped = _find_header(path, sample, settings)
+    decimal = settings.decimal or _find_decimal([row for row in sample if row.line > skipped])
+    return Dialect(delimiter, quoted, decimal, names, skipped)
+
+
+def _regular_rows(sample: list[Record]) -> int:
+    """How many rows have the commonest width, or 0 if under half do from the first one on."""
+    widths = [len(record.cells) for record in sample]
+    for width, count in Counter(width for width in widths if width > 1).most_common(1):
+        if 2 * count >= len(widths) - widths.index(width):
+            return count
+    return 0
+
+
+def _numbers_in(record: Record) -> list[str]:
+    return [cell for cell in record.cells if _NUMBER.fullmatch(cell.replace(",", "."))]
+
+
+def _find_header(path: Path, sample: list[Record], settings: DataSettings) -> Record:
+    """The row with the most expected column names, or else the first of full width."""
+    widths = Counter(record.used for record in sample)
+    usual = max(widths, key=lambda width: (width > 1, widths[width], width))
+    full = [record for record in sample if record.used >= usual]
+    data_line = next((row.line for row in full[1:] if _numbers_in(row)), full[0].line)
+    candidates = [row for row in sample if row.line <= data_line]
+    named = {column_key(name) for name in (settings.label, settings.id) if name}
+
+    def name_score(record: Record) -> int:
+        cells = record.cells if record.used > 1 or usual == 1 else []
+        return sum(2 * (column_key(c) in named) + bool(_USUAL_NAME.fullmatch(c)) for c in cells)
+
+    best = max(candidates, key=lambda record: (name_score(record), record.used >= usual))
+    numbers = _numbers_in(best)
+    if not name_score(best) and numbers != [str(number) for number in range(len(numbers))]:
+        raise InputError(
+            f"{path}, line {best.line}: this looks like data, so the file seems to have no "
+            f"header. Name its {len(best.cells)} columns with {option('columns')}, or set "
+            f"{option('header_line')}."
+        )
+    return best
+
+
+def _find_decimal(sample: list[Record]) -> str | None:
+    """The decimal mark, if all unambiguous numbers agree on it. `1,234` is ambiguous."""
+    numbers = (_ANY_DECIMAL.fullmatch(cell) for record in sample for cell in record.cells)
+    marks = {
+        number["mark"]
+        for number in numbers
+        if number
+        and number["mark"] not in number["whole"]
+        and not (len(number["part"]) == 3 and re.fullmatch(r"[1-9]\d{0,2}", number["whole"]))
+    }
+    return marks.pop() if len(marks) == 1 else None

@@ -16,14 +16,12 @@ from numpy.lib import format as npy
 from ....core.errors import InputError
 from ....core.numerics import Array
 from ....engine.config.data import DataSettings, option
-from ..cells import string_array
-from ..rows import rows_per_batch
-from .batch import Chunk
-from .parquet_format import locate_row
+from ..rows import rows_per_batch, to_arrow
+from .batch import Chunk, Format, locate_row
 
 
 class _StoredArray:
-    """An array whose rows are read in order. If they are not stored so, it is held whole."""
+    """An array that is streamed by rows, or loaded whole if its rows are not contiguous."""
 
     def __init__(self, file: IO[bytes], title: str, members_first: bool = False) -> None:
         self._file, self._title = file, title
@@ -46,7 +44,7 @@ class _StoredArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """With the rows first."""
+        """The shape with rows as the first axis."""
         stored = self._stored_shape
         return (stored[1], stored[0], stored[2]) if self.members_first else stored
 
@@ -68,23 +66,24 @@ class _StoredArray:
         return np.frombuffer(content, self.dtype).reshape(shape)
 
 
-class NpzFormat:
-    """Each array is a column, and a matrix is a column of lists."""
+class NpzFormat(Format):
+    """Each array is a column, and a matrix is a column of lists.
 
-    rows: int | None = None  # the arrays that are not read may be of any length
+    The number of rows is unknown, since arrays that are not read may have any length.
+    """
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._members_first = path, settings.members_first
-        self.decimal: str | None = settings.decimal
+        self.decimal = settings.decimal
         with zipfile.ZipFile(path) as archive:
             self.names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
         if not self.names:
             raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
-        self._turned = self._with_members_first()
-        self.members_first = self._members_first or bool(self._turned)
+        self._transposed = self._with_members_first()
+        self.members_first = self._members_first or bool(self._transposed)
 
     def _with_members_first(self) -> set[str]:
-        """The arrays whose second axis, and not their first, is as long as a flat array."""
+        """The 3-D arrays whose second axis, and not their first, is as long as the labels."""
         shapes = {}
         with zipfile.ZipFile(self._path) as archive:
             for name in self.names:
@@ -99,7 +98,7 @@ class NpzFormat:
                 name: _StoredArray(
                     stack.enter_context(archive.open(f"{name}.npy")),
                     f"{self._path}, array {name!r}",
-                    self._members_first or name in self._turned,
+                    self._members_first or name in self._transposed,
                 )
                 for name in names or self.names[:1]
             }
@@ -109,20 +108,20 @@ class NpzFormat:
             step = rows_per_batch(sum(math.prod(array.shape[1:]) for array in arrays.values()))
             slices = zip(*(array.slices(step) for array in arrays.values()), strict=True)
             for count, parts in enumerate(slices):
-                columns = dict(zip(arrays, map(_to_arrow, parts), strict=True))
+                columns = dict(zip(arrays, map(_as_column, parts), strict=True))
                 yield Chunk(len(parts[0]), columns, partial(locate_row, self._path, count * step))
 
 
-class NpyFormat:
+class NpyFormat(Format):
     """The columns are an array's fields, or those that the settings name, or just `scores`."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path, self._named = path, bool(settings.columns)
         self.members_first = settings.members_first
-        self.decimal: str | None = settings.decimal
+        self.decimal = settings.decimal
         with path.open("rb") as file:
             array = _StoredArray(file, str(path), self.members_first)
-        self.rows: int | None = array.shape[0]
+        self.rows = array.shape[0]
         self.names = list(array.dtype.names or settings.columns or ["scores"])
         self._width = len(array.dtype.names or ()) or math.prod(array.shape[1:])
         if self._named and len(self.names) != self._width:
@@ -137,7 +136,7 @@ class NpyFormat:
             array = _StoredArray(file, str(self._path), self.members_first)
             for count, part in enumerate(array.slices(step)):
                 columns = self._split(part)
-                arrays = {name: _to_arrow(columns[name]) for name in names}
+                arrays = {name: _as_column(columns[name]) for name in names}
                 yield Chunk(len(part), arrays, partial(locate_row, self._path, count * step))
 
     def _split(self, part: Array) -> dict[str, Array]:
@@ -147,17 +146,15 @@ class NpyFormat:
         return dict(zip(self.names, columns, strict=True))
 
 
-def _to_arrow(values: Array, is_outer: bool = True) -> Any:
+def _as_column(values: Array, is_outer: bool = True) -> Any:
+    """Any dtype as native numbers or as text, with a level of lists for each further axis."""
     if is_outer and values.shape[1:] == (1,):
         values = values[:, 0]
     if values.ndim > 1:
         inner = values.ravel() if values.ndim == 2 else values.reshape(-1, values.shape[2])
-        return pa.FixedSizeListArray.from_arrays(_to_arrow(inner, False), values.shape[1])
+        return pa.FixedSizeListArray.from_arrays(_as_column(inner, False), values.shape[1])
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8")
-    if values.dtype.kind not in "biuf":
-        return string_array(values.astype(str).tolist())
-    wide = np.float32 if values.itemsize <= 4 else np.float64
-    dtype = {"b": np.uint8, "i": np.int64, "u": np.uint64, "f": wide}[values.dtype.kind]
-    buffer = pa.py_buffer(np.ascontiguousarray(values, dtype))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(values), [None, buffer])
+    floats = np.float32 if values.itemsize <= 4 else np.float64
+    dtype = {"b": np.uint8, "i": np.int64, "u": np.uint64, "f": floats}.get(values.dtype.kind, str)
+    return to_arrow(values.astype(dtype, copy=False))

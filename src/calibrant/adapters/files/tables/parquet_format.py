@@ -1,4 +1,4 @@
-"""Parquet that other programs wrote: one file, a folder of parts, or a Delta table."""
+"""Parquet input: one file, a folder of parts, or a Delta table."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from ....core.errors import InputError
 from ....engine.config.data import DataSettings
 from ..cells import string_array
 from ..rows import rows_per_batch
-from .batch import Chunk
+from .batch import Chunk, Format, locate_row
 
 LOG = "_delta_log"
 
@@ -22,40 +22,14 @@ _BUFFER = 1 << 16  # with it, even a huge row group is read a page at a time
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def live_parts(folder: Path) -> set[Path] | None:
-    """The latest version's files, or None if the folder is not a Delta table."""
-    if not (folder / LOG).is_dir():
-        return None
-    commits = sorted(path for path in (folder / LOG).glob("*.json") if path.stem.isdigit())
-    if [int(path.stem) for path in commits] != list(range(len(commits) or 1)):
-        raise _refusal(folder, "whose first commits are gone")
-    live: dict[Path, bool] = {}
-    for commit in commits:
-        actions = [json.loads(line) for line in commit.read_text("utf-8").splitlines() if line]
-        for gone in (action["remove"] for action in actions if action.get("remove")):
-            live.pop(folder / unquote(gone["path"]), None)
-        for added in (action["add"] for action in actions if action.get("add")):
-            live[folder / unquote(added["path"])] = bool(added.get("deletionVector"))
-    if any(live.values()):
-        raise _refusal(folder, "with rows that are marked as deleted")
-    if not all(path.is_file() and ".." not in path.relative_to(folder).parts for path in live):
-        raise _refusal(folder, "whose files are not all in it")
-    return set(live)
-
-
-def _refusal(folder: Path, why: str) -> InputError:
-    return InputError(f"{folder} is a Delta table {why}. Export it as plain Parquet.")
-
-
-class ParquetFormat:
+class ParquetFormat(Format):
     """Parts are read in the order of their names. A folder named `key=value` adds a column."""
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path = path
         self._parts = _find_parts(path) if path.is_dir() else [path]
-        self.decimal: str | None = settings.decimal
-        self.names: list[str] = []
-        self.pandas_index: str | dict[str, Any] | None = None
+        self.decimal = settings.decimal
+        self.names = []
         count = 0
         for part in self._parts:
             with _open(part) as file:
@@ -64,7 +38,7 @@ class ParquetFormat:
                 self.names += [name for name in stored + folders if name not in known]
                 self.pandas_index = _pandas_index(file, is_whole=len(self._parts) == 1)
                 count += file.metadata.num_rows
-        self.rows: int | None = count
+        self.rows = count
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         for part in self._parts:
@@ -101,7 +75,7 @@ def partition_of(folders: Iterable[str]) -> dict[str, str]:
 
 
 def _pandas_index(file: Any, is_whole: bool) -> str | dict[str, Any] | None:
-    """The name of its column, or the range that it is, unless rows were cut since."""
+    """The index's column name or range. A range is dropped if it does not match the rows."""
     levels = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
     if len(levels) != 1:
         return None
@@ -111,13 +85,8 @@ def _pandas_index(file: Any, is_whole: bool) -> str | dict[str, Any] | None:
     return index if is_whole and size == file.metadata.num_rows else None
 
 
-def locate_row(path: Path, start: int, index: int) -> str:
-    """Name a row, counting from 1, of a file that has no lines."""
-    return f"{path}, row {start + index + 1}"
-
-
 def _find_parts(folder: Path) -> list[Path]:
-    live = live_parts(folder)
+    live = _delta_parts(folder)
     parts = [
         path
         for path in sorted(folder.rglob("*") if live is None else live)
@@ -130,6 +99,31 @@ def _find_parts(folder: Path) -> list[Path]:
     return parts
 
 
+def _delta_parts(folder: Path) -> set[Path] | None:
+    """The files of a Delta table's latest version, or None if the folder is not one."""
+    if not (folder / LOG).is_dir():
+        return None
+    commits = sorted(path for path in (folder / LOG).glob("*.json") if path.stem.isdigit())
+    if [int(path.stem) for path in commits] != list(range(len(commits) or 1)):
+        raise _unsupported_delta(folder, "whose first commits are gone")
+    live: dict[Path, bool] = {}
+    for commit in commits:
+        actions = [json.loads(line) for line in commit.read_text("utf-8").splitlines() if line]
+        for gone in (action["remove"] for action in actions if action.get("remove")):
+            live.pop(folder / unquote(gone["path"]), None)
+        for added in (action["add"] for action in actions if action.get("add")):
+            live[folder / unquote(added["path"])] = bool(added.get("deletionVector"))
+    if any(live.values()):
+        raise _unsupported_delta(folder, "with rows that are marked as deleted")
+    if not all(path.is_file() and ".." not in path.relative_to(folder).parts for path in live):
+        raise _unsupported_delta(folder, "whose files are not all in it")
+    return set(live)
+
+
+def _unsupported_delta(folder: Path, why: str) -> InputError:
+    return InputError(f"{folder} is a Delta table {why}. Export it as plain Parquet.")
+
+
 def _open(path: Path) -> Any:
     try:
         return pq.ParquetFile(path, buffer_size=_BUFFER, pre_buffer=False)
@@ -138,9 +132,9 @@ def _open(path: Path) -> Any:
 
 
 def _batch_size(file: Any, names: list[str]) -> int:
-    """Rows to read at a time, going by the size of the first few.
+    """Rows to read at a time, estimated from the size of the first few.
 
-    The footer knows too, but pyarrow aborts the process when asked about a damaged column there.
+    The footer has sizes too, but pyarrow aborts the process on a damaged column's metadata.
     """
     sample = next(file.iter_batches(64, columns=names), None)
     return rows_per_batch(sample.nbytes // (4 * len(sample)) if sample else 1)

@@ -1,4 +1,4 @@
-"""A user's table in any format, read in batches. docs/input-files.md describes the formats."""
+"""A table in any supported format, read in batches. docs/input-files.md describes the formats."""
 
 import csv
 import re
@@ -28,12 +28,10 @@ from .numpy_format import NpyFormat, NpzFormat
 from .parquet_format import ParquetFormat, partition_of
 from .text_file import open_text
 
-__all__ = ["Batch", "Table", "open_table"]
-
 MOST_COLUMNS = 200_000
 
 _INDEX_COLUMN = re.compile(r"\s*|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
-_DAMAGE = (
+_CORRUPT_FILE_ERRORS = (
     pa.ArrowException,
     csv.Error,
     zipfile.BadZipFile,
@@ -41,24 +39,24 @@ _DAMAGE = (
     EOFError,
     OSError,
     ValueError,
-    RuntimeError,  # an archive that is encrypted, or packed by an unknown method
+    RuntimeError,  # an archive that is encrypted, or compressed by an unknown method
     OverflowError,
     SystemError,  # NumPy text that holds no valid character
 )
 
 
 class Table:
-    """Named columns that can be streamed, as often as need be. `open_table` makes one."""
+    """Named columns that can be streamed any number of times. `open_table` makes one."""
 
     def __init__(self, path: Path, source: Format) -> None:
         self.path, self._source = path, source
         self.columns = [name for name in source.names if not _INDEX_COLUMN.fullmatch(name)]
         """The names in the file's order, without pandas' unnamed index."""
         self.rows = source.rows
-        """The number of rows, where that is known without reading them."""
+        """The number of rows, if that is known without reading them."""
         self.decimal = source.decimal
-        """The decimal mark, where a setting or the first rows settle it."""
-        self.members_first: bool = getattr(source, "members_first", False)
+        """The decimal mark, if a setting or the first rows determine it."""
+        self.members_first = source.members_first
         """Whether an ensemble's array is stored as (members, rows, classes)."""
         if not self.columns:
             raise InputError(f"{path} is empty: it has no named columns.")
@@ -68,15 +66,15 @@ class Table:
         self._index = NameIndex(self.columns, column_key)
         self._derived: dict[str, tuple[list[str], Callable[[Batch], Any]]] = {}
         self.pandas_index: str | None = None
-        """The column that was a DataFrame's index, unless that only counted the rows."""
+        """The column that was a DataFrame's index, unless that was the default row numbers."""
 
     def derive(self, name: str, sources: list[str], make: Callable[[Batch], Any]) -> str:
-        """Add a column that is made of others. It can be named, and no pattern gives it."""
+        """Add a column computed from `sources`. It is found by its name, and not by patterns."""
         self._derived[name] = sources, make
         return name
 
     def find(self, name: str) -> str | None:
-        """The column with this name, or else the only one like it but for case and spaces."""
+        """The column with this name, or else the only match when case and spaces are ignored."""
         position = self._index.find(name)
         if position is None or name in self._derived:
             return next((own for own in self._derived if column_key(own) == column_key(name)), None)
@@ -99,7 +97,7 @@ class Table:
     def expand(
         self, patterns: Iterable[str], setting: str, skip: Collection[str] = ()
     ) -> list[str]:
-        """The columns that a setting's names and patterns give. A pattern never gives `skip`."""
+        """The columns that match a setting's names and patterns. No pattern matches `skip`."""
         columns = []
         for pattern in patterns:
             matched = [name for name in self.glob(pattern) if name not in skip]
@@ -128,7 +126,7 @@ class Table:
             raise InputError(f"{self.path} is empty: it has no rows.")
 
     def with_sources(self, names: Iterable[str]) -> list[str]:
-        """These columns, each after any that it is made of."""
+        """These columns, each after the ones that it is derived from."""
         ordered = []
         for name in names:
             ordered += self.with_sources(self._derived[name][0]) if name in self._derived else []
@@ -137,15 +135,15 @@ class Table:
 
 
 def open_table(path: Path, settings: DataSettings) -> Table:
-    """Open a file, or a folder of Parquet files. Its first bytes tell the format."""
+    """Open a file, or a folder of Parquet files. The first bytes identify the format."""
     with _reading(path):
         table = Table(path, source := _open_format(path, settings))
     folders = takewhile(lambda folder: "=" in folder, reversed(path.parent.parts))
     for key, value in partition_of(folders).items():
         if not table.find(key):
             table.derive(key, [], partial(_repeated, value))
-    if isinstance(source, ParquetFormat) and source.pandas_index:
-        table.pandas_index = _offer_index(table, source.pandas_index)
+    if source.pandas_index:
+        table.pandas_index = _index_column(table, source.pandas_index)
     return table
 
 
@@ -153,8 +151,8 @@ def _repeated(value: str, batch: Batch) -> Any:
     return pa.repeat(string_array([value])[0], len(batch))
 
 
-def _offer_index(table: Table, index: str | dict[str, Any]) -> str | None:
-    """A range is stored in the metadata alone, and an index with no name is called `index`."""
+def _index_column(table: Table, index: str | dict[str, Any]) -> str | None:
+    """Expose a DataFrame's index as a column, which is called `index` if it has no name."""
     if isinstance(index, str) and index in table.columns:
         return index
     name = str(index["name"] or "index") if isinstance(index, dict) else "index"
@@ -162,7 +160,7 @@ def _offer_index(table: Table, index: str | dict[str, Any]) -> str | None:
         return None
     if isinstance(index, str):
         return table.derive(name, [index], lambda batch: batch.column(index))
-    start, step = index["start"], index["step"]
+    start, step = index["start"], index["step"]  # a range is stored only in the metadata
     if (index["name"], start, step) == (None, 0, 1):
         return None
     return table.derive(
@@ -201,5 +199,5 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except PermissionError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except _DAMAGE as error:
+    except _CORRUPT_FILE_ERRORS as error:
         raise InputError(f"{path} is damaged or cut short: {error}") from error

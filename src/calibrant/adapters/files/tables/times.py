@@ -1,4 +1,8 @@
-"""Turning dates and times, in their usual spellings, into seconds since 1970 in UTC."""
+"""Converting a column of dates and times to seconds since 1970 in UTC.
+
+Arrow parses ISO 8601, and dateutil the rest. The order of day and month is decided here, once for
+the whole column, since dateutil would swap them row by row.
+"""
 
 from datetime import UTC, datetime
 from functools import cached_property
@@ -21,7 +25,7 @@ _TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class TimeReader:
-    """Reads one column. A time with no zone is in UTC, and plain numbers stay as they are."""
+    """Reads one column. A time without a zone is in UTC, and plain numbers stay as they are."""
 
     def __init__(self, table: Table, column: str, settings: DataSettings) -> None:
         self.column = column
@@ -83,7 +87,7 @@ class TimeReader:
             if dated.any() and not example:
                 index = int(dated.argmax())
                 example = f"{batch.where(index, self.column)}: {shown(strings[index].as_py())}"
-        if dotted:  # those who write 01.02.2024 put the day first
+        if dotted:  # locales that write 01.02.2024 put the day first
             return True
         raise InputError(
             f"{example} may have the day or the month first. Set {option('date_order')} to "
@@ -97,7 +101,10 @@ def _timestamp_seconds(column: Any) -> Array:
 
 
 def _year_first(strings: Any, day_first: bool) -> Any:
-    """Rewrite 31/1/24 as 2024-01-31, with two-digit years in 1970 to 2069."""
+    """Rewrite 31/1/24 as 2024-01-31, with two-digit years in 1970 to 2069.
+
+    Arrow's `strptime` is no substitute: it reads 31/2/2024 as the 2nd of March.
+    """
     for pattern, replacement in (
         (_YEAR_LAST, r"\3-\2-\1" if day_first else r"\3-\1-\2"),
         (r"^([0-6]\d-\d)", r"20\1"),

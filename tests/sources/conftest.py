@@ -5,8 +5,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from calibrant import sources
 from calibrant.adapters.files.rows import read_rows
+from calibrant.adapters.sources import extraction
 from calibrant.engine.config.data import DataSettings
 from calibrant.engine.config.model import ComputeSettings, ModelSettings
 
@@ -43,7 +43,7 @@ def extract():
 
     def extract(data, model, **compute):
         settings = DataSettings(**data), ModelSettings(**model), ComputeSettings(**compute)
-        extract.result = sources.extract(*settings, Path("rows.parquet"), Path("scratch"))
+        extract.result = extraction.extract(*settings, Path("rows.parquet"), Path("scratch"))
         return read_rows(Path("rows.parquet"))
 
     return extract

@@ -31,24 +31,24 @@ def tokenizer():
     return tokenizer
 
 
-def save(tokenizer, architecture=transformers.GPT2LMHeadModel):
+def save(tokenizer, architecture="GPT2LMHeadModel"):
     torch.manual_seed(0)
     sizes = {"n_positions": 64, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 0.5}
-    network = architecture(
+    network = getattr(transformers, architecture)(
         transformers.GPT2Config(vocab_size=len(tokenizer), pad_token_id=0, **sizes)
     )
     network.save_pretrained("lm")
     return network.eval().requires_grad_(False)
 
 
-def chance(network, prompt, word):
+def log_probability(network, prompt, word):
     """The log-probability of a word's tokens, one at a time."""
     logs = [network(torch.tensor([prompt + word[:n]])).logits[0, -1] for n in range(len(word))]
     return sum(log.log_softmax(0)[token].item() for log, token in zip(logs, word, strict=True))
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_words_of_any_length_have_the_models_own_chances(extract, tokenizer, batch_size):
+def test_words_of_any_length_have_the_models_own_probabilities(extract, tokenizer, batch_size):
     network, encode = save(tokenizer), tokenizer.encode
     rows = extract(DATA, MODEL, batch_size=batch_size)
     assert (rows.schema.classes, rows.schema.scores) == (tuple(WORDS), "log_probabilities")
@@ -56,7 +56,7 @@ def test_words_of_any_length_have_the_models_own_chances(extract, tokenizer, bat
     for row, text in enumerate(TEXTS):
         prompt = encode(f"Review: {text}\nIt is")
         bad, good, fine, odd = (
-            chance(network, prompt, encode(word))
+            log_probability(network, prompt, encode(word))
             for word in (" bad", " good", " so very fine", " so very odd")
         )
         assert_allclose(rows.logits[row], [bad, np.logaddexp(good, fine), odd], rtol=1e-4)
@@ -74,29 +74,33 @@ def test_chat_other_columns_and_a_text_that_spells_a_special_token(extract, toke
         encode('user: 3: good {"a": 1}<end>model:'),
         [*encode("user: 1: a <"), *encode('end> {"a": 1}<end>model:')],
     ]
-    expected = [chance(network, prompt, encode("bad")) for prompt in prompts]
+    expected = [log_probability(network, prompt, encode("bad")) for prompt in prompts]
     assert_allclose(rows.logits[:, 0], expected, rtol=1e-4)
 
 
-def test_a_long_text_is_cut_and_the_question_stays(extract, tokenizer):
+def test_a_long_text_is_truncated_and_the_question_stays(extract, tokenizer):
     network, encode = save(tokenizer), tokenizer.encode
     Path("reviews.csv").write_text("text\nfilm" + " film" * 99)
-    with pytest.warns(CalibrantWarning, match="cut short"):
+    with pytest.warns(CalibrantWarning, match="truncated"):
         rows = extract(DATA, MODEL | {"words": {"neg": "bad", "pos": "good"}})
     tail = encode("\nIt is")
     prompt = encode("Review:" + " film" * 99)[: 64 - len(tail)] + tail
-    assert rows.logits[0, 0] == pytest.approx(chance(network, prompt, encode(" bad")), rel=1e-4)
+    assert rows.logits[0, 0] == pytest.approx(
+        log_probability(network, prompt, encode(" bad")), rel=1e-4
+    )
 
 
-def test_a_cut_spares_the_other_columns(extract, tokenizer):
+def test_truncation_spares_the_other_columns(extract, tokenizer):
     network, encode = save(tokenizer), tokenizer.encode
     Path("reviews.csv").write_text("text,stars\nfilm" + " film" * 99 + ",3")
     model = MODEL | {"prompt": "{text}? {stars}:", "words": {"neg": "bad", "pos": "good"}}
-    with pytest.warns(CalibrantWarning, match="cut short"):
+    with pytest.warns(CalibrantWarning, match="truncated"):
         rows = extract(DATA, model)
     tail = encode("? 3:")
     prompt = encode("film" + " film" * 99)[: 64 - len(tail)] + tail
-    assert rows.logits[0, 0] == pytest.approx(chance(network, prompt, encode(" bad")), rel=1e-4)
+    assert rows.logits[0, 0] == pytest.approx(
+        log_probability(network, prompt, encode(" bad")), rel=1e-4
+    )
 
 
 def test_settings_that_would_mislead_are_refused(extract, tokenizer):
@@ -119,13 +123,13 @@ def test_settings_that_would_mislead_are_refused(extract, tokenizer):
 
 
 def test_a_classifier_that_pads_on_the_left_is_the_same_in_any_batch(extract, tokenizer):
-    network = save(tokenizer, transformers.GPT2ForSequenceClassification)
+    network = save(tokenizer, "GPT2ForSequenceClassification")
     rows = extract(DATA | {"ignore_labels": True}, {"kind": "transformers", "name": "lm"})
     alone = [network(**tokenizer(text, return_tensors="pt")).logits[0] for text in TEXTS]
     assert_allclose(rows.logits, alone, atol=1e-4)
 
 
-def test_roberta_is_cut_to_the_positions_that_it_can_use(extract, tokenizer):
+def test_roberta_is_truncated_to_the_positions_that_it_can_use(extract, tokenizer):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.RobertaConfig(
         vocab_size=len(tokenizer), max_position_embeddings=12, pad_token_id=0, **sizes

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import distributed
 import pytest
+import xgboost
 from numpy.testing import assert_array_equal
 
 from calibrant.adapters.system import compute
@@ -14,12 +15,23 @@ from calibrant.core.errors import ConfigError, InputError
 from tests.synthetic import as_rows, make_bundle, overconfident
 
 
-@pytest.fixture(scope="module")
-def scheduler():
-    """Two worker processes, whose working directory is not the test's."""
+def start_cluster(workers, threads):
+    """Worker processes, whose working directory is not the test's."""
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+    return distributed.LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    with start_cluster(workers=1, threads=2) as cluster:
+        yield cluster.scheduler_address
+
+
+@pytest.fixture(scope="module")
+def two_workers():
+    """For the release's tests, since each worker takes seconds to import torch."""
+    with start_cluster(workers=2, threads=1) as cluster:
         yield cluster.scheduler_address
 
 
@@ -31,10 +43,24 @@ def test_results_come_in_order_with_few_items_taken_ahead(scheduler):
     results.close()
 
 
-@pytest.mark.slow
-def test_workers_give_the_rows_of_a_local_run(extract, photos, net, scheduler):
+def test_a_worker_loads_the_model_and_names_a_bad_row(extract, scheduler):
+    values = [[float(n)] for n in range(10)]
+    matrix = xgboost.DMatrix(values, [n > 4 for n in range(10)], feature_names=["age"])
+    xgboost.train({"objective": "binary:logistic"}, matrix, 2).save_model("model.ubj")
+    data, model = {"path": "table.csv"}, {"kind": "xgboost", "weights": "model.ubj"}
+    Path("table.csv").write_text("id,age\n" + "".join(f"{n},{n}\n" for n in range(10)))
+    spread = extract(data, model, shard_rows=3, scheduler=scheduler)
+    assert_array_equal(spread.logits, extract(data, model).logits)
+    assert spread.logits[0, 1] < 0 < spread.logits[9, 1]
+    Path("table.csv").write_text(Path("table.csv").read_text().replace("7,7", "7,inf"))
+    with pytest.raises(InputError, match="line 9: XGBoost takes no infinite"):
+        extract(data, model, shard_rows=3, scheduler=scheduler)
+
+
+@pytest.mark.release
+def test_workers_give_the_rows_of_a_local_run(extract, photos, net, two_workers):
     local = extract(photos, net, shard_rows=3)
-    spread = extract(photos, net, shard_rows=3, scheduler=scheduler)
+    spread = extract(photos, net, shard_rows=3, scheduler=two_workers)
     for column in local.present():
         assert getattr(spread, column) == pytest.approx(getattr(local, column), abs=1e-6)
     assert not Path("scratch").exists()
@@ -48,20 +74,21 @@ def test_workers_score_a_file_as_a_local_run_does(scheduler, tmp_path):
     assert (tmp_path / "spread.csv").read_text() == (tmp_path / "local.csv").read_text()
 
 
-@pytest.mark.slow
-def test_a_bad_row_on_a_worker_is_named(extract, photos, net, scheduler):
+@pytest.mark.release
+def test_a_bad_row_on_a_worker_is_named(extract, photos, net, two_workers):
     Path("photos/7.png").write_text("damaged")
     with pytest.raises(InputError, match=r"line 9 .*7\.png"):
-        extract(photos, net, shard_rows=3, scheduler=scheduler)
+        extract(photos, net, shard_rows=3, scheduler=two_workers)
 
 
-def test_a_lost_worker_loses_no_rows(extract, photos, own_model, scheduler):
+@pytest.mark.release
+def test_a_lost_worker_loses_no_rows(extract, photos, own_model, two_workers):
     fuse = str(Path("fuse").absolute())
     die_once = f"(os.remove({fuse!r}), os._exit(1)) if len(x) == 1 and os.path.exists({fuse!r})"
     model = own_model(f"{die_once} else x[:, :, 0, 0]")
     local = extract(photos, model, shard_rows=3)
     Path(fuse).touch()
-    spread = extract(photos, model, shard_rows=3, scheduler=scheduler)
+    spread = extract(photos, model, shard_rows=3, scheduler=two_workers)
     assert not Path(fuse).exists()
     assert_array_equal(spread.ids, local.ids)
     assert_array_equal(spread.logits, local.logits)

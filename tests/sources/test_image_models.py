@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 from calibrant.adapters.sources.image_model import accelerated
+from calibrant.adapters.sources.network import Runner
 from calibrant.core.errors import CalibrantError, CalibrantWarning, ConfigError, InputError
+from calibrant.engine.config.model import ModelSettings
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -95,7 +97,7 @@ def test_unusable_weights_are_refused(extract, photos, net, network):
         extract(photos, net | {"weights": "headless.pt"})
 
 
-def test_a_class_with_no_weights_is_suspect(extract, photos, own_model):
+def test_a_class_with_no_weights_gives_a_warning(extract, photos, own_model):
     with pytest.warns(CalibrantWarning, match="may be untrained"):
         extract(photos, own_model("x.mean((2, 3))") | {"name": "own.py:Own"})
 
@@ -130,7 +132,7 @@ def test_nan_logits_name_the_row(extract, photos, own_model):
     assert not Path("rows.parquet").exists()
 
 
-def test_narrow_precision_is_recorded_and_stored_as_float32(extract, photos, net, network, images):
+def test_reduced_precision_is_recorded_and_stored_as_float32(extract, photos, net, network, images):
     rows = extract(photos, net | {"precision": "bf16"})
     assert (rows.schema.precision, rows.logits.dtype) == ("bf16", np.float32)
     assert 1e-5 < np.abs(rows.logits - network(images).numpy()).max() < 0.1
@@ -217,14 +219,15 @@ def test_cuda_agrees_with_the_cpu(extract, photos, net, precision, error):
 def test_passes_with_dropout_average_as_torchs_own_do(extract, photos, net, network, images):
     rows = extract(photos, net | {"passes": 3000})
     network.dropout.train()  # and batch norm stays as it was
-    each = torch.stack([network(images).softmax(1) for _ in range(3000)])
+    each = network[3:](network[:3](images).mean((2, 3), True).repeat(3000, 1, 1, 1))
+    each = each.softmax(1).reshape(3000, 10, 3)
     assert_allclose(torch.tensor(rows.logits).softmax(1), each.mean(0), atol=0.025)
     spread = torch.special.entr(each.mean(0)).sum(1) - torch.special.entr(each).sum(2).mean(0)
     assert_allclose(rows.features[:, -1], spread, rtol=0.15)
     assert (rows.features.shape, rows.schema.reading.members) == ((10, 5), 3000)
 
 
-def test_passes_follow_from_the_seed_alone(extract, photos, own_model):
+def test_passes_depend_only_on_the_seed(extract, photos, own_model):
     model = own_model("torch.nn.functional.dropout(x.mean((2, 3)), training=self.training)")
     first = extract(photos, model | {"passes": 4})
     assert first.schema.feature_names == ("disagreement",)
@@ -235,9 +238,15 @@ def test_passes_follow_from_the_seed_alone(extract, photos, own_model):
         extract(photos, own_model("x.mean((2, 3))") | {"passes": 4})
 
 
-@pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
-@pytest.mark.parametrize("has_heads", [False, True])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "has_heads"),
+    [
+        ("googlenet", True),
+        pytest.param("googlenet", False, marks=pytest.mark.release),
+        pytest.param("inception_v3", True, marks=pytest.mark.release),
+        pytest.param("inception_v3", False, marks=pytest.mark.release),
+    ],
+)
 def test_fine_tuned_inceptions_give_their_own_logits(extract, photos, name, has_heads):
     from torchvision import models
 
@@ -271,9 +280,6 @@ def test_a_network_that_views_a_whole_batch_runs(extract, photos, images):
 
 
 def test_one_tokens_features_do_not_keep_the_rest_alive():
-    from calibrant.adapters.sources.network import Runner
-    from calibrant.engine.config.model import ModelSettings
-
     class FirstToken(nn.Module):
         def forward(self, tokens):
             return tokens[:, 0]

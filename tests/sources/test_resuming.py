@@ -1,3 +1,4 @@
+import inspect
 import shutil
 from pathlib import Path
 
@@ -5,13 +6,15 @@ import PIL.Image
 import pytest
 from numpy.testing import assert_array_equal
 
+from calibrant.adapters.sources import shards
 from calibrant.adapters.sources.image_model import ImageModel
 from calibrant.core.errors import InputError
+from calibrant.core.inputs.score_kinds import averaged
 
 
 @pytest.fixture
 def computed(extract, photos, net, monkeypatch):
-    """Stop a run in its third shard, and from then on note the size of each shard computed."""
+    """Stop a run in its third shard, and from then on record the size of each shard computed."""
     shutil.move("photos/9.png", "kept.png")
     Path("photos/9.png").write_text("damaged")
     with pytest.raises(InputError):
@@ -56,5 +59,17 @@ def test_a_changed_setting_redoes_everything(extract, photos, net, computed):
 
 def test_changed_code_redoes_everything(extract, photos, net, computed):
     Path("net.py").write_text(Path("net.py").read_text().replace("ReLU", "SiLU"))
+    extract(photos, net, shard_rows=4)
+    assert computed == [4, 4, 2]
+
+
+@pytest.mark.parametrize("code", [ImageModel, averaged])
+def test_a_change_to_calibrants_own_code_redoes_everything(
+    extract, photos, net, computed, monkeypatch, code
+):
+    changed, digest = Path(inspect.getfile(code)), shards.digest
+    monkeypatch.setattr(
+        shards, "digest", lambda path: "changed" if changed.is_relative_to(path) else digest(path)
+    )
     extract(photos, net, shard_rows=4)
     assert computed == [4, 4, 2]

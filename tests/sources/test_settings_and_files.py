@@ -45,7 +45,7 @@ def test_settings_that_do_not_fit_are_refused(settings, message):
         ({"features": ["f_*"]}, {}, "makes its own features"),
     ],
 )
-def test_check_finds_faults_before_any_work(photos, net, data, model, message):
+def test_check_finds_errors_before_any_work(photos, net, data, model, message):
     with pytest.raises(CalibrantError, match=message):
         check(DataSettings(**photos | data), ModelSettings(**net | model))
 
@@ -72,14 +72,15 @@ def test_referenced_files_are_the_images_of_a_table(photos, net):
     assert referenced_files(DataSettings(**photos), ModelSettings()) == []
 
 
-def test_checking_and_listing_import_no_heavy_library(photos, net):
+def test_no_models_library_is_imported_until_it_runs(photos, net):
     script = f"""
 import sys
-from calibrant import sources
-from calibrant.config import data, model
+from calibrant.adapters.sources import dependencies, extraction, run
+from calibrant.engine.config import data, model
 settings = data.DataSettings(**{photos}), model.ModelSettings(**{net})
-sources.check(*settings), sources.model_files(settings[1]), sources.referenced_files(*settings)
-print(sorted(sys.modules.keys() & {{"torch", "pandas", "PIL", "distributed"}}))
+dependencies.check(*settings), dependencies.referenced_files(*settings)
+heavy = "torch transformers timm xgboost lightgbm pandas PIL distributed".split()
+print(sorted(sys.modules.keys() & heavy))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
@@ -93,5 +94,5 @@ def test_a_predictions_file_needs_no_model(extract):
 
 def test_long_work_leaves_a_few_lines_in_a_log(monkeypatch, capsys):
     monkeypatch.setattr(extraction, "monotonic", itertools.count().__next__)
-    list(extraction.with_status([[0]] * 100, "Running", 100))
+    list(extraction._log_progress([[0]] * 100, "Running", 100))
     assert capsys.readouterr().err == "Running: 15 of 100 rows\nRunning: 45 of 100 rows\n"

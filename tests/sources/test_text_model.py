@@ -12,10 +12,11 @@ TEXTS = ["good", "bad bad film film", "good film " * 20, "film bad"]
 MODEL = {"kind": "transformers", "name": "bert"}
 
 
-def save(architecture=transformers.BertForSequenceClassification, **options):
+def save(architecture="BertForSequenceClassification", **options):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 12}
     depth = {"num_hidden_layers": 1, "num_attention_heads": 1, "initializer_range": 0.5}
-    network = architecture(transformers.BertConfig(vocab_size=8, **sizes, **depth, **options))
+    config = transformers.BertConfig(vocab_size=8, **sizes, **depth, **options)
+    network = getattr(transformers, architecture)(config)
     network.save_pretrained("bert")
     Path("bert/vocab.txt").write_text("\n".join(WORDS))
     return network.eval().requires_grad_(False)
@@ -40,7 +41,7 @@ def test_padded_batches_match_each_text_run_alone(extract, reviews):
 
 
 def test_a_model_with_no_trained_head_is_refused(extract, reviews):
-    save(transformers.BertModel)
+    save("BertModel")
     with pytest.raises(ConfigError, match="not a trained classifier"):
         extract(reviews, MODEL)
 

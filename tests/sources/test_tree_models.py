@@ -17,7 +17,7 @@ both_libraries = pytest.mark.parametrize("kind", ["xgboost", "lightgbm"])
 
 @pytest.fixture
 def inputs():
-    """Categories out of sort order, integer categories, and missing values of both sorts."""
+    """Categories out of sort order, integer categories, and missing values of both kinds."""
     rng = np.random.default_rng(0)
     return pd.DataFrame(
         {
@@ -175,7 +175,7 @@ def test_the_models_own_columns_are_features_as_in_a_predictions_file(extract, t
 
 
 @pytest.mark.parametrize("missing", [0, -999])
-def test_a_value_that_stood_for_missing_is_told_and_can_be_set(extract, missing):
+def test_a_value_that_stood_for_missing_is_reported_and_can_be_set(extract, missing):
     from scipy.sparse import csr_matrix
 
     rng = np.random.default_rng(0)
@@ -192,11 +192,11 @@ def test_a_value_that_stood_for_missing_is_told_and_can_be_set(extract, missing)
     assert_allclose(softmax(rows.logits), model.predict_proba(given), atol=1e-6)
 
     model.set_params(missing=np.nan).fit(values, labels).save_model("model.ubj")
-    with captured_warnings() as cautions:
+    with captured_warnings() as warnings:
         assert_allclose(
             softmax(extract(DATA, settings).logits), model.predict_proba(values), atol=1e-6
         )
-    assert not cautions
+    assert not warnings
 
 
 def test_a_linear_booster_gives_its_own_probabilities(extract, inputs):

@@ -1,4 +1,4 @@
-"""A Hugging Face language model as a classifier: the chance of each class's words."""
+"""A Hugging Face language model as a classifier: the probability of each class's words."""
 
 import inspect
 import json
@@ -13,18 +13,45 @@ from torch import Tensor, nn
 from ...core.errors import ConfigError, RowError, warn
 from ...engine.config.model import PLACEHOLDER, ComputeSettings, ModelSettings
 from .model import Outputs, Traits
-from .network import AUTO, Runner, Tap, choose_device, weights_digest
+from .network import AUTO, FeatureHook, Runner, choose_device, weights_digest
 from .text_model import BATCH_SIZES, load, run_by_length, token_limit
 
 Tokens = tuple[int, ...]
 
 _MARK = "\x00"
 _OPENINGS = ("\n", "\t", '"', "'", "(", "[")  # no space comes between these and a word
-
 _STATE = "state"
 
 
-class Prompts:
+class CausalModel:
+    """Gives log-probabilities, which need not sum to 1 since the model may answer otherwise."""
+
+    def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
+        device, loader = choose_device(compute), transformers.AutoModelForCausalLM
+        network, tokenizer = load(str(settings.name), loader, "language model")
+        _check_causal(network, settings)
+        limit = settings.max_length or token_limit(network, tokenizer)
+        self._prompts = _Prompts(settings, tokenizer, limit)
+        self.traits = Traits(device.type, weights_digest(network), (tuple(self._prompts.words),))
+        scorer = _WordScorer(network, list(self._prompts.words.values()), settings.layer)
+        hooked = settings.model_copy(update={"layer": settings.layer and _STATE})
+        batch_size = compute.batch_size or BATCH_SIZES[device.type]
+        self._runner = Runner(scorer, hooked, device, batch_size)
+
+    def predict(self, inputs: Sequence[str]) -> Outputs:
+        prompts = [self._prompts.encode(json.loads(cells)) for cells in inputs]
+        if () in prompts:
+            raise RowError(prompts.index(()), "the prompt is empty. Remove the row.")
+        return run_by_length(self._runner, prompts, _padded)
+
+
+def _padded(prompts: list[Tokens]) -> dict[str, Tensor]:
+    """Pad on the right, where causal attention hides the padding from the prompt."""
+    tokens = nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+    return {"tokens": tokens, "lengths": torch.tensor(list(map(len, prompts)))}
+
+
+class _Prompts:
     """Encodes filled prompts, so that each of the `words` can follow."""
 
     def __init__(self, settings: ModelSettings, tokenizer: Any, limit: int | None) -> None:
@@ -39,29 +66,32 @@ class Prompts:
         }
         self._check_words()
         longest = max(len(word) for words in self.words.values() for word in words)
-        self._room = limit - longest + 1 if limit else None
-        self._has_cut = False
-        if self._room is not None and len(self._filled([""] * len(self._parts[1:]))) >= self._room:
+        self._max_tokens = limit - longest + 1 if limit else None
+        self._has_warned = False
+        if (
+            self._max_tokens is not None
+            and len(self._filled([""] * len(self._parts[1:]))) >= self._max_tokens
+        ):
             raise ConfigError(
                 f"model.prompt and model.words leave no room for a text in {limit:,} tokens. "
                 "Shorten them, or raise model.max_length."
             )
 
     def encode(self, cells: list[str]) -> Tokens:
-        """The longest cell is cut at its end until the prompt fits, and the rest stays."""
+        """Tokenize the filled prompt, truncating the longest cell until the prompt fits."""
         tokens, cells = self._filled(cells), list(cells)
-        while self._room is not None and len(tokens) > self._room:
-            if not self._has_cut:
-                self._has_cut = True
-                warn(f"Some texts are cut short, so that their prompts fit {self._room:,} tokens.")
+        while self._max_tokens is not None and len(tokens) > self._max_tokens:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"Some texts are truncated, so that prompts fit {self._max_tokens:,} tokens.")
             at = cells.index(longest := max(cells, key=len))
-            kept = self._plain(longest, split_special_tokens=True)[: self._room - len(tokens)]
+            kept = self._plain(longest, split_special_tokens=True)[: self._max_tokens - len(tokens)]
             cells[at] = longest[: min(len(self._tokenizer.decode(kept)), len(longest) - 1)]
             tokens = self._filled(cells)
         return tokens
 
     def _filled(self, cells: list[str]) -> Tokens:
-        """A cell that spells a special token stays text."""
+        """Tokenize the filled prompt. A special token written in a cell is treated as text."""
         if not any(mark in cell for cell in cells for mark in self._tokenizer.all_special_tokens):
             remaining = iter(cells)
             filled = PLACEHOLDER.sub(lambda _: next(remaining), self._prompt)
@@ -98,7 +128,7 @@ class Prompts:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, **how))
 
     def _word(self, word: str) -> Tokens:
-        """As it is spelt after the prompt, which a tokenizer may not do for the word alone."""
+        """A word's tokens when it follows the prompt, which may differ from its tokens alone."""
         before = f"a{self._parts[-1]}"
         if self._leaves_a_space() and not word[0].isspace():
             word = f" {word}"
@@ -115,36 +145,9 @@ class Prompts:
             if longer[: len(word)] == word:
                 raise ConfigError(
                     f"model.words: a word for {other!r} begins with the whole of one for {name!r}, "
-                    "so its chance would count for both. Change one, or end each with a full stop."
+                    "so its probability would count for both. Change one, or end each with a "
+                    "full stop."
                 )
-
-
-class CausalModel:
-    """Gives log-probabilities. They need not sum to 1, since the model may say something else."""
-
-    def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
-        device, loader = choose_device(compute), transformers.AutoModelForCausalLM
-        network, tokenizer = load(str(settings.name), loader, "language model")
-        _refuse_looking_ahead(network, settings)
-        limit = settings.max_length or token_limit(network, tokenizer)
-        self._prompts = Prompts(settings, tokenizer, limit)
-        self.traits = Traits(device.type, weights_digest(network), (tuple(self._prompts.words),))
-        scorer = _WordScorer(network, list(self._prompts.words.values()), settings.layer)
-        tapped = settings.model_copy(update={"layer": settings.layer and _STATE})
-        batch_size = compute.batch_size or BATCH_SIZES[device.type]
-        self._runner = Runner(scorer, tapped, device, batch_size)
-
-    def predict(self, inputs: Sequence[str]) -> Outputs:
-        prompts = [self._prompts.encode(json.loads(cells)) for cells in inputs]
-        if () in prompts:
-            raise RowError(prompts.index(()), "the prompt is empty. Remove the row.")
-        return run_by_length(self._runner, prompts, _padded)
-
-
-def _padded(prompts: list[Tokens]) -> dict[str, Tensor]:
-    """On the right, where no earlier token can see it."""
-    tokens = nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
-    return {"tokens": tokens, "lengths": torch.tensor(list(map(len, prompts)))}
 
 
 class _WordScorer(nn.Module):
@@ -153,8 +156,8 @@ class _WordScorer(nn.Module):
     def __init__(self, network: Any, words: list[list[Tokens]], layer: str | None) -> None:
         super().__init__()
         self.network, self._words = network, words
-        self.state = nn.Identity()  # the hidden state goes through it, for the runner to tap
-        self._tap = None if layer in (None, AUTO) else Tap(network, str(layer))
+        self.state = nn.Identity()  # the hidden state goes through it, for the runner's hook
+        self._hook = None if layer in (None, AUTO) else FeatureHook(network, str(layer))
         self._can_skip = "logits_to_keep" in inspect.signature(network.forward).parameters
         starts = {word[:-1] for each in words for word in each}
         self._starts = sorted(starts - {s[:n] for s in starts for n in range(len(s))})
@@ -187,19 +190,19 @@ class _WordScorer(nn.Module):
             use_cache=False,
             **({"logits_to_keep": kept} if self._can_skip else {}),
         )
-        if self._tap is None:
+        if self._hook is None:
             self.state(output.hidden_states[-1][rows[:, 0], places[:, 0]])
         else:
-            self.state(self._tap.take(len(tokens), positions == places[:, :1]))
+            self.state(self._hook.take(len(tokens), positions == places[:, :1]))
         return output.logits[rows, among_kept if self._can_skip else places].float().log_softmax(2)
 
 
 @torch.no_grad()
-def _refuse_looking_ahead(network: Any, settings: ModelSettings) -> None:
+def _check_causal(network: Any, settings: ModelSettings) -> None:
     """An encoder such as BERT loads as a language model too, and its answers would be noise."""
     first, second = network(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
     if not torch.allclose(first, second, rtol=1e-3, atol=1e-3):
         raise ConfigError(
-            f"model.name: {settings.name} sees the tokens ahead, so it is not a causal language "
+            f"model.name: {settings.name} attends to later tokens, so it is not a causal language "
             "model. Name one such as GPT-2, or for a classifier set model.kind: transformers."
         )

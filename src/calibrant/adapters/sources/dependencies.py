@@ -1,6 +1,5 @@
 """The files and packages that an extraction needs, found without loading the model."""
 
-from functools import partial
 from pathlib import Path
 
 from ...core.errors import ConfigError, InputError
@@ -20,7 +19,8 @@ def check(data: DataSettings, model: ModelSettings) -> None:
         raise InputError(f"data.label_file is {data.label_file}, which does not exist.")
     if model.source is None:
         return
-    for setting in filter(partial(getattr, data), ("label_file", "predicted")):
+    if data.label_file or data.predicted:
+        setting = "label_file" if data.label_file else "predicted"
         raise ConfigError(f"data.{setting} is for a predictions file, not for a model. Remove it.")
     require(model.source.extra, *model.source.modules)
     if data.features:
@@ -54,9 +54,9 @@ def model_folder(model: ModelSettings) -> Path | None:
 
 
 def referenced_files(data: DataSettings, model: ModelSettings) -> list[Path]:
-    """The image files that a table points to, each once."""
+    """The image files that a table refers to, without repeats."""
     if model.takes != "images":
         return []
-    from .image_inputs import image_files
+    from .examples import image_files  # imports pyarrow
 
     return list(dict.fromkeys(image_files(data, model)))

@@ -16,20 +16,6 @@ _FIRST_WAIT_SECONDS = 15.0
 _LONGEST_WAIT_SECONDS = 300.0
 
 
-def with_status(batches: Iterable[Rows], title: str, total: int | None = None) -> Iterator[Rows]:
-    """Pass the batches through, with a bar on a terminal and ever rarer lines elsewhere."""
-    wait, done = _FIRST_WAIT_SECONDS, 0
-    due = monotonic() + wait
-    for rows in with_progress(batches, title, total):
-        done += len(rows)
-        if monotonic() >= due and done != total and not sys.stderr.isatty():
-            out_of = f" of {total:,}" if total else ""
-            print(f"{title}: {done:,}{out_of} rows", file=sys.stderr, flush=True)
-            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
-            due = monotonic() + wait
-        yield rows
-
-
 @dataclass(frozen=True)
 class Extraction:
     """What was written."""
@@ -45,8 +31,8 @@ def extract(
 ) -> Extraction:
     """Write every example's id, label, logits and features to `output`, in the data's order.
 
-    A model's finished shards wait under `scratch` until the output is complete, so a run that
-    was interrupted, or that stopped at a bad row, picks up where it left off.
+    A model's finished shards are kept under `scratch` until the output is complete, so a run that
+    was interrupted, or that stopped at a bad row, resumes where it stopped.
 
     Args:
         data: `params.data`: the input, and what its columns mean.
@@ -76,11 +62,11 @@ def extract(
 
         with advising(Path(data.path), data):
             rows = stream_predictions(Path(data.path), data, keyed=True, tell=remark)
-            return _write(output, with_status(rows, "Reading predictions"), device=None)
+            return _write(output, _log_progress(rows, "Reading predictions"), device=None)
     from .run import model_run
 
     with model_run(data, model, compute, scratch) as run:
-        return _write(output, with_status(run.rows(), "Running the model", run.total), run.device)
+        return _write(output, _log_progress(run.rows(), "Running the model", run.total), run.device)
 
 
 def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extraction:
@@ -92,3 +78,17 @@ def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extract
             writer.add(rows)
             unlabelled += int((rows.labels == NO_LABEL).sum())
     return Extraction(writer.count, unlabelled, device)
+
+
+def _log_progress(batches: Iterable[Rows], title: str, total: int | None = None) -> Iterator[Rows]:
+    """Show a progress bar on a terminal, and elsewhere log lines at growing intervals."""
+    wait, done = _FIRST_WAIT_SECONDS, 0
+    due = monotonic() + wait
+    for rows in with_progress(batches, title, total):
+        done += len(rows)
+        if monotonic() >= due and done != total and not sys.stderr.isatty():
+            out_of = f" of {total:,}" if total else ""
+            print(f"{title}: {done:,}{out_of} rows", file=sys.stderr, flush=True)
+            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+            due = monotonic() + wait
+        yield rows

@@ -1,7 +1,7 @@
-"""Finding a network's inputs: a table's column, or a folder of images with a subfolder a class."""
+"""Finding images: in a folder with a subfolder for each class, or in a column of a table."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +11,12 @@ import pyarrow.parquet as pq
 from ...core.errors import ConfigError, InputError, RowError, unknown_name
 from ...core.persistence import replacing
 from ...engine.config.data import DataSettings
-from ...engine.config.model import ModelSettings
 from ..files.cells import string_array
 from ..files.predictions.annotations import LabelReader
 from ..files.tables.batch import Batch
-from ..files.tables.table import Table, open_table
 from .model import Image
 
 _SUFFIXES = tuple(".avif .bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
-
-_USUAL_NAMES = ("image", "path", "img", "image_path", "file", "filename", "file_name", "filepath")
-
-
-def input_column(table: Table, model: ModelSettings, usual_names: Sequence[str]) -> str:
-    """The column that `model.input` names, or else the first that has a usual name."""
-    names = [model.input] if model.input else usual_names
-    found = next(filter(None, map(table.find, names)), None)
-    if found is None:
-        raise InputError(
-            f"{table.path}: {unknown_name('column', names[0], table.columns)} "
-            "Name the column that the model reads with model.input."
-        )
-    return found
 
 
 def is_image_folder(path: Path) -> bool:
@@ -43,7 +27,7 @@ def is_image_folder(path: Path) -> bool:
 def write_listing(data: DataSettings, listing: Path) -> set[str]:
     """Write each image's id, path and label, and return the labels that occur.
 
-    An image's label is the subfolder that it is in, and one outside them all has none.
+    An image's label is the subfolder that it is in, and an image in no subfolder has none.
     """
     folder = Path(data.path)
     for setting in ("label", "id", "weight", "group", "time", "segments"):
@@ -54,7 +38,9 @@ def write_listing(data: DataSettings, listing: Path) -> set[str]:
             )
     paths = sorted(path.relative_to(folder).as_posix() for path in _find_images(folder))
     if not paths:
-        raise InputError(f"{folder} holds no images. These count: {', '.join(_SUFFIXES)}.")
+        raise InputError(
+            f"{folder} holds no images. These suffixes are read: {', '.join(_SUFFIXES)}."
+        )
     labels = [path.partition("/")[0] if "/" in path else None for path in paths]
     table = pa.table({"id": paths, "path": paths, "label": pa.array(labels, pa.string())})
     with replacing(listing) as temporary:
@@ -63,7 +49,7 @@ def write_listing(data: DataSettings, listing: Path) -> set[str]:
 
 
 def _find_images(folder: Path) -> Iterator[Path]:
-    """The images at any depth, through links, and leaving out what is hidden."""
+    """The images at any depth, following links and skipping hidden files and folders."""
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
         for name in names:
@@ -79,16 +65,11 @@ def check_subfolders(
     try:
         LabelReader(classes, data).read(string_array(names))
     except RowError as error:
-        stray = names[error.row]
+        unknown = names[error.row]
         raise InputError(
-            f"{Path(data.path, stray)}: {unknown_name('class', stray, classes)} Subfolders are "
+            f"{Path(data.path, unknown)}: {unknown_name('class', unknown, classes)} Subfolders are "
             "matched by name: list them under data.classes, in the order of the model's outputs."
         ) from None
-
-
-def image_column(table: Table, model: ModelSettings) -> str:
-    """The name of the column that holds the images."""
-    return input_column(table, model, _USUAL_NAMES)
 
 
 def image_root(data: DataSettings) -> Path:
@@ -114,19 +95,6 @@ def read_images(batch: Batch, column: str, root: Path) -> list[Image]:
             )
         images.append(image)
     return images
-
-
-def image_files(data: DataSettings, model: ModelSettings) -> Iterator[Path]:
-    """The files that the table points to. A folder of images points to none outside itself."""
-    if is_image_folder(Path(data.path)):
-        return
-    table = open_table(Path(data.path), data)
-    column = image_column(table, model)
-    for batch in table.batches([column]):
-        if batch.column(column).type in (pa.binary(), pa.large_binary()):
-            return
-        images = read_images(batch, column, image_root(data))
-        yield from (image for image in images if isinstance(image, Path))
 
 
 def _image(cell: Any, root: Path) -> Image | None:

@@ -1,4 +1,4 @@
-"""An image classifier: decoding on threads, then the network."""
+"""Running an image classifier: threaded decoding, and a network optimised for inference."""
 
 import copy
 import io
@@ -31,82 +31,6 @@ _LARGEST_BATCH = 1024
 _PARTS_PER_THREAD = 2
 
 
-def decode(image: Image, mode: str) -> PIL.Image.Image:
-    """Read an image upright and in this mode, on white where it is transparent."""
-    try:
-        with PIL.Image.open(image if isinstance(image, Path) else io.BytesIO(image)) as opened:
-            opened.load()
-            PIL.ImageOps.exif_transpose(opened, in_place=True)
-            return _opaque(_eight_bit(opened)).convert(mode)
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        reason = "unknown format" if isinstance(error, PIL.UnidentifiedImageError) else error
-        raise InputError(f"the image cannot be read ({reason}). Replace or remove it.") from error
-
-
-def _eight_bit(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Scale 16-bit pixels down, where `convert` would clip nearly all of them to white."""
-    if not image.mode.startswith("I;16"):
-        return image
-    return PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-
-
-def _opaque(image: PIL.Image.Image) -> PIL.Image.Image:
-    if not image.has_transparency_data:
-        return image
-    white = PIL.Image.new("RGBA", image.size, "white")
-    return PIL.Image.alpha_composite(white, image.convert("RGBA"))
-
-
-def accelerated(network: nn.Module, sample: Tensor, keep: str | None) -> nn.Module:
-    """A channels-last copy with batch norm folded away, or else the network as it is.
-
-    The layer named `keep` gives the same activations as before.
-    """
-    if sample.ndim != 4 or not any(isinstance(m, nn.Conv2d) for m in network.modules()):
-        return network
-    try:
-        with torch.no_grad():
-            faster = copy.deepcopy(network)
-            expected, pairs = _trace(faster, sample)
-            for convolution, norm in pairs:
-                if keep != convolution:
-                    _fold(faster, convolution, norm)
-            faster.to(memory_format=torch.channels_last)
-            actual = first_tensor(faster(sample.clone()))
-    except Exception:  # the user's code may not bear copying, or may `view` a strided map
-        return network
-    if expected is None or actual is None:
-        return network
-    agrees = (actual - expected).abs().max() <= _TOLERANCE * expected.abs().max()
-    return faster if agrees else network
-
-
-def _trace(network: nn.Module, sample: Tensor) -> tuple[Tensor | None, list[tuple[str, str]]]:
-    """Run once, noting each convolution whose output goes straight into a batch norm."""
-    names = {module: name for name, module in network.named_modules()}
-    calls: list[tuple[nn.Module, weakref.ref[Tensor]]] = []
-    pairs = []
-
-    def note(module: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
-        if calls and type(module) is nn.BatchNorm2d and module.track_running_stats:
-            previous, its_output = calls[-1]
-            if type(previous) is nn.Conv2d and its_output() is arguments[0]:
-                pairs.append((names[previous], names[module]))
-        calls.append((module, weakref.ref(output)))
-
-    hooks = [m.register_forward_hook(note) for m in names if type(m) in (nn.Conv2d, nn.BatchNorm2d)]
-    output = first_tensor(network(sample.clone()))
-    for hook in hooks:
-        hook.remove()
-    return output, list(dict.fromkeys(pairs))
-
-
-def _fold(network: Any, convolution: str, norm: str) -> None:
-    folded = fuse_conv_bn_eval(network.get_submodule(convolution), network.get_submodule(norm))
-    network.set_submodule(convolution, folded)
-    network.set_submodule(norm, nn.Identity())
-
-
 class ImageModel:
     """A torch, torchvision or timm classifier of images."""
 
@@ -135,8 +59,8 @@ class ImageModel:
             return self._runner.run(range(len(inputs)), prepare)
 
     def _start(self, sample: Tensor) -> Runner:
-        """Fit the network and the batch size to the images, now that their shape is known."""
-        pair = torch.stack([sample, sample])  # one image may bear a `view` that a batch does not
+        """Optimise the network and choose the batch size, once the images' shape is known."""
+        pair = torch.stack([sample, sample])  # a `view` may work on one image and fail on a batch
         network = accelerated(self._built.network.cpu().eval(), pair, self._settings.layer)
         fitting = _PIXELS_PER_BATCH[self._device.type] // sample.shape[-2:].numel()
         batch_size = self._compute.batch_size or min(max(fitting, 1), _LARGEST_BATCH)
@@ -160,3 +84,80 @@ class ImageModel:
                 "Set model.image_size, or resize in model.transform.",
             )
         return tensor
+
+
+def decode(image: Image, mode: str) -> PIL.Image.Image:
+    """Decode an image to this mode, with EXIF rotation applied and transparency on white."""
+    try:
+        with PIL.Image.open(image if isinstance(image, Path) else io.BytesIO(image)) as opened:
+            opened.load()
+            PIL.ImageOps.exif_transpose(opened, in_place=True)
+            return _opaque(_eight_bit(opened)).convert(mode)
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        reason = "unknown format" if isinstance(error, PIL.UnidentifiedImageError) else error
+        raise InputError(f"the image cannot be read ({reason}). Replace or remove it.") from error
+
+
+def _eight_bit(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Scale 16-bit pixels down, where `convert` would clip nearly all of them to white."""
+    if not image.mode.startswith("I;16"):
+        return image
+    return PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+
+
+def _opaque(image: PIL.Image.Image) -> PIL.Image.Image:
+    if not image.has_transparency_data:
+        return image
+    white = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(white, image.convert("RGBA"))
+
+
+def accelerated(network: nn.Module, sample: Tensor, keep: str | None) -> nn.Module:
+    """A channels-last copy with batch norm folded in, or the original if their outputs differ.
+
+    The layer named `keep` gives the same activations as before.
+    """
+    if sample.ndim != 4 or not any(isinstance(m, nn.Conv2d) for m in network.modules()):
+        return network
+    try:
+        with torch.no_grad():
+            faster = copy.deepcopy(network)
+            expected, pairs = _trace(faster, sample)
+            for convolution, norm in pairs:
+                if keep != convolution:
+                    _fold(faster, convolution, norm)
+            faster.to(memory_format=torch.channels_last)
+            actual = first_tensor(faster(sample.clone()))
+    except Exception:  # user code may fail to copy, or may `view` a non-contiguous map
+        return network
+    if expected is None or actual is None:
+        return network
+    agrees = (actual - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+    return faster if agrees else network
+
+
+def _trace(network: nn.Module, sample: Tensor) -> tuple[Tensor | None, list[tuple[str, str]]]:
+    """Run once, recording each convolution whose output goes straight into a batch norm."""
+    names = {module: name for name, module in network.named_modules()}
+    calls: list[tuple[nn.Module, weakref.ref[Tensor]]] = []
+    pairs = []
+
+    def record(module: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
+        if calls and type(module) is nn.BatchNorm2d and module.track_running_stats:
+            previous, its_output = calls[-1]
+            if type(previous) is nn.Conv2d and its_output() is arguments[0]:
+                pairs.append((names[previous], names[module]))
+        calls.append((module, weakref.ref(output)))
+
+    layers = [module for module in names if type(module) in (nn.Conv2d, nn.BatchNorm2d)]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
+    output = first_tensor(network(sample.clone()))
+    for hook in hooks:
+        hook.remove()
+    return output, list(dict.fromkeys(pairs))
+
+
+def _fold(network: Any, convolution: str, norm: str) -> None:
+    folded = fuse_conv_bn_eval(network.get_submodule(convolution), network.get_submodule(norm))
+    network.set_submodule(convolution, folded)
+    network.set_submodule(norm, nn.Identity())

@@ -22,21 +22,140 @@ _MOST_SHOWN = 400
 
 Transform = Callable[[PIL.Image.Image], Tensor]
 
-_TRAINING_HEADS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
+_AUXILIARY_HEADS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
 _AS_FINE_TUNED = {"transform_input": True, "aux_logits": False, "init_weights": False}
 
 
-def load_weights(network: nn.Module, path: Path) -> None:
-    """Give the network these weights, all of which must fit it."""
-    _assign(network, _unwrapped(_read(path), network), path)
+@dataclass(frozen=True)
+class ImageNetwork:
+    """A network, its preprocessing of a PIL image, and its class names."""
+
+    network: nn.Module
+    transform: Transform
+    namings: tuple[tuple[str, ...], ...] = ()
 
 
-def with_weights(
+def build(settings: ModelSettings) -> ImageNetwork:
+    """Build the network that the settings name, and load its weights."""
+    builder = {"torch": _user_network, "torchvision": _torchvision, "timm": _timm}[settings.kind]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # whatever the weights leave unset is the same on every run
+        built = builder(str(settings.name), settings)
+    if settings.transform:
+        return replace(built, transform=import_paths.load(settings.transform, "model.transform"))
+    return built
+
+
+def _user_network(name: str, settings: ModelSettings) -> ImageNetwork:
+    factory = import_paths.load(name, "model.name")
+    advice = "Name a class or function that takes no arguments and returns a torch.nn.Module."
+    try:
+        network = factory if isinstance(factory, nn.Module) else factory()
+    except TypeError as error:
+        raise ConfigError(f"model.name: calling {name} failed ({error}). {advice}") from error
+    if not isinstance(network, nn.Module):
+        raise ConfigError(f"model.name: {name} returned a {type(network).__name__}. {advice}")
+    if settings.weights:
+        path = Path(settings.weights)
+        _assign(network, _unwrapped(_read(path), network), path)
+    elif isinstance(factory, type):
+        warn(f"{name} is a class and model.weights is not set, so it may be untrained.")
+    return ImageNetwork(network, _preprocessing(settings))
+
+
+def _torchvision(name: str, settings: ModelSettings) -> ImageNetwork:
+    """`name` is an architecture with an optional set of weights, as in `resnet50.IMAGENET1K_V1`."""
+    from torchvision import models
+
+    architecture, _, tag = name.partition(".")
+    if architecture not in (known := models.list_models(models)):
+        raise ConfigError(f"model.name: {unknown_name('torchvision model', architecture, known)}")
+    choices = models.get_model_weights(architecture).__members__
+    if (published := choices.get(tag or "DEFAULT")) is None:
+        raise ConfigError(f"model.name: {unknown_name(f'{architecture} weights', tag, choices)}")
+
+    def create(**options: Any) -> Any:
+        try:
+            return models.get_model(architecture, **(options | settings.options))
+        except OSError as error:
+            raise _not_downloaded(name, error) from error
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"model.options do not suit {architecture}: {error}") from error
+
+    if settings.weights:
+        heads = _AUXILIARY_HEADS.get(architecture, ())
+        if heads and "transform_input" not in settings.options:
+            warn(
+                f"{architecture} is taken to be fine-tuned from the published weights, which "
+                "rescale their input. Set model.options to {transform_input: true} to confirm "
+                "that, or to false if it was trained from scratch."
+            )
+        tuned = partial(create, **_AS_FINE_TUNED) if heads else create
+        network = _with_weights(tuned, Path(settings.weights), heads)
+        return ImageNetwork(network, published.transforms())
+    network = create(weights=published)
+    namings = (tuple(published.meta["categories"]), *_imagenet_namings("imagenet-1k"))
+    return ImageNetwork(network, published.transforms(), namings)
+
+
+def _timm(name: str, settings: ModelSettings) -> ImageNetwork:
+    import timm
+
+    if Path(name).is_dir():
+        name = f"local-dir:{name}"
+    elif ":" not in name and not timm.is_model(name):
+        raise ConfigError(f"model.name: {unknown_name('timm model', name, timm.list_models())}")
+    channels = len(settings.image_mode)
+
+    def create(**options: Any) -> Any:
+        try:
+            return timm.create_model(name, in_chans=channels, **(options | settings.options))
+        except Exception as error:  # timm and the hub's client share no base class
+            raise _not_downloaded(name, error) from error
+
+    weights, saved = settings.weights, Path(str(settings.name), "model.safetensors")
+    if weights or (saved.exists() and channels == 3):  # timm reads it only with a recent torch
+        network = _with_weights(create, Path(weights or saved))
+    else:
+        network = create(pretrained=True)
+    config = timm.data.resolve_model_data_config(network)
+    config |= {key: config[key][:channels] for key in ("mean", "std")}
+    transform = timm.data.create_transform(**config)
+    return ImageNetwork(network, transform, () if weights else _timm_namings(network))
+
+
+def _timm_namings(network: Any) -> tuple[tuple[str, ...], ...]:
+    from timm.data import infer_imagenet_subset
+
+    if names := network.pretrained_cfg.get("label_names"):
+        return (tuple(names),)
+    subset = infer_imagenet_subset(network)
+    return _imagenet_namings(subset) if subset else ()
+
+
+def _imagenet_namings(subset: str) -> tuple[tuple[str, ...], ...]:
+    """ImageNet's classes as short names such as `tench`, and as synsets such as `n01440764`."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    names = tuple(description.partition(",")[0] for description in info.label_descriptions())
+    return names, tuple(info.label_names())
+
+
+def _not_downloaded(name: str, error: Exception) -> ConfigError:
+    return ConfigError(
+        f"model.name: {name} cannot be loaded: {error}\n"
+        "Check the name, any model.options and the network connection, or set model.weights to "
+        "a local file."
+    )
+
+
+def _with_weights(
     create: Callable[..., nn.Module], path: Path, unused: tuple[str, ...] = ()
 ) -> nn.Module:
     """Build a library's architecture with as many classes as the weights have, and load them.
 
-    The weights of any `unused` top layers are passed over.
+    The weights of any `unused` top layers are skipped.
     """
     network = create()
     weights = _unwrapped(_read(path), network)
@@ -91,7 +210,7 @@ def _not_weights(path: Path) -> InputError:
     )
 
 
-def preprocessing(settings: ModelSettings) -> Transform:
+def _preprocessing(settings: ModelSettings) -> Transform:
     """Resize, crop, scale to [0, 1] and normalise, as the usual torchvision recipe does."""
     steps = _geometry(settings)
     mean = np.array(settings.mean or [0], np.float32)
@@ -114,126 +233,3 @@ def _geometry(settings: ModelSettings) -> list[Callable[[PIL.Image.Image], PIL.I
     from torchvision.transforms import CenterCrop, Resize  # takes seconds, so only when needed
 
     return [step(side) for step, side in ((Resize, size), (CenterCrop, crop)) if side]
-
-
-@dataclass(frozen=True)
-class ImageNetwork:
-    """A network, the function that makes its input of a PIL image, and its classes' names."""
-
-    network: nn.Module
-    transform: Transform
-    namings: tuple[tuple[str, ...], ...] = ()
-
-
-def build(settings: ModelSettings) -> ImageNetwork:
-    """Build the network that the settings name, and load its weights."""
-    builder = {"torch": _own, "torchvision": _torchvision, "timm": _timm}[settings.kind]
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # whatever the weights leave unset is the same on every run
-        built = builder(str(settings.name), settings)
-    if settings.transform:
-        return replace(built, transform=import_paths.load(settings.transform, "model.transform"))
-    return built
-
-
-def _own(name: str, settings: ModelSettings) -> ImageNetwork:
-    factory = import_paths.load(name, "model.name")
-    advice = "Name a class or function that takes no arguments and returns a torch.nn.Module."
-    try:
-        network = factory if isinstance(factory, nn.Module) else factory()
-    except TypeError as error:
-        raise ConfigError(f"model.name: calling {name} failed ({error}). {advice}") from error
-    if not isinstance(network, nn.Module):
-        raise ConfigError(f"model.name: {name} returned a {type(network).__name__}. {advice}")
-    if settings.weights:
-        load_weights(network, Path(settings.weights))
-    elif isinstance(factory, type):
-        warn(f"{name} is a class and model.weights is not set, so it may be untrained.")
-    return ImageNetwork(network, preprocessing(settings))
-
-
-def _torchvision(name: str, settings: ModelSettings) -> ImageNetwork:
-    """`name` is an architecture with an optional set of weights, as in `resnet50.IMAGENET1K_V1`."""
-    from torchvision import models
-
-    architecture, _, tag = name.partition(".")
-    if architecture not in (known := models.list_models(models)):
-        raise ConfigError(f"model.name: {unknown_name('torchvision model', architecture, known)}")
-    choices = models.get_model_weights(architecture).__members__
-    if (published := choices.get(tag or "DEFAULT")) is None:
-        raise ConfigError(f"model.name: {unknown_name(f'{architecture} weights', tag, choices)}")
-
-    def create(**options: Any) -> Any:
-        try:
-            return models.get_model(architecture, **(options | settings.options))
-        except OSError as error:
-            raise _not_downloaded(name, error) from error
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"model.options do not suit {architecture}: {error}") from error
-
-    if settings.weights:
-        heads = _TRAINING_HEADS.get(architecture, ())
-        if heads and "transform_input" not in settings.options:
-            warn(
-                f"{architecture} is taken to be fine-tuned from the published weights, which "
-                "rescale their input. Set model.options to {transform_input: true} to confirm "
-                "that, or to false if it was trained from scratch."
-            )
-        tuned = partial(create, **_AS_FINE_TUNED) if heads else create
-        network = with_weights(tuned, Path(settings.weights), heads)
-        return ImageNetwork(network, published.transforms())
-    network = create(weights=published)
-    namings = (tuple(published.meta["categories"]), *_imagenet_namings("imagenet-1k"))
-    return ImageNetwork(network, published.transforms(), namings)
-
-
-def _timm(name: str, settings: ModelSettings) -> ImageNetwork:
-    import timm
-
-    if Path(name).is_dir():
-        name = f"local-dir:{name}"
-    elif ":" not in name and not timm.is_model(name):
-        raise ConfigError(f"model.name: {unknown_name('timm model', name, timm.list_models())}")
-    channels = len(settings.image_mode)
-
-    def create(**options: Any) -> Any:
-        try:
-            return timm.create_model(name, in_chans=channels, **(options | settings.options))
-        except Exception as error:  # timm and the hub's client share no base class
-            raise _not_downloaded(name, error) from error
-
-    weights, saved = settings.weights, Path(str(settings.name), "model.safetensors")
-    if weights or (saved.exists() and channels == 3):  # timm reads it only with a recent torch
-        network = with_weights(create, Path(weights or saved))
-    else:
-        network = create(pretrained=True)
-    config = timm.data.resolve_model_data_config(network)
-    config |= {key: config[key][:channels] for key in ("mean", "std")}
-    transform = timm.data.create_transform(**config)
-    return ImageNetwork(network, transform, () if weights else _timm_namings(network))
-
-
-def _timm_namings(network: Any) -> tuple[tuple[str, ...], ...]:
-    from timm.data import infer_imagenet_subset
-
-    if names := network.pretrained_cfg.get("label_names"):
-        return (tuple(names),)
-    subset = infer_imagenet_subset(network)
-    return _imagenet_namings(subset) if subset else ()
-
-
-def _imagenet_namings(subset: str) -> tuple[tuple[str, ...], ...]:
-    """ImageNet's classes as short names such as `tench`, and as synsets such as `n01440764`."""
-    from timm.data import ImageNetInfo
-
-    info = ImageNetInfo(subset)
-    names = tuple(description.partition(",")[0] for description in info.label_descriptions())
-    return names, tuple(info.label_names())
-
-
-def _not_downloaded(name: str, error: Exception) -> ConfigError:
-    return ConfigError(
-        f"model.name: {name} cannot be loaded: {error}\n"
-        "Check the name, any model.options and the network connection, or set model.weights to "
-        "a local file."
-    )

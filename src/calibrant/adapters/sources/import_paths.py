@@ -30,7 +30,7 @@ def load(import_path: str, setting: str) -> Any:
     module, _, attributes = import_path.rpartition(":")
     path = source_file(import_path, setting)
     try:
-        with _searching(Path.cwd()):
+        with _on_path(Path.cwd()):
             found = _run_file(path) if module.endswith(".py") else importlib.import_module(module)
     except (ImportError, SyntaxError) as error:
         raise ConfigError(f"{setting}: {module} cannot be imported: {error}") from error
@@ -44,7 +44,7 @@ def load(import_path: str, setting: str) -> Any:
 
 def _module_file(module: str) -> Path | None:
     top, *inner = module.split(".")
-    with _searching(Path.cwd()):
+    with _on_path(Path.cwd()):
         spec = importlib.util.find_spec(top) if top else None
         folders = list(spec.submodule_search_locations or []) if spec else []
     for name in inner:  # importlib.util.find_spec would import each parent package
@@ -57,17 +57,17 @@ def _module_file(module: str) -> Path | None:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Run the file afresh, with its neighbours importable as they are from a script."""
+    """Execute the file every time, with its folder on `sys.path` as a script's would be."""
     module = ModuleType(f"calibrant_user_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    with _searching(path.resolve().parent):
+    with _on_path(path.resolve().parent):
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module
 
 
 @contextmanager
-def _searching(folder: Path) -> Iterator[None]:
+def _on_path(folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield

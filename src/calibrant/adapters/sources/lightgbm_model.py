@@ -27,29 +27,29 @@ class LightGBMModel(TreeModel):
         header = self._booster.dump_model(num_iteration=1)
         objective, *options = header.get("objective", "custom").split()
         self._check_objective(objective, _OBJECTIVES)
-        # The raw score is a logit only once it has the sigmoid's slope, and a forest's average.
+        # To be a logit, the raw score needs the sigmoid's slope and, in a forest, averaging.
         self._scale = float(dict(option.split(":") for option in options).get("sigmoid", 1))
         if header["average_output"]:
             self._scale /= self._booster.current_iteration()
         self.traits = self._describe(header["feature_names"], self._categories(header))
 
     def _margins(self, inputs: Array) -> Array:
-        return self._scale * self._ask(inputs, raw_score=True)
+        return self._scale * self._predict(inputs, raw_score=True)
 
     def _contributions(self, inputs: Array) -> Array:
-        return self._scale * self._ask(inputs, pred_contrib=True)
+        return self._scale * self._predict(inputs, pred_contrib=True)
 
     def _leaves(self, inputs: Array) -> Array:
-        return self._ask(inputs, pred_leaf=True)
+        return self._predict(inputs, pred_leaf=True)
 
-    def _ask(self, inputs: Array, **question: bool) -> Array:
+    def _predict(self, inputs: Array, **options: bool) -> Array:
         try:
-            return self._booster.predict(inputs, **question)
+            return self._booster.predict(inputs, **options)
         except lightgbm.basic.LightGBMError as error:
             raise self._failure(error) from error
 
     def _categories(self, header: dict[str, Any]) -> list[list[Any] | None]:
-        """LightGBM stores the lists of pandas categories in order, but not whose they are."""
+        """LightGBM stores the lists of pandas categories in order, but not their columns."""
         lists = header["pandas_categorical"] or []
         positions = sorted(self._booster.params.get("categorical_feature") or []) if lists else []
         if len(positions) != len(lists):

@@ -31,93 +31,10 @@ _DROPOUTS = {
 Batch = Tensor | dict[str, Tensor]
 """A network's one argument, or its keyword arguments."""
 
-_NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Only torch's own allocator raises OutOfMemoryError.
 _NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|out of memory|can't allocate memory")
 _GPU_FAULT = re.compile(r"CUDA error(?!: device-side assert)|CU(BLAS|DNN)_STATUS|cuDNN error")
-
-
-class Tap:
-    """Listens to a named layer's output or, for `auto`, to what enters the last linear layer."""
-
-    def __init__(self, network: nn.Module, layer: str) -> None:
-        self._layer = layer
-        self._heard: Any = None
-        modules = dict(network.named_modules())
-        if layer == AUTO:
-            for module in modules.values():
-                if isinstance(module, nn.Linear | nn.Conv2d):  # a head may be a 1 x 1 convolution
-                    module.register_forward_pre_hook(self._hear_input)
-        elif layer in modules:
-            modules[layer].register_forward_hook(self._hear_output)
-        else:
-            shallow_first = sorted(filter(None, modules), key=lambda name: name.count("."))
-            raise ConfigError(f"model.layer: {unknown_name('layer', layer, shallow_first)}")
-
-    def take(self, rows: int, mask: Tensor | None) -> Tensor:
-        """The features of the pass that has just ended."""
-        heard, self._heard = self._heard, None
-        if not isinstance(heard, Tensor) or heard.shape[:1] != (rows,):
-            raise ConfigError(
-                f"model.layer is {self._layer!r}, which gave no activations with one row for each "
-                "input. Name another layer that the model runs, or null for no features."
-            )
-        return pool(heard.float(), mask)
-
-    def _hear_input(self, _module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self._heard = first_tensor(arguments)
-
-    def _hear_output(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
-        tensor = first_tensor(output)
-        # The next layer may work in place.
-        self._heard = None if tensor is None else tensor.clone()
-
-
-def first_tensor(output: Any) -> Tensor | None:
-    """The main result of a module, which may return a tuple or a mapping of tensors."""
-    if isinstance(output, dict):
-        output = [output["logits"]] if "logits" in output else list(output.values())
-    if isinstance(output, tuple | list):
-        return first_tensor(output[0]) if output else None
-    return output if isinstance(output, Tensor) else None
-
-
-def pool(activations: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Average maps (n, C, H, W) over space, and sequences (n, T, D) over their real tokens."""
-    if activations.ndim <= 2:
-        return activations.reshape(len(activations), -1)
-    if activations.ndim > 3:
-        return activations.flatten(2).mean(dim=2)
-    if mask is None or mask.shape != activations.shape[:2]:
-        return activations.mean(dim=1)
-    real = mask.unsqueeze(2).bool()
-    return torch.where(real, activations, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
-
-
-class _DropoutOn(TorchFunctionMode):
-    """Reaches `F.dropout(x, training=self.training)` in a `forward`, as well as the layers."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.was_used = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DROPOUTS:
-            kwargs = kwargs | {"training": True}
-            self.was_used |= kwargs["p"] > 0
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def dropping_out(inputs: Iterable[Tensor], seed: int, device: torch.device) -> Iterator[_DropoutOn]:
-    """The masks follow from the seed and the inputs, so no other row changes them."""
-    content = hashlib.sha256(b"%d" % seed)
-    for tensor in inputs:
-        content.update(tensor.contiguous().view(torch.uint8).numpy().data)
-    own_seed, on_gpu = int.from_bytes(content.digest()[:7]), device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] * on_gpu), _DropoutOn() as mode:
-        (torch.cuda if on_gpu else torch.default_generator).manual_seed(own_seed)
-        yield mode
 
 
 def choose_device(compute: ComputeSettings) -> torch.device:
@@ -125,7 +42,7 @@ def choose_device(compute: ComputeSettings) -> torch.device:
     if compute.device == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
-        torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only ten bits
+        torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only ten bits of mantissa
         return torch.device("cuda")
     if compute.device == "cuda":
         raise ConfigError(
@@ -144,10 +61,10 @@ def weights_digest(network: nn.Module) -> str:
 
 
 class Runner:
-    """Feeds a network in evaluation mode, and gathers its logits and features.
+    """Runs a network in evaluation mode, and gathers its logits and features.
 
-    Nothing waits for a GPU until a shard ends, so the next batch is prepared and copied while
-    the last one is computed.
+    The GPU is synchronised only at the end of a shard, so the next batch is prepared and copied
+    while the previous one is computed.
     """
 
     def __init__(
@@ -155,7 +72,7 @@ class Runner:
     ) -> None:
         self._network = network.to(device).eval()
         self._settings, self._device, self._batch_size = settings, device, batch_size
-        self._tap = None if settings.layer is None else Tap(network, settings.layer)
+        self._hook = None if settings.layer is None else FeatureHook(network, settings.layer)
         self._copies = torch.cuda.Stream() if device.type == "cuda" else None
 
     @torch.inference_mode()
@@ -185,11 +102,11 @@ class Runner:
         return Outputs(mean, with_disagreement(next(iter(features), None), disagreement))
 
     def _passes(self, row: Batch) -> tuple[Tensor, ...]:
-        """Every pass's logits, and their mean features. A batch is the copies of one row."""
+        """The logits of every pass and the mean features, from one batch of copies of a row."""
         count, named = self._settings.passes, {"": row} if isinstance(row, Tensor) else row
         copies = {name: torch.cat([tensor] * count) for name, tensor in named.items()}
         try:
-            with dropping_out(named.values(), self._settings.seed, self._device) as dropout:
+            with _mc_dropout(named.values(), self._settings.seed, self._device) as dropout:
                 logits, *features = self._forward(copies.get("", copies), count)
         except torch.OutOfMemoryError as error:
             raise CalibrantError(
@@ -212,16 +129,16 @@ class Runner:
         self._batch_size = failed_size // 2
 
     def _forward(self, batch: Batch, rows: int) -> tuple[Tensor, ...]:
-        narrow = _NARROW_TYPES.get(self._settings.precision)
+        dtype = _AUTOCAST_TYPES.get(self._settings.precision)
         mask = None
-        with torch.autocast(self._device.type, narrow, enabled=narrow is not None):
+        with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
             if isinstance(batch, Tensor):
                 output = self._call(self._upload(batch))
             else:
                 arguments = {name: self._upload(tensor) for name, tensor in batch.items()}
                 output, mask = self._call(**arguments), arguments.get("attention_mask")
         logits = self._logits(output, rows)
-        kept = (logits,) if self._tap is None else (logits, self._tap.take(rows, mask))
+        kept = (logits,) if self._hook is None else (logits, self._hook.take(rows, mask))
         return tuple(map(torch.clone, kept))  # a view of one token would keep them all alive
 
     def _upload(self, tensor: Tensor) -> Tensor:
@@ -269,3 +186,86 @@ class Runner:
 
 def _gathered(results: list[tuple[Tensor, ...]]) -> list[Array]:
     return [torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True)]
+
+
+class FeatureHook:
+    """Captures a named layer's output or, for `auto`, the input of the last linear layer."""
+
+    def __init__(self, network: nn.Module, layer: str) -> None:
+        self._layer = layer
+        self._captured: Any = None
+        modules = dict(network.named_modules())
+        if layer == AUTO:
+            for module in modules.values():
+                if isinstance(module, nn.Linear | nn.Conv2d):  # a head may be a 1 x 1 convolution
+                    module.register_forward_pre_hook(self._capture_input)
+        elif layer in modules:
+            modules[layer].register_forward_hook(self._capture_output)
+        else:
+            shallow_first = sorted(filter(None, modules), key=lambda name: name.count("."))
+            raise ConfigError(f"model.layer: {unknown_name('layer', layer, shallow_first)}")
+
+    def take(self, rows: int, mask: Tensor | None) -> Tensor:
+        """The pooled features of the latest forward pass."""
+        captured, self._captured = self._captured, None
+        if not isinstance(captured, Tensor) or captured.shape[:1] != (rows,):
+            raise ConfigError(
+                f"model.layer is {self._layer!r}, which gave no activations with one row for each "
+                "input. Name another layer that the model runs, or null for no features."
+            )
+        return _pool(captured.float(), mask)
+
+    def _capture_input(self, _module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self._captured = first_tensor(arguments)
+
+    def _capture_output(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
+        tensor = first_tensor(output)
+        # The next layer may work in place.
+        self._captured = None if tensor is None else tensor.clone()
+
+
+def first_tensor(output: Any) -> Tensor | None:
+    """The main result of a module, which may return a tuple or a mapping of tensors."""
+    if isinstance(output, dict):
+        output = [output["logits"]] if "logits" in output else list(output.values())
+    if isinstance(output, tuple | list):
+        return first_tensor(output[0]) if output else None
+    return output if isinstance(output, Tensor) else None
+
+
+def _pool(activations: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Average maps (n, C, H, W) over space, and sequences (n, T, D) over their unmasked tokens."""
+    if activations.ndim <= 2:
+        return activations.reshape(len(activations), -1)
+    if activations.ndim > 3:
+        return activations.flatten(2).mean(dim=2)
+    if mask is None or mask.shape != activations.shape[:2]:
+        return activations.mean(dim=1)
+    real = mask.unsqueeze(2).bool()
+    return torch.where(real, activations, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
+
+
+class _DropoutOn(TorchFunctionMode):
+    """Enables dropout, in layers and in calls such as `F.dropout(x, training=self.training)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DROPOUTS:
+            kwargs = kwargs | {"training": True}
+            self.was_used |= kwargs["p"] > 0
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _mc_dropout(inputs: Iterable[Tensor], seed: int, device: torch.device) -> Iterator[_DropoutOn]:
+    """Enable dropout, with masks that depend only on the seed and on this row's inputs."""
+    content = hashlib.sha256(b"%d" % seed)
+    for tensor in inputs:
+        content.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    own_seed, on_gpu = int.from_bytes(content.digest()[:7]), device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] * on_gpu), _DropoutOn() as mode:
+        (torch.cuda if on_gpu else torch.default_generator).manual_seed(own_seed)
+        yield mode

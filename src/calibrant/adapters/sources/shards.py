@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ... import core
 from ...core.errors import RowError
 from ...core.hashing import hash_rows
-from ...core.inputs import score_kinds
 from ...core.numerics import Array
 from ...core.persistence import digest, replacing
 from ...engine.config.model import MODEL_KINDS, ComputeSettings, ModelSettings
@@ -25,18 +25,16 @@ from .dependencies import model_files, model_folder
 from .model import Image, Inputs, Model, Outputs, Traits
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "transformers", "xgboost", "lightgbm")
-
-_NOISY_LIBRARIES = (
-    "PIL|torch|timm|transformers|huggingface_hub|xgboost|lightgbm"  # their warnings are noise
-)
+_CODE = (Path(__file__).parent, Path(core.__file__).parent)  # `core` averages MC dropout's passes
+_NOISY_LIBRARIES = "PIL|torch|timm|transformers|huggingface_hub|xgboost|lightgbm"
 
 _loaded: dict[str, Model] = {}
-_one_at_a_time = threading.Lock()  # a model has state, and uses every core by itself
+_model_lock = threading.Lock()  # a model has state, and uses every core by itself
 
 
 @dataclass(frozen=True)
 class Job:
-    """One extraction's model, and the place for its finished shards."""
+    """One extraction's model, and the folder for its finished shards."""
 
     model: ModelSettings
     compute: ComputeSettings
@@ -56,8 +54,7 @@ def make_job(model: ModelSettings, compute: ComputeSettings, folder: Path) -> Jo
 
 
 def _recipe(model: ModelSettings) -> str:
-    code = [Path(__file__).parent, Path(score_kinds.__file__)]
-    parts = [model.model_dump_json(), *map(digest, [*code, *model_files(model)])]
+    parts = [model.model_dump_json(), *map(digest, [*_CODE, *model_files(model)])]
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             parts.append(f"{library} {importlib.metadata.version(library)}")
@@ -74,17 +71,17 @@ def _with_absolute_paths(model: ModelSettings) -> ModelSettings:
 
 
 def describe(job: Job) -> Traits:
-    """Load the model, and say what it is like."""
+    """Load the model, and return its traits."""
     with _using_model(job) as model:
         return model.traits
 
 
 def run_shard(job: Job, inputs: Inputs) -> Outputs:
-    """The model's outputs, from an earlier run on the very same inputs if there was one."""
+    """The model's outputs, read from the cache if an earlier run had the same inputs."""
     with _using_model(job) as model:
         path = job.folder / f"{_key(job.recipe + model.traits.digest, inputs)}.npz"
-        if (kept := _recall(path)) is not None:
-            return kept
+        if (cached := _read_cached(path)) is not None:
+            return cached
         outputs = model.predict(inputs)
     _check_finite(outputs)
     arrays = {name: array for name, array in vars(outputs).items() if array is not None}
@@ -100,7 +97,7 @@ def unload() -> None:
 
 @contextmanager
 def _using_model(job: Job) -> Iterator[Model]:
-    with _one_at_a_time, warnings.catch_warnings():
+    with _model_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=_NOISY_LIBRARIES)
         if job.run not in _loaded:
             unload()
@@ -119,7 +116,7 @@ def input_hashes(inputs: Inputs) -> Array:
     """A 64-bit hash of each input: its numbers, its text, or its image's bytes."""
     if isinstance(inputs, np.ndarray):
         return hash_rows(inputs)
-    return np.frombuffer(b"".join(digest[:8] for digest in _digests(inputs)), "<u8")
+    return np.frombuffer(b"".join(each[:8] for each in _digests(inputs)), "<u8")
 
 
 def _key(recipe: str, inputs: Inputs) -> str:
@@ -136,16 +133,16 @@ def _digests(inputs: Iterable[Image | str]) -> Iterator[bytes]:
         yield hashlib.sha256(content.encode() if isinstance(content, str) else content).digest()
 
 
-def _recall(path: Path) -> Outputs | None:
+def _read_cached(path: Path) -> Outputs | None:
     try:
         with path.open("rb") as file, np.load(file) as arrays:
             return Outputs(**arrays)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile):  # absent, or cut by a power loss
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile):  # absent or truncated
         return None
 
 
 def _check_finite(outputs: Outputs) -> None:
-    # The largest logit shows any NaN or +inf, and lets -inf mask a class.
+    # A row's maximum reveals NaN and +inf, but allows -inf, which masks a class.
     for name, values in (
         ("logits", outputs.logits.max(1)[:, None]),
         ("features", outputs.features),

@@ -1,4 +1,4 @@
-"""What XGBoost and LightGBM models have in common, with their columns matched by name."""
+"""What XGBoost and LightGBM models have in common, with their inputs matched by name."""
 
 import re
 from abc import ABC, abstractmethod
@@ -18,7 +18,6 @@ from ..files.tables.table import Table
 from .model import Column, Outputs, Traits, as_logits
 
 _LARGEST = 1e30  # LightGBM takes infinities, and features are finite
-
 _PLACEHOLDER = re.compile(r"Column_\d+")
 
 
@@ -64,8 +63,8 @@ class TreeColumns:
         return np.where(is_null, np.nan, codes[which])
 
 
-def own_features(inputs: Any, columns: Sequence[Column]) -> Array:
-    """The model's matrix, with each category coded by its text as in a predictions file."""
+def column_features(inputs: Any, columns: Sequence[Column]) -> Array:
+    """The inputs as features, with each category coded by its text as in a predictions file."""
     features = np.clip(inputs, -_LARGEST, _LARGEST).astype(np.float32)
     for at, column in enumerate(columns):
         if column.categories:
@@ -113,7 +112,7 @@ class TreeModel(ABC):
     def _leaves(self, inputs: Array) -> Array: ...
 
     def _describe(self, names: Sequence[str], categories: Sequence[Sequence[Any] | None]) -> Traits:
-        """Pair each input's name, the user's if given, with its categories."""
+        """Pair each input's name, from `model.columns` if set, with its categories."""
         given, weights = self._settings.columns, self._settings.weights
         if given is None and all(map(_PLACEHOLDER.fullmatch, names)):
             raise ConfigError(
@@ -138,6 +137,6 @@ class TreeModel(ABC):
     def _failure(self, error: Exception) -> ConfigError:
         reason = str(error).partition("\n")[0]
         return ConfigError(
-            f"{self._settings.weights} failed to predict: {reason}\nIf this sort of model has no "
+            f"{self._settings.weights} failed to predict: {reason}\nIf this kind of model has no "
             f"{self._settings.features} features, change model.features."
         )

@@ -19,7 +19,7 @@ _OBJECTIVES = (
     "multi:softprob",
     "multi:softmax",
 )
-_STAND_INS = (0, -1, -99, -999, -9999, -99999, 999, 9999, 99999)  # for a missing value
+_SENTINELS = (0, -1, -99, -999, -9999, -99999, 999, 9999, 99999)  # usual for missing values
 _MANY_CHANGES = 0.01
 
 
@@ -48,7 +48,7 @@ class XGBoostModel(TreeModel):
                 f"{settings.weights} is linear, with no leaves. Change model.features."
             )
         self._missing = settings.missing if isinstance(settings.missing, float) else np.nan
-        self._has_doubt = settings.missing is None and not self._is_linear
+        self._must_check_missing = settings.missing is None and not self._is_linear
         best = None if self._is_linear else self._booster.attr("best_iteration")
         self._rounds = (0, 0 if best is None else int(best) + 1)
         self.traits = self._describe(self._booster.feature_names or [], self._categories())
@@ -56,18 +56,18 @@ class XGBoostModel(TreeModel):
     def _margins(self, inputs: Array) -> Array:
         if (too_large := (np.abs(inputs) > np.finfo(np.float32).max).any(axis=1)).any():
             raise RowError(int(too_large.argmax()), "XGBoost takes no infinite values.")
-        margins = self._ask(inputs, output_margin=True)
-        if self._has_doubt:
-            self._has_doubt = False
-            self._doubt_missing_value(inputs, as_logits(margins).argmax(axis=1))
+        margins = self._predict(inputs, output_margin=True)
+        if self._must_check_missing:
+            self._must_check_missing = False
+            self._warn_of_sentinels(inputs, as_logits(margins).argmax(axis=1))
         return margins
 
-    def _doubt_missing_value(self, inputs: Array, predicted: Array) -> None:
-        """The file does not say what stood for a missing value, but its trees show where."""
-        unexplained = self._met_missing_values() & ~np.isnan(inputs).any(axis=0)
-        for value in _STAND_INS:
+    def _warn_of_sentinels(self, inputs: Array, predicted: Array) -> None:
+        """Warn if a sentinel such as -999 seems to have meant missing, which the file omits."""
+        unexplained = self._trained_with_missing() & ~np.isnan(inputs).any(axis=0)
+        for value in _SENTINELS:
             if (suspects := (inputs == value) & unexplained).any():
-                others = self._ask(np.where(suspects, np.nan, inputs), output_margin=True)
+                others = self._predict(np.where(suspects, np.nan, inputs), output_margin=True)
                 changed = np.mean(as_logits(others).argmax(axis=1) != predicted)
                 if changed >= _MANY_CHANGES:
                     sparse = ", as in a sparse matrix" * (value == 0)
@@ -78,8 +78,8 @@ class XGBoostModel(TreeModel):
                         "If not, set it to blank."
                     )
 
-    def _met_missing_values(self) -> Array:
-        """With none to learn from, every split of numbers sends them the same way."""
+    def _trained_with_missing(self) -> Array:
+        """Which columns had missing values. In the others, all default directions agree."""
         booster = json.loads(self._booster.save_raw("json"))["learner"]["gradient_booster"]
         ways = np.zeros((2, self._booster.num_features()), bool)
         for tree in booster.get("gbtree", booster)["model"]["trees"]:
@@ -89,12 +89,12 @@ class XGBoostModel(TreeModel):
         return ways[1] & ways[0].any()
 
     def _contributions(self, inputs: Array) -> Array:
-        return self._ask(inputs, pred_contribs=True)
+        return self._predict(inputs, pred_contribs=True)
 
     def _leaves(self, inputs: Array) -> Array:
-        return self._ask(inputs, pred_leaf=True)
+        return self._predict(inputs, pred_leaf=True)
 
-    def _ask(self, inputs: Array, **question: bool) -> Array:
+    def _predict(self, inputs: Array, **options: bool) -> Array:
         booster = self._booster
         inputs = np.where(inputs == self._missing, np.nan, inputs)  # a blank is missing as well
         try:
@@ -104,7 +104,7 @@ class XGBoostModel(TreeModel):
                 feature_types=booster.feature_types,
                 enable_categorical=True,
             )
-            return booster.predict(matrix, iteration_range=self._rounds, **question)
+            return booster.predict(matrix, iteration_range=self._rounds, **options)
         except xgboost.core.XGBoostError as error:
             raise self._failure(error) from error
 

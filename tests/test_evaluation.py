@@ -23,8 +23,8 @@ def fitted():
     )
     params = make_params(conformal={"score": "lac", "alpha": [0.1, 0.02], "per": "cluster"})
     bundle, test = fit_bundle(rows[:2000], rows[2000:4000], params), rows[4000:]
-    strange = replace(test, logits=test.logits - 100)
-    return bundle, test, evaluate(bundle, [test[:700], test[700:]], out_of_distribution=[strange])
+    outside = replace(test, logits=test.logits - 100)
+    return bundle, test, evaluate(bundle, [test[:700], test[700:]], out_of_distribution=[outside])
 
 
 def test_streamed_figures_equal_the_metrics(fitted):

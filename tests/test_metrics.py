@@ -1,16 +1,10 @@
 import numpy as np
 import pytest
-import relplot
 import sklearn.metrics
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import binomtest
-from torchmetrics.functional.classification import (
-    binary_calibration_error,
-    multiclass_calibration_error,
-)
 
 from calibrant import InputError, metrics
 from tests.synthetic import draw, overconfident
@@ -79,6 +73,12 @@ def test_scores_match_scikit_learn(classes):
 
 
 def test_binned_errors_match_torchmetrics():
+    import torch
+    from torchmetrics.functional.classification import (
+        binary_calibration_error,
+        multiclass_calibration_error,
+    )
+
     p, y = torch.tensor(PROBABILITIES), torch.tensor(LABELS)
     for metric, norm in ((metrics.ece, "l1"), (metrics.max_calibration_error, "max")):
         expected = float(multiclass_calibration_error(p, y, 5, norm=norm))
@@ -90,6 +90,8 @@ def test_binned_errors_match_torchmetrics():
 
 @pytest.mark.parametrize("temperature", [1, 2, 4])
 def test_smooth_ece_matches_relplot(temperature):
+    import relplot
+
     p = softmax(LOGITS / temperature, axis=1)
     expected = relplot.smECE(p.max(axis=1), p.argmax(axis=1) == LABELS)
     assert metrics.smooth_ece(p, LABELS) == pytest.approx(expected, rel=0.03)
@@ -121,7 +123,7 @@ def test_bootstrap_intervals_have_the_textbook_width():
     assert high - low == pytest.approx(2 * 1.96 * np.sqrt(0.8 * 0.2 / 400), rel=0.1)
 
 
-def test_pairing_sees_a_difference_that_separate_intervals_miss():
+def test_pairing_detects_a_difference_that_separate_intervals_miss():
     first, second = PROBABILITIES, softmax(LOGITS / 1.02, axis=1)
     alone = metrics.interval(metrics.nll, first, LABELS, resamples=200)
     paired = metrics.paired_interval(metrics.nll, first, second, LABELS, resamples=200)

@@ -1,4 +1,4 @@
-"""What a reader is told first."""
+"""The verdict and the findings, which come first in a report."""
 
 import re
 from html import unescape
@@ -13,6 +13,12 @@ from tests.synthetic import draw, overconfident, rare_events
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
 
 
+@pytest.fixture(autouse=True)
+def unrendered_plots(monkeypatch):
+    """These tests read only a page's text, and rendering would be most of their time."""
+    monkeypatch.setattr("calibrant.adapters.reports.plots.as_png", lambda axes: b"unrendered")
+
+
 def page_of(result, folder):
     page = result.write_report(folder / "report.html").read_text()
     return unescape(re.sub(r"<style.*?</style>|<[^>]+>", " ", page, flags=re.S))
@@ -23,7 +29,7 @@ def bundle():
     return calibrant.fit(*overconfident(12_000), methods=["temperature"], max_error=0.1)
 
 
-def test_a_sound_bundle_is_seldom_doubted_however_many_segments_are_searched(bundle):
+def test_a_calibrated_bundle_is_seldom_distrusted_however_many_segments_are_tested(bundle):
     sites = {"site": np.arange(3000) % 30}
     trusted = [
         calibrant.evaluate(bundle, *overconfident(3000, seed=seed), segments=sites).verdict["trust"]
@@ -51,26 +57,26 @@ def test_a_small_broken_segment_among_hundreds_comes_first(bundle, tmp_path):
     assert page.index(result.verdict["text"]) < page.index("“<tiny>”") < page.index("ECE")
 
 
-def test_a_rare_class_that_the_promises_pass_over_is_told_first(tmp_path):
+def test_a_rare_class_with_low_coverage_is_reported_first(tmp_path):
     scores, labels, _ = rare_events(20_000)
-    with pytest.warns(CalibrantWarning, match="“1” rows.*accepted unaided.*costs or min_recall"):
+    with pytest.warns(CalibrantWarning, match="“1” rows.*wrongly accepted.*costs or min_recall"):
         fitted = calibrant.fit(scores, labels, methods=["platt"])
     result = calibrant.evaluate(fitted, *rare_events(20_000, seed=1)[:2])
     assert result.verdict["trust"] == "in part"
-    assert "accepted unaided" in str(result).splitlines()[1]
+    assert "wrongly accepted" in str(result).splitlines()[1]
     page = page_of(result, tmp_path)
-    assert page.index("accepted unaided") < page.index("ECE")
+    assert page.index("wrongly accepted") < page.index("ECE")
 
 
-def test_other_limits_show_what_they_would_have_given():
+def test_other_targets_show_their_trade_offs():
     bundle = calibrant.fit(*overconfident(12_000, spread=5), methods=["temperature"])
     result = calibrant.evaluate(bundle, *overconfident(5000, seed=1, spread=5))
     for name in ("accepted_error", "coverage"):
-        others = [audit for audit in result["trade_offs"] if audit["name"] == name]
-        others.sort(key=lambda audit: audit["target"])
-        prices = [audit["price"] for audit in others]
+        others = [test for test in result["trade_offs"] if test["name"] == name]
+        others.sort(key=lambda test: test["target"])
+        prices = [test["price"] for test in others]
         assert len(set(prices)) >= 3 and prices == sorted(prices)
-        assert "broken" not in [audit["state"] for audit in others]
+        assert "broken" not in [test["state"] for test in others]
 
 
 def test_every_one_of_many_classes_is_in_the_report(tmp_path):

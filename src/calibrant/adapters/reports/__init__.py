@@ -1,1 +1,1 @@
-"""Plots, pages and sentences. They show what was computed elsewhere, and compute nothing."""
+"""Plots, HTML pages and terminal text. They present results that are computed elsewhere."""

@@ -1,4 +1,4 @@
-"""Drawing and writing up a bundle or an evaluation, outside any project."""
+"""Writing the diagram or the report of a bundle or an evaluation, outside any project."""
 
 import os
 from collections.abc import Mapping
@@ -20,14 +20,6 @@ from .plots import as_png, calibration_plots, event_diagram, reliability_togethe
 _BINS = 15
 
 
-def _saved(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
-    figure = cast(Figure, axes.figure)
-    if path is not None:
-        with replacing(Path(path)) as temporary:
-            figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=180)
-    return figure
-
-
 def evaluation_reliability(
     evaluation: EvaluationRecord, path: str | os.PathLike[str] | None
 ) -> Figure:
@@ -43,7 +35,7 @@ def bundle_reliability(bundle: Bundle, path: str | os.PathLike[str] | None) -> F
         return evaluation_reliability(bundle.evaluation, path)
     if not len(reference := reference_of(bundle).labelled()):
         raise InputError(
-            "This bundle has seen no labels since it was corrected for a class mix. Draw "
+            "This bundle has seen no labels since it was corrected for label shift. Plot "
             "calibrant.evaluate(bundle, scores, labels) instead."
         )
     if bundle.positive is None or bundle.schema.scores == "confidence":
@@ -62,7 +54,7 @@ def write_report(
 
 
 def write_bundle_report(bundle: Bundle, path: Path) -> Path:
-    """Write the report on a bundle's test rows, or else what little it knows without them."""
+    """Write the report on a bundle's test rows, or else a short one on its reference rows."""
     if bundle.evaluation:
         return write_report(bundle.evaluation, bundle.settings, path, held_out=True)
     figures, plots = None, {}
@@ -71,3 +63,11 @@ def write_bundle_report(bundle: Bundle, path: Path) -> Path:
         plots["reliability_after"] = as_png(bundle_reliability(bundle, None).axes[0])
     write_text(path, untested_page(bundle, figures, plots))
     return path
+
+
+def _saved(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
+    figure = cast(Figure, axes.figure)
+    if path is not None:
+        with replacing(Path(path)) as temporary:
+            figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=180)
+    return figure

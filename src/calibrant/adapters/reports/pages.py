@@ -37,7 +37,7 @@ def calibration_page(
     status: VersionStatus | None = None,
     held_out: bool = True,
 ) -> str:
-    """The report on one bundle. `held_out` says that it surely did not learn from these rows."""
+    """The report on one bundle. `held_out` means that it was not fitted on these rows."""
     facts: dict[str, Any] = {
         "subject": subject,
         "status": status,
@@ -57,7 +57,7 @@ def untested_page(
 
 
 def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -> str:
-    """How a project stands, and the monitor's checks over time."""
+    """A project's status, and the monitor's checks over time."""
     from .timelines import signal_plots
 
     facts = {"now": as_date(time.time()), "mark": digest_of(situation)}
@@ -67,12 +67,12 @@ def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -
 
 
 def digest_of(situation: Situation) -> str:
-    """Text that a page holds for as long as it is true of this."""
+    """A hash that the monitor page embeds, so that an outdated page can be detected."""
     return hashlib.sha256(json.dumps(situation).encode()).hexdigest()
 
 
 def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -> str:
-    """A report that has been written, with today's status of its version."""
+    """Update the registry status in a report that is already rendered."""
 
     def replace(found: re.Match[str]) -> str:
         status = status_of(int(found[2]))

@@ -1,4 +1,4 @@
-"""The look that every plot shares. Series differ in shape as well as in colour."""
+"""The report's plots, and their shared style. Series differ in shape as well as in colour."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,46 +24,8 @@ BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"  # Okabe and Ito's, for col
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 
 _WIDTH = 4.4  # inches: legible when scaled to a phone
-
 _RAREST = 5e-5
 _ODDS_TICKS = (0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999)
-
-
-class _NotebookFigure(Figure):
-    """A notebook shows a plain figure only once pyplot is in use."""
-
-    def _repr_png_(self) -> bytes:
-        return as_png(self.axes[0], dpi=110)
-
-
-def canvas(*heights: float, width: float = _WIDTH) -> list[Axes]:
-    """Panels of these heights, one above another, that share their x axis."""
-    figure = _NotebookFigure(figsize=(width, sum(heights)), layout="constrained")
-    panels = figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="#e8e8e8")
-        axes.set_axisbelow(True)
-    return list(panels)
-
-
-def in_percent(*axes: Any) -> None:
-    """Label some x or y axes in percent."""
-    for axis in axes:
-        axis.set_major_formatter(PercentFormatter(1))
-
-
-def columns(records: Iterable[Mapping[str, Any]], *names: str) -> list[Array]:
-    """Some fields of a list of records, as arrays."""
-    listed = list(records)
-    return [np.array([record[name] for record in listed]) for name in names]
-
-
-def as_png(axes: Axes, dpi: int = 180) -> bytes:
-    """The whole figure that some axes are in."""
-    image = io.BytesIO()
-    axes.get_figure(root=True).savefig(image, format="png", dpi=dpi, metadata={"Software": None})  # type: ignore[union-attr]
-    return image.getvalue()
 
 
 def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
@@ -127,7 +89,7 @@ def reliability_together(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> 
 
 
 def event_diagram(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> Axes:
-    """The positive class's rate against its forecast, on a scale of odds that shows 0.1%."""
+    """The positive class's rate against its predicted probability, on logit axes for rare ones."""
     [axes] = canvas(4.2)
     seen = [
         p[key] for points in diagrams.values() for p in points for key in ("confidence", "accuracy")
@@ -153,22 +115,19 @@ def event_diagram(diagrams: Mapping[str, Sequence[ReliabilityPoint]]) -> Axes:
         )
     axes.set(xscale="logit", yscale="logit", xlim=(lowest, highest), ylim=(lowest, highest))
     ticks = [tick for tick in _ODDS_TICKS if lowest <= tick <= highest]
-    ticks = (
-        ticks
-        if len(ticks) > 2
-        else [tick / 10 for tick in range(1, 10) if lowest <= tick / 10 <= highest]
-    )
+    if len(ticks) <= 2:
+        ticks = [tick / 10 for tick in range(1, 10) if lowest <= tick / 10 <= highest]
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_ticks(ticks, [f"{100 * tick:g}%" for tick in ticks], fontsize=8)
         axis.set_ticks([], minor=True)
     axes.tick_params(axis="x", labelrotation=45 if len(ticks) > 6 else 0)
-    axes.set(xlabel="Forecast", ylabel="Observed rate")
+    axes.set(xlabel="Predicted probability", ylabel="Observed rate")
     axes.legend(loc="upper left", frameon=False, fontsize=9)
     return axes
 
 
 def methods(selection: Selection) -> Axes:
-    """Each method's cross-validated loss beyond the choice's, with its paired 95% interval."""
+    """Each method's cross-validated loss minus the selected one's, with its paired 95% interval."""
     scores = dict(sorted(selection["scores"].items(), key=lambda item: -item[1]["excess"]))
     [axes] = canvas(max(1 + 0.3 * len(scores), 3.2))
     for place, (name, score) in enumerate(scores.items()):
@@ -186,16 +145,16 @@ def methods(selection: Selection) -> Axes:
     axes.set_yticks(range(len(scores)), names, parse_math=False)
     axes.axvline(0, **GUIDE)
     axes.locator_params(axis="x", nbins=4)
-    axes.set(xlabel="Loss beyond the choice's", ylim=(-0.6, len(scores) - 0.4))
+    axes.set(xlabel="Loss above the selected method's", ylim=(-0.6, len(scores) - 0.4))
     return axes
 
 
 def temperature(points: Sequence[TemperaturePoint]) -> Axes:
-    """The median temperature by logit gap, with the middle half of the rows."""
+    """The median temperature by logit gap, with its interquartile range."""
     gap, low, middle, high = columns(points, "gap", "low", "temperature", "high")
     [axes] = canvas(3.2)
     axes.axhline(1, **GUIDE, label="Unchanged")
-    axes.fill_between(gap, low, high, color=BLUE, alpha=0.15, linewidth=0, label="Middle half")
+    axes.fill_between(gap, low, high, color=BLUE, alpha=0.15, linewidth=0, label="Quartiles")
     axes.plot(gap, middle, color=BLUE, marker="o", markersize=4, label="Median")
     axes.set(
         xlabel="Gap between the top two logits",
@@ -235,8 +194,45 @@ def risk_coverage(
         chosen = decisions["accepted_rate"], decisions["accepted_error"]
         axes.plot(*chosen, "D", color=ORANGE, label="Chosen threshold", clip_on=False)
     axes.set(
-        xlabel="Share of rows accepted", ylabel="Errors among them", xlim=(0, 1), ylim=(0, None)
+        xlabel="Share of rows accepted", ylabel="Error rate among them", xlim=(0, 1), ylim=(0, None)
     )
     axes.legend(loc="upper left", frameon=False, fontsize=9)
     in_percent(axes.xaxis, axes.yaxis)
     return axes
+
+
+class _NotebookFigure(Figure):
+    """A notebook shows a plain figure only once pyplot is in use."""
+
+    def _repr_png_(self) -> bytes:
+        return as_png(self.axes[0], dpi=110)
+
+
+def canvas(*heights: float, width: float = _WIDTH) -> list[Axes]:
+    """Panels of these heights, one above another, that share their x axis."""
+    figure = _NotebookFigure(figsize=(width, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="#e8e8e8")
+        axes.set_axisbelow(True)
+    return list(panels)
+
+
+def in_percent(*axes: Any) -> None:
+    """Label some x or y axes in percent."""
+    for axis in axes:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def columns(records: Iterable[Mapping[str, Any]], *names: str) -> list[Array]:
+    """Some fields of a list of records, as arrays."""
+    listed = list(records)
+    return [np.array([record[name] for record in listed]) for name in names]
+
+
+def as_png(axes: Axes, dpi: int = 180) -> bytes:
+    """The whole figure that some axes are in."""
+    image = io.BytesIO()
+    axes.get_figure(root=True).savefig(image, format="png", dpi=dpi, metadata={"Software": None})  # type: ignore[union-attr]
+    return image.getvalue()

@@ -1,4 +1,4 @@
-"""Results in plain words."""
+"""Evaluations, replays and the registry's status, as lines of text."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,8 +19,8 @@ from ...model.promises.base import PromiseRecord, State
 if TYPE_CHECKING:
     from ...engine.loop.replay import Backtest
 
-_SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
-_OF_THE_EVENT = {
+_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
+_BINARY_METRICS = {
     "slope": "slope",
     "intercept": "intercept",
     "auc": "AUC",
@@ -28,103 +28,70 @@ _OF_THE_EVENT = {
 }
 _MANY_EMPTY_SETS = 0.02
 _MOST_BANDS = 12
-
 _LINES_SHOWN = 10
 
 
 def describe_calibration(figures: ProbabilityFigures) -> str:
-    """How far a model's confidence can be believed."""
-    off, noise = 100 * figures["ece"], 100 * figures["ece_floor"]
-    rates = "{confidence:.1%} sure on average and right {accuracy:.1%} of the time".format(
-        **figures
-    )
-    if not is_above_noise(figures):
-        verdict = f"about what chance alone would give on {figures['rows']:,} rows ({noise:.1f})"
+    """Confidence against accuracy, as a sentence without its subject."""
+    ece, noise = 100 * figures["ece"], 100 * figures["ece_floor"]
+    if is_above_noise(figures):
+        scale = f"where sampling noise alone would give {noise:.1f}"
     else:
-        verdict = f"where chance alone would give {noise:.1f}"
-    return f"{rates}. Its confidence is off by {off:.1f} points, {verdict}."
-
-
-def describe_audits(audits: Sequence[PromiseRecord]) -> Iterator[str]:
-    """A line for each promise on all rows, and a count of its narrower scopes."""
-    narrower: dict[tuple[str, float, str], list[PromiseRecord]] = {}
-    for audit in audits:
-        if audit["per"] is None:
-            yield f"[{audit['state']}] {audit['finding']}"
-        else:
-            narrower.setdefault((audit["name"], audit["target"], audit["per"]), []).append(audit)
-    for (name, target, per), each in narrower.items():
-        states = Counter(audit["state"] for audit in each)
-        counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
-        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% in each {per}: {counts}."
+        scale = f"about what sampling noise gives on {figures['rows']:,} rows ({noise:.1f})"
+    return (
+        f"has a mean confidence of {figures['confidence']:.1%} and an accuracy of "
+        f"{figures['accuracy']:.1%}. Its confidence is off by {ece:.1f} points (ECE), {scale}."
+    )
 
 
 def describe_event(figures: ProbabilityFigures, positive: str | None) -> str:
-    """The positive class's forecast against its observed rate."""
+    """The positive class's mean probability against its rate, as a sentence without its subject."""
     return (
-        f"forecasts {share(figures['forecast_rate'])} “{positive}”, and "
-        f"{share(figures['event_rate'])} are (95% interval {share(figures['event_rate_low'])} to "
-        f"{share(figures['event_rate_high'])})."
+        f"gives “{positive}” a mean probability of {share(figures['forecast_rate'])}, and its "
+        f"observed rate is {share(figures['event_rate'])} (95% interval "
+        f"{share(figures['event_rate_low'])} to {share(figures['event_rate_high'])})."
     )
 
 
 def describe_costs(costs: CostFigures) -> str:
     """The bundle's mean cost beside the alternatives."""
     return (
-        f"Its actions cost {costs['bundle']:.4f} ± {costs['margin']:.4f} a row, against "
+        f"Its actions cost {costs['bundle']:.4f} ± {costs['margin']:.4f} per row, against "
         f"{costs['uncalibrated']:.4f} for the uncalibrated model's and {costs['nothing']:.4f} "
         "for doing nothing."
     )
 
 
-def describe_counting(counting: Counting) -> list[str]:
-    """How the rows were counted, where that is not one by one."""
-    return [
-        *["Each row was scored by a bundle fitted without it; the bundle itself used them all."]
-        * counting["cross_fitted"],
-        *["All figures are weighted, to stand for the population."]
-        * (counting["weights"] == "sampling"),
-        *[
-            "Probability figures and costs are weighted by the counts; promises, sets and bands "
+def describe_counting(counting: Counting) -> Iterator[str]:
+    """Any cross-fitting, weights and groups that the metrics take into account."""
+    if counting["cross_fitted"]:
+        yield "Each row was scored by a bundle fitted without it; the bundle itself used them all."
+    if counting["weights"] == "sampling":
+        yield "All metrics are weighted, to represent the population."
+    if counting["weights"] == "counts":
+        yield (
+            "Probability metrics and costs are weighted by the counts; promises, sets and bands "
             "count each row once."
-        ]
-        * (counting["weights"] == "counts"),
-        *[f"Intervals and promises count the {counting['groups'] or 0:,} groups, not the rows."]
-        * bool(counting["groups"]),
-    ]
-
-
-def figures_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
-    """The main figures, side by side. Of two classes, those of the positive one come first."""
-    sides = [dict(figures) for figures in columns.values()]
-    titles = _OF_THE_EVENT | _SHOWN if "events" in sides[0] else _SHOWN
-    width = max(10, *(len(title) + 1 for title in titles.values()))
-    return [" " * width + "".join(f"{name:>9}" for name in columns)] + [
-        title.ljust(width)
-        + "".join(f" {side[key]:>8.4f}" if key in side else f"{'-':>9}" for side in sides)
-        for key, title in titles.items()
-    ]
+        )
+    if counting["groups"]:
+        yield f"Intervals and promises count the {counting['groups']:,} groups, not the rows."
 
 
 def describe_model(figures: ProbabilityFigures, positive: str | None) -> list[str]:
-    """A model's own figures, with no bundle."""
-    verdict = describe_calibration(figures)
+    """A model's own metrics, with no bundle."""
+    lines, verdict = [f"On {figures['rows']:,} rows:"], describe_calibration(figures)
     if "events" in figures:  # confidence can look right while a rare class's rate is far off
-        is_within = (
-            figures["event_rate_low"] <= figures["forecast_rate"] <= figures["event_rate_high"]
-        )
-        if not is_within:
-            verdict = f"miscalibrated: its forecast of “{positive}” is outside the interval above."
-    return [
-        f"On {figures['rows']:,} rows:",
-        *([f"The model {describe_event(figures, positive)}"] if "events" in figures else ()),
-        *figures_table({"": figures})[1:],
-        f"The model is {verdict}",
-    ]
+        lines.append(f"The model {describe_event(figures, positive)}")
+        if not figures["event_rate_low"] <= figures["forecast_rate"] <= figures["event_rate_high"]:
+            verdict = (
+                f"is miscalibrated: its mean probability of “{positive}” is outside the interval "
+                "above."
+            )
+    return [*lines, *_metrics_table({"": figures})[1:], f"The model {verdict}"]
 
 
 def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> list[str]:
-    """The verdict and findings, the figures before and after, and how each promise did.
+    """The verdict and findings, the metrics before and after, and the test of each promise.
 
     Args:
         evaluation: What `pipeline.evaluate` returned.
@@ -154,19 +121,46 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
     if "events" in after:
         lines += [
             f"The model {describe_event(before, positive)}",
-            f"The bundle forecasts {share(after['forecast_rate'])}.",
+            f"The bundle's mean probability is {share(after['forecast_rate'])}.",
         ]
     lines += [
-        *figures_table({"before": before, "after": after}),
+        *_metrics_table({"before": before, "after": after}),
         f"Method: {evaluation['bundle']['method']}",
     ]
     if evaluation["bundle"].get("has_actions") and len(evaluation["bands"]) <= _MOST_BANDS:
         lines += [_describe_band(band, positive) for band in evaluation["bands"]]
-    lines += [describe_costs(evaluation["costs"])] if "costs" in evaluation else []
-    lines += describe_audits(evaluation["promises"])
-    return lines + [f"{empty:.1%} of sets are empty, where no label is likely enough."] * (
-        empty >= _MANY_EMPTY_SETS
-    )
+    if "costs" in evaluation:
+        lines.append(describe_costs(evaluation["costs"]))
+    lines += _describe_promises(evaluation["promises"])
+    if empty >= _MANY_EMPTY_SETS:
+        lines.append(f"{empty:.1%} of sets are empty, where no label is likely enough.")
+    return lines
+
+
+def _metrics_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
+    """The main metrics, side by side. With two classes, the positive one's come first."""
+    sides = [dict(figures) for figures in columns.values()]
+    titles = _BINARY_METRICS | _METRICS if "events" in sides[0] else _METRICS
+    width = max(10, *(len(title) + 1 for title in titles.values()))
+    return [" " * width + "".join(f"{name:>9}" for name in columns)] + [
+        title.ljust(width)
+        + "".join(f" {side[key]:>8.4f}" if key in side else f"{'-':>9}" for side in sides)
+        for key, title in titles.items()
+    ]
+
+
+def _describe_promises(tests: Sequence[PromiseRecord]) -> Iterator[str]:
+    """A line for each marginal promise, and counts for those that are made per group."""
+    per_group: dict[tuple[str, float, str], list[PromiseRecord]] = {}
+    for test in tests:
+        if test["per"] is None:
+            yield f"[{test['state']}] {test['finding']}"
+        else:
+            per_group.setdefault((test["name"], test["target"], test["per"]), []).append(test)
+    for (name, target, per), each in per_group.items():
+        states = Counter(test["state"] for test in each)
+        counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
+        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% in each {per}: {counts}."
 
 
 def _describe_band(band: Band, positive: str | None) -> str:
@@ -179,7 +173,7 @@ def _describe_band(band: Band, positive: str | None) -> str:
 
 
 def describe_backtest(result: "Backtest") -> Iterator[str]:
-    """The loop beside the frozen bundle: the loss, and each promise with its price."""
+    """The loop beside the frozen bundle: the loss, and each promise with its efficiency."""
     yield f"On {result.policy.rows:,} rows, each predicted before its label was known:"
     yield f"{'':<20}{'frozen':>9}{'policy':>9}"
     sides = [
@@ -189,11 +183,10 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
         yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
     yield from (f"[broken] Under the policy: {finding}" for finding in result.policy.broken)
+    held = f" {result.held} would have waited for approval." if result.held else ""
     yield (
-        f"The policy steered {result.steps} time(s), refitted {result.refits}, and promoted "
-        f"{result.promotions}."
-        + f" {result.held} would have waited for a person."
-        * bool(result.held)
+        f"The policy recalibrated online {result.steps} time(s), refitted {result.refits}, and "
+        f"promoted {result.promotions}.{held}"
     )
     if result.turns_without_labels:
         yield f"After {result.turns_without_labels} window(s) it could not learn from the labels:"
@@ -201,7 +194,7 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
 
 
 def describe_status(status: VersionStatus) -> str:
-    """Whether a registered version serves, waits or was refused, and why.
+    """Whether a registered version is serving, awaiting approval or refused, and why.
 
     Args:
         status: What `register` returned.
@@ -215,25 +208,26 @@ def describe_status(status: VersionStatus) -> str:
     number = status["version"]
     state = {
         "champion": "is the champion",
-        "awaiting approval": f"waits for a person to run `calibrant promote {number}`",
-        "former champion": "has served, and no longer does",
+        "awaiting approval": f"awaits approval: run `calibrant promote {number}`",
+        "former champion": "is a former champion",
         "experiment": "comes from an experiment, so it is tracked and not promoted",
         "rolled back": "was rolled back, and is not promoted again",
     }.get(status["state"], "was not promoted")
     reasons = status["reasons"] if status["state"] not in ("rolled back", "former champion") else []
     champion = status.get("champion")
-    serving = [f"Version {champion} is the champion."] * (champion not in (None, number))
+    serving = [] if champion in (None, number) else [f"Version {champion} is the champion."]
     return " ".join([f"Version {number} of {status['name']} {state}.", *reasons, *serving])
 
 
 def describe_check(check: RunRecord) -> str:
-    """What a check found and what came of it, in a few words."""
+    """A check's result and the action that followed, in a few words."""
     alarms = [one["name"].replace("_", " ") for one in check["signals"] if one["alarm"]]
     found = check["status"] + (f" in {', '.join(alarms[:2])}" if alarms else "")
     found += f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
     outcome = f"Kept v{check['champion']}"
     if check["champion"] != check["checked"]:
-        outcome = f"{'Steered' if check.get('steered') else 'Refitted'} to v{check['champion']}"
+        how = "Recalibrated online" if check.get("steered") else "Refitted"
+        outcome = f"{how} to v{check['champion']}"
     return f"{outcome}{' and alerted' if check['alert'] else ''}: {found}"
 
 
@@ -241,7 +235,7 @@ def describe_change(entry: ChampionChange) -> str:
     """A change of champion, with the first sentence of its reason."""
     what = {
         "gate": "passed the gate",
-        "steer": "took over",
+        "steer": "became the champion",
         "promote": f"was promoted by {entry['user']}",
         "rollback": f"was restored by {entry['user']}",
         "outside": "was made champion in MLflow itself",
@@ -274,11 +268,11 @@ def describe_registry(overview: Overview) -> Iterator[str]:
 
 
 def describe_situation(situation: Situation) -> Iterator[str]:
-    """When the monitor ran, how the promises stand, and what needs a person."""
+    """When the monitor ran, the state of each promise, and what needs attention."""
     if situation["last_run"]:
         checked = situation["last_check"]
-        rows = f"Its last check of new rows was at {checked}" if checked else "No rows have come"
-        yield f"The monitor last ran to its end at {situation['last_run']}. {rows}."
+        rows = f"It last checked new rows at {checked}" if checked else "No rows have arrived"
+        yield f"The monitor last completed a run at {situation['last_run']}. {rows}."
         if situation["promises"]:
             yield situation["promises_as_of"]
         for one in situation["promises"]:
@@ -286,6 +280,6 @@ def describe_situation(situation: Situation) -> Iterator[str]:
     else:
         yield "No check has run yet."
     for notice in situation["notices"]:
-        if notice["kind"] != "fault":  # which ends the command as its error
+        if notice["kind"] != "fault":  # the command raises a fault as its error
             yield f"Warning: {notice['text']}"
     yield f"Next: {situation['next_command']}"

@@ -1,4 +1,4 @@
-"""How far a figure could be from the truth, given the number of rows."""
+"""Confidence intervals: the bootstrap for any metric, and exact bounds for a binomial rate."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +11,7 @@ from ..estimator import FRACTION, whole
 from ..inputs.arrays import as_names
 from ..inputs.columns import column_names, in_fitted_order
 from ..numerics import Array
-from .metrics import checked
+from .metrics import check_inputs
 
 Metric = Callable[[Array, Array], float]
 
@@ -22,7 +22,7 @@ class Interval(NamedTuple):
     """An estimate and its bounds, as a named tuple.
 
     Args:
-        estimate: The figure on the rows as they are.
+        estimate: The point estimate.
         low: The lower bound.
         high: The upper bound.
 
@@ -38,7 +38,88 @@ class Interval(NamedTuple):
     high: float
 
 
-def bootstrap(
+def interval(
+    metric: Metric,
+    probabilities: Any,
+    labels: Any,
+    *,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+    groups: Any = None,
+) -> Interval:
+    """A percentile bootstrap confidence interval for any metric.
+
+    A binned calibration error is biased upwards, and its interval more so: compare it with
+    `ece_floor`.
+
+    Args:
+        metric: A function of probabilities and labels, such as `nll`.
+        probabilities: Shape (n, K), or (n,) for class 1 of two.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        level: The confidence level.
+        resamples: How many times to resample the rows.
+        seed: Seeds the resampling.
+        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
+
+    Returns:
+        An `Interval`, whose `estimate` is the metric on all rows.
+
+    Example:
+        >>> from calibrant.metrics import accuracy, interval
+        >>> interval(accuracy, [0.9] * 100, [1] * 90 + [0] * 10).estimate
+        0.9
+    """
+    matrix, truth, _ = check_inputs(probabilities, labels, None)
+    return _bootstrap(
+        lambda rows: metric(matrix[rows], truth[rows]), len(truth), level, resamples, seed, groups
+    )
+
+
+def paired_interval(
+    metric: Metric,
+    first: Any,
+    second: Any,
+    labels: Any,
+    *,
+    level: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
+    groups: Any = None,
+) -> Interval:
+    """A paired bootstrap confidence interval for `metric(first) - metric(second)`.
+
+    Args:
+        metric: A function of probabilities and labels, such as `nll`.
+        first: Probabilities, (n, K), or (n,) for class 1 of two.
+        second: Other probabilities for the same rows.
+        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
+            columns are named after the classes.
+        level: The confidence level.
+        resamples: How many times to resample the rows.
+        seed: Seeds the resampling.
+        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
+
+    Returns:
+        An `Interval`. If it excludes 0, the difference is statistically significant.
+
+    Example:
+        >>> from calibrant.metrics import nll, paired_interval
+        >>> labels = [1] * 70 + [0] * 30
+        >>> paired_interval(nll, [0.7] * 100, [0.99] * 100, labels).high < 0  # the first is better
+        True
+    """
+    one, truth, _ = check_inputs(first, labels, None)
+    other, _, _ = check_inputs(in_fitted_order(second, column_names(first)), truth, None)
+
+    def difference(rows: Array) -> float:
+        return metric(one[rows], truth[rows]) - metric(other[rows], truth[rows])
+
+    return _bootstrap(difference, len(truth), level, resamples, seed, groups)
+
+
+def _bootstrap(
     statistic: Callable[[Array], float],
     rows: int,
     level: float = 0.95,
@@ -46,7 +127,7 @@ def bootstrap(
     seed: int = 0,
     groups: Any = None,
 ) -> Interval:
-    """The percentile interval of a statistic, which takes the row numbers of a resample.
+    """The percentile interval of a statistic, which takes the row indices of a resample.
 
     A resample on which it is undefined, as AUC is without a rare class, is drawn again.
     """
@@ -68,87 +149,16 @@ def bootstrap(
     raise InputError("The metric is undefined on most resamples of these rows. Give more rows.")
 
 
-def interval(
-    metric: Metric,
-    probabilities: Any,
-    labels: Any,
-    *,
-    level: float = 0.95,
-    resamples: int = 1000,
-    seed: int = 0,
-    groups: Any = None,
-) -> Interval:
-    """A bootstrap interval for any metric.
-
-    A binned error is biased upwards, and its interval more so: compare it with `ece_floor`.
-
-    Args:
-        metric: A function of probabilities and labels, such as `nll`.
-        probabilities: Shape (n, K), or (n,) for class 1 of two.
-        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
-            columns are named after the classes.
-        level: The confidence level.
-        resamples: How many times to resample the rows.
-        seed: Seeds the resampling.
-        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
-
-    Example:
-        >>> from calibrant.metrics import accuracy, interval
-        >>> interval(accuracy, [0.9] * 100, [1] * 90 + [0] * 10).estimate
-        0.9
-    """
-    matrix, truth, _ = checked(probabilities, labels, None)
-    return bootstrap(
-        lambda rows: metric(matrix[rows], truth[rows]), len(truth), level, resamples, seed, groups
-    )
-
-
-def paired_interval(
-    metric: Metric,
-    first: Any,
-    second: Any,
-    labels: Any,
-    *,
-    level: float = 0.95,
-    resamples: int = 1000,
-    seed: int = 0,
-    groups: Any = None,
-) -> Interval:
-    """A bootstrap interval for `metric(first) - metric(second)` on the same rows.
-
-    Args:
-        metric: A function of probabilities and labels, such as `nll`.
-        first: Probabilities, (n, K), or (n,) for class 1 of two.
-        second: Other probabilities for the same rows.
-        labels: Shape (n,). Positions from 0 to K - 1, or names if the scores are a DataFrame whose
-            columns are named after the classes.
-        level: The confidence level.
-        resamples: How many times to resample the rows.
-        seed: Seeds the resampling.
-        groups: Shape (n,). Rows with the same value, such as a patient's, are resampled together.
-
-    Example:
-        >>> from calibrant.metrics import nll, paired_interval
-        >>> labels = [1] * 70 + [0] * 30
-        >>> paired_interval(nll, [0.7] * 100, [0.99] * 100, labels).high < 0  # the first is better
-        True
-    """
-    one, truth, _ = checked(first, labels, None)
-    other, _, _ = checked(in_fitted_order(second, column_names(first)), truth, None)
-
-    def difference(rows: Array) -> float:
-        return metric(one[rows], truth[rows]) - metric(other[rows], truth[rows])
-
-    return bootstrap(difference, len(truth), level, resamples, seed, groups)
-
-
 def binomial_interval(successes: float, trials: float, level: float = 0.95) -> Interval:
-    """The exact interval for a rate (Clopper and Pearson 1934).
+    """The exact confidence interval for a binomial rate (Clopper and Pearson 1934).
 
     Args:
-        successes: How many times it happened.
-        trials: How many times it could have.
+        successes: The number of successes.
+        trials: The number of trials.
         level: The confidence level.
+
+    Returns:
+        An `Interval`, whose `estimate` is `successes / trials`.
 
     Example:
         >>> from calibrant.metrics import binomial_interval
@@ -165,7 +175,7 @@ def binomial_interval(successes: float, trials: float, level: float = 0.95) -> I
 
 
 def upper_bound(events: Array, trials: Array, risk: float) -> Array:
-    """The rate that the true one exceeds with probability at most `risk`."""
+    """The one-sided Clopper-Pearson upper bound on a rate, at confidence `1 - risk`."""
     from scipy.special import betaincinv
 
     others = trials - events
@@ -173,7 +183,7 @@ def upper_bound(events: Array, trials: Array, risk: float) -> Array:
 
 
 def rate_exceeds(events: Any, trials: Any, rate: Any) -> Any:
-    """The exact chance of this many events, or more, at the given rate. Counts may be fractions."""
+    """The binomial probability of at least this many events. Counts may be fractional."""
     from scipy.special import betainc
 
     tail = betainc(np.maximum(events, 1e-9), np.maximum(trials - events, 0) + 1, rate)

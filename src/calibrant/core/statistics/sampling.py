@@ -1,4 +1,4 @@
-"""How much evidence some rows hold, when they come in groups or were sampled unevenly."""
+"""Effective sample sizes and standard errors, for rows that are grouped or have weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,12 @@ _MOST_CLIPPED = 0.03  # of the total weight
 
 @dataclass(frozen=True)
 class Sampling:
-    """How some rows were drawn. By default each is independent, and as likely as any other.
+    """The sampling design of some rows. The default is independent rows of equal weight.
 
-    The units of evidence are the groups, or else the rows. A rate among them is turned into the
-    events and trials of a binomial sample that would pin it down as well, so that exact binomial
-    bounds apply (after Korn and Graubard 1998). The variance behind that allows for one more
-    unit of the greatest weight than was seen, since a heavy unit that fails is easily missed.
+    The sampling units are the groups, or else the rows. A rate is converted to the effective
+    events and trials of a binomial sample with the same variance, so that exact binomial bounds
+    apply (after Korn and Graubard 1998). That variance includes one extra unit of the largest
+    weight, since a sample can easily miss a heavy unit that fails.
 
     >>> copies = Sampling(groups=np.arange(100) // 10)
     >>> copies.counts(np.ones(100, bool), np.arange(100) < 20)
@@ -32,40 +32,41 @@ class Sampling:
     groups: Array | None = None
     """Integers."""
     are_counts: bool = False
-    """Whether a weight is that many independent rows. Otherwise only their ratios matter."""
-    spread: float = 1
-    """The greatest ratio of two weights within a class, among all the rows that these came from."""
-    greatest: float = 0
-    """The greatest weight there."""
+    """Whether they are frequency weights. Otherwise they are sampling weights, of any scale."""
+    max_ratio: float = 1
+    """The largest ratio of two weights within a class, in the full sample that these are from."""
+    max_weight: float = 0
+    """The largest weight in the full sample."""
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
-        """What a promise about these rows rests on. Weights that are counts play no part."""
+        """The design that a guarantee on these rows assumes. Frequency weights are ignored."""
         weights = rows.weights if rows.schema.weight_kind == "sampling" else None
         groups = None if rows.groups is None else hash_text(rows.groups)
         return cls.of_classes(rows.labels, weights, groups)
 
     @classmethod
     def of_classes(cls, labels: Array, weights: Array | None, groups: Array | None) -> Self:
-        """Note how far weights vary within a class, since a rare one may lack its heavy rows."""
+        """Record how much weights vary within a class: a rare class may lack its heavy rows."""
         if weights is None or not (drawn := weights > 0).any():
             return cls(weights, groups)
         names, which = np.unique(labels[drawn], return_inverse=True)
         least, most = np.full(len(names), np.inf), np.zeros(len(names))
         np.minimum.at(least, which, weights[drawn])
         np.maximum.at(most, which, weights[drawn])
-        return cls(weights, groups, spread=float((most / least).max()), greatest=float(most.max()))
+        max_ratio = float((most / least).max())
+        return cls(weights, groups, max_ratio=max_ratio, max_weight=float(most.max()))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """The sampling of several parts of the same rows, in turn."""
+        """Concatenate the designs of several parts of one sample."""
 
         def joined(columns: list[Array | None]) -> Array | None:
             return None if columns[0] is None else np.concatenate(columns)  # type: ignore[arg-type]
 
         weights, groups = joined([p.weights for p in parts]), joined([p.groups for p in parts])
-        spread, greatest = max(p.spread for p in parts), max(p.greatest for p in parts)
-        return cls(weights, groups, parts[0].are_counts, spread, greatest)
+        max_ratio, max_weight = max(p.max_ratio for p in parts), max(p.max_weight for p in parts)
+        return cls(weights, groups, parts[0].are_counts, max_ratio, max_weight)
 
     def __getitem__(self, rows: slice | Array) -> Self:
         weights, groups = (None if v is None else v[rows] for v in (self.weights, self.groups))
@@ -73,7 +74,7 @@ class Sampling:
 
     @property
     def is_simple(self) -> bool:
-        """Whether every row, or every count of one, is a trial of its own."""
+        """Whether this is a simple random sample, perhaps with frequency weights."""
         return self.groups is None and (self.weights is None or self.are_counts)
 
     def weigh(self, values: Array) -> Array:
@@ -91,19 +92,19 @@ class Sampling:
         return weighted if self.groups is None else np.bincount(self._units, weighted)
 
     def size(self, rows: int) -> float:
-        """How many independent rows of equal weight these are worth, at the least (Kish 1965)."""
+        """The effective sample size (Kish 1965), taking a group's rows as fully correlated."""
         totals = self.unit_totals(np.ones(rows))
         if self.is_simple or not totals.any():
             return float(totals.sum())
         return round(float(totals.sum() ** 2 / (totals @ totals)), 6)
 
     def heaviest(self, among: Array) -> float:
-        """The greatest weight that one more unit like the marked rows might have."""
+        """The largest plausible weight of one more unit like the marked rows."""
         seen = float(self.unit_totals(among).max(initial=0))
         if self.weights is None or not seen:
             return seen
         lightest = self.weights[among & (self.weights > 0)].min()
-        return max(seen, min(float(lightest) * self.spread, self.greatest))
+        return max(seen, min(float(lightest) * self.max_ratio, self.max_weight))
 
     def mean_and_error(self, values: Array) -> tuple[float, float]:
         """The mean and its standard error."""
@@ -117,7 +118,7 @@ class Sampling:
     def counts(
         self, at_risk: Array, failed: Array, could_fail: Array | None = None
     ) -> tuple[float, float]:
-        """The events and trials that the failures among the rows at risk are worth.
+        """The effective events and trials, for the rate of failure among the rows at risk.
 
         `could_fail` marks any other rows that might as easily have been at risk.
         """
@@ -126,11 +127,11 @@ class Sampling:
             return float(self.weigh(failed).sum()), float(self.weigh(at_risk).sum())
         sizes, events = self.unit_totals(at_risk), self.unit_totals(failed)
         heaviest = self.heaviest(at_risk if could_fail is None else could_fail)
-        found = _as_binomial(np.zeros(len(sizes), np.int64), sizes, events, 1, heaviest)
+        found = _effective_counts(np.zeros(len(sizes), np.int64), sizes, events, 1, heaviest)
         return float(found[0][0]), float(found[1][0])
 
     def counts_by(self, bins: Array, happened: Array, count: int = 0) -> tuple[Array, Array]:
-        """The events and trials that each numbered bin of rows is worth."""
+        """The effective events and trials in each numbered bin of rows."""
         sizes, events = self.weigh(np.ones(len(bins))), self.weigh(happened)
         count = max(count, bins.max(initial=-1) + 1)
         if self.is_simple:
@@ -142,12 +143,12 @@ class Sampling:
             events = np.bincount(units, events)
         heaviest = np.zeros(count)
         np.maximum.at(heaviest, bins, sizes)
-        return _as_binomial(bins, sizes, events, count, heaviest)
+        return _effective_counts(bins, sizes, events, count, heaviest)
 
     def fair_sample(self, rows: int) -> Array:
         """The positions of at most one row from each unit, drawn in proportion to their weights.
 
-        The heaviest units fall a little short, or they would thin the others to nothing.
+        The largest weights are clipped a little, or almost no other unit would be drawn.
         """
         random, weights = np.random.default_rng(0), self.weigh(np.ones(rows))
         units = np.arange(rows) if self.groups is None else self._units
@@ -164,7 +165,7 @@ class Sampling:
         return np.unique(np.asarray(self.groups), return_inverse=True)[1]
 
 
-def _as_binomial(
+def _effective_counts(
     bins: Array, sizes: Array, events: Array, count: int, heaviest: Array | float
 ) -> tuple[Array, Array]:
     total = np.bincount(bins, sizes, count)

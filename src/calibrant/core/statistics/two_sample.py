@@ -1,4 +1,4 @@
-"""Two-sample tests. Each returns a p-value, and errs towards a larger one."""
+"""Significance tests of drift and of miscalibration. Their p-values are conservative."""
 
 import math
 
@@ -8,26 +8,20 @@ from ..numerics import Array
 from .calibration import equal_mass_edges
 
 _RESIDUAL_BINS = 5
-_SLACK = 0.005  # of a standard deviation
-
-
-def _chi_square_tail(statistic: float, freedom: int) -> float:
-    from scipy.special import chdtrc
-
-    return float(chdtrc(freedom, max(statistic, 0))) if freedom else 1.0
+_TIE_TOLERANCE = 0.005  # of a standard deviation
 
 
 def distributions_differ(old: Array, new: Array) -> tuple[float, float]:
-    """The largest distance between two distribution functions, and its Smirnov p-value.
+    """The two-sample Kolmogorov-Smirnov statistic, and its p-value.
 
-    Values that all but agree count as equal, or rounding would move whole blocks of ties.
+    Nearly equal values count as ties, or rounding would move whole blocks of tied values.
     """
     old, new = np.sort(old), np.sort(new)
-    slack = _SLACK * old.std(dtype=np.float64) + 1e-6
+    tolerance = _TIE_TOLERANCE * old.std(dtype=np.float64) + 1e-6
     distance = max(
         (
             np.searchsorted(one, one, "right") / len(one)
-            - np.searchsorted(other, one + slack, "right") / len(other)
+            - np.searchsorted(other, one + tolerance, "right") / len(other)
         ).max(initial=0)
         for one, other in ((old, new), (new, old))
     )
@@ -44,26 +38,13 @@ def shares_differ(old: Array, new: Array) -> tuple[float, float]:
     return float(distance), _chi_square_tail(statistic, counts.shape[1] - 1)
 
 
-def _squared_z(old: Array, new: Array) -> float:
-    """For a difference in the means of values of size up to 1.
-
-    Each side's variance allows for one more extreme value than was seen, since a rare error at
-    high confidence is far from Gaussian.
-    """
-    if not len(old) or not len(new):
-        return 0.0
-    spread = max(np.concatenate([old, new]).var(), old.var())
-    variance = sum(spread / len(side) + 1 / len(side) ** 2 for side in (old, new))
-    return float((new.mean() - old.mean()) ** 2 / variance)
-
-
 def means_differ(old: Array, new: Array) -> float:
-    """Whether two samples of probabilities have the same mean."""
+    """The p-value of a z-test that two samples of probabilities have the same mean."""
     return _chi_square_tail(_squared_z(old, new), 1)
 
 
 def residuals_differ(old: tuple[Array, Array], new: tuple[Array, Array]) -> float:
-    """Whether outcome less forecast has moved, in any fifth of the new forecasts."""
+    """The p-value that mean residuals are unchanged in each quintile of the new forecasts."""
     (old_forecast, old_outcome), (new_forecast, new_outcome) = old, new
     edges = equal_mass_edges(new_forecast, np.ones(len(new_forecast)), _RESIDUAL_BINS)
     old_bin, new_bin = np.searchsorted(edges, old_forecast), np.searchsorted(edges, new_forecast)
@@ -76,10 +57,29 @@ def residuals_differ(old: tuple[Array, Array], new: tuple[Array, Array]) -> floa
 
 
 def forecasts_miss(forecast: Array, outcome: Array) -> float:
-    """Whether outcomes stray from their forecasts, in any fifth of the forecasts."""
+    """The p-value of a Hosmer-Lemeshow-style test of calibration, over quintiles."""
     bins = np.searchsorted(
         equal_mass_edges(forecast, np.ones(len(forecast)), _RESIDUAL_BINS), forecast
     )
     surplus = np.bincount(bins, outcome - forecast)
     variance = np.bincount(bins, np.maximum(forecast * (1 - forecast), 0)) + 1
     return _chi_square_tail(float(np.sum(surplus**2 / variance)), len(surplus))
+
+
+def _chi_square_tail(statistic: float, degrees: int) -> float:
+    from scipy.special import chdtrc
+
+    return float(chdtrc(degrees, max(statistic, 0))) if degrees else 1.0
+
+
+def _squared_z(old: Array, new: Array) -> float:
+    """The squared z-score of a difference in the means of values between -1 and 1.
+
+    Each side's variance allows for one more extreme value than was seen, since a rare error at
+    high confidence is far from Gaussian.
+    """
+    if not len(old) or not len(new):
+        return 0.0
+    spread = max(np.concatenate([old, new]).var(), old.var())
+    variance = sum(spread / len(side) + 1 / len(side) ** 2 for side in (old, new))
+    return float((new.mean() - old.mean()) ** 2 / variance)

@@ -1,1 +1,1 @@
-"""What happened on each row, and the figures that sum that up."""
+"""Evaluating a bundle: each row's outcome, the metrics and groups over them, and the verdict."""

@@ -1,4 +1,4 @@
-"""The numbers that sum up some outcomes, and the points behind each plot."""
+"""The metrics of some outcomes, and the points of each plot."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from ...core.numerics import Array, at_labels
 from ...core.statistics.calibration import Bins, equal_mass_edges, equal_width, fit_line
 from ...core.statistics.intervals import Interval, binomial_interval
 from ...core.statistics.metrics import (
+    auc_of_scores,
+    average_precision_of_scores,
     mean_gap_by_class,
-    mean_precision,
-    separation,
     worst_gap_by_size,
 )
 from ...core.statistics.sampling import Sampling
@@ -19,7 +19,7 @@ from ...model.bundle.evaluation import (
     Change,
     CostFigures,
     DecisionFigures,
-    ForeignFigures,
+    OutOfDistributionFigures,
     ProbabilityFigures,
     RangeFigures,
     ReliabilityPoint,
@@ -34,13 +34,6 @@ _RANGE_ENDS = np.array([0, 1, 2, 3, 4, 5, 10, 20, 50, 100, 300, 1000])
 _RISK_POINTS = 100
 _GAP_BINS = 12
 _EVENT_BINS = 10
-
-
-def rate_of(happened: Array, sampling: Sampling) -> Interval:
-    """How often something happened, with its 95% interval."""
-    events, trials = sampling.counts(np.ones(len(happened), bool), happened)
-    _, low, high = binomial_interval(min(events, trials), trials) if trials else (0, 0, 1)
-    return Interval(sampling.mean(happened), low, high)
 
 
 def probability_figures(
@@ -61,21 +54,21 @@ def probability_figures(
     }
     ranks = scored.forecast if scored.odds is None else scored.odds
     if 0 < scored.mean(scored.happened) < 1:
-        figures["auc"] = separation(ranks, scored.happened, scored.weight)
+        figures["auc"] = auc_of_scores(ranks, scored.happened, scored.weight)
     if two_classes:
         _add_event_figures(figures, scored, ranks)
     return figures
 
 
 def _add_event_figures(figures: ProbabilityFigures, scored: Scored, odds: Array) -> None:
-    figures["events"], figures["forecast_rate"] = (
-        int(scored.happened.sum()),
-        scored.mean(scored.forecast),
-    )
-    rate = rate_of(scored.happened, scored.weighting)
+    figures["events"] = int(scored.happened.sum())
+    figures["forecast_rate"] = scored.mean(scored.forecast)
+    rate = _rate(scored.happened, scored.weighting)
     figures["event_rate"], figures["event_rate_low"], figures["event_rate_high"] = rate
     if rate.estimate:
-        figures["average_precision"] = mean_precision(odds, scored.happened, scored.weight)
+        figures["average_precision"] = average_precision_of_scores(
+            odds, scored.happened, scored.weight
+        )
     if line := fit_line(odds, scored.happened, scored.weighting):
         slope, intercept = line
         figures["slope"], figures["slope_margin"] = slope.estimate, slope.high - slope.estimate
@@ -97,8 +90,8 @@ def changes(before: Scored, after: Scored) -> dict[str, Change]:
 
 
 def set_figures(sizes: Array, covered: Array, rows: Scored, alpha: float) -> SetFigures:
-    """How well some prediction sets keep their promise, and at what size."""
-    sampling, missed = rows.sampling, rate_of(~covered, rows.sampling)
+    """The coverage and the size of some prediction sets."""
+    sampling, missed = rows.sampling, _rate(~covered, rows.sampling)
     return {
         "alpha": alpha,
         "coverage": sampling.mean(covered),
@@ -124,31 +117,33 @@ def decision_figures(outcomes: Outcomes) -> DecisionFigures:
     return figures
 
 
-def unfamiliar_figures(familiar: Outcomes, strange: Outcomes, has_energy: bool) -> ForeignFigures:
-    """How the bundle treats rows from outside its distribution."""
-    figures: ForeignFigures = {
-        "rows": len(strange),
-        "mean_size": float(strange.size.mean()),
-        "empty_rate": float((strange.size == 0).mean()),
-        "accepted_rate": float(strange.accept.mean()),
-        "unfamiliar_rate": float(strange.unfamiliar.mean()),
+def out_of_distribution_figures(
+    inside: Outcomes, outside: Outcomes, has_energy: bool
+) -> OutOfDistributionFigures:
+    """The sets and decisions of out-of-distribution rows, and how well energy detects them."""
+    figures: OutOfDistributionFigures = {
+        "rows": len(outside),
+        "mean_size": float(outside.size.mean()),
+        "empty_rate": float((outside.size == 0).mean()),
+        "accepted_rate": float(outside.accept.mean()),
+        "unfamiliar_rate": float(outside.unfamiliar.mean()),
     }
     if has_energy:
-        energy = np.concatenate([familiar.energy, strange.energy])
-        is_strange = np.arange(len(energy)) >= len(familiar)
-        figures["energy_auroc"] = separation(energy, is_strange, np.ones(len(energy)))
+        energy = np.concatenate([inside.energy, outside.energy])
+        is_outside = np.arange(len(energy)) >= len(inside)
+        figures["energy_auroc"] = auc_of_scores(energy, is_outside, np.ones(len(energy)))
     return figures
 
 
 def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> list[Band]:
-    """Each action that some row gets. Of two classes: the negative, review, then the positive."""
+    """Each action that some row gets. With two classes: negative, review, then positive."""
     review, sampling, records = len(classes), outcomes.sampling, []
     for action in range(review + 1) if positive is None else (1 - positive, review, positive):
         if not (inside := np.asarray(outcomes.action == action)).any():
             continue
         events = outcomes.label == (action if positive is None else positive)
         rate = (
-            rate_of(events[inside], sampling[inside])
+            _rate(events[inside], sampling[inside])
             if positive is not None or action < review
             else None
         )
@@ -184,7 +179,9 @@ def costs(
 
 def reliability(scored: Scored, bins: int) -> list[ReliabilityPoint]:
     """Accuracy against confidence, in equal bins."""
-    return _points(equal_width(scored.confidence, bins), scored.confidence, scored.correct, scored)
+    return _reliability_points(
+        equal_width(scored.confidence, bins), scored.confidence, scored.correct, scored
+    )
 
 
 def event_reliability(scored: Scored) -> list[ReliabilityPoint]:
@@ -196,27 +193,24 @@ def event_reliability(scored: Scored) -> list[ReliabilityPoint]:
     forecast, weight = scored.forecast, scored.weight.astype(np.float64)
     rarer = forecast if scored.mean(forecast) < 0.5 else 1 - forecast
     mass = weight * (1 + rarer / max(scored.mean(rarer), 1e-300))
-    edges = equal_mass_edges(
-        forecast,
-        mass,
-        int(np.clip(min(scored.happened.sum(), (~scored.happened).sum()) // 5, 4, _EVENT_BINS)),
-    )
-    return _points(np.searchsorted(edges, forecast), forecast, scored.happened, scored)
+    rarer_rows = min(scored.happened.sum(), (~scored.happened).sum())
+    edges = equal_mass_edges(forecast, mass, int(np.clip(rarer_rows // 5, 4, _EVENT_BINS)))
+    return _reliability_points(np.searchsorted(edges, forecast), forecast, scored.happened, scored)
 
 
-def _points(
+def _reliability_points(
     bins: Array, forecast: Array, happened: Array, scored: Scored
 ) -> list[ReliabilityPoint]:
     table, points = Bins.of(bins, forecast, happened, scored.weight), []
     used = np.bincount(bins, scored.weight) > 0
     rows = np.bincount(bins)[used] if scored.is_sampled else table.weight
     trials = scored.weighting.counts_by(bins, happened)[1][used]
-    for count, worth, sure, rate in np.column_stack(
+    for count, size, predicted, rate in np.column_stack(
         [rows, trials, table.forecast, table.observed]
     ).tolist():
-        _, low, high = binomial_interval(min(rate, 1) * worth, worth) if worth else (0, 0, 1)
+        low, high = rate_bounds(rate * size, size)
         points.append(
-            ReliabilityPoint(confidence=sure, accuracy=rate, rows=count, low=low, high=high)
+            ReliabilityPoint(confidence=predicted, accuracy=rate, rows=count, low=low, high=high)
         )
     return points
 
@@ -255,7 +249,7 @@ def by_range(counts: Array, outcomes: Outcomes) -> list[RangeFigures]:
 
 
 def temperature_by_gap(logits: Array, calibrated: Array) -> list[TemperaturePoint]:
-    """The temperature that the calibrator amounts to: the top two's gap before, over after."""
+    """The calibrator's effective temperature: the top two logits' gap before, divided by after."""
     first = logits.argmax(axis=1)
     second = np.where(np.arange(logits.shape[1]) == first[:, None], -np.inf, logits).argmax(axis=1)
     with np.errstate(invalid="ignore"):
@@ -269,3 +263,13 @@ def temperature_by_gap(logits: Array, calibrated: Array) -> list[TemperaturePoin
             gap = float(np.median(gaps[rows]))
             points.append(TemperaturePoint(gap=gap, low=low, temperature=middle, high=high))
     return points
+
+
+def rate_bounds(events: float, trials: float) -> tuple[float, float]:
+    """The 95% interval of a rate, which is 0 to 1 if there are no trials."""
+    return binomial_interval(min(events, trials), trials)[1:] if trials else (0, 1)
+
+
+def _rate(happened: Array, sampling: Sampling) -> Interval:
+    events, trials = sampling.counts(np.ones(len(happened), bool), happened)
+    return Interval(sampling.mean(happened), *rate_bounds(events, trials))

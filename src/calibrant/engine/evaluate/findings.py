@@ -1,4 +1,4 @@
-"""What a reader must know before relying on a bundle, and the verdict that follows."""
+"""An evaluation's findings, which a reader must know before relying on it, and its verdict."""
 
 from collections.abc import Iterator
 
@@ -15,8 +15,8 @@ from ...model.promises.base import State
 
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
-_HARMFUL_ECE = 0.03
-_STEEPEST = 1.3  # a slope this far from 1, either way, is harm if that is beyond luck
+_LARGE_ECE = 0.03
+_LARGE_SLOPE = 1.3  # or its inverse; the slope must also differ significantly from 1
 _MOST_NAMED = 3
 
 
@@ -32,76 +32,82 @@ def share(value: float) -> str:
 
 
 def is_above_noise(figures: ProbabilityFigures) -> bool:
-    """Whether the ECE is clearly more than chance alone would give."""
+    """Whether the ECE is clearly more than sampling noise alone would give."""
     return figures["ece"] > _CLEARLY_ABOVE_NOISE * figures["ece_floor"]
 
 
 def judge(
-    evaluation: EvaluationRecord, overall: Gap, worth: float
+    evaluation: EvaluationRecord, overall: Gap, effective_size: float
 ) -> tuple[Verdict, list[Finding]]:
-    """The verdict, and the findings with the worst first. The rows are `worth` so many trials."""
+    """The verdict, and the findings with the worst first."""
     on_average = list(_miscalibrated(evaluation, overall))
-    in_groups, doubts = list(_failing_groups(evaluation)), list(_too_few(evaluation, worth))
-    harms, notes = list(_failing_decisions(evaluation)), list(_lopsided(evaluation))
+    in_groups = list(_failing_groups(evaluation))
+    in_decisions = list(_failing_decisions(evaluation))
+    too_few = list(_small_sample(evaluation, effective_size))
+    notes = list(_neglected_classes(evaluation))
     if not evaluation["bundle"].get("has_actions"):  # then `label` and `accept` are all there is
-        harms, notes = notes + harms, []
-    findings = [Finding(severity="harm", text=text) for text in (*harms, *on_average, *in_groups)]
-    findings += [Finding(severity="doubt", text=text) for text in doubts]
-    notes += [*_mended(evaluation), *_remedies(evaluation)]
+        in_decisions, notes = notes + in_decisions, []
+    failures = [*in_decisions, *on_average, *in_groups]
+    findings = [Finding(severity="harm", text=text) for text in failures]
+    findings += [Finding(severity="doubt", text=text) for text in too_few]
+    notes += [*_corrected_subgroups(evaluation), *_remedies(evaluation)]
     findings += [Finding(severity="note", text=text) for text in notes]
     if on_average:
         verdict = Verdict(trust="no", text="Its probabilities cannot be trusted on these rows.")
-    elif harms:
+    elif in_decisions:
         verdict = Verdict(trust="in part", text="Do not act on its decisions as they stand.")
     elif in_groups:
         verdict = Verdict(
-            trust="in part", text="Its probabilities are right on average, but not for every group."
+            trust="in part", text="It is calibrated on average, but not in every group."
         )
-    elif doubts:
+    elif too_few:
         verdict = Verdict(
-            trust="unknown", text="There is too little here to say whether it can be trusted."
+            trust="unknown", text="There is too little data to say whether it can be trusted."
         )
     else:
         verdict = Verdict(trust="yes", text="Its probabilities can be trusted on rows like these.")
     return verdict, findings
 
 
-def _in_words(gap: Gap, positive: str | None) -> str:
-    claimed, seen = share(gap["forecast"]), share(gap["observed"])
+def _describe_gap(gap: Gap, positive: str | None) -> str:
+    predicted, observed = share(gap["forecast"]), share(gap["observed"])
     interval = f"95% interval {share(gap['low'])} to {share(gap['high'])}"
     if gap["of"] == "event":
-        return f"forecasts {claimed} “{positive}”, and {seen} are ({interval})"
-    return f"is {claimed} sure and {seen} right ({interval})"
+        return (
+            f"the mean probability of “{positive}” is {predicted} and its observed rate is "
+            f"{observed} ({interval})"
+        )
+    return f"mean confidence is {predicted} and accuracy is {observed} ({interval})"
 
 
 def _miscalibrated(evaluation: EvaluationRecord, overall: Gap) -> Iterator[str]:
     after, change = evaluation["calibrated"], evaluation["changes"]["nll"]
     slope, margin = after.get("slope", 1), after.get("slope_margin", 0)
     if overall["is_off"]:
-        yield f"On average it {_in_words(overall, evaluation['bundle']['positive'])}."
-    elif is_above_noise(after) and after["ece"] - after["ece_floor"] > _HARMFUL_ECE:
+        yield f"Over all rows, {_describe_gap(overall, evaluation['bundle']['positive'])}."
+    elif is_above_noise(after) and after["ece"] - after["ece_floor"] > _LARGE_ECE:
         yield (
-            f"Its confidence is off by {100 * after['ece']:.1f} points, where chance alone would "
-            f"give {100 * after['ece_floor']:.1f}."
+            f"Its confidence is off by {100 * after['ece']:.1f} points (ECE), where sampling noise "
+            f"alone would give {100 * after['ece_floor']:.1f}."
         )
-    elif abs(slope - 1) > 1.5 * margin and not 1 / _STEEPEST < slope < _STEEPEST:
-        how = "extreme" if slope < 1 else "timid"
-        yield f"Its forecasts are too {how}: their slope is {slope:.2f} ± {margin:.2f}, and not 1."
+    elif abs(slope - 1) > 1.5 * margin and not 1 / _LARGE_SLOPE < slope < _LARGE_SLOPE:
+        how = "overconfident" if slope < 1 else "underconfident"
+        yield f"It is {how}: the calibration slope is {slope:.2f} ± {margin:.2f}, and should be 1."
     if change["change"] > max(1.5 * change["margin"], 0.05 * evaluation["uncalibrated"]["nll"]):
         yield f"It is worse than the uncalibrated model: NLL is higher by {change['change']:.3f}."
 
 
 def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
-    broken = [audit for audit in evaluation["promises"] if audit["state"] == State.BROKEN]
+    broken = [test for test in evaluation["promises"] if test["state"] == State.BROKEN]
     yield from _first_few(
-        [f"A promise is broken. {audit['finding']}" for audit in broken], "broken promises"
+        [f"A promise is broken. {test['finding']}" for test in broken], "broken promises"
     )
     bundle, bands = evaluation["bundle"], evaluation["bands"]
     if broken and bundle.get("weight_kind") == "sampling" and not evaluation["counting"]["weights"]:
         yield "It was fitted with sampling weights. If these rows were sampled too, give theirs."
     for promise, name in (unmet := bundle.get("out_of_reach", [])):
         result = "every row is flagged or reviewed" if promise == "recall" else "no row is flagged"
-        yield f"The {promise} that was asked for “{name}” was out of reach, so {result}."
+        yield f"The target {promise} for “{name}” is out of reach, so {result}."
     if bundle.get("has_actions") and len(bands) == 1 and not unmet:
         yield (
             f"Every row gets the action “{bands[0]['action']}”. Check the costs and the promises, "
@@ -110,13 +116,13 @@ def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
     costs = evaluation.get("costs")
     if costs and costs["bundle"] - costs["margin"] > costs["nothing"]:
         yield (
-            f"Its actions cost {costs['bundle']:.4g} a row, and doing nothing costs "
+            f"Its actions cost {costs['bundle']:.4g} per row, and doing nothing costs "
             f"{costs['nothing']:.4g}. Check the costs, and what any promise forces it to flag."
         )
 
 
-def _lopsided(evaluation: EvaluationRecord) -> Iterator[str]:
-    """A promise for all rows can be kept while a small class gets nothing from it."""
+def _neglected_classes(evaluation: EvaluationRecord) -> Iterator[str]:
+    """A marginal guarantee can hold while a rare class has almost no coverage."""
     bundle, classes = evaluation["bundle"], evaluation["classes"]
     if bundle["scores"] == "confidence":  # its classes are only right and wrong
         return
@@ -127,18 +133,18 @@ def _lopsided(evaluation: EvaluationRecord) -> Iterator[str]:
         remedy = "Act on `action`, and not on `label`, `sets` or `accept`."
     only = f"It only ever predicts “{predicted[0]}”. " if len(predicted) == 1 < len(present) else ""
     texts = [
-        f"{only}{_neglect(one)} {remedy} For sets, set per to class."
+        f"{only}{_describe_neglect(one)} {remedy} For sets, set per to class."
         for one in classes
         if one["is_neglected"]
     ]
     yield from _first_few(texts, "classes") if texts or not only else [only + remedy]
 
 
-def _neglect(one: ClassFigures) -> str:
+def _describe_neglect(one: ClassFigures) -> str:
     rows = f"{one['rows']:,} “{one['name']}” rows"
     text = f"Sets hold the true label in {share(one['coverage'])} of the {rows}"
     if wrongly := one["accepted_wrongly"]:
-        text += f", and {share(wrongly)} of those rows are accepted unaided as another class"
+        text += f", and {share(wrongly)} of those rows are wrongly accepted as another class"
     return f"{text}."
 
 
@@ -151,7 +157,7 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
     ]
     places += [(_where(group), group["calibration"]) for group in _subgroups(evaluation)]
     places += [
-        (f"When it predicts “{one['name']}” ({one['predicted']:,} rows)", one["calibration"])
+        (f"On rows predicted as “{one['name']}” ({one['predicted']:,} rows)", one["calibration"])
         for one in evaluation["classes"]
         if one["predicted"] < evaluation["calibrated"]["rows"]
     ]
@@ -160,7 +166,7 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
     )
     positive = evaluation["bundle"]["positive"]
     yield from _first_few(
-        [f"{place}, it {_in_words(gap, positive)}." for place, gap in off], "groups"
+        [f"{place}, {_describe_gap(gap, positive)}." for place, gap in off], "groups"
     )
 
 
@@ -168,7 +174,7 @@ def _remedies(evaluation: EvaluationRecord) -> Iterator[str]:
     groups = (group for table in evaluation["segments"].values() for group in table["groups"])
     is_allowed = evaluation["bundle"].get("corrects_segments", True)
     if not is_allowed and any(group["calibration"]["is_off"] for group in groups):
-        yield "To mend a segment, set select.correct_segments, and send the column to predict."
+        yield "To correct a segment, set select.correct_segments, and send the column to predict."
 
 
 def _subgroups(evaluation: EvaluationRecord) -> list[GroupFigures]:
@@ -179,30 +185,31 @@ def _where(group: GroupFigures) -> str:
     return f"Where {group['name']} ({group['rows']:,} rows)"
 
 
-def _mended(evaluation: EvaluationRecord) -> Iterator[str]:
-    """The subgroups that one map gets wrong, and the bundle does not."""
+def _corrected_subgroups(evaluation: EvaluationRecord) -> Iterator[str]:
+    """The subgroups that are miscalibrated with a global calibrator, but not with the bundle."""
     positive = evaluation["bundle"]["positive"]
     texts = [
-        f"{_where(group)}, one map for all rows {_in_words(group['one_map'], positive)}. "
-        f"The bundle says {share(group['after']['forecast'])}."
+        f"{_where(group)}, a global calibrator is off: "
+        f"{_describe_gap(group['one_map'], positive)}. "
+        f"The bundle predicts {share(group['after']['forecast'])}."
         for group in _subgroups(evaluation)
         if group["one_map"]["is_off"] and not group["calibration"]["is_off"]
     ]
     yield from _first_few(texts if evaluation["bundle"]["needs_features"] else [], "groups")
 
 
-def _too_few(evaluation: EvaluationRecord, worth: float) -> Iterator[str]:
+def _small_sample(evaluation: EvaluationRecord, effective_size: float) -> Iterator[str]:
     after, groups = evaluation["calibrated"], evaluation["counting"]["groups"]
     rarer = min(events := after.get("events", 0), after["rows"] - events)
-    if worth < _FEWEST_ROWS:
+    if effective_size < _FEWEST_ROWS:
         counted = f"{after['rows']:,} rows" + (f" in {groups:,} groups" if groups else "")
-        yield f"The figures rest on only {counted}, so each is rough."
+        yield f"The metrics are based on only {counted}, so they are imprecise."
     elif "events" in after and rarer < _FEWEST_EVENTS:
-        yield f"The figures rest on only {rarer} rows of the rarer class, so each is rough."
+        yield f"The rarer class has only {rarer} rows, so the metrics are imprecise."
 
 
 def _first_few(texts: list[str], what: str) -> Iterator[str]:
     more = len(texts) - _MOST_NAMED
     yield from texts[: _MOST_NAMED - 1]
     for text in texts[_MOST_NAMED - 1 : _MOST_NAMED]:
-        yield text + f" The report has {more:,} more such {what}." * (more > 0)
+        yield f"{text} The report has {more:,} more such {what}." if more > 0 else text

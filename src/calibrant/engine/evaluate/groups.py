@@ -10,21 +10,22 @@ from ...core.inputs.features import name_of_each
 from ...core.numerics import Array
 from ...core.rows import Schema
 from ...core.statistics.calibration import Bins
-from ...core.statistics.intervals import binomial_interval, rate_exceeds
+from ...core.statistics.intervals import rate_exceeds
 from ...model.bundle.evaluation import ClassFigures, ForecastAndRate, Gap, GroupFigures, GroupTable
 from ...model.clustering import Scaling
+from .figures import rate_bounds
 from .outcomes import Outcomes, Scored
 
-_LEVEL = 0.01
-_WIDE, _TIMES = 0.05, 1.5  # a gap matters if it is this wide, or a small rate is off by this factor
-
+_SIGNIFICANCE = 0.01
+_LARGE_GAP = 0.05
+_LARGE_RATIO = 1.5  # for small rates, whose gaps are never large
 _MOST_GROUPS = 100
 _NAMED = 3
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """Each numbered group's mean forecast against what happened."""
+    """Each numbered group's mean predicted probability, against its observed rate."""
 
     of: Literal["confidence", "event"]
     forecast: Array
@@ -37,8 +38,8 @@ class Gaps:
     def among(
         cls, groups: Array, count: int, scored: Scored, of: Literal["confidence", "event"]
     ) -> Self:
-        """Test each group with a binomial at its mean forecast, which errs towards calm."""
-        claims, outcomes = (
+        """Test each group with a binomial at its mean prediction, which is conservative."""
+        predicted, outcomes = (
             (scored.forecast, scored.happened)
             if of == "event"
             else (scored.confidence, scored.correct)
@@ -47,7 +48,7 @@ class Gaps:
         divisor = np.where(weight > 0, weight, 1)
         forecast, observed = (
             (np.bincount(groups, scored.weight * values, count) / divisor).clip(0, 1)
-            for values in (claims, outcomes)
+            for values in (predicted, outcomes)
         )
         events, trials = scored.weighting.counts_by(groups, outcomes, count)
         tails = (
@@ -55,16 +56,18 @@ class Gaps:
             rate_exceeds(trials - events, trials, 1 - forecast),
         )
         p_value = np.minimum(2 * np.minimum(*tails) * max(np.count_nonzero(weight), 1), 1)
-        is_large = (np.abs(observed - forecast) >= _WIDE) | (
-            1 - observed >= _TIMES * (1 - forecast)
+        is_large = (np.abs(observed - forecast) >= _LARGE_GAP) | (
+            1 - observed >= _LARGE_RATIO * (1 - forecast)
         )
         if of == "event":
-            is_large |= (observed >= _TIMES * forecast) | (_TIMES * observed <= forecast)
-        return cls(of, forecast, observed, trials, p_value, is_large & (p_value < _LEVEL))
+            is_large |= (observed >= _LARGE_RATIO * forecast) | (
+                _LARGE_RATIO * observed <= forecast
+            )
+        return cls(of, forecast, observed, trials, p_value, is_large & (p_value < _SIGNIFICANCE))
 
     @property
-    def harm(self) -> Array:
-        """A rank: first whether a group is off, then how sure that is, then how wide its gap."""
+    def severity(self) -> Array:
+        """A sort key: whether a group is miscalibrated, then its p-value, then its gap."""
         return (
             1000 * self.is_off
             - np.log(self.p_value + 1e-300)
@@ -74,7 +77,7 @@ class Gaps:
     def record(self, group: int) -> Gap:
         """One group's figures."""
         observed, trials = float(self.observed[group]), float(self.trials[group])
-        _, low, high = binomial_interval(observed * trials, trials) if trials else (0, 0, 1)
+        low, high = rate_bounds(observed * trials, trials)
         return Gap(
             of=self.of,
             forecast=float(self.forecast[group]),
@@ -86,40 +89,43 @@ class Gaps:
         )
 
 
-def each_view(groups: Array, count: int, scored: Scored, two_classes: bool) -> list[Gaps]:
-    """Of two classes, errors on either side of a half may cancel in the event's rate alone."""
+def gaps_by_group(groups: Array, count: int, scored: Scored, two_classes: bool) -> list[Gaps]:
+    """The confidence's gaps, after the positive class's if there are two classes.
+
+    Both are needed, since errors on either side of 0.5 can cancel in the positive class's rate.
+    """
     confidence = Gaps.among(groups, count, scored, "confidence")
     return [Gaps.among(groups, count, scored, "event"), confidence] if two_classes else [confidence]
 
 
-def worst(views: list[Gaps], group: int) -> Gap:
-    """A group's first view, unless it is off in another and not in that."""
-    return next((view for view in views if view.is_off[group]), views[0]).record(group)
+def worst_gap(gaps: list[Gaps], group: int) -> Gap:
+    """The first of a group's gaps that is significant and large, or else simply the first."""
+    return next((each for each in gaps if each.is_off[group]), gaps[0]).record(group)
 
 
 def group_table(
     groups: Array, names: Sequence[str], before: Scored, after: Outcomes, classes: Sequence[str]
 ) -> GroupTable:
-    """Describe the numbered groups with most evidence of harm, among them all that are off."""
-    views = each_view(groups, len(names), after, len(classes) == 2)
+    """Describe the worst of the numbered groups, including all that are miscalibrated."""
+    gaps = gaps_by_group(groups, len(names), after, len(classes) == 2)
     present = np.flatnonzero(np.bincount(groups, after.weight))
-    harm = np.max([view.harm for view in views], axis=0)[present]
-    off = np.any([view.is_off for view in views], axis=0).sum()
+    severity = np.max([each.severity for each in gaps], axis=0)[present]
+    off = np.any([each.is_off for each in gaps], axis=0).sum()
     records: list[GroupFigures] = []
-    for group in present[np.argsort(-harm, kind="stable")][: max(_MOST_GROUPS, off)].tolist():
+    for group in present[np.argsort(-severity, kind="stable")][: max(_MOST_GROUPS, off)].tolist():
         rows = np.flatnonzero(groups == group)
         old, new = before[rows], after[rows]
-        mix = np.bincount(new.label, new.weight) / new.weight.sum()
-        common = np.argsort(-mix, kind="stable")[:_NAMED]
+        shares = np.bincount(new.label, new.weight) / new.weight.sum()
+        common = np.argsort(-shares, kind="stable")[:_NAMED]
         records.append(
             {
                 "name": names[group],
                 "rows": len(rows),
                 "before": _forecast_and_rate(old),
                 "after": _forecast_and_rate(new),
-                "calibration": worst(views, group),
+                "calibration": worst_gap(gaps, group),
                 "coverage": new.sampling.mean(new.covered),
-                "classes": [[classes[k], float(mix[k])] for k in common if mix[k]],
+                "classes": [[classes[k], float(shares[k])] for k in common if shares[k]],
             }
         )
     return {
@@ -134,16 +140,16 @@ def subgroup_table(
     groups: Array,
     names: list[str],
     before: Scored,
-    one_map: Scored,
+    globally: Scored,
     after: Outcomes,
     classes: Sequence[str],
 ) -> GroupTable:
-    """The same, with how wrong `one_map` is in each group, and in that order."""
+    """`group_table`, with the global calibrator's gap in each group, and sorted by that."""
     table = group_table(groups, names, before, after, classes)
-    gaps = Gaps.among(groups, len(names), one_map, "event" if len(classes) == 2 else "confidence")
+    gaps = Gaps.among(groups, len(names), globally, "event" if len(classes) == 2 else "confidence")
     for group in table["groups"]:
         group["one_map"] = gaps.record(names.index(group["name"]))
-    table["groups"].sort(key=lambda group: -gaps.harm[names.index(group["name"])])
+    table["groups"].sort(key=lambda group: -gaps.severity[names.index(group["name"])])
     return table
 
 
@@ -151,7 +157,7 @@ def _forecast_and_rate(scored: Scored) -> ForecastAndRate:
     return {"forecast": scored.mean(scored.forecast), "observed": scored.mean(scored.happened)}
 
 
-def standout_features(features: Array, inside: Array, names: Sequence[str]) -> list[list[Any]]:
+def distinctive_features(features: Array, inside: Array, names: Sequence[str]) -> list[list[Any]]:
     """The features whose mean in a group is furthest from their overall mean, and by how much."""
     if not inside.any():
         return []
@@ -160,7 +166,7 @@ def standout_features(features: Array, inside: Array, names: Sequence[str]) -> l
 
 
 def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
-    """A name for each amount that a table's columns are turned into."""
+    """A name for each scaled or one-hot feature that is made from a table's columns."""
     names = [schema.feature_names[at] for at in scaling.sources]
     texts = {name: name_of_each(known) for name, known in schema.categories.items()}
     return [
@@ -170,7 +176,7 @@ def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
 
 
 def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:
-    """Each class that has rows or is predicted, those with most evidence of harm first."""
+    """Each class that has rows or is predicted, the most undercovered or miscalibrated first."""
     count, label, sampling = len(classes), outcomes.label, outcomes.sampling
     rows, predicted = (
         np.bincount(values, minlength=count) for values in (label, outcomes.predicted)
@@ -182,7 +188,7 @@ def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> lis
     )
     missed, trials = sampling.counts_by(label, ~outcomes.covered, count)
     is_neglected = (coverage < (1 - alpha) / 2) & (
-        rate_exceeds(missed, trials, alpha) * count < 0.01
+        rate_exceeds(missed, trials, alpha) * count < _SIGNIFICANCE
     )
     gaps = Gaps.among(outcomes.predicted, count, outcomes, "confidence")
     return [
@@ -197,7 +203,7 @@ def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> lis
             "calibration": gaps.record(k),
         }
         for k in np.lexsort(
-            (np.where(rows, coverage, 2), -gaps.harm * gaps.is_off, ~is_neglected)
+            (np.where(rows, coverage, 2), -gaps.severity * gaps.is_off, ~is_neglected)
         ).tolist()
         if rows[k] or predicted[k]
     ]

@@ -1,4 +1,4 @@
-"""What happened on each row, in a few numbers. Evaluation, the gate and the monitor read these.
+"""Each row's outcome, as a few numbers. Evaluation, the gate and the monitor read these.
 
 Nothing here has a column per class, so the outcomes of a file fit in memory when it does not.
 """
@@ -32,7 +32,7 @@ _MOST_CELLS = 4_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
-    """How one set of probabilities did. Where there is no label, the losses mean nothing."""
+    """Each row's prediction and losses. The losses of an unlabelled row are meaningless."""
 
     label: Array
     weight: Array
@@ -41,7 +41,7 @@ class Scored:
     forecast: Array
     """The probability of class 1 when there are two classes, and otherwise the confidence."""
     happened: Array
-    """Whether what was forecast came true."""
+    """Whether the class that `forecast` refers to is the label."""
     nll: Array
     brier: Array
     odds: Array | None = None
@@ -52,12 +52,12 @@ class Scored:
 
     @cached_property
     def sampling(self) -> Sampling:
-        """What a promise rests on. Weights that are counts play no part."""
+        """The sampling design for promises, which ignore frequency weights."""
         return Sampling.of_classes(self.label, self.weight if self.is_sampled else None, self.group)
 
     @cached_property
     def weighting(self) -> Sampling:
-        """What a figure of the probabilities rests on, with any kind of weights."""
+        """The sampling design for probability metrics, which use either kind of weights."""
         return Sampling(self.weight.astype(np.float64), self.group, are_counts=not self.is_sampled)
 
     @property
@@ -81,14 +81,14 @@ class Scored:
         return float(np.average(values, weights=self.weight))
 
     def about(self, positive: int | None) -> Self:
-        """The same rows, with the forecast being of this one of two classes."""
+        """The same rows, with `forecast` referring to this one of two classes."""
         if positive != 0:
             return self
         odds = None if self.odds is None else -self.odds
         return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
 
     def as_population(self) -> Self:
-        """Thin out rows that came in groups or were sampled unevenly, to independent, fair ones."""
+        """Subsample grouped or weighted rows, to get independent and representative ones."""
         if self.sampling.is_simple or not len(self):
             return self
         kept = self[self.sampling.fair_sample(len(self))]
@@ -101,30 +101,9 @@ class Scored:
         return join(list(batches))
 
 
-def join(records: list[Any]) -> Any:
-    """Join records of columns, keeping those that all of them have."""
-    return _each_column(np.concatenate, records)
-
-
-def _each_column(make: Callable[[list[Array]], Array], records: list[Any]) -> Any:
-    """Make one record of several, column by column, however deep their columns lie."""
-    first = records[0]
-    if any(record is None for record in records):
-        return None
-    if isinstance(first, np.ndarray):
-        return make(records)
-    if isinstance(first, dict):
-        shared = (key for key in first if all(key in record for record in records))
-        return {key: _each_column(make, [record[key] for record in records]) for key in shared}
-    if isinstance(first, bool):
-        return any(records)
-    names = (item.name for item in fields(first))
-    return type(first)(**{n: _each_column(make, [getattr(r, n) for r in records]) for n in names})
-
-
 @dataclass(frozen=True, kw_only=True)
 class Outcomes(Scored):
-    """How a whole bundle did."""
+    """`Scored`, with each row's prediction set, decisions and results under the promises."""
 
     gap: Array
     energy: Array
@@ -136,32 +115,32 @@ class Outcomes(Scored):
     action: Array | None = None
     """The class's position, or K for review."""
     tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
-    """How each row fared under each promise, by its key."""
+    """Each row's result under each promise, by the promise's key."""
     scopes: dict[str, Array] = field(default_factory=dict)
     """A hash of each row's class, cluster or segment value, where a promise is made in each."""
     segments: dict[str, Array] = field(default_factory=dict)
-    """A hash of each row's value in every named segment, where those are wanted."""
+    """A hash of each row's value in every named segment, if `by_segment` added them."""
 
     def by_segment(self, rows: Rows) -> Self:
-        """The same, with the segments of the rows that they are the outcomes of."""
+        """The same outcomes, with the segments of their rows."""
         hashes = {name: hash_text(group_keys(values)) for name, values in rows.segments.items()}
         return replace(self, segments=hashes)
 
     def as_reference(self) -> dict[str, Array]:
         """The columns that a bundle stores by name, for the monitor to compare new rows with."""
-        fair = self.as_population()
+        sample = self.as_population()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
-        segments = {_SEGMENT + name: values for name, values in fair.segments.items()}
-        return {item.name: getattr(fair, item.name) for item in stored} | segments
+        segments = {_SEGMENT + name: values for name, values in sample.segments.items()}
+        return {item.name: getattr(sample, item.name) for item in stored} | segments
 
     def tally(self, promise: Promise) -> Tally:
-        """How each row fared under a promise, in its scope or not."""
+        """Each row's result under a promise, whether or not the row is in its scope."""
         return self.tallies[promise.key]
 
     def audits(self, promises: Iterable[Promise]) -> list[PromiseTest]:
-        """Audit some of the bundle's promises, each on the rows that can test it."""
+        """Test some of the bundle's promises, each on the rows in its scope."""
         promises = [promise for promise in promises if promise.key in self.tallies]
-        families, audits = Counter(promise.family for promise in promises), []
+        families, tests = Counter(promise.family for promise in promises), []
         labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
         for promise in promises:
             inside, scope = labelled if promise.needs_labels else everyone, promise.scope
@@ -170,10 +149,10 @@ class Outcomes(Scored):
                     self.scopes.get(scope.per) == hash_text(np.array([scope.name]))[0]
                 )
             scopes = families[promise.family]
-            audits.append(
+            tests.append(
                 PromiseTest.of(promise, self.tally(promise), inside, scopes, self.sampling)
             )
-        return audits
+        return tests
 
 
 def reference_of(bundle: Bundle) -> Outcomes:
@@ -187,7 +166,7 @@ def reference_of(bundle: Bundle) -> Outcomes:
 
 
 def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
-    """Set some logits, and their softmax, against the rows' labels."""
+    """Score some logits, and their softmax, against the rows' labels."""
     predicted = predicted_labels(probabilities, rows.schema)
     event = np.ones_like(predicted) if probabilities.shape[1] == 2 else predicted
     return Scored(
@@ -211,17 +190,17 @@ def score_raw(rows: Rows) -> Scored:
 
 
 def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
-    """Apply a bundle to rows that have met its contract."""
+    """Apply a bundle to rows that have been validated against its contract."""
     return bundle.decide(calibrate_rows(bundle, rows), alpha, rows.ids)
 
 
 def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
-    """Apply a bundle's calibrator, handing it whichever of the rows' columns it needs."""
+    """Apply a bundle's calibrator, passing it the rows' features and segments."""
     return bundle.calibrate(rows.logits, rows.features, rows.segments)
 
 
 def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) -> Outcomes:
-    """Apply a bundle to rows, and note how it did. Give `calibrated` if it is already at hand."""
+    """Apply a bundle to rows, and record the outcomes. Pass `calibrated` if it is computed."""
     calibrated = calibrated or calibrate_rows(bundle, rows)
     prediction, cluster = bundle.decide(calibrated, ids=rows.ids), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
@@ -247,7 +226,7 @@ def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) ->
 
 
 def observe_in_parts(bundle: Bundle, rows: Rows) -> Outcomes:
-    """The same, with the probabilities of only some rows in memory at a time."""
+    """`observe` in chunks, which bounds the memory that the probabilities take."""
     step = _MOST_CELLS // len(bundle.classes)
     starts = range(0, max(len(rows), 1), step)
     return Outcomes.join(observe(bundle, rows[start : start + step]) for start in starts)
@@ -263,3 +242,24 @@ def _tallies(
             decided = kind.decide(rule, rows, promise.limit) if place else outputs[kind.output]
             tallies[promise.key] = promise.tally(decided, rows, labels)
     return tallies
+
+
+def join(records: list[Any]) -> Any:
+    """Join records of columns, keeping those that all of them have."""
+    return _each_column(np.concatenate, records)
+
+
+def _each_column(make: Callable[[list[Array]], Array], records: list[Any]) -> Any:
+    """Combine records into one, by applying `make` to each column, at any depth of nesting."""
+    first = records[0]
+    if any(record is None for record in records):
+        return None
+    if isinstance(first, np.ndarray):
+        return make(records)
+    if isinstance(first, dict):
+        shared = (key for key in first if all(key in record for record in records))
+        return {key: _each_column(make, [record[key] for record in records]) for key in shared}
+    if isinstance(first, bool):
+        return any(records)
+    names = (item.name for item in fields(first))
+    return type(first)(**{n: _each_column(make, [getattr(r, n) for r in records]) for n in names})

@@ -1,4 +1,4 @@
-"""All that the report says about a bundle, from one pass over some labelled rows."""
+"""Assembling a bundle's evaluation, from one pass over some labelled rows."""
 
 import math
 from collections import defaultdict
@@ -25,104 +25,9 @@ from ...model.promises.base import Promise, PromiseTest, Tally
 from ...model.promises.coverage import Coverage
 from ...model.promises.evidence import Calibrated
 from . import figures, findings, groups
-from . import figures as curves
-from .figures import bands, costs
-from .groups import each_view, worst
 from .outcomes import NO_CLUSTER, Outcomes, Scored, calibrate_rows, join, observe, score, score_raw
 
 _DESCRIBED_ROWS = 20_000
-
-
-@dataclass(frozen=True)
-class ScoringPass:
-    """What is kept of the test rows."""
-
-    before: Scored
-    after: Outcomes
-    ranks: Array
-    """The true label's rank among the calibrated probabilities."""
-    raw_actions: Array | None
-    """The cheapest action by the model's own probabilities, if there are costs."""
-    segments: dict[str, Array]
-    """Each row's place among the `segment_names` of each column."""
-    segment_names: dict[str, dict[str, int]]
-    subgroups: Array | None
-    """Each row's place among the `subgroup_names`, if the fit found any."""
-    one_map: Scored | None
-    """How the map behind those did, which sees no features."""
-    subgroup_names: list[str]
-    first_rows: Rows
-    alternatives: list[PromiseTest]
-    """The promises at other limits, on the first batches."""
-
-    @classmethod
-    def over(cls, batches: Iterable[tuple[Bundle, Rows]], positive: int | None) -> Self:
-        """Score each batch with the bundle that comes with it."""
-        kept, tallies, first, seen = [], [], None, 0
-        names: dict[str, dict[str, int]] = defaultdict(dict)
-        promises: dict[object, Promise] = {}
-        described: dict[str, int] = {}
-        for bundle, rows in batches:
-            first, calibrated = first or rows[:_DESCRIBED_ROWS], calibrate_rows(bundle, rows)
-            true = at_labels(calibrated.probabilities, rows.labels)[:, None]
-            rule = bundle.actions
-            kept.append(
-                {
-                    "before": score_raw(rows).about(positive),
-                    "after": observe(bundle, rows, calibrated).about(positive),
-                    "ranks": 1 + (calibrated.probabilities > true).sum(1, dtype=np.int32),
-                    "raw_actions": rule.cheapest(softmax(rows.logits))
-                    if rule and rule.costs
-                    else None,
-                    "segments": {
-                        c: _numbered(values, names[c]) for c, values in rows.segments.items()
-                    },
-                    **_subgroups(bundle, rows, positive, described),
-                }
-            )
-            if seen < _DESCRIBED_ROWS:
-                tallies.append(_alternatives(bundle, calibrated, rows.labels, promises))
-            seen += len(rows)
-        columns, audits = join(kept), []
-        for key, tally in join(tallies).items():
-            inside, sampling = np.ones(len(tally.price), bool), columns["after"].sampling
-            audits.append(
-                PromiseTest.of(promises[key], tally, inside, sampling=sampling[: len(inside)])
-            )
-        return cls(
-            **columns,
-            segment_names=names,
-            subgroup_names=list(described),
-            first_rows=first or rows,
-            alternatives=audits,
-        )
-
-
-def _numbered(values: Array, known: dict[str, int]) -> Array:
-    distinct, which = np.unique(values, return_inverse=True)
-    return np.array([known.setdefault(str(name), len(known)) for name in distinct], np.int32)[which]
-
-
-def _subgroups(
-    bundle: Bundle, rows: Rows, positive: int | None, known: dict[str, int]
-) -> dict[str, object]:
-    if (found := bundle.subgroups) is None or rows.features is None:
-        return {"subgroups": None, "one_map": None}
-    places = _numbered(np.array(found.names(bundle.schema)), known)
-    logits = found.map_.transform(rows.logits, None)
-    one_map = score(logits, softmax(logits), rows).about(positive)
-    return {"subgroups": places[found.predict(rows.features)], "one_map": one_map}
-
-
-def _alternatives(
-    bundle: Bundle, rows: Calibrated, labels: Array, promises: dict[object, Promise]
-) -> dict[object, Tally]:
-    tallies: dict[object, Tally] = {}
-    for kind, rule in bundle.rules.items():
-        for promise, decided in kind.alternatives(rule, rows):
-            promises[promise.key] = promise
-            tallies[promise.key] = promise.tally(decided, rows, labels)
-    return tallies
 
 
 def evaluate(
@@ -159,7 +64,7 @@ def evaluate(
     )
     if out_of_distribution is not None:
         outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
-        evaluation["out_of_distribution"] = figures.unfamiliar_figures(
+        evaluation["out_of_distribution"] = figures.out_of_distribution_figures(
             after, outcomes, bundle.novelty.has_energy_
         )
     return evaluation
@@ -168,83 +73,12 @@ def evaluate(
 def evaluate_cross_fitted(
     bundle: Bundle, folds: Iterable[tuple[Bundle, Rows]], bins: int
 ) -> EvaluationRecord:
-    """The same for a bundle that used every row, from those that were each fitted without some."""
+    """Evaluate a bundle fitted on every row, from each fold's bundle and its held-out rows."""
     return _summarise(bundle, folds, bins, cross_fitted=True)[0]
 
 
-def _summarise(
-    bundle: Bundle, batches: Iterable[tuple[Bundle, Rows]], bins: int, cross_fitted: bool
-) -> tuple[EvaluationRecord, Outcomes]:
-    positive = bundle.schema.positive(bundle.class_prior)
-    has_event = positive is not None and bundle.schema.scores != "confidence"
-    seen = ScoringPass.over(batches, positive)
-    before, after, first = seen.before, seen.after, seen.first_rows
-    sets = [_set_figures(after, alpha) for alpha in bundle.sets.alphas]
-    evaluation: EvaluationRecord = {
-        "format_version": EVALUATION_FORMAT.version,
-        "verdict": {"trust": "unknown", "text": ""},
-        "findings": [],
-        "counting": _counting(after, first, cross_fitted),
-        "uncalibrated": figures.probability_figures(before, bins, has_event),
-        "calibrated": figures.probability_figures(after, bins, has_event),
-        "promises": [audit.as_data() for audit in after.audits(bundle.promises)],
-        "trade_offs": [audit.as_data() for audit in seen.alternatives],
-        "bands": bands(after, bundle.classes, positive) if has_event or bundle.actions else [],
-        "conformal": sets[0],
-        "decisions": figures.decision_figures(after),
-        "changes": figures.changes(before, after),
-        "alphas": sets,
-        "bundle": _describe(bundle),
-        "reliability": {
-            "uncalibrated": curves.reliability(before, bins),
-            "calibrated": curves.reliability(after, bins),
-        },
-        "risk_coverage": curves.risk_coverage(after),
-        "temperature": curves.temperature_by_gap(
-            first.logits, bundle.calibrated_logits(first.logits, first.features, first.segments)
-        ),
-        "sizes": curves.by_range(after.size, after),
-        "ranks": curves.by_range(seen.ranks, after),
-        "classes": groups.class_table(after, bundle.classes, bundle.sets.alphas[0]),
-        "clusters": _clusters(bundle, seen),
-        "segments": {
-            column: groups.group_table(
-                seen.segments[column], list(names), before, after, bundle.classes
-            )
-            for column, names in seen.segment_names.items()
-        },
-    }
-    if seen.subgroups is not None and seen.one_map is not None:
-        evaluation["subgroups"] = groups.subgroup_table(
-            seen.subgroups, seen.subgroup_names, before, seen.one_map, after, bundle.classes
-        )
-    if has_event:
-        sides = {"uncalibrated": before, "calibrated": after}
-        evaluation["event_reliability"] = {k: curves.event_reliability(v) for k, v in sides.items()}
-    if bundle.actions and seen.raw_actions is not None:
-        evaluation["costs"] = costs(after, seen.raw_actions, bundle.actions.matrix_, positive)
-    overall = each_view(np.zeros(len(after), np.int64), 1, after, has_event)
-    worth = (
-        min(float(overall[-1].trials[0]), len(after))
-        if after.group is not None or after.is_sampled
-        else len(after)
-    )
-    evaluation["verdict"], evaluation["findings"] = findings.judge(
-        evaluation, worst(overall, 0), worth
-    )
-    return evaluation, after
-
-
-def _counting(rows: Outcomes, first: Rows, cross_fitted: bool) -> Counting:
-    return Counting(
-        weights=None if first.weights is None else first.schema.weight_kind,
-        groups=None if rows.group is None else len(np.unique(rows.group)),
-        cross_fitted=cross_fitted,
-    )
-
-
 def headline(evaluation: EvaluationRecord) -> Headline:
-    """The single numbers of an evaluation: what goes in `reports/metrics.json`.
+    """The scalar metrics of an evaluation: what goes in `reports/metrics.json`.
 
     Args:
         evaluation: What `pipeline.evaluate` returned.
@@ -260,28 +94,191 @@ def headline(evaluation: EvaluationRecord) -> Headline:
     return cast(Headline, kept)
 
 
+@dataclass(frozen=True)
+class _ScoringPass:
+    """What is kept of the test rows."""
+
+    before: Scored
+    after: Outcomes
+    ranks: Array
+    """The true label's rank among the calibrated probabilities."""
+    raw_actions: Array | None
+    """The cheapest action by the model's own probabilities, if there are costs."""
+    segments: dict[str, Array]
+    """Each row's index in the `segment_names` of each column."""
+    segment_names: dict[str, dict[str, int]]
+    subgroups: Array | None
+    """Each row's index in the `subgroup_names`, if the fit found any."""
+    globally: Scored | None
+    """The scores of the global calibrator that the subgroups are compared with."""
+    subgroup_names: list[str]
+    first_rows: Rows
+    alternatives: list[PromiseTest]
+    """The promises at other targets, on the first batches."""
+
+    @classmethod
+    def over(cls, batches: Iterable[tuple[Bundle, Rows]], positive: int | None) -> Self:
+        """Score each batch with the bundle that comes with it."""
+        kept, tallies, first, seen = [], [], None, 0
+        names: dict[str, dict[str, int]] = defaultdict(dict)
+        promises: dict[object, Promise] = {}
+        described: dict[str, int] = {}
+        for bundle, rows in batches:
+            first, calibrated = first or rows[:_DESCRIBED_ROWS], calibrate_rows(bundle, rows)
+            true = at_labels(calibrated.probabilities, rows.labels)[:, None]
+            rule = bundle.actions
+            kept.append(
+                {
+                    "before": score_raw(rows).about(positive),
+                    "after": observe(bundle, rows, calibrated).about(positive),
+                    "ranks": 1 + (calibrated.probabilities > true).sum(1, dtype=np.int32),
+                    "raw_actions": rule.cheapest(softmax(rows.logits))
+                    if rule and rule.costs
+                    else None,
+                    "segments": {
+                        c: _numbered(values, names[c]) for c, values in rows.segments.items()
+                    },
+                    **_subgroups(bundle, rows, positive, described),
+                }
+            )
+            if seen < _DESCRIBED_ROWS:
+                tallies.append(_alternatives(bundle, calibrated, rows.labels, promises))
+            seen += len(rows)
+        columns, tests = join(kept), []
+        for key, tally in join(tallies).items():
+            inside, sampling = np.ones(len(tally.price), bool), columns["after"].sampling
+            tests.append(
+                PromiseTest.of(promises[key], tally, inside, sampling=sampling[: len(inside)])
+            )
+        return cls(
+            **columns,
+            segment_names=names,
+            subgroup_names=list(described),
+            first_rows=first or rows,
+            alternatives=tests,
+        )
+
+
+def _numbered(values: Array, known: dict[str, int]) -> Array:
+    distinct, which = np.unique(values, return_inverse=True)
+    return np.array([known.setdefault(str(name), len(known)) for name in distinct], np.int32)[which]
+
+
+def _subgroups(
+    bundle: Bundle, rows: Rows, positive: int | None, known: dict[str, int]
+) -> dict[str, object]:
+    if (found := bundle.subgroups) is None or rows.features is None:
+        return {"subgroups": None, "globally": None}
+    places = _numbered(np.array(found.names(bundle.schema)), known)
+    logits = found.map_.transform(rows.logits, None)
+    globally = score(logits, softmax(logits), rows).about(positive)
+    return {"subgroups": places[found.predict(rows.features)], "globally": globally}
+
+
+def _alternatives(
+    bundle: Bundle, rows: Calibrated, labels: Array, promises: dict[object, Promise]
+) -> dict[object, Tally]:
+    tallies: dict[object, Tally] = {}
+    for kind, rule in bundle.rules.items():
+        for promise, decided in kind.alternatives(rule, rows):
+            promises[promise.key] = promise
+            tallies[promise.key] = promise.tally(decided, rows, labels)
+    return tallies
+
+
+def _summarise(
+    bundle: Bundle, batches: Iterable[tuple[Bundle, Rows]], bins: int, cross_fitted: bool
+) -> tuple[EvaluationRecord, Outcomes]:
+    positive = bundle.schema.positive(bundle.class_prior)
+    has_event = positive is not None and bundle.schema.scores != "confidence"
+    has_bands = has_event or bundle.actions is not None
+    seen = _ScoringPass.over(batches, positive)
+    before, after, first = seen.before, seen.after, seen.first_rows
+    sides = {"uncalibrated": before, "calibrated": after}
+    sets = [_set_figures(after, alpha) for alpha in bundle.sets.alphas]
+    evaluation: EvaluationRecord = {
+        "format_version": EVALUATION_FORMAT.version,
+        "verdict": {"trust": "unknown", "text": ""},
+        "findings": [],
+        "counting": _counting(after, first, cross_fitted),
+        "uncalibrated": figures.probability_figures(before, bins, has_event),
+        "calibrated": figures.probability_figures(after, bins, has_event),
+        "promises": [test.as_data() for test in after.audits(bundle.promises)],
+        "trade_offs": [test.as_data() for test in seen.alternatives],
+        "bands": figures.bands(after, bundle.classes, positive) if has_bands else [],
+        "conformal": sets[0],
+        "decisions": figures.decision_figures(after),
+        "changes": figures.changes(before, after),
+        "alphas": sets,
+        "bundle": _bundle_facts(bundle),
+        "reliability": {name: figures.reliability(side, bins) for name, side in sides.items()},
+        "risk_coverage": figures.risk_coverage(after),
+        "temperature": figures.temperature_by_gap(
+            first.logits, bundle.calibrated_logits(first.logits, first.features, first.segments)
+        ),
+        "sizes": figures.by_range(after.size, after),
+        "ranks": figures.by_range(seen.ranks, after),
+        "classes": groups.class_table(after, bundle.classes, bundle.sets.alphas[0]),
+        "clusters": _clusters(bundle, seen),
+        "segments": {
+            column: groups.group_table(
+                seen.segments[column], list(names), before, after, bundle.classes
+            )
+            for column, names in seen.segment_names.items()
+        },
+    }
+    if seen.subgroups is not None and seen.globally is not None:
+        evaluation["subgroups"] = groups.subgroup_table(
+            seen.subgroups, seen.subgroup_names, before, seen.globally, after, bundle.classes
+        )
+    if has_event:
+        evaluation["event_reliability"] = {
+            name: figures.event_reliability(side) for name, side in sides.items()
+        }
+    if bundle.actions and seen.raw_actions is not None:
+        evaluation["costs"] = figures.costs(
+            after, seen.raw_actions, bundle.actions.matrix_, positive
+        )
+    overall = groups.gaps_by_group(np.zeros(len(after), np.int64), 1, after, has_event)
+    effective_size: float = len(after)
+    if after.group is not None or after.is_sampled:
+        effective_size = min(float(overall[-1].trials[0]), len(after))
+    evaluation["verdict"], evaluation["findings"] = findings.judge(
+        evaluation, groups.worst_gap(overall, 0), effective_size
+    )
+    return evaluation, after
+
+
+def _counting(rows: Outcomes, first: Rows, cross_fitted: bool) -> Counting:
+    return Counting(
+        weights=None if first.weights is None else first.schema.weight_kind,
+        groups=None if rows.group is None else len(np.unique(rows.group)),
+        cross_fitted=cross_fitted,
+    )
+
+
 def _set_figures(outcomes: Outcomes, alpha: float) -> SetFigures:
     tally = outcomes.tally(Coverage(alpha))
     return figures.set_figures(tally.price, ~tally.failed, outcomes, alpha)
 
 
-def _clusters(bundle: Bundle, seen: ScoringPass) -> GroupTable | None:
+def _clusters(bundle: Bundle, seen: _ScoringPass) -> GroupTable | None:
     clusters, first = seen.after.cluster, seen.first_rows
     if clusters[0] == NO_CLUSTER or first.features is None:
         return None
     names = [str(number) for number in range(clusters.max() + 1)]
     table = groups.group_table(clusters, names, seen.before, seen.after, bundle.classes)
     if first.schema.feature_names and first.schema.feature_kind != "leaves":
-        amounts, titles = first.features, list(first.schema.feature_names)
+        features, titles = first.features, list(first.schema.feature_names)
         if bundle.clustering and (scaling := bundle.clustering.scaling):
-            amounts, titles = scaling.apply(amounts), groups.scaled_names(scaling, bundle.schema)
+            features, titles = scaling.apply(features), groups.scaled_names(scaling, bundle.schema)
         for group in table["groups"]:
             inside = clusters[: len(first)] == int(group["name"])
-            group["features"] = groups.standout_features(amounts, inside, titles)
+            group["features"] = groups.distinctive_features(features, inside, titles)
     return table
 
 
-def _describe(bundle: Bundle) -> BundleFacts:
+def _bundle_facts(bundle: Bundle) -> BundleFacts:
     calibrator, escalation = bundle.calibrator, bundle.escalation
     has_biases = bundle.correction and not bundle.correction.keep_prediction
     unmet = bundle.actions.out_of_reach() if bundle.actions else []

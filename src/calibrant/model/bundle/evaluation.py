@@ -8,7 +8,7 @@ from ..promises.base import PromiseRecord
 
 
 def _add_verdict(evaluation: Any) -> Any:
-    """Version 2 adds the verdict and the audits. Version 1 has no `format_version`."""
+    """Version 2 adds the verdict and the tests of promises. Version 1 has no `format_version`."""
     verdict = {
         "trust": "unknown",
         "text": "An earlier Calibrant made these figures. Run: dvc repro",
@@ -22,7 +22,7 @@ EVALUATION_FORMAT = StoredFormat([_add_verdict])
 
 
 class ProbabilityFigures(TypedDict):
-    """How good some probabilities are."""
+    """The metrics of one set of probabilities."""
 
     rows: int
     accuracy: float
@@ -32,7 +32,7 @@ class ProbabilityFigures(TypedDict):
     nll: float
     brier: float
     auc: NotRequired[float]
-    # Of two classes, the rest are about the positive one. Bounds are of 95% intervals.
+    # With two classes, the rest describe the positive one. Bounds are of 95% intervals.
     events: NotRequired[int]
     forecast_rate: NotRequired[float]
     event_rate: NotRequired[float]
@@ -74,7 +74,7 @@ class DecisionFigures(TypedDict):
     accepted_error: NotRequired[float]
 
 
-class ForeignFigures(DecisionFigures):
+class OutOfDistributionFigures(DecisionFigures):
     """The same on out-of-distribution rows."""
 
     rows: int
@@ -84,7 +84,7 @@ class ForeignFigures(DecisionFigures):
 
 
 class ReliabilityPoint(TypedDict):
-    """One bin of confidence or forecast, with the 95% interval of how often it came true."""
+    """One bin of a reliability diagram, with the 95% interval of its observed rate."""
 
     confidence: float
     accuracy: float
@@ -94,7 +94,7 @@ class ReliabilityPoint(TypedDict):
 
 
 class RiskPoint(TypedDict):
-    """What one threshold of confidence accepts."""
+    """One point of the risk-coverage curve of selective classification."""
 
     accepted: float
     error: float
@@ -129,13 +129,13 @@ class ClassFigures(TypedDict):
     accepted_wrongly: float
     """The share of its rows that were accepted as another class."""
     is_neglected: bool
-    """Whether its coverage is clearly under half the target."""
+    """Whether its coverage is under half the target, and significantly below the target."""
     predicted: int
     calibration: "Gap"
 
 
 class Gap(TypedDict):
-    """What some rows were forecast to do, against what they did."""
+    """The mean predicted probability of some rows, against their observed rate."""
 
     of: Literal["confidence", "event"]
     forecast: float
@@ -143,13 +143,13 @@ class Gap(TypedDict):
     low: float
     high: float
     p_value: float
-    """It allows for the number of groups that were looked at."""
+    """With a Bonferroni correction for the number of groups."""
     is_off: bool
-    """Whether the gap is both beyond luck and large."""
+    """Whether the gap is both statistically significant and large."""
 
 
 class ForecastAndRate(TypedDict):
-    """The mean forecast, and how often it came true."""
+    """The mean predicted probability, and the observed rate."""
 
     forecast: float
     observed: float
@@ -163,18 +163,18 @@ class GroupFigures(TypedDict):
     before: ForecastAndRate
     after: ForecastAndRate
     calibration: Gap
-    """After calibration. Of two classes, the worse of the confidence and the event's forecast."""
+    """After calibration. With two classes, the positive one's, unless only confidence is off."""
     coverage: float
     classes: list[list[Any]]
     """The most common ones, each as its name and share."""
     features: NotRequired[list[list[Any]]]
-    """Those that set it apart, each as its name and shift."""
+    """The most distinctive features, each as its name and its shift from the mean."""
     one_map: NotRequired[Gap]
-    """Of a subgroup, how far off the best map that sees no features is."""
+    """For a subgroup, the gap left by a global calibrator, which sees no features."""
 
 
 class GroupTable(TypedDict):
-    """The groups with most evidence of harm, and the cluster ECE over all of them."""
+    """The most miscalibrated groups, and the cluster ECE over all of them."""
 
     count: int
     before: float
@@ -194,7 +194,7 @@ class BundleFacts(TypedDict):
     keeps_prediction: bool
     needs_features: bool
     segments: NotRequired[list[str]]
-    """Those that it must be given."""
+    """The segment columns that it needs in order to predict."""
     corrects_segments: NotRequired[bool]
     recipes: list[str]
     per: str | None
@@ -207,7 +207,7 @@ class BundleFacts(TypedDict):
     warnings: list[str]
     has_actions: NotRequired[bool]
     out_of_reach: NotRequired[list[list[str]]]
-    """Each such promise of recall or precision, as its name and its class."""
+    """Each unattainable promise of recall or precision, as its name and its class."""
     weight_kind: NotRequired[str]
 
 
@@ -218,7 +218,7 @@ class Band(TypedDict):
     rows: int
     share: float
     event_rate: float | None
-    """How many are of the positive class or, with more classes, of the action's own."""
+    """The rate of the positive class or, with more classes, of the action's own class."""
     low: float | None
     high: float | None
     share_of_events: float | None
@@ -231,13 +231,13 @@ class CostFigures(TypedDict):
     margin: float
     """The half-width of its 95% interval."""
     uncalibrated: float
-    """Of the cheapest actions by the model's own probabilities."""
+    """The cost of the cheapest actions under the model's own probabilities."""
     nothing: float
-    """Of flagging no row or, with more classes, of always giving the one cheapest class."""
+    """The cost of flagging no row or, with more classes, of the cheapest constant class."""
 
 
 class Counting(TypedDict):
-    """How the rows were counted."""
+    """How the rows were weighted, grouped and held out."""
 
     weights: str | None
     groups: int | None
@@ -260,18 +260,18 @@ class Verdict(TypedDict):
 
 
 class Headline(TypedDict):
-    """The single numbers: what goes in `reports/metrics.json`."""
+    """The scalar metrics: what goes in `reports/metrics.json`."""
 
     uncalibrated: ProbabilityFigures
     calibrated: ProbabilityFigures
     conformal: SetFigures
     decisions: DecisionFigures
     costs: NotRequired[CostFigures]
-    out_of_distribution: NotRequired[ForeignFigures]
+    out_of_distribution: NotRequired[OutOfDistributionFigures]
 
 
 class EvaluationRecord(Headline):
-    """All that is known of a bundle on some labelled rows."""
+    """The full evaluation of a bundle on some labelled rows."""
 
     format_version: int
     verdict: Verdict
@@ -280,7 +280,7 @@ class EvaluationRecord(Headline):
     counting: Counting
     promises: list[PromiseRecord]
     trade_offs: list[PromiseRecord]
-    """The same at other limits."""
+    """The same promises at other targets."""
     bands: list[Band]
     event_reliability: NotRequired[dict[str, list[ReliabilityPoint]]]
     changes: dict[str, Change]
@@ -295,10 +295,10 @@ class EvaluationRecord(Headline):
     clusters: GroupTable | None
     segments: dict[str, GroupTable]
     subgroups: NotRequired[GroupTable]
-    """Those of the features that one map would leave wrong, the most wrong first."""
+    """The groups that a global calibrator leaves miscalibrated, the worst first."""
 
 
 def current(evaluation: EvaluationRecord) -> EvaluationRecord:
-    """An evaluation that any release wrote, as this one would."""
+    """Upgrade an evaluation that any release wrote to the current format."""
     version = evaluation.get("format_version", 1)
     return EVALUATION_FORMAT.upgraded(evaluation, version, "The evaluation")

@@ -55,7 +55,7 @@ conformal:
   alpha: 0.1                 # the share of sets that may miss the true label; or a list
   score: auto                # or lac, aps, raps, saps
   energy: null               # true or false; null lets `auto` try it
-  per: null                  # class, cluster or a segment, for coverage in each
+  per: null                  # class, cluster or a segment, for coverage in each (Mondrian)
   allow_empty: true
 
 decisions:
@@ -71,7 +71,7 @@ evaluate:
   bins: 15
   ood: null                  # out-of-distribution rows, in the same form as data.path
 
-# The store is mlflow.db in this folder, unless MLFLOW_TRACKING_URI is set.
+# The registry is mlflow.db in this folder, unless MLFLOW_TRACKING_URI is set.
 registry:
   name: fashion-mnist
   approval: auto             # with manual, a version waits for `calibrant promote`
@@ -79,12 +79,12 @@ registry:
 # For `python -m flows.recalibrate`.
 monitor:
   incoming: data/incoming    # where production drops predictions, and labels
-  labels: null               # how rows get labels: fair, by_score or audit; null checks
+  labels: null               # how rows get labels: fair (representative), by_score or audit; null checks
   mature_after: null         # how long until a row's label is complete, such as 60d
   retention: 400d            # how long to keep production's rows; null keeps all
 
 recalibrate:
-  steer: true                # correct the champion a little with each batch of fair labels
+  steer: true                # recalibrate online with each batch of representative labels
   rows: 2000                 # a refit takes all labels since the shift, and at least this many
   min_labels: 500
   webhook: null              # a URL for alerts; or set CALIBRANT_WEBHOOK, to keep it out of git

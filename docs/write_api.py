@@ -47,7 +47,7 @@ def sections(docstring: str) -> dict[str, str]:
 
 
 def entries(section: str) -> dict[str, str]:
-    """What a section such as `Args` says of each name."""
+    """The description of each name in a section such as `Args`."""
     lines = re.sub(r"\n +", " ", section).splitlines()
     return {name: text for name, _, text in (line.partition(": ") for line in lines)}
 
@@ -112,8 +112,8 @@ def _described(docstring: str) -> Iterator[str]:
 
 def _members(kind: type) -> dict[str, Any]:
     """The public methods and properties that Calibrant gives a class, its own first."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("calibrant.")]
-    names = dict.fromkeys(name for base in ours for name in vars(base) if name[0] != "_")
+    own = [base for base in kind.__mro__ if base.__module__.startswith("calibrant.")]
+    names = dict.fromkeys(name for base in own for name in vars(base) if name[0] != "_")
     return {
         name: getattr(kind, name)
         for name in names
@@ -157,8 +157,10 @@ def _link(title: str) -> str:
 def _index(module: str, names: list[str]) -> Iterator[str]:
     """A link to each name. GitHub numbers headings that differ only in case, as `interval` does."""
     for place, name in enumerate(names):
-        twins = [earlier.lower() for earlier in names[:place]].count(name.lower())
-        yield f"[`{name}`]" + _link(f"{module}.{name}" + f"-{twins}" * bool(twins))
+        earlier_matches = [earlier.lower() for earlier in names[:place]].count(name.lower())
+        yield f"[`{name}`]" + _link(
+            f"{module}.{name}" + f"-{earlier_matches}" * bool(earlier_matches)
+        )
 
 
 def _module(module: str) -> Iterator[str]:

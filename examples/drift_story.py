@@ -34,10 +34,10 @@ RECALIBRATE = "python -m flows.recalibrate"
 
 
 def run(title: str, command: str, expected_exit: int = 0) -> None:
-    """Tell one step of the story, and run its command."""
+    """Print a step's title, and run its command."""
     print(f"\n=== {title}\n$ {command}", flush=True)
     if subprocess.run(command.split(), check=False).returncode != expected_exit:
-        sys.exit(f"`{command}` did not exit with {expected_exit}, as the story has it.")
+        sys.exit(f"`{command}` did not exit with {expected_exit}, as expected.")
 
 
 def held_out_images() -> pd.DataFrame:
@@ -48,7 +48,7 @@ def held_out_images() -> pd.DataFrame:
 
 
 def scored(images: pd.DataFrame, noise: float, seed: int = 0) -> pd.DataFrame:
-    """What the model gives for some images: the logits and the features."""
+    """The model's logits and features for some images."""
     model = runpy.run_path("data/example/cnn.py")["SmallCNN"]().eval()
     model.load_state_dict(load_file("data/example/weights.safetensors"))
     pixels = np.array([Image.open(io.BytesIO(png)) for png in images["image"]]) / 255
@@ -61,13 +61,13 @@ def scored(images: pd.DataFrame, noise: float, seed: int = 0) -> pd.DataFrame:
 
 
 class Client:
-    """A user of the server, who remembers which version answered each id."""
+    """A client of the server that records which version answered each id."""
 
     def __init__(self, address: str) -> None:
         self.address, self.versions, self.latest = address, dict[str, int](), 0
 
     def post(self, route: str, body: dict[str, list]) -> dict:
-        """Any failure ends the story."""
+        """Post JSON, and raise on any failure."""
         answer = requests.post(f"{self.address}/{route}", json=body, timeout=60)
         answer.raise_for_status()
         return answer.json()
@@ -80,7 +80,7 @@ class Client:
             self.latest = answer["version"]
 
     def wait_until_logged(self) -> None:
-        """Rows are written every second."""
+        """Wait for the server to write its log, which it does every second."""
         while requests.get(f"{self.address}/health", timeout=60).json()["rows_waiting"]:
             time.sleep(0.2)
 
@@ -122,7 +122,7 @@ def serving() -> Iterator[Client]:
 
 
 def main() -> None:
-    """Tell the story."""
+    """Run the steps in a new project."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     folder = parser.parse_args().folder

@@ -3,7 +3,7 @@ seed: 0
 data:
   path: loans.csv
   classes: [repaid, default]
-  group: customer            # a customer's loans count as one piece of evidence
+  group: customer            # a customer's loans are not independent
   segments: [channel]
 
 model:
@@ -28,7 +28,7 @@ decisions:
 registry:
   name: credit
 
-# DVC wants these sections to be there. Empty, they take the defaults.
+# DVC needs these sections to exist. Empty, they take the defaults.
 split: {}
 cluster: {}
 select: {}

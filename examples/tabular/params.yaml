@@ -31,7 +31,7 @@ decisions:
 registry:
   name: churn
 
-# DVC wants these sections to be there. Empty, they take the defaults.
+# DVC needs these sections to exist. Empty, they take the defaults.
 split: {}
 cluster: {}
 evaluate: {}

@@ -23,7 +23,7 @@ decisions:                   # loose, since there are so few rows
 registry:
   name: sentiment
 
-# DVC wants these sections to be there. Empty, they take the defaults.
+# DVC needs these sections to exist. Empty, they take the defaults.
 split: {}
 cluster: {}
 select: {}

@@ -20,111 +20,15 @@ from .core.inputs.arrays import as_weights
 from .core.numerics import Array
 from .engine.config.validation import FITTING, params_of
 from .engine.fit.bundling import fit_bundle
-from .engine.fit.few_labels import without_test
+from .engine.fit.cross_fitting import without_test
 from .model.bundle.prediction import Prediction
+
+__all__ = ["CalibratedClassifier"]
 
 _APPROXIMATE = (
     "Its thresholds were set on cross-validated scores, and the final estimator's differ a little, "
     "so its promises are approximate. With a FrozenEstimator they are exact."
 )
-
-
-__all__ = ["CalibratedClassifier"]
-
-
-@dataclass(frozen=True, eq=False)
-class Scorer:
-    """Reads a classifier's margins or its probabilities, with a column for each of `classes`."""
-
-    kind: Literal["logits", "probabilities"]
-    classes: Array
-
-    @classmethod
-    def for_estimator(cls, estimator: Any, classes: Array, labels: Array) -> Self:
-        """Margins lose less to rounding, but only probabilities can do without a fold's class."""
-        has_probabilities = hasattr(estimator, "predict_proba")
-        may_be_absent = np.bincount(labels).min() < 2 and not isinstance(estimator, FrozenEstimator)
-        if _has_margins(estimator, len(classes)) and not (may_be_absent and has_probabilities):
-            return cls("logits", classes)
-        if not has_probabilities:
-            raise ConfigError(
-                f"{type(estimator).__name__} gives no score for each class. It needs "
-                "predict_proba, or a decision_function of one class against the rest."
-            )
-        return cls("probabilities", classes)
-
-    def scores(self, model: Any, X: Any) -> Array:
-        """A fitted model's scores, (n, K). It may have seen only some of the classes."""
-        scores = np.array(
-            (model.decision_function if self.kind == "logits" else model.predict_proba)(X)
-        )
-        if scores.ndim == 1:
-            scores = np.column_stack([np.zeros_like(scores), scores])
-        if scores.shape[1] == len(self.classes):
-            return scores
-        if self.kind == "logits":
-            raise InputError("A fold has no training row of some class. Give more, or another cv.")
-        full = np.zeros((len(scores), len(self.classes)))
-        full[:, np.isin(self.classes, model.classes_)] = scores
-        return full
-
-    def held_out(
-        self,
-        estimator: Any,
-        X: Any,
-        y: Array,
-        weights: Array | None,
-        groups: Any,
-        cv: Any,
-        n_jobs: int | None,
-    ) -> tuple[Array, Array]:
-        """Which rows have a score from a model that never saw them, and those scores."""
-        if isinstance(estimator, FrozenEstimator):
-            return np.arange(len(y)), self.scores(estimator, X)
-        if get_tags(estimator).input_tags.pairwise:
-            raise ConfigError(
-                "A precomputed kernel cannot be split into folds. Fit the estimator on other rows, "
-                "and wrap it in sklearn.frozen.FrozenEstimator."
-            )
-
-        def score_fold(train: Array, test: Array) -> Array:
-            own = None if weights is None else weights[train]
-            model = fitted(estimator, _safe_indexing(X, train), y[train], own)
-            return self.scores(model, _safe_indexing(X, test))
-
-        folds = list(_splitter(cv, y, groups).split(X, y, groups))
-        scores = Parallel(n_jobs)(delayed(score_fold)(*fold) for fold in folds)
-        # A repeated splitter tests a row several times, which is still one row's evidence.
-        held, first = np.unique(np.concatenate([test for _, test in folds]), return_index=True)
-        return held, np.concatenate(scores)[first]
-
-
-def fitted(estimator: Any, X: Any, y: Array, weights: Array | None) -> Any:
-    """A fitted copy, weighted if it can be."""
-    if weights is None or isinstance(estimator, FrozenEstimator):
-        return clone(estimator).fit(X, y)
-    prefix, last = "", estimator
-    while isinstance(last, Pipeline):
-        prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
-    if not has_fit_parameter(last, "sample_weight"):
-        warn("The estimator's fit takes no sample_weight, so only the calibrator is weighted.")
-        return clone(estimator).fit(X, y)
-    return clone(estimator).fit(X, y, **{f"{prefix}sample_weight": weights})
-
-
-def _has_margins(estimator: Any, classes: int) -> bool:
-    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
-    shapes = (v for key, v in inner.get_params().items() if key.endswith("decision_function_shape"))
-    return hasattr(estimator, "decision_function") and not (classes > 2 and "ovo" in shapes)
-
-
-def _splitter(cv: Any, y: Array, groups: Any) -> Any:
-    if isinstance(cv, str):
-        raise ConfigError("For a fitted estimator, wrap it in sklearn.frozen.FrozenEstimator.")
-    if not isinstance(cv, int | np.integer):
-        return check_cv(cv, y, classifier=True)
-    count = min(cv, max(np.unique(y, return_counts=True)[1].max(), 2))
-    return (StratifiedKFold if groups is None else StratifiedGroupKFold)(count)
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -201,7 +105,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         y = _as_target(y)
         X, y, groups = indexable(X, y, groups)
         weights = None if sample_weight is None else as_weights(sample_weight, len(y))
-        self.estimator_ = fitted(self._estimator, X, y, weights)
+        self.estimator_ = _fit_clone(self._estimator, X, y, weights)
         self.classes_ = np.asarray(getattr(self.estimator_, "classes_", np.unique(y)))
         labels = _positions(y, self.classes_)
         self.scorer_ = Scorer.for_estimator(self.estimator_, self.classes_, labels)
@@ -211,16 +115,16 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         weights, groups = (None if v is None else np.asarray(v)[held] for v in (weights, groups))
         names = [str(name) for name in self.classes_]
         given = Given(scores, np.array(names)[labels[held]], sample_weight=weights, groups=groups)
-        with captured_warnings() as cautions:
+        with captured_warnings() as messages:
             rows = with_weight_kind(given.to_fit(self.scorer_.kind, names, None), weight_kind)
             self.bundle_ = fit_bundle(*without_test(rows, params))
-        for text in cautions:
-            # One who asked for no limit on errors need not hear that it is out of reach.
+        for text in messages:
+            # Unless `max_error` was given, do not warn that its default cannot be met.
             if "max_error" in self._settings() or text != self.bundle_.escalation.explain():
                 warn(text)
         if not isinstance(self.estimator, FrozenEstimator):
             self.bundle_ = replace(self.bundle_, notes=(*self.bundle_.notes, _APPROXIMATE))
-        self._fitted_with = self._asked()
+        self._fitted_with = self._fit_settings()
         return self
 
     def scores(self, X: Any) -> Array:
@@ -229,14 +133,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self.scorer_.scores(self.estimator_, X)
 
     def predict_all(self, X: Any, alpha: float | None = None) -> Prediction:
-        """The bundle's whole answer: probabilities, sets, actions, and which rows to accept.
+        """The bundle's full prediction: probabilities, sets, actions, and which rows to accept.
 
         Args:
             X: Whatever the estimator takes, as for every method here.
             alpha: One of those that were fitted; the default is the first.
         """
         scores = self.scores(X)
-        for key, value in self._asked().items():
+        for key, value in self._fit_settings().items():
             if value != self._fitted_with[key]:
                 raise NotFittedError(
                     f"{key} has changed since the fit. Call fit again, or set it back."
@@ -280,11 +184,106 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         named["seed"] = self.random_state
         return {key: v for key, v in named.items() if v is not None} | (self.settings or {})
 
-    def _asked(self) -> dict[str, str]:
+    def _fit_settings(self) -> dict[str, str]:
         return {
             key: repr(getattr(self, key))
             for key in ("methods", "alpha", "per", "max_error", "settings", "cv", "random_state")
         }
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """Reads a classifier's margins or its probabilities, with a column for each of `classes`."""
+
+    kind: Literal["logits", "probabilities"]
+    classes: Array
+
+    @classmethod
+    def for_estimator(cls, estimator: Any, classes: Array, labels: Array) -> Self:
+        """Prefer margins, which lose less to rounding, unless a fold may lack a class."""
+        has_probabilities = hasattr(estimator, "predict_proba")
+        may_be_absent = np.bincount(labels).min() < 2 and not isinstance(estimator, FrozenEstimator)
+        if _has_margins(estimator, len(classes)) and not (may_be_absent and has_probabilities):
+            return cls("logits", classes)
+        if not has_probabilities:
+            raise ConfigError(
+                f"{type(estimator).__name__} gives no score for each class. It needs "
+                "predict_proba, or a decision_function of one class against the rest."
+            )
+        return cls("probabilities", classes)
+
+    def scores(self, model: Any, X: Any) -> Array:
+        """A fitted model's scores, (n, K). It may have seen only some of the classes."""
+        scores = np.array(
+            (model.decision_function if self.kind == "logits" else model.predict_proba)(X)
+        )
+        if scores.ndim == 1:
+            scores = np.column_stack([np.zeros_like(scores), scores])
+        if scores.shape[1] == len(self.classes):
+            return scores
+        if self.kind == "logits":
+            raise InputError("A fold has no training row of some class. Give more, or another cv.")
+        full = np.zeros((len(scores), len(self.classes)))
+        full[:, np.isin(self.classes, model.classes_)] = scores
+        return full
+
+    def held_out(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Array,
+        weights: Array | None,
+        groups: Any,
+        cv: Any,
+        n_jobs: int | None,
+    ) -> tuple[Array, Array]:
+        """The indices of the rows that have an out-of-fold score, and those scores."""
+        if isinstance(estimator, FrozenEstimator):
+            return np.arange(len(y)), self.scores(estimator, X)
+        if get_tags(estimator).input_tags.pairwise:
+            raise ConfigError(
+                "A precomputed kernel cannot be split into folds. Fit the estimator on other rows, "
+                "and wrap it in sklearn.frozen.FrozenEstimator."
+            )
+
+        def score_fold(train: Array, test: Array) -> Array:
+            own = None if weights is None else weights[train]
+            model = _fit_clone(estimator, _safe_indexing(X, train), y[train], own)
+            return self.scores(model, _safe_indexing(X, test))
+
+        folds = list(_splitter(cv, y, groups).split(X, y, groups))
+        scores = Parallel(n_jobs)(delayed(score_fold)(*fold) for fold in folds)
+        # A repeated splitter tests a row several times, which is still one row's evidence.
+        held, first = np.unique(np.concatenate([test for _, test in folds]), return_index=True)
+        return held, np.concatenate(scores)[first]
+
+
+def _fit_clone(estimator: Any, X: Any, y: Array, weights: Array | None) -> Any:
+    """Fit a clone, with the weights if its `fit` takes them."""
+    if weights is None or isinstance(estimator, FrozenEstimator):
+        return clone(estimator).fit(X, y)
+    prefix, last = "", estimator
+    while isinstance(last, Pipeline):
+        prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
+    if not has_fit_parameter(last, "sample_weight"):
+        warn("The estimator's fit takes no sample_weight, so only the calibrator is weighted.")
+        return clone(estimator).fit(X, y)
+    return clone(estimator).fit(X, y, **{f"{prefix}sample_weight": weights})
+
+
+def _has_margins(estimator: Any, classes: int) -> bool:
+    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
+    shapes = (v for key, v in inner.get_params().items() if key.endswith("decision_function_shape"))
+    return hasattr(estimator, "decision_function") and not (classes > 2 and "ovo" in shapes)
+
+
+def _splitter(cv: Any, y: Array, groups: Any) -> Any:
+    if isinstance(cv, str):
+        raise ConfigError("For a fitted estimator, wrap it in sklearn.frozen.FrozenEstimator.")
+    if not isinstance(cv, int | np.integer):
+        return check_cv(cv, y, classifier=True)
+    count = min(cv, max(np.unique(y, return_counts=True)[1].max(), 2))
+    return (StratifiedKFold if groups is None else StratifiedGroupKFold)(count)
 
 
 def _as_target(y: Any) -> Array:

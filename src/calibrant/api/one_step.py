@@ -13,8 +13,8 @@ from ..core.persistence import write_text
 from ..core.rows import Rows
 from ..engine.config.params import Params
 from ..engine.evaluate.summary import evaluate
-from ..engine.fit import few_labels
 from ..engine.fit.bundling import fit_bundle
+from ..engine.fit.cross_fitting import MAX_CROSS_FIT_ROWS, cross_fit, needs_cross_fitting
 from ..engine.fit.splitting import sample_rows, split_rows
 from ..engine.fit.trials import Progress
 from ..model.bundle.bundle import Bundle
@@ -25,47 +25,11 @@ REPORT = "report.html"
 
 
 def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
-    """A bundle of some labelled rows, which carries its test figures."""
-    if len(rows) <= few_labels.MOST_ROWS and few_labels.needs_cross_fitting(rows, params):
-        return _carrying(*few_labels.cross_fit(rows, params), params)
+    """Fit a bundle on labelled rows in memory, and attach its evaluation."""
+    if needs_cross_fitting(rows, params):
+        return _with_evaluation(*cross_fit(rows, params), params)
     [parts] = split_rows(lambda: [rows], params, source)
-    return _from_parts(lambda part: [parts[part]], params)
-
-
-def _from_parts(
-    read: Callable[[str], Iterable[Rows]], params: Params, progress: Progress = iter
-) -> Bundle:
-    fit, held = (
-        sample_rows(read(p), params.fit.max_rows, params.seed) for p in ("fit", "conformal")
-    )
-    bundle = fit_bundle(fit, held, params, progress)
-    return _carrying(bundle, evaluate(bundle, read("test"), params.evaluate.bins), params)
-
-
-def _carrying(bundle: Bundle, evaluation: EvaluationRecord, params: Params) -> Bundle:
-    settings = {key: value for key, value in shown_settings(params).items() if key != "data"}
-    return replace(bundle, evaluation=evaluation, settings=settings)
-
-
-def _progress_bar(methods: Collection[str]) -> Iterable[str]:
-    return with_progress(methods, "Fitting", len(methods), lambda _: 1)
-
-
-def _from_stream(batches: Iterable[Rows], params: Params) -> Bundle:
-    from ..adapters.files.parts import write_parts
-    from ..adapters.files.rows import read_rows, stream_rows, write_rows
-
-    with TemporaryDirectory() as name:
-        scratch, everything = Path(name), Path(name, "rows.parquet")
-        if write_rows(everything, batches) <= few_labels.MOST_ROWS:
-            rows = read_rows(everything)
-            if few_labels.needs_cross_fitting(rows, params):
-                return _carrying(*few_labels.cross_fit(rows, params), params)
-            del rows
-        write_parts(split_rows(lambda: stream_rows(everything), params, params.data.path), scratch)
-        return _from_parts(
-            lambda part: stream_rows(scratch / f"{part}.parquet"), params, _progress_bar
-        )
+    return _fit_parts(lambda part: [parts[part]], params)
 
 
 def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> EvaluationRecord:
@@ -74,10 +38,46 @@ def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> Eval
 
     if output.is_file() or ((output / REPORT).exists() and not (output / MANIFEST).exists()):
         raise InputError(f"{output} holds something that is not a bundle. Name another folder.")
-    bundle = _from_stream(batches, params)
+    bundle = _fit_stream(batches, params)
     evaluation = cast(EvaluationRecord, bundle.evaluation)
     plots = calibration_plots(evaluation)
     page = calibration_page(params.data.path, evaluation, plots, shown_settings(params))
     save(bundle, output)
     write_text(output / REPORT, page)
     return evaluation
+
+
+def _fit_stream(batches: Iterable[Rows], params: Params) -> Bundle:
+    from ..adapters.files.parts import write_parts
+    from ..adapters.files.rows import read_rows, stream_rows, write_rows
+
+    with TemporaryDirectory() as name:
+        scratch, all_rows = Path(name), Path(name, "rows.parquet")
+        if write_rows(all_rows, batches) <= MAX_CROSS_FIT_ROWS:
+            rows = read_rows(all_rows)
+            if needs_cross_fitting(rows, params):
+                return _with_evaluation(*cross_fit(rows, params), params)
+            del rows
+        write_parts(split_rows(lambda: stream_rows(all_rows), params, params.data.path), scratch)
+        return _fit_parts(
+            lambda part: stream_rows(scratch / f"{part}.parquet"), params, _progress_bar
+        )
+
+
+def _fit_parts(
+    read: Callable[[str], Iterable[Rows]], params: Params, progress: Progress = iter
+) -> Bundle:
+    fit, held = (
+        sample_rows(read(p), params.fit.max_rows, params.seed) for p in ("fit", "conformal")
+    )
+    bundle = fit_bundle(fit, held, params, progress)
+    return _with_evaluation(bundle, evaluate(bundle, read("test"), params.evaluate.bins), params)
+
+
+def _with_evaluation(bundle: Bundle, evaluation: EvaluationRecord, params: Params) -> Bundle:
+    settings = {key: value for key, value in shown_settings(params).items() if key != "data"}
+    return replace(bundle, evaluation=evaluation, settings=settings)
+
+
+def _progress_bar(methods: Collection[str]) -> Iterable[str]:
+    return with_progress(methods, "Fitting", len(methods), lambda _: 1)

@@ -26,7 +26,7 @@ from .options import Output, Reading
 
 
 def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Params:
-    """The project's settings or the defaults, under whatever options were given."""
+    """The project's settings or the defaults, overridden by the options that were given."""
     params = project_params()
     values = params.model_dump(exclude={"model"})
     values["data"] = production_settings(params).model_dump() | reading | {"path": str(file)}
@@ -52,7 +52,7 @@ def find_bundle(model: str | None, params: Params) -> Bundle | None:
 
 
 def require_bundle(model: str | None, params: Params) -> Bundle:
-    """As `find_bundle`, for commands that cannot do without."""
+    """As `find_bundle`, but raise if there is none."""
     if (bundle := find_bundle(model, params)) is None:
         raise ConfigError(
             "There is no champion here. Give --model, with a models:/ URI or the folder that "
@@ -61,18 +61,23 @@ def require_bundle(model: str | None, params: Params) -> Bundle:
     return bundle
 
 
-def applies(champion: Bundle, params: Params) -> bool:
-    """Whether the file is one that the champion can score. If it is another model's, say so."""
+def can_score(champion: Bundle, params: Params) -> bool:
+    """Whether the champion can score the file. Warn if it holds another model's scores."""
     path = Path(params.data.path)
     try:
         next(rows_for(champion.contract, path, params.data))
     except InputError as error:
-        # A fault of the file's own is still an error.
+        # A file that cannot be read at all is still an error.
         with advising_on(path, params.data):
             next(stream_predictions(path, params.data, answers_ok=True))
         warn(f"The project's champion was not applied. {error}")
         return False
     return True
+
+
+def advising_on(path: Path, data: DataSettings) -> AbstractContextManager[None]:
+    """If the file cannot be read, suggest this command with options that would read it."""
+    return advising(path, data, ["calibrant", *sys.argv[1:]])
 
 
 def read(params: Params, out: Output, **how: Any) -> Iterator[Rows]:
@@ -82,11 +87,6 @@ def read(params: Params, out: Output, **how: Any) -> Iterator[Rows]:
     return with_progress(batches, f"Reading {path.name}")
 
 
-def advising_on(path: Path, data: DataSettings) -> AbstractContextManager[None]:
-    """If the file's labelled rows cannot be read, offer this command with options that do."""
-    return advising(path, data, ["calibrant", *sys.argv[1:]])
-
-
 def read_for(
     bundle: Bundle,
     params: Params,
@@ -94,7 +94,7 @@ def read_for(
     unused: Collection[str] = (),
     needs_labels: bool = False,
 ) -> Iterator[Rows]:
-    """The same, as a bundle needs it. The `unused` columns of its fit are not looked for."""
+    """Stream the file as a bundle needs it. The `unused` columns of its fit are not required."""
     path = Path(params.data.path)
     return with_progress(
         rows_for(bundle.contract, path, params.data, unused, needs_labels, out.tell),
@@ -102,8 +102,19 @@ def read_for(
     )
 
 
+def with_id_prefix(
+    bundle: Bundle, batches: Iterator[Rows], params: Params
+) -> tuple[Iterator[Rows], str]:
+    """The same batches, and the prefix that their ids get when the audit sample is drawn."""
+    if bundle.audit_share is None:
+        return batches, ""
+    first = next(batches)
+    prefix = id_prefix(bundle.contract, Path(params.data.path), params.data, first)
+    return chain([first], batches), prefix
+
+
 class LabelledBatches:
-    """Passes on the labelled rows, counts the rest, and warns if the two plainly differ."""
+    """Yields the labelled rows, counts the rest, and warns if the labels look unrepresentative."""
 
     def __init__(self, batches: Iterable[Rows], source: Path) -> None:
         self._batches, self._source = batches, source
@@ -126,14 +137,3 @@ class LabelledBatches:
             )
         if self.unlabelled:
             warn(f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out.")
-
-
-def with_id_prefix(
-    bundle: Bundle, batches: Iterator[Rows], params: Params
-) -> tuple[Iterator[Rows], str]:
-    """The same batches, and what goes before their ids when the audit is drawn."""
-    if bundle.audit_share is None:
-        return batches, ""
-    first = next(batches)
-    prefix = id_prefix(bundle.contract, Path(params.data.path), params.data, first)
-    return chain([first], batches), prefix

@@ -30,7 +30,7 @@ from ..model.bundle.evaluation import EvaluationRecord
 from .context import (
     LabelledBatches,
     advising_on,
-    applies,
+    can_score,
     find_bundle,
     params_for,
     read,
@@ -44,63 +44,17 @@ from .options import (
     Costs,
     File,
     Json,
+    Labelling,
+    MatureAfter,
     MaxError,
     MinPrecision,
     MinRecall,
     Model,
     Output,
     Reading,
-    decisions,
+    decision_settings,
     with_reading_options,
 )
-
-Labelling = Annotated[
-    str | None,
-    typer.Option(help="How rows got labels: fair, by_score or audit. By default it is checked."),
-]
-MatureAfter = Annotated[
-    str | None, typer.Option(help="How long until a label is complete, by --time: 60d.")
-]
-
-
-def _score(bundle: Bundle, alpha: float | None, prefix: str, rows: Rows) -> Results:
-    return results_of(rows, predict_rows(bundle, rows.with_id_prefix(prefix), alpha))
-
-
-def score_to_file(
-    bundle: Bundle,
-    batches: Iterable[Rows],
-    output: Path,
-    alpha: float | None,
-    scheduler: str | None,
-    id_prefix: str = "",
-) -> dict[str, int]:
-    """Write each row's prediction, here or through Dask, and count the rows by decision.
-
-    The audit is drawn from the ids as the ledger will have them, with their `id_prefix`.
-    """
-    counts = {"rows": 0, "accepted": 0, "unfamiliar": 0, "audited": 0}
-
-    def counted() -> Iterator[Results]:
-        for results in map_ordered(partial(_score, bundle, alpha, id_prefix), batches, scheduler):
-            counts["rows"] += len(results["id"])
-            counts["accepted"] += int(results["accept"].sum())
-            counts["unfamiliar"] += int(results["unfamiliar"].sum())
-            counts["audited"] += int(results["audit"].sum())
-            yield results
-
-    write_results(output, counted())
-    return counts
-
-
-def _judged(evaluation: EvaluationRecord) -> dict[str, Any]:
-    """The JSON of a bundle's figures."""
-    whole = {
-        key: v
-        for key, v in evaluation.items()
-        if key in ("verdict", "findings", "promises", "bands")
-    }
-    return {**summary.headline(evaluation), **whole, "positive": evaluation["bundle"]["positive"]}
 
 
 @with_reading_options
@@ -112,11 +66,11 @@ def evaluate(
     bins: Annotated[int | None, typer.Option(help="The bins of ECE: 15.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Say how miscalibrated a file's scores are, and what a bundle makes of them."""
+    """Measure how miscalibrated a file's scores are, before and after any bundle."""
     out = Output(as_json)
     params = params_for(file, reading, evaluate={"bins": bins})
     bundle = None if raw else find_bundle(model, params)
-    if bundle and model is None and not applies(bundle, params):
+    if bundle and model is None and not can_score(bundle, params):
         bundle = None
     if bundle is None:
         rows = LabelledBatches(read(params, out, answers_ok=True), file)
@@ -131,10 +85,21 @@ def evaluate(
         return
     rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
-    lines = describe_figures(evaluation, "rows, which flatter the bundle if it learned from them")
+    lines = describe_figures(evaluation, "rows (optimistic if the bundle was fitted on them)")
     out.show(
-        {**evaluation["calibrated"], **_judged(evaluation), "unlabelled": rows.unlabelled}, lines
+        {**evaluation["calibrated"], **_evaluation_json(evaluation), "unlabelled": rows.unlabelled},
+        lines,
     )
+
+
+def _evaluation_json(evaluation: EvaluationRecord) -> dict[str, Any]:
+    """The part of an evaluation that `--json` prints."""
+    whole = {
+        key: v
+        for key, v in evaluation.items()
+        if key in ("verdict", "findings", "promises", "bands")
+    }
+    return {**summary.headline(evaluation), **whole, "positive": evaluation["bundle"]["positive"]}
 
 
 @with_reading_options
@@ -155,7 +120,7 @@ def fit(
         bool | None, typer.Option("--logits-only", help="Need no features or segments to predict.")
     ] = None,
     correct_segments: Annotated[
-        bool | None, typer.Option(help="Correct the probabilities by segments that show a need.")
+        bool | None, typer.Option(help="Correct the probabilities of miscalibrated segments.")
     ] = None,
     costs: Costs = None,
     min_recall: MinRecall = None,
@@ -175,7 +140,7 @@ def fit(
             "correct_segments": correct_segments,
         },
         conformal={"alpha": alpha or None, "per": per},
-        decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
+        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate),
     )
     rows = LabelledBatches(read(params, out, keyed=True), file)
     with advising_on(file, params.data):
@@ -183,7 +148,7 @@ def fit(
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
     lines = [*describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
-    out.show({**_judged(evaluation), **facts, **places}, lines)
+    out.show({**_evaluation_json(evaluation), **facts, **places}, lines)
 
 
 @with_reading_options
@@ -213,6 +178,36 @@ def predict(
     out.show(counts | {"output": str(output)}, [line.format(output=output, **counts)])
 
 
+def score_to_file(
+    bundle: Bundle,
+    batches: Iterable[Rows],
+    output: Path,
+    alpha: float | None,
+    scheduler: str | None,
+    id_prefix: str = "",
+) -> dict[str, int]:
+    """Write each row's prediction, locally or on Dask, and count the rows by decision.
+
+    The audit sample is drawn from the ids as the store will have them, with their `id_prefix`.
+    """
+    counts = {"rows": 0, "accepted": 0, "unfamiliar": 0, "audited": 0}
+
+    def counted() -> Iterator[Results]:
+        for results in map_ordered(partial(_score, bundle, alpha, id_prefix), batches, scheduler):
+            counts["rows"] += len(results["id"])
+            counts["accepted"] += int(results["accept"].sum())
+            counts["unfamiliar"] += int(results["unfamiliar"].sum())
+            counts["audited"] += int(results["audit"].sum())
+            yield results
+
+    write_results(output, counted())
+    return counts
+
+
+def _score(bundle: Bundle, alpha: float | None, prefix: str, rows: Rows) -> Results:
+    return results_of(rows, predict_rows(bundle, rows.with_id_prefix(prefix), alpha))
+
+
 @with_reading_options
 def monitor(
     file: File,
@@ -222,7 +217,7 @@ def monitor(
     mature_after: MatureAfter = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether a file's rows have shifted, and whether any labels show harm."""
+    """Test a file's rows for drift, and any labels for harm (degradation)."""
     out = Output(as_json)
     params = params_for(file, reading, monitor={"labels": labelling, "mature_after": mature_after})
     bundle = require_bundle(model, params)
@@ -249,7 +244,8 @@ def replay(
     min_precision: MinPrecision = None,
     audit_rate: AuditRate = None,
     steer: Annotated[
-        bool | None, typer.Option(help="Steer between refits, unless a project says not to.")
+        bool | None,
+        typer.Option(help="Recalibrate online between refits. A project may switch it off."),
     ] = None,
     delay: Annotated[int, typer.Option(help="The rows by which labels are late.", min=0)] = 0,
     only_escalated: Annotated[
@@ -268,7 +264,7 @@ def replay(
         file,
         reading,
         conformal={"alpha": alpha or None},
-        decisions=decisions(max_error, costs, min_recall, min_precision, audit_rate),
+        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate),
         monitor={"labels": labelling, "mature_after": mature_after},
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )

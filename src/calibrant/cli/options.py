@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""The options that commands share, their parsing, and the printing of results."""
 
 import functools
 import inspect
@@ -24,8 +24,6 @@ Model = Annotated[
     str | None,
     typer.Option(help="A bundle's folder or a models:/ URI. In a project, the champion."),
 ]
-
-
 Alphas = Annotated[
     list[float] | None, typer.Option("--alpha", help="The share of sets that may miss: 0.1.")
 ]
@@ -42,6 +40,13 @@ MinPrecision = Annotated[
     list[str] | None,
     typer.Option(help="The share of flagged rows to be right: 0.8, or CLASS=0.8."),
 ]
+Labelling = Annotated[
+    str | None,
+    typer.Option(help="How rows got labels: fair, by_score or audit. By default it is checked."),
+]
+MatureAfter = Annotated[
+    str | None, typer.Option(help="How long until a label is complete, by --time: 60d.")
+]
 AuditRate = Annotated[
     float | None, typer.Option(help="The share of rows to mark `audit`, for labelling: 0.05.")
 ]
@@ -52,25 +57,25 @@ def with_reading_options(command: Command) -> Command:
     names = [name for name in DataSettings.model_fields if name != "path"]
 
     @functools.wraps(command)
-    def gathering(**arguments: Any) -> None:
-        given = {name: _parsed(name, arguments.pop(name)) for name in names}
+    def with_reading(**arguments: Any) -> None:
+        given = {name: _parse_option(name, arguments.pop(name)) for name in names}
         command(reading={k: v for k, v in given.items() if v is not None}, **arguments)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
     parameters = [*own, *map(_parameter, names)]
-    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gathering.__annotations__ = {p.name: p.annotation for p in parameters}
-    return gathering
+    with_reading.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_reading.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_reading
 
 
-def _kind(name: str) -> type:
+def _option_type(name: str) -> type:
     schema = DataSettings.model_fields[name].annotation
     kinds = [get_origin(kind) or kind for kind in (schema, *getattr(schema, "__args__", ()))]
     return next((kind for kind in (dict, list, bool, int) if kind in kinds), str)
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    kind, text = _kind(name), DataSettings.model_fields[name].description
+    kind, text = _option_type(name), DataSettings.model_fields[name].description
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=text,
@@ -86,28 +91,45 @@ def _parameter(name: str) -> inspect.Parameter:
     )
 
 
-def _parsed(name: str, value: Any) -> Any:
+def _parse_option(name: str, value: Any) -> Any:
     """A list is one option with commas, or the option repeated when its items hold commas."""
-    if not value or _kind(name) not in (dict, list):
+    if not value or _option_type(name) not in (dict, list):
         return None if value in ([], ()) else value
-    if _kind(name) is list:
+    if _option_type(name) is list:
         return [item.strip() for item in value[0].split(",")] if len(value) == 1 else list(value)
     if bad := [item for item in value if "=" not in item]:
         raise ConfigError(f"--{name.replace('_', '-')} takes OLD=NEW, but got {bad[0]!r}.")
-    return dict(map(_old_and_new, value))
+    return dict(map(_split_rename, value))
 
 
-def _old_and_new(item: str) -> tuple[str, str]:
+def _split_rename(item: str) -> tuple[str, str]:
     """Split at the middle `=`, so that both sides may hold one, as in `<=50K.=<=50K`."""
-    places = [place for place, character in enumerate(item) if character == "="]
-    middle = places[len(places) // 2]
+    equals = [place for place, character in enumerate(item) if character == "="]
+    middle = equals[len(equals) // 2]
     return item[:middle], item[middle + 1 :]
 
 
-def parsed_shares(option: str, values: list[str] | None) -> float | dict[str, float] | None:
+def decision_settings(
+    max_error: float | None,
+    costs: list[str] | None,
+    recall: list[str] | None,
+    precision: list[str] | None,
+    audit_rate: float | None,
+) -> dict[str, Any]:
+    """The `decisions` section of the settings, from its options."""
+    return {
+        "max_error": max_error,
+        "costs": _parse_costs(costs),
+        "min_recall": _parse_shares("--min-recall", recall),
+        "min_precision": _parse_shares("--min-precision", precision),
+        "audit_rate": audit_rate,
+    }
+
+
+def _parse_shares(option: str, values: list[str] | None) -> float | dict[str, float] | None:
     """One share, or `CLASS=SHARE` for each of some classes.
 
-    >>> parsed_shares("--min-recall", ["0.9"]), parsed_shares("--min-recall", ["a=0.9,b=0.8"])
+    >>> _parse_shares("--min-recall", ["0.9"]), _parse_shares("--min-recall", ["a=0.9,b=0.8"])
     (0.9, {'a': 0.9, 'b': 0.8})
     """
     if values and len(values) == 1 and "=" not in values[0]:
@@ -115,10 +137,10 @@ def parsed_shares(option: str, values: list[str] | None) -> float | dict[str, fl
     return _pairs(option, values, "CLASS=0.9") if values else None
 
 
-def parsed_costs(values: list[str] | None) -> dict[str, Any] | None:
+def _parse_costs(values: list[str] | None) -> dict[str, Any] | None:
     """Costs by their names, or as `TRUE:ACTION=COST` for each mistake.
 
-    >>> parsed_costs(["cat:dog=5,review=0.4"])
+    >>> _parse_costs(["cat:dog=5,review=0.4"])
     {'cat': {'dog': 5.0}, 'review': 0.4}
     """
     costs: dict[str, Any] = {}
@@ -146,19 +168,19 @@ def _number(option: str, text: str, example: str) -> float:
 
 
 def show(as_json: bool, data: Any, lines: Iterable[str]) -> None:
-    """Print a result as JSON or in words."""
+    """Print a result as JSON or as text."""
     say(*([json.dumps(data, indent=2, allow_nan=False)] if as_json else lines))
 
 
 @dataclass
 class Output:
-    """Of a command that reads a file. How it did so is a line on stderr, or a key of the JSON."""
+    """Prints a command's result, and how it read its file: on stderr, or as a key of the JSON."""
 
     as_json: bool
     read: str | None = None
 
     def tell(self, line: str) -> None:
-        """Hear how the file is read."""
+        """Record the line that says how the file is read."""
         self.read = line
         if not self.as_json:
             remark(line)
@@ -166,20 +188,3 @@ class Output:
     def show(self, data: Mapping[str, Any], lines: Iterable[str]) -> None:
         """Print the result."""
         show(self.as_json, {**data, "read": self.read}, lines)
-
-
-def decisions(
-    max_error: float | None,
-    costs: list[str] | None,
-    recall: list[str] | None,
-    precision: list[str] | None,
-    audit_rate: float | None,
-) -> dict[str, Any]:
-    """The `decisions` section that some options give."""
-    return {
-        "max_error": max_error,
-        "costs": parsed_costs(costs),
-        "min_recall": parsed_shares("--min-recall", recall),
-        "min_precision": parsed_shares("--min-precision", precision),
-        "audit_rate": audit_rate,
-    }

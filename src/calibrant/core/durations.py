@@ -1,4 +1,4 @@
-"""Lengths of time, as settings give them, and times as messages say them."""
+"""Parsing the durations in settings, and formatting durations and times for messages."""
 
 import re
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ _UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 
 
 
 def seconds_in(text: str) -> float:
-    """The length of a number with a unit.
+    """Parse a duration, given as a number and a unit.
 
     >>> seconds_in("60d"), seconds_in("1.5 hours")
     (5184000.0, 5400.0)
@@ -25,7 +25,7 @@ def seconds_in(text: str) -> float:
 
 
 def in_words(seconds: float) -> str:
-    """A length of time, rounded down to whole days or some smaller unit.
+    """Format a duration, rounded down to whole days, hours or minutes.
 
     >>> in_words(200_000), in_words(3600), in_words(20)
     ('2 days', '1 hour', 'under a minute')
@@ -37,7 +37,7 @@ def in_words(seconds: float) -> str:
 
 
 def as_date(seconds: float) -> str:
-    """A moment, given in seconds since 1970.
+    """Format a Unix timestamp.
 
     >>> as_date(90_000)
     '1970-01-02 01:00 UTC'

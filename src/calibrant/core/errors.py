@@ -1,4 +1,4 @@
-"""What Calibrant raises and warns."""
+"""Calibrant's errors and warnings, and helpers for their messages."""
 
 import difflib
 import inspect
@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-_MOST_CHOICES_SHOWN = 25
-_listener: ContextVar[list[str] | None] = ContextVar("listener", default=None)
+_MAX_CHOICES_SHOWN = 25
+_collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
 
 
 class CalibrantError(Exception):
-    """Anything that the user can put right. The message says what, where and how.
+    """An error that the user can fix. The message says what is wrong, where, and how to fix it.
 
     Example:
         >>> import calibrant
@@ -39,7 +39,7 @@ class InputError(CalibrantError, ValueError):
 
 
 class RowError(InputError):
-    """One row is at fault. Whoever knows where it came from words the message."""
+    """An error in one row. The caller that knows the row's source adds its file and line."""
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(row, problem)
@@ -50,7 +50,7 @@ class RowError(InputError):
 
 
 class ConfigError(CalibrantError, ValueError):
-    """A setting is unknown, out of range or at odds with another.
+    """A setting is unknown, out of range or in conflict with another.
 
     Example:
         >>> import calibrant
@@ -97,7 +97,7 @@ class RegistryError(CalibrantError):
 
 
 class CalibrantWarning(UserWarning):
-    """The result stands, but deserves a look.
+    """The result is still returned, but something about it should be checked.
 
     Example:
         >>> import warnings
@@ -113,8 +113,8 @@ class CalibrantWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
-    if (heard := _listener.get()) is not None:
-        heard.append(message)
+    if (collected := _collected.get()) is not None:
+        collected.append(message)
         return
     package = str(Path(__file__).parents[1])
     frame, depth = inspect.currentframe(), 1
@@ -124,7 +124,7 @@ def warn(message: str) -> None:
 
 
 def nearest_name(given: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, if one is near."""
+    """A sentence that suggests the closest choice, or nothing if none is close."""
     nearest = difflib.get_close_matches(str(given), list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
@@ -141,21 +141,21 @@ def listed(names: Iterable[object], most: int = 10) -> str:
 
 
 def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
-    """Word the error for a name that is not among the choices, with its nearest match.
+    """The message for a name that is not among the choices, with its closest match.
 
     >>> unknown_name("method", "smrt", ["smart", "pts"])
     "Unknown method 'smrt'. Did you mean 'smart'? Choose from: smart, pts."
     """
     names = list(choices)
-    shown = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "(none)"
-    if len(names) > _MOST_CHOICES_SHOWN:
-        shown += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
+    shown = ", ".join(names[:_MAX_CHOICES_SHOWN]) or "(none)"
+    if len(names) > _MAX_CHOICES_SHOWN:
+        shown += f" and {len(names) - _MAX_CHOICES_SHOWN} more"
     return f"Unknown {kind} {given!r}.{nearest_name(given, names)} Choose from: {shown}."
 
 
 @contextmanager
 def captured_warnings() -> Iterator[list[str]]:
-    """Hold back our warnings, and fill the list with their texts when the block ends.
+    """Suppress our warnings, and fill the list with their messages when the block ends.
 
     It goes through `warnings`, since that is how a plugin's fit warns.
     """
@@ -172,14 +172,14 @@ def captured_warnings() -> Iterator[list[str]]:
 
 @contextmanager
 def thread_warnings() -> Iterator[list[str]]:
-    """The same for a service, whose threads would share Python's record of warnings."""
-    token = _listener.set(texts := list[str]())
+    """Collect this thread's warnings alone. `warnings.catch_warnings` is not thread-safe."""
+    token = _collected.set(texts := list[str]())
     try:
         yield texts
     finally:
-        _listener.reset(token)
+        _collected.reset(token)
 
 
 # A registered model with plugins calls this module in the installed library. Those of earlier
-# releases use these names, and today's use `warn` and `thread_warnings`, so all four must stay.
+# releases use these names, and later ones `warn` and `thread_warnings`, so all four must stay.
 caution, cautions_of_this_thread = warn, thread_warnings

@@ -1,4 +1,4 @@
-"""Atomic writes, which a kill leaves whole, and the versions of the stored formats."""
+"""Atomic writes, content hashes, and the versions of the stored formats."""
 
 import errno
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 
 from .errors import InputError
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Migration = Callable[[Any], Any]
 """Takes the content as one version stored it, and returns it as the next one would."""
@@ -23,8 +23,8 @@ Migration = Callable[[Any], Any]
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block succeeds.
 
-    A `durable` file outlasts a power cut: it is on the disk before it is renamed, and so is its
-    new name before this returns.
+    A `durable` file survives a power cut: its contents are synced before the rename, and its
+    folder after.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
@@ -38,7 +38,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
         if durable and os.name == "posix":
             _sync(path.parent)
     except OSError as error:
-        if error.errno in _NO_ROOM:
+        if error.errno in _OUT_OF_SPACE:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
     finally:
@@ -54,7 +54,7 @@ def _sync(path: Path) -> None:
 
 
 def shortened(name: str) -> str:
-    """A file's name, with its middle cut out if there would be no room to add to it.
+    """A file's name, with its middle removed if it is too long to take a prefix and suffix.
 
     >>> len(shortened("a" * 240 + ".csv")), shortened("a" * 240 + ".csv")[-6:]
     (200, 'aa.csv')
@@ -64,16 +64,16 @@ def shortened(name: str) -> str:
 
 
 def write_bytes(path: Path, content: bytes, durable: bool = False) -> None:
-    """Write a file, all or nothing."""
+    """Write a file atomically."""
     with replacing(path, durable) as temporary:
         temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text, all or nothing.
+    """Write UTF-8 text atomically.
 
     Args:
-        path: The file, as a `Path`. Its folder is made if need be.
+        path: The file, as a `Path`. Its folder is created if needed.
         text: What to write.
 
     Example:
@@ -87,10 +87,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write strict JSON, all or nothing.
+    """Write strict JSON atomically.
 
     Args:
-        path: The file, as a `Path`. Its folder is made if need be.
+        path: The file, as a `Path`. Its folder is created if needed.
         content: Plain data. NaN and infinity are errors.
 
     Example:
@@ -162,7 +162,7 @@ class StoredFormat:
             )
 
     def upgraded(self, content: Any, version: Any, source: object) -> Any:
-        """The content as today's version holds it. What is stored stays as it is."""
+        """Migrate the content to the current version, in memory only."""
         self.check(version, source)
         for migrate in self.migrations[version - 1 :]:
             content = migrate(content)

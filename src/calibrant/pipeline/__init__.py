@@ -1,10 +1,9 @@
 """What `stages/` imports. Users keep their copies of those, so `__all__` here is public API.
 
-Importing this is quick. So is `calibrant.config`. What works on MLflow is apart, in
+This module and `calibrant.config` are quick to import. What needs MLflow is in
 `calibrant.pipeline.registering` and `calibrant.pipeline.watching`.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..adapters.project.fingerprints import current_window, fingerprints
@@ -24,21 +23,18 @@ if TYPE_CHECKING:
     from ..adapters.files.parts import read_sample, write_parts
     from ..adapters.files.rows import stream_rows, write_rows
 
-_NEED_ARROW = {
-    **dict.fromkeys(["read_sample", "write_parts"], "..adapters.files.parts"),
-    **dict.fromkeys(["stream_rows", "write_rows"], "..adapters.files.rows"),
-}
-
 
 def __getattr__(name: str) -> Any:
-    """Five of the stages read no Parquet, and are spared its import."""
-    if name not in _NEED_ARROW:
+    """Import those four on first use. pyarrow adds a fifth to a stage that reads no Parquet."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_NEED_ARROW[name], __name__), name)
+    from ..adapters.files import parts, rows
+
+    return (vars(parts) | vars(rows))[name]
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_NEED_ARROW]
+    return sorted({*globals(), *__all__})
 
 
 def describe_standing(standing: VersionStatus) -> str:

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from ..adapters.files.params import load_params
 from ..adapters.sources.extraction import extract
@@ -20,7 +19,7 @@ from ..model.bundle.evaluation import EvaluationRecord
 def run_stage(function: Callable[..., None]) -> None:
     """Call `function(params, ...)` with the checked settings and the command line's arguments.
 
-    Each argument is converted by its annotation, so paths stand in `dvc.yaml` alone.
+    Each argument is converted by its annotation, so paths need only appear in `dvc.yaml`.
 
     Args:
         function: Takes the settings, then one argument for each on the command line. Bad input ends
@@ -33,22 +32,16 @@ def run_stage(function: Callable[..., None]) -> None:
         ...     pipeline.say(f"There are {len(pipeline.read_sample(rows, params))} rows.")
         >>> pipeline.run_stage(main)  # doctest: +SKIP
     """
-    parser, names = argparse.ArgumentParser(description=function.__doc__), _names_in(function)
-    for argument in list(inspect.signature(function).parameters.values())[1:]:
+    # Under `from __future__ import annotations`, these two may be imported only for type checking.
+    signature = inspect.signature(function, eval_str=True, locals={"Params": Params, "Path": Path})
+    parser = argparse.ArgumentParser(description=function.__doc__)
+    for argument in list(signature.parameters.values())[1:]:
         kind = str if argument.annotation is argument.empty else argument.annotation
-        # `from __future__ import annotations` leaves each one as text.
-        parser.add_argument(
-            argument.name, type=eval(kind, names) if isinstance(kind, str) else kind
-        )
+        parser.add_argument(argument.name, type=kind)
     arguments = vars(parser.parse_args())
     switch_off_telemetry()
     with plain_errors():
         function(load_params(), **arguments)
-
-
-def _names_in(function: Callable[..., None]) -> dict[str, Any]:
-    """What its annotations may name. `Path` is often imported for the type checker alone."""
-    return {"Path": Path} | getattr(inspect.unwrap(function), "__globals__", {})
 
 
 def out_of_distribution(params: Params) -> Iterator[Rows] | None:
@@ -68,10 +61,10 @@ def out_of_distribution(params: Params) -> Iterator[Rows] | None:
         >>> [len(rows) for rows in pipeline.out_of_distribution(params)]
         [50]
     """
-    return _extracted(params.evaluate.ood, params) if params.evaluate.ood else None
+    return _extract_unlabelled(params.evaluate.ood, params) if params.evaluate.ood else None
 
 
-def _extracted(path: str, params: Params) -> Iterator[Rows]:
+def _extract_unlabelled(path: str, params: Params) -> Iterator[Rows]:
     from ..adapters.files.predictions.production import where_present
     from ..adapters.files.rows import stream_rows
 
@@ -79,8 +72,8 @@ def _extracted(path: str, params: Params) -> Iterator[Rows]:
     present = where_present(Path(path), params.data).segments if is_table else []
     needed = [name for name in params.data.segments if name in (params.conformal.per, *present)]
     unread = dict.fromkeys(("id", "label", "weight", "group", "time"))
-    bare = unread | {"segments": needed, "ignore_labels": True}
-    data = params.data.model_copy(update={**bare, "path": path})
+    changes = unread | {"segments": needed, "ignore_labels": True}
+    data = params.data.model_copy(update={**changes, "path": path})
     Path(".calibrant").mkdir(exist_ok=True)
     with TemporaryDirectory(dir=".calibrant") as folder:  # where Dask workers can reach it
         output = Path(folder, "rows.parquet")

@@ -23,21 +23,24 @@ def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
         >>> load_params().conformal.alpha
         0.05
     """
-    return _sparing_callers(checked_params(read_yaml(path), str(path), path.parent))
+    return _with_segment_default(checked_params(read_yaml(path), str(path), path.parent))
 
 
-def _sparing_callers(params: Params) -> Params:
-    """Unless it is asked to, a project corrects by no segment that its callers need not send."""
-    is_asked = "correct_segments" in params.select.model_fields_set
-    if is_asked or set(params.data.segments) <= {params.conformal.per}:
+def _with_segment_default(params: Params) -> Params:
+    """Switch `select.correct_segments` off if it is unset and would add a required input.
+
+    A bundle that corrects by a segment needs that segment in every request.
+    """
+    is_set = "correct_segments" in params.select.model_fields_set
+    if is_set or set(params.data.segments) <= {params.conformal.per}:
         return params
     select = params.select.model_copy(update={"correct_segments": False})
     select.model_fields_set.discard("correct_segments")
     return params.model_copy(update={"select": select})
 
 
-def spares_callers(params: Params) -> bool:
-    """Whether that rule has switched the correction off, which no key of `select` then shows."""
+def skips_segment_correction(params: Params) -> bool:
+    """Whether that default switched the correction off. DVC cannot see it in `select`."""
     select = params.select
     return not select.correct_segments and "correct_segments" not in select.model_fields_set
 
@@ -64,11 +67,11 @@ def read_yaml(path: Path) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(path) or {}
     except (YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {_yaml_fault(error)}") from None
+        raise ConfigError(f"{path} is not valid YAML: {_describe_yaml_error(error)}") from None
 
 
-def _yaml_fault(error: Exception) -> str:
-    """Its place and kind, without the lines around it, one of which may hold the webhook."""
+def _describe_yaml_error(error: Exception) -> str:
+    """The problem and its position, without the quoted lines, which may hold the webhook's URL."""
     if (mark := getattr(error, "problem_mark", None)) is None:
         return str(error)
     problem = str(getattr(error, "problem", "")).partition(" with value")[0]

@@ -1,4 +1,4 @@
-"""Hashes of what DVC cannot see: the library's code, and files that settings only may name."""
+"""Hashes of what DVC cannot see: the library's code, and the files that settings name."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pathlib import Path
 from ...core.errors import InputError
 from ...core.persistence import digest
 from ...engine.config.params import Params
-from ..files.params import spares_callers
+from ..files.params import skips_segment_correction
 from ..sources import dependencies
 from ..system.packages import LIBRARY
 
@@ -28,7 +28,8 @@ CODE = {
 }
 """For each fingerprint that `dvc.yaml` may name, the parts of the library that its stages run."""
 
-_LEAVE_LOGITS_ALONE = {"weights", "layer", "features", "input"}  # weights count by their bytes
+_NOT_IN_MODEL_ID = {"weights", "layer", "features", "input"}
+"""Weights count by their contents, not their path. The others do not change the logits."""
 
 
 def _combined(paths: Iterable[Path], *texts: str) -> str:
@@ -41,12 +42,12 @@ def _label_files(params: Params) -> list[Path]:
 
 def model_id(params: Params) -> str:
     """A short hash that changes when the base model does."""
-    what = params.model.model_dump_json(exclude=_LEAVE_LOGITS_ALONE, exclude_defaults=True)
-    return _combined(dependencies.model_files(params.model), what)[:16]
+    settings = params.model.model_dump_json(exclude=_NOT_IN_MODEL_ID, exclude_defaults=True)
+    return _combined(dependencies.model_files(params.model), settings)[:16]
 
 
 def window_file(params: Params) -> Path:
-    """Where a window of production rows stands in for this data and model, and for no other."""
+    """The file of production rows that replaces `data.path`, for this data and model only."""
     data = [Path(params.data.path), *_label_files(params)]
     return WINDOWS / f"{_combined(data, model_id(params))[:16]}.parquet"
 
@@ -76,14 +77,14 @@ def current_window(params: Params) -> Path | None:
 
 
 def fingerprints(params: Params) -> dict[str, str]:
-    """A hash for each layer, after checking that the data, the model and its extra are there.
+    """Hash each stage's code and hidden inputs, after checking that the data and model exist.
 
     Args:
         params: The settings. It reads `data`, `model`, `plugins` and `evaluate.ood`.
 
     Returns:
         The hashes, by the names that `dvc.yaml` depends on. Each changes when the library's code
-        behind its stages does, or a file that they read unseen by DVC.
+        behind its stages does, or a file that they read and DVC does not track.
 
     Example:
         >>> from pathlib import Path
@@ -95,7 +96,7 @@ def fingerprints(params: Params) -> dict[str, str]:
     dependencies.check(params.data, params.model)
     plugins = [Path(plugin) for plugin in params.plugins]
     window = current_window(params)
-    outside = {
+    files = {
         "extract": [
             *dependencies.model_files(params.model),
             *dependencies.referenced_files(params.data, params.model),
@@ -111,12 +112,10 @@ def fingerprints(params: Params) -> dict[str, str]:
             raise InputError(f"evaluate.ood is {params.evaluate.ood}, which does not exist.")
         ood = params.data.model_copy(update={"path": params.evaluate.ood})
         images = dependencies.referenced_files(ood, params.model)
-        outside["evaluate"] = [*plugins, Path(ood.path), *images]
-    implied = {"calibrate": ["no correction"] * spares_callers(params)}
+        files["evaluate"] = [*plugins, Path(ood.path), *images]
+    implied = {"calibrate": ["no correction"] * skips_segment_correction(params)}
     code = {part: digest(LIBRARY / part) for part in set().union(*CODE.values())}
     return {
-        name: _combined(
-            outside.get(name, []), *map(code.__getitem__, parts), *implied.get(name, [])
-        )
+        name: _combined(files.get(name, []), *map(code.__getitem__, parts), *implied.get(name, []))
         for name, parts in CODE.items()
     }

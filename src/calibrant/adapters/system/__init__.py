@@ -1,1 +1,1 @@
-"""The process and its surroundings: the terminal, secrets, optional packages and Dask."""
+"""The process's environment: the terminal, secrets, installed packages and Dask."""

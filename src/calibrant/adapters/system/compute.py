@@ -11,14 +11,14 @@ from .packages import require
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _ITEMS_PER_THREAD = 2  # one running, and one ready to follow it
 
 
 def map_ordered(
     function: Callable[[Item], Result], items: Iterable[Item], scheduler: str | None = None
 ) -> Iterator[Result]:
-    """Yield `function(item)` for each item in turn, taking only a few items ahead.
+    """Yield `function(item)` for each item in turn, reading only a few items ahead.
 
     With a Dask scheduler's address the calls run on its workers, and those of a lost worker
     run again on another. `function` must then be importable there, and safe to repeat.
@@ -51,7 +51,7 @@ def _connected(scheduler: str) -> Iterator[Any]:
     import distributed
 
     try:
-        client = distributed.Client(scheduler, timeout=_PATIENCE_SECONDS, set_as_default=False)
+        client = distributed.Client(scheduler, timeout=_TIMEOUT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"No Dask scheduler answers at {scheduler} ({error}). Start one there, or set "
@@ -72,7 +72,7 @@ def _connected(scheduler: str) -> Iterator[Any]:
 
 def _wait_for_a_worker(client: Any, scheduler: str) -> None:
     try:
-        client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
+        client.wait_for_workers(1, timeout=_TIMEOUT_SECONDS)
     except TimeoutError as error:
         raise ConfigError(
             f"The Dask scheduler at {scheduler} has no workers. "

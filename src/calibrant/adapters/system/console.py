@@ -1,4 +1,4 @@
-"""How commands, stages and flows speak: plain lines, short warnings, and errors with exit 2."""
+"""Terminal output of commands, stages and flows: results, warnings, errors and progress bars."""
 
 import io
 import sys
@@ -11,8 +11,9 @@ from ...core.errors import CalibrantError, CalibrantWarning
 from .privacy import without_secrets
 
 BAD_INPUT = 2
+"""The exit code for an error that the user can fix. Any other failure exits with 1."""
 
-_USERS_TO_MEND = (
+_BAD_INPUT_ERRORS = (
     ValueError,
     FileNotFoundError,
     FileExistsError,
@@ -40,7 +41,7 @@ def say(*lines: str) -> None:
 
 
 def remark(line: str) -> None:
-    """Print a line that is no part of a command's result."""
+    """Print a line to stderr, apart from the command's result."""
     print(line, file=sys.stderr, flush=True)
 
 
@@ -50,11 +51,11 @@ def plain_errors() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a class's name may not fit the locale
-    usual, shown = warnings.showwarning, set()
+    show_default, shown = warnings.showwarning, set()
 
     def show(message: Any, category: type[Warning], *details: Any, **more: Any) -> None:
         if not issubclass(category, CalibrantWarning):
-            usual(message, category, *details, **more)
+            show_default(message, category, *details, **more)
         elif str(message) not in shown:
             shown.add(str(message))
             print(without_secrets(f"Warning: {message}"), file=sys.stderr)
@@ -67,13 +68,13 @@ def plain_errors() -> Iterator[None]:
             raise
         except (CalibrantError, OSError) as error:
             print(without_secrets(f"Error: {error}"), file=sys.stderr)
-            raise SystemExit(BAD_INPUT if isinstance(error, _USERS_TO_MEND) else 1) from None
+            raise SystemExit(BAD_INPUT if isinstance(error, _BAD_INPUT_ERRORS) else 1) from None
 
 
 def with_progress(
     items: Iterable[Item], title: str, total: int | None = None, size: Callable[[Any], int] = len
 ) -> Iterator[Item]:
-    """Pass the items through, adding up their sizes. Only a terminal shows the bar."""
+    """Yield the items, advancing a bar by the size of each. Only a terminal shows the bar."""
     from rich import progress
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""What every section of `params.yaml` has in common, and sections that estimators declare."""
+"""The base class of the sections of `params.yaml`, and sections generated from estimators."""
 
 from dataclasses import fields
 from functools import partial
@@ -16,9 +16,10 @@ class Settings(BaseModel):
 
 
 def declared_by(*estimators: type[Estimator], only: tuple[str, ...] = (), **defaults: Any) -> Any:
-    """A section with a key for each setting that these estimators give a meaning.
+    """A section with a key for each documented setting of these estimators.
 
-    The rule, the meaning and the default are the estimator's own, unless `defaults` has another.
+    Each key takes its validation, description and default from the estimator. `defaults` overrides
+    the last.
     """
     keys: dict[str, Any] = {
         item.name: (

@@ -11,7 +11,7 @@ from .base import Settings
 
 PREDICTIONS = "predictions"
 PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
-"""A column's place in a prompt."""
+"""A placeholder for a column in a prompt."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ModelKind:
     """The other `model` settings that apply to it."""
     extra: str = ""
     modules: tuple[str, ...] = ()
-    """What that extra must have installed."""
+    """The modules of that extra which it imports."""
     name_is: Literal["a name", "an import path", "a name or a folder"] = "a name"
 
 
@@ -180,7 +180,7 @@ class ModelSettings(Settings):
 
     @property
     def source(self) -> ModelKind | None:
-        """What runs the model, unless the data holds its scores."""
+        """The kind of model to run, or None if the data already holds its scores."""
         return MODEL_KINDS.get(self.kind)
 
     @property
@@ -190,26 +190,26 @@ class ModelSettings(Settings):
 
     @property
     def name_is(self) -> str | None:
-        """What sort of thing `name` is for this kind of model."""
+        """How `name` is interpreted for this kind of model."""
         return self.source.name_is if self.source else None
 
     @field_validator("kind")
     @classmethod
-    def _is_known(cls, kind: str) -> str:
+    def _check_kind(cls, kind: str) -> str:
         if kind != PREDICTIONS and kind not in MODEL_KINDS:
             raise ValueError(unknown_name("value", kind, [PREDICTIONS, *MODEL_KINDS]))
         return kind
 
     @field_validator("words", mode="before")
     @classmethod
-    def _words_are_lists_of_text(cls, words: Any) -> Any:
+    def _words_as_lists(cls, words: Any) -> Any:
         if not isinstance(words, dict):
             return words
         lists = {str(name): w if isinstance(w, list) else [w] for name, w in words.items()}
         return {name: [str(w) if type(w) is int else w for w in lists[name]] for name in lists}
 
     @model_validator(mode="after")
-    def _fits_the_kind(self) -> Self:
+    def _check_settings_apply_to_kind(self) -> Self:
         for setting in filter(self._is_changed, type(self).model_fields):
             kinds = [name for name, k in MODEL_KINDS.items() if setting in (k.needs, *k.reads)]
             if kinds and self.kind not in kinds:
@@ -224,7 +224,7 @@ class ModelSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _asks_a_question(self) -> Self:
+    def _check_prompt_and_words(self) -> Self:
         if not (self.source and "prompt" in self.source.reads):
             return self
         if not PLACEHOLDER.search(self.prompt or ""):
@@ -238,7 +238,7 @@ class ModelSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _has_import_paths(self) -> Self:
+    def _check_import_paths(self) -> Self:
         name = self.name if self.name_is == "an import path" else None
         paths = {"name": name, "transform": self.transform}
         for setting, path in paths.items():
@@ -250,7 +250,7 @@ class ModelSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _preprocesses_one_way(self) -> Self:
+    def _check_preprocessing(self) -> Self:
         if self.transform and (given := list(filter(self._is_changed, PREPROCESSING))):
             raise ValueError(f"model.transform replaces model.{given[0]}. Remove one of them.")
         size = self.image_size
@@ -284,7 +284,7 @@ class ComputeSettings(Settings):
     batch_size: int | None = Field(
         default=None,
         ge=1,
-        description="Images or texts in one pass of a network; null suits the device and input.",
+        description="Images or texts in one pass of a network; null picks it by device and input.",
     )
     workers: int | None = Field(
         default=None, ge=1, description="Threads that decode images; null means one for each core."
@@ -293,7 +293,7 @@ class ComputeSettings(Settings):
         default=None,
         ge=1,
         description="Rows in each piece of work that is saved for resuming or sent to a Dask "
-        "worker; null suits the model and device.",
+        "worker; null picks it by model and device.",
     )
     scheduler: str | None = Field(
         default=None,

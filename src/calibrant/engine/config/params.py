@@ -18,18 +18,20 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 
 
-def _doc(default: Any, description: str) -> Any:
+def _field(default: Any, description: str) -> Any:
     return Field(default=default, description=description)
 
 
 class SplitSettings(Settings):
     """Which rows fit, set thresholds and test."""
 
-    by: Literal["id", "time"] = _doc(
+    by: Literal["id", "time"] = _field(
         "id", "`id` hashes each row's id or group; `time` fits on the earliest rows."
     )
-    fit: Fraction = _doc(0.5, "The share of rows on which everything is fitted, tuned and chosen.")
-    conformal: Fraction = _doc(0.25, "The share of rows that sets thresholds. The rest test.")
+    fit: Fraction = _field(
+        0.5, "The share of rows on which everything is fitted, tuned and chosen."
+    )
+    conformal: Fraction = _field(0.25, "The share of rows that sets thresholds. The rest test.")
 
     @model_validator(mode="after")
     def _leaves_test_rows(self) -> Self:
@@ -38,7 +40,7 @@ class SplitSettings(Settings):
         return self
 
 
-def _of_promises(section: str, *others: Any, **defaults: Any) -> Any:
+def _declared_by_promises(section: str, *others: Any, **defaults: Any) -> Any:
     rules = (kind.rule_type for kind in PROMISES if kind.section == section)
     return declared_by(*rules, *others, **defaults)
 
@@ -53,29 +55,29 @@ class FitSettings(declared_by(Auto, only=("folds",))):  # type: ignore[misc]
     methods: dict[str, dict[str, Any] | None] = Field(
         default=DEFAULT_METHODS, min_length=1, description="Each calibrator's name and options."
     )
-    max_rows: Count = _doc(
+    max_rows: Count = _field(
         100_000, "Fits and thresholds use a seeded sample of at most this many rows."
     )
 
     @field_validator("methods", mode="before")
     @classmethod
-    def _names_alone_take_no_options(cls, methods: Any) -> Any:
+    def _reject_list(cls, methods: Any) -> Any:
         if isinstance(methods, list):
             raise ValueError("write one `name: {}` per line, with any options in the braces.")
         return methods
 
 
-_SELECTING = ("keep_prediction", "logits_only", "correct_segments")
+_SELECT_KEYS = ("keep_prediction", "logits_only", "correct_segments")
 
 
-class SelectSettings(declared_by(Auto, only=_SELECTING)):  # type: ignore[misc]
+class SelectSettings(declared_by(Auto, only=_SELECT_KEYS)):  # type: ignore[misc]
     """Which calibrators may be chosen."""
 
 
-class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # type: ignore[misc]
-    """The prediction sets. A bundle has fit rows to tune on, so by default it does."""
+class ConformalSettings(_declared_by_promises("conformal", score="auto", tune=True)):  # type: ignore[misc]
+    """The prediction sets. The score is tuned by default, since a bundle has fit rows for it."""
 
-    per: str | None = _doc(
+    per: str | None = _field(
         None, "Guarantee coverage in each `class`, each `cluster`, or each value of a segment."
     )
 
@@ -85,15 +87,15 @@ class ConformalSettings(_of_promises("conformal", score="auto", tune=True)):  # 
         return self.alpha if isinstance(self.alpha, list) else [self.alpha]
 
 
-class DecisionSettings(_of_promises("decisions", AuditShare)):  # type: ignore[misc]
-    """When to accept a prediction, and when to distrust a row."""
+class DecisionSettings(_declared_by_promises("decisions", AuditShare)):  # type: ignore[misc]
+    """When to accept a prediction, what action to take, and when a row is unfamiliar."""
 
 
 class EvaluateSettings(Settings):
     """The test figures."""
 
-    bins: Count = _doc(15, "The bins of ECE and of the reliability diagram.")
-    ood: str | None = _doc(None, "Out-of-distribution rows, in the same form as `data.path`.")
+    bins: Count = _field(15, "The bins of ECE and of the reliability diagram.")
+    ood: str | None = _field(None, "Out-of-distribution rows, in the same form as `data.path`.")
 
 
 class RegistrySettings(Settings):
@@ -104,39 +106,48 @@ class RegistrySettings(Settings):
         pattern=r"^\w[\w .-]*$",
         description="The name of the MLflow experiment and model.",
     )
-    approval: Literal["auto", "manual"] = _doc(
+    approval: Literal["auto", "manual"] = _field(
         "auto", "With `manual`, a version that passes waits for `calibrant promote`."
     )
-    confidence: Annotated[float, Field(ge=0.5, lt=1)] = _doc(
-        0.9, "How sure it must be that a challenger is better."
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = _field(
+        0.9, "The confidence with which a candidate must beat the champion."
     )
-    tolerance: Fraction = _doc(0.02, "The share of NLL by which it may trail and be no worse.")
-    max_accuracy_drop: Fraction = _doc(0.01, "A clear loss of more accuracy stops a challenger.")
-    max_price_rise: Annotated[float, Field(gt=0)] = _doc(
-        0.25, "If a promise's price, or the cost, rises by a larger share, a person decides."
+    tolerance: Fraction = _field(0.02, "The relative rise in NLL that still counts as no worse.")
+    max_accuracy_drop: Fraction = _field(
+        0.01, "A candidate that significantly loses more accuracy than this is blocked."
+    )
+    max_price_rise: Annotated[float, Field(gt=0)] = _field(
+        0.25,
+        "If a rule's efficiency (such as set size or acceptance rate) or the cost worsens by a "
+        "larger share, a person decides.",
     )
 
 
 class MonitorSettings(Settings):
-    """What counts as a shift."""
+    """Where production's rows arrive, and what counts as drift or degradation."""
 
-    incoming: str = _doc("data/incoming", "The folder for production's predictions and labels.")
-    rows: Count = _doc(1000, "A check reads all new rows, and older ones up to this many in all.")
-    min_rows: Count = _doc(200, "Fewer rows, or labels, are not enough data.")
-    false_alarm_rate: Fraction = _doc(0.05, "The chance of any false alarm in `checks` checks.")
-    checks: Count = _doc(100, "The number of checks that share that chance.")
-    min_shift: Fraction = _doc(0.1, "The least move of a distribution that matters.")
-    min_harm: Fraction = _doc(0.02, "The least change in accuracy, ECE or coverage that matters.")
-    labels: Literal["fair", "by_score", "audit"] | None = _doc(
-        None, "How rows get their labels. With null, the monitor checks that they are fair."
+    incoming: str = _field("data/incoming", "The folder for production's predictions and labels.")
+    rows: Count = _field(1000, "A check reads all new rows, and older ones up to this many in all.")
+    min_rows: Count = _field(200, "A check needs at least this many rows, or labels.")
+    false_alarm_rate: Fraction = _field(0.05, "The chance of any false alarm in `checks` checks.")
+    checks: Count = _field(100, "The number of checks that share that chance.")
+    min_shift: Fraction = _field(
+        0.1, "The smallest drift in a distribution that counts as a shift."
     )
-    mature_after: str | None = _doc(
+    min_harm: Fraction = _field(
+        0.02, "The smallest degradation in accuracy, ECE or coverage that counts."
+    )
+    labels: Literal["fair", "by_score", "audit"] | None = _field(
+        None,
+        "How rows get their labels. With null, the monitor checks that they are representative.",
+    )
+    mature_after: str | None = _field(
         None, "How long until a row's label is complete, such as `60d`, `12h` or `4w`."
     )
-    retention: str | None = _doc(
+    retention: str | None = _field(
         None, "How long to keep production's rows and labels, such as `400d`. Null keeps all."
     )
-    overdue_after: str | None = _doc(
+    overdue_after: str | None = _field(
         None, "With no run for this long, one is overdue. Null goes by `--cron`, or else is `2d`."
     )
 
@@ -156,14 +167,14 @@ class MonitorSettings(Settings):
 
 
 class RecalibrateSettings(Settings):
-    """Steering, what a refit learns from, and who hears of trouble."""
+    """Online recalibration, the rows that a refit learns from, and where alerts go."""
 
-    steer: bool = _doc(
-        False, "Correct the champion with each batch of fair labels. New projects set it."
+    steer: bool = _field(
+        False, "Recalibrate online with each batch of representative labels. New projects set it."
     )
-    rows: Count = _doc(2000, "A refit takes all labels since the shift, and at least this many.")
-    min_labels: Count = _doc(500, "With fewer labelled rows, a shift alerts and does not refit.")
-    webhook: str | None = _doc(
+    rows: Count = _field(2000, "A refit takes all labels since the shift, and at least this many.")
+    min_labels: Count = _field(500, "With fewer labelled rows, a shift alerts and does not refit.")
+    webhook: str | None = _field(
         None, "A URL to which alerts are posted as JSON. `CALIBRANT_WEBHOOK` overrides it."
     )
 
@@ -176,7 +187,7 @@ class RecalibrateSettings(Settings):
 
 
 class Params(Settings):
-    """Every setting of a project. The commands that need no project use the defaults.
+    """Every setting of a project. Outside a project, commands use the defaults.
 
     It takes the keys of `params.yaml`, with a dict for each section. They are listed in
     docs/params.md. It is frozen, and refuses unknown keys.

@@ -22,32 +22,34 @@ def params_of(
     whole: Sequence[str] = (),
     data: Mapping[str, Any] | None = None,
 ) -> Params:
-    """Put each setting in the one of some `sections` that has it. The `whole` go by their names.
+    """Build settings from flat keywords, placing each in the one of `sections` that has it.
+
+    The keywords in `whole` are top-level keys, and are passed as they are.
 
     >>> params_of({"alpha": 0.05, "seed": 3}, FITTING, ["seed"]).conformal.alpha
     0.05
     """
     defaults = Params().model_dump()
-    homes = {key: section for section in sections for key in defaults[section]}
+    section_of = {key: section for section in sections for key in defaults[section]}
     values: dict[str, Any] = {"data": dict(data or {})}
     for key, value in settings.items():
         if key == "methods" and not isinstance(value, Mapping):
             value = dict.fromkeys([value] if isinstance(value, str) else value)
         if key in whole:
-            values[key] = _plain(value)
-        elif key in homes:
-            values.setdefault(homes[key], {})[key] = _plain(value)
+            values[key] = _as_builtin(value)
+        elif key in section_of:
+            values.setdefault(section_of[key], {})[key] = _as_builtin(value)
         else:
-            raise ConfigError(unknown_name("setting", key, [*homes, *whole]))
+            raise ConfigError(unknown_name("setting", key, [*section_of, *whole]))
     return checked_params(values, "setting")
 
 
-def _plain(value: Any) -> Any:
-    """The settings are strict about types, and a grid search deals in NumPy's."""
+def _as_builtin(value: Any) -> Any:
+    """Convert NumPy values, as a grid search passes them, since the settings' types are strict."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _as_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_builtin(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -56,12 +58,14 @@ def checked_params(values: Any, source: str, folder: Path = Path()) -> Params:
     try:
         params = Params.model_validate(values)
     except ValidationError as error:
-        problems = {_place(problem["loc"]): _explain(problem) for problem in error.errors()[::-1]}
+        problems = {
+            _setting_name(problem["loc"]): _explain(problem) for problem in error.errors()[::-1]
+        }
         raise ConfigError(
             "\n".join(f"{source}: {p}" for p in reversed(problems.values()))
         ) from None
     for plugin in params.plugins:
-        import_plugin(folder / plugin)
+        _import_plugin(folder / plugin)
     try:
         make_each(params.fit.methods)
     except ConfigError as error:
@@ -69,7 +73,7 @@ def checked_params(values: Any, source: str, folder: Path = Path()) -> Params:
     return params
 
 
-def import_plugin(path: Path) -> None:
+def _import_plugin(path: Path) -> None:
     """Run a user's Python file, once, so that it can register its calibrators."""
     name = f"calibrant_plugin_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -80,8 +84,8 @@ def import_plugin(path: Path) -> None:
         spec.loader.exec_module(sys.modules[name])
 
 
-def _walk(location: tuple[Any, ...]) -> tuple[list[str], Any]:
-    """The leading parts of an error's location that are settings, and the last one's type."""
+def _resolve(location: tuple[Any, ...]) -> tuple[list[str], Any]:
+    """The leading parts of an error's location that name settings, and the last one's type."""
     names: list[str] = []
     kind: Any = Params
     for part in location:
@@ -94,13 +98,13 @@ def _walk(location: tuple[Any, ...]) -> tuple[list[str], Any]:
     return names, kind
 
 
-def _place(location: tuple[Any, ...]) -> str:
-    names, kind = _walk(location)
+def _setting_name(location: tuple[Any, ...]) -> str:
+    names, kind = _resolve(location)
     return ".".join(map(str, location if hasattr(kind, "model_fields") else names))
 
 
 def _explain(problem: Any) -> str:
-    names, kind = _walk(problem["loc"])
+    names, kind = _resolve(problem["loc"])
     prefix = f"{'.'.join(names)}: " if names else ""
     match problem["type"]:
         case "extra_forbidden":

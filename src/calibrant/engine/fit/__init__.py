@@ -1,1 +1,1 @@
-"""From labelled rows to a bundle, as the settings ask."""
+"""Fitting a bundle on labelled rows: splitting, choosing a calibrator, and setting thresholds."""

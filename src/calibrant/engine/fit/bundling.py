@@ -25,13 +25,19 @@ from ..evaluate.outcomes import calibrate_rows, observe
 from .splitting import sample_rows
 from .trials import Progress, fit_calibrator
 
-_MANY_TIES = 0.05
-_NEXT_TO_NOTHING = -13  # log-odds of about one in half a million
-_LOPSIDED = 0.1  # of the number of groups
-
 REFERENCE_ROWS = 10_000
+"""The most rows that a bundle keeps as the monitor's reference."""
 
-_RARE = 0.3
+_RARE_CLASS_SHARE = 0.3
+_MAX_SHARE_AT_ZERO = 0.05
+_ZERO_LOG_ODDS = -13  # a probability of about one in half a million
+_MIN_EFFECTIVE_SHARE = 0.1  # the effective sample size, over the number of groups
+
+
+def fit_bundle(fit: Rows, held: Rows, params: Params, progress: Progress = iter) -> Bundle:
+    """Run every fitting stage in one process."""
+    calibrator = fit_calibrator(fit, params, progress)
+    return conformalize(calibrator, fit_clusters(fit, params), fit, held, params)
 
 
 def fit_clusters(rows: Rows, params: Params) -> Clustering | None:
@@ -80,50 +86,10 @@ def load_clusters(folder: Path) -> Clustering | None:
     return load(folder) if (folder / MANIFEST).exists() else None
 
 
-def warn_of_weak_evidence(fit: Rows, held: Rows) -> None:
-    """Warn of each doubt that the fit and conformal rows raise."""
-    for text in (*_undeclared_weights(held), *_few_heavy_groups(fit, held), *_rounded(fit)):
-        warn(text)
-
-
-def _undeclared_weights(rows: Rows) -> Iterator[str]:
-    if rows.weights is not None and np.ptp(rows.weights) and rows.schema.weight_kind == "counts":
-        yield (
-            "The weights are taken as counts, so the promises count each row once. If the weights "
-            "say how the rows were sampled, set `weight_kind` (--weight-kind) to sampling: the "
-            "promises are then about the population."
-        )
-
-
-def _few_heavy_groups(fit: Rows, held: Rows) -> Iterator[str]:
-    if fit.groups is None or held.groups is None:
-        return
-    names, sizes = np.unique(np.concatenate([fit.groups, held.groups]), return_counts=True)
-    worth = Sampling.join([Sampling.of(fit), Sampling.of(held)]).size(sizes.sum())
-    if worth < _LOPSIDED * len(names):
-        yield (
-            f"A few groups outweigh the rest, so {len(names):,} are worth only {worth:.0f}, and "
-            f"the promises are weak. The largest is {str(names[sizes.argmax()])!r}, with "
-            f"{sizes.max():,} rows. If that stands for no group, give each of its rows its own."
-        )
-
-
-def _rounded(rows: Rows) -> Iterator[str]:
-    for place, name in enumerate(rows.schema.classes if len(rows.schema.classes) == 2 else ()):
-        odds = class_log_odds(rows.logits, place)
-        at_zero = odds <= min(odds.min(), _NEXT_TO_NOTHING)
-        if at_zero.mean() > _MANY_TIES and (events := (rows.labels[at_zero] == place).sum()):
-            yield (
-                f"{at_zero.mean():.0%} of rows give {name!r} a probability of 0, yet {events:,} of "
-                "those are of that class. Such rows cannot be ranked, so they all get one "
-                "probability. If the scores were rounded, export them unrounded."
-            )
-
-
 def conformalize(
     calibrator: Calibrator, clustering: Clustering | None, fit: Rows, held: Rows, params: Params
 ) -> Bundle:
-    """Tune and plan on the fit rows, set every threshold on the held ones, and bundle it all.
+    """Tune the rules on the fit rows, set their thresholds on the held-out rows, and bundle it.
 
     Args:
         calibrator: A calibrator that was fitted on the fit rows.
@@ -165,18 +131,18 @@ def conformalize(
     )
     if bundle.per == PER_CLUSTER and clustering is None:
         raise ConfigError("conformal.per is cluster, but the rows have no features to cluster.")
-    with captured_warnings() as cautions:
+    with captured_warnings() as messages:
         _certify(bundle, fit, held, params)
-        warn_of_weak_evidence(fit, held)
-    for text in cautions:
+        _warn_about_sample(fit, held)
+    for text in messages:
         warn(text)
-    notes = (*getattr(calibrator, "cautions_", ()), *cautions)
+    notes = (*getattr(calibrator, "cautions_", ()), *messages)
     sample = sample_rows([held], REFERENCE_ROWS, params.seed)
     return with_reference(replace(bundle, notes=notes), sample)
 
 
 def with_reference(bundle: Bundle, rows: Rows) -> Bundle:
-    """Note how the bundle does on some rows, and what it expects of them, for the loop."""
+    """Store the bundle's outcomes and expected rates on these rows, as the monitor's baseline."""
     calibrated, weights = calibrate_rows(bundle, rows), Sampling.of(rows).weigh(np.ones(len(rows)))
     rates = {
         promise.title: rate
@@ -185,36 +151,6 @@ def with_reference(bundle: Bundle, rows: Rows) -> Bundle:
     }
     reference = observe(bundle, rows, calibrated).by_segment(rows).as_reference()
     return replace(bundle, reference=reference, expected_rates=rates)
-
-
-def fit_bundle(fit: Rows, held: Rows, params: Params, progress: Progress = iter) -> Bundle:
-    """Every fitting stage, in one process."""
-    calibrator = fit_calibrator(fit, params, progress)
-    return conformalize(calibrator, fit_clusters(fit, params), fit, held, params)
-
-
-def _class_prior(rows: Rows) -> Array:
-    counts = np.bincount(rows.labels, rows.counts, len(rows.schema.classes)) + 0.5
-    return counts / counts.sum()
-
-
-def _subgroups(rows: Rows) -> Subgroups | None:
-    """Only features with names can describe a group."""
-    if (
-        rows.features is None
-        or not rows.schema.feature_names
-        or rows.schema.feature_kind == "leaves"
-    ):
-        return None
-    with captured_warnings():  # the calibrator's fit has given them
-        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.counts).merged()
-    return Subgroups().learn(sample)
-
-
-def _clear_positive(bundle: Bundle) -> int | None:
-    """A guess between two common classes could go the other way at a refit, and swap the costs."""
-    is_clear = bundle.schema.named_positive is not None or bundle.class_prior.min() < _RARE
-    return bundle.schema.positive(bundle.class_prior) if is_clear else None
 
 
 def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
@@ -228,3 +164,75 @@ def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
     )
     for kind, rule in bundle.rules.items():
         kind.certify(rule, evidence)
+
+
+def _clear_positive(bundle: Bundle) -> int | None:
+    """The positive class, if it is named or rare.
+
+    A guess between two common classes could flip at a refit, and swap the costs.
+    """
+    is_clear = (
+        bundle.schema.named_positive is not None or bundle.class_prior.min() < _RARE_CLASS_SHARE
+    )
+    return bundle.schema.positive(bundle.class_prior) if is_clear else None
+
+
+def _class_prior(rows: Rows) -> Array:
+    counts = np.bincount(rows.labels, rows.counts, len(rows.schema.classes)) + 0.5
+    return counts / counts.sum()
+
+
+def _subgroups(rows: Rows) -> Subgroups | None:
+    """Learn the subgroups to report on. Only named features can describe one."""
+    if (
+        rows.features is None
+        or not rows.schema.feature_names
+        or rows.schema.feature_kind == "leaves"
+    ):
+        return None
+    with captured_warnings():  # the calibrator's fit has already raised them
+        sample = Sample.of(rows.logits, rows.labels, rows.features, rows.counts).merged()
+    return Subgroups().learn(sample)
+
+
+def _warn_about_sample(fit: Rows, held: Rows) -> None:
+    """Warn about weights, groups or rounding that weaken the guarantees."""
+    for text in (*_undeclared_weights(held), *_dominant_groups(fit, held), *_rounded_scores(fit)):
+        warn(text)
+
+
+def _undeclared_weights(rows: Rows) -> Iterator[str]:
+    if rows.weights is not None and np.ptp(rows.weights) and rows.schema.weight_kind == "counts":
+        yield (
+            "The weights are taken as counts, so the promises count each row once. If the weights "
+            "say how the rows were sampled, set `weight_kind` (--weight-kind) to sampling: the "
+            "promises are then about the population."
+        )
+
+
+def _dominant_groups(fit: Rows, held: Rows) -> Iterator[str]:
+    if fit.groups is None or held.groups is None:
+        return
+    names, sizes = np.unique(np.concatenate([fit.groups, held.groups]), return_counts=True)
+    effective_size = Sampling.join([Sampling.of(fit), Sampling.of(held)]).size(sizes.sum())
+    if effective_size < _MIN_EFFECTIVE_SHARE * len(names):
+        yield (
+            f"A few groups outweigh the rest, so {len(names):,} groups have an effective sample "
+            f"size of only {effective_size:.0f}, and the promises are weak. The largest is "
+            f"{str(names[sizes.argmax()])!r}, with {sizes.max():,} rows. If that name is a "
+            "placeholder for no group, give each of its rows its own."
+        )
+
+
+def _rounded_scores(rows: Rows) -> Iterator[str]:
+    for place, name in enumerate(rows.schema.classes if len(rows.schema.classes) == 2 else ()):
+        odds = class_log_odds(rows.logits, place)
+        at_zero = odds <= min(odds.min(), _ZERO_LOG_ODDS)
+        if at_zero.mean() > _MAX_SHARE_AT_ZERO and (
+            events := (rows.labels[at_zero] == place).sum()
+        ):
+            yield (
+                f"{at_zero.mean():.0%} of rows give {name!r} a probability of 0, yet {events:,} of "
+                "those are of that class. Such rows cannot be ranked, so they all get one "
+                "probability. If the scores were rounded, export them unrounded."
+            )

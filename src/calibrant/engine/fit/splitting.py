@@ -1,4 +1,4 @@
-"""Which rows fit, which set thresholds, and which test."""
+"""Splitting rows into fit, conformal and test parts, and sampling a part that is too large."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 PARTS = ("fit", "conformal", "test")
 
-_MOST_CELLS = 20_000_000
-_SAMPLING_SEED = 0x5A4D  # keeps a sample's draw apart from the split's
+_MAX_CELLS = 20_000_000
+_SAMPLING_SEED = 0x5A4D  # makes the sample independent of the split
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """Places a row by a hash of its group, id or contents, so new data never moves an old row."""
+    """Assigns a row by a hash of its group, id or contents, so new data never moves an old row."""
 
     fit: float
     conformal: float
@@ -30,7 +30,7 @@ class Splitter:
     cuts: tuple[float, float] | None = None
     """The last times of the fit and conformal rows, when the split is by time."""
     starts: tuple[Array, Array] | None = None
-    """Then also, if there are groups, their sorted hashes and the first time of each."""
+    """In a split by time with groups, their sorted hashes and the first time of each."""
 
     def by_time(self, batches: Iterable[Rows]) -> Self:
         """A splitter that gives these rows' earliest to fit, and their latest to test.
@@ -75,10 +75,10 @@ def units(rows: Rows) -> Array:
     return rows.identities if rows.groups is None else hash_text(rows.groups)
 
 
-def deal(rows: Rows, seed: int) -> Array:
-    """Each row's place, from 0 to 1, when the units are shuffled and spaced evenly.
+def spaced_ranks(rows: Rows, seed: int) -> Array:
+    """The rank of each row's unit in a seeded shuffle, spaced evenly between 0 and 1.
 
-    Unlike a hash alone, that leaves no part of a few rows empty. New rows move the old a little.
+    Unlike a plain hash, this leaves no part of a small sample empty. New rows shift old ones a bit.
     """
     distinct, which = np.unique(units(rows), return_inverse=True)
     return ((uniform(distinct, seed).argsort().argsort() + 0.5) / len(distinct))[which]
@@ -90,7 +90,7 @@ def split_rows(
     """Each batch's labelled rows, by part. A split by time calls `read` twice.
 
     Args:
-        read: A function that returns the batches afresh.
+        read: A function that returns the batches from the start.
         params: The settings. It reads `split` and `seed`.
         source: What errors should call the input.
 
@@ -143,22 +143,22 @@ def sample_rows(batches: Iterable[Rows], max_rows: int, seed: int) -> Rows:
     It keeps the rows that hash lowest, in their own order.
     """
     kept: list[Rows] = []
-    bar = 1.0
+    cutoff = 1.0
     for batch in batches:
         features = 0 if batch.features is None else batch.features.shape[1]
-        most = min(max_rows, max(_MOST_CELLS // (batch.logits.shape[1] + features // 4), 1))
-        kept.append(batch if bar == 1 else batch[_draws(batch, seed) <= bar])
-        if sum(map(len, kept)) > 1.5 * most:
-            kept = [_lowest(concatenate(kept), most, seed)]
-            bar = _draws(kept[0], seed).max()
-    return _lowest(concatenate(kept), most, seed)
+        limit = min(max_rows, max(_MAX_CELLS // (batch.logits.shape[1] + features // 4), 1))
+        kept.append(batch if cutoff == 1 else batch[_draws(batch, seed) <= cutoff])
+        if sum(map(len, kept)) > 1.5 * limit:
+            kept = [_lowest(concatenate(kept), limit, seed)]
+            cutoff = _draws(kept[0], seed).max()
+    return _lowest(concatenate(kept), limit, seed)
 
 
 def _draws(rows: Rows, seed: int) -> Array:
     return uniform(rows.identities, seed + _SAMPLING_SEED)
 
 
-def _lowest(rows: Rows, most: int, seed: int) -> Rows:
-    if len(rows) <= most:
+def _lowest(rows: Rows, limit: int, seed: int) -> Rows:
+    if len(rows) <= limit:
         return rows
-    return rows[np.sort(np.argpartition(_draws(rows, seed), most)[:most])]
+    return rows[np.sort(np.argpartition(_draws(rows, seed), limit)[:limit])]

@@ -1,4 +1,4 @@
-"""`auto` as the settings ask: whole, or a method at a time for the `fit` and `select` stages."""
+"""Fitting `auto` in one step, or one method at a time for the `fit` and `select` stages."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Trial(MethodTrial):
     Args:
         method: The method's name in `fit.methods`.
         skipped: Why it does not suit the rows, or None if it was fitted.
-        cautions: What its fit warned of. They are shown if it is chosen.
+        cautions: The warnings of its fit. They are shown if it is chosen.
         calibrator: The method, fitted on all the fit rows.
         held_out: Its cross-validated predictions.
 
@@ -92,12 +92,12 @@ def run_trial(method: str, rows: Rows, params: Params) -> Trial:
     """
     # Nothing is ruled out yet, so that a change to `select` refits no method.
     auto = _auto(params).set_params(keep_prediction=False, logits_only=False)
-    sample, cautions = _sample(rows)
-    return Trial(**vars(_try(auto, method, rows, sample, cautions).fitted(sample)))
+    sample, messages = _sample(rows)
+    return Trial(**vars(_try(auto, method, rows, sample, messages).fitted(sample)))
 
 
 def choose(trials: Iterable[Trial], params: Params) -> Auto:
-    """The `auto` calibrator that these trials amount to.
+    """Choose among the trials, and return the fitted `auto` calibrator.
 
     Args:
         trials: What `run_trial` returned for each method, on the same rows.
@@ -123,9 +123,9 @@ def choose(trials: Iterable[Trial], params: Params) -> Auto:
 
 
 def fit_calibrator(rows: Rows, params: Params, progress: Progress = iter) -> Auto:
-    """The same calibrator in one step, which fits only the chosen methods on all the rows."""
-    auto, methods, (sample, cautions) = _auto(params), params.fit.methods, _sample(rows)
-    trials = (_try(auto, method, rows, sample, cautions) for method in progress(methods))
+    """Run the trials and choose in one step. Only the chosen methods are fitted on all the rows."""
+    auto, methods, (sample, messages) = _auto(params), params.fit.methods, _sample(rows)
+    trials = (_try(auto, method, rows, sample, messages) for method in progress(methods))
     return auto.choose(trials, sample)
 
 
@@ -135,14 +135,14 @@ def _auto(params: Params) -> Auto:
 
 
 def _sample(rows: Rows) -> tuple[Sample, list[str]]:
-    with captured_warnings() as cautions:
+    with captured_warnings() as messages:
         sample = Sample.of(
             rows.logits, rows.labels, rows.features, rows.counts, rows.groups, rows.segments
         ).merged()
-    return sample, cautions
+    return sample, messages
 
 
-def _try(auto: Auto, method: str, rows: Rows, sample: Sample, cautions: list[str]) -> MethodTrial:
+def _try(auto: Auto, method: str, rows: Rows, sample: Sample, messages: list[str]) -> MethodTrial:
     candidate = auto.candidates(rows.schema.feature_kind)[method]
     tried = auto.try_method(method, candidate, sample)
-    return replace(tried, cautions=(*cautions, *tried.cautions))
+    return replace(tried, cautions=(*messages, *tried.cautions))

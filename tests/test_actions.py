@@ -63,6 +63,13 @@ def test_review_takes_the_band_where_it_is_cheapest_and_the_figures_add_up():
         assert (band["share"], band["event_rate"]) == pytest.approx(expected)
 
 
+def test_a_rule_that_is_prepared_again_uses_its_new_costs():
+    rule, row = Actions(costs={"spam": {"ham": 9}}), np.array([[0.2, 0.5, 0.3]])
+    assert rule.prepare(CLASSES, None, np.ones(3) / 3).cheapest(row).tolist() == [2]
+    rule.set_params(costs={"review": 0.1})
+    assert rule.prepare(CLASSES, None, np.ones(3) / 3).cheapest(row).tolist() == [3]
+
+
 def test_a_cost_matrix_is_read_as_truth_then_action():
     rule = Actions(costs={"spam": {"ham": 9}}).prepare(CLASSES, None, np.ones(3) / 3)
     # Calling it spam costs 0.8, ham 0.2 * 9 + 0.3, and eggs 0.7.

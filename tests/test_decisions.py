@@ -9,7 +9,7 @@ from calibrant.model.promises import risk_control
 from tests.synthetic import overconfident
 
 
-def violations_and_traffic(trials=400):
+def violations_and_traffic(trials):
     """Confidence is calibrated and uniform on [0.5, 1], so threshold t has error (1 - t) / 2."""
     random, thresholds = np.random.default_rng(0), []
     for seed in range(trials):
@@ -21,9 +21,10 @@ def violations_and_traffic(trials=400):
 
 
 @pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
-def test_the_error_bound_fails_no_more_often_than_stated():
-    violations, traffic = violations_and_traffic()
-    assert violations <= 0.1 + 2 * np.sqrt(0.09 / 400)
+@pytest.mark.parametrize("trials", [50, pytest.param(400, marks=pytest.mark.release)])
+def test_the_error_bound_fails_no_more_often_than_stated(trials):
+    violations, traffic = violations_and_traffic(trials)
+    assert violations <= 0.1 + 2 * np.sqrt(0.09 / trials)
     assert traffic > 0.3  # of a possible 0.4
 
 
@@ -57,7 +58,7 @@ def test_scores_without_energy_flag_nothing():
     assert not flag.has_energy_ and not flag.unfamiliar(margins - 50).any()
 
 
-def test_a_new_class_mix_is_found_and_used():
+def test_new_class_priors_are_found_and_used():
     random, mix = np.random.default_rng(0), np.array([0.7, 0.2, 0.1])
     labels = random.choice(3, 20_000, p=mix)
     evidence = 1.5 * (1.5 * np.eye(3)[labels] + random.normal(size=(20_000, 3)))

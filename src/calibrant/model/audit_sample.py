@@ -1,4 +1,4 @@
-"""The rows to label whatever was decided, so that some labels are always a fair sample."""
+"""The audit: a random sample to label whatever was decided, so some labels are representative."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from ..core.estimator import FRACTION, NONE, Estimator, setting, whole
 from ..core.hashing import hash_text, uniform
 from ..core.numerics import Array
 
-_AUDIT_SEED = 0xA0D1  # keeps the draw apart from the split's
+_AUDIT_SEED = 0xA0D1  # makes the draw independent of the split's
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,7 +36,7 @@ class AuditShare(Estimator):
         return uniform(hash_text(ids), self.seed + _AUDIT_SEED) < (self.audit_rate or 0)
 
     def marks_by_chance(self, rows: int) -> Array:
-        """A fair draw for rows with no ids, which cannot be repeated."""
+        """A random draw for rows with no ids, which cannot be repeated."""
         warn(
             "These rows have no ids, so their `audit` is drawn afresh at each call, and the "
             "monitor cannot tell which were marked. Pass ids=, and log the same ids."

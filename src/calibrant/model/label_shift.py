@@ -1,4 +1,4 @@
-"""Following a change in the class mix, without labels."""
+"""Label shift: adapting probabilities to new class priors, without labels."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ..core.errors import InputError, warn
 from ..core.inputs.arrays import as_numbers, as_probabilities
 from ..core.numerics import Array, row_sum
 
-_MOST_STEPS = 2000
+_MAX_STEPS = 2000
 
 
 def _as_prior(values: Any, classes: int) -> Array:
@@ -22,26 +22,26 @@ def _as_prior(values: Any, classes: int) -> Array:
 
 
 def estimate_prior(probabilities: Any, source_prior: Any) -> Array:
-    """The class mix of these rows, by expectation maximisation (Saerens et al. 2002).
+    """The class priors of these rows, by expectation maximisation (Saerens et al. 2002).
 
-    Each class also gets its old share of one imaginary row, so that none is ruled out.
+    One pseudo-count, shared as the source priors are, keeps every class above zero.
     """
     matrix = as_probabilities(probabilities).astype(np.float64, copy=False)
     source = prior = _as_prior(source_prior, matrix.shape[1])
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         ratio, before = prior / source, prior
         prior = (ratio * ((1 / (matrix @ ratio)) @ matrix) + source) / (len(matrix) + 1)
         if np.abs(prior - before).max() < 1e-7:
             return prior
-    warn(f"The estimate of the class mix did not converge in {_MOST_STEPS} steps.")
+    warn(f"The estimate of the class priors did not converge in {_MAX_STEPS} steps.")
     return prior
 
 
 def adapt_to_prior(probabilities: Any, source_prior: Any) -> Array:
-    """Estimate the rows' class mix, and return their probabilities under it, (n, K).
+    """Estimate the rows' class priors, and return their probabilities under those, (n, K).
 
-    It assumes that only the mix has changed, and works best after a calibrator with a bias per
-    class, such as `vector`.
+    It assumes label shift, where only the priors have changed. It works best after a calibrator
+    with a bias per class, such as `vector`.
 
     Args:
         probabilities: Calibrated. Shape (n, K), or (n,) for class 1 of two.
@@ -55,7 +55,6 @@ def adapt_to_prior(probabilities: Any, source_prior: Any) -> Array:
         array([0.96, 0.04])
     """
     matrix = as_probabilities(probabilities)
-    adapted = matrix * (
-        estimate_prior(matrix, source_prior) / _as_prior(source_prior, matrix.shape[1])
-    )
+    ratio = estimate_prior(matrix, source_prior) / _as_prior(source_prior, matrix.shape[1])
+    adapted = matrix * ratio
     return adapted / row_sum(adapted)[:, None]

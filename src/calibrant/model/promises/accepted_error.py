@@ -16,26 +16,26 @@ from ...core.statistics.intervals import upper_bound
 from .base import Promise, Tally, percent
 from .controller import UpdateInputs, threshold_taking
 from .evidence import Calibrated, Evidence
-from .risk_control import FixedSequence, Planned, Ranked, Unplanned, about, are_few
+from .risk_control import FixedSequence, Planned, Ranked, Unplanned, advice_on_labels, are_few
 
 Record = tuple[Array, Array]
 """Each row's confidence, and whether it was wrong."""
 
 _PLANNING_SHARE = 0.25
 _OTHER_LIMITS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+_MAX_CHANGED = 0.05  # if a calibrator changes more predictions, the model's own ranking is no use
 
-_SELDOM = 0.05  # a calibrator that changes more predictions knows too much to be passed over
 _RECORD_THRESHOLDS = 200
-_GROWTH = 0.1 / 250  # in the share accepted, for each new label
+_GROWTH = 0.1 / 250  # the most that the acceptance rate may rise for each new label
 
 
 @dataclass(eq=False, kw_only=True)
 class Escalation(Estimator):
     """With probability `confidence`, at most `max_error` of the accepted rows are wrong.
 
-    Thresholds are tested from high to low with exact binomial bounds, stopping at the first that
-    fails (Angelopoulos et al. 2021, "Learn then Test"). Other rows plan that sequence, so that it
-    starts where it is most likely to pass.
+    This is selective classification. Thresholds are tested from high to low with exact binomial
+    bounds, stopping at the first that fails (Angelopoulos et al. 2021, "Learn then Test"). Other
+    rows plan that sequence, so that it starts where it is most likely to pass.
 
     If no threshold passes, `threshold_` is infinite, nothing is accepted, and `best_error_` is
     the lowest target that these rows would have met. `labels_needed_` estimates how many labels
@@ -113,7 +113,7 @@ class Escalation(Estimator):
         return self
 
     def move(self, threshold: float, share: float) -> None:
-        """Take a threshold that steering chose, in place of the certified one.
+        """Take a threshold from online recalibration, in place of the certified one.
 
         Args:
             threshold: The least confidence to accept, which may be infinite.
@@ -126,19 +126,19 @@ class Escalation(Estimator):
 
     @property
     def is_steered(self) -> bool:
-        """Whether steering has moved the certified threshold."""
+        """Whether online recalibration has moved the certified threshold."""
         return hasattr(self, "reach_")
 
     @property
     def reach(self) -> float:
-        """The share of rows that it has lately been trusted with. A stop halves it."""
+        """The recent acceptance rate, from which the next may grow. A stop halves it."""
         return getattr(self, "reach_", self.accepted_share_)
 
     @property
     def reachable(self) -> bool:
         """Whether any threshold met the target."""
         self.check_fitted()
-        own = getattr(self, "model_threshold_", None)
+        own = self._model_threshold
         return (self.threshold_ if own is None else own) < math.inf
 
     def accept(self, probabilities: Any) -> Array:
@@ -166,29 +166,31 @@ class Escalation(Estimator):
         )
         if self.is_steered:
             taken = f"{self._threshold_in_words()} or more" if self.reachable else "no row for now"
-            return (
-                f"Steering accepts {taken}, to hold errors to {100 * self.max_error:g}% over time."
-            )
+            limit = f"{100 * self.max_error:g}%"
+            return f"Online recalibration accepts {taken}, to hold errors to {limit} over time."
         if self.reachable:
             return f"Accepting {self._threshold_in_words()} or more gives {target}."
-        remedy = "Raise max_error: these rows give no sign of how many more would do."
-        if needed := getattr(self, "labels_needed_", None):
-            remedy = f"Raise max_error, or give {about(needed)} in all."
+        remedy = advice_on_labels("Raise max_error", getattr(self, "labels_needed_", None))
         best = f" The best that these rows support is {self.best_error_:.1%} errors."
         return (
             f"The target of {target}, is out of reach, so no row is accepted."
             f"{best * (self.best_error_ < 1)} {remedy}"
         )
 
+    @property
+    def _model_threshold(self) -> float | None:
+        """A bundle's threshold on the model's own log-odds, which older bundles do not store."""
+        return getattr(self, "model_threshold_", None)
+
     def _threshold_in_words(self) -> str:
-        if (own := getattr(self, "model_threshold_", None)) is None:
+        if (own := self._model_threshold) is None:
             return f"a confidence of {self.threshold_:.4f}"
         return f"an uncalibrated confidence of {np.exp(-np.logaddexp(0, -own)):.6g}"
 
 
 @dataclass(frozen=True)
 class AcceptedError(Promise):
-    """At most `max_error` of the accepted rows are wrong. Its price is how few are accepted."""
+    """At most `max_error` of the accepted rows are wrong. Efficiency is the acceptance rate."""
 
     name = "accepted_error"
     price_name, price_column = "accepted", "accept"
@@ -197,7 +199,7 @@ class AcceptedError(Promise):
     output = "accept"
     chooses_rows = True
     margin = 0.8
-    least_aim = 0.8  # any lower keeps only the surest rows, where a shift is as likely to strike
+    least_aim = 0.8  # lower keeps only the most confident rows, which a shift affects as much
 
     confidence: float = 0.9
 
@@ -209,26 +211,24 @@ class AcceptedError(Promise):
             Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
             for part in (evidence.fit, evidence.held)
         )
-        if evidence.uses_features:  # trees flatter the rows that they grew on
-            planning = replace(planning, doubt=1 - evidence.fit.rows.confidence)
+        if evidence.uses_features:  # trees overfit, so errors on the fit rows are too few
+            planning = replace(planning, predicted_failure=1 - evidence.fit.rows.confidence)
         changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted)
         is_scarce = are_few(evidence.held.size(), rule.max_error, rule.confidence)
         on_model = None
-        if is_scarce and evidence.sampling.mean(changed) <= _SELDOM:
+        if is_scarce and evidence.sampling.mean(changed) <= _MAX_CHANGED:
             own = evidence.both(lambda part: _own_confidence(part.rows))
             wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
             answered = evidence.both(lambda part: part.rows.answered)
             on_model = Unplanned.of(Ranked(own, wrong, evidence.sampling)[answered], risk)
-        planning, testing = (
-            planning[evidence.fit.rows.answered],
-            testing[evidence.held.rows.answered],
-        )
+        planning = planning[evidence.fit.rows.answered]
+        testing = testing[evidence.held.rows.answered]
         rule.adopt(Planned.of(planning, testing, risk, floor=0), labels, on_model)
 
     @classmethod
     def decide(cls, rule: Escalation, rows: Calibrated, limit: float | None = None) -> Array:
         rule.check_fitted()
-        own = getattr(rule, "model_threshold_", None)
+        own = rule._model_threshold
         threshold = rule.threshold_ if own is None else own
         if limit not in (None, rule.max_error):
             threshold = rule.other_thresholds_[limit]
@@ -239,15 +239,30 @@ class AcceptedError(Promise):
         return clears if rows.is_blank is None else clears & rows.answered
 
     @classmethod
+    def made_by(cls, rule: Escalation, classes: Sequence[str]) -> Iterator[Self]:
+        rule.check_fitted()
+        yield cls(rule.max_error, confidence=rule.confidence)
+
+    @classmethod
     def alternatives(cls, rule: Escalation, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
         for limit in getattr(rule, "other_thresholds_", ()):
             yield cls(limit, confidence=rule.confidence), cls.decide(rule, rows, limit)
 
+    def is_out_of_reach(self, rule: Escalation) -> bool:
+        return not rule.reachable
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        return Tally(decided, rows.predicted != labels, decided)
+
+    def least_price(self, confidence: Array, weights: Array) -> float:
+        lowest = threshold_taking(confidence, 1 - confidence, weights, self.margin * self.limit)
+        return float(np.average(confidence >= lowest, weights=weights))
+
     @classmethod
     def steer(cls, rule: Escalation, inputs: UpdateInputs) -> None:
-        """Today's probabilities and the past record must both allow a row.
+        """Accept a row only if both the current probabilities and the recent labels allow it.
 
-        No rule can foresee a shift, so the rows at risk also grow only as labels bear them out.
+        No rule can foresee a shift, so the acceptance rate also grows only as labels arrive.
         """
         rows, weights = inputs.recent, inputs.weights
         if rows.answered.any():
@@ -261,40 +276,28 @@ class AcceptedError(Promise):
             float(weighted_quantiles(rows.confidence, weights, np.array(max(refused, 0)))),
         )
         share = float(np.average(rows.confidence >= threshold, weights=weights))
-        if not promise._certificate_stands(rule, inputs, share):
+        if not promise._keeps_certified(rule, inputs, share):
             rule.move(threshold, share)
 
-    def _certificate_stands(self, rule: Escalation, inputs: UpdateInputs, share: float) -> bool:
-        """The fit may have had more labels than the record, so it stands until labels object."""
-        accepted, account = self.decide(rule, inputs.recent), self.state_in(inputs)
+    def _keeps_certified(self, rule: Escalation, inputs: UpdateInputs, share: float) -> bool:
+        """Whether to keep the certified threshold, which may rest on more labels than the record.
+
+        It stays while it accepts more than `share`, and neither labels nor probabilities refute it.
+        """
+        accepted, state = self.decide(rule, inputs.recent), self.state_in(inputs)
         expected = self.expected_rate(accepted, inputs.recent, inputs.weights)
-        luck = math.sqrt(self.limit * account.at_risk)
+        standard_error = math.sqrt(self.limit * state.at_risk)
         return (
             not rule.is_steered
-            and not account.is_broken
-            and account.excess_errors <= luck
+            and not state.is_broken
+            and state.excess_errors <= standard_error
             and expected is not None
             and expected <= self.limit
             and np.average(accepted, weights=inputs.weights) > share
         )
 
-    @classmethod
-    def made_by(cls, rule: Escalation, classes: Sequence[str]) -> Iterator[Self]:
-        rule.check_fitted()
-        yield cls(rule.max_error, confidence=rule.confidence)
-
-    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        return Tally(decided, rows.predicted != labels, decided)
-
     def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
         return decided, decided * (1 - rows.confidence)
-
-    def is_out_of_reach(self, rule: Escalation) -> bool:
-        return not rule.reachable
-
-    def least_price(self, confidence: Array, weights: Array) -> float:
-        lowest = threshold_taking(confidence, 1 - confidence, weights, self.margin * self.limit)
-        return float(np.average(confidence >= lowest, weights=weights))
 
     def statement(self) -> str:
         return (
@@ -312,7 +315,7 @@ class AcceptedError(Promise):
 
 
 def _lowest_on_record(record: Ranked, rate: float, risk: float) -> float:
-    """The lowest confidence above which the record's errors are under a rate, with a margin."""
+    """The lowest confidence above which the record's upper bound on errors is at most `rate`."""
     levels = np.linspace(0, 1, _RECORD_THRESHOLDS)
     thresholds = np.unique(np.quantile(record.scores, levels, method="lower"))
     events, trials, _ = record.tally(thresholds)

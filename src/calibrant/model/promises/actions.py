@@ -1,8 +1,12 @@
-"""Each row's cheapest action under a cost matrix, within any bounds on recall and precision."""
+"""Cost-sensitive decisions: each row's cheapest action, within bounds on recall and precision.
+
+The costs come first, then the rule `Actions`, and then its promises and how they are certified.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -10,19 +14,26 @@ import numpy as np
 from ...core.errors import ConfigError, unknown_name, warn
 from ...core.estimator import FRACTION, NONE, NOT_NEGATIVE, Estimator, Rule, setting
 from ...core.names import NameIndex, class_key
-from ...core.numerics import Array
+from ...core.numerics import Array, class_log_odds
+from .base import Promise, Tally, percent
+from .controller import UpdateInputs, threshold_missing, threshold_taking
+from .evidence import Calibrated, Evidence, Labelled
+from .risk_control import (
+    FixedSequence,
+    Planned,
+    Ranked,
+    Unplanned,
+    about,
+    advice_on_labels,
+    are_few,
+    highest_for_recall,
+    trials_needed,
+)
 
 REVIEW = "review"
 
 _TWO_CLASSES = {"miss", "false_alarm"}
-
-SHARES = FRACTION | Rule(
-    lambda value: (
-        isinstance(value, dict) and bool(value) and all(map(FRACTION.allows, value.values()))
-    ),
-    "a mapping of classes to such numbers",
-)
-_CLEAR_MAJORITY = 0.7
+_CLEAR_MAJORITY = 0.7  # a positive class with a larger share of rows is probably a mistake
 
 
 def _are_costs(value: Any) -> bool:
@@ -37,24 +48,23 @@ def _are_costs(value: Any) -> bool:
     )
 
 
-COSTS = Rule(
+_COSTS = Rule(
     _are_costs,
     "{miss: 20, false_alarm: 1} for two classes, or {TRUE_CLASS: {ACTION: cost}} for any number, "
     "with an optional cost of `review` and no cost below 0",
 )
-
-
-def find_class(name: Any, classes: Sequence[str], setting: str) -> int:
-    """The position of a class that a setting names."""
-    if (place := NameIndex(classes, class_key).find(str(name))) is None:
-        raise ConfigError(f"{setting}: {unknown_name('class', str(name), classes)}")
-    return place
+_SHARES = FRACTION | Rule(
+    lambda value: (
+        isinstance(value, dict) and bool(value) and all(map(FRACTION.allows, value.values()))
+    ),
+    "a mapping of classes to such numbers",
+)
 
 
 def cost_matrix(costs: Mapping[Any, Any], classes: Sequence[str], positive: int | None) -> Array:
     """The cost of each action (column) for each true class (row). The last action is review.
 
-    A mistake that is not listed costs 1, and review is out of the question unless it is listed.
+    A mistake that is not listed costs 1, and review is not available unless it is listed.
 
     >>> cost_matrix({"miss": 20, "false_alarm": 1, "review": 0.4}, ["good", "bad"], positive=1)
     array([[ 0. ,  1. ,  0.4],
@@ -70,15 +80,13 @@ def cost_matrix(costs: Mapping[Any, Any], classes: Sequence[str], positive: int 
                 f"costs: miss and false_alarm suit two classes, and there are {count}. Give each "
                 f"mistake's cost as {{TRUE_CLASS: {{ACTION: cost}}}}, or --costs TRUE:ACTION=COST."
             )
-        matrix[positive, 1 - positive], matrix[1 - positive, positive] = (
-            rest["miss"],
-            rest["false_alarm"],
-        )
+        matrix[positive, 1 - positive] = rest["miss"]
+        matrix[1 - positive, positive] = rest["false_alarm"]
         return matrix
     for truth, row in rest.items():
         for action, cost in row.items():
-            column = count if action == REVIEW else find_class(action, classes, "costs")
-            matrix[find_class(truth, classes, "costs"), column] = cost
+            column = count if action == REVIEW else _find_class(action, classes, "costs")
+            matrix[_find_class(truth, classes, "costs"), column] = cost
     if len(set(np.isinf(matrix[:, count]))) > 1:
         raise ConfigError(
             "costs: only some classes have a cost of review. Add `review` for the rest."
@@ -86,10 +94,41 @@ def cost_matrix(costs: Mapping[Any, Any], classes: Sequence[str], positive: int 
     return matrix
 
 
-def expected_costs(probabilities: Array, matrix: Array) -> Array:
-    """Each action's expected cost for each row, (n, K + 1)."""
-    offered = np.isfinite(matrix).all(axis=0)
-    return np.where(offered, probabilities @ np.where(offered, matrix, 0), np.inf)
+def _find_class(name: Any, classes: Sequence[str], setting: str) -> int:
+    """The position of a class that a setting names."""
+    if (place := NameIndex(classes, class_key).find(str(name))) is None:
+        raise ConfigError(f"{setting}: {unknown_name('class', str(name), classes)}")
+    return place
+
+
+def _by_class(
+    name: str, value: Any, classes: Sequence[str], positive: int | None
+) -> dict[int, float]:
+    """A setting's target for each class, by position. A bare number is about the positive one."""
+    if value is None or isinstance(value, dict):
+        return {
+            _find_class(key, classes, name): float(share) for key, share in (value or {}).items()
+        }
+    if positive is None:
+        raise ConfigError(
+            f"{name} must name its class when there are {len(classes)}, as in {name}: "
+            f"{{{classes[0]}: {value}}} or --{name.replace('_', '-')} {classes[0]}={value}."
+        )
+    return {positive: float(value)}
+
+
+def by_name(classes: Sequence[str], subject: int) -> str:
+    """How to ask for costs and recall on a class that is not the positive one."""
+    own, other = classes[subject], classes[1 - subject]
+    return f"as in --costs {own}:{other}=20,{other}:{own}=1 --min-recall {own}=0.8"
+
+
+@lru_cache(maxsize=16)
+def action_names(classes: tuple[str, ...]) -> Array:
+    """The name of each action by its number. The array is shared, so it is read-only."""
+    names = np.array([*classes, REVIEW], object)
+    names.flags.writeable = False
+    return names
 
 
 @dataclass(eq=False, kw_only=True)
@@ -99,7 +138,7 @@ class Actions(Estimator):
     A row takes its cheapest action, or with no costs its likeliest class. Then:
 
     1. A row that a class needs for its recall gets that class, or review if that is cheaper or
-       another promise is at stake.
+       another promise also applies.
     2. A row that falls short of its class's threshold for precision gets the next best action.
 
     With precision and no costs, a class takes every row that its precision allows.
@@ -109,18 +148,18 @@ class Actions(Estimator):
 
     costs: Any = setting(
         None,
-        COSTS | NONE,
+        _COSTS | NONE,
         "What mistakes cost, as `{miss: 20, false_alarm: 1}` or `{TRUE_CLASS: {ACTION: cost}}`, "
         "with an optional `review`.",
     )
     min_recall: Any = setting(
         None,
-        SHARES | NONE,
+        _SHARES | NONE,
         "Of the positive class's rows, the share to flag or review; or `{CLASS: share}`.",
     )
     min_precision: Any = setting(
         None,
-        SHARES | NONE,
+        _SHARES | NONE,
         "Of the rows flagged as the positive class, the share to be right; or `{CLASS: share}`.",
     )
     confidence: float = setting(0.9, FRACTION)
@@ -138,6 +177,7 @@ class Actions(Estimator):
                 f"{classes[0]!r} nor {classes[1]!r} is rare. Name one as `positive` (--positive)."
             )
         self.matrix_ = cost_matrix(self.costs or {}, classes, positive)
+        vars(self).pop("_finite_costs", None)
         self.recall_ = _by_class("min_recall", self.min_recall, classes, positive)
         self.precision_ = _by_class("min_precision", self.min_precision, classes, positive)
         self.recall_thresholds_: dict[int, float] = {}
@@ -146,8 +186,8 @@ class Actions(Estimator):
         """The promises whose thresholds are on the model's own log-odds, not the calibrated."""
         if self.costs and len(self.recall_) + len(self.precision_) > 1 and not self.offers_review:
             raise ConfigError(
-                "Rows on which two promises disagree go to review, so costs must give its price. "
-                "Add `review` to them."
+                "Rows on which two promises disagree go to review, so review needs a cost. "
+                "Add `review` to the costs."
             )
         if is_implied and positive is not None and class_shares[positive] > _CLEAR_MAJORITY:
             warn(
@@ -159,12 +199,12 @@ class Actions(Estimator):
 
     @property
     def offers_review(self) -> bool:
-        """Whether the costs put a price on review."""
+        """Whether review has a cost, and so is an available action."""
         return bool(np.isfinite(self.matrix_[0, -1]))
 
     @property
     def may_review(self) -> bool:
-        """Costs with no price for review say that nobody is there to do it."""
+        """Whether any row may be reviewed. Costs that omit review mean that nobody can do it."""
         return self.offers_review or not self.costs
 
     def out_of_reach(self) -> list[tuple[str, int]]:
@@ -176,7 +216,7 @@ class Actions(Estimator):
 
     def cheapest(self, probabilities: Array) -> Array:
         """Each row's action by the costs alone."""
-        return expected_costs(probabilities, self.matrix_).argmin(axis=1)
+        return self._expected_costs(probabilities).argmin(axis=1)
 
     def choose(
         self,
@@ -185,7 +225,7 @@ class Actions(Estimator):
         for_precision: Mapping[int, Array],
     ) -> Array:
         """Each row's action, given the scores that each class's thresholds are on."""
-        costs, review = expected_costs(probabilities, self.matrix_), len(self.matrix_)
+        costs, review = self._expected_costs(probabilities), len(self.matrix_)
         cheapest = costs.argmin(axis=1)
         actions, strict = cheapest.copy(), list(self.precision_)
         if strict and not self.costs:
@@ -208,23 +248,242 @@ class Actions(Estimator):
                 actions[falls_short] = np.where(claims > 0, review, fallback)[falls_short]
         return actions
 
+    def _expected_costs(self, probabilities: Array) -> Array:
+        """Each action's expected cost for each row, (n, K + 1)."""
+        matrix, is_unavailable = self._finite_costs
+        costs = probabilities @ matrix
+        costs[:, is_unavailable] = np.inf
+        return costs
 
-def by_name(classes: Sequence[str], subject: int) -> str:
-    """How to ask for costs and recall on a class that is not the positive one."""
-    own, other = classes[subject], classes[1 - subject]
-    return f"as in --costs {own}:{other}=20,{other}:{own}=1 --min-recall {own}=0.8"
+    @cached_property
+    def _finite_costs(self) -> tuple[Array, Array]:
+        """The matrix with zeros for the actions that are not available, and which those are."""
+        is_unavailable = np.isinf(self.matrix_).any(axis=0)
+        return np.where(is_unavailable, 0, self.matrix_), is_unavailable
 
 
-def _by_class(
-    name: str, value: Any, classes: Sequence[str], positive: int | None
-) -> dict[int, float]:
-    if value is None or isinstance(value, dict):
-        return {
-            find_class(key, classes, name): float(share) for key, share in (value or {}).items()
+@dataclass(frozen=True)
+class ActionPromise(Promise):
+    """A promise about one class, its `subject`, which constrains the rule behind `action`."""
+
+    name = "action"
+    rule_type = Actions
+    rule_name = "actions"
+    output = "action"
+    margin = 0.8
+
+    subject: str = ""
+    confidence: float = 0.9
+    column: int = field(default=0, compare=False)
+    """The subject's position among the classes."""
+
+    @classmethod
+    def new_rule(cls, settings: Mapping[str, Any]) -> Any:
+        rule = super().new_rule(settings)
+        return rule if rule.costs or rule.min_recall or rule.min_precision else None
+
+    @classmethod
+    def certify(cls, rule: Actions, evidence: Evidence) -> None:
+        """Recall comes first, so that precision is tested on the rows that stay flagged."""
+        rule.prepare(evidence.held.rows.classes, evidence.positive, evidence.class_shares)
+        for subject, share in rule.recall_.items():
+            rule.recall_thresholds_[subject] = _recall_threshold(rule, subject, share, evidence)
+        rule.precision_thresholds_ = {
+            subject: _precision_threshold(rule, subject, share, evidence)
+            for subject, share in rule.precision_.items()
         }
-    if positive is None:
-        raise ConfigError(
-            f"{name} must name its class when there are {len(classes)}, as in {name}: "
-            f"{{{classes[0]}: {value}}} or --{name.replace('_', '-')} {classes[0]}={value}."
+
+    @classmethod
+    def decide(cls, rule: Actions, rows: Calibrated, limit: float | None = None) -> Array:
+        rule.check_fitted()
+        return action_names(tuple(rows.classes))[_choose(rule, rows)]
+
+    @classmethod
+    def steer(cls, rule: Actions, inputs: UpdateInputs) -> None:
+        """A promise that the fit could not reach is left alone until a refit."""
+        rows, weights = inputs.recent, inputs.weights
+        for promise in cls.made_by(rule, rows.classes):
+            subject = promise.column
+            if promise.title not in inputs.expected_rates and promise.is_out_of_reach(rule):
+                continue
+            rule.on_model_ = [one for one in rule.on_model_ if one != (promise.name, subject)]
+            scores, chance = class_log_odds(rows.logits, subject), rows.probabilities[:, subject]
+            target = promise.target(inputs)
+            if promise.chooses_rows:
+                rule.precision_thresholds_[subject] = -math.inf
+                flagged = weights * (_choose(rule, rows) == subject)
+                lowest = threshold_taking(scores, 1 - chance, flagged, target)
+                rule.precision_thresholds_[subject] = lowest
+            else:
+                lowest = -threshold_missing(-scores, weights * chance, target)
+                rule.recall_thresholds_[subject] = lowest
+
+    @classmethod
+    def made_by(cls, rule: Actions, classes: Sequence[str]) -> Iterator[Any]:
+        rule.check_fitted()
+        for kind, shares in ((Recall, rule.recall_), (Precision, rule.precision_)):
+            for subject, share in shares.items():
+                limit, name = round(1 - share, 12), classes[subject]
+                yield kind(limit, subject=name, confidence=rule.confidence, column=subject)
+
+    def is_out_of_reach(self, rule: Actions) -> bool:
+        return (self.name, self.column) in rule.out_of_reach()
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *super().key, self.subject
+
+    def figure(self, rate: float) -> float:
+        return 1 - rate
+
+
+@dataclass(frozen=True)
+class Recall(ActionPromise):
+    """Few of a class's rows are neither flagged nor reviewed. Flagging fewer is more efficient."""
+
+    name = "recall"
+    price_name = "flagged_or_reviewed"
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        caught = (decided == self.subject) | (decided == REVIEW)
+        return Tally(labels == self.column, ~caught, caught)
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        chance = rows.probabilities[:, self.column]
+        return chance, chance * ((decided != self.subject) & (decided != REVIEW))
+
+    def statement(self) -> str:
+        return (
+            f"at least {percent(1 - self.limit)} of “{self.subject}” rows are flagged or reviewed, "
+            f"with {percent(self.confidence)} confidence"
         )
-    return {positive: float(value)}
+
+    def finding(self, rate: float | None, price: float) -> str:
+        share = f"{price:.1%} of all rows are flagged as “{self.subject}” or reviewed"
+        if rate is None:
+            return f"{share}, and no row of that class is here to test its recall"
+        return f"recall is {1 - rate:.1%} (target {percent(1 - self.limit)}), and {share}"
+
+
+@dataclass(frozen=True)
+class Precision(ActionPromise):
+    """Few of the rows flagged as a class are of another. Flagging more is more efficient."""
+
+    name = "precision"
+    price_name = "flagged"
+    chooses_rows = True
+    least_aim = 0.6
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        flagged = decided == self.subject
+        return Tally(flagged, labels != self.column, flagged)
+
+    def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
+        flagged = decided == self.subject
+        return flagged, flagged * (1 - rows.probabilities[:, self.column])
+
+    def statement(self) -> str:
+        return (
+            f"at least {percent(1 - self.limit)} of rows flagged as “{self.subject}” are right, "
+            f"with {percent(self.confidence)} confidence"
+        )
+
+    def finding(self, rate: float | None, price: float) -> str:
+        if rate is None:
+            return f"no row is flagged as “{self.subject}”"
+        return (
+            f"precision is {1 - rate:.1%} (target {percent(1 - self.limit)}), and {price:.2%} "
+            f"of all rows are flagged as “{self.subject}”"
+        )
+
+
+def _scores(rule: Actions, promise: str, subject: int, rows: Calibrated) -> Array:
+    return class_log_odds(
+        rows.raw if (promise, subject) in rule.on_model_ else rows.logits, subject
+    )
+
+
+def _choose(rule: Actions, rows: Calibrated) -> Array:
+    actions = rule.choose(
+        rows.probabilities,
+        {k: _scores(rule, Recall.name, k, rows) for k in rule.recall_thresholds_},
+        {k: _scores(rule, Precision.name, k, rows) for k in rule.precision_thresholds_},
+    )
+    if rows.is_blank is not None and rule.may_review:
+        actions[rows.is_blank] = len(rows.classes)
+    return actions
+
+
+def _ranks_like_model(evidence: Evidence, subject: int) -> bool:
+    """Whether the calibrator agrees with the model on which end of the scores is the class's."""
+    rows = evidence.fit.rows
+    own = class_log_odds(rows.raw, subject)
+    return bool((own - own.mean()) @ rows.probabilities[:, subject] > -1e-6 * len(own))
+
+
+def _recall_threshold(rule: Actions, subject: int, share: float, evidence: Evidence) -> float:
+    """An order statistic of the class's scores (Tong et al. 2018).
+
+    The model's own scores let the fit rows count too. They are used when labels are few, and with
+    two classes, where a calibrator without features leaves the ranking unchanged.
+    """
+    held, classes = evidence.held, evidence.held.rows.classes
+    ranks_alike = len(classes) == 2 and not evidence.uses_features
+    is_scarce = are_few(held.size(held.labels == subject), 1 - share, rule.confidence)
+    if (ranks_alike or is_scarce) and _ranks_like_model(evidence, subject):
+        rule.on_model_.append((Recall.name, subject))
+        scores = evidence.both(lambda part: _scores(rule, Recall.name, subject, part.rows))
+        own, sampling = evidence.both(lambda part: part.labels == subject), evidence.sampling
+    else:
+        scores = _scores(rule, Recall.name, subject, held.rows)
+        own, sampling = held.labels == subject, held.sampling
+    threshold = highest_for_recall(scores[own], sampling[own], 1 - share, 1 - rule.confidence)
+    if threshold == -math.inf:
+        _, have = sampling.counts(own, np.zeros(len(own), bool))
+        needed = trials_needed(1 - share, rule.confidence)
+        in_all = ""
+        if have:
+            labels = about(2 * needed / have * evidence.labels_in_all)
+            in_all = f": {labels} in all would leave some room"
+        warn(
+            f"A recall of {percent(share)} for {classes[subject]!r} is out of reach, so every "
+            f"row is flagged or reviewed. It takes {needed} independent rows of that class, and "
+            f"there are {have:.0f}{in_all}. Give more, or lower min_recall."
+        )
+    return threshold
+
+
+def _precision_threshold(rule: Actions, subject: int, share: float, evidence: Evidence) -> float:
+    """Learn then Test. With few labels and no other rule to interfere, on the model's scores."""
+    held, risk, target = evidence.held, 1 - rule.confidence, 1 - share
+    is_fixed = not rule.costs and len(rule.precision_) == 1 and rule.recall_.keys() <= {subject}
+
+    def ranked(part: Labelled) -> Ranked:
+        flagged = _choose(rule, part.rows) == subject
+        scores = _scores(rule, Precision.name, subject, part.rows)
+        predicted = 1 - part.rows.probabilities[:, subject] if evidence.uses_features else None
+        return Ranked(scores, part.labels != subject, part.sampling, predicted)[flagged]
+
+    is_fixed = is_fixed and _ranks_like_model(evidence, subject)
+    if is_fixed and are_few(held.size(held.labels == subject), target, rule.confidence):
+        rule.on_model_.append((Precision.name, subject))
+        scores = evidence.both(lambda part: _scores(rule, Precision.name, subject, part.rows))
+        wrong = evidence.both(lambda part: part.labels != subject)
+        first = evidence.class_shares[subject] / 4
+        answered = evidence.both(lambda part: part.rows.answered)
+        sequence: FixedSequence = Unplanned.of(
+            Ranked(scores, wrong, evidence.sampling)[answered], risk, first
+        )
+    else:
+        sequence = Planned.of(ranked(evidence.fit), ranked(held), risk)
+    if (threshold := sequence.lowest(target).threshold) == math.inf:
+        growth = sequence.growth_needed(target)
+        remedy = advice_on_labels("Lower min_precision", growth and growth * evidence.labels_in_all)
+        if rule.costs:
+            flagged = np.mean(_choose(rule, held.rows) == subject)
+            remedy += f" Only the rows that the costs flag, {flagged:.2%} of all, can test it."
+        warn(
+            f"A precision of {percent(share)} for {held.rows.classes[subject]!r} is out of reach, "
+            f"so no row is flagged as that class. {remedy}"
+        )
+    return threshold

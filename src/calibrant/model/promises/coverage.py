@@ -1,4 +1,4 @@
-"""Prediction sets hold the true label."""
+"""Conformal coverage: prediction sets hold the true label. The rule is in `model.conformal`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +20,13 @@ Cells = tuple[slice | Array, slice]
 
 _ALL = slice(None)
 _OTHER_ALPHAS = (0.01, 0.05, 0.1, 0.2)
-_BORROWED_ROWS = 10  # of all the others, for a group that has few of its own
-_STEERED_MISSES = 50  # a steered threshold varies as much as one set on this many
+_BORROWED_ROWS = 10  # the total weight of other rows in a group's threshold, in case it has few
+_ONLINE_MISSES = 50  # an online threshold varies as much as one set on rows with this many misses
 
 
 @dataclass(frozen=True)
 class Coverage(Promise):
-    """At most α of the sets miss the true label. Its price is their size."""
+    """At most α of the sets miss the true label. Efficiency is their mean size."""
 
     name = "coverage"
     price_name, price_column = "mean_size", "size"
@@ -35,7 +35,7 @@ class Coverage(Promise):
     section = "conformal"
 
     held_rows: int = 0
-    """The rows, in every scope, that set thresholds."""
+    """The number of conformal rows, in all scopes together."""
     own_rows: int | None = None
     """Those in this scope, if the bundle recorded it."""
 
@@ -50,19 +50,10 @@ class Coverage(Promise):
         testing = held.rows.logits, held.labels, _groups(rule, held.rows), held.rows.raw
         rule.conformalize(*testing, held.sampling)
         if others := [alpha for alpha in _OTHER_ALPHAS if alpha not in rule.alphas]:
-            with captured_warnings():  # nobody asked for these
+            with captured_warnings():  # the user did not ask for these levels
                 vars(rule)["others_"] = rule.prepared_for(others).conformalize(
                     *testing, held.sampling
                 )
-
-    @classmethod
-    def alternatives(cls, rule: SetPredictor, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
-        others: SetPredictor | None = getattr(rule, "others_", None)
-        for alpha in others.alphas if others else ():
-            yield (
-                cls(alpha, Scope(), rule.rows_, rule.rows_),
-                cls.decide(others or rule, rows, alpha),
-            )
 
     @classmethod
     def decide(cls, rule: SetPredictor, rows: Calibrated, limit: float | None = None) -> Array:
@@ -71,9 +62,9 @@ class Coverage(Promise):
     @classmethod
     def made_by(cls, rule: SetPredictor, classes: Sequence[str]) -> Iterator[Self]:
         rule.check_fitted()
+        is_steered = hasattr(rule, "steered_")
         for alpha, thresholds in zip(rule.alphas, rule.group_thresholds_, strict=True):
-            is_steered = hasattr(rule, "steered_")
-            most = min(rule.rows_, math.ceil(_STEERED_MISSES / alpha)) if is_steered else rule.rows_
+            most = min(rule.rows_, math.ceil(_ONLINE_MISSES / alpha)) if is_steered else rule.rows_
             yield cls(alpha, Scope(), most, most)
             for group in thresholds:
                 scope = Scope(rule.per, classes[int(group)] if rule.per == PER_CLASS else group)
@@ -81,8 +72,29 @@ class Coverage(Promise):
                 yield cls(alpha, scope, most, own and min(own, most) if is_steered else own)
 
     @classmethod
+    def alternatives(cls, rule: SetPredictor, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
+        if (others := getattr(rule, "others_", None)) is None:
+            return
+        for alpha in others.alphas:
+            yield cls(alpha, Scope(), rule.rows_, rule.rows_), cls.decide(others, rows, alpha)
+
+    @classmethod
+    def terms(cls, rule: SetPredictor) -> dict[str, Any]:
+        asked = ("per", "goal", "allow_empty", "randomized")  # the score is not a guarantee
+        return {"alpha": rule.alphas} | {key: getattr(rule, key) for key in asked}
+
+    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
+        everyone = np.ones(len(labels), bool)
+        return Tally(everyone, ~at_labels(decided, labels), decided.sum(axis=1, dtype=np.int32))
+
+    def p_value(self, failures: float, at_risk: float, share: float) -> float:
+        """Beta-binomial, since coverage is marginal over the draw of the conformal rows too."""
+        rows = self.own_rows or max(round(share * self.held_rows), rows_needed(self.limit))
+        return shortfall_p_value(failures, at_risk, rows, self.limit)
+
+    @classmethod
     def steer(cls, rule: SetPredictor, inputs: UpdateInputs) -> None:
-        """A class or group answers for its own debt, and for that of all rows."""
+        """A class or group's target falls with its own excess errors, and with the overall ones."""
         rows = inputs.recent
         cases = Cases.of(rows.logits, rows.raw, rule.seed if rule.randomized else None)
         mass = rows.probabilities * inputs.weights[:, None]
@@ -94,21 +106,12 @@ class Coverage(Promise):
             for name, promise in zip(own, narrower, strict=True):
                 rest[cells := promise._cells(rows)] = 0
                 target = promise.target(inputs) * overall.state_in(inputs).headroom
-                own[name] = _within(cells, scores, mass, target)
+                own[name] = _threshold_within(cells, scores, mass, target)
             rest = rest if rest.any() else mass
             target = overall.target(inputs)
             rule.thresholds_[level] = threshold_missing(scores.ravel(), rest.ravel(), target)
         vars(rule)["steered_"] = True
         vars(rule).pop("others_", None)
-
-    @classmethod
-    def terms(cls, rule: SetPredictor) -> dict[str, Any]:
-        asked = ("per", "goal", "allow_empty", "randomized")  # the score is only a means
-        return {"alpha": rule.alphas} | {key: getattr(rule, key) for key in asked}
-
-    def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        everyone = np.ones(len(labels), bool)
-        return Tally(everyone, ~at_labels(decided, labels), decided.sum(axis=1, dtype=np.int32))
 
     def expected(self, decided: Array, rows: Calibrated) -> tuple[Array, Array]:
         members, labels = self._cells(rows)
@@ -125,11 +128,6 @@ class Coverage(Promise):
             return _ALL, slice(label := rows.classes.index(name), label + 1)
         return (rows.groups[per] == name if per else _ALL), _ALL
 
-    def p_value(self, failures: float, at_risk: float, share: float) -> float:
-        """It allows for the luck of the rows that set the threshold, as the guarantee does."""
-        rows = self.own_rows or max(round(share * self.held_rows), rows_needed(self.limit))
-        return shortfall_p_value(failures, at_risk, rows, self.limit)
-
     def figure(self, rate: float) -> float:
         return 1 - rate
 
@@ -143,7 +141,7 @@ class Coverage(Promise):
         )
 
 
-def _within(cells: Cells, scores: Array, mass: Array, share: float) -> float:
+def _threshold_within(cells: Cells, scores: Array, mass: Array, share: float) -> float:
     """The threshold of one class or group."""
     if isinstance(cells[0], slice):
         return threshold_missing(scores[cells].ravel(), mass[cells].ravel(), share)

@@ -25,7 +25,7 @@ class Calibrated:
     groups: Mapping[str, Array] = field(default_factory=dict)
     """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
     is_blank: Array | None = None
-    """Which rows had no answer from a language model. No rule lets those go without a person."""
+    """Which rows had no answer from a language model. Every rule sends those to a person."""
 
     @property
     def answered(self) -> Array:
@@ -42,7 +42,7 @@ class Labelled:
     sampling: Sampling
 
     def size(self, among: Array | None = None) -> float:
-        """How many independent rows these, or some of them, are worth."""
+        """The effective sample size of these rows, or of some of them."""
         if among is None:
             return self.sampling.size(len(self.labels))
         return self.sampling[among].size(int(among.sum()))
@@ -50,7 +50,7 @@ class Labelled:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a promise is certified on.
+    """The labelled rows on which a promise is certified.
 
     The calibrator learned from the `fit` rows, so only the `held` ones can test a rule that uses
     it. A rule on the model's own scores was fixed before any label was seen, and may use `both`.
@@ -59,7 +59,7 @@ class Evidence:
     fit: Labelled
     held: Labelled
     labels_in_all: float
-    """With any test rows: what the user would have to multiply."""
+    """The number of labels that the user gave, with any test rows, for advice on giving more."""
     positive: int | None
     class_shares: Array
     uses_features: bool
@@ -71,5 +71,5 @@ class Evidence:
 
     @property
     def sampling(self) -> Sampling:
-        """That of `both`."""
+        """How the rows of `both` were drawn."""
         return Sampling.join([self.fit.sampling, self.held.sampling])

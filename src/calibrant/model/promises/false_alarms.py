@@ -16,15 +16,15 @@ from ..conformal.thresholds import conformal_threshold, rows_needed, shortfall_p
 from .base import Promise, Tally, percent
 from .evidence import Calibrated, Evidence
 
-_FEW_ALARMS = 10
+_FEW_ALARMS = 10  # expected among the conformal rows; with fewer, the fit rows are used too
 
 
 @dataclass(eq=False, kw_only=True)
 class Novelty(Estimator):
     """Flags a row when the conformal p-value of its free energy is at most `false_alarm_rate`.
 
-    Energy as a sign of unfamiliar input is from Liu et al. 2020. Scores that carry no energy
-    flag nothing, and `has_energy_` says so.
+    This is energy-based out-of-distribution detection (Liu et al. 2020). Scores that carry no
+    energy flag nothing, and `has_energy_` says so.
 
     Args:
         false_alarm_rate: The largest share of ordinary rows to flag. A rate of 0.01 needs 99 fit
@@ -71,10 +71,12 @@ class Novelty(Estimator):
             logits: The model's raw logits, (n, K).
         """
         self.check_fitted()
-        matrix = as_logits(logits, self.n_classes_)
-        if not self.has_energy_:
-            return np.zeros(len(matrix), dtype=bool)
-        return free_energy(matrix) > self.threshold_
+        return self._flags(as_logits(logits, self.n_classes_))
+
+    def _flags(self, checked_logits: Array) -> Array:
+        if self.threshold_ == math.inf:
+            return np.zeros(len(checked_logits), dtype=bool)
+        return free_energy(checked_logits) > self.threshold_
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class FalseAlarms(Promise):
 
     @classmethod
     def decide(cls, rule: Novelty, rows: Calibrated, limit: float | None = None) -> Array:
-        return rule.unfamiliar(rows.raw)
+        rule.check_fitted()
+        return rule._flags(rows.raw)
 
     @classmethod
     def made_by(cls, rule: Novelty, classes: Sequence[str]) -> Iterator[Self]:

@@ -27,7 +27,7 @@ _ADVICE = (
     "marked `audit` too, or set monitor.labels: by_score. If some outcomes are reported sooner "
     "than others, set monitor.mature_after, such as 60d."
 )
-_CONTRADICTED = "The labels are used, since monitor.labels is fair, but the rows say otherwise."
+_CONTRADICTED = "The labels are used, since monitor.labels is fair, but they appear to be biased."
 _NO_AUDIT = "Set decisions.audit_rate, run `dvc repro`, and label the rows marked `audit`."
 
 

@@ -269,7 +269,7 @@ def _worst(
 
     at = np.lexsort((-trials, p_values, np.abs(gap) < least, trials == 0))[0]
     message = (
-        f"On {cells.names[at]}, mean {measures[0]} is {share(forecast[at])} and {measures[1]} is "
+        f"Mean {measures[0]} is {share(forecast[at])} on {cells.names[at]}, and {measures[1]} is "
         f"{share(observed[at])}."
     )
     return Signal(

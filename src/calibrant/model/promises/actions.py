@@ -258,8 +258,8 @@ class Actions(Estimator):
     @cached_property
     def _finite_costs(self) -> tuple[Array, Array]:
         """The matrix with zeros for the actions that are not available, and which those are."""
-        is_unavailable = np.isinf(self.matrix_).any(axis=0)
-        return np.where(is_unavailable, 0, self.matrix_), is_unavailable
+        is_infinite = np.isinf(self.matrix_)  # in a whole column, or not at all
+        return np.where(is_infinite, 0, self.matrix_), is_infinite[0]
 
 
 @dataclass(frozen=True)

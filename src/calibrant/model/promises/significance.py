@@ -15,8 +15,9 @@ GATE = math.nextafter(0.001, 1)
 and a false refusal leaves a stale champion in service."""
 
 SHORTFALL = 0.025
-"""For the gate's finding that a bundle exceeds a limit on today's rows. That refuses no better
-challenger, and only favours one that is no worse, so weaker evidence will do."""
+"""For the gate's finding that a bundle exceeds a limit on new rows. That refuses no better
+challenger. It only favours one that is no worse, or excuses its lower efficiency, so weaker
+evidence will do."""
 
 CONTROLLER = 0.002
 """For stopping a rule that chooses its rows. Every batch is tested, both alone and with the run of

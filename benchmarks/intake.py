@@ -1,4 +1,4 @@
-"""A year of intake: 3,000 files and 10 million rows, with what a day costs as the ledger grows."""
+"""A year of intake: 3,000 files and 10 million rows, with what a day costs as the store grows."""
 
 import os
 import resource
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import calibrant
 from benchmarks.common import print_table, simulate
 from calibrant.adapters.project.intake import Intake
-from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store.local import open_store
 from calibrant.engine.config.data import DataSettings
 
 _DAYS, _FILES_A_DAY, _ROWS_A_FILE = 375, 8, 3810
@@ -41,11 +41,12 @@ def main() -> None:
         for day in range(_DAYS):
             deliver(incoming, day)
             start = time.perf_counter()
-            ledger = Ledger("model", Path(name, "monitor"))
-            Intake(incoming, ledger, bundle, DataSettings()).run()
+            store = open_store(Path(name))
+            Intake(incoming, store, "model", bundle, DataSettings()).run()
             seconds.append(time.perf_counter() - start)
-        rows, labels = ledger.unchecked()
-        size = sum(file.stat().st_size for file in Path(name, "monitor").rglob("*"))
+        snapshot = store.snapshot("model")
+        rows, labels = sum(batch.rows for batch in snapshot.batches), snapshot.new_labels
+        size = sum(file.stat().st_size for file in Path(name, ".calibrant").rglob("*"))
     spans = [(1, 10), (91, 100), (191, 200), (291, 300), (_DAYS - 9, _DAYS), (1, _DAYS)]
     lines = (
         [f"{a} to {b}", np.mean(seconds[a - 1 : b]), max(seconds[a - 1 : b])] for a, b in spans

@@ -17,12 +17,10 @@ import numpy as np
 import psutil
 import requests
 
-import calibrant
 from benchmarks.common import LogitSet, print_table
 from calibrant.adapters.project.fingerprints import model_id
-from calibrant.adapters.store.entries import stamp_of
-from calibrant.adapters.store.ledger import Ledger
-from calibrant.adapters.store.snapshot import Served
+from calibrant.adapters.store.local import open_store
+from calibrant.adapters.store.store import Store
 from calibrant.adapters.system.privacy import switch_off_telemetry
 from calibrant.config import load_params
 
@@ -108,8 +106,8 @@ def rampage(data: LogitSet, minutes: float, seed: int) -> None:
                 kill(running[name])
                 kills[name].append(time.time())
                 running[name] = start(commands[name])
-        ledger, calm = Ledger(model_id(load_params())), time.time()
-        wait_for("a scheduled check", lambda: (ledger.last_check() or 0) > calm)
+        store, calm = open_store(), time.time()
+        wait_for("a scheduled check", lambda: (store.last_check() or 0) > calm)
         wait_for(
             "a new version", lambda: len({one[1] for one in list(traffic.answered.values())}) > 1
         )
@@ -117,13 +115,14 @@ def rampage(data: LogitSet, minutes: float, seed: int) -> None:
         traffic.join()
         running["server"].terminate()
         running["server"].wait()
-        logs = {path.as_posix(): stamp_of(path) for path in Path("data/incoming").glob("[!.]*")}
-        wait_for("a last intake", lambda: ledger.files_seen() == logs)
+        logs = {path.as_posix(): path.stat() for path in Path("data/incoming").glob("[!.]*")}
+        revisions = {name: f"{log.st_size}:{log.st_mtime_ns}" for name, log in logs.items()}
+        wait_for("a last intake", lambda: store.revisions() == revisions)
     finally:
         for process in running.values():
             if process.poll() is None:
                 kill(process)
-    count(traffic, ledger, kills)
+    count(traffic, store, kills)
 
 
 def wait_for(what: str, is_done: Callable[[], bool]) -> None:
@@ -135,14 +134,13 @@ def wait_for(what: str, is_done: Callable[[], bool]) -> None:
         time.sleep(1)
 
 
-def count(traffic: Traffic, ledger: Ledger, kills: dict[str, list[float]]) -> None:
-    """Set the ledger against what the caller was told."""
-    champion = calibrant.load(f"models:/{load_params().registry.name}@champion")
-    periods = ledger.production(Served(0, lambda _: champion)).periods()
+def count(traffic: Traffic, store: Store, kills: dict[str, list[float]]) -> None:
+    """Set the store against what the caller was told."""
+    snapshot = store.snapshot(model_id(load_params()))
     held = [
         (name, (version, label))
-        for period in periods
-        for rows, _ in period.read()
+        for batch in snapshot.batches
+        for rows, _ in snapshot.read(batch)
         for name, version, label in zip(rows.ids, rows.versions, rows.labels, strict=True)
     ]
     found, answered = dict(held), traffic.answered
@@ -154,7 +152,7 @@ def count(traffic: Traffic, ledger: Ledger, kills: dict[str, list[float]]) -> No
     lines = {
         "Kills": ", ".join(f"{name} {len(times)}" for name, times in kills.items()),
         "Rows answered, by version": dict(Counter(one[1] for one in answered.values())),
-        "Rows in the ledger": len(held),
+        "Rows in the store": len(held),
         "Counted twice": len(held) - len(found),
         "With a wrong or missing label or version": sum(
             answered[k][1:] != v for k, v in found.items()

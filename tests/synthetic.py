@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 
-from calibrant.adapters.store.snapshot import Served
 from calibrant.core.rows import Rows, Schema, concatenate
 from calibrant.engine.config.validation import checked_params
 from calibrant.engine.fit.bundling import fit_bundle
@@ -104,6 +103,13 @@ def production_of(days, new=1):
     )
 
 
-def ledger_rows(ledger):
-    periods = reversed(list(ledger.production(Served(1, None)).periods()))
-    return concatenate(arrival.rows for period in periods for arrival in period.read())
+def stored_rows(store, model="model"):
+    snapshot = store.snapshot(model)
+    return concatenate(rows for batch in snapshot.batches for rows, _ in snapshot.read(batch))
+
+
+def unchecked(store, model="model"):
+    """The rows and the labels that have come since the last check."""
+    snapshot = store.snapshot(model)
+    checked = snapshot.checks[-1].last_batch if snapshot.checks else 0
+    return sum(one.rows for one in snapshot.batches if one.number > checked), snapshot.new_labels

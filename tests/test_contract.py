@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from calibrant.adapters.store.ledger import Ledger
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, log_softmax, logit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
 from calibrant.adapters.project.intake import Intake
-from calibrant.adapters.store.ledger import Ledger
 from calibrant.core.inputs.labels import match_labels
 from calibrant.engine.config.data import DataSettings
 from tests.synthetic import CLASSES, overconfident, predictions_table

@@ -12,7 +12,7 @@ from calibrant.config import Params
 from calibrant.engine.evaluate.outcomes import observe
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.gate.candidates import change_between
-from calibrant.engine.loop.step import Action, Turn
+from calibrant.engine.loop.step import Action, decide
 from tests.synthetic import (
     as_rows,
     make_bundle,
@@ -65,8 +65,8 @@ def escalated(bundle, rows):
     return ~bundle.predict(rows.logits, ids=rows.ids).accept
 
 
-def turn(bundle, days, new=1, **monitor):
-    return Turn(bundle, production_of(days, new), make_params(monitor=monitor, **STEERING))
+def decision(bundle, days, new=1, **monitor):
+    return decide(bundle, production_of(days, new), make_params(monitor=monitor, **STEERING))
 
 
 def states(check):
@@ -77,11 +77,11 @@ def states(check):
 
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_labels_for_escalated_rows_alone_change_nothing_and_name_the_settings(plain, seed):
-    found = turn(plain, [only(rows := day(seed), escalated(plain, rows))])
-    assert (found.action, found.step(), found.check.shift) == (Action.ALERT, None, False)
-    assert set(states(found.check).values()) == {"unknown"}
+    found = decision(plain, [only(rows := day(seed), escalated(plain, rows))])
+    assert (found.action, found.update, found.findings.check.shift) == (Action.ALERT, None, False)
+    assert set(states(found.findings.check).values()) == {"unknown"}
     for setting in ("decisions.audit_rate", "monitor.labels: by_score", "monitor.mature_after"):
-        assert setting in str(found.check)
+        assert setting in str(found.findings.check)
 
 
 @pytest.mark.parametrize(("blur", "rows"), [(0, 20_000), (0, 2000), (5, 20_000), (50, 20_000)])
@@ -89,19 +89,22 @@ def test_positives_that_are_reported_first_change_nothing_however_weak_the_model
     champion = lender(blur)
     for seed in range(1, 6):
         new = loans(seed, rows, blur)
-        found = turn(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3, seed))])
-        assert found.action is not Action.REFIT and found.step() is None
+        found = decision(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3, seed))])
+        assert found.action is not Action.REFIT and found.update is None
         assert found.action is Action.ALERT or rows < 20_000
-        assert "mature_after" in str(found.check)
+        assert "mature_after" in str(found.findings.check)
 
 
 def test_a_real_rise_under_random_labels_is_trusted_once_the_scores_rule_out_bias():
     champion, new = lender(), loans(1, 60_000, factor=2.5)
-    assert turn(champion, [only(new, by_chance(new, 0.3))]).action is Action.REFIT
+    assert decision(champion, [only(new, by_chance(new, 0.3))]).action is Action.REFIT
     weak, new = lender(blur=50), loans(1, 60_000, blur=50, factor=2.5)
     days = [only(new, by_chance(new, 0.3))]
-    assert (turn(weak, days).labels.kind, turn(weak, days).action) == ("unproven", Action.ALERT)
-    assert turn(weak, days, labels="fair").action is Action.REFIT
+    assert (decision(weak, days).findings.labels.kind, decision(weak, days).action) == (
+        "unproven",
+        Action.ALERT,
+    )
+    assert decision(weak, days, labels="fair").action is Action.REFIT
 
 
 def test_random_labels_are_seldom_called_biased_even_in_groups(plain):
@@ -113,21 +116,23 @@ def test_random_labels_are_seldom_called_biased_even_in_groups(plain):
         )
         single = only(rows := day(seed, 1000), by_chance(rows, 0.3, seed))
         grouped = only(copies, by_chance(range(300), 0.3, seed)[group])
-        rejected += sum(turn(plain, [one]).labels.kind != "fair" for one in (single, grouped))
+        rejected += sum(
+            decision(plain, [one]).findings.labels.kind != "fair" for one in (single, grouped)
+        )
     assert rejected <= 3
 
 
 def test_labels_from_one_segment_are_biased(plain):
     sites = np.where(np.arange(3000) % 2, "north", "south")
     rows = only(replace(day(1), segments={"site": sites}), sites == "north")
-    assert "differ in site" in str(turn(plain, [rows]).check)
+    assert "differ in site" in str(decision(plain, [rows]).findings.check)
 
 
 def test_a_bias_is_seen_when_it_begins_and_forgotten_when_it_ends(plain):
     unbiased = [only(rows := day(seed, 1000), by_chance(rows, 0.3, seed)) for seed in range(40)]
     biased = only(rows := day(99, 1000), escalated(plain, rows))
-    assert turn(plain, [*unbiased, biased]).labels.kind == "unfair"
-    after = turn(plain, [biased, day(100, 1000)]).labels
+    assert decision(plain, [*unbiased, biased]).findings.labels.kind == "unfair"
+    after = decision(plain, [biased, day(100, 1000)]).findings.labels
     assert (after.kind, len(after.history)) == ("fair", 1000)
 
 
@@ -135,27 +140,31 @@ def test_rows_that_are_too_recent_to_be_labelled_are_no_bias(plain):
     rows = day(1)
     rows = rows[np.argsort(np.ptp(rows.logits, axis=1))]  # each hour's rows differ from the last's
     rows = only(rows, np.arange(3000) < 2000)
-    assert turn(plain, [rows]).labels.kind == "unfair"
-    assert turn(plain, [replace(rows, times=np.arange(3000.0))]).labels.kind == "fair"
+    assert decision(plain, [rows]).findings.labels.kind == "unfair"
+    assert decision(plain, [replace(rows, times=np.arange(3000.0))]).findings.labels.kind == "fair"
 
 
 def test_labels_declared_representative_are_used_but_a_contradiction_is_reported(plain):
-    found = turn(plain, [only(rows := day(1), escalated(plain, rows))], labels="fair")
-    assert found.labels.usable and "not representative" in str(found.check)
+    found = decision(plain, [only(rows := day(1), escalated(plain, rows))], labels="fair")
+    assert found.findings.labels.usable and "not representative" in str(found.findings.check)
 
 
 def test_only_mature_rows_count_and_they_are_new_on_the_day_that_they_mature():
     champion, days = lender(), [loans(seed) for seed in range(1, 8)]
     days[3:] = [only(rows, rows.labels == 1) for rows in days[3:]]
-    found = turn(champion, days, mature_after="4d")
-    assert (found.labels.kind, len(found.labels.history), found.labels.fresh) == (
+    found = decision(champion, days, mature_after="4d")
+    assert (
+        found.findings.labels.kind,
+        len(found.findings.labels.history),
+        found.findings.labels.fresh,
+    ) == (
         "fair",
         15_000,
         5000,
     )
-    assert "The newest labelled row is 4 days old." in found.check.describe()
-    assert "over 60d old" in str(turn(champion, days, mature_after="60d").check)
-    assert turn(champion, days, mature_after="2d").labels.kind == "unfair"
+    assert "The newest labelled row is 4 days old." in found.findings.check.describe()
+    assert "over 60d old" in str(decision(champion, days, mature_after="60d").findings.check)
+    assert decision(champion, days, mature_after="2d").findings.labels.kind == "unfair"
 
 
 @pytest.mark.parametrize("text", [60, "60", "2m", "soon"])
@@ -166,20 +175,22 @@ def test_a_duration_needs_a_clear_unit(text):
 
 def test_labels_by_score_are_weighted_back_to_the_population(plain):
     rows = day(1, 30_000)
-    truth = {one["name"]: one["observed"] for one in turn(plain, [rows]).check.promises}
+    truth = {
+        one["name"]: one["observed"] for one in decision(plain, [rows]).findings.check.promises
+    }
     days = [only(rows, escalated(plain, rows) | by_chance(rows, 0.15))]
-    found = turn(plain, days, labels="by_score")
-    assert found.action is Action.KEEP and found.step()
-    for test in found.check.promises:
+    found = decision(plain, days, labels="by_score")
+    assert found.action is Action.KEEP and found.update
+    for test in found.findings.check.promises:
         assert test["observed"] == pytest.approx(truth[test["name"]], abs=0.012)
 
 
 def test_a_refit_on_labels_by_score_still_has_to_beat_the_champion(plain):
     rows = day(1, 20_000, temperature=5)
-    found = turn(
+    found = decision(
         plain, [only(rows, escalated(plain, rows) | by_chance(rows, 0.2))], labels="by_score"
     )
-    window = found.window
+    window = found.findings.window
     challenger = fit_bundle(window[::2], window[1::2], make_params())
     assert found.action is Action.REFIT and change_between(plain, challenger) is None
     assert observe(challenger, day(2, 20_000, 5)).covered.mean() == pytest.approx(0.9, abs=0.02)
@@ -188,15 +199,17 @@ def test_a_refit_on_labels_by_score_still_has_to_beat_the_champion(plain):
 def test_scores_that_are_never_labelled_leave_their_promises_unknown(plain):
     rows = day(1, 10_000)
     accepted = ~escalated(plain, rows)
-    unseen = turn(plain, [only(rows, ~accepted)], labels="by_score")
-    assert (unseen.action, unseen.step()) == (Action.KEEP, None)
-    assert states(unseen.check) == {"coverage": "unknown", "accepted_error": "unknown"}
-    assert unseen.check.as_data()["harm"] is None and "never labelled" in str(unseen.check)
+    unseen = decision(plain, [only(rows, ~accepted)], labels="by_score")
+    assert (unseen.action, unseen.update) == (Action.KEEP, None)
+    assert states(unseen.findings.check) == {"coverage": "unknown", "accepted_error": "unknown"}
+    assert unseen.findings.check.as_data()["harm"] is None and "never labelled" in str(
+        unseen.findings.check
+    )
 
     degraded = replace(rows, labels=np.where(np.arange(10_000) % 3, rows.labels, 0))
-    approved = turn(plain, [only(degraded, accepted)], labels="by_score")
-    assert states(approved.check) == {"coverage": "unknown", "accepted_error": "broken"}
-    assert (approved.action, approved.step()) == (Action.ALERT, None)
+    approved = decision(plain, [only(degraded, accepted)], labels="by_score")
+    assert states(approved.findings.check) == {"coverage": "unknown", "accepted_error": "broken"}
+    assert (approved.action, approved.update) == (Action.ALERT, None)
 
 
 @pytest.mark.parametrize("declared", ["audit", None])
@@ -204,15 +217,15 @@ def test_an_audit_makes_escalated_labels_usable_from_the_day_that_it_began(bundl
     before, rows = day(1), day(2, 6000)
     audit = bundle.predict(rows.logits, ids=rows.ids).audit
     days = [only(before, escalated(bundle, before)), only(rows, audit | escalated(bundle, rows))]
-    found = turn(bundle, days, labels=declared)
-    assert found.labels.history.rows.ids.tolist() == rows.ids[audit].tolist()
-    assert found.action is Action.KEEP and found.step()
-    assert turn(bundle, days[:1], labels=declared).action is Action.ALERT
+    found = decision(bundle, days, labels=declared)
+    assert found.findings.labels.history.rows.ids.tolist() == rows.ids[audit].tolist()
+    assert found.action is Action.KEEP and found.update
+    assert decision(bundle, days[:1], labels=declared).action is Action.ALERT
 
 
 def test_an_audit_that_nothing_marks_is_reported(plain):
-    found = turn(plain, [day(1)], labels="audit")
-    assert found.action is Action.ALERT and "decisions.audit_rate" in str(found.check)
+    found = decision(plain, [day(1)], labels="audit")
+    assert found.action is Action.ALERT and "decisions.audit_rate" in str(found.findings.check)
 
 
 def test_the_audit_follows_the_id_and_never_the_scores(bundle, plain, tmp_path):
@@ -232,22 +245,26 @@ def test_rare_positives_that_are_reported_last_change_nothing(are_blurred):
     champion, new = lender(), loans(1, 20_000, factor=0.9)
     new = replace(new, labels=new.labels[::-1]) if are_blurred else new
     assert (new.labels == 0).mean() > 0.98
-    found = turn(champion, [only(new, new.labels == 0)])
-    assert (found.action, found.step()) == (Action.ALERT, None)
+    found = decision(champion, [only(new, new.labels == 0)])
+    assert (found.action, found.update) == (Action.ALERT, None)
 
 
 def test_by_score_is_no_cover_for_labels_that_are_chosen_by_outcome():
     champion, new = lender(), loans(1, 30_000)
-    biased = turn(champion, [only(new, (new.labels == 1) | by_chance(new, 0.3))], labels="by_score")
-    assert (biased.labels.kind, biased.step()) == ("unproven", None)
+    biased = decision(
+        champion, [only(new, (new.labels == 1) | by_chance(new, 0.3))], labels="by_score"
+    )
+    assert (biased.findings.labels.kind, biased.update) == ("unproven", None)
     risen = loans(2, 30_000, factor=2.5)
     chosen = only(risen, (risen.logits[:, 1] > -1) | by_chance(risen, 0.3))
-    assert turn(champion, [chosen], labels="by_score").action is Action.REFIT
+    assert decision(champion, [chosen], labels="by_score").action is Action.REFIT
 
 
 def test_mature_labels_are_found_behind_any_number_of_young_periods(plain):
     young = [day(2, 1)] * 1100
-    assert len(turn(plain, [day(1), *young], mature_after="1100d").labels.history) == 3000
+    assert (
+        len(decision(plain, [day(1), *young], mature_after="1100d").findings.labels.history) == 3000
+    )
 
 
 def test_a_fit_or_an_evaluation_on_biased_labels_is_warned_of(plain):
@@ -263,7 +280,7 @@ def test_a_fit_or_an_evaluation_on_biased_labels_is_warned_of(plain):
 @pytest.mark.parametrize(("declared", "days"), [(None, 1), ("audit", 8)])
 def test_an_old_audit_does_not_hide_that_all_new_labels_are_biased(bundle, declared, days):
     biased = [only(rows := day(n), rows.labels == 0) for n in range(2, 2 + days)]
-    assert turn(bundle, [day(1), *biased], labels=declared).action is Action.ALERT
+    assert decision(bundle, [day(1), *biased], labels=declared).action is Action.ALERT
 
 
 def test_a_backfill_is_used_only_for_want_of_later_labels(plain):
@@ -271,4 +288,4 @@ def test_a_backfill_is_used_only_for_want_of_later_labels(plain):
         production = production_of([day(1, 5000), today], new=2)
         new, old = production.periods()
         production = replace(production, periods=[new, replace(old, is_backfill=True)].copy)
-        assert len(Turn(plain, production, make_params()).labels.history) == used
+        assert len(decide(plain, production, make_params()).findings.labels.history) == used

@@ -12,7 +12,7 @@ from calibrant.core.statistics import two_sample
 from calibrant.engine.evaluate.outcomes import observe
 from calibrant.engine.loop.refit import corrected_for_priors
 from calibrant.engine.loop.replay import Backtest, labelling, replay
-from calibrant.engine.loop.step import Action, Turn, check_once
+from calibrant.engine.loop.step import Action, check_once, decide
 from tests.synthetic import (
     REAL_DATA,
     as_rows,
@@ -50,7 +50,7 @@ def checked(bundle, rows, **settings):
 
 
 def action(bundle, rows, **settings):
-    return Turn(bundle, production_of([rows]), Params(recalibrate=settings)).action
+    return decide(bundle, production_of([rows]), Params(recalibrate=settings)).action
 
 
 def alarms(bundle, rows):

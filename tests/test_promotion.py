@@ -11,7 +11,7 @@ from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.gate.candidates import Regression
 from calibrant.engine.gate.gate import Champion, GateVerdict, judge
 from calibrant.engine.loop.replay import replay
-from calibrant.engine.loop.step import Turn
+from calibrant.engine.loop.step import decide
 from tests.synthetic import as_rows, make_bundle, make_params, overconfident, production_of
 
 TEST = as_rows(*overconfident(3000, 3, seed=9))
@@ -182,5 +182,5 @@ def test_a_refit_takes_every_label_since_the_shift_began(good):
         as_rows(*overconfident(1000, 3, 2.5 if day < 5 else 4, seed=day), prefix=f"{day}-")
         for day in range(11)
     ]
-    window = Turn(good, production_of(days), make_params()).window
+    window = decide(good, production_of(days), make_params()).findings.window
     assert {name.split("-")[0] for name in window.ids} == {"5", "6", "7", "8", "9", "10"}

@@ -19,7 +19,7 @@ from calibrant.core.rows import concatenate
 from calibrant.engine.evaluate.outcomes import Outcomes
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.replay import Backtest, labelling, replay
-from calibrant.engine.loop.step import Turn
+from calibrant.engine.loop.step import decide
 from calibrant.engine.online import Observed, stopped, update_blend
 from calibrant.model.bundle.online_state import bounded
 from calibrant.model.promises.controller import MAX_EXCESS, ControllerState
@@ -47,7 +47,9 @@ def day(seed, rows=1000, classes=3, **shift):
 
 def steered(bundle, *days):
     for count in range(1, len(days) + 1):
-        step = Turn(bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS)).step()
+        step = decide(
+            bundle, production_of(days[:count]), make_params(recalibrate=NO_REFITS)
+        ).update
         bundle = step.bundle if step else bundle
     return bundle
 
@@ -144,8 +146,8 @@ def test_accepting_stops_when_labels_show_it_broken_and_comes_back():
 def test_each_label_is_learned_once_and_a_few_wait_for_more():
     params, days = make_params(recalibrate=NO_REFITS), [day(1), day(2, 60), day(3, 60)]
     once = steered(make_bundle(), days[0])
-    assert Turn(once, production_of(days[:2]), params).step() is None
-    assert Turn(once, production_of(days), params).step().lesson.is_new.sum() == 120
+    assert decide(once, production_of(days[:2]), params).update is None
+    assert decide(once, production_of(days), params).update.batch.is_new.sum() == 120
 
 
 def test_the_order_of_a_files_rows_changes_nothing():
@@ -224,17 +226,17 @@ def test_labels_count_once_though_an_audit_stands_in_for_a_day():
     answer = champion.predict(days[1].logits, ids=days[1].ids)
     early = replace(days[1], labels=np.where(answer.audit | ~answer.accept, days[1].labels, -1))
     bundle = steered(champion, days[0], early)
-    step = Turn(bundle, production_of(days), make_params(recalibrate=NO_REFITS)).step()
+    step = decide(bundle, production_of(days), make_params(recalibrate=NO_REFITS)).update
     assert step.bundle.steering.accounts["coverage 0.1 all rows"].at_risk == 2000
 
 
 def test_late_labels_for_old_rows_do_not_outweigh_newer_ones():
     old, today = day(1, 6000, temperature=6), day(2, 3000)
     bundle = steered(make_bundle(), replace(old, labels=old.labels * 0 - 1), today)
-    step = Turn(
+    step = decide(
         bundle, production_of([old, today], new=2), make_params(recalibrate=NO_REFITS)
-    ).step()
-    assert step.lesson.is_new.sum() == 6000 and abs(step.bundle.steering.correction[0]) < 0.08
+    ).update
+    assert step.batch.is_new.sum() == 6000 and abs(step.bundle.steering.correction[0]) < 0.08
 
 
 SHORT_YEAR = [

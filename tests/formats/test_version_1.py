@@ -14,18 +14,16 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.adapters.files.rows import read_rows
-from calibrant.adapters.project.status import Records
+from calibrant.adapters.project.status import ProjectState
 from calibrant.adapters.reports.pages import monitor_page
-from calibrant.adapters.store import upgrading
-from calibrant.adapters.store.journal import read_journal
-from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store import local
 from calibrant.config import Params
 from calibrant.core.rows import Schema
 from calibrant.engine.evaluate.outcomes import predict_rows
 from calibrant.engine.fit.splitting import Splitter
 from calibrant.engine.gate.candidates import was_learned
 from calibrant.engine.loop.step import check_once
-from tests.synthetic import ledger_rows
+from tests.synthetic import stored_rows, unchecked
 
 FOLDER = Path(__file__).with_name("v1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -94,19 +92,16 @@ def test_a_set_predictor(rows):
 
 
 def test_the_monitors_state(tmp_path, monkeypatch):
-    folder = shutil.copytree(FOLDER / "monitor", tmp_path / "monitor")
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(ZeroDivisionError),
-    ):  # killed at the last step
-        patch.setattr(upgrading, "write_bytes", lambda *_, **__: 1 / 0)
-        Ledger("model", folder)
-    assert Ledger("model", folder).was_migrated
-    ledger = Ledger("model", folder)
-    assert ledger.unchecked() == (0, 1) and ledger.files_seen()["monday.csv"] == (1, 2)
-    assert ledger_rows(ledger).labels.tolist() == [*EXPECTED["labels"][:7], 2]
-    assert ledger.knows(np.array(["row0", "row99"])).tolist() == [True, False]
-    [check] = ledger.checks(10)
-    assert check["time"].startswith("2026-01-05") and not ledger.was_migrated
-    situation = Records(Params(), read_journal(folder / "absent"), checks=[check]).situation()
+    shutil.copytree(FOLDER / "monitor", tmp_path / local.FOLDER)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(local, "write_bytes", lambda *_, **__: 1 / 0)  # killed at the last step
+        local.open_store(tmp_path)
+    assert local.migrate_store(tmp_path) and not local.migrate_store(tmp_path)
+    store = local.open_store(tmp_path)
+    assert unchecked(store) == (0, 1) and store.revisions() == {"monday.csv": "1:2"}
+    assert stored_rows(store).labels.tolist() == [*EXPECTED["labels"][:7], 2]
+    assert store.has_scored("model", np.array(["row0", "row99"])).tolist() == [True, False]
+    [check] = store.checks(10)
+    assert check["time"].startswith("2026-01-05")
+    situation = ProjectState(Params(), checks=[check]).situation()
     assert "2026-01-05" in monitor_page("model", situation, [check])

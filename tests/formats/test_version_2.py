@@ -11,14 +11,14 @@ import calibrant
 from calibrant import pipeline
 from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.adapters.files.rows import read_rows
-from calibrant.adapters.project.steered_versions import read_lesson
-from calibrant.adapters.store.ledger import Ledger
-from calibrant.adapters.store.snapshot import Served
+from calibrant.adapters.project.publishing import read_update_batch
+from calibrant.adapters.store import local
 from calibrant.config import Params
 from calibrant.core.rows import Reading
 from calibrant.engine.config.data import DataSettings
 from calibrant.engine.evaluate.outcomes import predict_rows
 from calibrant.engine.fit.splitting import Splitter
+from calibrant.engine.loop.periods import Lineage
 from calibrant.engine.online import steer
 
 FOLDER = Path(__file__).with_name("v2")
@@ -54,7 +54,7 @@ def test_a_steered_bundle_predicts_and_takes_another_step():
         calibrant.load(FOLDER / "steered"),
         json.loads((FOLDER / "steered.json").read_text()),
     )
-    lesson = read_lesson(FOLDER / "lesson")
+    lesson = read_update_batch(FOLDER / "lesson")
     prediction = predict_rows(bundle, lesson.recent[:8])
     for name, values in expected.items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
@@ -63,8 +63,9 @@ def test_a_steered_bundle_predicts_and_takes_another_step():
 
 
 def test_the_monitors_state(tmp_path):
-    folder = shutil.copytree(FOLDER / "monitor", tmp_path / "monitor")
-    [period] = Ledger("model", folder).production(Served(1, None)).periods()
+    shutil.copytree(FOLDER / "monitor", tmp_path / local.FOLDER)
+    assert local.migrate_store(tmp_path)
+    [period] = local.open_store(tmp_path).snapshot("model").production(Lineage(1, None)).periods()
     assert (period.rows, period.labels, period.new_labels) == (8, 8, 0)
     assert [arrival.time for arrival in period.read()] == [1_700_000_000]
 

@@ -1,39 +1,85 @@
-"""The monitor's state in SQLite, with the first journal and a service's first logs."""
+"""The monitor's state in `ledger.db`, with the first journal and a service's first logs."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from calibrant import CalibrantWarning
+from calibrant.adapters.files.service_logs import LateLabels
 from calibrant.adapters.project.intake import Intake
-from calibrant.adapters.store.journal import read_journal
-from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store import local
+from calibrant.adapters.store.uploads import Upload
+from calibrant.core.persistence import digest
 from calibrant.engine.config.data import DataSettings
-from tests.synthetic import ledger_rows, make_bundle
+from tests.synthetic import make_bundle, stored_rows, unchecked
 
 FOLDER = Path(__file__).with_name("v3")
+SCORES = "id,logit_spam,logit_ham,logit_eggs\n"
 
 
-def test_the_monitors_state_with_a_label_that_waits_for_its_row(tmp_path):
-    ledger = Ledger("model", shutil.copytree(FOLDER / "monitor", tmp_path / "monitor"))
-    assert (ledger.unchecked(), ledger.last_check()) == ((0, 0), 1_700_006_400)
-    assert ledger.knows(np.array(["a", "early"])).tolist() == [True, False]
-    (late := tmp_path / "incoming/late.csv").parent.mkdir()
-    late.write_text("id,logit_spam,logit_ham,logit_eggs\nearly,1,5,-2\n")
-    Intake(late.parent, ledger, make_bundle(), DataSettings()).run()
-    assert ledger_rows(ledger).labels.tolist() == [2, 1, -1, 1]
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def test_a_services_logs(tmp_path):
-    ledger = Ledger("model", tmp_path / "monitor")
-    incoming = shutil.copytree(FOLDER / "incoming", tmp_path / "incoming")
-    Intake(incoming, ledger, make_bundle(), DataSettings()).run()
-    rows = ledger_rows(ledger)
+def migrated(name):
+    shutil.copytree(FOLDER / name, local.FOLDER)
+    with pytest.warns(CalibrantWarning, match="The monitor's state is now in"):
+        return local.open_store()
+
+
+def take_in(store, model, text):
+    (late := Path("incoming/late.csv")).parent.mkdir()
+    late.write_text(text)
+    os.utime(late, (1, 1))
+    Intake(late.parent, store, model, make_bundle(), DataSettings()).run()
+
+
+def named(store, model):
+    snapshot = store.snapshot(model)
+    return {
+        str(key): [*rows.schema.classes, None][at]
+        for batch in snapshot.batches
+        for rows, _ in snapshot.read(batch)
+        for key, at in zip(rows.ids, rows.labels, strict=True)
+    }
+
+
+def test_the_monitors_state_with_a_label_that_waits_for_its_row():
+    store = migrated("monitor")
+    assert (unchecked(store), store.last_check()) == ((0, 0), 1_700_006_400)
+    assert store.has_scored("model", np.array(["a", "early"])).tolist() == [True, False]
+    take_in(store, "model", SCORES + "early,1,5,-2\n")
+    assert stored_rows(store).labels.tolist() == [2, 1, -1, 1]
+    assert digest(local.BACKUP) == digest(FOLDER / "monitor")
+
+
+def test_labels_that_went_to_a_model_with_another_class_order_are_corrected():
+    """The ledger gave `c` and `d` the positions of ham and eggs among the first model's classes."""
+    store = migrated("two-models")
+    assert named(store, "first") == {"a": "spam", "b": "ham"}
+    assert named(store, "second") == {"c": "ham", "d": "eggs", "twice": None, "once": "ham"}
+
+    late = LateLabels(np.array(["twice"]), np.array([0]))  # its id was used for two rows
+    store.add_labels("second", Upload("new", "", "", 2e9), late, make_bundle().schema)
+    take_in(store, "second", SCORES + "later,1,5,-2\n")
+    assert [named(store, "second")[key] for key in ("twice", "later")] == [None, "spam"]
+
+
+def test_a_services_logs():
+    store, incoming = local.open_store(), shutil.copytree(FOLDER / "incoming", Path("incoming"))
+    Intake(incoming, store, "model", make_bundle(), DataSettings()).run()
+    rows = stored_rows(store)
     assert (rows.ids.tolist(), rows.labels.tolist()) == (["a", "b", "c"], [2, 1, -1])
     assert (rows.logits == 9 * np.eye(3)).all() and rows.versions.tolist() == [0, 0, 0]
 
 
 def test_the_journal():
-    journal = read_journal(FOLDER / "journal.json")
-    assert (journal["cron"], journal["finished"]) == ("0 2 * * *", 1_700_006_400)
-    assert [event["text"] for event in journal["events"]] == [journal["failure"]]
+    local.FOLDER.parent.mkdir()
+    shutil.copy(FOLDER / "journal.json", local.FOLDER.parent)
+    run = (store := local.open_store()).run_state()
+    assert (run.cron, run.finished) == ("0 2 * * *", 1_700_006_400)
+    assert [event.text for event in store.events()] == [run.failure]

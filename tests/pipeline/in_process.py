@@ -6,7 +6,7 @@ import calibrant
 from calibrant import pipeline
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
-from calibrant.adapters.registry.versions import Versions
+from calibrant.adapters.registry.registry import Registry
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.step import Action
 from calibrant.pipeline.registering import register
@@ -44,4 +44,4 @@ def run_watch(name=None, table=None, **sections):
 
 def versions_now():
     with open_mlflow() as store:
-        return Versions(store, "calibrant").overview()["versions"]
+        return Registry(store, "calibrant").overview()["versions"]

@@ -17,10 +17,8 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from calibrant import cli
-from calibrant.adapters.project.fingerprints import model_id
-from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.store.local import open_store
 from calibrant.adapters.system.packages import LIBRARY
-from calibrant.config import load_params
 from tests.synthetic import predictions_table
 
 
@@ -95,10 +93,9 @@ class Project:
     def status(self):
         return json.loads(self.ask("status --json"))
 
-    def ledger(self):
-        """That of its base model."""
+    def store(self):
         with chdir(self.folder):
-            return Ledger(model_id(load_params()), self.folder / ".calibrant/monitor")
+            return open_store(self.folder)
 
     def read_json(self, name):
         return json.loads((self.folder / name).read_text())

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.pipeline.projects import Project
-from tests.synthetic import ledger_rows, predictions_table
+from tests.synthetic import predictions_table, stored_rows
 
 RECALIBRATE = "python -m flows.recalibrate"
 
@@ -73,7 +73,7 @@ def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(proj
     outputs = [flow.communicate()[0] for flow in flows]
     assert [flow.returncode for flow in flows] == [0, 0], outputs
     assert sorted("Version 2 is the new champion" in output for output in outputs) == [False, True]
-    assert (len(ledger_rows(project.ledger())), len(project.ledger().checks(9))) == (2500, 1)
+    assert (len(stored_rows(project.ledger())), len(project.ledger().checks(9))) == (2500, 1)
 
     [recorded_window] = project.folder.glob("mlruns/*/artifacts/project/data/window.dvc")
     assert recorded_window.read_text() == (project.folder / "data/window.dvc").read_text()

@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibrant.adapters.project.intake import Intake, drop_old, rejected_files
-from calibrant.adapters.store.database import LedgerError
-from calibrant.adapters.store.entries import Entries
-from calibrant.adapters.store.ledger import Ledger
-from calibrant.adapters.store.snapshot import Served
+from calibrant.adapters.project.intake import Intake, rejected_files
+from calibrant.adapters.store.database import StoreError
+from calibrant.adapters.store.local import open_store
+from calibrant.adapters.store.uploads import Uploader
 from calibrant.engine.config.data import DataSettings
+from calibrant.engine.loop.periods import Lineage
 from tests.pipeline.projects import Project
-from tests.synthetic import CLASSES, ledger_rows, make_bundle, predictions_table
+from tests.synthetic import CLASSES, make_bundle, predictions_table, stored_rows, unchecked
 
 TABLE = predictions_table(100)
 BARE = TABLE.drop(columns="label")
@@ -27,9 +28,9 @@ def bundle():
 
 class Production:
     def __init__(self, folder, bundle):
-        self.incoming, self.state, self.bundle = folder / "incoming", folder / "state", bundle
+        self.incoming, self.state, self.bundle = folder / "incoming", folder, bundle
         self.incoming.mkdir()
-        self.clock, self.settings = 1, DataSettings(label="label")
+        self.model, self.clock, self.settings = "model", 1, DataSettings(label="label")
 
     def deliver(self, name, content):
         content = content if isinstance(content, bytes) else content.to_csv(index=False).encode()
@@ -39,17 +40,23 @@ class Production:
         return self.take_in()
 
     def take_in(self):
-        (intake := Intake(self.incoming, self.ledger(), self.bundle, self.settings)).run()
+        (intake := self.intake()).run()
         return intake.taken, intake.refused
 
-    def check(self):
-        self.ledger().record({"checked": 1, "champion": 1}, 0)
+    def intake(self):
+        return Intake(self.incoming, self.store(), self.model, self.bundle, self.settings)
 
-    def ledger(self, model="model"):
-        return Ledger(model, self.state)
+    def check(self, champion=1):
+        self.store().add_check(self.model, {"checked": 1, "champion": champion}, 0)
+
+    def store(self):
+        return open_store(self.state)
+
+    def snapshot(self, model=None):
+        return self.store().snapshot(model or self.model)
 
     def rows(self):
-        return ledger_rows(self.ledger())
+        return stored_rows(self.store(), self.model)
 
 
 @pytest.fixture
@@ -63,7 +70,7 @@ def test_no_row_counts_twice(production, table):
     production.deliver("a.csv", table)
     taken, _ = production.deliver("copy.csv", table)
     assert taken == ["copy.csv has come before, and adds nothing."]
-    assert production.ledger().unchecked() == (100, 100)
+    assert unchecked(production.store()) == (100, 100)
     assert [CLASSES[k] for k in production.rows().labels] == table["label"].tolist()
 
 
@@ -72,7 +79,7 @@ def test_labels_may_come_late_early_or_corrected(production):
     production.deliver("scores.csv", BARE)
     production.deliver("late.csv", TABLE[["id", "label"]][5:30])
     production.deliver("again.csv", TABLE[25:50])
-    assert production.ledger().unchecked() == (100, 50)
+    assert unchecked(production.store()) == (100, 50)
     assert production.rows().labelled().ids.tolist() == TABLE["id"][:50].tolist()
     production.deliver("fix.csv", TABLE[["id"]][:50].assign(label="eggs"))
     assert production.rows().labels.tolist() == [2] * 50 + [-1] * 50
@@ -102,19 +109,19 @@ def test_a_bad_file_is_set_aside_with_its_reason(production, content, reason):
 
 def test_a_crash_before_the_state_is_saved_loses_nothing(production, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Entries, "close_delivery", lambda *_: 1 / 0)
+        patch.setattr(Uploader, "note_source", lambda *_: 1 / 0)
         production.deliver("a.csv", TABLE[:60])
-    assert production.ledger().unchecked() == (0, 0)
+    assert unchecked(production.store()) == (0, 0)
     production.deliver("b.csv", TABLE[60:])
     assert production.rows().ids.tolist() == TABLE["id"].tolist()
 
 
 def test_a_check_covers_what_came_before_it_and_another_model_starts_afresh(production):
     production.deliver("a.csv", BARE[:60])
-    production.ledger().record({"checked": 1, "champion": 1}, 0)
+    production.check()
     production.deliver("b.csv", BARE[60:])
-    assert production.ledger().unchecked() == (40, 0)
-    assert list(production.ledger("another").production(Served(1, None)).periods()) == []
+    assert unchecked(production.store()) == (40, 0)
+    assert list(production.snapshot("another").production(Lineage(1, None)).periods()) == []
 
 
 def test_a_file_that_is_read_again_and_again_as_it_grows(production):
@@ -140,22 +147,22 @@ def test_labels_for_no_row_are_pointed_out(production):
 def test_a_period_is_what_came_between_two_checks_and_knows_what_served_it(production):
     production.deliver("a.csv", BARE[:30])
     production.deliver("b.csv", TABLE[30:60])
-    production.ledger().record({"checked": 1, "champion": 2}, 0)
+    production.check(champion=2)
     production.deliver("c.csv", BARE[60:])
     production.deliver("late.csv", TABLE[["id", "label"]][:10])
-    new, old = production.ledger().production(Served(2, "version {}".format)).periods()
+    new, old = production.snapshot().production(Lineage(2, "version {}".format)).periods()
     assert (new.rows, new.labels, new.new_labels, new.served_by) == (40, 0, 0, None)
     assert (old.rows, old.labels, old.new_labels, old.served_by()) == (60, 40, 10, "version 1")
     assert [arrival.time for arrival in old.read()] == [2, 3]
-    [left] = production.ledger().production(Served(1, None, rolled_back={2})).periods()
+    [left] = production.snapshot().production(Lineage(1, None, rolled_back={2})).periods()
     assert left.rows == 40
 
 
-def test_the_audit_of_a_file_without_ids_is_the_one_that_the_ledger_finds(production, tmp_path):
+def test_the_audit_of_a_file_without_ids_is_the_one_that_the_store_finds(production, tmp_path):
     bundle = make_bundle(decisions={"max_error": 0.15, "audit_rate": 0.3})
     bundle.save(tmp_path / "bundle")
     production.deliver("a.csv", BARE.drop(columns="id"))
-    Project(tmp_path).run("calibrant predict incoming/a.csv -o out.csv --model bundle")
+    Project(tmp_path).ask("predict incoming/a.csv -o out.csv --model bundle")
     marked = bundle.audit_share.marks(production.rows().ids)
     assert pd.read_csv(tmp_path / "out.csv")["audit"].tolist() == marked.tolist()
 
@@ -175,10 +182,12 @@ def test_a_backfill_of_old_rows_goes_behind_later_ones(production, is_checked_be
     production.deliver("monday.csv", TABLE[:20].assign(day="2024-06-03"))
     production.deliver("tuesday.csv", TABLE[20:40].assign(day="2024-06-04"))
     if is_checked_between:
-        production.ledger().record({"checked": 1, "champion": 1}, 0)
+        production.check()
     production.deliver("archive.csv", TABLE[40:].assign(day="2023-03-01"))
-    assert [batch.file for batch in production.ledger().backfills()] == ["archive.csv"]
-    found = production.ledger().production(Served(1, None))
+    assert [Path(batch.source).name for batch in production.snapshot().backfills()] == [
+        "archive.csv"
+    ]
+    found = production.snapshot().production(Lineage(1, None))
     assert [(one.rows, one.is_backfill) for one in found.periods()] == [(40, False), (60, True)]
     assert found.new_rows == (0 if is_checked_between else 40)
 
@@ -237,17 +246,16 @@ def test_whatever_the_order_each_row_counts_once_and_its_last_label_stands(
 def test_a_short_file_without_ids_that_grows(production):
     for count in (10, 15, 100):
         production.deliver("log.csv", TABLE.drop(columns="id")[:count])
-    assert production.ledger().unchecked() == (100, 100)
+    assert unchecked(production.store()) == (100, 100)
 
 
-def test_every_id_is_found_among_many_files_whose_index_stays_short(production):
+def test_every_id_is_found_among_many_files(production):
     table = predictions_table(600).drop(columns="label")
     for start in range(0, 600, 10):
         production.deliver(f"{start}.csv", table[start : start + 10])
     asked = np.array([*table["id"], "other"])
-    assert production.ledger().knows(asked).tolist() == [True] * 600 + [False]
-    assert not production.ledger("another").knows(asked).any()
-    assert len(list((production.state / "ids").iterdir())) <= 5
+    assert production.store().has_scored("model", asked).tolist() == [True] * 600 + [False]
+    assert not production.store().has_scored("another", asked).any()
 
 
 @pytest.mark.parametrize("name", ["a" * 240 + ".csv", "é" * 125 + ".csv", "\udcff.csv"])
@@ -259,13 +267,13 @@ def test_a_file_with_an_awkward_name_is_set_aside_or_read(production, name):
     assert production.take_in() == ([], [])
 
 
-@pytest.mark.parametrize("pattern", ["state.json", "ledger.db", "ids/*"])
+@pytest.mark.parametrize("pattern", ["state.json", "store.db"])
 @pytest.mark.parametrize("kept", [0, 50])
-def test_a_damaged_ledger_is_named_and_costs_no_file_its_place(production, pattern, kept):
+def test_a_damaged_store_is_named_and_costs_no_file_its_place(production, pattern, kept):
     production.deliver("a.csv", TABLE[:50])
-    [path] = production.state.glob(pattern)
+    [path] = production.state.rglob(pattern)
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(LedgerError, match=f"{path.name} is damaged"):
+    with pytest.raises(StoreError, match=f"{path.name} is damaged"):
         production.deliver("b.csv", TABLE[50:])
     assert (production.incoming / "b.csv").exists()
 
@@ -274,14 +282,14 @@ def test_retention_drops_only_what_is_old_and_checked_and_it_does_not_come_back(
     production, monkeypatch
 ):
     production.deliver("log.csv", TABLE[:40])
-    assert drop_old(production.incoming, production.ledger(), 0) == 0
+    assert production.intake().drop_older_than(0) == 0
     production.check()
     later = time.time() + 1000
     monkeypatch.setattr(time, "time", lambda: later)
     production.deliver("b.csv", TABLE[80:])
     production.check()
-    assert drop_old(production.incoming, production.ledger(), 500) == 40
-    assert len(list(production.state.glob("*.parquet"))) == 1
+    assert production.intake().drop_older_than(500) == 40
+    assert len(production.snapshot().batches) == 1
     production.deliver("log.csv", TABLE[:50])
     assert sorted(production.rows().ids) == sorted([*TABLE["id"][40:50], *TABLE["id"][80:]])
     assert {path.name for path in production.incoming.iterdir()} == {"log.csv", "b.csv"}

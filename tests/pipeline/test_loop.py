@@ -35,10 +35,10 @@ def figures(project, table):
     return json.loads(project.ask("evaluate truth.csv --json"))
 
 
-def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_mended(project):
+def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_fixed(project):
     deliver(project, "monday", predictions_table(4000, seed=1, prefix="monday"))
     told = project.run(RECALIBRATE, exit_code=1)
-    assert "no fair sample" in told and "decisions.audit_rate" in told
+    assert "not representative" in told and "decisions.audit_rate" in told
     assert states(project) == ["champion"]
 
     project.set("decisions", audit_rate=0.2)

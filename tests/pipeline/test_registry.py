@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,18 +23,27 @@ from scipy.special import softmax
 import calibrant
 from calibrant import ConfigError, InputError
 from calibrant.adapters.project import registering
-from calibrant.adapters.project.steered_versions import reproduces
+from calibrant.adapters.project.publishing import reproduces
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.lookup import registered_bundle
-from calibrant.adapters.registry.versions import Versions
+from calibrant.adapters.registry.registry import Registry, open_registry
+from calibrant.adapters.store.local import migrate_store, open_store
 from calibrant.config import Params
 from calibrant.core.errors import RegistryError
 from calibrant.core.persistence import digest
 from calibrant.engine.loop.step import Action
 from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
 from tests.pipeline.projects import Project, call, free_port
-from tests.synthetic import CLASSES, as_rows, make_params, predictions_table, rare_events
+from tests.synthetic import (
+    CLASSES,
+    ROOT,
+    as_rows,
+    make_params,
+    predictions_table,
+    rare_events,
+    stored_rows,
+)
 
 CHAMPION = "models:/calibrant@champion"
 pytestmark = pytest.mark.usefixtures("folder")
@@ -137,7 +149,7 @@ def test_the_champion_answers_over_http(folder):
 def test_a_worse_challenger_is_refused_with_its_reasons():
     assert submit(fit={"methods": {"identity": {}}}) == (2, "refused")
     with open_mlflow() as store:
-        overview = Versions(store, "calibrant").overview()
+        overview = Registry(store, "calibrant").overview()
     assert (overview["champion"], overview["challenger"]) == (1, 2)
     assert overview["versions"][1]["reasons"][0] == "It is worse than the champion."
 
@@ -145,15 +157,14 @@ def test_a_worse_challenger_is_refused_with_its_reasons():
 def test_approval_rollback_and_their_trail():
     stricter = {"conformal": {"score": "lac", "alpha": 0.05}}
     assert submit(**stricter, registry={"approval": "manual"}) == (2, "awaiting approval")
-    with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
+    with open_registry(Params()) as versions:
         versions.promote(versions.get(2), "looks right", by_hand=True)
         assert versions.roll_back("too wide").number == 1
         with pytest.raises(InputError, match="no earlier champion"):
             versions.roll_back("")
         with pytest.raises(InputError, match="Its versions are: 1, 2"):
             versions.get(7)
-        trail = [(entry["action"], entry["from"], entry["to"]) for entry in versions.audit()]
+        trail = [(entry["action"], entry["from"], entry["to"]) for entry in versions.history()]
     assert trail == [("gate", None, 1), ("promote", 1, 2), ("rollback", 2, 1)]
     assert submit(**stricter) == (2, "rolled back")
     assert registered_bundle(None, Params()).sets.alpha == 0.1
@@ -176,7 +187,7 @@ def test_a_crash_while_registering_is_finished_by_the_next_run(step, monkeypatch
     assert registered_bundle(None, Params()).sets.alpha == 0.1
     assert submit(**stricter) == (2, "champion")
     with open_mlflow() as store:
-        assert len(Versions(store, "calibrant").audit()) == 2
+        assert len(Registry(store, "calibrant").history()) == 2
 
 
 def test_the_tracking_uri_overrides_the_store_and_its_absence_is_a_clear_error(folder, monkeypatch):
@@ -188,7 +199,7 @@ def test_the_tracking_uri_overrides_the_store_and_its_absence_is_a_clear_error(f
         submit()
 
 
-def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
+def test_label_shift_alerts_and_offers_one_challenger(folder, webhook):
     def watch_over(table, name):
         (folder / "data/incoming").mkdir(parents=True, exist_ok=True)
         table.drop(columns="label").to_csv(f"data/incoming/{name}.csv", index=False)
@@ -205,7 +216,7 @@ def test_a_new_class_mix_alerts_and_offers_one_challenger(folder, webhook):
     assert ["calibrant promote 2" in post["text"] for post in webhook.posts] == [True, True]
     with open_mlflow() as store:
         states = [
-            version["state"] for version in Versions(store, "calibrant").overview()["versions"]
+            version["state"] for version in Registry(store, "calibrant").overview()["versions"]
         ]
         checks = store.client.search_runs([store.experiment("calibrant monitor")])
     assert states == ["champion", "awaiting approval"]
@@ -223,18 +234,17 @@ def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guaran
 def test_a_refit_on_the_same_rows_does_not_undo_a_rollback():
     assert submit(SHIFTED) == (2, "champion")
     with open_mlflow() as store:
-        Versions(store, "calibrant").roll_back("the labels were wrong")
+        Registry(store, "calibrant").roll_back("the labels were wrong")
     assert submit(SHIFTED[20:]) == (3, "awaiting approval")
 
 
 def test_nor_does_one_after_a_later_version_has_been_rolled_back_too():
     assert submit(SHIFTED) == (2, "champion")
-    with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
+    with open_registry(Params()) as versions:
         versions.roll_back("the labels were wrong")
     assert submit(conformal={"alpha": 0.2}) == (3, "champion")
     with open_mlflow() as store:
-        Versions(store, "calibrant").roll_back("the sets were too small")
+        Registry(store, "calibrant").roll_back("the sets were too small")
     assert submit(SHIFTED[20:]) == (4, "awaiting approval")
     assert "version 2, which was rolled back" in " ".join(versions_now()[3]["reasons"])
 
@@ -244,9 +254,8 @@ def test_a_rollback_withdraws_what_waits_and_sets_its_window_aside(monkeypatch):
     monkeypatch.setattr(registering, "current_window", lambda params: Path("window"))
     assert submit(conformal={"alpha": 0.2}) == (2, "champion")
     assert submit(SHIFTED, registry={"approval": "manual"}) == (3, "awaiting approval")
-    with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
-        versions.tag(versions.get(2), window=digest(Path("window")), window_at=repr(time.time()))
+    with open_registry(Params()) as versions:
+        versions.update(versions.get(2), window=digest(Path("window")), window_at=time.time())
         versions.roll_back("the camera is clean again")
     assert [one["state"] for one in versions_now()] == ["champion", "rolled back", "withdrawn"]
     assert submit(SHIFTED[20:]) == (4, "awaiting approval")
@@ -277,6 +286,43 @@ def test_a_new_model_that_is_no_better_than_chance_waits_for_a_person():
         Watch(make_params(model={"version": "2"}))
 
 
+def test_labels_that_came_for_a_waiting_model_with_another_class_order_are_its_labels(capsys):
+    reordered = replace(
+        ROWS,
+        schema=replace(ROWS.schema, classes=CLASSES[::-1]),
+        logits=ROWS.logits[:, ::-1],
+        labels=2 - ROWS.labels,
+    )
+    second, table = {"model": {"version": "2"}}, predictions_table(1000, seed=1, prefix="a")
+    assert submit(reordered, **second, registry={"approval": "manual"})[1] == "awaiting approval"
+    run_watch("labels", table[["id", "label"]])
+    with open_registry(Params()) as registry, pytest.warns(UserWarning, match="another base model"):
+        registry.promote(champion := registry.get(2), "", by_hand=True)
+    assert run_watch("scores", table.drop(columns="label"), **second) == (Action.KEEP, None)
+    rows = stored_rows(open_store(), champion.model)
+    assert np.take(rows.schema.classes, rows.labels).tolist() == table["label"].tolist()
+
+
+def test_an_old_ledgers_labels_with_no_rows_are_named_by_their_registered_model():
+    with open_registry(Params()) as registry:
+        model = registry.champion().model
+    state = shutil.copytree(ROOT / "tests/formats/v3/two-models", Path(".calibrant/monitor"))
+    with closing(sqlite3.connect(state / "ledger.db")) as ledger, ledger:
+        ledger.execute("UPDATE deliveries SET model = ? WHERE file = 'early.csv'", [model])
+    lost = shutil.copytree(state, Path("lost/.calibrant/monitor"))
+    with closing(sqlite3.connect(lost / "ledger.db")) as ledger, ledger:
+        ledger.execute("UPDATE deliveries SET model = 'deleted' WHERE file = 'early.csv'")
+    assert len(migrate_store()) == 1
+    assert stored_rows(open_store(), "second").labels[:2].tolist() == [2, 0]
+    assert "4 label(s) are left out" in migrate_store(Path("lost"))[1]
+
+
+def test_a_tag_that_a_person_has_spoilt_is_named():
+    mlflow.MlflowClient().set_model_version_tag("calibrant", "1", "replaced", "the old one")
+    with pytest.raises(RegistryError, match="Version 1 has the tag replaced="):
+        versions_now()
+
+
 def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):
     url, posts = webhook.url, webhook.posts
     (folder / "params.yaml").write_text(f"recalibrate: {{webhook: '{url}'}}")
@@ -295,7 +341,7 @@ def test_after_a_rollback_the_labels_that_led_there_are_not_used_again(capsys):
     steering = {"recalibrate": {"steer": True, "min_labels": 10**6}}
     run_watch("monday", predictions_table(3000, seed=1, temperature=8, prefix="a"), **steering)
     with open_mlflow() as store:
-        assert Versions(store, "calibrant").roll_back("the camera is repaired").number == 1
+        assert Registry(store, "calibrant").roll_back("the camera is repaired").number == 1
     clean = predictions_table(400, seed=2, prefix="b")
     assert run_watch("tuesday", clean.drop(columns="label"), **steering) == (Action.KEEP, None)
     assert run_watch("labels", clean[["id", "label"]], **steering) == (Action.KEEP, None)
@@ -324,7 +370,7 @@ def test_an_offer_that_labels_refute_is_withdrawn_and_not_made_again():
     assert offer["state"] == "withdrawn" and "on 3,000 new labels" in offer["reasons"][0]
 
 
-def test_a_stop_and_a_jump_in_price_are_posted(webhook):
+def test_a_stop_and_a_loss_of_efficiency_are_posted(webhook):
     settings = {"recalibrate": {"steer": True, "min_labels": 10**6, "webhook": webhook.url}}
     table = predictions_table(1000, seed=1)
     _, alert = run_watch(
@@ -332,7 +378,7 @@ def test_a_stop_and_a_jump_in_price_are_posted(webhook):
     )
     assert "for now no row is accepted" in alert
     [post] = webhook.posts
-    assert post["event"] == "stopped" and "The price of accepted error jumps" in post["text"]
+    assert post["event"] == "stopped" and "Efficiency drops for accepted error" in post["text"]
     assert not registered_bundle(None, Params()).predict(LOGITS).accept.any()
 
 
@@ -366,17 +412,15 @@ def test_a_fit_on_old_rows_does_not_undo_steering_unasked():
     assert submit(conformal={"score": "lac", "alpha": 0.05}) == (3, "awaiting approval")
 
 
-def test_a_version_that_a_person_promotes_takes_over_the_accounts():
+def test_a_version_that_a_person_promotes_takes_over_the_controller():
     steering = {"recalibrate": {"steer": True}}
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), **steering)
     assert submit(ROWS[100:])[0] == 3
-    with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
+    with open_registry(Params()) as versions:
         versions.promote(versions.get(3), "reviewed", by_hand=True)
     run_watch("tuesday", predictions_table(500, seed=2, prefix="b"), **steering)
     accounts = registered_bundle(None, Params()).steering.accounts
     assert accounts["coverage 0.1 all rows"].at_risk == 1000
-    with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
-        assert reproduces(store, versions, versions.get(4))
-        assert not reproduces(store, versions, versions.tag(versions.get(4), accounts_of="3"))
+    with open_registry(Params()) as versions:
+        assert reproduces(versions, versions.get(4))
+        assert not reproduces(versions, versions.update(versions.get(4), controller_from=3))

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 
 from tests.pipeline.projects import call, eventually, free_port
-from tests.synthetic import ledger_rows, predictions_table
+from tests.synthetic import predictions_table, stored_rows
 
 SCHEDULE = "python -m flows.recalibrate --cron @yearly"
 
@@ -55,4 +55,4 @@ def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_poste
     finally:
         pull_the_plug(schedule)
     assert ended["state_name"] == "Completed", schedule.stdout.read()
-    assert project.status()["champion"] == 2 and len(ledger_rows(project.ledger())) == 2500
+    assert project.status()["champion"] == 2 and len(stored_rows(project.ledger())) == 2500

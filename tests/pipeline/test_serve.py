@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 from calibrant.serving.routes import PredictAnswer
 from tests.pipeline.projects import Project, call, eventually, free_port
-from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
+from tests.synthetic import CLASSES, make_bundle, overconfident, stored_rows
 
 ROW, TOKEN = [[9.0, 0, 0]], {"Authorization": "Bearer a-long-token"}
 
@@ -152,5 +152,5 @@ def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_r
         logged = pd.concat(map(pd.read_parquet, project.folder.glob("data/incoming/*")))
         assert sorted(zip(logged["id"], logged["version"], strict=True)) == sorted(answers)
         project.run("python -m flows.recalibrate", exit_code=int(len(answers) >= 200))
-    assert len(ledger_rows(project.ledger())) == len(answers)
+    assert len(stored_rows(project.ledger())) == len(answers)
     assert not (project.folder / "mlflow.db").exists()

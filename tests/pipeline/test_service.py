@@ -14,20 +14,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import CalibrantError, InputError
-from calibrant.adapters.project.intake import Intake, drop_old
+from calibrant.adapters.project.intake import Intake
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.lookup import registered_bundle
-from calibrant.adapters.registry.versions import Versions
-from calibrant.adapters.store.ledger import Ledger
+from calibrant.adapters.registry.registry import Registry
+from calibrant.adapters.store.local import open_store
 from calibrant.adapters.system.privacy import WEBHOOK
 from calibrant.config import Params
 from calibrant.engine.config.data import DataSettings
-from calibrant.serving import Service, chore, logger
+from calibrant.serving import Service, background, logger
 from calibrant.serving import service as service_module
 from calibrant.serving.answering import label_positions
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import eventually
-from tests.synthetic import CLASSES, ledger_rows, make_bundle, overconfident
+from tests.synthetic import CLASSES, make_bundle, overconfident, stored_rows, unchecked
 
 LOGITS, LABELS = overconfident(600, 3, seed=7)
 NAMES, IDS = np.array(CLASSES)[LABELS], [f"order-{number}" for number in range(600)]
@@ -37,15 +37,17 @@ NAMES, IDS = np.array(CLASSES)[LABELS], [f"order-{number}" for number in range(6
 def hurried(folder, monkeypatch):
     monkeypatch.setattr(service_module, "_ASK_EVERY", 0.05)
     monkeypatch.setattr(service_module, "_WRITE_EVERY", 0.05)
-    monkeypatch.setattr(chore, "_POSTED_AFTER", 0)
+    monkeypatch.setattr(background, "_POSTED_AFTER", 0)
 
 
 def taken_in(bundle="bundle", model="model", **options):
     """With settings that would misread any table, which the logs do not depend on."""
-    settings, ledger = DataSettings(id="customer", label="outcome"), Ledger(model)
-    intake = Intake(Path("data/incoming"), ledger, calibrant.load(bundle), settings, **options)
+    settings, store = DataSettings(id="customer", label="outcome"), open_store()
+    intake = Intake(
+        Path("data/incoming"), store, model, calibrant.load(bundle), settings, **options
+    )
     intake.run()
-    return ledger, intake
+    return store, intake
 
 
 def test_threads_lose_no_row_and_each_is_logged_with_its_scores_id_and_version(monkeypatch):
@@ -59,7 +61,7 @@ def test_threads_lose_no_row_and_each_is_logged_with_its_scores_id_and_version(m
     logged = pd.concat(map(pd.read_parquet, Path("data/incoming").glob("served-*"))).set_index("id")
     assert len(logged) == 600 and set(logged["version"]) == {1}
     assert_array_equal(np.stack(logged["logits"][IDS]), LOGITS.astype(np.float32))
-    labelled = ledger_rows(taken_in()[0]).labelled()
+    labelled = stored_rows(taken_in()[0]).labelled()
     assert dict(zip(labelled.ids, labelled.labels, strict=True)) == dict(
         zip(IDS, LABELS[:100], strict=False)
     )
@@ -73,7 +75,7 @@ def test_a_log_that_grows_between_runs_counts_a_retry_once_and_the_last_label():
             service.predict(LOGITS[:2], ids=IDS[:2])
             service.label(IDS[:1], [label])
             eventually(lambda: not service.health()["rows_waiting"])
-            rows = ledger_rows(taken_in()[0])
+            rows = stored_rows(taken_in()[0])
             assert rows.labels.tolist() == [CLASSES.index(label), -1]
     assert len(list(Path("data/incoming").iterdir())) == 2
 
@@ -84,7 +86,7 @@ def test_of_two_services_the_later_label_stands_whichever_file_is_written_last()
         one.label(IDS[:1], ["spam"])
         other.label(IDS[:1], ["eggs"])
         one.label(IDS[1:2], ["ham"])
-    assert ledger_rows(taken_in()[0]).labels.tolist() == [2, 1]
+    assert stored_rows(taken_in()[0]).labels.tolist() == [2, 1]
 
 
 def test_an_id_that_is_reused_is_told_and_takes_no_label_and_the_rest_are_kept():
@@ -92,18 +94,20 @@ def test_an_id_that_is_reused_is_told_and_takes_no_label_and_the_rest_are_kept()
         service.predict(LOGITS[:3], ids=IDS[:3])
         service.predict(LOGITS[3:4], ids=IDS[:1])
         service.label(IDS[:3], ["ham"] * 3)
-    ledger, intake = taken_in()
-    assert "1 row(s)" in intake.refused[0] and ledger_rows(ledger).labels.tolist() == [-1, 1, 1]
+    store, intake = taken_in()
+    assert "1 row(s)" in intake.refused[0] and stored_rows(store).labels.tolist() == [-1, 1, 1]
 
 
 def test_the_logs_of_another_base_model_wait_for_it_and_old_logs_are_dropped():
     with Service() as service:
         service.predict(LOGITS, ids=IDS)
         service.label(IDS, NAMES)
-    ledger, intake = taken_in(model="another", other_models={1})
-    assert "1 log(s) of another base model" in intake.taken[1] and ledger.unchecked()[0] == 0
-    assert ledger_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
-    drop_old(Path("data/incoming"), ledger, 0)
+    store, intake = taken_in(model="another", other_models={1})
+    assert (
+        "1 log(s) of another base model" in intake.taken[1] and unchecked(store, "another")[0] == 0
+    )
+    assert stored_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
+    intake.drop_older_than(0)
     assert not list(Path("data/incoming").iterdir())
 
 
@@ -120,16 +124,16 @@ def test_a_growing_log_of_labels_does_not_undo_a_correction_in_an_older_file(row
         taken_in()
         service.label(IDS[1:2], ["ham"])
         service.predict(LOGITS[:2], ids=IDS[:2])
-    assert ledger_rows(taken_in()[0]).labels.tolist() == [2, 1]
+    assert stored_rows(taken_in()[0]).labels.tolist() == [2, 1]
 
 
-def test_a_rollback_disowns_the_labels_that_no_run_had_read_yet_and_keeps_the_later(capsys):
+def test_a_rollback_discards_the_labels_that_no_run_had_read_yet_and_keeps_the_later(capsys):
     submit(SHIFTED)
     with Service("models:/calibrant/1") as service:
         service.predict(LOGITS[:400], ids=IDS[:400])
         service.label(IDS[:350], ["ham"] * 350)
         with open_mlflow() as store:
-            Versions(store, "calibrant").roll_back("the labels are wrong")
+            Registry(store, "calibrant").roll_back("the labels are wrong")
         service.predict(LOGITS[400:], ids=IDS[400:])
         service.label(IDS[400:], NAMES[400:])
     assert run_watch(recalibrate={"steer": True})[1] is None
@@ -151,7 +155,7 @@ def test_a_call_that_is_under_way_when_it_closes_is_logged():
     with Service() as service:
         checked = service.answerer.check({"logits": LOGITS})
     service.answerer.answer([checked])
-    assert taken_in()[0].unchecked() == (600, 0)
+    assert unchecked(taken_in()[0]) == (600, 0)
 
 
 def test_steering_sets_each_label_against_the_version_that_answered_its_row():
@@ -198,7 +202,7 @@ def test_rows_wait_while_the_folder_fails_and_too_many_are_counted(monkeypatch):
         assert service.health()["rows_dropped"] == 5
 
 
-def test_segments_features_and_the_audit_reach_the_ledger():
+def test_segments_features_and_the_audit_reach_the_store():
     site, features = np.array(["north", "south"])[np.arange(600) % 2], np.tanh(LOGITS)
     settings = {"methods": ["temperature"], "audit_rate": 0.3, "max_error": 0.3}
     bundle = calibrant.fit(
@@ -214,7 +218,7 @@ def test_segments_features_and_the_audit_reach_the_ledger():
             service.predict(LOGITS, features=1e60 * features, segments=site)
         answer = service.predict(LOGITS, features=features, segments=site)
         features[:] = 0  # a caller's buffer, used again
-    rows = ledger_rows(taken_in("own")[0])
+    rows = stored_rows(taken_in("own")[0])
     assert answer.version is None and rows.ids.tolist() == answer.ids
     assert_array_equal(rows.segments["site"], site)
     assert_allclose(rows.features, np.tanh(LOGITS), atol=1e-6)
@@ -255,4 +259,4 @@ os.wait()
 service.predict([[9, 0, 0]], ids=["last"])
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert sorted(ledger_rows(taken_in("own")[0]).ids) == ["child", "last", "parent"]
+    assert sorted(stored_rows(taken_in("own")[0]).ids) == ["child", "last", "parent"]

@@ -13,10 +13,12 @@ import pytest
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, InputError, orchestration, pipeline
 from calibrant.adapters import webhook as posting
+from calibrant.adapters.project.runs import deadline
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
-from calibrant.adapters.registry.versions import Versions
-from calibrant.adapters.store.journal import deadline, read_journal
+from calibrant.adapters.registry.registry import Registry
+from calibrant.adapters.store.local import open_store
+from calibrant.adapters.store.store import RunState
 from calibrant.adapters.system.privacy import WEBHOOK, without_secrets
 from calibrant.adapters.webhook import Webhook
 from tests.pages import assert_works_offline
@@ -40,8 +42,9 @@ def a_day(number=1):
     return run_watch(f"day{number}", predictions_table(500, seed=number, prefix=f"{number}-"))
 
 
-@pytest.mark.parametrize("name", [".calibrant/monitor/state.json", ".calibrant/monitor/ledger.db"])
-def test_a_truncated_ledger_is_posted_by_name_and_shown(name, webhook, run):
+@pytest.mark.filterwarnings("ignore:Runs and alerts are not being recorded")
+@pytest.mark.parametrize("name", [".calibrant/monitor/state.json", ".calibrant/monitor/store.db"])
+def test_a_truncated_store_is_posted_by_name_and_shown(name, webhook, run):
     a_day()
     Path(name).write_bytes(Path(name).read_bytes()[:30])
     with pytest.raises(InputError, match=name), orchestration.flow_lock():
@@ -117,8 +120,10 @@ def test_no_password_is_printed_posted_or_kept(webhook, folder, monkeypatch):
     assert ["Prefect" in webhook.posts[0]["text"], "MLflow" in webhook.posts[1]["text"]] == [
         True
     ] * 2
-    kept = [project.folder / name for name in (PAGE, ".calibrant/journal.json")]
-    everything = said + json.dumps(webhook.posts) + "".join(path.read_text() for path in kept)
+    kept = [project.folder / name for name in (PAGE, ".calibrant/monitor/store.db")]
+    everything = (
+        said + json.dumps(webhook.posts) + "".join(path.read_text("latin-1") for path in kept)
+    )
     assert not [word for word in ("hunter", "opensesame", "s3cret") if word in everything]
 
 
@@ -154,7 +159,7 @@ def test_status_says_when_the_monitor_ran_and_warns_once_it_is_overdue(run, monk
     assert "No check has run yet" in run("status")
     a_day()
     told = run("status")
-    assert f"last ran to its end at {time.strftime('%Y', time.gmtime())}" in told
+    assert f"last completed a run at {time.strftime('%Y', time.gmtime())}" in told
     assert "overdue" not in told and "[kept] Sets hold the true label" in told
     later = time.time() + 3.5 * DAY
     monkeypatch.setattr(time, "time", lambda: later)
@@ -196,17 +201,15 @@ def test_a_run_drops_rows_past_their_retention_which_must_outlast_their_labels(m
     ],
 )
 def test_the_deadline_after_a_run_at_one_in_the_morning(cron, setting, running, hours):
-    journal = {"cron": cron, "scheduled": None, "running": running}
-    assert deadline(journal, 3600, setting) == hours * 3600
+    assert deadline(RunState(cron, running=running), 3600, setting) == hours * 3600
 
 
-def test_a_damaged_journal_begins_again_and_says_so(webhook):
-    a_day()
+def test_an_earlier_releases_damaged_journal_is_told(webhook):
     Path(".calibrant/journal.json").write_text('{"format_v')
     with orchestration.flow_lock():
         pass
     assert ["journal.json was damaged" in post["text"] for post in webhook.posts] == [True]
-    assert len(read_journal()["events"]) == 1
+    assert len(open_store().events()) == 1
 
 
 def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_person(run):
@@ -259,10 +262,10 @@ def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkey
     submit(SHIFTED)
     run("rollback")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Versions, "_complete", lambda *_: 1 / 0)
+        patch.setattr(Registry, "_complete", lambda *_: 1 / 0)
         run("promote", 2)
     with open_mlflow() as store:
-        versions = Versions(store, "calibrant")
+        versions = Registry(store, "calibrant")
         assert not versions.champion().rolled_back
         store.client.set_registered_model_alias("calibrant", "champion", "1")
         actions = [entry["action"] for entry in versions.overview()["audit"]]
@@ -272,11 +275,11 @@ def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkey
 def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
     run_watch("monday", predictions_table(500, seed=1, prefix="a"), recalibrate={"steer": True})
     with open_mlflow() as store:
-        Versions(store, "calibrant").roll_back("")
+        Registry(store, "calibrant").roll_back("")
         experiments = [store.experiment(name) for name in ("calibrant", "calibrant monitor")]
         names = {run.info.run_name for run in store.client.search_runs(experiments)}
         first, second = (store.client.get_model_version("calibrant", n).description for n in "12")
-    assert names >= {"Steered to v2: no shift", "v2: steered from v1 by 500 labels"}
+    assert names >= {"Recalibrated online to v2: no shift", "v2: steered from v1 by 500 labels"}
     assert "It was promoted." in first and "in at least 90% of rows" in first
     assert "It served, and was rolled back." in second
 

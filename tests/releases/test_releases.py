@@ -101,7 +101,7 @@ def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
     production(2500, seed=2, temperature=1).to_csv("data/incoming/new.csv", index=False)
     told = project.run("python -m flows.recalibrate")
     assert "again.csv: 0 new rows and 0 new labels" in told and "is the new champion" in told
-    assert len(project.ledger().checks(9)) == 2
+    assert len(project.store().checks(9)) == 2
     assert "Version 2 is the champion again" in project.ask("rollback")
     assert own == [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]
 

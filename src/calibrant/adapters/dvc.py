@@ -1,6 +1,7 @@
 """DVC, through its command line: one `Repo` cannot be shared between threads."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -130,6 +131,11 @@ def stale_stages(graph: Graph, just_run: str) -> set[str]:
         if upstream & stale:
             stale.add(name)
     return stale & graph.keys()
+
+
+def is_experiment() -> bool:
+    """Whether `dvc exp run` started this stage."""
+    return "DVC_EXP_BASELINE_REV" in os.environ
 
 
 def track(path: Path) -> None:

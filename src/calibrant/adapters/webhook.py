@@ -12,11 +12,13 @@ from typing import NamedTuple, Self
 from ..core.errors import CalibrantError, warn
 from ..engine.config.params import Params
 from .files.params import PARAMS_FILE, read_yaml
-from .store.journal import UNTRIED, Event, editing_journal
+from .store.local import try_store
+from .store.store import Event, Store
+from .store.tables import UNTRIED
 from .system.privacy import WEBHOOK, without_secrets
 
 _PAUSES = (0, 1, 3)  # seconds before each try
-_PATIENCE = 10
+_TIMEOUT = 10
 _LONGEST_TEXT = 20_000
 
 
@@ -38,16 +40,15 @@ class Webhook(NamedTuple):
         return cls(os.environ.get(WEBHOOK) or url, _as_written("registry", "name") or "calibrant")
 
     def post(self, event: str, lines: Iterable[str]) -> None:
-        """Post an alert, and add it to the journal."""
-        text = without_secrets("\n".join(lines), self.url).encode(errors="replace").decode()
-        entry = Event(at=time.time(), event=event, text=text[:_LONGEST_TEXT], unposted=None)
-        with editing_journal() as journal:  # first, so that a kill does not lose it
-            journal["events"].append({**entry, "unposted": UNTRIED if self.url else None})
+        """Post an alert, and keep it in the store."""
+        at, text = time.time(), self._fit_to_keep("\n".join(lines))
+        undelivered = UNTRIED if self.url else None
+        number = try_store(lambda store: store.add_event(at, event, text, undelivered))
         if not self.url:
             return
         for pause in _PAUSES:
             time.sleep(pause)
-            if (refusal := self._try(entry)) is None:
+            if (refusal := self._deliver(Event(number or 0, at, event, text, UNTRIED))) is None:
                 return
         warn(
             f"The alert could not be posted in {len(_PAUSES)} tries: the webhook {refusal}. Check "
@@ -56,10 +57,8 @@ class Webhook(NamedTuple):
 
     def post_backlog(self) -> None:
         """Try again the alerts that were not delivered, the oldest first."""
-        with editing_journal() as journal:
-            backlog = [entry for entry in journal["events"] if entry["unposted"]]
-        for entry in backlog if self.url else ():
-            if self._try(entry):
+        for event in (try_store(Store.events) or ()) if self.url else ():
+            if event.undelivered and self._deliver(event):
                 return
 
     @contextmanager
@@ -79,26 +78,27 @@ class Webhook(NamedTuple):
     def post_failure(self, text: str) -> None:
         """Post a failure, which stands until a run succeeds."""
         self.post("failure", [text])
-        with editing_journal() as journal:
-            journal["failure"] = without_secrets(text, self.url)[:_LONGEST_TEXT]
+        try_store(lambda store: store.set_run_state(failure=self._fit_to_keep(text)))
 
-    def _try(self, entry: Event) -> str | None:
-        refusal = self._refusal_of(entry)
-        with editing_journal() as journal:
-            for kept in (one for one in journal["events"] if one["at"] == entry["at"]):
-                kept["unposted"] = refusal
+    def _fit_to_keep(self, text: str) -> str:
+        return without_secrets(text, self.url).encode(errors="replace").decode()[:_LONGEST_TEXT]
+
+    def _deliver(self, event: Event) -> str | None:
+        """Post once, and return why the webhook did not take it."""
+        refusal = self._send(event)
+        try_store(lambda store: store.mark_delivery(event.number, refusal))
         return refusal
 
-    def _refusal_of(self, entry: Event) -> str | None:
-        """Post once. An error's own words would give the address away."""
+    def _send(self, event: Event) -> str | None:
+        """An error's own message would give the address away."""
         import requests
 
-        when = datetime.fromtimestamp(entry["at"], UTC).isoformat(timespec="seconds")
-        body = {"model": self.model, "event": entry["event"], "text": entry["text"], "time": when}
+        when = datetime.fromtimestamp(event.at, UTC).isoformat(timespec="seconds")
+        body = {"model": self.model, "event": event.kind, "text": event.text, "time": when}
         try:
             # A redirect would turn the POST into a GET, which succeeds and says nothing.
             with requests.post(
-                str(self.url), json=body, timeout=_PATIENCE, allow_redirects=False, stream=True
+                str(self.url), json=body, timeout=_TIMEOUT, allow_redirects=False, stream=True
             ) as answer:
                 status = answer.status_code
         except (OSError, ValueError) as error:
@@ -107,7 +107,7 @@ class Webhook(NamedTuple):
 
 
 def posted(error: Exception) -> Exception:
-    """Mark an error as one that the webhook has heard of."""
+    """Mark an error as one that the webhook has been sent."""
     vars(error)["is_posted"] = True
     return error
 

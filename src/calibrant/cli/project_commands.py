@@ -1,8 +1,7 @@
 """The commands that make a project, look after its registry, and put a bundle to work."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,8 +20,8 @@ from .context import advising_on, require_bundle
 from .options import Json, Model, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
-    from ..adapters.project.status import Records
-    from ..adapters.registry.versions import Versions
+    from ..adapters.project.status import ProjectState
+    from ..adapters.registry.registry import Registry
 
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 
@@ -66,45 +65,42 @@ def upgrade(
     show(as_json, asdict(done), lines)
 
 
-@contextmanager
-def _versions() -> Iterator["Versions"]:
-    name = load_params().registry.name
-    from ..adapters.registry.connection import open_mlflow
-    from ..adapters.registry.versions import Versions
+def _registry() -> AbstractContextManager["Registry"]:
+    params = load_params()
+    from ..adapters.registry.registry import open_registry
 
-    with open_mlflow() as store:
-        yield Versions(store, name)
+    return open_registry(params)
 
 
 def status(as_json: Json = False) -> None:
     """Show what is serving, when the monitor last ran, what needs a person, and the versions."""
-    records = _refreshed()
+    state = _refreshed()
     from ..adapters.project.status import MONITOR_PAGE, REPORT
 
     pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
-    situation, lines = records.situation(), []
+    situation, lines = state.situation(), []
     if _EVALUATION.exists() and _STATUS.exists():
         lines.append(f"The pipeline's latest run made version {read_json(_STATUS)['version']}.")
         lines += [*describe_figures(read_json(_EVALUATION)), ""]
-    lines += describe_registry(records.overview) if records.overview else [situation["serving"]]
+    lines += describe_registry(state.overview) if state.overview else [situation["serving"]]
     lines += describe_situation(situation)
     lines += [f"{title}: {page}" for title, page in pages.items() if page.exists()]
-    show(as_json, {**(records.overview or {}), **situation}, lines)
-    if records.faults:
-        raise CalibrantError(" ".join(records.faults))
+    show(as_json, {**(state.overview or {}), **situation}, lines)
+    if state.faults:
+        raise CalibrantError(" ".join(state.faults))
 
 
-def _refreshed() -> "Records":
-    """The project's records, once its pages have been brought up to date with them."""
+def _refreshed() -> "ProjectState":
+    """The project's state, once its pages have been brought up to date with it."""
     params = load_params()
-    from ..adapters.project.status import Records, refresh_pages
+    from ..adapters.project.status import ProjectState, refresh_pages
 
-    records = Records.read(params)
+    state = ProjectState.read(params)
     try:
-        refresh_pages(records)
+        refresh_pages(state)
     except OSError as error:
         warn(f"The pages could not be brought up to date: {error}")
-    return records
+    return state
 
 
 def promote(
@@ -113,16 +109,16 @@ def promote(
     as_json: Json = False,
 ) -> None:
     """Make a version the champion, whatever the gate said."""
-    with _versions() as versions:
-        versions.promote(versions.get(version), reason, by_hand=True)
+    with _registry() as registry:
+        registry.promote(registry.get(version), reason, by_hand=True)
     show(as_json, {"champion": version}, [f"Version {version} is the champion."])
     _refreshed()
 
 
 def rollback(reason: Reason = "", as_json: Json = False) -> None:
     """Bring back the previous champion. Only `promote` can restore the present one."""
-    with _versions() as versions:
-        number = versions.roll_back(reason).number
+    with _registry() as registry:
+        number = registry.roll_back(reason).number
     show(as_json, {"champion": number}, [f"Version {number} is the champion again."])
     _refreshed()
 
@@ -132,14 +128,10 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Work a steered version out again from what its run stored, and compare the bytes."""
-    from ..adapters.project.steered_versions import reproduces
-    from ..adapters.registry.connection import open_mlflow
-    from ..adapters.registry.versions import Versions
+    from ..adapters.project.publishing import reproduces
 
-    name = load_params().registry.name
-    with open_mlflow() as store:
-        versions = Versions(store, name)
-        is_same = reproduces(store, versions, versions.get(version))
+    with _registry() as registry:
+        is_same = reproduces(registry, registry.get(version))
     other = "comes out differently. Use the software that its `software` tag names."
     line = f"Version {version} " + ("is reproduced to the byte." if is_same else other)
     show(as_json, {"version": version, "reproduced": is_same}, [line])

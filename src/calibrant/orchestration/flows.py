@@ -11,8 +11,8 @@ from typing import Any
 
 from ..adapters.dvc import StageError
 from ..adapters.files.params import load_params
-from ..adapters.project.lock import flow_lock, report_if_killed
-from ..adapters.store.journal import deadline, editing_journal, read_journal
+from ..adapters.project.runs import deadline, flow_lock, report_if_killed, run_state
+from ..adapters.store.local import try_store
 from ..adapters.system.console import plain_errors, say
 from ..adapters.system.privacy import switch_off_telemetry, without_secrets
 from ..adapters.webhook import Webhook
@@ -79,10 +79,10 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
 def _is_idle(incoming: Path) -> bool:
     from prefect.settings import get_current_settings
 
-    journal = read_journal()
-    if get_current_settings().api.url or journal["failure"] or not Path("dvc.lock").exists():
+    run = run_state()
+    if get_current_settings().api.url or run.failure or not Path("dvc.lock").exists():
         return False
-    last = journal["finished"] or 0
+    last = run.finished or 0
     try:  # a file that is moved in keeps its mtime, but not its ctime
         return all(path.stat().st_ctime < last for path in incoming.rglob("*"))
     except OSError:
@@ -186,9 +186,8 @@ def serve_flow(flow: Any, cron: str) -> None:
             )
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
         hide_secrets_in_logs()
-        with editing_journal() as journal:
-            if journal["cron"] != cron:
-                journal["cron"], journal["scheduled"] = cron, time.time()
+        if run_state().cron != cron:
+            try_store(lambda store: store.set_run_state(cron=cron, scheduled=time.time()))
         threading.Thread(
             target=_keep_watch, args=[params.monitor.overdue_after], daemon=True
         ).start()
@@ -218,8 +217,8 @@ def _keep_watch(overdue_after: str | None) -> None:
     while True:
         try:
             report_if_killed()
-            journal = read_journal()
-            due = deadline(journal, journal["finished"], overdue_after)
+            run = run_state()
+            due = deadline(run, run.finished, overdue_after)
             if due and due != posted and time.time() > due:
                 text = f"A run should have finished by {as_date(due)}. See `calibrant status`."
                 Webhook.here().post("overdue", [text])

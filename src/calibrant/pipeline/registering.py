@@ -6,10 +6,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from ..adapters.dvc import is_experiment
 from ..adapters.project.fingerprints import model_id
-from ..adapters.project.provenance import is_experiment
+from ..adapters.system.packages import require_full_install
 from ..core.errors import InputError
-from ..core.persistence import read_json, write_json
+from ..core.persistence import digest, read_json, write_json
 from ..engine.config.params import Params
 from ..engine.loop.records import VersionStatus
 from ..model.bundle.evaluation import EvaluationRecord
@@ -52,6 +53,7 @@ def register(
         ...     config.load_params(),
         ... )
     """
+    require_full_install("Registering a bundle")
     from_here = not (params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ)
     given = [
         __version__,
@@ -62,18 +64,17 @@ def register(
     ]
     if from_here and Path("mlflow.db").exists():
         with suppress(InputError, OSError, KeyError, TypeError):
-            return read_json(_LAST)[_with_the_store(given)]
-    from ..adapters.project.registering import register_in_store
+            return read_json(_LAST)[_cache_key(given)]
+    from ..adapters.project.registering import register_and_judge
 
     def remember(status: VersionStatus) -> None:
         if from_here and status["state"] == "champion":
-            write_json(_LAST, {_with_the_store(given): status})
+            write_json(_LAST, {_cache_key(given): status})
 
-    return register_in_store(bundle, parts, evaluation, figures, params, remember)
+    return register_and_judge(bundle, parts, evaluation, figures, params, remember)
 
 
-def _with_the_store(given: object) -> str:
-    """A hash of all that the outcome rests on. Only the project's own store can be seen so."""
-    files = [(file.name, file.stat()) for file in sorted(Path().glob("mlflow.db*"))]
-    store = [(name, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in files]
-    return hashlib.sha256(json.dumps([store, given]).encode()).hexdigest()
+def _cache_key(given: object) -> str:
+    """A hash of all that the outcome rests on. Only the project's own registry can be hashed."""
+    registry = [digest(file) for file in sorted(Path().glob("mlflow.db*"))]
+    return hashlib.sha256(json.dumps([registry, given]).encode()).hexdigest()

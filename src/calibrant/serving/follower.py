@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..adapters.registry.connection import (
+    connect_read_only,
     database_at,
-    glancing_at,
     open_mlflow,
     registry_exists,
     tracking_uri,
 )
-from ..adapters.registry.lookup import Address, doubt_plugins
-from ..adapters.registry.packaging import fetch_bundle, plugins_tag
+from ..adapters.registry.lookup import Address, warn_of_other_plugins
+from ..adapters.registry.packaging import plugins_tag
+from ..adapters.registry.registry import Registry
 from ..core.errors import CalibrantError, InputError, RegistryError, thread_warnings
 from ..core.persistence import read_json, write_json
 from ..engine.config.params import Params
@@ -30,15 +31,15 @@ class Follower:
     def __init__(self, uri: str | None, params: Params, spare: Path | None) -> None:
         self.current: Current | None = None
         self._asking_since: float | None = None
-        self._address, self._store = Address.of(uri, params), tracking_uri()
+        self._address, self._uri = Address.of(uri, params), tracking_uri()
         self._plugins = plugins_tag(params.plugins)
         self._spare = spare and spare / self._address.name / str(self._address.alias)
 
     def start(self) -> RegistryError | None:
         """Load the first bundle. If the registry is down, take the last one served, and say why."""
         try:
-            if (database := database_at(self._store)) and database.exists():
-                with open_mlflow(reading=True):  # which mends a project that has moved
+            if (database := database_at(self._uri)) and database.exists():
+                with open_mlflow(reading=True):  # which repairs a project that has moved
                     pass
             self.refresh()
         except RegistryError as error:
@@ -59,21 +60,24 @@ class Follower:
         finally:
             self._asking_since = None
 
-    def mind_silence(self) -> None:
+    def raise_if_hanging(self) -> None:
         """Raise if `refresh` hangs in another thread, as MLflow's client does for minutes."""
         if (since := self._asking_since) and time.monotonic() - since > _SILENT_TOO_LONG:
             raise RegistryError("The registry does not answer.")
 
     def _refresh(self) -> None:
-        with glancing_at(self._store) as store:
-            if (version := self._address.find(store)) is None:
+        with connect_read_only(self._uri) as connection:
+            registry = Registry(connection, self._address.name)
+            if (version := self._address.find(registry)) is None:
                 raise InputError(self._absent())
             before = self.current
             if before is None or before.identity != version.source:
-                with thread_warnings() as doubts:
-                    doubt_plugins(version, self._plugins)
-                bundle, model = fetch_bundle(version.source, self._store), version.tags.get("model")
-                self.current = Current(bundle, version.number, version.source, model, tuple(doubts))
+                with thread_warnings() as warnings:
+                    warn_of_other_plugins(version, self._plugins)
+                bundle, model = registry.bundle(version), version.model or None
+                self.current = Current(
+                    bundle, version.number, version.source, model, tuple(warnings)
+                )
                 log.info(f"Serving version {version.number} of {self._address.name}.")
                 if before and before.base_model not in (None, model):
                     log.warning(f"Version {version.number} needs the scores of a new base model.")

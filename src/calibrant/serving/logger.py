@@ -64,7 +64,7 @@ class RowLog:
             if self._cells > _MOST_WAITING_CELLS:
                 self.dropped += len(rows)
                 return False
-            self._waiting.append(((fit, *rows.present(), tuple(rows.segments)), rows))
+            self._waiting.append(((fit, rows.layout), rows))
             self._cells += _cells(rows) + _CELLS_A_REQUEST
         if self._is_closed:  # a call that was under way, and that no later flush will cover
             self.flush()

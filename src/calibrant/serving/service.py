@@ -76,7 +76,7 @@ class Service:
             following = BackgroundTask(self._follower.refresh, _ASK_EVERY, loss, webhook)
             self._chores += [
                 following,
-                BackgroundTask(self._follower.mind_silence, _ASK_EVERY, loss, webhook),
+                BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, loss, webhook),
             ]
             if fault := self._follower.start():
                 following.fail(fault)

@@ -1,4 +1,4 @@
-"""Taking production's files into the ledger, setting bad ones aside, and dropping old ones."""
+"""Taking production's files into the store, setting bad ones aside, and dropping old ones."""
 
 import os
 import time
@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...core.errors import InputError
-from ...core.persistence import shortened, write_text
+from ...core.numerics import Array
+from ...core.persistence import digest, shortened, write_text
 from ...core.rows import Rows
 from ...engine.config.data import DataSettings
+from ...engine.config.params import Params
 from ...model.bundle.bundle import Bundle
 from ..files.predictions.production import (
     ROWS_IN_A_PREFIX,
@@ -25,9 +28,10 @@ from ..files.predictions.production import (
 )
 from ..files.service_logs import is_log, logged_version
 from ..files.tables.parquet_format import LOG
-from ..store.database import LedgerError
-from ..store.entries import Incoming, Stamp, stamp_of
-from ..store.ledger import Ledger
+from ..store.database import StoreError
+from ..store.store import Store
+from ..store.uploads import Upload, source_name
+from .production import production_settings
 
 REJECTED = "rejected"
 
@@ -37,12 +41,26 @@ _QUIET_SECONDS = 2.0
 _MOST_LINES = 10
 
 
+class _Stamp(NamedTuple):
+    """What changes when a file does, so that an unchanged one need not be read."""
+
+    written: float
+    revision: str
+
+    @classmethod
+    def of(cls, path: Path | os.DirEntry[str]) -> Self:
+        found = path.stat()
+        return cls(found.st_mtime_ns / 1e9, f"{found.st_size}:{found.st_mtime_ns}")
+
+
 @dataclass
 class Intake:
     """One pass over the incoming folder."""
 
     folder: Path
-    ledger: Ledger
+    store: Store
+    model: str
+    """The base model whose scores the files hold."""
     bundle: Bundle
     settings: DataSettings
     other_models: Collection[int] = ()
@@ -52,26 +70,38 @@ class Intake:
     """What was left out, and why."""
     _unmatched: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(
+        cls, params: Params, store: Store, model: str, bundle: Bundle, other_models: Collection[int]
+    ) -> Self:
+        """For a project's incoming folder."""
+        folder = Path(params.monitor.incoming)
+        return cls(folder, store, model, bundle, production_settings(params), other_models)
+
     def run(self) -> None:
         """Read each new or changed file, the oldest first.
 
         A good file stays where it is, so one that was still growing is simply read again.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
-        present, seen = dict(_files_in(self.folder, but=REJECTED)), self.ledger.files_seen()
-        if gone := seen.keys() - present.keys():
-            self.ledger.forget_files(gone)
-        new = sorted((stamp[1], name) for name, stamp in present.items() if seen.get(name) != stamp)
+        present, seen = dict(_files_in(self.folder, but=REJECTED)), self.store.revisions()
+        if gone := seen.keys() - map(source_name, present):
+            self.store.forget_sources(gone)
+        new = sorted(
+            (stamp.written, name)
+            for name, stamp in present.items()
+            if seen.get(source_name(name)) != stamp.revision
+        )
         paths = self._without_delta_tables([Path(name) for _, name in new])
         others = {path for path in paths if logged_version(path) in self.other_models}
         for path in (path for path in paths if path not in others):
             try:
-                if (file := _once_quiet(path)) is None:
+                if (upload := _once_quiet(path)) is None:
                     self.taken.append(
                         f"{path.name} is still being written, and waits for the next run."
                     )
                 else:
-                    self.taken.append(self._take(file))
+                    self.taken.append(self._take(path, upload))
             except (InputError, FileNotFoundError, PermissionError) as error:
                 if not _is_fault_of(path, error):
                     raise
@@ -81,13 +111,24 @@ class Intake:
 
         if others:
             self.taken.append(f"{len(others):,} log(s) of another base model wait until it serves.")
-        if unknown := (~self.ledger.knows(np.array(self._unmatched, np.str_))).sum():
+        if unknown := (~self._has_scored(self._unmatched)).sum():
             self.taken.append(f"{unknown:,} of the new labels' ids match no row yet.")
 
     def summary(self) -> list[str]:
         """What was taken: a line a file, unless there were many."""
         more = len(self.taken) - _MOST_LINES
         return [f"Read {more:,} files, and then these:"] * (more > 0) + self.taken[-_MOST_LINES:]
+
+    def drop_older_than(self, seconds: float) -> int:
+        """After `run`, drop older batches and the services' logs of them. Counts the rows."""
+        moment = time.time() - seconds
+        for name, stamp in _files_in(self.folder, but=REJECTED):
+            if stamp.written < moment and is_log(Path(name)):
+                Path(name).unlink()
+        return self.store.drop_before(moment)
+
+    def _has_scored(self, ids: Collection[str]) -> Array:
+        return self.store.has_scored(self.model, np.asarray(ids, np.str_))
 
     def _without_delta_tables(self, paths: list[Path]) -> list[Path]:
         """Their files are left where they are, since some may hold overwritten rows."""
@@ -99,28 +140,32 @@ class Intake:
         ]
         return [path for path in paths if tables.isdisjoint(path.parents)]
 
-    def _take(self, file: Incoming) -> str:
-        path, copies = file.path, self.ledger.copies_of(file)
-        settings = where_present(path, self.settings)
-        late = read_labels(path, settings, self.bundle.schema)
+    def _take(self, path: Path, upload: Upload) -> str:
+        settings, schema = where_present(path, self.settings), self.bundle.schema
+        late, copies = read_labels(path, settings, schema), self.store.times_received(upload.digest)
         # The same labels may come again to undo a correction, unless the file was only renamed.
-        if any(late is None or copy.at == file.at for copy in copies):
-            self.ledger.mark_seen(file)
+        if copies and (late is None or upload.received in copies):
+            self.store.skip(upload)
             return f"{path.name} has come before, and adds nothing."
-        replaced = 0
         if late:
-            batch, replaced = self.ledger.add_labels(file, late)
-            self._unmatched += late.ids[~self.ledger.knows(late.ids)].tolist()
+            added = self.store.add_labels(self.model, upload, late, schema)
+            self._unmatched += late.ids[~self._has_scored(late.ids)].tolist()
         else:
-            batch, reused = self.ledger.add_rows(file, self._with_lasting_ids(path, settings))
-            if reused:
-                self.refused.append(
-                    f"{reused:,} row(s) of {path.name} reuse an id for other scores. They are left "
-                    "out, and those ids take no label. Give each prediction an id of its own."
-                )
-        counts = f"{batch.rows:,} new rows and {batch.labels:,} new labels"
-        remark = f", of which {replaced:,} replace earlier ones" if replaced else ""
-        return f"Took in {path.name}: {counts}{remark}."
+            rows = self._with_lasting_ids(path, settings)
+            added = self.store.add_predictions(self.model, upload, rows)
+        if added.reused_ids:
+            self.refused.append(
+                f"{added.reused_ids:,} row(s) of {path.name} reuse an id for other scores. They "
+                "are left out, and those ids take no label. Give each prediction an id of its own."
+            )
+        line = f"Took in {path.name}: {added.rows:,} new rows and {added.labels:,} new labels"
+        line += f", of which {added.replaced:,} replace earlier ones." if added.replaced else "."
+        if added.shared_labels:
+            line += (
+                f" {added.shared_labels:,} rows have the ids of another base model's rows, and so "
+                "take their labels."
+            )
+        return line
 
     def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
         batches = rows_for(self.bundle.contract, path, settings)
@@ -136,28 +181,21 @@ class Intake:
         prefixes = [prefix_from(rows.logits[:length]) for length in lengths]
         last_ids = [f"{prefix}{n - 1}" for prefix, n in zip(prefixes, lengths, strict=True)]
         ids = rows.ids.copy()
-        for at in np.flatnonzero(self.ledger.knows(np.array(last_ids, np.str_))):
+        for at in np.flatnonzero(self._has_scored(last_ids)):
             ids[: lengths[at]] = [f"{prefixes[at]}{place}" for place in range(lengths[at])]
         return replace(rows, ids=ids)
 
 
-def drop_old(folder: Path, ledger: Ledger, seconds: float) -> int:
-    """After an intake, drop what is older, with the services' own logs of it. Returns the rows."""
-    moment = time.time() - seconds
-    for name, stamp in _files_in(folder, but=REJECTED):
-        if stamp[1] < 1e9 * moment and is_log(Path(name)):
-            Path(name).unlink()
-    return ledger.drop_before(moment)
-
-
 def rejected_files(folder: Path) -> dict[Path, str]:
     """The files that are still set aside, with their reasons, the newest first."""
-    reasons = sorted((folder / REJECTED).glob(f"*{_REASON}"), key=lambda path: -stamp_of(path)[1])
+    reasons = sorted(
+        (folder / REJECTED).glob(f"*{_REASON}"), key=lambda path: -path.stat().st_mtime_ns
+    )
     files = {path.with_name(path.name.removesuffix(_REASON)): path for path in reasons}
     return {file: path.read_text("utf-8").strip() for file, path in files.items() if file.exists()}
 
 
-def _files_in(folder: Path, but: str = "") -> Iterator[tuple[str, Stamp]]:
+def _files_in(folder: Path, but: str = "") -> Iterator[tuple[str, _Stamp]]:
     for entry in list(os.scandir(folder)):
         if entry.name == but or entry.name.startswith((".", "_", "~$")):
             continue
@@ -165,25 +203,26 @@ def _files_in(folder: Path, but: str = "") -> Iterator[tuple[str, Stamp]]:
             if entry.is_dir(follow_symlinks=False):
                 yield from _files_in(Path(entry.path))
             elif entry.is_file() and not entry.name.endswith(_UNFINISHED):
-                yield entry.path.replace(os.sep, "/"), stamp_of(entry)
+                yield entry.path.replace(os.sep, "/"), _Stamp.of(entry)
 
 
-def _once_quiet(path: Path) -> Incoming | None:
+def _once_quiet(path: Path) -> Upload | None:
     """The file, unless it is still changing. A service's log is whole at every moment."""
-    stamp = stamp_of(path)
-    wait = min(stamp[1] / 1e9 + _QUIET_SECONDS - time.time(), _QUIET_SECONDS)
+    stamp = _Stamp.of(path)
+    wait = min(stamp.written + _QUIET_SECONDS - time.time(), _QUIET_SECONDS)
     if wait > 0 and not is_log(path):
         time.sleep(wait)
-        if stamp_of(path) != stamp:
+        if _Stamp.of(path) != stamp:
             return None
-    return Incoming.of(path)
+    received = min(stamp.written, time.time())
+    return Upload(source_name(path.as_posix()), stamp.revision, digest(path), received)
 
 
 def _is_fault_of(path: Path, error: Exception) -> bool:
-    """A fault of the ledger's own must not cost a good file its place."""
+    """A fault of the store's own must not cost a good file its place."""
     if isinstance(error, OSError):
         return str(error.filename) == str(path)
-    return not isinstance(error, LedgerError)
+    return not isinstance(error, StoreError)
 
 
 def _set_aside(path: Path, folder: Path, error: Exception) -> Path:

@@ -1,4 +1,4 @@
-"""How a project stands now, from its registry, ledger and journal. Any of them may be at fault."""
+"""How a project stands, for `calibrant status` and the pages. Its records may be at fault."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -24,17 +24,15 @@ from ...engine.loop.records import (
 )
 from ...model.bundle.bundle import describe_promises
 from ..files.params import read_yaml
-from ..registry.connection import open_mlflow
-from ..registry.packaging import fetch_bundle
-from ..registry.versions import WAITING, Versions
+from ..registry.registry import open_registry
+from ..registry.versions import Gate
 from ..reports.pages import digest_of, monitor_page, with_status
 from ..reports.text import describe_change, describe_check
-from ..store.database import FOLDER
-from ..store.journal import IDLE, Event, Journal, deadline, read_journal
-from ..store.ledger import Ledger
+from ..store.local import has_store, open_store
+from ..store.store import Event, RunState
 from ..webhook import Webhook
 from .intake import rejected_files
-from .lock import unreported_death
+from .runs import deadline, unreported_death
 
 RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 
@@ -45,16 +43,21 @@ _OF_CHECKS = ("shift", "labels", "stopped")  # alerts that a check's own line te
 MONITOR_PAGE, REPORT = Path("reports/monitor.html"), Path("reports/report.html")
 
 
+_IDLE = 7 * 86_400
+"""With runs but no new rows for this long, production has likely stopped logging."""
+
+
 @dataclass
-class Records:
-    """What could be read, and what could not."""
+class ProjectState:
+    """What could be read of the registry and the store, and what could not."""
 
     params: Params
-    journal: Journal
+    run: RunState = field(default_factory=RunState)
+    events: list[Event] = field(default_factory=list)
     overview: Overview | None = None
     promises: list[str] = field(default_factory=list)
     """The champion's."""
-    steered_from: int | None = None
+    updated_from: int | None = None
     checks: list[RunRecord] = field(default_factory=list)
     last_check: float | None = None
     faults: list[str] = field(default_factory=list)
@@ -62,20 +65,17 @@ class Records:
     @classmethod
     def read(cls, params: Params, known_fault: str | None = None) -> Self:
         """Read them all. A `known_fault` of the registry saves waiting for it again."""
-        journal = read_journal()
-        if journal["running"] and (death := unreported_death()):  # which the next run posts
-            journal["running"], journal["failure"] = None, death
-        records = cls(params, journal)
-        readers = [records._read_ledger, records._read_registry]
+        state = cls(params)
+        readers = [state._read_store, state._read_registry]
         if known_fault:
-            records.faults.append(known_fault)
+            state.faults.append(known_fault)
             readers.pop()
         for read in readers:
             try:
                 read()
             except (CalibrantError, OSError) as error:
-                records.faults.append(str(error))
-        return records
+                state.faults.append(str(error))
+        return state
 
     @property
     def champion(self) -> int | None:
@@ -84,8 +84,8 @@ class Records:
 
     def situation(self) -> Situation:
         """What they add up to."""
-        last_run = max(filter(None, [self.journal["finished"], self.last_check]), default=None)
-        due = deadline(self.journal, last_run, self.params.monitor.overdue_after)
+        last_run = max(filter(None, [self.run.finished, self.last_check]), default=None)
+        due = deadline(self.run, last_run, self.params.monitor.overdue_after)
         overdue = due is not None and time.time() > due
         notices = [*self._faults(), *self._waiting(), *self._alerts()]
         if overdue:
@@ -95,7 +95,7 @@ class Records:
                 "Prefect's server are running, or set monitor.overdue_after."
             )
             notices.append(Notice(kind="overdue", text=text, command=RECALIBRATE))
-        elif self.last_check and (last_run or 0) - self.last_check > IDLE:
+        elif self.last_check and (last_run or 0) - self.last_check > _IDLE:
             text = (
                 f"No rows or labels have come since {as_date(self.last_check)}, so nothing is "
                 f"being checked. See that production still logs to {self.params.monitor.incoming}."
@@ -116,18 +116,21 @@ class Records:
             next_command=notices[0]["command"] if notices else usual,
         )
 
-    def _read_ledger(self) -> None:
-        if FOLDER.exists():
-            ledger = Ledger("")
-            self.checks, self.last_check = ledger.checks(_MOST_SHOWN), ledger.last_check()
+    def _read_store(self) -> None:
+        if not has_store():
+            return
+        store = open_store()
+        self.run, self.events = store.run_state(), store.events()
+        self.checks, self.last_check = store.checks(_MOST_SHOWN), store.last_check()
+        if self.run.running and (death := unreported_death()):  # which the next run posts
+            self.run = self.run._replace(running=None, failure=death)
 
     def _read_registry(self) -> None:
-        with open_mlflow() as store:
-            versions = Versions(store, self.params.registry.name)
-            self.overview = versions.overview()
-            if champion := versions.champion():
-                self.steered_from = int(champion.tags.get("steers", 0))
-                self.promises = list(describe_promises(fetch_bundle(champion.source)))
+        with open_registry(self.params) as registry:
+            self.overview = registry.overview()
+            if champion := registry.champion():
+                self.updated_from = champion.updated_from
+                self.promises = list(describe_promises(registry.bundle(champion)))
 
     def _serving(self) -> str:
         if self.overview is None:
@@ -139,7 +142,7 @@ class Records:
         return "No version is the champion."
 
     def _faults(self) -> Iterator[Notice]:
-        failure = self.journal["failure"]
+        failure = self.run.failure
         if failure:
             yield Notice(kind="failure", text=failure, command=RECALIBRATE)
         for fault in self.faults:
@@ -147,12 +150,12 @@ class Records:
                 yield Notice(kind="fault", text=fault, command=STATUS)
 
     def _waiting(self) -> Iterator[Notice]:
-        """The newest few, unless a later fit has served since. Steering does not end a wait."""
+        """The newest few, unless a later fit has served since. Online updates end no wait."""
         if self.overview is None:
             return
         fits = (entry["to"] for entry in self.overview["audit"] if entry["action"] in _OF_FITS)
         last_fit = max(fits, default=0)
-        waiting = [one for one in self.overview["versions"] if one["state"] == WAITING]
+        waiting = [one for one in self.overview["versions"] if one["state"] == Gate.WAITING]
         for version in reversed(waiting[-_MOST_WAITING:]):
             if (number := version["version"]) > last_fit:
                 text = " ".join([f"Version {number} waits for approval.", *version["reasons"]])
@@ -161,32 +164,34 @@ class Records:
     def _alerts(self) -> Iterator[Notice]:
         for last in self.checks[-1:]:
             if last["alert"] and last["champion"] == self.champion:
-                why = last.get("why") or "The data has shifted, and no new champion has mended it."
+                why = last.get("why") or "The data has shifted, and no new champion has fixed it."
                 yield Notice(
                     kind="alert", text=f"Alert of {last['time']}. {why}", command=RECALIBRATE
                 )
             elif last["checked"] == self.champion != last["champion"] and last.get("harm"):
                 text = (
-                    f"Version {self.champion} is back, though the last check found that it did "
-                    "harm. The next one, on new rows, will tell whether it still does."
+                    f"Version {self.champion} is back, though the last check found it "
+                    "degraded. The next one, on new rows, will tell whether it still is."
                 )
                 yield Notice(kind="alert", text=text, command=RECALIBRATE)
         if rejected := rejected_files(Path(self.params.monitor.incoming)):
             first, reason = next(iter(rejected.items()))
             text = (
                 f"Rejected, and now in {first.parent}: {listed([p.name for p in rejected], 3)}. "
-                f"{reason} Mend each and move it back, or delete it."
+                f"{reason} Fix each and move it back, or delete it."
             )
             yield Notice(kind="rejected file", text=text, command=RECALIBRATE)
-        if unposted := [one["unposted"] for one in self.journal["events"] if one["unposted"]]:
-            text = f"{len(unposted)} alert(s) have not been posted: the webhook {unposted[-1]}."
+        if undelivered := [one.undelivered for one in self.events if one.undelivered]:
+            text = (
+                f"{len(undelivered)} alert(s) have not been posted: the webhook {undelivered[-1]}."
+            )
             yield Notice(kind="webhook", text=text, command=RECALIBRATE)
 
     def _promises(self) -> tuple[list[PromiseState], str]:
-        """A check speaks only of the version that it saw, and of one steered from that."""
+        """A check speaks only of the version that it saw, and of an online update of that."""
         for last in self.checks[-1:] if self.champion else ():
             is_of_it = last["checked"] == self.champion or (
-                last["champion"] == self.champion and last["checked"] == self.steered_from
+                last["champion"] == self.champion and last["checked"] == self.updated_from
             )
             if is_of_it and (audits := last.get("promises")):
                 states = [
@@ -208,9 +213,9 @@ class Records:
             for one in self.checks
         ]
         found += [
-            (as_date(one["at"]), "alert", _in_brief(one))
-            for one in self.journal["events"]
-            if one["event"] not in _OF_CHECKS
+            (as_date(one.at), "alert", _in_brief(one))
+            for one in self.events
+            if one.kind not in _OF_CHECKS
         ]
         found += [
             (one["time"], "change", describe_change(one))
@@ -224,7 +229,7 @@ class Records:
 
 
 def _in_brief(event: Event) -> str:
-    text = event["text"].partition("\n")[0] if event["event"] == "price" else event["text"]
+    text = event.text.partition("\n")[0] if event.kind == "price" else event.text
     return shorten(text, 400, placeholder=" …")
 
 
@@ -233,12 +238,12 @@ def _with_counts(check: RunRecord) -> str:
     return f"Checked {counts}. {describe_check(check)}."
 
 
-def refresh_pages(records: Records, create: bool = False) -> None:
+def refresh_pages(state: ProjectState, create: bool = False) -> None:
     """Rewrite whichever of the two has become untrue."""
-    _refresh_monitor_page(records, create)
-    if records.overview and REPORT.exists():
+    _refresh_monitor_page(state, create)
+    if state.overview and REPORT.exists():
         report = REPORT.read_text(encoding="utf-8")
-        if (fresh := with_status(report, partial(_status, records.overview))) != report:
+        if (fresh := with_status(report, partial(_status, state.overview))) != report:
             if _is_cached(REPORT):  # `dvc checkout` and `dvc pull` would refuse a changed file
                 warn(
                     f"{REPORT} no longer says truly what is serving. Run `dvc repro`, or "
@@ -251,7 +256,7 @@ def refresh_pages(records: Records, create: bool = False) -> None:
 def refresh_monitor_page(params: Params) -> None:
     """The monitor's page alone, if there is one. Within the pipeline, the report is yet to come."""
     if MONITOR_PAGE.exists():
-        _refresh_monitor_page(Records.read(params), create=False)
+        _refresh_monitor_page(ProjectState.read(params), create=False)
 
 
 @contextmanager
@@ -263,17 +268,15 @@ def showing_failure(params: Params, found: Sequence[str] = ()) -> Iterator[None]
     except Exception as error:
         with suppress(CalibrantError, OSError):  # the first error is the one to tell
             fault = str(error) if isinstance(error, RegistryError) else None
-            refresh_pages(Records.read(params, fault), create=True)
+            refresh_pages(ProjectState.read(params, fault), create=True)
         raise
 
 
-def _refresh_monitor_page(records: Records, create: bool) -> None:
-    situation = records.situation()
+def _refresh_monitor_page(state: ProjectState, create: bool) -> None:
+    situation = state.situation()
     written = MONITOR_PAGE.read_text("utf-8") if MONITOR_PAGE.exists() else ""
     if (written or create) and digest_of(situation) not in written:
-        write_text(
-            MONITOR_PAGE, monitor_page(records.params.registry.name, situation, records.checks)
-        )
+        write_text(MONITOR_PAGE, monitor_page(state.params.registry.name, situation, state.checks))
 
 
 def _is_cached(output: Path) -> bool:

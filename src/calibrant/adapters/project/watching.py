@@ -1,54 +1,37 @@
-"""The steps of one scheduled run: take in, check, prepare a refit, steer, alert and record."""
+"""One scheduled run: it takes in production's files, and carries out the loop's decision."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from typing import NamedTuple
+from functools import cache, cached_property
+from pathlib import PurePosixPath
 
 from ...core.durations import as_date, seconds_in
 from ...core.errors import ConfigError, listed
 from ...core.persistence import digest
 from ...engine.config.params import Params
+from ...engine.gate.candidates import change_between
+from ...engine.loop.periods import Lineage, Snapshot
 from ...engine.loop.records import RunRecord
-from ...engine.loop.step import Action, Turn
+from ...engine.loop.refit import CAVEAT, prior_distance
+from ...engine.loop.step import Action, Decision, Update, decide
 from ...engine.monitor.check import Check
-from ...engine.online import stopped
 from ...model.bundle.bundle import Bundle, describe_online_results
 from ..dvc import track
 from ..files.rows import write_rows
-from ..registry.connection import Mlflow, open_mlflow, tracking_uri
-from ..registry.packaging import fetch_bundle
-from ..registry.tracking import log_check
-from ..registry.versions import CHALLENGER, CHAMPION, Version, Versions
+from ..registry.registry import Registry, open_registry
+from ..registry.versions import CHALLENGER, CHAMPION, Version
 from ..reports.text import describe_check, describe_status
-from ..store.journal import editing_journal
-from ..store.ledger import Ledger
-from ..store.snapshot import Served
+from ..store.local import open_store
 from ..system.console import say
 from ..webhook import Webhook, posted
 from .fingerprints import WINDOWS, model_id, window_file
-from .intake import Intake, drop_old
-from .offers import offer_for_new_mix, withdraw_refuted
-from .production import production_settings
-from .status import MONITOR_PAGE, Records, refresh_pages, showing_failure
-from .steered_versions import holder_of_accounts, register_step, same_fit
+from .intake import Intake
+from .publishing import publish_prior_correction, publish_update
+from .status import MONITOR_PAGE, ProjectState, refresh_pages, showing_failure
 
-
-class Alert(NamedTuple):
-    """Why a run needs a person."""
-
-    event: str
-    """What the webhook calls it."""
-    text: str
-
-
-def _champion(params: Params) -> Version | None:
-    with showing_failure(params), open_mlflow() as store:
-        champion = Versions(store, params.registry.name).champion()
-    return champion if champion and champion.tags.get("model") == model_id(params) else None
+_MOST_RETESTED = 3  # of the versions that wait for approval
 
 
 def has_champion(params: Params) -> bool:
@@ -93,74 +76,72 @@ class Watch:
             )
             Webhook.of(params).post("approval", [problem])
             raise posted(ConfigError(problem))
-        with showing_failure(params), open_mlflow() as store:
-            self._bundle = fetch_bundle(champion.source)
-            self._known = {one.number: one for one in Versions(store, params.registry.name).all()}
-            self._holder = holder_of_accounts(champion, self._bundle, self._known)
-            self._inherited = (
-                None if self._holder is champion else fetch_bundle(self._holder.source).steering
-            )
         self._params, self._champion = params, champion
-        with showing_failure(params):
-            self._ledger = Ledger(champion.tags["model"])
-            self._turn = self._next_turn()
         self._lines, self._warnings = list[str](), list[str]()
-        self._result: Check | None = None
-        self._action = Action.WAIT
+        with showing_failure(params):
+            self._store = open_store()
+            with open_registry(params) as registry:
+                self._versions = {one.number: one for one in registry.versions()}
+                self._lineage = _lineage(registry, champion, self._versions)
+                self._bundle = self._lineage.fetch(champion.number)
+                self._controller = self._controller_version()
+        self._is_checked = False
 
     def take_in(self) -> None:
         """Read the incoming folder's new files."""
-        folder, settings = Path(self._params.monitor.incoming), production_settings(self._params)
-        model = self._champion.tags["model"]
-        others = {n for n, version in self._known.items() if version.tags.get("model") != model}
-        intake = Intake(folder, self._ledger, self._bundle, settings, others)
+        model = self._champion.model
+        others = {number for number, one in self._versions.items() if one.model != model}
+        intake = Intake.of(self._params, self._store, model, self._bundle, others)
         try:
             intake.run()
         finally:  # a file is set aside just once, so this is the only chance to say so
             self._tell(*intake.summary(), *intake.refused)
             if intake.refused:
                 Webhook.of(self._params).post("rejected file", intake.refused)
-        if (retention := self._params.monitor.retention) and (
-            dropped := drop_old(folder, self._ledger, seconds_in(retention))
-        ):
+        retention = self._params.monitor.retention
+        if retention and (dropped := intake.drop_older_than(seconds_in(retention))):
             self._tell(f"Dropped {dropped:,} rows that came over {retention} ago.")
 
     def check(self) -> Action:
-        """Compare recent rows with the champion's reference, and ask the policy what to do."""
-        self._turn = self._next_turn()
-        self._result, self._action = self._turn.check, self._turn.action
-        if old := [batch.file for batch in self._ledger.backfills()]:
+        """Compare recent rows with the champion's reference, and decide what to do."""
+        snapshot = self._store.snapshot(self._champion.model)
+        self._decision, self._is_checked = self._decide(snapshot), True
+        if old := [PurePosixPath(batch.source).name for batch in snapshot.backfills()]:
             self._tell(
                 f"Rows in {listed(old, 3)} are older than others, so later labels come first."
             )
-        if self._result is None and self._turn.production.new_labels:
+        if (check := self._decision.findings.check) is not None:
+            self._tell(*check.describe())
+        elif snapshot.new_labels:
             self._tell("The new labels match no row, or only rows from before a rollback.")
-        elif self._result is None:
-            self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
         else:
-            self._tell(*self._result.describe())
-        return self._action
+            self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
+        return self._decision.action
 
     def write_window(self) -> None:
         """Put the recent labelled rows where `extract` finds them, and under DVC."""
-        path, window = window_file(self._params), self._turn.window
+        path, window = window_file(self._params), self._decision.findings.window
         write_rows(path, [window])
         for other in set(WINDOWS.glob("*.parquet")) - {path}:
             other.unlink()
         track(WINDOWS)
-        with open_mlflow() as store:
-            made = {"window": digest(path), "window_at": repr(time.time())}
-            Versions(store, self._params.registry.name).tag(self._champion, **made)
+        with open_registry(self._params) as registry:
+            registry.update(self._champion, window=digest(path), window_at=time.time())
         self._tell(f"Refitting on the latest {len(window):,} labelled rows.")
 
     def offer_for_new_mix(self) -> None:
-        """If only the class mix has moved, register a challenger that is corrected for it."""
-        if self._result and self._result.alarms:
-            if offer := offer_for_new_mix(self._champion, self._turn):
-                self._tell(offer)
-            elif not self._result.labels_are_at_fault and not self._result.is_partly_blind:
-                needed = f"{self._params.recalibrate.min_labels:,} labels"
-                self._tell(f"A refit needs {needed}, with new ones that show harm.")
+        """If only the class priors have moved, register a challenger that is corrected for that."""
+        if not (check := self._check) or not check.alarms:
+            return
+        corrected = self._decision.findings.prior_correction()
+        if corrected and (offer := self._offer(corrected)).awaits_approval:
+            self._tell(
+                f"Only the class priors have moved (label shift), so version {offer.number} is on "
+                f"offer. {CAVEAT} To use it: calibrant promote {offer.number}"
+            )
+        elif not check.labels_are_at_fault and not check.is_partly_blind:
+            needed = f"{self._params.recalibrate.min_labels:,} labels"
+            self._tell(f"A refit needs {needed}, with new ones that show degradation.")
 
     @contextmanager
     def alerting_on_failure(self) -> Iterator[None]:
@@ -170,146 +151,157 @@ class Watch:
 
     def finish(self) -> str | None:
         """Steer, record the check, and post any alert. Returns the alert, while it stands."""
-        record = self._result and self._conclude(self._result)
-        with editing_journal() as journal:
-            journal["finished"], journal["failure"] = time.time(), None
-        refresh_pages(records := Records.read(self._params), create=True)
-        self._post_if_idle(records)
+        record = self._check and self._conclude(self._check)
+        self._store.set_run_state(finished=time.time(), failure=None)
+        refresh_pages(state := ProjectState.read(self._params), create=True)
+        self._post_if_idle(state)
         if record:
-            with open_mlflow() as store:
+            with open_registry(self._params) as registry:
                 page = MONITOR_PAGE.read_text(encoding="utf-8")
-                log_check(store, self._params.registry.name, describe_check(record), record, page)
+                registry.log_check(describe_check(record), record, page)
             return f"{record['why']} See {MONITOR_PAGE}." if record["alert"] else None
-        for last in self._ledger.checks(1):
+        for last in state.checks[-1:]:
             if last["alert"] and last["champion"] == self._champion.number:
                 return f"The alert of {last['time']} still stands."
         return None
 
-    def _post_if_idle(self, records: Records) -> None:
-        """Once, for each spell without rows."""
-        posts = [one["at"] for one in records.journal["events"] if one["event"] == "idle"]
-        for notice in records.situation()["notices"]:
-            if notice["kind"] == "idle" and max(posts, default=0) < (records.last_check or 0):
-                Webhook.of(self._params).post("idle", [notice["text"]])
+    @cached_property
+    def _decision(self) -> Decision:
+        """`check` sets it. A flow of the user's own may ask for a window without one."""
+        return self._decide(self._store.snapshot(self._champion.model))
 
-    def _conclude(self, result: Check) -> RunRecord:
-        with open_mlflow() as store:
-            versions = Versions(store, self._params.registry.name)
-            self._tell(*withdraw_refuted(versions, self._champion, self._turn))
-            refitted = self._refitted(versions)
-            steered = self._steer(store, versions, refitted)
-            champion = versions.aliased(CHAMPION) or self._champion
-            if champion.number != self._champion.number:
+    @property
+    def _check(self) -> Check | None:
+        return self._decision.findings.check if self._is_checked else None
+
+    def _decide(self, snapshot: Snapshot) -> Decision:
+        controller = self._lineage.fetch(self._controller.number).steering
+        return decide(self._bundle, snapshot.production(self._lineage), self._params, controller)
+
+    def _controller_version(self) -> Version:
+        """The champion, or the updated version that it replaced, whose state it has yet to take."""
+        before = self._versions.get(self._champion.replaced or 0)
+        inherits = (
+            before
+            and before.updated_from
+            and not (before.rolled_back or self._bundle.steering)
+            and before.model == self._champion.model
+            and not change_between(self._lineage.fetch(before.number), self._bundle)
+        )
+        return before if before and inherits else self._champion
+
+    def _offer(self, corrected: Bundle) -> Version:
+        """An earlier offer stands if its priors are much the same."""
+        with open_registry(self._params) as registry:
+            offer = registry.aliased(CHALLENGER)
+            if offer and offer.corrects == self._champion.number:
+                moved = prior_distance(registry.bundle(offer).class_prior, corrected.class_prior)
+                if moved < self._params.monitor.min_shift / 2:
+                    return offer
+            registry.challenge(
+                offer := publish_prior_correction(registry, self._champion, corrected)
+            )
+            return offer
+
+    def _conclude(self, check: Check) -> RunRecord:
+        decision, checked = self._decision, self._champion
+        with open_registry(self._params) as registry:
+            self._retest_waiting(registry)
+            parent, refit, waiting = registry.aliased(CHAMPION) or checked, None, None
+            if decision.action is Action.REFIT:
+                if parent.number > checked.number:
+                    refit = registry.bundle(parent)
+                    self._warnings += parent.warnings
+                    self._tell(*parent.warnings)
+                challenger = registry.aliased(CHALLENGER)
+                waiting = challenger if challenger and challenger.awaits_approval else None
+            update, alert = decision.conclude(
+                refit,
+                waiting.number if waiting else None,
+                is_overruled=refit is None and parent.number != checked.number,
+            )
+            if update:
+                self._publish(registry, parent, update, is_of_refit=refit is not None)
+
+            champion = registry.aliased(CHAMPION) or checked
+            if champion.number != checked.number:
                 self._tell(f"Version {champion.number} is the new champion.")
-            elif self._action is not Action.KEEP and self._action is not Action.WAIT:
+            elif decision.action in (Action.REFIT, Action.ALERT):
                 self._tell(f"The champion stays: version {champion.number}.")
-            alert = self._alert(result, versions, refitted, steered)
+            if alert and alert.event == "stopped":
+                self._tell(alert.text)
+            elif waiting:
+                self._tell(describe_status(registry.status(waiting)))
         if alert or self._warnings:
             lines = self._lines if alert else dict.fromkeys([*self._warnings, *self._lines])
             Webhook.of(self._params).post(alert.event if alert else "price", lines)
-        is_steered = not refitted and champion.number != self._champion.number
-        record = self._record(result, champion, alert, is_steered)
-        self._ledger.record(record, self._turn.production.now)
-        return record
-
-    def _next_turn(self) -> Turn:
-        @cache
-        def fetch(number: int) -> Bundle:
-            version = self._known.get(number)  # which a person may have deleted
-            if version is None or number == self._champion.number:
-                return self._bundle
-            return fetch_bundle(version.source, tracking_uri())
-
-        undone = {number for number, version in self._known.items() if version.rolled_back}
-        last = max(
-            (float(self._known[n].tags.get("rolled_back_at", "-inf")) for n in undone),
-            default=-math.inf,
-        )
-        served = Served(
-            self._champion.number, fetch, same_fit(self._champion, self._known), undone, last
-        )
-        return Turn(self._bundle, self._ledger.production(served), self._params, self._inherited)
-
-    def _refitted(self, versions: Versions) -> Version | None:
-        """The version that this run's refit has made champion."""
-        champion = versions.aliased(CHAMPION)
-        if (
-            self._action is not Action.REFIT
-            or not champion
-            or champion.number <= self._champion.number
-        ):
-            return None
-        self._warnings += champion.warnings
-        self._tell(*champion.warnings)
-        return champion
-
-    def _steer(self, store: Mlflow, versions: Versions, refitted: Version | None) -> Bundle | None:
-        """The bundle that steering has made, which may wait. It gives way to a person's change."""
-        parent, now = refitted or self._champion, versions.aliased(CHAMPION)
-        if not now or now.number != parent.number:
-            return None
-        if (step := self._turn.step(fetch_bundle(refitted.source) if refitted else None)) is None:
-            return None
-        version = register_step(store, versions, parent, self._holder, step, self._params)
-        if version.awaits_approval or version.rolled_back:
-            self._tell(describe_status(versions.status(version)))
-        else:
-            versions.promote(version, version.reasons[0], after=self._champion)
-            self._warnings += version.warnings
-            if self._action is Action.REFIT and not refitted:
-                self._tell("The refit did not become champion, so the old fit is steered instead.")
-            self._tell(*version.reasons, *describe_online_results(step.bundle))
-        return step.bundle
-
-    def _alert(
-        self, result: Check, versions: Versions, refitted: Version | None, steered: Bundle | None
-    ) -> Alert | None:
-        """Why a person is needed, if one is."""
-        newest = versions.aliased(CHALLENGER) if self._action is Action.REFIT else None
-        serves = self._params.registry.approval == "auto"
-        if (steered or not refitted) and (halted := stopped(steered or self._bundle)):
-            text = (
-                "New labels show a promise broken, so for now no row is accepted or flagged by it"
-            )
-            text += (
-                f": {halted[0]}"
-                if serves
-                else f", once you promote the steered version: {halted[0]}"
-            )
-            self._tell(text)
-            return Alert("stopped", text)
-        if newest and newest.awaits_approval:
-            self._tell(describe_status(versions.status(newest)))
-            return Alert(
-                "shift", f"The data has shifted, and version {newest.number} waits for approval."
-            )
-        if result.labels_are_at_fault:
-            return Alert(
-                "labels", "The labels cannot be trusted, so the loop cannot learn from them."
-            )
-        is_mended = refitted or (
-            steered and serves and result.broken and self._turn.is_mended_by(steered)
-        )
-        if (result.broken or self._action is Action.ALERT) and not is_mended:
-            return Alert("shift", "The data has shifted, and no new champion has mended it.")
-        return None
-
-    def _record(
-        self, result: Check, champion: Version, alert: Alert | None, steered: bool
-    ) -> RunRecord:
-        return {
-            **result.as_data(),
-            "time": as_date(self._turn.production.now),
+        record: RunRecord = {
+            **check.as_data(),
+            "time": as_date(now := decision.findings.production.now),
             "summary": self._lines,
-            "checked": self._champion.number,
+            "checked": checked.number,
             "champion": champion.number,
-            "action": str(self._action),
+            "action": str(decision.action),
             "alert": alert is not None,
             "why": alert.text if alert else "",
-            "steered": steered,
+            "steered": refit is None and champion.number != checked.number,
         }
+        self._store.add_check(checked.model, record, now)
+        return record
+
+    def _retest_waiting(self, registry: Registry) -> None:
+        """Withdraw the latest waiting versions that new labels show to break a promise."""
+        waiting = [
+            one
+            for one in registry.versions()
+            if one.awaits_approval and not one.updated_from and one.model == self._champion.model
+        ]
+        for version in waiting[-_MOST_RETESTED:]:
+            if objection := self._decision.findings.objection_to(registry.bundle(version)):
+                registry.withdraw(version, objection)
+                self._tell(f"Version {version.number} is withdrawn. {objection}")
+
+    def _publish(
+        self, registry: Registry, parent: Version, update: Update, is_of_refit: bool
+    ) -> None:
+        version = publish_update(registry, parent, self._controller, update, self._params)
+        if version.awaits_approval or version.rolled_back:
+            self._tell(describe_status(registry.status(version)))
+            return
+        registry.promote(version, version.reasons[0], after=self._champion)
+        self._warnings += version.warnings
+        if self._decision.action is Action.REFIT and not is_of_refit:
+            self._tell("The refit did not become champion, so the old fit is steered instead.")
+        self._tell(*version.reasons, *describe_online_results(update.bundle))
+
+    def _post_if_idle(self, state: ProjectState) -> None:
+        """Once for each spell without rows."""
+        last_post = max((one.at for one in state.events if one.kind == "idle"), default=0)
+        for notice in state.situation()["notices"]:
+            if notice["kind"] == "idle" and last_post < (state.last_check or 0):
+                Webhook.of(self._params).post("idle", [notice["text"]])
 
     def _tell(self, *lines: str) -> None:
         if lines:
             self._lines += lines
             say(*lines)
+
+
+def _champion(params: Params) -> Version | None:
+    with showing_failure(params), open_registry(params) as registry:
+        champion = registry.champion()
+    return champion if champion and champion.model == model_id(params) else None
+
+
+def _lineage(registry: Registry, champion: Version, versions: Mapping[int, Version]) -> Lineage:
+    @cache
+    def fetch(number: int) -> Bundle:
+        """The champion stands in for a version that a person has deleted."""
+        return registry.bundle(versions[number]) if number in versions else fetch(champion.number)
+
+    same_fit, version = set[int](), champion
+    while (parent := versions.get(version.updated_from or 0)) is not None:
+        same_fit.add((version := parent).number)
+    undone = {one.number: one.rolled_back_at for one in versions.values() if one.rolled_back}
+    last = max(filter(None, undone.values()), default=-math.inf)
+    return Lineage(champion.number, fetch, same_fit, undone.keys(), last)

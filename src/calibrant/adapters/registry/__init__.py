@@ -2,8 +2,10 @@
 
 import os
 
+from ..system.packages import require_full_install
 from ..system.privacy import switch_off_telemetry
 
+require_full_install("The model registry")
 switch_off_telemetry()
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")

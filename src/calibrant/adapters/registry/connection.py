@@ -89,7 +89,7 @@ def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
     root, uri = project_root(), tracking_uri()
     is_own = database_at(uri) == root / DATABASE
     named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    with nullcontext() if reading and not is_own else _lock(root), naming_the_store(uri):
+    with nullcontext() if reading and not is_own else _lock(root), _naming_the_store(uri):
         try:
             mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
@@ -103,16 +103,16 @@ def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
 
 
 @contextmanager
-def glancing_at(uri: str) -> Iterator[Mlflow]:
+def connect_read_only(uri: str) -> Iterator[Mlflow]:
     """Open a store to read, from any thread: no lock is taken, and nothing is made or set."""
     if (database := database_at(uri)) and not (database.exists() and database.stat().st_size):
         raise RegistryError(f"The MLflow store at {database} is missing or empty.")
-    with naming_the_store(uri):
+    with _naming_the_store(uri):
         yield Mlflow(mlflow.MlflowClient(uri, uri), None)
 
 
 @contextmanager
-def naming_the_store(uri: str) -> Iterator[None]:
+def _naming_the_store(uri: str) -> Iterator[None]:
     """Turn a store's error into ours. MLflow's own hold the whole URI, password and all."""
     try:
         yield

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 from ...core.errors import InputError, warn
 from ...engine.config.params import Params
 from ...model.bundle.bundle import Bundle
-from .connection import Mlflow, open_mlflow, registry_exists
-from .packaging import fetch_bundle, plugins_tag
-from .versions import CHAMPION, Version, Versions
+from .connection import open_mlflow, registry_exists
+from .packaging import plugins_tag
+from .registry import Registry
+from .versions import CHAMPION, Version
 
 _URI = re.compile(r"models:/(?P<name>\w[\w .-]*)(?:@(?P<alias>[\w-]+)|/(?P<number>\d+))")
 
@@ -31,20 +32,19 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"models:/{self.name}" + (f"@{self.alias}" if self.alias else f"/{self.number}")
 
-    def find(self, store: Mlflow) -> Version | None:
+    def find(self, registry: Registry) -> Version | None:
         """The version that it names now."""
-        versions = Versions(store, self.name)
-        return versions.aliased(self.alias) if self.alias else versions.get(int(str(self.number)))
+        return registry.aliased(self.alias) if self.alias else registry.get(int(str(self.number)))
 
 
 def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
     """The bundle at a URI. With no URI, the project's champion, or None if there is none."""
     address = Address.of(uri, params)
     if registry_exists():
-        with open_mlflow(reading=True) as store:
-            if version := address.find(store):
-                doubt_plugins(version, plugins_tag(params.plugins))
-                return fetch_bundle(version.source)
+        with open_mlflow(reading=True) as connection:
+            if version := address.find(registry := Registry(connection, address.name)):
+                warn_of_other_plugins(version, plugins_tag(params.plugins))
+                return registry.bundle(version)
     if uri:
         raise InputError(
             f"{uri} is not registered. Run this in its project, or set MLFLOW_TRACKING_URI."
@@ -52,9 +52,9 @@ def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
     return None
 
 
-def doubt_plugins(version: Version, here: str) -> None:
+def warn_of_other_plugins(version: Version, here: str) -> None:
     """Warn if a version's plugins are not those with the tag `here`."""
-    if version.tags.get("plugins", "") not in ("", here):
+    if version.plugins not in ("", here):
         warn(
             f"Version {version.number} was registered with other code in `plugins` than is here, "
             "so it may answer differently. Its MLflow model has its own."

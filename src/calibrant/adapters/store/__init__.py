@@ -1,1 +1,1 @@
-"""Production's predictions and labels, the monitor's checks, and the alerts."""
+"""Production's predictions and labels, the monitor's checks, and the alerts, in one database."""

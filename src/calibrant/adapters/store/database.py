@@ -1,67 +1,106 @@
-"""The ledger's SQLite file. The files beside it count only once a transaction has listed them."""
+"""The connection to the store: its transactions, its errors, and its schema's revisions."""
 
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, select
+from sqlalchemy.exc import DBAPIError
 
 from ...core.errors import InputError
+from . import tables
 
-FOLDER = Path(".calibrant/monitor")
-DATABASE = "ledger.db"
-
-TABLES = """
-CREATE TABLE deliveries (  -- what one reading of one file added
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    file TEXT, digest TEXT, model TEXT,
-    rows INTEGER, labels INTEGER,
-    at REAL, taken REAL, first_date REAL, last_date REAL,
-    labelled INTEGER DEFAULT 0,  -- how many of its rows have a label by now
-    first_label INTEGER, last_label INTEGER  -- the deliveries that brought those
-);
-CREATE INDEX by_content ON deliveries (digest);
-CREATE TABLE facts (delivery INTEGER PRIMARY KEY, rows BLOB);
-CREATE TABLE early_labels (id INTEGER PRIMARY KEY, label INTEGER, since INTEGER, at REAL);
-CREATE TABLE id_runs (last_delivery INTEGER PRIMARY KEY, size INTEGER);
-CREATE TABLE files (path BLOB PRIMARY KEY, size INTEGER, written INTEGER, readings INTEGER);
-CREATE TABLE said (path BLOB PRIMARY KEY, keys BLOB);  -- what each file held when last read
-CREATE TABLE checks (
-    number INTEGER PRIMARY KEY,
-    last_delivery INTEGER, at REAL, checked INTEGER, champion INTEGER, record TEXT
-);
-"""
+_MIGRATIONS = Path(__file__).with_name("migrations")
+_LOCK_TIMEOUT = 600  # seconds
+_UNWRITABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_BUSY", "SQLITE_CANTOPEN")
 
 
-def rows_file(folder: Path, delivery: int) -> Path:
-    """Where a delivery's new rows are."""
-    return folder / f"{delivery:06d}.parquet"
+class StoreError(InputError):
+    """The store is damaged, or was written by a later Calibrant."""
 
 
-class LedgerError(InputError):
-    """One of the ledger's own files is damaged."""
-
-
-def damaged(path: Path, why: object) -> LedgerError:
-    """The error for such a file."""
-    return LedgerError(
-        f"{path} is damaged ({why}). Restore it, or delete {FOLDER} to start afresh from the "
+def damaged(what: object, why: object) -> StoreError:
+    """The error for a store, or a file of an earlier one, that cannot be read."""
+    return StoreError(
+        f"{what} is damaged ({why}). Restore it, or delete its folder to start afresh from the "
         "files that are still in the incoming folder."
     )
 
 
-@contextmanager
-def transaction(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
-    """Open a database that exists. What the block writes is kept only if it succeeds."""
-    address = f"{path.resolve().as_uri()}?mode=rw"
-    try:
-        with closing(sqlite3.connect(address, timeout=600, uri=True)) as database, database:
-            database.row_factory = sqlite3.Row
-            database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            yield database
-    except sqlite3.DatabaseError as error:
-        cause = getattr(error, "sqlite_errorname", "")
-        if cause.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_BUSY")):
-            raise OSError(
-                f"{path} cannot be written: {error}. Check the disk's room and permissions."
-            ) from None
-        raise damaged(path, error) from None
+class Database:
+    """A database whose schema is today's: opening it applies any revisions that it lacks."""
+
+    def __init__(self, url: URL, create: bool = False) -> None:
+        self.name, self._engine = url.database, _engine(url)
+        self._upgrade(create)
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """A transaction that only reads."""
+        with self._transaction(writes=False) as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """A transaction that waits for other writers, and is kept only if the block succeeds."""
+        with self._transaction(writes=True) as connection:
+            connection.execute(select(tables.state.c.last_batch).with_for_update())
+            yield connection
+
+    @contextmanager
+    def _transaction(self, writes: bool) -> Iterator[Connection]:
+        try:
+            with (
+                self._engine.connect() as connection,
+                connection.execution_options(writes=writes).begin(),
+            ):
+                yield connection
+        except DBAPIError as error:
+            if getattr(error.orig, "sqlite_errorname", "").startswith(_UNWRITABLE):
+                raise OSError(
+                    f"{self.name} cannot be written: {error.orig}. Check the disk's free space "
+                    "and permissions."
+                ) from None
+            raise damaged(self.name, error.orig) from None
+
+    def _upgrade(self, create: bool) -> None:
+        with self.reading() as connection:
+            revision = MigrationContext.configure(connection).get_current_revision()
+        if revision is None and not create:
+            raise damaged(self.name, "it has no tables")
+        if revision not in (None, *_revisions()):
+            raise StoreError(f"{self.name} was written by a later Calibrant. Upgrade Calibrant.")
+        if revision != _revisions()[0]:
+            with self._transaction(writes=True) as connection:
+                config = Config(attributes={"connection": connection})
+                config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+                command.upgrade(config, "head")
+
+
+@lru_cache(maxsize=8)
+def _engine(url: URL) -> Engine:
+    """It keeps compiled statements but no connections, which a fork must not share."""
+    if url.get_backend_name() != "sqlite":
+        return create_engine(url, poolclass=NullPool)
+    options = {"timeout": _LOCK_TIMEOUT, "isolation_level": None}
+    engine = create_engine(url, poolclass=NullPool, connect_args=options)
+    event.listen(engine, "begin", _begin_sqlite)
+    return engine
+
+
+@cache
+def _revisions() -> list[str]:
+    """The newest first."""
+    return [script.revision for script in ScriptDirectory(_MIGRATIONS).walk_revisions()]
+
+
+def _begin_sqlite(connection: Any) -> None:
+    """SQLite has no FOR UPDATE, so a writer takes the database's lock as it begins."""
+    writes = connection.get_execution_options()["writes"]
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")

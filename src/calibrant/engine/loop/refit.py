@@ -1,4 +1,4 @@
-"""Choosing the labelled rows that a refit learns from, and those of them that test it."""
+"""What may replace the champion: the rows for a refit, or without labels a prior correction."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from ..monitor.monitor import Monitor
 _MOST_LATER = 1 / 3  # of a window
 
 CAVEAT = (
-    "It is corrected for a new class mix without labels. Its promises need new labels before they "
+    "It is corrected for label shift without labels. Its promises need new labels before they "
     "hold again."
 )
 
@@ -39,9 +39,9 @@ def choose_window(history: History, champion: Bundle, params: Params) -> Rows:
 
 
 def _later(window: History, params: Params) -> Array | None:
-    """Neighbouring rows are alike, so testing on rows among its own flatters a challenger.
+    """Neighbouring rows are alike, so a challenger is tested on rows later than its own.
 
-    It can spare the newest labels only because steering will then learn from them.
+    It can spare the newest labels only because an online update then learns from them.
     """
     if not params.recalibrate.steer or window.rows.groups is not None:
         return None
@@ -67,13 +67,13 @@ def _traits(rows: Outcomes) -> Array:
 
 
 def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle | None:
-    """The bundle under the rows' class mix, if that mix explains all that has moved.
+    """The bundle under the rows' class priors, if label shift explains all of the drift.
 
     One that sees features or segments already follows a change in those, and would count it twice.
     """
     if bundle.calibrator.needs_features or bundle.correction:
         return None
-    bundle = bundle.as_fitted()  # whose class mix is known
+    bundle = bundle.as_fitted()  # whose class priors are known
     calibrated = calibrate_rows(bundle, rows)
     prior = estimate_prior(calibrated.probabilities, bundle.class_prior)
     if prior_distance(prior, bundle.class_prior) < params.monitor.min_shift / 2:
@@ -89,5 +89,5 @@ def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle |
 
 
 def prior_distance(one: Array, other: Array) -> float:
-    """The share of rows that would have to change class to turn one mix into the other."""
+    """The share of rows that would have to change class to turn one prior into the other."""
     return float(np.abs(one - other).sum() / 2)

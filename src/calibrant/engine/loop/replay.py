@@ -1,4 +1,4 @@
-"""A backtest: the loop's turns, the fit, the gate and steering, run over rows in time order."""
+"""A backtest: the loop's steps, carried out in memory over rows in time order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,10 @@ from ..evaluate.outcomes import Outcomes, join, observe
 from ..fit.bundling import fit_bundle
 from ..fit.splitting import sample_rows, split_rows
 from ..gate.candidates import learned_hashes
-from ..gate.gate import Champion, judge
-from ..monitor.history import Arrival, Period, Production, are_dates
-from .step import Action, Turn
+from ..gate.gate import Champion, GateOutcome, judge
+from ..monitor.history import Production, are_dates
+from .periods import Batch, Checkpoint, Lineage, Snapshot
+from .step import Action, decide
 
 Labelling = Callable[[Rows, Outcomes, Bundle], Array]
 """For each row of a window as it was served, how many windows late its label is. It may be inf."""
@@ -69,39 +70,44 @@ class Iteration:
 
 
 @dataclass
-class _Stream:
-    """The windows so far, in place of the ledger."""
+class _Log:
+    """The windows, checks and versions so far, in place of the store and the registry."""
 
-    windows: list[tuple[Rows, Array, Bundle]] = field(default_factory=list)
-    """Each one's rows, the turn at which each label comes, and what served it."""
-    times: list[float] = field(default_factory=list)
+    versions: list[Bundle]
+    """The champion is the last, and each one's number is its position."""
+    fit: int = 0
+    """The number of the champion's fit."""
+    windows: list[tuple[Rows, Array]] = field(default_factory=list)
+    """Each one's rows, and the window after which each of their labels comes."""
+    checks: list[Checkpoint] = field(default_factory=list)
 
-    def add(self, rows: Rows, delays: Array, champion: Bundle) -> Production:
-        due = np.where(rows.labels == NO_LABEL, np.inf, len(self.windows) + delays)
-        self.windows.append((rows, due, champion))
-        self.times.append(0.0 if rows.times is None else float(rows.times.max()))
-        turn = len(self.windows) - 1
-        periods = [self._period(number, turn, champion) for number in range(turn, -1, -1)]
-        return Production(
-            periods=lambda: periods,
-            new_rows=len(rows),
-            new_labels=sum(period.new_labels for period in periods),
-            now=self.times[-1],
-            last_check=self.times[-2] if turn else -np.inf,
+    def production(self, rows: Rows, delays: Array) -> Production:
+        """Add the next window, which is then checked."""
+        latest, champion = len(self.windows), len(self.versions) - 1
+        self.windows.append((rows, np.where(rows.labels == NO_LABEL, np.inf, latest + delays)))
+        now = 0.0 if rows.times is None else float(rows.times.max())
+        times = [*(check.at for check in self.checks), now]
+        batches = [
+            Batch(n + 1, len(due), times[n], int((due <= latest).sum()), int((due == latest).sum()))
+            for n, (_, due) in enumerate(self.windows)
+        ]
+
+        def read(batch: Batch) -> list[tuple[Rows, Array]]:
+            rows, due = self.windows[batch.number - 1]
+            return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
+
+        new_labels, checks = sum(batch.new_labels for batch in batches), self.checks.copy()
+        snapshot = Snapshot(
+            batches=batches, read=read, new_labels=new_labels, now=now, checks=checks
         )
+        self.checks.append(Checkpoint(latest + 1, now, champion, champion))
+        same_fit = range(self.fit, champion)
+        return snapshot.production(Lineage(champion, self.versions.__getitem__, same_fit))
 
-    def _period(self, number: int, turn: int, champion: Bundle) -> Period:
-        (rows, due, served), time = self.windows[number], self.times[number]
-        return Period(
-            read=lambda: [
-                Arrival(replace(rows, labels=np.where(due <= turn, rows.labels, NO_LABEL)), time)
-            ],
-            rows=len(rows),
-            labels=int((due <= turn).sum()),
-            new_labels=int((due == turn).sum()),
-            served_by=None if served is champion else lambda: served,
-            is_same_fit=served.calibrator is champion.calibrator,
-        )
+    def promote(self, bundle: Bundle, is_refit: bool) -> None:
+        """Make a bundle the champion."""
+        self.fit = len(self.versions) if is_refit else self.fit
+        self.versions.append(bundle)
 
 
 def replay(
@@ -117,27 +123,35 @@ def replay(
         raise InputError("To replay with mature_after, name a column of dates with --time.")
     if rows.times is not None:
         rows = rows[np.argsort(rows.times, kind="stable")]
-    champion, _ = _fit(rows[:initial], params)
-    frozen, stream, delays = champion.bundle, _Stream(), delays or labelling()
+    rows = replace(rows, versions=None)  # a service's log names versions that are not these
+    fitted, _ = _fit(rows[:initial], params)
+    log, delays = _Log([fitted.bundle]), delays or labelling()
     for start in range(initial, len(rows), window):
-        new, bundle = rows[start : start + window], champion.bundle
-        served = Served.by(bundle, new)
-        turn = Turn(bundle, stream.add(new, delays(new, served.outcomes, bundle), bundle), params)
-        refit, held = None, False
-        if turn.action is Action.REFIT:
-            challenger, (*learned, test) = _fit(turn.window, params)
-            verdict = judge(challenger.bundle, champion, [test].copy, params, learned.copy)
-            if not (held := verdict.waits) and verdict.passed:
-                champion, refit = challenger, challenger.bundle
-        if step := turn.step(refit):
-            champion = champion._replace(bundle=step.bundle)
-        unused = (
-            turn.labels.remarks
-            if turn.labels.history and not turn.labels.are_representative
-            else ()
-        )
+        new, champion = rows[start : start + window], log.versions[-1]
+        served = Served.by(champion, new)
+        production = log.production(new, delays(new, served.outcomes, champion))
+        decision, refit, outcome = decide(champion, production, params), None, None
+        if decision.action is Action.REFIT:
+            challenger, (*learned, test) = _fit(decision.findings.window, params)
+            serving = fitted._replace(bundle=champion)
+            outcome = judge(challenger.bundle, serving, [test].copy, params, learned.copy).outcome()
+            if outcome is GateOutcome.PASSED:
+                fitted, refit = challenger, challenger.bundle
+                log.promote(refit, is_refit=True)
+        update, _ = decision.conclude(refit)
+        if update:
+            log.promote(update.bundle, is_refit=False)
+        labels = decision.findings.labels
         yield Iteration(
-            Served.by(frozen, new), served, turn.action, bool(refit), bool(step), held, unused
+            frozen=Served.by(log.versions[0], new),
+            policy=served,
+            action=decision.action,
+            promoted=refit is not None,
+            steered=update is not None,
+            held=outcome is GateOutcome.WAITING,
+            labels_unused=labels.remarks
+            if labels.history and not labels.are_representative
+            else (),
         )
 
 
@@ -171,13 +185,13 @@ class Figures:
             making = [one.outcomes for one in labelled if _makes(one, promise)]
             tally = join([outcomes.tally(promise) for outcomes in making])
             sampling = Sampling.join([outcomes.sampling for outcomes in making])
-            audit = PromiseTest.of(
+            test = PromiseTest.of(
                 promise, tally, np.ones(len(tally.price), bool), sampling=sampling
             )
-            observed[promise.name] = audit.as_data()["observed"]
-            broken += [audit.finding] * (audit.state is State.BROKEN)
-            if audit.price is not None:
-                prices[promise.price_name] = audit.price
+            observed[promise.name] = test.as_data()["observed"]
+            broken += [test.finding] * (test.state is State.BROKEN)
+            if test.price is not None:
+                prices[promise.price_name] = test.price
         weight, nll = (
             np.concatenate([getattr(w.outcomes, n) for w in labelled]) for n in ("weight", "nll")
         )
@@ -207,7 +221,7 @@ class Backtest:
     promotions: int
     held: int
     steps: int
-    """How many times it steered."""
+    """How many online updates it made."""
     turns_without_labels: int
     why_without: tuple[str, ...]
     """Why the last of those could not use its labels."""

@@ -1,4 +1,11 @@
-"""What to do after a check."""
+"""One step of the loop, as a pure function. The flow and `replay` both carry it out like this:
+
+    decision = decide(champion, production, params)
+    refit = fit_and_gate(decision.findings.window) if decision.action is Action.REFIT else None
+    update, alert = decision.conclude(refit)
+
+The flow refits through DVC and publishes to the registry, and `replay` does both in memory.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,30 +14,35 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ...core.rows import Rows
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.online_state import Steering
 from ..config.params import Params
 from ..evaluate.outcomes import Outcomes, observe, observe_in_parts
+from ..fit.bundling import REFERENCE_ROWS
 from ..fit.splitting import sample_rows
-from ..gate.candidates import Candidate
+from ..gate.candidates import Candidate, efficiency_losses
+from ..gate.gate import Champion, why_no_rival
 from ..monitor.check import Check
 from ..monitor.history import Arrival, History, Period, Production, joined, latest_rows
 from ..monitor.labels import Labels, LabelValidation, lookback
 from ..monitor.monitor import Monitor
-from ..online import UpdateBatch, steer, unseen, with_shortest_half_life
-from .refit import choose_window
+from ..online import UpdateBatch, steer, stopped, unseen, with_shortest_half_life
+from .refit import choose_window, corrected_for_priors
 
-_FEWEST_TO_STEER = 100  # new labels; fewer wait for the next turn, unless they show harm
-_PLACING_ROWS = 2000
+_FEWEST_TO_UPDATE = 100  # new labels; fewer wait for the next step, unless they show degradation
+_THRESHOLD_ROWS = 2000  # the fewest recent rows on which an update places its thresholds
 
 
 class Action(StrEnum):
-    """The policy's answer, which `Watch.check` returns.
+    """What the loop decides to do, which `Watch.check` returns.
 
-    `WAIT` means that the rows are too few to tell, and `KEEP` that nothing has done harm. It is
-    `REFIT` when enough fair labels show harm. It is `ALERT` when they are too few or unfair, or
-    when the rows have moved and no label can say whether that does harm.
+    `WAIT` means that the rows are too few to tell, and `KEEP` that no refit is needed, though the
+    champion may be updated online. It is `REFIT` when enough representative labels show
+    degradation. It is `ALERT` when those are too few or biased, or when the rows have drifted and
+    no label can say whether that matters.
 
     Example:
         >>> from calibrant.pipeline.watching import Action
@@ -44,36 +56,46 @@ class Action(StrEnum):
     ALERT = "alert"
 
 
-def decide(check: Check, labels: Labels, min_labels: int) -> Action:
-    """Only harm leads to a refit, and only on enough labels, some new, that stand for all rows."""
-    if check.broken:
-        are_enough = labels.are_representative and len(labels.history or ()) >= min_labels
-        return Action.REFIT if are_enough and labels.fresh else Action.ALERT
-    if check.labels_are_at_fault or (check.alarms and not check.is_harmless):
-        return Action.ALERT
-    return Action.KEEP if check.drift else Action.WAIT
+class Alert(NamedTuple):
+    """Why a person is needed."""
+
+    event: str
+    """What the webhook calls it."""
+    text: str
 
 
 class Update(NamedTuple):
-    """A steered version, and what it learned from."""
+    """A bundle after one step of online recalibration, and what it was made from."""
 
     bundle: Bundle
-    lesson: UpdateBatch
+    parent: Bundle
+    batch: UpdateBatch
+
+    def efficiency_losses(self, most: float) -> list[str]:
+        """Any large loss in this one step, or else one that many small steps have just reached."""
+        new = self.batch.labelled[self.batch.is_new]
+        after, before, fitted = (
+            Candidate(one, observe_in_parts(one, new))
+            for one in (self.bundle, self.parent, self.parent.as_fitted())
+        )
+        if sudden := [loss.text for loss in efficiency_losses(after, before, most)]:
+            return sudden
+        if any(efficiency_losses(before, fitted, most)):
+            return []
+        return [f"Since the fit: {loss.text}" for loss in efficiency_losses(after, fitted, most)]
 
 
 @dataclass(frozen=True)
-class Turn:
-    """Checks what has come in, asks the policy what to do, and picks the rows to learn from."""
+class Findings:
+    """What production's rows and labels show of the champion. Each part is found when asked for."""
 
     champion: Bundle
     production: Production
     params: Params
-    inherited: Steering | None = None
-    """That of the champion's predecessor, if the champion has yet to take it over."""
 
     @cached_property
     def labels(self) -> Labels:
-        """The labels to believe."""
+        """The labels that can be used, or why none can."""
         return LabelValidation(self.champion, self.production, self.params).labels()
 
     @cached_property
@@ -87,42 +109,30 @@ class Turn:
         return self._monitor.check(self._outcomes, self.labels, self.production.new_rows)
 
     @cached_property
-    def action(self) -> Action:
-        """What the policy says. Once steering is under way, a refit is for what it cannot mend."""
-        if self.check is None:
-            return Action.WAIT
-        action = decide(self.check, self.labels, self.params.recalibrate.min_labels)
-        if action is Action.REFIT and self.champion.steering and self._step:
-            return Action.KEEP if self.is_mended_by(self._step.bundle) else action
-        return action
-
-    @cached_property
     def window(self) -> Rows:
         """The labelled rows that a refit learns from."""
-        return choose_window(self._history(), self.champion, self.params)
+        return choose_window(self._history, self.champion, self.params)
 
-    def step(self, refit: Bundle | None = None) -> Update | None:
-        """Steer the champion, or the refit that has just replaced it, if there is cause.
+    def update(self, bundle: Bundle, controller: Steering | None, fewest: int) -> Update | None:
+        """Recalibrate a bundle online, if at least so many labels are new to its controller."""
+        if not (self.params.recalibrate.steer and self.check and self.labels.are_representative):
+            return None
+        history = self._history.latest(lookback(bundle))
+        if (is_new := unseen(history, controller)).sum() < fewest:
+            return None
+        most, seed = max(lookback(bundle) // 2, _THRESHOLD_ROWS), self.params.seed
+        samples = [sample_rows([rows], most, seed) for rows in self._recent(_THRESHOLD_ROWS)]
+        recent = sample_rows([joined(samples)], most, seed)
+        batch = UpdateBatch.of(history, is_new, recent, self.champion)
+        return Update(steer(bundle, batch, controller), bundle, batch)
 
-        A refit is steered at once, to take over any accounts and the labels that it was spared.
+    def are_fixed_by(self, updated: Bundle) -> bool:
+        """Whether online updates fix the degradation, so that a refit has nothing to add.
+
+        Each promise's controller makes up for its own failures. And if the correction with the
+        shortest memory fixes the probabilities, the blend moves to it once the drift persists.
         """
-        if refit is None:
-            return self._step
-        has_more = self._earlier or self.window.later is not None
-        return self._steered(refit, fewest=1) if has_more else None
-
-    def recent(self, least: int | None = None) -> Iterator[Rows]:
-        """All the new rows, and older ones up to about `monitor.rows` in all."""
-        count = max(self.production.new_rows, least or self.params.monitor.rows)
-        return latest_rows(self.production, self.champion, count)
-
-    def is_mended_by(self, steered: Bundle) -> bool:
-        """Whether the harm is of a kind that steering mends, so that a refit has nothing to add.
-
-        A promise's account pays back its own failures. And if the quickest correction would mend
-        the probabilities, the blend takes it up as soon as the harm proves to last.
-        """
-        for bundle in (steered, with_shortest_half_life(steered)):
+        for bundle in (updated, with_shortest_half_life(updated)):
             monitor = Monitor(bundle, self.params.monitor)
             found = [s for s in monitor.degradation(self.labels).signals if s.is_of_calibration]
             if not found or monitor.alarm(signal for signal in found if signal.is_local):
@@ -131,43 +141,30 @@ class Turn:
                 return True
         return False
 
+    def prior_correction(self) -> Bundle | None:
+        """The champion under new class priors, if label shift explains all of the drift."""
+        recent = sample_rows(self._recent(), REFERENCE_ROWS, self.params.seed)
+        corrected = corrected_for_priors(self.champion, recent, self.params)
+        return None if corrected is None or self.objection_to(corrected) else corrected
+
     def objection_to(self, waiting: Bundle) -> str | None:
         """The promise that a waiting version breaks, on new labels of rows like today's."""
         if not (self._outcomes and self.labels.are_representative and self.labels.fresh):
             return None
-        rows = self._history().latest(max(self.labels.fresh, self.params.monitor.min_rows)).rows
+        if why_no_rival(waiting, Champion(self.champion, np.empty(0, np.uint64))):
+            return None
+        rows = self._history.latest(max(self.labels.fresh, self.params.monitor.min_rows)).rows
         labelled = observe_in_parts(self.champion.as_fitted(), rows).as_population()
         if not self._monitor.look_alike(labelled, self._outcomes):
             return None
-        for audit in Candidate(waiting, observe_in_parts(waiting, rows)).broken():
-            return f"It breaks a promise on {len(rows):,} new labels. {audit.finding}"
+        for test in Candidate(waiting, observe_in_parts(waiting, rows)).broken():
+            return f"It breaks a promise on {len(rows):,} new labels. {test.finding}"
         return None
 
-    def _steered(self, bundle: Bundle, fewest: int) -> Update | None:
-        if (
-            not self.params.recalibrate.steer
-            or not self.check
-            or not self.labels.are_representative
-        ):
-            return None
-        history = self._history().latest(lookback(bundle))
-        if (is_new := unseen(history, self._earlier)).sum() < fewest:
-            return None
-        most, seed = max(lookback(bundle) // 2, _PLACING_ROWS), self.params.seed
-        samples = [sample_rows([rows], most, seed) for rows in self.recent(_PLACING_ROWS)]
-        lesson = UpdateBatch.of(
-            history, is_new, sample_rows([joined(samples)], most, seed), self.champion
-        )
-        return Update(steer(bundle, lesson, self._earlier), lesson)
-
-    @cached_property
-    def _step(self) -> Update | None:
-        is_urgent = self.check is not None and self.check.broken
-        return self._steered(self.champion, fewest=1 if is_urgent else _FEWEST_TO_STEER)
-
-    @property
-    def _earlier(self) -> Steering | None:
-        return self.champion.steering or self.inherited
+    def _recent(self, least: int | None = None) -> Iterator[Rows]:
+        """All the new rows, and older ones up to about `monitor.rows` in all."""
+        count = max(self.production.new_rows, least or self.params.monitor.rows)
+        return latest_rows(self.production, self.champion, count)
 
     @cached_property
     def _monitor(self) -> Monitor:
@@ -176,13 +173,97 @@ class Turn:
     @cached_property
     def _outcomes(self) -> Outcomes | None:
         fitted = self.champion.as_fitted()
-        parts = [observe(fitted, rows) for rows in self.recent()]
+        parts = [observe(fitted, rows) for rows in self._recent()]
         return Outcomes.join(parts) if parts else None
 
+    @property
     def _history(self) -> History:
         if (history := self.labels.usable) is None:
             raise ValueError("There are no labels to learn from. Refit only when `check` says so.")
         return history
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to do about some findings."""
+
+    action: Action
+    findings: Findings
+    controller: Steering | None
+    """The state from which online recalibration goes on."""
+    update: Update | None = None
+    """The champion's online update, which applies unless a refit replaces the champion."""
+    is_fixed: bool = False
+    """Whether there is degradation, and that update fixes it."""
+
+    def conclude(
+        self, refit: Bundle | None = None, waiting: int | None = None, is_overruled: bool = False
+    ) -> tuple[Update | None, Alert | None]:
+        """The online update to publish and the alert to raise, once any refit has been judged.
+
+        Args:
+            refit: The refit, if it has become champion. It is updated at once, to take over the
+                controller and to learn from the labels that were held out to test it.
+            waiting: The number of the refit's version, if it waits for approval.
+            is_overruled: Whether a person has changed the champion since the decision.
+        """
+        update = None if is_overruled or refit else self.update
+        if refit and (self.controller or self.findings.window.later is not None):
+            update = self.findings.update(refit, self.controller, fewest=1)
+        return update, self._alert(refit, update, waiting)
+
+    def _alert(
+        self, refit: Bundle | None, update: Update | None, waiting: int | None
+    ) -> Alert | None:
+        if (check := self.findings.check) is None:
+            return None
+        is_automatic = self.findings.params.registry.approval == "auto"
+        if halted := stopped(update.bundle if update else refit or self.findings.champion):
+            when = "" if is_automatic else ", once you promote the steered version"
+            text = (
+                "New labels show a promise broken, so for now no row is accepted or flagged by it"
+            )
+            return Alert("stopped", f"{text}{when}: {halted[0]}")
+        if waiting:
+            return Alert(
+                "shift", f"The data has shifted, and version {waiting} waits for approval."
+            )
+        if check.labels_are_at_fault:
+            text = "The labels cannot be trusted, so the loop cannot learn from them."
+            return Alert("labels", text)
+        is_fixed = refit or (update and is_automatic and self.is_fixed)
+        if (check.broken or self.action is Action.ALERT) and not is_fixed:
+            return Alert("shift", "The data has shifted, and no new champion has fixed it.")
+        return None
+
+
+def decide(
+    champion: Bundle, production: Production, params: Params, inherited: Steering | None = None
+) -> Decision:
+    """Check what has come in, and decide to wait, keep, refit or alert.
+
+    Only degradation leads to a refit, and only on enough representative labels, some of them new.
+    Once online recalibration is under way, a refit is for what that cannot fix. `inherited` is the
+    controller of the champion's predecessor, if the champion has yet to take it over.
+    """
+    findings, controller = Findings(champion, production, params), champion.steering or inherited
+    if (check := findings.check) is None:
+        return Decision(Action.WAIT, findings, controller)
+
+    update = findings.update(champion, controller, fewest=1 if check.broken else _FEWEST_TO_UPDATE)
+    is_fixed = bool(check.broken and update and findings.are_fixed_by(update.bundle))
+    if check.broken:
+        labels = findings.labels
+        are_enough = len(labels.history or ()) >= params.recalibrate.min_labels
+        if not (labels.are_representative and are_enough and labels.fresh):
+            action = Action.ALERT
+        else:
+            action = Action.KEEP if champion.steering and is_fixed else Action.REFIT
+    elif check.labels_are_at_fault or (check.alarms and not check.is_harmless):
+        action = Action.ALERT
+    else:
+        action = Action.KEEP if check.drift else Action.WAIT
+    return Decision(action, findings, controller, update, is_fixed)
 
 
 def check_once(
@@ -199,5 +280,4 @@ def check_once(
         new_labels=labels,
     )
     production = Production(periods=lambda: [period], new_rows=rows, new_labels=labels, now=now)
-    turn = Turn(bundle, production, params)
-    return turn.check or Check(0, 0, 0, (), ())
+    return Findings(bundle, production, params).check or Check(0, 0, 0, (), ())

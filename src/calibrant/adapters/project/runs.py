@@ -1,19 +1,26 @@
-"""One flow at a time. Every flow takes this lock, so it is also where a run's end is known."""
+"""The flow's runs: one at a time, and noticing one that was killed or is overdue."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
+from cronsim import CronSim, CronSimError
 from filelock import BaseFileLock, FileLock, Timeout
 
-from ...core.durations import as_date
-from ..store.journal import editing_journal, read_journal
+from ...core.durations import as_date, seconds_in
+from ..store.local import try_store
+from ..store.store import RunState, Store
 from ..system.console import say
 from ..webhook import Webhook
 
 _LOCK = Path(".calibrant/flow.lock")
+_UNSCHEDULED = "2d"
+_NAMED = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0"}
+_LEAST_GRACE, _MOST_GRACE = 120, 3600
+_LONGEST_RUN = 6 * 3600
 
 
 @contextmanager
@@ -57,6 +64,33 @@ def _acquired() -> BaseFileLock:
     return lock
 
 
+def run_state() -> RunState:
+    """How the flow stands, or nothing if the store cannot be read."""
+    return try_store(Store.run_state) or RunState()
+
+
+def deadline(run: RunState, last_run: float | None, overdue_after: str | None) -> float | None:
+    """The time after which a run is overdue, unless none has been made or scheduled.
+
+    A scheduled run may be as late as its period, up to an hour, and one under way may take six.
+
+    >>> nightly = RunState(cron="0 2 * * *")
+    >>> deadline(nightly, 3 * 3600, None) / 3600
+    27.0
+    """
+    if (since := max(last_run or 0, run.scheduled or 0)) == 0:
+        return None
+    due = since + seconds_in(overdue_after or _UNSCHEDULED)
+    cron = _NAMED.get(run.cron or "", run.cron or "")
+    if not overdue_after and len(cron.split()) == 5:
+        with suppress(CronSimError, StopIteration):
+            times = CronSim(cron, datetime.fromtimestamp(since, UTC))
+            first, second = next(times).timestamp(), next(times).timestamp()
+            due = first + min(max(second - first, _LEAST_GRACE), _MOST_GRACE)
+    began = run.running or 0
+    return max(due, began + _LONGEST_RUN) if began > (last_run or 0) else due
+
+
 def unreported_death() -> str | None:
     """What to say of a run that began, and has neither ended nor still holds the lock."""
     with suppress(Timeout, OSError), FileLock(_LOCK, blocking=False):
@@ -66,7 +100,7 @@ def unreported_death() -> str | None:
 
 def report_if_killed() -> None:
     """Post that."""
-    if read_journal()["running"]:
+    if run_state().running:
         with suppress(Timeout), FileLock(_LOCK, blocking=False):
             _report_death(Webhook.here())
 
@@ -75,8 +109,7 @@ def report_if_killed() -> None:
 def _as_one_run(webhook: Webhook) -> Iterator[None]:
     webhook.post_backlog()
     _report_death(webhook)
-    with editing_journal() as journal:
-        journal["running"], journal["failure"] = time.time(), None
+    try_store(lambda store: store.set_run_state(running=time.time(), failure=None))
     try:
         with webhook.posting_failure():
             yield
@@ -87,7 +120,7 @@ def _as_one_run(webhook: Webhook) -> Iterator[None]:
 
 
 def _death() -> str | None:
-    if (began := read_journal()["running"]) is None:
+    if (began := run_state().running) is None:
         return None
     return (
         f"The run that began at {as_date(began)} was killed before it finished. The next one "
@@ -102,8 +135,7 @@ def _report_death(webhook: Webhook) -> None:
 
 
 def _mark_ended() -> None:
-    with editing_journal() as journal:
-        journal["running"] = None
+    try_store(lambda store: store.set_run_state(running=None))
 
 
 def _end_stages() -> None:

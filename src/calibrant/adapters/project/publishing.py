@@ -1,0 +1,196 @@
+"""The three kinds of version that a project publishes: a fit, an online update, a prior correction.
+
+Each describes itself, and `Registry.publish` does the rest.
+"""
+
+import hashlib
+import json
+import shutil
+import subprocess
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from ...core.errors import InputError
+from ...core.persistence import StoredFormat, read_json, write_json, write_text
+from ...engine.config.params import Params
+from ...engine.evaluate.summary import headline
+from ...engine.fit.splitting import PARTS
+from ...engine.gate.candidates import learned_hashes, requested_guarantees
+from ...engine.loop.refit import CAVEAT
+from ...engine.loop.step import Update
+from ...engine.online import UpdateBatch, steer
+from ...model.bundle.bundle import Bundle, load_bundle
+from ...model.bundle.evaluation import EvaluationRecord
+from ...model.bundle.online_state import ServedRows
+from ...model.bundle.saving import content_hash, save
+from ..dvc import is_experiment
+from ..files.rows import read_rows, stream_rows, write_rows
+from ..registry.registry import Registry
+from ..registry.tracking import Run, log_methods
+from ..registry.versions import Gate, Version
+from ..system.packages import software
+from .fingerprints import WINDOWS, model_id
+
+UPDATE_BATCH_FORMAT = StoredFormat()
+_UPDATE_BATCH = "lesson"  # its folder in a run
+_PROJECT_FILES = ("params.yaml", "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
+
+
+def publish_fit(
+    registry: Registry,
+    bundle: Path,
+    parts: Path,
+    evaluation: EvaluationRecord,
+    figures: Path,
+    params: Params,
+) -> Version:
+    """The stages' bundle, with its figures, its plots and the files that rebuild it."""
+    method = evaluation["bundle"]["method"]
+    before, after = (evaluation[side]["ece"] for side in ("uncalibrated", "calibrated"))
+    learned = (stream_rows(parts / f"{name}.parquet", features=False) for name in PARTS[:2])
+    fields: dict[str, Any] = {}
+    if is_experiment():
+        fields = {"gate": Gate.EXPERIMENT, "experiment": guarantees_hash(load_bundle(bundle))}
+
+    def attach(run: Run, folder: Path) -> None:
+        shutil.copytree(figures, folder / "plots")
+        _copy_project_files(folder / "project", params.recalibrate.webhook)
+        settings = params.model_dump(exclude={"compute", "monitor", "recalibrate"})
+        run.log(settings | {"method": method}, headline(evaluation))
+        if selection := evaluation["bundle"]["selection"]:
+            log_methods(run, selection, params.fit.methods)
+
+    return registry.publish(
+        bundle,
+        _draft(model=model_id(params), method=method, **fields),
+        kind="calibrate",
+        title=f"ECE {before:.1%} to {after:.1%}, by {method}",
+        learned=lambda: learned_hashes(chain(*learned)),
+        attach=attach,
+    )
+
+
+def publish_update(
+    registry: Registry, parent: Version, controller: Version, update: Update, params: Params
+) -> Version:
+    """An online update of `parent`, which started from the state of `controller`."""
+    labels = f"{update.batch.new_labels:,}"
+    warnings = update.efficiency_losses(params.registry.max_price_rise)
+    draft = _draft(
+        model=parent.model,
+        method=f"{update.bundle.method}, steered",
+        updated_from=parent.number,
+        controller_from=controller.number,
+        gate=Gate.WAITING if params.registry.approval == "manual" else Gate.PASSED,
+        reasons=[f"Steered from version {parent.number} by {labels} new labels.", *warnings],
+        warnings=warnings,
+    )
+    version = registry.publish(
+        update.bundle,
+        draft,
+        kind="steer",
+        title=f"steered from v{parent.number} by {labels} labels",
+        learned=partial(registry.learned, parent),
+        attach=lambda _, folder: write_update_batch(update.batch, folder / _UPDATE_BATCH),
+    )
+    for other in registry.versions():
+        if other.awaits_approval and other.updated_from and other.number < version.number:
+            registry.withdraw(other, f"Version {version.number} has learned from later labels.")
+    return version
+
+
+def publish_prior_correction(registry: Registry, champion: Version, corrected: Bundle) -> Version:
+    """The champion under new class priors. It is never promoted without a person's approval."""
+    draft = _draft(
+        model=champion.model,
+        method=f"version {champion.number} under new class priors",
+        corrects=champion.number,
+        gate=Gate.WAITING,
+        reasons=[CAVEAT],
+    )
+    return registry.publish(
+        corrected,
+        draft,
+        kind="adapt to class mix",
+        title=f"corrected v{champion.number} for label shift",
+        learned=partial(registry.learned, champion),
+    )
+
+
+def reproduces(registry: Registry, version: Version) -> bool:
+    """Whether an online update's stored batch gives its bundle again, to the byte."""
+    if not (version.updated_from and version.controller_from):
+        raise InputError(
+            f"Version {version.number} was not steered. To rebuild it, check out its git_commit, "
+            "copy in the files under `project/` in its MLflow run, and run `dvc repro`."
+        )
+    parent, earlier = (
+        registry.bundle(registry.get(n)) for n in (version.updated_from, version.controller_from)
+    )
+    with registry.artifact(version, _UPDATE_BATCH) as stored, TemporaryDirectory() as scratch:
+        save(steer(parent, read_update_batch(stored), earlier.steering), scratch)
+        return content_hash(Path(scratch)) == version.bundle
+
+
+def write_update_batch(batch: UpdateBatch, folder: Path) -> None:
+    """Store what an online update learned from. docs/formats.md describes the files."""
+    write_rows(folder / "labelled.parquet", [batch.labelled])
+    write_rows(folder / "recent.parquet", [batch.recent])
+    arrays = {"ages": batch.ages, "is_new": batch.is_new, **vars(batch.record)}
+    np.savez(folder / "arrays.npz", allow_pickle=False, **arrays)
+    facts = {
+        "format_version": UPDATE_BATCH_FORMAT.version,
+        "counts": batch.counts,
+        "lag": batch.lag,
+    }
+    write_json(folder / "lesson.json", facts)
+
+
+def read_update_batch(folder: Path) -> UpdateBatch:
+    """Read it back."""
+    facts = read_json(path := folder / "lesson.json")
+    facts = UPDATE_BATCH_FORMAT.upgraded(facts, facts["format_version"], path)
+    with np.load(folder / "arrays.npz", allow_pickle=False) as stored:
+        arrays = dict(stored)
+    return UpdateBatch(
+        labelled=read_rows(folder / "labelled.parquet"),
+        recent=read_rows(folder / "recent.parquet"),
+        ages=arrays.pop("ages"),
+        is_new=arrays.pop("is_new"),
+        record=ServedRows(**arrays),
+        counts=facts["counts"],
+        lag=facts["lag"],
+    )
+
+
+def guarantees_hash(bundle: Bundle) -> str:
+    """What a version's `experiment` holds."""
+    requested = sorted(requested_guarantees(bundle).items())
+    return hashlib.sha256(repr(requested).encode()).hexdigest()[:16]
+
+
+def _draft(**fields: Any) -> Version:
+    return Version(git_commit=_git_commit(), software=json.dumps(software()), **fields)
+
+
+def _git_commit() -> str:
+    """The project's commit, marked if tracked files have changed since; or nothing."""
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def _copy_project_files(destination: Path, webhook: str | None) -> None:
+    """A webhook's URL is a secret."""
+    for name in filter(Path.exists, map(Path, _PROJECT_FILES)):
+        text = name.read_text(encoding="utf-8")
+        write_text(
+            destination / name,
+            text.replace(webhook, "https://removed.invalid") if webhook else text,
+        )

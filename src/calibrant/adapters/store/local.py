@@ -1,0 +1,124 @@
+"""A project's own store, which is a SQLite file that needs no server or setting."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from sqlalchemy import URL
+
+from ...core.errors import CalibrantError, InputError, warn
+from ...core.persistence import StoredFormat, read_json, replacing, write_bytes
+from ...core.rows import Schema
+from . import legacy
+from .database import Database, damaged
+from .store import Store
+
+Result = TypeVar("Result")
+
+FOLDER, BACKUP = Path(".calibrant/monitor"), Path(".calibrant/monitor-before-upgrade")
+_DATABASE, _STATE, _JOURNAL = "store.db", "state.json", "journal.json"
+_FORMAT = StoredFormat([dict, dict, dict])
+"""`legacy.py` reads versions 1 to 3. From version 4, Alembic versions the tables."""
+_MARK = f'{{"format_version": {_FORMAT.version}, "batches": [], "files": {{}}, "checks": []}}'
+"""All of `state.json`. With these keys, every earlier Calibrant asks to be upgraded."""
+
+
+def open_store(project: Path = Path()) -> Store:
+    """The store of the project in a folder, which is made or migrated if need be."""
+    for note in migrate_store(project):
+        warn(note)
+    return Store(_url(project / FOLDER / _DATABASE))
+
+
+def has_store() -> bool:
+    """Whether the working folder's project has any state to open."""
+    return FOLDER.exists() or FOLDER.with_name(_JOURNAL).exists()
+
+
+def try_store(action: Callable[[Store], Result]) -> Result | None:
+    """Use the store for what must go on without it, such as an alert about the store itself."""
+    try:
+        return action(open_store())
+    except (CalibrantError, OSError) as error:
+        warn(f"Runs and alerts are not being recorded: {error}")
+        return None
+
+
+def migrate_store(project: Path = Path()) -> list[str]:
+    """Make the store, with any state that an earlier release left. Returns what to say of that.
+
+    Writing `state.json` completes it, so after a kill it begins again.
+    """
+    (folder := project / FOLDER).mkdir(parents=True, exist_ok=True)
+    with FileLock(lock := folder / "upgrade.lock"):
+        state, journal = _read_state(folder / _STATE), folder.with_name(_JOURNAL)
+        if state and state["format_version"] == _FORMAT.version:
+            return []
+        old_files = set(folder.iterdir()) - {lock, folder / _STATE, folder / _DATABASE}
+        notes = (
+            [] if not state and (folder / _DATABASE).exists() else _create(folder, state, journal)
+        )
+        if state:
+            write_bytes(project / BACKUP / _STATE, (folder / _STATE).read_bytes())
+        write_bytes(folder / _STATE, _MARK.encode(), durable=True)
+        for path in filter(Path.exists, [*old_files, journal]):
+            (project / BACKUP).mkdir(exist_ok=True)
+            path.replace(project / BACKUP / path.name)
+    moved = (
+        f"The monitor's state is now in {FOLDER / _DATABASE}. You may delete its copy, {BACKUP}."
+    )
+    return [moved, *notes] if state else []
+
+
+def _create(folder: Path, state: Any, journal: Path) -> list[str]:
+    if state and state["format_version"] < 3:
+        old = legacy.read_json_state(folder, state)
+    elif (folder / "ledger.db").exists() or state:
+        old = legacy.read_sqlite_state(folder)
+    else:
+        old = legacy.OldState()
+    with (
+        replacing(folder / _DATABASE, durable=True) as temporary,
+        Database(_url(temporary), create=True).writing() as connection,
+    ):
+        (importer := legacy.Importer(connection, folder, old, cache(_registered_schema))).run()
+        if journal.exists():
+            legacy.import_journal(connection, journal)
+    return importer.notes
+
+
+def _read_state(path: Path) -> Any:
+    if not path.exists():
+        return None
+    try:
+        state = read_json(path)
+    except InputError:
+        raise damaged(path, "it is not valid JSON") from None
+    if not isinstance(state, dict) or not state.keys() >= {
+        "format_version",
+        "batches",
+        "files",
+        "checks",
+    }:
+        raise damaged(path, "it lacks a part")
+    _FORMAT.check(state["format_version"], path)
+    return state
+
+
+def _registered_schema(model: str) -> Schema | None:
+    """That of the last version of a base model to serve. Few states need MLflow for this."""
+    from ..files.params import project_params
+    from ..registry.connection import registry_exists
+    from ..registry.registry import open_registry
+
+    if not registry_exists():
+        return None
+    with open_registry(project_params()) as registry:
+        served = [one for one in registry.versions() if one.model == model and one.served]
+        return registry.bundle(served[-1]).schema if served else None
+
+
+def _url(database: Path) -> URL:
+    return URL.create("sqlite", database=str(database.absolute()))

@@ -1,0 +1,231 @@
+"""The one interface to what the loop remembers, on any database that SQLAlchemy reaches."""
+
+import time
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlalchemy import URL, Executable, Row, delete, func, insert, select, update
+
+from ...core.errors import InputError, listed, warn
+from ...core.numerics import Array
+from ...core.rows import NO_LABEL, Rows, Schema
+from ...engine.loop.periods import Batch, Checkpoint, Snapshot
+from ...engine.loop.records import RunRecord
+from ..files.rows import from_parquet
+from ..files.service_logs import LateLabels
+from .database import Database, damaged
+from .rows import RowTables, keys_of, label_scope
+from .tables import batches, checks, events, scores, sources, state
+from .uploads import Receipt, Upload, Uploader
+
+_MOST_EVENTS = 200
+
+
+class RunState(NamedTuple):
+    """How the scheduled flow stands. Times are in seconds since 1970."""
+
+    cron: str | None = None
+    scheduled: float | None = None
+    """When that schedule was first started."""
+    running: float | None = None
+    """When the run that holds the flow's lock began, or the one that was killed while it did."""
+    finished: float | None = None
+    """When the monitor last ran to its end, whether or not there was anything to check."""
+    failure: str | None = None
+    """Why the last run failed, if it did."""
+
+
+class Event(NamedTuple):
+    """An alert."""
+
+    number: int
+    at: float
+    kind: str
+    text: str
+    undelivered: str | None
+    """Why the webhook has yet to take it."""
+
+
+class Store:
+    """Production's predictions and labels, the monitor's checks, the alerts and the run state.
+
+    These rules hold on every database:
+
+    - Each call that writes is one transaction, and writers take turns.
+    - Uploads are numbered in the order in which they are stored. A check covers all before it.
+    - Predictions belong to one base model, which scores an id once. They are never rewritten.
+    - A label belongs to an id. It is a class's name, may come before its row, and serves every
+      base model that scores the id. A later upload's label replaces an earlier one's, unless
+      a service timed it earlier.
+    """
+
+    def __init__(self, url: URL, create: bool = False) -> None:
+        self._database = Database(url, create)
+
+    # Predictions and labels
+
+    def add_predictions(self, model: str, upload: Upload, parts: Iterable[Rows]) -> Receipt:
+        """Store the rows whose ids are new to a base model. Of the others, take only the labels."""
+        with self._database.writing() as connection:
+            return Uploader(connection, model, upload).add_predictions(parts)
+
+    def add_labels(self, model: str, upload: Upload, late: LateLabels, schema: Schema) -> Receipt:
+        """Store labels, by the names that their positions have in a base model's schema."""
+        with self._database.writing() as connection:
+            return Uploader(connection, model, upload).add_labels(late, schema)
+
+    def has_scored(self, model: str, ids: Array) -> Array:
+        """Which of these ids a base model has a prediction for."""
+        with self._database.reading() as connection:
+            return RowTables(connection).scores_by(model, keys_of(ids)) != 0
+
+    def snapshot(self, model: str) -> Snapshot:
+        """What the loop needs of a base model. Its rows are read when they are asked for."""
+        marks = select(checks.c.last_batch, checks.c.at, checks.c.checked, checks.c.champion)
+        own = select(batches).where(batches.c.model == model).order_by(batches.c.number)
+        with self._database.reading() as connection:
+            past = [Checkpoint(*row) for row in connection.execute(marks.order_by(checks.c.number))]
+            checked = past[-1].last_batch if past else 0
+            stored = connection.execute(own).all()
+            later = RowTables(connection).labelled_after(checked)
+        return Snapshot(
+            batches=[
+                _batch(row, row.labelled if row.number > checked else later[row.number])
+                for row in stored
+                if row.rows
+            ],
+            read=partial(self._read, model, {}),
+            new_labels=sum(row.labels for row in stored if row.number > checked),
+            now=time.time(),
+            checks=past,
+        )
+
+    def drop_before(self, moment: float) -> int:
+        """Delete the checked batches that were stored before a moment, and count their rows."""
+        with self._database.writing() as connection:
+            last = connection.scalar(select(func.max(checks.c.last_batch))) or 0
+            recent = select(func.min(batches.c.number)).where(batches.c.stored >= moment)
+            last = min(last, (connection.scalar(recent) or last + 1) - 1)
+            sizes = connection.scalars(select(batches.c.rows).where(batches.c.number <= last)).all()
+            if sizes:
+                RowTables(connection).drop_through(last)
+            return sum(sizes)
+
+    # Where uploads come from
+
+    def revisions(self) -> dict[str, str]:
+        """The revision of each source's last upload."""
+        return dict(map(tuple, self._select(select(sources.c.name, sources.c.revision))))
+
+    def times_received(self, digest: str) -> list[float]:
+        """When uploads with these contents were received, from any source."""
+        query = select(batches.c.received).where(batches.c.digest == digest)
+        return [received for (received,) in self._select(query)]
+
+    def skip(self, upload: Upload) -> None:
+        """Note the revision of an upload that adds nothing."""
+        with self._database.writing() as connection:
+            Uploader(connection, "", upload).note_source()
+
+    def forget_sources(self, names: Collection[str]) -> None:
+        """Let later uploads from sources of these names count as unrelated to the earlier ones."""
+        with self._database.writing() as connection:
+            for name in names:
+                connection.execute(delete(sources).where(sources.c.name == name))
+
+    # Checks
+
+    def add_check(self, model: str, record: RunRecord, at: float) -> None:
+        """Add a check, which marks every batch so far as checked."""
+        versions = {"checked": record["checked"], "champion": record["champion"]}
+        last = select(state.c.last_batch).scalar_subquery()
+        self._write(
+            insert(checks).values(model=model, last_batch=last, at=at, record=record, **versions)
+        )
+
+    def checks(self, most: int) -> list[RunRecord]:
+        """The latest checks, the oldest first."""
+        query = select(checks.c.record).order_by(checks.c.number.desc()).limit(most)
+        return [record for (record,) in reversed(self._select(query))]
+
+    def last_check(self) -> float | None:
+        """When the latest check ran."""
+        return self._select(select(func.max(checks.c.at)))[0][0]
+
+    # Alerts and runs
+
+    def add_event(self, at: float, kind: str, text: str, undelivered: str | None) -> int:
+        """Add an alert, keep only the latest, and return its number."""
+        values = {"at": at, "kind": kind, "text": text, "undelivered": undelivered}
+        with self._database.writing() as connection:
+            number = connection.scalar(insert(events).values(values).returning(events.c.number))
+            connection.execute(delete(events).where(events.c.number <= number - _MOST_EVENTS))
+        return int(number)
+
+    def mark_delivery(self, event: int, undelivered: str | None) -> None:
+        """Note that the webhook took an alert, or why it did not."""
+        self._write(update(events).where(events.c.number == event).values(undelivered=undelivered))
+
+    def events(self) -> list[Event]:
+        """The alerts, the oldest first."""
+        return [Event(*row) for row in self._select(select(events).order_by(events.c.number))]
+
+    def run_state(self) -> RunState:
+        """How the scheduled flow stands."""
+        return RunState(*self._select(select(*state.c[RunState._fields]))[0])
+
+    def set_run_state(self, **changes: str | float | None) -> None:
+        """Change some of its fields."""
+        self._write(update(state).values(changes))
+
+    def _read(
+        self, model: str, joined: dict[tuple[int, int], tuple[Array, Array]], batch: Batch
+    ) -> Iterator[tuple[Rows, Array]]:
+        """A batch's rows. The loop reads them several times, so labels are `joined` just once."""
+        own = scores.c.batch == batch.number
+        for (part,) in self._select(select(scores.c.part).where(own).order_by(scores.c.part)):
+            [(parquet,)] = self._select(select(scores.c.parquet).where(own, scores.c.part == part))
+            try:
+                rows = from_parquet(parquet, f"batch {batch.number}")
+            except InputError as error:
+                raise damaged(self._database.name, error) from None
+            if batch.labelled and (batch.number, part) not in joined:
+                joined[batch.number, part] = self._labels(model, rows)
+            labels, given = joined.get((batch.number, part), (rows.labels, np.zeros(len(rows))))
+            yield replace(rows, labels=labels), given
+
+    def _labels(self, model: str, rows: Rows) -> tuple[Array, Array]:
+        """Each row's label as a position among its own classes, and when that was given."""
+        with self._database.reading() as connection:
+            found = RowTables(connection).labels_of(
+                label_scope(model, rows.schema), keys_of(rows.ids)
+            )
+        positions = {name: at for at, name in enumerate(rows.schema.classes)}
+        if others := set(found.names) - {None, *positions}:
+            warn(f"Labels of {listed(sorted(others))} are left out: the rows have no such class.")
+        return np.array([positions.get(name, NO_LABEL) for name in found.names]), found.given
+
+    def _select(self, query: Executable) -> list[Row[*tuple[Any, ...]]]:
+        with self._database.reading() as connection:
+            return list(connection.execute(query))
+
+    def _write(self, statement: Executable) -> None:
+        with self._database.writing() as connection:
+            connection.execute(statement)
+
+
+def _batch(row: Row[*tuple[Any, ...]], new_labels: int) -> Batch:
+    dates = None if row.first_date is None else (row.first_date, row.last_date)
+    return Batch(
+        row.number,
+        row.rows,
+        row.received,
+        row.labelled,
+        new_labels,
+        row.first_label,
+        dates,
+        row.source,
+    )

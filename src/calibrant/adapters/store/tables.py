@@ -1,0 +1,115 @@
+"""The store's tables. Any change here needs a revision in `migrations/versions/`.
+
+Times are in seconds since 1970. A `key` is a 64-bit hash of a row's id.
+"""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+UNTRIED = "has yet to be tried"
+"""Why an alert is `undelivered` when it is first stored."""
+
+# One row: the sequence that numbers batches, and the state of the scheduled flow.
+state = Table(
+    "state",
+    metadata,
+    Column("last_batch", Integer, nullable=False),
+    Column("cron", Text),
+    Column("scheduled", Double),
+    Column("running", Double),
+    Column("finished", Double),
+    Column("failure", Text),
+)
+
+# What one upload added: predictions, labels or both.
+batches = Table(
+    "batches",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("model", Text, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("digest", Text, nullable=False, index=True),
+    Column("received", Double, nullable=False),
+    Column("stored", Double, nullable=False),
+    Column("rows", Integer, nullable=False),
+    Column("labels", Integer, nullable=False),
+    Column("first_date", Double),
+    Column("last_date", Double),
+    Column("label_scope", Text, nullable=False),  # that of the labels which its rows take
+    Column("labelled", Integer, nullable=False),  # how many of its rows have a label by now
+    Column("first_label", Integer),  # the batch that brought the earliest of those
+)
+
+# A batch's rows without their labels, in parts that each fit in memory.
+scores = Table(
+    "scores",
+    metadata,
+    Column("batch", Integer, primary_key=True, autoincrement=False),
+    Column("part", Integer, primary_key=True, autoincrement=False),
+    Column("parquet", LargeBinary, nullable=False),
+)
+
+# The index from a row's id to its batch. Each base model may have scored the id once.
+predictions = Table(
+    "predictions",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("batch", Integer, primary_key=True, autoincrement=False),
+    Column("scores_hash", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Only appended to. Of an id's labels, that of the latest batch stands.
+labels = Table(
+    "labels",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("scope", Text, primary_key=True),  # empty, or the one base model that it judges
+    Column("batch", Integer, primary_key=True, autoincrement=False, index=True),
+    Column("name", Text),  # the class, or null for an id that can have no label
+    Column("since", Integer, nullable=False),  # the batch that first gave it this class
+    Column("given", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Each sender of uploads, with what its last one held, since the next may repeat that.
+sources = Table(
+    "sources",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("revision", Text, nullable=False),
+    Column("uploads", Integer, nullable=False),
+    Column("contents", LargeBinary, nullable=False),
+)
+
+checks = Table(
+    "checks",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("last_batch", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("checked", Integer, nullable=False),
+    Column("champion", Integer, nullable=False),
+    Column("record", JSON, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("text", Text, nullable=False),
+    Column("undelivered", Text),
+)

@@ -1,0 +1,198 @@
+"""Storing one upload so that nothing counts twice, though its source may repeat itself.
+
+A log that grows is sent whole each time. So each source's last contents are kept, and what it says
+again is passed over: an old label must not undo a correction that came in between.
+"""
+
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from sqlalchemy import Connection, delete, insert, select, update
+
+from ...core.errors import InputError
+from ...core.hashing import find_hashes
+from ...core.numerics import Array
+from ...core.rows import NO_LABEL, Rows, Schema
+from ...engine.monitor.history import are_dates
+from ..files.service_logs import LateLabels
+from .rows import (
+    SHARED,
+    Labels,
+    RowTables,
+    class_names,
+    keys_of,
+    label_scope,
+    last_of_each,
+    scores_hashes,
+)
+from .tables import batches, sources, state
+
+CONTENTS = np.dtype([("key", "<i8"), ("scores", "<i8"), ("label", "<i8")])
+"""What an upload says of a row: hashes of its id, its scores and its class's name, or 0."""
+
+
+class Upload(NamedTuple):
+    """Where some predictions or labels come from."""
+
+    source: str
+    """The sender's name for a series of uploads, each of which may repeat the one before."""
+    revision: str
+    """Any text that changes when the source's contents do, like an ETag."""
+    digest: str
+    """A hash of the contents."""
+    received: float
+    """When they were first available, in seconds since 1970."""
+
+
+class Receipt(NamedTuple):
+    """What an upload added."""
+
+    rows: int
+    labels: int
+    replaced: int = 0
+    """Labels that replace earlier ones."""
+    reused_ids: int = 0
+    """Rows that were left out because their ids had come with other scores."""
+    shared_labels: int = 0
+    """New rows that had a label because another base model had scored their ids."""
+
+
+def source_name(name: str | bytes) -> str:
+    """A file's name as text that any database takes, whatever its bytes."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def contents_of(keys: Array, scores: Array | int, labels: Array, classes: Iterable[str]) -> Array:
+    """The `CONTENTS` of some rows, whose labels are positions among the classes."""
+    contents = np.empty(len(keys), CONTENTS)
+    contents["key"], contents["scores"] = keys, scores
+    contents["label"] = np.append(keys_of(np.array([*classes], np.str_)), 0)[
+        labels
+    ]  # NO_LABEL is -1
+    return contents
+
+
+class Uploader:
+    """Stores one upload for one base model, within a transaction."""
+
+    def __init__(self, connection: Connection, model: str, upload: Upload) -> None:
+        self._connection, self._model, self._upload = connection, model, upload
+        self._tables = RowTables(connection)
+        query = select(sources.c.contents, sources.c.uploads).where(sources.c.name == upload.source)
+        last = connection.execute(query).first()
+        self._uploads: int = last.uploads if last else 0
+        self._before = np.frombuffer(last.contents if last else b"", CONTENTS)
+
+    def add_predictions(self, parts: Iterable[Rows]) -> Receipt:
+        """An upload that reuses ids for other scores is refused.
+
+        A service's log holds many callers' rows, so from that only those rows are left out.
+        """
+        number, seen, times = self._open_batch(), [], [np.empty(0)]
+        for part, rows in enumerate(parts):
+            said = contents_of(
+                keys_of(rows.ids), scores_hashes(rows), rows.labels, rows.schema.classes
+            )
+            first, is_new = _first_scores(said, self._tables.scores_by(self._model, said["key"]))
+            is_repeat = self._is_repeat(said, "scores")  # even if retention has dropped the row
+            if (is_new := is_new & ~is_repeat).any():
+                self._tables.add_scores(number, part, rows[is_new])
+                times += [] if rows.times is None else [rows.times[is_new]]
+            seen.append((said, rows.labels, is_new, (first != said["scores"]) & ~is_repeat))
+        said, labels, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
+        is_log, scope = rows.versions is not None, label_scope(self._model, rows.schema)
+
+        # Each earlier upload of a growing file may have cut one row's last number short.
+        if differs.sum() > 1 + self._uploads and not is_log:
+            raise InputError(
+                f"{self._upload.source}: {differs.sum()} of its ids came before with other scores. "
+                "Give each prediction an id of its own, or change model.version if the model is "
+                "new."
+            )
+        self._set(number, rows=int(is_new.sum()), label_scope=scope, **_dates(times))
+        earlier = self._tables.attach_labels(number, scope, said["key"][is_new])
+        reused = said["key"][differs & is_log]
+        self._tables.bar_labels(number, scope, reused)
+
+        is_news = (labels != NO_LABEL) & (is_new | ~self._is_repeat(said, "label"))
+        given = self._named(said["key"], labels, rows.schema)
+        given = given._replace(since=np.where(is_new, number, 0)).where(is_news)
+        changed, _ = self._tables.add_labels(number, scope, given)
+        self._set(number, labels=changed)
+        self.note_source(said)
+        unlabelled = np.setdiff1d(earlier.keys, given.keys)
+        shared = self._tables.count_scored_before(number, unlabelled)
+        return Receipt(int(is_new.sum()), changed, reused_ids=len(reused), shared_labels=shared)
+
+    def add_labels(self, late: LateLabels, schema: Schema) -> Receipt:
+        """Labels with times need no memory of their source, since only a later one counts."""
+        number, keys = self._open_batch(), keys_of(late.ids)
+        said, given = (
+            contents_of(keys, 0, late.labels, schema.classes),
+            self._named(keys, late.labels, schema),
+        )
+        if late.times is None:
+            given = given.where(given.is_known & ~self._is_repeat(said, "label"))
+        else:
+            given = given._replace(given=late.times).where(given.is_known)
+        scope, has_times = label_scope(self._model, schema), late.times is not None
+        changed, replaced = self._tables.add_labels(number, scope, given, only_later=has_times)
+        self._set(number, labels=changed)
+        self.note_source(None if has_times else said)
+        return Receipt(0, changed, replaced)
+
+    def note_source(self, said: Array | None = None) -> None:
+        """Remember the source's revision, and its contents if they are given."""
+        contents = self._before if said is None else said[last_of_each(said["key"])]
+        name, revision = self._upload.source, self._upload.revision
+        self._connection.execute(delete(sources).where(sources.c.name == name))
+        self._connection.execute(
+            insert(sources).values(
+                name=name, revision=revision, uploads=self._uploads + 1, contents=contents.tobytes()
+            )
+        )
+
+    def _open_batch(self) -> int:
+        following = update(state).values(last_batch=state.c.last_batch + 1)
+        number = self._connection.execute(following.returning(state.c.last_batch)).scalar_one()
+        source, _, digest, received = self._upload
+        origin = {"source": source, "digest": digest, "received": received, "stored": time.time()}
+        counts = {"rows": 0, "labels": 0, "labelled": 0}
+        self._connection.execute(
+            insert(batches).values(
+                number=number, model=self._model, label_scope=SHARED, **origin, **counts
+            )
+        )
+        return int(number)
+
+    def _set(self, number: int, **values: object) -> None:
+        self._connection.execute(update(batches).where(batches.c.number == number).values(values))
+
+    def _named(self, keys: Array, labels: Array, schema: Schema) -> Labels:
+        given, since = np.full(len(keys), self._upload.received), np.zeros(len(keys), np.int64)
+        return Labels(keys, class_names(labels, schema.classes), given, since)
+
+    def _is_repeat(self, said: Array, field: str) -> Array:
+        """Which rows have the same value of a field as their source gave them before."""
+        if not len(self._before):
+            return np.zeros(len(said), bool)
+        places = find_hashes(said["key"], self._before["key"])
+        return (places >= 0) & (self._before[field][places] == said[field])
+
+
+def _first_scores(said: Array, stored: Array) -> tuple[Array, Array]:
+    """The scores that each id first came with, and which rows are the first of their ids."""
+    _, first, which = np.unique(said["key"], return_index=True, return_inverse=True)
+    is_new = (stored == 0) & (first[which] == np.arange(len(said)))
+    return np.where(stored == 0, said["scores"][first[which]], stored), is_new
+
+
+def _dates(times: list[Array]) -> dict[str, float]:
+    """A few stray rows do not date a batch."""
+    if not len(joined := np.concatenate(times)) or not are_dates(joined, time.time()):
+        return {}
+    first, last = np.quantile(joined, [0.05, 0.95]).tolist()
+    return {"first_date": first, "last_date": last}

@@ -1,0 +1,175 @@
+"""The store's own rules. `test_intake.py` tests it through files."""
+
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from hypothesis import given
+from hypothesis import strategies as st
+from sqlalchemy import create_engine
+
+from calibrant import CalibrantWarning
+from calibrant.adapters.files.service_logs import LateLabels
+from calibrant.adapters.store import rows as row_tables
+from calibrant.adapters.store.database import StoreError
+from calibrant.adapters.store.local import FOLDER, open_store
+from calibrant.adapters.store.tables import metadata
+from calibrant.adapters.store.uploads import Upload
+from calibrant.core.rows import Rows, Schema
+from tests.synthetic import CLASSES, stored_rows
+
+FIRST, REORDERED = Schema(CLASSES), Schema(CLASSES[::-1])
+VERDICTS = Schema(("wrong", "right"), "confidence")
+NUMBERS = count()
+
+
+@pytest.fixture
+def store(tmp_path):
+    return open_store(tmp_path)
+
+
+def upload():
+    return Upload(source := f"source {next(NUMBERS)}", "1", source, 1.0)
+
+
+def predict(store, model, schema, ids):
+    logits = np.zeros((len(ids), len(schema.classes)), np.float32)
+    rows = Rows(schema, np.array(list(ids)), logits, np.full(len(ids), -1))
+    return store.add_predictions(model, upload(), [rows])
+
+
+def label(store, model, schema, names):
+    late = LateLabels(np.array(list(names)), np.array([*map(schema.classes.index, names.values())]))
+    return store.add_labels(model, upload(), late, schema)
+
+
+def labels(store, model):
+    rows = stored_rows(store, model).labelled()
+    return {
+        str(key): rows.schema.classes[at] for key, at in zip(rows.ids, rows.labels, strict=True)
+    }
+
+
+def sql(folder, statement):
+    with closing(sqlite3.connect(folder / FOLDER / "store.db")) as database, database:
+        return database.execute(statement).fetchall()
+
+
+def test_the_revisions_make_the_tables_that_the_code_uses(store, tmp_path):
+    with create_engine(f"sqlite:///{tmp_path / FOLDER / 'store.db'}").connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_a_later_releases_store_is_refused(store, tmp_path):
+    sql(tmp_path, "UPDATE alembic_version SET version_num = 'later'")
+    with pytest.raises(StoreError, match="Upgrade Calibrant"):
+        open_store(tmp_path)
+
+
+def test_a_label_keeps_its_class_for_a_model_whose_classes_are_in_another_order(store):
+    label(store, "first", FIRST, {"a": "spam", "b": "eggs"})
+    store.add_check("first", {"checked": 1, "champion": 1}, 0)
+    assert predict(store, "second", REORDERED, "abc").shared_labels == 0
+    assert stored_rows(store, "second").labels.tolist() == [2, 0, -1]
+
+
+def test_a_label_serves_every_model_that_scored_its_row_and_that_is_told(store):
+    predict(store, "first", FIRST, "ab")
+    label(store, "first", FIRST, {"a": "spam"})
+    assert predict(store, "second", REORDERED, "ab").shared_labels == 1
+    label(store, "second", REORDERED, {"b": "eggs"})
+    assert labels(store, "first") == labels(store, "second") == {"a": "spam", "b": "eggs"}
+
+
+def test_right_and_wrong_judge_one_model_alone(store):
+    predict(store, "first", VERDICTS, "ab")
+    label(store, "first", VERDICTS, {"a": "right", "b": "wrong"})
+    predict(store, "second", VERDICTS, "ab")
+    label(store, "second", VERDICTS, {"b": "right"})
+    assert labels(store, "first") == {"a": "right", "b": "wrong"}
+    assert labels(store, "second") == {"b": "right"}
+    assert [batch.labelled for batch in store.snapshot("second").batches] == [1]
+
+
+def test_a_label_of_a_class_that_a_model_lacks_is_left_out_with_a_warning(store):
+    label(store, "first", FIRST, {"a": "eggs", "b": "ham"})
+    predict(store, "second", Schema(("spam", "ham")), "ab")
+    with pytest.warns(CalibrantWarning, match="Labels of 'eggs' are left out"):
+        assert labels(store, "second") == {"b": "ham"}
+
+
+def test_a_correction_is_appended_and_leaves_the_scores_as_they_are(store, tmp_path):
+    predict(store, "first", FIRST, "ab")
+    before = sql(tmp_path, "SELECT * FROM scores")
+    label(store, "first", FIRST, {"a": "ham"})
+    assert label(store, "first", FIRST, {"a": "eggs"})[:3] == (0, 1, 1)
+    assert sql(tmp_path, "SELECT name FROM labels ORDER BY batch") == [("ham",), ("eggs",)]
+    assert sql(tmp_path, "SELECT * FROM scores") == before
+
+
+def test_retention_keeps_the_early_label_of_a_row_that_stays_and_no_dropped_rows(store, tmp_path):
+    predict(store, "first", FIRST, "a")
+    label(store, "first", FIRST, {"b": "ham", "never": "ham"})
+    store.add_check("first", {"checked": 1, "champion": 1}, 0)
+    predict(store, "first", FIRST, "b")
+    label(store, "first", FIRST, {"a": "eggs"})
+    assert store.drop_before(np.inf) == 1
+    predict(store, "first", FIRST, "a")  # the id is used again, for another row
+    assert labels(store, "first") == {"b": "ham"}
+    assert sql(tmp_path, "SELECT count(*) FROM labels") == [(1,)]
+
+
+def test_a_batch_of_many_parts_and_statements_keeps_every_column(store, monkeypatch):
+    monkeypatch.setattr(row_tables, "_AT_A_TIME", 7)
+    random, ids = np.random.default_rng(0), np.arange(50).astype(str)
+    rows = Rows(FIRST, ids, random.random((50, 3), np.float32), random.integers(-1, 3, 50))
+    rows = replace(rows, segments={"site": ids}, extra={"amount": random.random(50)})
+    store.add_predictions("model", upload(), [rows[:20], rows[20:]])
+    found = stored_rows(store)
+    for column in ("ids", "logits", "labels", "segments", "extra"):
+        np.testing.assert_equal(getattr(found, column), getattr(rows, column))
+
+
+def test_writers_take_turns_and_lose_nothing(tmp_path):
+    def write(number):
+        return predict(open_store(tmp_path), "model", FIRST, ["shared", f"own {number}"]).rows
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(write, range(12))) == 13
+    assert [one.number for one in open_store(tmp_path).snapshot("model").batches] == [*range(1, 13)]
+
+
+STEPS = st.tuples(
+    st.sampled_from(["first", "second", "label", "check"]),
+    st.dictionaries(st.sampled_from("abcde"), st.sampled_from(CLASSES), min_size=1),
+)
+
+
+@given(st.lists(STEPS, max_size=10))
+def test_each_batchs_counts_agree_with_a_plain_record_of_the_labels(tmp_path_factory, steps):
+    store, standing, changed = open_store(tmp_path_factory.mktemp("counts")), {}, set()
+    for kind, names in steps:
+        if kind == "check":
+            store.add_check("first", {"checked": 1, "champion": 1}, 0)
+            changed = set()
+        elif kind == "label":
+            label(store, "first", FIRST, names)
+            changed |= {key for key in names if standing.get(key) != names[key]}
+            standing |= names
+        else:
+            predict(store, kind, FIRST if kind == "first" else REORDERED, names)
+    for snapshot in map(store.snapshot, ("first", "second")):
+        checked = snapshot.checks[-1].last_batch if snapshot.checks else 0
+        for batch in snapshot.batches:
+            [(rows, _)] = snapshot.read(batch)
+            names = np.array([*rows.schema.classes, None])[rows.labels].tolist()
+            assert names == [standing.get(key) for key in rows.ids]
+            known = standing.keys() & set(rows.ids)
+            assert batch.labelled == len(known)
+            assert batch.new_labels == len(known if batch.number > checked else known & changed)

@@ -47,7 +47,7 @@ def describe_calibration(figures: ProbabilityFigures) -> str:
 def describe_event(figures: ProbabilityFigures, positive: str | None) -> str:
     """The positive class's mean probability against its rate, as a sentence without its subject."""
     return (
-        f"gives “{positive}” a mean probability of {share(figures['forecast_rate'])}, and its "
+        f"has a mean probability of {share(figures['forecast_rate'])} for “{positive}”, and the "
         f"observed rate is {share(figures['event_rate'])} (95% interval "
         f"{share(figures['event_rate_low'])} to {share(figures['event_rate_high'])})."
     )

@@ -74,7 +74,7 @@ def _describe_gap(gap: Gap, positive: str | None) -> str:
     interval = f"95% interval {share(gap['low'])} to {share(gap['high'])}"
     if gap["of"] == "event":
         return (
-            f"the mean probability of “{positive}” is {predicted} and its observed rate is "
+            f"the mean probability is {predicted} for “{positive}” and the observed rate is "
             f"{observed} ({interval})"
         )
     return f"mean confidence is {predicted} and accuracy is {observed} ({interval})"

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import cli
+from calibrant.adapters.reports import timelines
 from calibrant.core.persistence import digest
 from tests.pages import assert_works_offline
 from tests.synthetic import CLASSES, predictions_table
@@ -23,10 +25,17 @@ def table(run):
     return table
 
 
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """Where the first test that needs the bundle leaves it for the others."""
+    return tmp_path_factory.mktemp("fitted") / "bundle"
+
+
 @pytest.fixture
-def bundle(run, table):
-    run("fit", "scores.csv", "-o", "bundle", *QUICK)
-    return calibrant.load("bundle")
+def bundle(run, table, fitted):
+    if not fitted.exists():
+        run("fit", "scores.csv", "-o", fitted, *QUICK)
+    return calibrant.load(shutil.copytree(fitted, "bundle"))
 
 
 def test_evaluate_keeps_the_order_of_classes_and_counts_unlabelled_rows(run, tmp_path):
@@ -37,7 +46,7 @@ def test_evaluate_keeps_the_order_of_classes_and_counts_unlabelled_rows(run, tmp
     assert "1 row(s) of a.csv have no label" in run("evaluate", "a.csv")
 
 
-def test_a_bare_confidence_is_judged_as_it_stands_even_below_a_half(run):
+def test_a_bare_confidence_is_evaluated_as_given_even_below_a_half(run):
     confidence = np.linspace(0.2, 1, 4000)
     correct = np.random.default_rng(0).random(4000) < confidence**2
     pd.DataFrame({"confidence": confidence, "correct": correct}).to_csv("gate.csv", index=False)
@@ -111,36 +120,33 @@ def test_mistakes_get_one_message(run, table, arguments, message):
     assert message in run(*arguments.split(), exit_code=2)
 
 
-def test_probabilities_are_refused_by_a_bundle_that_rests_on_energy(run, table, bundle):
+def test_probabilities_are_refused_by_a_bundle_that_uses_energy(run, table, bundle):
     columns = [f"prob_{name}" for name in CLASSES]
     pd.DataFrame(softmax(table[LOGITS], axis=1), columns=columns).to_csv("p.csv", index=False)
     assert "fitted on raw logits" in run("monitor", "p.csv", "--model", "bundle", exit_code=2)
 
 
-@pytest.mark.slow
-def test_monitor_and_replay(run, bundle, tmp_path):
+def test_monitor_detects_drift(run, bundle):
     for temperature, shift in ((2.5, False), (1, True)):
         predictions_table(1000, 1, temperature).drop(columns="label").to_csv("new.csv", index=False)
         assert run("monitor", "new.csv", "--model", "bundle", "--json")["shift"] is shift
+
+
+def test_replay_follows_its_options(run, table, tmp_path, monkeypatch):
+    (tmp_path / "stages").mkdir()  # a project, whose settings make each fit quick
+    (tmp_path / "stages/conformalize.py").touch()
+    (tmp_path / "params.yaml").write_text("fit: {methods: {identity: {}, temperature: {}}}")
     result = run("replay", "scores.csv", "--initial", 2000, "--window", 500, "--json")
     assert result["refits"] == 0 and result["steered"] == len(result["windows"])
     assert result["policy_nll"] == pytest.approx(result["frozen_nll"], rel=0.005)
-    options = (
-        "replay",
-        "scores.csv",
-        "--initial",
-        2000,
-        "--window",
-        500,
-        "--max-error",
-        0.15,
-        "--json",
-    )
+    assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setattr(timelines, "replay_plot", lambda result: b"unrendered")
+    options = "replay scores.csv --initial 2000 --window 500 --max-error 0.15 --json".split()
     for more in (["--no-steer"], ["--only-escalated"], ["--delay", 10_000]):
         result = run(*options, *more)
         assert result["policy_nll"] == result["frozen_nll"] and result["accepted"] > 0.5
     assert run(*options, "--only-escalated", "--audit-rate", 0.3)["steered"]
-    assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_features_and_segments_travel_with_the_bundle(run):
@@ -151,6 +157,7 @@ def test_features_and_segments_travel_with_the_bundle(run):
     table = table.assign(feature_noise=random.normal(size=4000), feature_plan=20 * group)
     table.to_csv("groups.csv", index=False)
     options = ("--segments", "plan", "--per", "plan", "--feature-kind", "shap")
+    options += ("--method", "temperature", "--method", "clustered")
     assert "clustered" in run("fit", "groups.csv", "-o", "bundle", *options, "--json")["method"]
 
     table.iloc[:, ::-1].to_csv("reversed.csv", index=False)

@@ -27,7 +27,7 @@ def true_log_odds(rows, random):
 
 
 def scored(odds, labels, **columns):
-    """What an overconfident model makes of rows with these true log-odds."""
+    """An overconfident model's scores for rows with these true log-odds."""
     return as_rows(np.column_stack([0 * odds, 1.5 * odds]), labels.astype(int), **columns)
 
 
@@ -70,8 +70,8 @@ def certified(fit, held, params):
     return conformalize(calibrator, None, fit, held, params)
 
 
-def truths(draw, count=DRAWS, **decisions):
-    """Each bundle's true recall, precision, error and coverage, and what it lets through."""
+def simulate(draw, count=DRAWS, **decisions):
+    """Each bundle's true recall, precision, error and coverage, and its efficiency."""
     odds = true_log_odds(10_000, np.random.default_rng(0))
     chance, logits = expit(odds), scored(odds, odds > 0).logits
     params = make_params(conformal=UNTUNED, decisions=TARGETS | decisions)
@@ -94,7 +94,7 @@ def truths(draw, count=DRAWS, **decisions):
     return {name: np.array([one[name] for one in found]) for name in found[0]}
 
 
-def broken(found):
+def violation_rates(found):
     """The share of draws in which each promise failed."""
     return (
         np.mean(found["recall"] < TARGETS["min_recall"]),
@@ -106,31 +106,43 @@ def broken(found):
 @pytest.mark.parametrize(
     "draw", [independent, few, near_copies, thinned_negatives, thinned_near_copies]
 )
-@pytest.mark.slow
-def test_each_promise_holds_as_often_as_stated_and_is_of_use(draw):
-    found = truths(draw)
-    assert max(broken(found)) <= ALLOWED
+@pytest.mark.release
+def test_each_promise_holds_as_often_as_stated_and_is_efficient(draw):
+    assert_valid_and_efficient(simulate(draw))
+
+
+def test_each_promise_holds_in_a_short_simulation_with_groups_and_weights():
+    assert_valid_and_efficient(simulate(thinned_near_copies, 12))
+
+
+def assert_valid_and_efficient(found):
+    assert max(violation_rates(found)) <= ALLOWED
     assert 0.895 < found["coverage"].mean() < 0.92
     assert found["passed"].mean() > 0.6 and found["accepted"].mean() > 0.5
     assert found["flagged"].mean() > 0.08
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_promises_hold_when_they_bound_a_costed_rule():
-    found = truths(independent, costs={"miss": 1.5, "false_alarm": 1, "review": 0.6})
-    assert max(broken(found)) <= ALLOWED
+    found = simulate(independent, costs={"miss": 1.5, "false_alarm": 1, "review": 0.6})
+    assert max(violation_rates(found)) <= ALLOWED
     assert found["recall"].mean() < 0.87  # so it is the promise, and not the costs, that binds
 
 
-@pytest.mark.slow
+def test_a_promise_of_recall_overrides_a_costed_rule():
+    found = simulate(independent, 6, costs={"miss": 1.5, "false_alarm": 1, "review": 0.6})
+    assert TARGETS["min_recall"] < found["recall"].mean() < 0.87
+
+
+@pytest.mark.release
 def test_counting_copies_as_rows_is_caught():
-    found = truths(lambda random: replace(near_copies(random, 200), groups=None), 50)
-    assert min(broken(found)) > ALLOWED
+    found = simulate(lambda random: replace(near_copies(random, 200), groups=None), 50)
+    assert min(violation_rates(found)) > ALLOWED
 
 
 def test_ignoring_sampling_weights_is_caught():
-    found = truths(lambda random: replace(thinned_negatives(random), weights=None), 10)
-    assert broken(found)[1] == 1
+    found = simulate(lambda random: replace(thinned_negatives(random), weights=None), 10)
+    assert violation_rates(found)[1] == 1
 
 
 def test_the_scale_of_sampling_weights_changes_nothing():
@@ -157,7 +169,7 @@ def test_the_scale_of_sampling_weights_changes_nothing():
     assert "test rows, weighted" in str(one)
 
 
-def test_weights_that_are_left_as_counts_are_queried():
+def test_weights_that_are_left_as_counts_raise_a_warning():
     rows = thinned_negatives(np.random.default_rng(0))
     with pytest.warns(CalibrantWarning, match="taken as counts.*weight_kind"):
         calibrant.fit(rows.logits, rows.labels, sample_weight=rows.weights, methods=["platt"])
@@ -165,7 +177,9 @@ def test_weights_that_are_left_as_counts_are_queried():
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 9), st.floats(0.01, 100))
-def test_copies_and_equal_weights_are_worth_just_the_rows_behind_them(failures, copies, weight):
+def test_copies_and_equal_weights_have_the_effective_size_of_the_distinct_rows(
+    failures, copies, weight
+):
     failed, groups = np.repeat(failures, copies), np.repeat(np.arange(len(failures)), copies)
     sampling = Sampling(np.full(len(failed), weight), groups)
     counts = sampling.counts(np.ones(len(failed), bool), failed)
@@ -212,7 +226,7 @@ def test_a_limit_out_of_reach_says_how_many_labels_it_would_take():
 
 
 @needs_real_data
-@pytest.mark.slow
+@pytest.mark.release
 def test_300_labels_accept_nearly_what_exact_tests_on_all_of_them_do():
     from benchmarks.decisions import exact_tests
 
@@ -229,7 +243,7 @@ def test_300_labels_accept_nearly_what_exact_tests_on_all_of_them_do():
     assert np.mean(ours) >= 0.9 * np.mean(exact) > 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_recall_allows_for_heavy_rows_of_a_rare_class_that_were_not_drawn():
     def low_scores_thinned(random):
         odds = random.normal(-5.15, 1.7, 3000)
@@ -263,7 +277,7 @@ def test_one_group_that_outweighs_the_rest_is_named():
         calibrant.fit(*overconfident(3000), groups=groups, methods=["temperature"])
 
 
-def test_the_monitor_does_not_take_copies_for_a_shift_and_still_sees_one():
+def test_the_monitor_does_not_mistake_copies_for_drift_and_still_detects_it():
     rows = near_copies(np.random.default_rng(0), 3000)
     bundle = calibrant.fit(rows.logits, rows.labels, groups=rows.groups, methods=["platt"])
     windows = [near_copies(np.random.default_rng(seed), 80) for seed in range(1, 16)]

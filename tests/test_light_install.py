@@ -140,6 +140,7 @@ def test_the_two_distributions_differ_only_in_what_projects_need():
     extras = FULL["optional-dependencies"]
     assert CORE["optional-dependencies"] == {k: v for k, v in extras.items() if k != "s3"}
     assert all(CORE[key] == FULL[key] for key in ("license", "requires-python", "scripts"))
+    assert (ROOT / "packaging/core/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
 
 
 def test_results_are_those_of_the_full_install(light, folder, run, capsys):

@@ -29,23 +29,37 @@ pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
 X, Y = make_classification(6000, 12, n_informative=4, n_redundant=6, n_classes=3, random_state=0)
 NAMES = np.array(["spam", "ham", "eggs"])[Y]
 FOLDS_DIFFER = "A weighted row is in one fold, where its copies would be in several."
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": FOLDS_DIFFER,
+    "check_sample_weight_equivalence_on_sparse_data": FOLDS_DIFFER,
+}
+QUICK = {"methods": ["temperature"], "settings": {"score": "lac", "tune": False, "folds": 2}}
 
 
 @parametrize_with_checks(
-    [CalibratedClassifier()],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": FOLDS_DIFFER,
-        "check_sample_weight_equivalence_on_sparse_data": FOLDS_DIFFER,
-    },
+    [CalibratedClassifier(cv=2, **QUICK)], expected_failed_checks=lambda _: EXPECTED_FAILURES
 )
-@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@parametrize_with_checks(
+    [CalibratedClassifier()], expected_failed_checks=lambda _: EXPECTED_FAILURES
+)
+@pytest.mark.release
+def test_scikit_learns_own_checks_with_the_defaults(estimator, check):
     check(estimator)
 
 
 @pytest.mark.parametrize(
     "estimator",
-    [GaussianNB(), LinearSVC(), RandomForestClassifier(20, max_depth=3, random_state=0)],
+    [
+        GaussianNB(),
+        LinearSVC(),
+        pytest.param(
+            RandomForestClassifier(20, max_depth=3, random_state=0), marks=pytest.mark.release
+        ),
+    ],
     ids=["overconfident", "margins alone", "underconfident"],
 )
 def test_it_calibrates_as_well_as_scikit_learn_and_its_sets_cover(estimator):
@@ -72,7 +86,7 @@ def test_a_model_that_memorises_is_judged_on_rows_and_groups_that_it_never_saw()
 def test_a_frozen_estimator_is_not_refitted():
     trained = LogisticRegression().fit(X[:100], Y[:100])
     before = trained.coef_.copy()
-    model = CalibratedClassifier(FrozenEstimator(trained)).fit(X[100:1000], Y[100:1000])
+    model = CalibratedClassifier(FrozenEstimator(trained), **QUICK).fit(X[100:1000], Y[100:1000])
     assert_array_equal(model.estimator_.coef_, before)
     assert model.bundle_.sets.rows_ == 300
 
@@ -81,7 +95,7 @@ def test_a_pipeline_on_a_table_with_text_in_a_search_over_both_levels():
     table = pd.DataFrame({"size": X[:600, 0], "colour": np.where(Y[:600] == 1, "red", "blue")})
     columns = make_column_transformer((OneHotEncoder(), ["colour"]), remainder="passthrough")
     model = CalibratedClassifier(
-        make_pipeline(columns, LogisticRegression()), cv=TimeSeriesSplit(3)
+        make_pipeline(columns, LogisticRegression()), cv=TimeSeriesSplit(3), **QUICK
     )
     grid = {"estimator__logisticregression__C": [1e-12, 1], "alpha": np.array([0.2])}
     search = GridSearchCV(model, grid, scoring="neg_log_loss", cv=2, error_score="raise")
@@ -108,7 +122,7 @@ def test_a_search_finds_a_calibrators_best_option():
 
 
 @pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
-def test_a_scorer_that_would_sort_the_classes_is_warned_of():
+def test_a_scorer_that_would_sort_the_classes_raises_a_warning():
     logits, labels = overconfident(300, 2)
     table, names = pd.DataFrame(logits, columns=["spam", "ham"]), np.array(["spam", "ham"])[labels]
     search = GridSearchCV(make_calibrator("platt"), {}, scoring="neg_log_loss", error_score="raise")

@@ -70,7 +70,7 @@ def test_an_ids_hash_does_not_depend_on_its_neighbours(text):
 
 
 def split_file(table, path, **settings):
-    """Each part's rows, as a bag of their contents."""
+    """Each part's rows, as a multiset of their contents."""
     table.to_csv(path, index=False)
     parts = SPLITTER.split(read_predictions(path, DataSettings(**settings)))
     return {

@@ -6,6 +6,7 @@ import pytest
 
 import calibrant
 from tests.pages import assert_works_offline
+from tests.pipeline.dvc_in_process import repro
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT
 
@@ -17,6 +18,17 @@ def story(tmp_path_factory, prefect):
     return project, project.run(f"python {ROOT / 'examples/drift_story.py'} .")
 
 
+def test_the_example_fits_with_one_method(tmp_path):
+    project = Project(tmp_path / "example")
+    project.ask("init .")
+    project.set("fit", methods={"temperature": {}})
+    repro(project, "evaluate")
+    metrics = project.read_json("reports/metrics.json")
+    assert metrics["calibrated"]["ece"] < metrics["uncalibrated"]["ece"] / 2
+    assert 0.885 < metrics["conformal"]["coverage"] < 0.915
+
+
+@pytest.mark.release
 def test_the_first_bundle_halves_the_ece_and_covers(story):
     first_run = story[1].split("=== Monday")[0]
     before, after = map(float, first_run.split("] ECE")[1].split()[:2])
@@ -25,16 +37,17 @@ def test_the_first_bundle_halves_the_ece_and_covers(story):
     assert "Version 1 of fashion-mnist is the champion" in first_run
 
 
-def test_drift_alarms_labels_mend_it_and_a_rollback_undoes_that(story):
-    project, told = story
+@pytest.mark.release
+def test_drift_alerts_labels_bring_a_refit_and_a_rollback_undoes_it(story):
+    project, output = story
     monday, tuesday, friday = (
-        told.split(f"=== {day}")[1].split("===")[0] for day in ("Monday", "Tuesday", "Friday")
+        output.split(f"=== {day}")[1].split("===")[0] for day in ("Monday", "Tuesday", "Friday")
     )
     assert "No shift" in monday
     assert "Shift in" in tuesday and "The champion stays" in tuesday
     assert "Version 2 is the new champion" in friday
-    assert re.findall(r"version (\d) answered", told) == ["1", "2", "2", "1"]
-    assert "rows that were answered are in the logs" in told
+    assert re.findall(r"version (\d) answered", output) == ["1", "2", "2", "1"]
+    assert "rows that were answered are in the logs" in output
     status = project.status()
     assert [version["state"] for version in status["versions"]] == ["champion", "rolled back"]
     page = (project.folder / "reports/monitor.html").read_text()

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from calibrant import orchestration
 from calibrant.adapters.project.scaffold import FOLLOWED, SHIPPED, content_mark, files_in, template
 from calibrant.core.persistence import digest
+from tests.pipeline.dvc_in_process import repro
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, predictions_table
 
@@ -34,27 +36,41 @@ def repository(tmp_path):
 def test_beside_another_pipeline_it_writes_nothing_and_says_how(run, tmp_path, name, content):
     Path(name).write_text(content)
     before = digest(tmp_path)
-    told = run("init", ".", exit_code=2)
-    assert name in told and "calibrant init calibration" in told and digest(tmp_path) == before
+    output = run("init", ".", exit_code=2)
+    assert name in output and "calibrant init calibration" in output and digest(tmp_path) == before
 
 
-def test_in_a_subfolder_it_joins_and_leaves_the_other_pipeline_alone(repository, prefect):
+@pytest.fixture
+def joined(repository):
+    """A project in a subfolder of a repository that has another pipeline."""
     (repository.folder / "dvc.yaml").write_text(TRAINING)
-    assert "Joined the DVC repository" in repository.run(
-        "calibrant init sub --predictions ../scores.csv"
-    )
+    assert "Joined the DVC repository" in repository.ask("init sub --predictions ../scores.csv")
     project = Project(repository.folder / "sub")
-    project.environment = repository.environment | prefect
+    project.environment = repository.environment
     project.set("fit", methods={"temperature": {}})
-    assert "Version 1 of sub is the champion" in project.run("python -m flows.calibrate")
-    assert project.status()["champion"] == 1
+    return project
+
+
+def test_in_a_subfolder_it_joins_and_sees_only_its_own_stages(joined, monkeypatch):
+    assert not {".git", ".dvc"} & {path.name for path in joined.folder.iterdir()}
+    monkeypatch.chdir(joined.folder)
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", joined.environment["DVC_SITE_CACHE_DIR"])
+    stages = orchestration.stage_graph()
+    assert "fit@temperature" in stages and not [name for name in stages if "train" in name]
+
+
+@pytest.mark.release
+def test_the_flow_in_a_subfolder_leaves_the_other_pipeline_alone(repository, joined, prefect):
+    joined.environment |= prefect
+    assert "Version 1 of sub is the champion" in joined.run("python -m flows.calibrate")
+    assert joined.status()["champion"] == 1
     assert {path.name for path in repository.folder.iterdir()} == {
         ".git",
         ".dvc",
         "dvc.yaml",
         "sub",
     }
-    assert not {".git", ".dvc"} & {path.name for path in project.folder.iterdir()}
+    assert not {".git", ".dvc"} & {path.name for path in joined.folder.iterdir()}
 
 
 def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
@@ -62,10 +78,10 @@ def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
     (repository.folder / "models").mkdir()
     (repository.folder / "models/net.py").touch()
     for _ in range(2):
-        repository.run("calibrant init . --predictions ../scores.csv")
+        repository.ask("init . --predictions ../scores.csv")
     assert (repository.folder / ".gitignore").read_text().count("/mlruns/") == 1
     repository.set("fit", methods={"temperature": {}})
-    repository.run("dvc repro")
+    repro(repository)
     (repository.folder / "data/window").mkdir()
     (repository.folder / "data/window/rows").touch()
     repository.run("dvc add data/window")
@@ -76,7 +92,7 @@ def test_it_adds_to_a_gitignore_without_hiding_the_users_own_work(repository):
     assert not [name for name in seen if name.startswith(state)]
 
 
-def test_the_list_of_shipped_files_has_todays():
+def test_the_list_of_shipped_files_has_the_current_ones():
     shipped = json.loads(SHIPPED.read_text())
     for name, path in files_in(template(), FOLLOWED).items():
         mark = content_mark(path.read_bytes())
@@ -94,11 +110,11 @@ def test_upgrade_replaces_what_is_unedited_and_shows_the_rest(tmp_path):
     windows.write_bytes(windows.read_bytes().replace(b"\n", b"\r\n"))
 
     before = digest(project.folder)
-    assert "Would update dvc.yaml" in project.run("calibrant upgrade --dry-run")
+    assert "Would update dvc.yaml" in project.ask("upgrade --dry-run")
     assert digest(project.folder) == before
-    told = project.run("calibrant upgrade")
-    assert "-    retries=7" in told and "to SQLite" in told and edited.read_text() == own
+    output = project.ask("upgrade")
+    assert "-    retries=7" in output and "to SQLite" in output and edited.read_text() == own
     for name, original in files_in(template(), FOLLOWED).items():
         assert project.folder / name == edited or digest(project.folder / name) == digest(original)
-    assert json.loads(project.run("calibrant upgrade --json"))["updated"] == []
+    assert json.loads(project.ask("upgrade --json"))["updated"] == []
     assert len(project.ledger().checks(9)) == 1

@@ -2,6 +2,10 @@
 
 import ast
 import importlib.util
+import runpy
+import shutil
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -10,9 +14,10 @@ import pytest
 
 from calibrant import pipeline
 from calibrant.adapters.files.params import read_yaml
-from calibrant.adapters.project.fingerprints import CODE
+from calibrant.adapters.project.fingerprints import CODE, code_behind
 from calibrant.adapters.system.packages import LIBRARY
 from calibrant.model.bundle import saving
+from tests.pipeline.dvc_in_process import repro
 from tests.synthetic import ROOT, predictions_table
 
 AFTER_THE_BUNDLE = {"evaluate", "plot", "report"}
@@ -53,39 +58,45 @@ def test_dvc_shows_the_metrics_and_plots_and_git_sees_no_output(project):
 
 def test_deleting_the_database_restores_the_champion(project):
     (project.folder / "mlflow.db").unlink()
-    assert project.repro() == set()
+    assert repro(project) == set()
     assert project.status()["champion"] == 1
 
 
-def test_editing_a_plot_refits_nothing_and_editing_a_calibrator_does(project):
-    library = project.own_library()
+def test_editing_a_plot_refits_nothing_and_editing_a_calibrator_does(
+    project, tmp_path, monkeypatch
+):
+    library = shutil.copytree(LIBRARY, tmp_path / "library")
+    monkeypatch.setattr("calibrant.adapters.project.fingerprints.LIBRARY", library)
     edit(library / "adapters/reports/plots.py")
-    assert project.repro() == {"plot", "report"}
+    assert repro(project) == {"plot", "report"}
     edit(library / "model/calibrators/temperature.py")
-    assert project.repro("select") == {"fit@temperature", "select"}
+    assert repro(project, "select") == {"fit@temperature", "select"}
 
 
 def test_changing_alpha_reruns_no_extraction_or_fit(project):
     project.set("conformal", alpha=0.05)
-    assert project.repro() == {"conformalize", *AFTER_THE_BUNDLE}
+    assert repro(project) == {"conformalize", *AFTER_THE_BUNDLE}
     assert project.read_json("reports/metrics.json")["conformal"]["coverage"] > 0.93
     assert project.read_json("build/standing.json")["state"] == "champion"
 
 
 def test_adding_a_method_fits_only_that_one(project):
     project.set("fit", methods={"temperature": {}, "smart": {}})
-    assert project.repro("select") == {"fit@smart", "select"}
+    assert repro(project, "select") == {"fit@smart", "select"}
 
 
-def test_out_of_distribution_rows_are_evaluated_and_another_models_file_is_left_raw(project):
+def test_out_of_distribution_rows_are_evaluated_and_another_models_file_is_left_raw(
+    project, run, monkeypatch
+):
     weak = predictions_table(300, temperature=0.05).assign(label="no such class")
     weak.to_csv(project.folder / "data/weak.csv", index=False)
     project.set("evaluate", ood="data/weak.csv")
-    project.repro("evaluate")
+    repro(project, "evaluate")
     assert project.read_json("reports/metrics.json")["out_of_distribution"]["mean_size"] > 2.5
 
     (project.folder / "other.csv").write_text("prob_cat,prob_dog,label\n0.9,0.1,cat\n")
-    assert "champion was not applied" in project.run("calibrant evaluate other.csv")
+    monkeypatch.chdir(project.folder)
+    assert "champion was not applied" in run("evaluate", "other.csv")
 
 
 def test_a_misspelt_setting_stops_all_work(project):
@@ -94,19 +105,31 @@ def test_a_misspelt_setting_stops_all_work(project):
     assert "Did you mean 'temperature'?" in output and output.count("Running stage") == 1
 
 
-def test_a_stage_may_postpone_its_annotations(project):
-    (project.folder / "stages/mine.py").write_text(
+def test_a_stage_may_postpone_its_annotations(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["mine.py", "a.csv", "2", "x"])
+    Path("params.yaml").write_text("seed: 1")
+    Path("mine.py").write_text(
         "from __future__ import annotations\n"
-        "from pathlib import Path\n"
         "from typing import TYPE_CHECKING\n"
         "from calibrant.pipeline import run_stage\n"
         "if TYPE_CHECKING:\n"
+        "    from pathlib import Path\n"
         "    from calibrant.config import Params\n"
         "def main(params: Params, file: Path, count: int, word) -> None:\n"
         "    print(params.seed + count, file.suffix, word)\n"
         "run_stage(main)\n"
     )
-    assert project.run("python -m stages.mine a.csv 2 x") == "2 .csv x\n"
+    runpy.run_path("mine.py")
+    assert capsys.readouterr().out == "3 .csv x\n"
+
+
+@pytest.mark.parametrize("stage", ["fingerprint", "fit"])
+def test_importing_a_stage_loads_no_heavy_library_but_pyarrow_where_it_reads_rows(stage):
+    heavy = {"pyarrow", "scipy", "sklearn", "matplotlib", "pandas", "mlflow", "sqlalchemy"}
+    code = f"import sys, stages.{stage}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert heavy.intersection(loaded) == ({"pyarrow"} if stage == "fit" else set())
 
 
 STAGES = {
@@ -118,6 +141,10 @@ FINGERPRINTED = [
     for dependency in stage.get("deps", ())
     if dependency.startswith("build/code/")
 ]
+
+
+def covers(layer, file):
+    return any((LIBRARY / file).is_relative_to(part) for part in code_behind(layer))
 
 
 @pytest.mark.parametrize(("stage", "layer"), FINGERPRINTED)
@@ -132,7 +159,7 @@ def test_a_stages_fingerprint_covers_every_function_that_it_calls(stage, layer):
     assert modules
     for module in modules.union(*map(library_imports().find_upstream_modules, modules)):
         file = Path(importlib.util.find_spec(module).origin)
-        assert any(file.is_relative_to(LIBRARY / part) for part in CODE[layer]), module
+        assert covers(layer, file), module
 
 
 @cache
@@ -147,11 +174,10 @@ def library_imports():
 
 
 def test_fingerprints_stop_where_results_cannot_change():
-    def covers(layer, name):
-        return any(Path(name).is_relative_to(part) for part in CODE[layer])
-
-    assert all((LIBRARY / part).exists() for parts in CODE.values() for part in parts)
+    assert all(list(LIBRARY.glob(pattern)) for patterns in CODE.values() for pattern in patterns)
     assert covers("evaluate", "adapters/sources/xgboost_model.py")  # for evaluate.ood
-    assert not any(covers(layer, "model/calibrators/linear.py") for layer in ("extract", "split"))
+    for name in ("model/calibrators/linear.py", "core/statistics/metrics.py"):
+        assert not covers("extract", name) and not covers("split", name)
+    assert not covers("calibrate", "engine/evaluate/findings.py")
     assert [layer for layer in CODE if covers(layer, "adapters/reports/plots.py")] == ["report"]
     assert covers("split", "engine/config/params.py")  # for its defaults

@@ -85,7 +85,8 @@ def evaluate(
         return
     rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
-    lines = describe_figures(evaluation, "rows (optimistic if the bundle was fitted on them)")
+    caveat = "rows, which give optimistic results if the bundle was fitted on them"
+    lines = describe_figures(evaluation, caveat)
     out.show(
         {**evaluation["calibrated"], **_evaluation_json(evaluation), "unlabelled": rows.unlabelled},
         lines,

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from ...core.errors import InputError
@@ -13,23 +14,31 @@ from ..system.packages import LIBRARY
 
 WINDOWS = Path("data/window")
 
-
-_READING = ("core", "engine/config", "adapters/files", "adapters/system")
-_EXTRACTING = (*_READING, "adapters/sources", "model/promises/actions.py")
-_FITTING = (*_READING, "model", "engine/fit", "engine/evaluate")
+_ROWS = ("core/*.py", "core/inputs", "engine/config", "adapters/files/*.py")
+_EXTRACTING = (*_ROWS, "adapters/files", "adapters/sources", "adapters/system")
+_FITTING = (*_ROWS, "core/statistics", "model", "engine/fit", "engine/evaluate/outcomes.py")
+_REPORTING = ("adapters/reports", "adapters/project/fingerprints.py", "adapters/project/reports.py")
 CODE = {
-    "extract": _EXTRACTING,
-    "split": (*_READING, "engine/fit/splitting.py"),
+    "extract": (*_EXTRACTING, "model/promises/actions.py"),
+    "split": (*_ROWS, "engine/fit/splitting.py"),
     "cluster": _FITTING,
     "calibrate": _FITTING,
     "conformalize": _FITTING,
-    "evaluate": (*_EXTRACTING, *_FITTING, "pipeline/stages.py"),
-    "report": ("core", "model", "engine", "adapters/reports", "adapters/project/reports.py"),
+    "evaluate": (*_EXTRACTING, *_FITTING, "engine/evaluate", "pipeline/stages.py"),
+    "report": (*_EXTRACTING, "core/statistics", "model", "engine", *_REPORTING),
 }
-"""For each fingerprint that `dvc.yaml` may name, the parts of the library that its stages run."""
+"""For each fingerprint in `dvc.yaml`, patterns for the library's code that its stages run.
+
+tests/pipeline/test_stages.py checks them against the import graph.
+"""
 
 _NOT_IN_MODEL_ID = {"weights", "layer", "features", "input"}
 """Weights count by their contents, not their path. The others do not change the logits."""
+
+
+def code_behind(name: str) -> list[Path]:
+    """The library's files and folders that a fingerprint covers."""
+    return sorted({path for pattern in CODE[name] for path in LIBRARY.glob(pattern)})
 
 
 def _combined(paths: Iterable[Path], *texts: str) -> str:
@@ -114,8 +123,10 @@ def fingerprints(params: Params) -> dict[str, str]:
         images = dependencies.referenced_files(ood, params.model)
         files["evaluate"] = [*plugins, Path(ood.path), *images]
     implied = {"calibrate": ["no correction"] * skips_segment_correction(params)}
-    code = {part: digest(LIBRARY / part) for part in set().union(*CODE.values())}
+    code_digest = cache(digest)  # the fingerprints share most of their code
     return {
-        name: _combined(files.get(name, []), *map(code.__getitem__, parts), *implied.get(name, []))
-        for name, parts in CODE.items()
+        name: _combined(
+            files.get(name, []), *map(code_digest, code_behind(name)), *implied.get(name, [])
+        )
+        for name in CODE
     }

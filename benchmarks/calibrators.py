@@ -38,7 +38,7 @@ def scores_on_test(data: LogitSet, name: str, rows: Any = slice(None), **options
 
 
 def auto_by_set(sets: Sets, known: dict[str, dict[str, float]]) -> Iterator[list[Any]]:
-    """`auto` against probmetrics, where its figures are known, and against a temperature."""
+    """`auto` against probmetrics, where its figures are known, and against temperature scaling."""
     ratios = []
     for name, data in sets.items():
         ours, temperature = scores_on_test(data, "auto"), scores_on_test(data, "temperature")
@@ -50,7 +50,7 @@ def auto_by_set(sets: Sets, known: dict[str, dict[str, float]]) -> Iterator[list
 
 
 def each_method(sets: Sets) -> Iterator[list[Any]]:
-    """Each method against a temperature, on the sets that it suits."""
+    """Each method against temperature scaling, on the sets that it suits."""
     temperature = {name: scores_on_test(data, "temperature") for name, data in sets.items()}
     for method in [*(name for name in CALIBRATORS if name != "auto"), "dirichlet+margin"]:
         ratios, start = [], time.perf_counter()

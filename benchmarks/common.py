@@ -37,7 +37,7 @@ def logit_sets(folder: Path) -> dict[str, LogitSet]:
 
 
 def is_standard(data: LogitSet) -> bool:
-    """Whether the fit and test rows have one class mix, and at least ten fit rows to a class."""
+    """Whether the fit and test rows have similar class priors, and ten fit rows per class."""
     classes = data.fit_logits.shape[1]
     fit, test = (
         np.bincount(y, minlength=classes) / len(y) for y in (data.fit_labels, data.test_labels)

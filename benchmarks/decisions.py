@@ -1,4 +1,4 @@
-"""What decisions cost with rare events, and how many rows a few hundred labels let through."""
+"""What decisions cost with rare events, and the acceptance rate from a few hundred labels."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,12 +21,12 @@ DISTORTIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def true_log_odds(rows: int, random: np.random.Generator) -> Array:
-    """Of an event that happens to 2% of rows."""
+    """The log-odds of an event that happens to 2% of rows."""
     return random.normal(-5.15, 1.7, rows)
 
 
 def rare_events(rows: int) -> Iterator[list[object]]:
-    """Each rule against the best that knowing every row's true chance would allow."""
+    """Each rule against an oracle that knows every row's true probability."""
     odds = true_log_odds(200_000, np.random.default_rng(0))
     chance = expit(odds)
     least_cost = np.minimum(MISS * chance, 1 - chance).mean()
@@ -48,7 +48,7 @@ def rare_events(rows: int) -> Iterator[list[object]]:
 
 
 def exact_tests(confidence: Array, wrong: Array) -> float:
-    """The lowest threshold that a binomial test at each row passes, from the 45th to a failure."""
+    """The last threshold that passes fixed-sequence binomial tests, starting at the 45th row."""
     order = np.argsort(-confidence)
     rows, errors = np.arange(1, len(order) + 1)[44:], np.cumsum(wrong[order])[44:]
     passed = np.cumprod(binom.cdf(errors, rows, LIMIT) <= 0.1).sum()
@@ -56,7 +56,7 @@ def exact_tests(confidence: Array, wrong: Array) -> float:
 
 
 def any_test(confidence: Array, wrong: Array) -> float:
-    """The lowest threshold that passes, with no allowance for trying them all. It is not valid."""
+    """The lowest threshold that passes, with no multiple-testing correction. It is not valid."""
     order = np.argsort(-confidence)
     passes = binom.cdf(np.cumsum(wrong[order]), np.arange(1, len(order) + 1), LIMIT) <= 0.1
     return confidence[order][passes].min(initial=np.inf)

@@ -25,7 +25,7 @@ PASSES = (1, 10)
 
 
 def extracted(path: Path, passes: int) -> Rows:
-    """Through the `extract` stage. With several passes, the one feature is their disagreement."""
+    """Run the `extract` stage. With several passes, the one feature is their disagreement."""
     data = DataSettings(path=str(path), literal_quotes=True)
     model = ModelSettings(kind="transformers", name=MODEL, passes=passes, layer=None)
     with tempfile.TemporaryDirectory() as folder:
@@ -35,7 +35,7 @@ def extracted(path: Path, passes: int) -> Rows:
 
 
 def calibrated_nll(rows: Rows, features: Array | None) -> float:
-    """`auto`'s NLL on held-out rows, in five folds taken twice."""
+    """`auto`'s NLL on held-out rows, by five-fold cross-validation repeated twice."""
     losses = []
     for parts in RepeatedKFold(n_splits=5, n_repeats=2, random_state=0).split(rows.logits):
         (fit, test), (known, new) = (

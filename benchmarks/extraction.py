@@ -4,7 +4,7 @@
 
 Each side runs on the CPU in a process of its own, and is timed from loading the model to holding
 every logit, decoding included and imports left out. `extract` also keeps features and writes
-Parquet. A folder with too few images is gone through again.
+Parquet. A folder with too few images is cycled through.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pandas  # noqa: F401  (pyarrow would import it on the clock)
+import pandas  # noqa: F401  (pyarrow would import it while being timed)
 import PIL.Image
 import timm
 import torch

@@ -20,8 +20,8 @@ _DAYS, _FILES_A_DAY, _ROWS_A_FILE = 375, 8, 3810
 _LATE = 7  # days
 
 
-def deliver(folder: Path, day: int) -> None:
-    """A day's rows, with random ids, and the labels of some from a week before."""
+def write_day(folder: Path, day: int) -> None:
+    """Write a day's rows, with random ids, and the labels of some from a week before."""
     for part in range(_FILES_A_DAY):
         is_labels = part == _FILES_A_DAY - 1
         seed = max(day - _LATE, 0) * _FILES_A_DAY if is_labels else day * _FILES_A_DAY + part
@@ -30,7 +30,7 @@ def deliver(folder: Path, day: int) -> None:
         scores = pa.FixedSizeListArray.from_arrays(logits.ravel(), 10)
         table = pa.table({"id": ids} | ({"label": labels} if is_labels else {"logits": scores}))
         pq.write_table(table, path := folder / f"{day}-{part}.parquet")
-        os.utime(path, (time.time() - 60,) * 2)  # long enough ago not to be waited for
+        os.utime(path, (time.time() - 60,) * 2)  # old enough that intake does not wait
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
     with TemporaryDirectory() as name:
         (incoming := Path(name, "incoming")).mkdir()
         for day in range(_DAYS):
-            deliver(incoming, day)
+            write_day(incoming, day)
             start = time.perf_counter()
             store = open_store(Path(name))
             Intake(incoming, store, "model", bundle, DataSettings()).run()

@@ -29,19 +29,19 @@ _ROWS_A_REQUEST, _PAUSE = 2, 0.1
 
 
 def free_port() -> int:
-    """One of loopback's."""
+    """A free port on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 def start(command: str) -> psutil.Popen:
-    """Its output goes to the project's log."""
+    """Start a command, with its output in `kills.log`."""
     with Path("kills.log").open("a") as log:
         return psutil.Popen(shlex.split(command), stdout=log, stderr=log)
 
 
 def kill(process: psutil.Process) -> None:
-    """SIGKILL, for it and all that it started."""
+    """Send SIGKILL to a process and all its descendants."""
     for member in [process, *process.children(recursive=True)]:
         with suppress(psutil.Error):
             member.kill()
@@ -50,14 +50,14 @@ def kill(process: psutil.Process) -> None:
 
 
 class Traffic(threading.Thread):
-    """Sends rows, and labels each request's a moment later. It retries while the server is down."""
+    """Sends rows, and their labels a moment later. It retries while the server is down."""
 
     def __init__(self, address: str, logits: np.ndarray, labels: np.ndarray) -> None:
         super().__init__(daemon=True)
         self.address, self.logits, self.labels = address, logits, labels
         self.is_over = threading.Event()
         self.answered: dict[str, tuple[float, int, int]] = {}
-        """When, by which version, and the row's label."""
+        """For each id: when it was answered, by which version, and its label."""
 
     def run(self) -> None:
         random = np.random.default_rng(0)
@@ -70,7 +70,7 @@ class Traffic(threading.Thread):
             self.post("labels", ids=ids, labels=self.labels[rows].tolist())
 
     def post(self, route: str, **body: list) -> dict:
-        """Only a lost connection is tried again."""
+        """Post a request. Only a lost connection is retried."""
         while True:
             with suppress(requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
                 answer = requests.post(f"{self.address}/{route}", json=body, timeout=120)
@@ -79,8 +79,8 @@ class Traffic(threading.Thread):
             time.sleep(0.5)
 
 
-def rampage(data: LogitSet, minutes: float, seed: int) -> None:
-    """In an empty working folder. Production's scores are twice as sure as those of the fit."""
+def run_with_kills(data: LogitSet, minutes: float, seed: int) -> None:
+    """Run in an empty working folder. Production's logits are doubled, to simulate drift."""
     np.savez("scores.npz", logits=data.fit_logits, labels=data.fit_labels)
     for command in ("calibrant init . --predictions scores.npz", "dvc repro -q"):
         subprocess.run(command.split(), check=True, stdout=subprocess.DEVNULL)
@@ -106,8 +106,8 @@ def rampage(data: LogitSet, minutes: float, seed: int) -> None:
                 kill(running[name])
                 kills[name].append(time.time())
                 running[name] = start(commands[name])
-        store, calm = open_store(), time.time()
-        wait_for("a scheduled check", lambda: (store.last_check() or 0) > calm)
+        store, last_kill = open_store(), time.time()
+        wait_for("a scheduled check", lambda: (store.last_check() or 0) > last_kill)
         wait_for(
             "a new version", lambda: len({one[1] for one in list(traffic.answered.values())}) > 1
         )
@@ -126,16 +126,18 @@ def rampage(data: LogitSet, minutes: float, seed: int) -> None:
 
 
 def wait_for(what: str, is_done: Callable[[], bool]) -> None:
-    """Give up after ten minutes."""
+    """Wait for a condition, and give up after ten minutes."""
     deadline = time.time() + 600
     while not is_done():
         if time.time() > deadline:
-            raise SystemExit(f"There was never {what}.\n{Path('kills.log').read_text()[-5000:]}")
+            raise SystemExit(
+                f"Timed out waiting for {what}.\n{Path('kills.log').read_text()[-5000:]}"
+            )
         time.sleep(1)
 
 
 def count(traffic: Traffic, store: Store, kills: dict[str, list[float]]) -> None:
-    """Set the store against what the caller was told."""
+    """Compare the store's rows with the answers that the caller received."""
     snapshot = store.snapshot(model_id(load_params()))
     held = [
         (name, (version, label))
@@ -173,7 +175,7 @@ def main() -> None:
     switch_off_telemetry()
     data = LogitSet(**np.load(given.logits))
     with TemporaryDirectory() as folder, chdir(folder):
-        rampage(data, given.minutes, given.seed)
+        run_with_kills(data, given.minutes, given.seed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What is left of GPT-2's answers on AG News when an API shows only part of them."""
+"""Calibrating GPT-2 on AG News when an API shows only its top classes, or sampled answers."""
 
 import json
 import tempfile

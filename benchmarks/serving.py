@@ -65,7 +65,7 @@ async def rate(port: int, path: str, bodies: list[bytes], callers: int) -> float
 
 
 def main() -> None:
-    """Print the median of a few rounds, in which the two servers take turns."""
+    """Print the median of a few rounds, in which the two servers alternate."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("project", type=Path, help="whose champion takes logits alone")
     os.chdir(parser.parse_args().project)

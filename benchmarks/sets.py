@@ -55,7 +55,7 @@ def comparison(sets: list[LogitSet]) -> Iterator[list[str]]:
 
 
 def reshuffled(data: LogitSet) -> LogitSet:
-    """The test rows in halves, since a guarantee needs fit and test rows of one kind."""
+    """The test rows in halves, since a guarantee needs exchangeable fit and test rows."""
     fit, test = np.array_split(np.random.default_rng(0).permutation(len(data.test_labels)), 2)
     return LogitSet(
         data.test_logits[fit], data.test_labels[fit], data.test_logits[test], data.test_labels[test]
@@ -72,7 +72,7 @@ def digits() -> Iterator[list[Any]]:
     small = torch.tensor(load_digits().images / 16).float()[:, None]
     with torch.no_grad():
         logits = model(torch.tensor(clothes)[:, None]).numpy()
-        strange = model(torch.nn.functional.interpolate(small, 28, mode="bilinear")).numpy()
+        unfamiliar = model(torch.nn.functional.interpolate(small, 28, mode="bilinear")).numpy()
     labels = table["label"].map(list(params.data.classes or []).index).to_numpy()
     for score, way in product(("aps", "raps", "saps"), ("plain", "energy")):
         options = {
@@ -85,11 +85,11 @@ def digits() -> Iterator[list[Any]]:
         )
         yield [
             f"{score}, {way}",
-            *(predictor.predict_set(z).sum(1).mean() for z in (logits[5000:], strange)),
+            *(predictor.predict_set(z).sum(1).mean() for z in (logits[5000:], unfamiliar)),
         ]
     flag = Novelty().fit(logits[:5000])
-    yield ["flagged at 1%", *(flag.unfamiliar(z).mean() for z in (logits[5000:], strange))]
-    energy = free_energy(np.concatenate([logits[5000:], strange]))
+    yield ["flagged at 1%", *(flag.unfamiliar(z).mean() for z in (logits[5000:], unfamiliar))]
+    energy = free_energy(np.concatenate([logits[5000:], unfamiliar]))
     ranks = energy.argsort().argsort() / len(energy)
     yield ["energy's AUROC", "", metrics.auc(ranks, np.arange(len(energy)) >= 5000)]
 

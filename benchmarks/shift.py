@@ -1,4 +1,4 @@
-"""The loop on real streams, and the correction for a new class mix."""
+"""The loop on real streams, and the correction for label shift."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +31,7 @@ def always_refitting(rows: Rows) -> float:
 def backtest(
     rows: Rows, steer: bool = True, max_error: float = 0.1, late: int = 0
 ) -> dict[str, Any]:
-    """What `calibrant replay` gives, with the lowest coverage of any 1,000 rows in a row."""
+    """What `calibrant replay` gives, with the lowest coverage of any 1,000 consecutive rows."""
     params = Params(decisions={"max_error": max_error}, recalibrate={"steer": steer})  # type: ignore[arg-type]
     steps = list(replay(rows, INITIAL, WINDOW, params, labelling(late)))
     covered = np.concatenate([step.policy.outcomes.covered for step in steps])
@@ -58,8 +58,8 @@ def streams(folder: Path) -> Iterator[list[Any]]:
         yield [path.stem, "always refit", "", always_refitting(rows), *[""] * 5]
 
 
-def class_mixes(folder: Path) -> Iterator[list[Any]]:
-    """`vector`, before and after `adapt_to_prior`, where the test rows have another mix."""
+def label_shift(folder: Path) -> Iterator[list[Any]]:
+    """`vector`, before and after `adapt_to_prior`, where the test rows have other priors."""
     for name, data in logit_sets(folder).items():
         if not is_standard(data) and (counts := np.bincount(data.fit_labels)).all():
             fitted = make_calibrator("vector").fit(data.fit_logits, data.fit_labels)
@@ -74,4 +74,4 @@ if __name__ == "__main__":
     data = data_folder(__doc__)
     header = "Stream, Run, Frozen NLL, NLL, Coverage, Worst, Accepted, Wrong, Refits"
     print_table("Streams", header.split(", "), streams(data))
-    print_table("A new class mix", ["Set", "NLL", "Adapted", "Change"], class_mixes(data))
+    print_table("A new class mix", ["Set", "NLL", "Adapted", "Change"], label_shift(data))

@@ -1,4 +1,4 @@
-"""Mending XGBoost's subgroups on four UCI tables, beside MCGrad. peers.txt lists it."""
+"""Multicalibration of XGBoost on four UCI tables, beside MCGrad. peers.txt lists it."""
 
 import logging
 import time
@@ -53,7 +53,7 @@ def ours(method: str, fit: Scored, test: Scored) -> Array:
 
 
 def mcgrad(fit: Scored, test: Scored) -> Array:
-    """With its defaults."""
+    """MCGrad, with its defaults."""
     texts = list(fit.features.select_dtypes("category"))
     columns = {
         "categorical_feature_column_names": texts,

@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 
 def tables(folder: Path) -> Iterator[tuple[str, Table]]:
-    """Each by its name. All but `letter` have two classes."""
+    """Each table, with its name. All but `letter` have two classes."""
     for name, inputs, labels in _read(folder):
         texts = dict.fromkeys(inputs.select_dtypes(exclude="number"), "category")
         numbers = np.unique(labels, return_inverse=True)[1]

@@ -29,8 +29,8 @@ LATE_WEEKS = 4
 class Problem(NamedTuple):
     """Each class raises its own Gaussian signal by `separation`. The model is overconfident."""
 
-    mix: Array
-    later_mix: Array
+    priors: Array
+    later_priors: Array
     separation: float
     max_error: float
     rows: int
@@ -63,7 +63,7 @@ def _by_score(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
 
 
 class Way(NamedTuple):
-    """How labels come, and what the user has said of that."""
+    """A labelling process, and the settings by which the user declares it."""
 
     delays: Labelling
     are_usable: bool
@@ -129,21 +129,23 @@ class Cell:
         return [name for name, is_found in found.items() if is_found]
 
     def _week(self, week: int, random: np.random.Generator) -> Rows:
-        problem, has_come = PROBLEMS[self.problem], week >= self.weeks // 4
-        count, classes = problem.rows, len(problem.mix)
-        mix = problem.later_mix if has_come and self.shift == "class mix" else problem.mix
+        problem, has_shifted = PROBLEMS[self.problem], week >= self.weeks // 4
+        count, classes = problem.rows, len(problem.priors)
+        priors = (
+            problem.later_priors if has_shifted and self.shift == "class mix" else problem.priors
+        )
         labels, site = (
-            random.choice(classes, count, p=mix / mix.sum()),
+            random.choice(classes, count, p=priors / priors.sum()),
             random.integers(4, size=count),
         )
         kept = {
             "gradual": 1 - 0.4 * max(week, 0) / self.weeks,
-            "abrupt": 1 - 0.35 * has_come,
-            "one segment": 1 - 0.8 * has_come * (site == 0),
+            "abrupt": 1 - 0.35 * has_shifted,
+            "one segment": 1 - 0.8 * has_shifted * (site == 0),
         }.get(self.shift, 1.0)
         signal = random.normal(size=(count, classes))
         signal[np.arange(count), labels] += kept * problem.separation
-        logits = 1.6 * (problem.separation * signal + np.log(problem.mix))
+        logits = 1.6 * (problem.separation * signal + np.log(problem.priors))
         return Rows(
             Schema(tuple(map(str, range(classes)))),
             np.strings.add(f"{week}:", np.arange(count).astype("U5")),

@@ -16,7 +16,7 @@ from .system.privacy import without_secrets
 
 Graph = Mapping[str, set[str]]
 
-_CHATTER = re.compile(
+_BOILERPLATE = re.compile(
     r"^(Running stage|> |Updating lock|Generating lock|To track|To enable|\s*(git add|dvc config)"
     r"|Use `dvc push`|Data and pipelines are up|Stage '.*' didn't change|Waiting for|\s*$)"
 )
@@ -30,47 +30,13 @@ class StageError(CalibrantError):
         >>> try:  # doctest: +SKIP
         ...     orchestration.reproduce("extract")
         ... except orchestration.StageError as error:
-        ...     print("Mend the input." if error.is_bad_input else "Try again.")
+        ...     print("Fix the input." if error.is_bad_input else "Try again.")
     """
 
     @property
     def is_bad_input(self) -> bool:
-        """Whether the stage exited as it does for bad input."""
+        """Whether the stage exited with the status for bad input."""
         return bool(re.search(rf"exited with {BAD_INPUT}\b", str(self)))
-
-
-def dvc(*arguments: str) -> str:
-    """Run DVC in the working folder, waiting for its lock, and return what it printed."""
-
-    command = [sys.executable, "-m", "dvc", "--wait-for-lock", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise StageError(
-            f"dvc {' '.join(arguments)} failed:\n{without_secrets(done.stderr.strip())}"
-        )
-    if remarks := _without_chatter(done.stderr):
-        print("\n".join(remarks), file=sys.stderr)
-    return done.stdout
-
-
-def _without_chatter(output: str) -> list[str]:
-    return [line for line in output.splitlines() if not _CHATTER.match(line)]
-
-
-def reproduce(stage: str) -> None:
-    """Run one stage if it has changed, and pass on what it says.
-
-    If it fails, this raises `StageError`.
-
-    Args:
-        stage: Its name in `dvc.yaml`. The stages before it are not run.
-
-    Example:
-        >>> from calibrant import orchestration
-        >>> orchestration.reproduce("fit@temperature")  # doctest: +SKIP
-    """
-    if lines := _without_chatter(dvc("repro", "--single-item", stage)):
-        say(*(f"[{stage}] {line}" for line in lines))
 
 
 def worth_retrying(task: Any, task_run: Any, state: Any) -> bool:
@@ -89,6 +55,35 @@ def worth_retrying(task: Any, task_run: Any, state: Any) -> bool:
         ...     orchestration.reproduce(name)
     """
     return not getattr(state.result(raise_on_failure=False), "is_bad_input", False)
+
+
+def dvc(*arguments: str) -> str:
+    """Run DVC in the working folder, waiting for its lock, and return what it printed."""
+    command = [sys.executable, "-m", "dvc", "--wait-for-lock", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise StageError(
+            f"dvc {' '.join(arguments)} failed:\n{without_secrets(done.stderr.strip())}"
+        )
+    if messages := _without_boilerplate(done.stderr):
+        print("\n".join(messages), file=sys.stderr)
+    return done.stdout
+
+
+def reproduce(stage: str) -> None:
+    """Run one stage if it has changed, and print its output.
+
+    If it fails, this raises `StageError`.
+
+    Args:
+        stage: Its name in `dvc.yaml`. The stages before it are not run.
+
+    Example:
+        >>> from calibrant import orchestration
+        >>> orchestration.reproduce("fit@temperature")  # doctest: +SKIP
+    """
+    if lines := _without_boilerplate(dvc("repro", "--single-item", stage)):
+        say(*(f"[{stage}] {line}" for line in lines))
 
 
 def stage_graph() -> dict[str, set[str]]:
@@ -141,3 +136,7 @@ def is_experiment() -> bool:
 def track(path: Path) -> None:
     """Put a file or folder under DVC, so that its present contents can be restored."""
     dvc("add", str(path))
+
+
+def _without_boilerplate(output: str) -> list[str]:
+    return [line for line in output.splitlines() if not _BOILERPLATE.match(line)]

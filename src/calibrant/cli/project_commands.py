@@ -1,4 +1,4 @@
-"""The commands that make a project, look after its registry, and put a bundle to work."""
+"""The commands that create a project, manage its registry, and serve or export a bundle."""
 
 import shlex
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..adapters.files.params import in_project, load_params, project_params
-from ..adapters.project.scaffold import create_project
+from ..adapters.project.scaffold import create_project, upgrade_project
 from ..adapters.reports.text import describe_figures, describe_registry, describe_situation
 from ..adapters.system.console import say
 from ..adapters.system.packages import require
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..adapters.project.status import ProjectState
     from ..adapters.registry.registry import Registry
 
-Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
+Reason = Annotated[str, typer.Option(help="Why, for the promotion history.")]
 
 _EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
 
@@ -41,8 +41,8 @@ def init(
         raise ConfigError("The options for reading a file need --predictions.")
     data = checked_params({"data": reading}, "option").data
     with advising_on(predictions, data) if predictions else nullcontext():
-        told = create_project(folder, predictions, data)
-    say(*told, f"The project is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
+        notes = create_project(folder, predictions, data)
+    say(*notes, f"The project is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
 
 
 def upgrade(
@@ -50,26 +50,19 @@ def upgrade(
     as_json: Json = False,
 ) -> None:
     """Bring the unedited stages, flows and dvc.yaml up to date, and show a diff for edited ones."""
-    from ..adapters.project.scaffold import upgrade_project
-
     if not in_project():
-        raise ConfigError("This is no Calibrant project. Run this in the folder that `init` made.")
+        raise ConfigError(
+            "This is not a Calibrant project. Run this in the folder that `init` made."
+        )
     params, done = load_params(), upgrade_project(dry_run)
     lines = [f"{'Would update' if dry_run else 'Updated'} {name}." for name in done.updated]
     for name, diff in done.edited.items():
-        lines += [f"Kept {name}, which you have edited. It still works. Today's differs so:", diff]
+        lines += [f"Kept {name}, which you have edited. It still works. The new one differs:", diff]
     lines = [*lines, *done.notes] or ["The project is up to date."]
     for section, key in (("recalibrate", "steer"), ("monitor", "retention")):
         if key not in getattr(params, section).model_fields_set:
             lines.append(f"New projects also set {section}.{key}. See docs/params.md.")
     show(as_json, asdict(done), lines)
-
-
-def _registry() -> AbstractContextManager["Registry"]:
-    params = load_params()
-    from ..adapters.registry.registry import open_registry
-
-    return open_registry(params)
 
 
 def status(as_json: Json = False) -> None:
@@ -88,19 +81,6 @@ def status(as_json: Json = False) -> None:
     show(as_json, {**(state.overview or {}), **situation}, lines)
     if state.faults:
         raise CalibrantError(" ".join(state.faults))
-
-
-def _refreshed() -> "ProjectState":
-    """The project's state, once its pages have been brought up to date with it."""
-    params = load_params()
-    from ..adapters.project.status import ProjectState, refresh_pages
-
-    state = ProjectState.read(params)
-    try:
-        refresh_pages(state)
-    except OSError as error:
-        warn(f"The pages could not be brought up to date: {error}")
-    return state
 
 
 def promote(
@@ -124,10 +104,10 @@ def rollback(reason: Reason = "", as_json: Json = False) -> None:
 
 
 def reproduce(
-    version: Annotated[int, typer.Argument(help="A steered version's number.")],
+    version: Annotated[int, typer.Argument(help="An online update's version number.")],
     as_json: Json = False,
 ) -> None:
-    """Work a steered version out again from what its run stored, and compare the bytes."""
+    """Recompute an online update from the files in its run, and compare the bytes."""
     from ..adapters.project.publishing import reproduces
 
     with _registry() as registry:
@@ -148,15 +128,15 @@ def servers(
     from ..orchestration.servers import run_servers
 
     name = load_params().registry.name
-    with open_mlflow() as store:  # creates the database, which the UI's processes would race to do
-        pages = ui_pages(store, name)
+    with open_mlflow() as mlflow:  # creates the database, which the UI's processes would race to do
+        pages = ui_pages(mlflow, name)
     run_servers(prefect_port, mlflow_port, tracking_uri(), pages)
 
 
 def serve(
     model: Model = None,
     host: Annotated[
-        str, typer.Option(help="Any but loopback needs CALIBRANT_TOKEN.")
+        str, typer.Option(help="A non-loopback host needs CALIBRANT_TOKEN.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port.", min=0, max=65535)] = 8000,
     incoming: Annotated[
@@ -194,3 +174,23 @@ def export(
         f"{written.doc_string} The classes are {listed(bundle.classes)}.",
     ]
     show(as_json, facts, lines)
+
+
+def _registry() -> AbstractContextManager["Registry"]:
+    params = load_params()
+    from ..adapters.registry.registry import open_registry
+
+    return open_registry(params)
+
+
+def _refreshed() -> "ProjectState":
+    """Read the project's state, and rewrite its pages to match."""
+    params = load_params()
+    from ..adapters.project.status import ProjectState, refresh_pages
+
+    state = ProjectState.read(params)
+    try:
+        refresh_pages(state)
+    except OSError as error:
+        warn(f"The pages could not be brought up to date: {error}")
+    return state

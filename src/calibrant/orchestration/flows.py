@@ -1,4 +1,4 @@
-"""Running a flow, once or on a schedule, and noticing when it does not run."""
+"""Running a Prefect flow, once or on a schedule, and detecting killed or overdue runs."""
 
 import logging
 import os
@@ -19,15 +19,15 @@ from ..adapters.webhook import Webhook
 from ..core.durations import as_date
 from ..core.errors import CalibrantError, ConfigError, warn
 
-_PREFECT = {
-    "PREFECT_LOGGING_LEVEL": "WARNING",  # the flows print their own account
+_PREFECT_DEFAULTS = {
+    "PREFECT_LOGGING_LEVEL": "WARNING",  # the flows print their own summary
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",  # 20 is too few on a busy machine
 }
 
 _FLUSH_SECONDS = 15
-
-_LOOK_EVERY, _ONE_OUTAGE = 10, 600  # seconds
+_POLL_SECONDS = 10
+_OUTAGE_SECONDS = 600  # failures closer together than this are one outage, which is posted once
 
 
 def prepare_environment() -> None:
@@ -41,7 +41,7 @@ def prepare_environment() -> None:
         >>> from prefect import flow  # doctest: +SKIP
     """
     switch_off_telemetry()
-    for name, value in _PREFECT.items():
+    for name, value in _PREFECT_DEFAULTS.items():
         os.environ.setdefault(name, value)
     # A stage's `python` is whichever PATH finds first.
     scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
@@ -65,11 +65,11 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
     with plain_errors():
         with Webhook.here().posting_failure():
             incoming = Path(load_params().monitor.incoming)
-            is_bare = unrecorded_if_idle and _is_idle(incoming)
+            skips_prefect = unrecorded_if_idle and _is_idle(incoming)
         _hide_tracebacks()
         try:
             with flow_lock():
-                state = flow.fn() if is_bare else _final_state(flow)
+                state = flow.fn() if skips_prefect else _final_state(flow)
         except StageError as error:
             raise ConfigError(str(error)) if error.is_bad_input else error from None
         if getattr(state, "name", None) == "Alert":  # a plain function may return anything
@@ -77,6 +77,7 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
 
 
 def _is_idle(incoming: Path) -> bool:
+    """Whether no server is set, the last run succeeded, and no file has arrived since."""
     from prefect.settings import get_current_settings
 
     run = run_state()
@@ -90,7 +91,7 @@ def _is_idle(incoming: Path) -> bool:
 
 
 def _final_state(flow: Any) -> Any:
-    """That of a run which completed or alerted. Any other raises."""
+    """Run the flow, and return its state if it completed or alerted. Otherwise raise."""
     try:
         state = flow(return_state=True)
         _wait_until_recorded(state.state_details.flow_run_id)
@@ -102,33 +103,6 @@ def _final_state(flow: Any) -> Any:
         return state
     outcome = state.result(raise_on_failure=False)
     raise outcome if isinstance(outcome, Exception) else CalibrantError(state.message)
-
-
-def hide_secrets_in_logs() -> None:
-    """Prefect's errors quote its server's address, with any password."""
-
-    def hide(record: logging.LogRecord) -> bool:
-        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        record.msg = without_secrets(f"{record.getMessage()}\n{trace}".strip())
-        record.args = record.exc_info = record.exc_text = None
-        return True
-
-    _filter_logs(hide)
-
-
-def _hide_tracebacks() -> None:
-    """Prefect logs a traceback for each failure, which `run_flow` then reports once."""
-    _filter_logs(lambda record: record.levelno < logging.ERROR)
-    hide_secrets_in_logs()
-
-
-def _filter_logs(keeps: Callable[[logging.LogRecord], bool]) -> None:
-    from prefect.logging.configuration import setup_logging
-
-    setup_logging()
-    for handler in logging.getLogger().handlers + logging.getLogger("prefect").handlers:
-        if isinstance(handler, logging.StreamHandler):
-            handler.addFilter(keeps)
 
 
 def _wait_until_recorded(flow_run_id: Any) -> None:
@@ -185,34 +159,32 @@ def serve_flow(flow: Any, cron: str) -> None:
                 "PREFECT_API_URL to the address that it prints."
             )
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
-        hide_secrets_in_logs()
+        _hide_secrets_in_logs()
         if run_state().cron != cron:
             try_store(lambda store: store.set_run_state(cron=cron, scheduled=time.time()))
-        threading.Thread(
-            target=_keep_watch, args=[params.monitor.overdue_after], daemon=True
-        ).start()
+        threading.Thread(target=_watchdog, args=[params.monitor.overdue_after], daemon=True).start()
         say(f"{flow.name} runs at '{cron}' (UTC) for as long as this process does.")
         _serve(flow, params.registry.name, cron)
 
 
 def _serve(flow: Any, name: str, cron: str) -> None:
-    """After a reboot Prefect's server may be the slower to start, so its absence is no end."""
-    last_fault = float("-inf")
+    """Retry while Prefect's server is down, since after a reboot it may start later than this."""
+    last_failure = float("-inf")
     while True:
         try:
             flow.serve(name=name, cron=cron, limit=1, print_starting_message=False)
             return
         except Exception as error:
             text = f"The schedule has lost Prefect's server, and keeps trying: {error}"
-            if time.monotonic() - last_fault > _ONE_OUTAGE:
+            if time.monotonic() - last_failure > _OUTAGE_SECONDS:
                 warn(text)
                 Webhook.here().post("failure", [text])
-            last_fault = time.monotonic()
-            time.sleep(_LOOK_EVERY)
+            last_failure = time.monotonic()
+            time.sleep(_POLL_SECONDS)
 
 
-def _keep_watch(overdue_after: str | None) -> None:
-    """A run that dies, or never starts, cannot post that itself."""
+def _watchdog(overdue_after: str | None) -> None:
+    """Post killed and overdue runs, which cannot report themselves."""
     posted = None
     while True:
         try:
@@ -225,4 +197,31 @@ def _keep_watch(overdue_after: str | None) -> None:
                 posted = due
         except (CalibrantError, OSError) as error:
             warn(f"The schedule cannot tell whether a run is overdue: {error}")
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)
+
+
+def _hide_secrets_in_logs() -> None:
+    """Redact Prefect's logs, whose errors quote its server's address with any password."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        record.msg = without_secrets(f"{record.getMessage()}\n{trace}".strip())
+        record.args = record.exc_info = record.exc_text = None
+        return True
+
+    _filter_logs(hide)
+
+
+def _hide_tracebacks() -> None:
+    """Prefect logs a traceback for each failure, which `run_flow` then reports once."""
+    _filter_logs(lambda record: record.levelno < logging.ERROR)
+    _hide_secrets_in_logs()
+
+
+def _filter_logs(keeps: Callable[[logging.LogRecord], bool]) -> None:
+    from prefect.logging.configuration import setup_logging
+
+    setup_logging()
+    for handler in logging.getLogger().handlers + logging.getLogger("prefect").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.addFilter(keeps)

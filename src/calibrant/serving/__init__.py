@@ -1,4 +1,4 @@
-"""Answering requests with the champion, and logging them for the monitor. `__all__` is public."""
+"""Serving the champion, and logging predictions for the monitor. `__all__` is public API."""
 
 from ..adapters.system.packages import require_full_install
 

@@ -1,4 +1,4 @@
-"""The bundle that answers a request, with what is known of it."""
+"""The bundle that is being served, with its registry metadata."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,18 +16,18 @@ class Current:
     bundle: Bundle
     version: int | None = None
     identity: str = ""
-    """Where the registry keeps it. A registry that is built again reuses the numbers."""
+    """The version's source URI. Its number is not unique, since a rebuilt registry reuses those."""
     base_model: str | None = None
     doubts: tuple[str, ...] = ()
-    """What every one of its answers must say."""
+    """Warnings to add to every answer."""
 
     @cached_property
     def contract(self) -> Contract:
-        """The bundle's."""
+        """The input that the bundle requires."""
         return self.bundle.contract
 
     def predict(self, rows: Rows, alpha: float | None) -> Prediction:
-        """For rows that have met the contract."""
+        """Predict for rows that have already been validated against the contract."""
         features = rows.features if self.contract.needs_features else None
         calibrated = self.bundle.calibrate(rows.logits, features, rows.segments)
         return self.bundle.decide(calibrated, alpha, rows.ids)

@@ -1,4 +1,4 @@
-"""The bundle that an alias names, kept up to date, and kept when the registry is down."""
+"""Polling the registry for the version to serve, with a local copy for when it is down."""
 
 import shutil
 import time
@@ -22,56 +22,56 @@ from ..model.bundle.bundle import load_bundle
 from .background import log
 from .champion import Current
 
-_SILENT_TOO_LONG = 15  # seconds
+_HANG_TIMEOUT = 15  # seconds
 
 
 class Follower:
-    """Follows a `models:/` URI. `current` is replaced whole, so a request sees one version."""
+    """Follows a `models:/` URI. `current` is swapped atomically, so a request sees one version."""
 
-    def __init__(self, uri: str | None, params: Params, spare: Path | None) -> None:
+    def __init__(self, uri: str | None, params: Params, cache: Path | None) -> None:
         self.current: Current | None = None
-        self._asking_since: float | None = None
+        self._polling_since: float | None = None
         self._address, self._uri = Address.of(uri, params), tracking_uri()
         self._plugins = plugins_tag(params.plugins)
-        self._spare = spare and spare / self._address.name / str(self._address.alias)
+        self._cache = cache and cache / self._address.name / str(self._address.alias)
 
     def start(self) -> RegistryError | None:
-        """Load the first bundle. If the registry is down, take the last one served, and say why."""
+        """Load the first bundle. If the registry is down, use the cache and return the error."""
         try:
             if (database := database_at(self._uri)) and database.exists():
-                with open_mlflow(reading=True):  # which repairs a project that has moved
+                with open_mlflow(reading=True):  # repairs the paths of a project that has moved
                     pass
             self.refresh()
         except RegistryError as error:
-            if not (self._spare and (self._spare / "version.json").exists()):
+            if not (self._cache and (self._cache / "version.json").exists()):
                 if not registry_exists():
-                    raise InputError(self._absent()) from None
+                    raise InputError(self._not_registered()) from None
                 raise
-            number = read_json(self._spare / "version.json")["version"]
-            self.current = Current(load_bundle(self._spare / str(number)), number)
+            number = read_json(self._cache / "version.json")["version"]
+            self.current = Current(load_bundle(self._cache / str(number)), number)
             return error
         return None
 
     def refresh(self) -> None:
-        """Ask the registry, and load the version if it has changed."""
-        self._asking_since = time.monotonic()
+        """Poll the registry, and load the version if it has changed."""
+        self._polling_since = time.monotonic()
         try:
             self._refresh()
         finally:
-            self._asking_since = None
+            self._polling_since = None
 
     def raise_if_hanging(self) -> None:
         """Raise if `refresh` hangs in another thread, as MLflow's client does for minutes."""
-        if (since := self._asking_since) and time.monotonic() - since > _SILENT_TOO_LONG:
+        if (since := self._polling_since) and time.monotonic() - since > _HANG_TIMEOUT:
             raise RegistryError("The registry does not answer.")
 
     def _refresh(self) -> None:
         with connect_read_only(self._uri) as connection:
             registry = Registry(connection, self._address.name)
             if (version := self._address.find(registry)) is None:
-                raise InputError(self._absent())
-            before = self.current
-            if before is None or before.identity != version.source:
+                raise InputError(self._not_registered())
+            previous = self.current
+            if previous is None or previous.identity != version.source:
                 with thread_warnings() as warnings:
                     warn_of_other_plugins(version, self._plugins)
                 bundle, model = registry.bundle(version), version.model or None
@@ -79,19 +79,19 @@ class Follower:
                     bundle, version.number, version.source, model, tuple(warnings)
                 )
                 log.info(f"Serving version {version.number} of {self._address.name}.")
-                if before and before.base_model not in (None, model):
+                if previous and previous.base_model not in (None, model):
                     log.warning(f"Version {version.number} needs the scores of a new base model.")
-                self._keep_spare(self.current)
+                self._save_to_cache(self.current)
 
-    def _keep_spare(self, serving: Current) -> None:
-        if self._spare and self._address.alias:
+    def _save_to_cache(self, serving: Current) -> None:
+        if self._cache and self._address.alias:
             with suppress(CalibrantError, OSError):  # the folder may be read-only
-                serving.bundle.save(kept := self._spare / str(serving.version))
-                write_json(self._spare / "version.json", {"version": serving.version})
-                for older in set(self._spare.glob("[0-9]*")) - {kept}:
+                serving.bundle.save(kept := self._cache / str(serving.version))
+                write_json(self._cache / "version.json", {"version": serving.version})
+                for older in set(self._cache.glob("[0-9]*")) - {kept}:
                     shutil.rmtree(older)
 
-    def _absent(self) -> str:
+    def _not_registered(self) -> str:
         return (
             f"{self._address} is not registered. Run `dvc repro` in its project, or set "
             "MLFLOW_TRACKING_URI, or give the folder of a bundle as the model."

@@ -1,4 +1,4 @@
-"""The HTTP routes around a `Service`, their OpenAPI schema, and running them under uvicorn."""
+"""The HTTP server around a `Service`: its request schemas, its routes, and uvicorn."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
+import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
@@ -41,24 +42,12 @@ Named = List[dict[str, Any] | List[dict[str, Any]] | None]
 Name = Annotated[str, Field(max_length=200)] | int
 Value = Name | bool | float
 
-_DISCARDING_SECONDS = 1
-_SMALL_BODY = 50_000  # bytes, which take less time to answer than to hand to a thread
+_DRAIN_SECONDS = 1
+_SMALL_BODY = 50_000  # bytes; a smaller body is faster to answer than to hand to a thread
 
-# MLflow would wait two minutes for each of several tries. The follower asks again by itself.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "8"}
-_LAST_REQUESTS_SECONDS = 20
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a host is surely this machine. No name is looked up.
-
-    >>> [is_loopback(host) for host in ("127.0.0.1", "::1", "localhost", "0.0.0.0", "")]
-    [True, True, True, False, False]
-    """
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+# MLflow's default is several tries of two minutes each. The follower retries by itself.
+_MLFLOW_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "8"}
+_SHUTDOWN_SECONDS = 20
 
 
 def _optional(description: str) -> Any:
@@ -70,10 +59,10 @@ class _Strict(BaseModel):
 
 
 class PredictRequest(_Strict):
-    """A model's raw scores, under just one of the first four names."""
+    """A model's raw scores, under exactly one of the first four fields."""
 
     logits: Matrix | List[float] | Members | None = _optional(
-        "A list for each row, in the classes' order, or one for each of its members."
+        "A list for each row, in the classes' order, or one for each ensemble member."
     )
     probabilities: Matrix | List[float] | Members | Named | None = _optional(
         "The same, or for two classes one number a row, for the positive class; or by name."
@@ -92,7 +81,7 @@ class PredictRequest(_Strict):
         "Each segment's values by its name, or the values of the only one."
     )
     groups: List[Name] | None = _optional("Each row's group, if the project has groups.")
-    alpha: float | None = _optional("Another of the α that were fitted.")
+    alpha: float | None = _optional("Another of the fitted miscoverage levels α.")
 
 
 class PredictAnswer(BaseModel):
@@ -100,39 +89,39 @@ class PredictAnswer(BaseModel):
 
     version: int | None = Field(description="The registered version that answered.")
     classes: list[str] = Field(description="The order of each row's probabilities.")
-    ids: list[str] = Field(description="What to post the rows' labels under.")
-    probabilities: list[list[float]] = Field(description="Calibrated.")
+    ids: list[str] = Field(description="The ids under which to post the rows' labels.")
+    probabilities: list[list[float]] = Field(description="The calibrated probabilities.")
     label: list[str] = Field(description="The predicted class.")
     confidence: list[float] = Field(description="Its probability.")
     sets: list[list[str]] = Field(description="The prediction set, the likeliest class first.")
     accept: list[bool] = Field(description="Whether to act on it without a person.")
-    unfamiliar: list[bool] = Field(description="Whether the row is unlike those of the fit.")
+    unfamiliar: list[bool] = Field(description="Whether the row is out of distribution.")
     action: list[str] = Field(description="A class, or review.")
-    audit: list[bool] = Field(description="Whether to have it labelled, whatever was decided.")
-    warnings: list[str] | None = _optional("Only if something deserves a look.")
+    audit: list[bool] = Field(description="Whether the row is in the random sample to label.")
+    warnings: list[str] | None = _optional("Present only if there are warnings.")
 
 
 class LabelsRequest(_Strict):
-    """True labels. They may come at any time, and the last for an id stands."""
+    """True labels. They may arrive at any time, and an id's last label counts."""
 
-    ids: List[Name] = Field(description="Those of the rows' answers.")
+    ids: List[Name] = Field(description="The rows' ids, as in their answers.")
     labels: List[Value] = Field(description="The class of each, by its name in the answers.")
 
 
 class LabelsAnswer(BaseModel):
-    """Sent once they are on the disk."""
+    """Sent once the labels are on disk."""
 
     labels: int = Field(description="How many were logged.")
 
 
 class Refusal(BaseModel):
-    """Why nothing was done."""
+    """Why the request was refused."""
 
     detail: str = Field(description="The field at fault, and the fix.")
 
 
 def parsed(kind: type[Body], body: bytes) -> Body:
-    """Check a body. Of a union's many complaints, the one that got furthest is told."""
+    """Parse and validate a body. Of a union's many errors, report the most deeply nested."""
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
@@ -159,15 +148,15 @@ class _BareRoute(APIRoute):
         return self.endpoint
 
 
-def make_app(service: Service, token: str | None, most_bytes: int) -> FastAPI:
-    """With a `token`, every route that takes or tells anything of the model needs it."""
+def make_app(service: Service, token: str | None, max_bytes: int) -> FastAPI:
+    """Build the app. Any `token` is required to send data, or to see details of the model."""
     app = FastAPI(title="Calibrant", version=__version__, docs_url=None, redoc_url=None)
     app.router.route_class, gatherer = _BareRoute, Gatherer(service.answerer)
     for error in (InputError, ConfigError):
-        app.add_exception_handler(error, _refuse)
+        app.add_exception_handler(error, _bad_request)
 
     def is_allowed(request: Request) -> bool:
-        if token is None:  # but a page elsewhere could have the user's browser post here
+        if token is None:  # block cross-site requests from a page in the user's browser
             origin = request.headers.get("origin")
             return origin is None or is_loopback(urlsplit(origin).hostname or "")
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -177,20 +166,20 @@ def make_app(service: Service, token: str | None, most_bytes: int) -> FastAPI:
         if not is_allowed(request):
             problem = f"Authorization: Send `Bearer` and the server's {TOKEN}."
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
-        return await _read(request, most_bytes)
+        return await _read_body(request, max_bytes)
 
-    def answer_alone(body: bytes) -> Response:
+    def answer_unbatched(body: bytes) -> Response:
         return _json(service.predict(**vars(parsed(PredictRequest, body))).as_data())
 
-    @app.post("/predict", **_described(PredictRequest, PredictAnswer))
+    @app.post("/predict", **_openapi(PredictRequest, PredictAnswer))
     async def predict(request: Request) -> Response:
         """Calibrate a model's scores with the champion, and log them for the monitor."""
         if len(body := await body_of(request)) > _SMALL_BODY:
-            return await run_in_threadpool(answer_alone, body)
+            return await run_in_threadpool(answer_unbatched, body)
         checked = service.answerer.check(vars(parsed(PredictRequest, body)))
         return _json((await gatherer.answer(checked)).as_data())
 
-    @app.post("/labels", **_described(LabelsRequest, LabelsAnswer))
+    @app.post("/labels", **_openapi(LabelsRequest, LabelsAnswer))
     async def labels(request: Request) -> Response:
         """Log the true labels of rows that have been served."""
         given = await run_in_threadpool(parsed, LabelsRequest, await body_of(request))
@@ -202,13 +191,13 @@ def make_app(service: Service, token: str | None, most_bytes: int) -> FastAPI:
 
     @app.get("/health")
     async def health(request: Request) -> Response:
-        """Say whether all is ok, or degraded: it then still answers, and lists its problems."""
+        """Report ok or degraded. A degraded service still answers, and lists its problems."""
         found = service.health()
         return _json(found if is_allowed(request) else {"status": found["status"]})
 
     @app.get("/docs", include_in_schema=False)
     async def docs(request: Request) -> HTMLResponse:
-        """Our own page, since Swagger's needs the internet and would run another site's code."""
+        """Our own page, since Swagger UI needs the internet and runs a third party's code."""
         health = service.health() if is_allowed(request) else None
         examples = _examples(service.bundle.contract) if health else {}
         facts = {"api": app.openapi(), "address": str(request.base_url), "has_token": bool(token)}
@@ -221,12 +210,12 @@ def _json(content: Any, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _bad_request(request: Request, error: Exception) -> Response:
     return _json({"detail": str(error).encode(errors="replace").decode()}, 400)
 
 
-def _described(request: type[BaseModel], answer: type[BaseModel]) -> dict[str, Any]:
-    """A route reads its own body, to stop at a limit, so FastAPI must be told its schema."""
+def _openapi(request: type[BaseModel], answer: type[BaseModel]) -> dict[str, Any]:
+    """A route reads its own body, to enforce the size limit, so FastAPI needs its schema."""
     content = {"application/json": {"schema": request.model_json_schema()}}
     return {
         "response_model": answer,
@@ -236,7 +225,7 @@ def _described(request: type[BaseModel], answer: type[BaseModel]) -> dict[str, A
 
 
 def _examples(contract: Contract) -> dict[str, Any]:
-    """A body for each route that the bundle takes."""
+    """For each route, an example body that is valid for this bundle."""
     classes, kind = contract.schema.classes, contract.schema.scores
     others = len(classes) - 1
     scores: dict[str, Any] = {
@@ -260,71 +249,81 @@ def _examples(contract: Contract) -> dict[str, Any]:
     return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}
 
 
-async def _read(request: Request, most: int) -> bytes:
+async def _read_body(request: Request, max_bytes: int) -> bytes:
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     chunks = request.stream()
     try:
-        while max(declared, len(body)) <= most:
+        while max(declared, len(body)) <= max_bytes:
             if (chunk := await anext(chunks, None)) is None:
                 return bytes(body)
             body += chunk
     except ClientDisconnect:
         raise HTTPException(400, "body: It was cut short.") from None
-    # Most clients read no answer until they have sent everything, and would see only a reset.
+    # Drain the rest: most clients read nothing until they have sent it, and would see a reset.
     with suppress(TimeoutError, ClientDisconnect):
-        async with asyncio.timeout(_DISCARDING_SECONDS):
+        async with asyncio.timeout(_DRAIN_SECONDS):
             async for _ in chunks:
                 pass
     raise HTTPException(
-        413, f"body: It is over {most:,} bytes. Send fewer rows, or raise --max-mb."
+        413, f"body: It is over {max_bytes:,} bytes. Send fewer rows, or raise --max-mb."
     )
 
 
 def run_server(
-    model: str | None, incoming: Path | None, host: str, port: int, most_mb: float
+    model: str | None, incoming: Path | None, host: str, port: int, max_mb: float
 ) -> None:
-    """SIGTERM or Ctrl-C answers the requests under way, and writes every row."""
+    """Serve until SIGTERM or Ctrl-C, then finish the open requests and write every row."""
     token = os.environ.get(TOKEN, "").strip() or None
     if not token and not is_loopback(host):
         raise ConfigError(
-            f"Other machines could reach --host {host}. Set {TOKEN} to a long random text, which "
+            f"Other machines could reach --host {host}. Set {TOKEN} to a long random string, which "
             "callers then send as `Authorization: Bearer ...`."
         )
-    import uvicorn
-
-    for name, value in _IMPATIENT.items():
+    for name, value in _MLFLOW_TIMEOUTS.items():
         os.environ.setdefault(name, value)
     _log_to_the_terminal()
-    # After its own clean stop, uvicorn raises the signal again, which must not be fatal.
+    # After its graceful shutdown, uvicorn raises the signal again, which must not be fatal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
         Service(model, incoming) as service,
-        _bound(host, port) as door,
+        _listen(host, port) as listener,
     ):
         config = uvicorn.Config(
-            make_app(service, token, int(most_mb * 2**20)),
+            make_app(service, token, int(max_mb * 2**20)),
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            timeout_graceful_shutdown=_LAST_REQUESTS_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        address = f"http://{f'[{host}]' if ':' in host else host}:{door.getsockname()[1]}"
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Listening at {address}. Its routes are described at {address}/docs.")
         say(f"Rows and labels are logged in {service.incoming}. Press Ctrl-C to stop.")
-        uvicorn.Server(config).run([door])
+        uvicorn.Server(config).run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def is_loopback(host: str) -> bool:
+    """Whether a host is certainly this machine. It does no DNS lookup.
+
+    >>> [is_loopback(host) for host in ("127.0.0.1", "::1", "localhost", "0.0.0.0", "")]
+    [True, True, True, False, False]
+    """
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        door = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise ConfigError(
             f"Port {port} of {host} cannot be used: {error.strerror}. Change --port or --host."
         ) from None
-    door.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which each connection inherits
-    return door
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each connection inherits it
+    return listener
 
 
 def _log_to_the_terminal() -> None:

@@ -1,4 +1,4 @@
-"""The follower and the logs together, for `calibrant serve` and for a user's own service."""
+"""`Service`, which predicts and logs, for `calibrant serve` and for a user's own server."""
 
 import atexit
 import os
@@ -14,13 +14,13 @@ from ..model.bundle.bundle import Bundle, load_bundle
 from .answering import Answer, Answerer, label_positions, names_in
 from .background import BackgroundTask
 from .champion import Current
-from .logger import LabelLog, RowLog, sweep
+from .logger import LabelLog, RowLog, delete_stale_temporaries
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
 
 
 class Health(TypedDict):
-    """How a service is doing. While it is `degraded` it still answers, and has `problems`."""
+    """A service's health. While it is `degraded` it still answers, and lists its `problems`."""
 
     status: str
     version: int | None
@@ -36,7 +36,7 @@ class Health(TypedDict):
 class Service:
     """Answers with the champion, follows it as it changes, and logs each row for the monitor.
 
-    Threads may share one. Rows are written every second, and when it is closed or Python exits.
+    It is thread-safe. Rows are written every second, and when it is closed or Python exits.
 
     Args:
         model: A `models:/` URI or a bundle's folder. The default is the champion of the project in
@@ -62,34 +62,34 @@ class Service:
         webhook, self._data, self._is_closed = Webhook.of(params), params.data, False
         self.incoming = Path(incoming or params.monitor.incoming).resolve()
         self._rows, self._labels = RowLog(self.incoming), LabelLog(self.incoming)
-        self._chores = [
+        self._tasks = [
             BackgroundTask(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook)
         ]
         self.answerer = Answerer(self._serving, self._data, self._rows)
         self._follower = None
         if uri is None or uri.startswith("models:/"):
-            from .follower import Follower
+            from .follower import Follower  # imports MLflow, which a folder does not need
 
-            spare = Path(".calibrant/serving").resolve() if in_project() else None
-            self._follower = Follower(uri, params, spare)
-            loss = "A new champion would not be served."
-            following = BackgroundTask(self._follower.refresh, _ASK_EVERY, loss, webhook)
-            self._chores += [
-                following,
-                BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, loss, webhook),
+            cache = Path(".calibrant/serving").resolve() if in_project() else None
+            self._follower = Follower(uri, params, cache)
+            impact = "A new champion would not be served."
+            polling = BackgroundTask(self._follower.refresh, _ASK_EVERY, impact, webhook)
+            self._tasks += [
+                polling,
+                BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, impact, webhook),
             ]
-            if fault := self._follower.start():
-                following.fail(fault)
+            if error := self._follower.start():
+                polling.fail(error)
         else:
             self._fixed = Current(load_bundle(uri))
         self.incoming.mkdir(parents=True, exist_ok=True)
-        sweep(self.incoming)
+        delete_stale_temporaries(self.incoming)
         self._serving()
         atexit.register(self.close)
 
     @property
     def bundle(self) -> Bundle:
-        """The one that answers now."""
+        """The bundle that is being served."""
         return self._serving().bundle
 
     def predict(
@@ -116,7 +116,7 @@ class Service:
             features: Shape (n, D). Give them if the fit had them, so that a refit has them too.
             segments: Each segment's values by its name, or the values of the only one.
             groups: Each row's group, such as its patient, if the project has `data.group`.
-            alpha: One of those that were fitted; the default is the first.
+            alpha: One of the fitted miscoverage levels; the default is the first.
         """
         given = {"logits": logits, "probabilities": probabilities, "logprobs": logprobs}
         given |= {"votes": votes, "ids": ids, "features": features}
@@ -124,11 +124,13 @@ class Service:
         return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
 
     def label(self, ids: Any, labels: Any) -> int:
-        """Log true labels, and return how many once they are on the disk. An id's last stands.
+        """Log true labels, and return their number once they are on disk.
+
+        If an id is labelled more than once, the last label counts.
 
         Args:
-            ids: Those of the rows' answers.
-            labels: A class's name for each.
+            ids: The rows' ids, as in their answers.
+            labels: The name of each row's class.
         """
         contract, count = self.bundle.contract, np.size(ids)
         if not count:
@@ -139,9 +141,9 @@ class Service:
         return count
 
     def health(self) -> Health:
-        """What it serves and takes, any `problems`, and how many rows it has logged."""
+        """The version being served, the input it takes, any `problems`, and counts of rows."""
         serving = self._serving()
-        problems = [*serving.doubts, *(chore.problem for chore in self._chores if chore.problem)]
+        problems = [*serving.doubts, *(task.problem for task in self._tasks if task.problem)]
         return Health(
             status="degraded" if problems else "ok",
             version=serving.version,
@@ -155,11 +157,11 @@ class Service:
         )
 
     def close(self) -> None:
-        """Write the last rows, and stop following. It answers no more."""
+        """Write the remaining rows, and stop polling the registry. Later calls raise an error."""
         self._is_closed = True
         atexit.unregister(self.close)
-        for chore in self._chores:
-            chore.stop()
+        for task in self._tasks:
+            task.stop()
         try:
             self._rows.close()
         except OSError as error:
@@ -173,7 +175,7 @@ class Service:
 
     def _serving(self) -> Current:
         if self._is_closed:
-            raise CalibrantError("This service is closed. Make another.")
-        for chore in self._chores:
-            chore.keep_going()
+            raise CalibrantError("This service is closed. Create a new one.")
+        for task in self._tasks:
+            task.ensure_started()
         return (self._follower and self._follower.current) or self._fixed

@@ -19,21 +19,20 @@ from ...core.persistence import StoredFormat, replacing
 from . import cells
 from .rows import has_metadata, to_arrow
 
-_NAME = re.compile(r"(?:served-v(?P<version>\d+)|labels)-\d{8}T\d{6}-[0-9a-f]{8}\.parquet")
-
 LABELS_FORMAT = StoredFormat()
 
+_NAME = re.compile(r"(?:served-v(?P<version>\d+)|labels)-\d{8}T\d{6}-[0-9a-f]{8}\.parquet")
 _KEY = b"calibrant labels"
 
 
 def log_name(version: int | None) -> str:
-    """A new name for the rows that a version has answered, or with None for labels."""
+    """A unique file name for a log of a version's rows, or of labels if `version` is None."""
     kind = "labels" if version is None else f"served-v{version}"
     return f"{kind}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
 
 
 def is_log(path: Path) -> bool:
-    """Whether a service wrote this."""
+    """Whether a file is named as a service's log."""
     return bool(_NAME.fullmatch(path.name))
 
 
@@ -48,17 +47,17 @@ def logged_version(path: Path) -> int | None:
 
 
 class LateLabels(NamedTuple):
-    """Labels for rows that came apart from them."""
+    """Labels that arrive separately from their rows."""
 
     ids: Array
     labels: Array
     """Positions among the classes."""
     times: Array | None = None
-    """When each was given, if that is known. An id may then come more than once."""
+    """When each was given, if that is known. An id may then occur more than once."""
 
 
 def write_labels(path: Path, late: LateLabels, classes: Sequence[str]) -> None:
-    """Write labels that have times, by their classes' names."""
+    """Write timestamped labels, as class names."""
     columns = late.ids, np.array(classes, object)[late.labels], np.asarray(late.times)
     table = pa.Table.from_arrays(
         list(map(to_arrow, columns)),
@@ -70,12 +69,12 @@ def write_labels(path: Path, late: LateLabels, classes: Sequence[str]) -> None:
 
 
 def is_labels_file(path: Path) -> bool:
-    """Whether `write_labels` wrote this."""
+    """Whether `write_labels` wrote this file."""
     return has_metadata(path, _KEY)
 
 
 def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
-    """Read them back, for these classes."""
+    """Read what `write_labels` wrote, as positions among these classes."""
     try:
         with pq.ParquetFile(path) as file:
             LABELS_FORMAT.check(

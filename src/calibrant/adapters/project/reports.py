@@ -1,4 +1,4 @@
-"""The plots and the report, as files."""
+"""The report stage's outputs: the plots as files, and the HTML page."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def draw_figures(evaluation: EvaluationRecord, folder: Path) -> None:
         >>> Path("figures/reliability_after.png").exists()
         True
     """
-    from ..reports.plots import calibration_plots
+    from ..reports.plots import calibration_plots  # imports matplotlib
 
     for name, image in calibration_plots(evaluation).items():
         write_bytes(folder / f"{name}.png", image)

@@ -1,4 +1,4 @@
-"""MLflow: tracked runs, registered bundles, and which of them is champion."""
+"""The registry, on MLflow: tracked runs, registered bundles, and which of them is champion."""
 
 import os
 

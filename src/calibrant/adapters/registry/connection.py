@@ -1,4 +1,4 @@
-"""Opening the MLflow store: the project's own SQLite file, or the one that the user names."""
+"""Connecting to the registry: the project's own SQLite file, or `MLFLOW_TRACKING_URI`."""
 
 import logging
 import os
@@ -21,10 +21,6 @@ from ..system.privacy import without_secrets
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
 
-
-if "MLFLOW_LOGGING_LEVEL" not in os.environ:
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
-
 _LOCATIONS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -32,14 +28,17 @@ _LOCATIONS = (
     ("model_versions", "storage_location"),
 )
 
+if "MLFLOW_LOGGING_LEVEL" not in os.environ:
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+
 
 @dataclass(frozen=True)
 class Mlflow:
-    """An open MLflow store."""
+    """An open connection to MLflow."""
 
     client: mlflow.MlflowClient
     artifacts: str | None
-    """The artifact folder's URI, when the store is the project's own."""
+    """The artifact folder's URI, if the registry is the project's own."""
 
     def experiment(self, name: str) -> str:
         """The id of an experiment, which is created or restored if need be."""
@@ -61,35 +60,35 @@ def project_root() -> Path:
 
 def tracking_uri() -> str:
     """`MLFLOW_TRACKING_URI`, or else the project's SQLite file."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or _address(project_root() / DATABASE)
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(project_root() / DATABASE)
 
 
-def _address(database: Path) -> str:
-    """SQLAlchemy decodes the path, and would take a `?` in it for the start of options."""
+def _sqlite_uri(database: Path) -> str:
+    """Escape the path, since SQLAlchemy decodes it, and reads a `?` as the start of options."""
     return URL.create("sqlite", database=str(database)).render_as_string()
 
 
 def database_at(uri: str) -> Path | None:
-    """The file of a SQLite store."""
+    """The file that a SQLite URI names, or None for any other URI."""
     return Path(make_url(uri).database or "") if uri.startswith("sqlite:") else None
 
 
 def registry_exists() -> bool:
-    """Whether there is a store to read, short of creating one."""
+    """Whether there is a registry to read. It creates none."""
     return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (project_root() / DATABASE).exists()
 
 
 @contextmanager
 def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
-    """Open the store, holding the project's lock on it.
+    """Connect to the registry, holding the project's lock on it.
 
-    MLflow cannot compare and set an alias, nor create one database from several processes. Only
-    `reading` another store takes no lock, so a service needs no folder that it can write to.
+    MLflow cannot compare and set an alias, nor create one database from several processes.
+    `reading` an external registry takes no lock, so that a service needs no writable folder.
     """
     root, uri = project_root(), tracking_uri()
     is_own = database_at(uri) == root / DATABASE
     named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    with nullcontext() if reading and not is_own else _lock(root), _naming_the_store(uri):
+    with nullcontext() if reading and not is_own else _lock(root), _registry_errors(uri):
         try:
             mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
@@ -104,16 +103,16 @@ def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
 
 @contextmanager
 def connect_read_only(uri: str) -> Iterator[Mlflow]:
-    """Open a store to read, from any thread: no lock is taken, and nothing is made or set."""
+    """Connect for reading, from any thread. It takes no lock, and creates or sets nothing."""
     if (database := database_at(uri)) and not (database.exists() and database.stat().st_size):
         raise RegistryError(f"The MLflow store at {database} is missing or empty.")
-    with _naming_the_store(uri):
+    with _registry_errors(uri):
         yield Mlflow(mlflow.MlflowClient(uri, uri), None)
 
 
 @contextmanager
-def _naming_the_store(uri: str) -> Iterator[None]:
-    """Turn a store's error into ours. MLflow's own hold the whole URI, password and all."""
+def _registry_errors(uri: str) -> Iterator[None]:
+    """Convert errors to `RegistryError`. MLflow's own contain the whole URI, with its password."""
     try:
         yield
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
@@ -133,7 +132,7 @@ def _lock(root: Path) -> Any:
 
 
 def _prepare(database: Path, artifacts: str) -> None:
-    """Create the database, all or nothing, or point it at its artifacts if the project moved."""
+    """Create the database atomically, or update its artifact paths if the project has moved."""
     if not database.exists():
         _create(database)
         return
@@ -150,4 +149,4 @@ def _prepare(database: Path, artifacts: str) -> None:
 
 def _create(database: Path) -> None:
     with replacing(database) as temporary:
-        mlflow.MlflowClient(_address(temporary)).search_experiments()
+        mlflow.MlflowClient(_sqlite_uri(temporary)).search_experiments()

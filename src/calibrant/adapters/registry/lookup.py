@@ -23,7 +23,7 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, uri: str | None, params: Params) -> Self:
-        """From a URI. With none, the project's champion."""
+        """Parse a URI. The default is the project's champion."""
         parts = _URI.fullmatch(uri or f"models:/{params.registry.name}@{CHAMPION}")
         if parts is None:
             raise InputError(f"{uri} is neither models:/NAME@ALIAS nor models:/NAME/VERSION.")
@@ -33,7 +33,7 @@ class Address(NamedTuple):
         return f"models:/{self.name}" + (f"@{self.alias}" if self.alias else f"/{self.number}")
 
     def find(self, registry: Registry) -> Version | None:
-        """The version that it names now."""
+        """The version that this address currently resolves to."""
         return registry.aliased(self.alias) if self.alias else registry.get(int(str(self.number)))
 
 
@@ -53,9 +53,9 @@ def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
 
 
 def warn_of_other_plugins(version: Version, here: str) -> None:
-    """Warn if a version's plugins are not those with the tag `here`."""
+    """Warn if a version's plugins differ from the local ones, whose `plugins_tag` is `here`."""
     if version.plugins not in ("", here):
         warn(
             f"Version {version.number} was registered with other code in `plugins` than is here, "
-            "so it may answer differently. Its MLflow model has its own."
+            "so it may answer differently. Its MLflow model contains the registered code."
         )

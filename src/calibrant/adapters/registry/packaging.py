@@ -1,4 +1,4 @@
-"""A bundle as an MLflow model that loads where Calibrant is not installed, and back again."""
+"""Packaging a bundle as an MLflow model that loads without Calibrant, and unpacking it."""
 
 import shutil
 import warnings
@@ -45,13 +45,26 @@ def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
         )
 
 
+def fetch_bundle(model_uri: str, tracking_uri: str | None = None) -> Bundle:
+    """The bundle inside a logged or registered model. None of the model's code is run."""
+    with TemporaryDirectory() as scratch:
+        fetch = partial(mlflow.artifacts.download_artifacts, tracking_uri=tracking_uri)
+        try:
+            folder = Path(fetch(f"{model_uri}/{_BUNDLE}", dst_path=scratch))
+        except (MlflowException, OSError):  # the whole model shows if the registry is at fault
+            folder = Path(fetch(model_uri, dst_path=scratch), _BUNDLE)
+        if not (folder / MANIFEST).exists():
+            raise InputError(f"{model_uri} is not a model that Calibrant registered.")
+        return load_bundle(folder)
+
+
 def plugins_tag(plugins: Sequence[str]) -> str:
     """Hashes of the plugins' code, which is served with the bundle."""
     return " ".join(digest(Path(plugin))[:16] for plugin in plugins)
 
 
 def _copy_runtime(scratch: Path) -> Path:
-    """Copy the two layers that predict, under a name of its own.
+    """Copy the two layers that predict into a package whose name has a hash of their code.
 
     MLflow puts it on `sys.path`, where it must shadow neither Calibrant nor another version's.
     """
@@ -60,16 +73,3 @@ def _copy_runtime(scratch: Path) -> Path:
         shutil.copytree(LIBRARY / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__"))
     write_text(copy / "__init__.py", "from .model.bundle.bundle import load_bundle as load\n")
     return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")
-
-
-def fetch_bundle(model_uri: str, store_uri: str | None = None) -> Bundle:
-    """The bundle inside a logged or registered model. None of the model's code is run."""
-    with TemporaryDirectory() as scratch:
-        fetch = partial(mlflow.artifacts.download_artifacts, tracking_uri=store_uri)
-        try:
-            folder = Path(fetch(f"{model_uri}/{_BUNDLE}", dst_path=scratch))
-        except (MlflowException, OSError):  # the whole model shows whether the store is at fault
-            folder = Path(fetch(model_uri, dst_path=scratch), _BUNDLE)
-        if not (folder / MANIFEST).exists():
-            raise InputError(f"{model_uri} is not a model that Calibrant registered.")
-        return load_bundle(folder)

@@ -40,6 +40,7 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
 
 
 def _by_column(given: Any) -> Any:
+    """Turn a list of records into a mapping of columns. Any other input is returned as it is."""
     if isinstance(given, dict):
         _refuse_stray_rows(given)
     if not (isinstance(given, list) and given and isinstance(given[0], dict)):
@@ -51,7 +52,7 @@ def _by_column(given: Any) -> Any:
 
 
 def _refuse_stray_rows(columns: dict[str, Any]) -> None:
-    """MLflow gathers `instances` by key, so a row with a misspelt one lands in a column apart."""
+    """MLflow groups `instances` by key, so a row with a misspelt key becomes its own column."""
     shapes = {key: v.shape for key, v in columns.items() if isinstance(v, np.ndarray) and v.ndim}
     if len({shape[0] for shape in shapes.values()}) > 1:
         lengths = {key: shape[0] for key, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""Logging runs. Users' text goes in values, never in keys."""
+"""Logging MLflow runs. Users' text goes in values, never in keys, whose characters are limited."""
 
 import json
 import math
@@ -16,14 +16,14 @@ from ...engine.loop.records import RunRecord
 from ...model.calibrators.selection import Selection
 from .connection import Mlflow
 
-_LONGEST_VALUE, _LONGEST_NAME = 5000, 200
+_MAX_VALUE_LENGTH, _MAX_NAME_LENGTH = 5000, 200
 
 
 @dataclass(frozen=True)
 class Run:
-    """An MLflow run under way."""
+    """An active MLflow run."""
 
-    store: Mlflow
+    mlflow: Mlflow
     id: str
     name: str
     experiment: str
@@ -32,7 +32,7 @@ class Run:
     def log(self, params: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
         """Log mappings of up to two levels, under keys such as `calibrated.ece`."""
         now = int(time.time() * 1000)
-        self.store.client.log_batch(
+        self.mlflow.client.log_batch(
             self.id,
             params=[Param(key, _as_text(value)) for key, value in _flat(params).items()],
             metrics=[
@@ -44,34 +44,34 @@ class Run:
 
     def rename(self, name: str) -> None:
         """Change the name that MLflow lists it by."""
-        self.store.client.update_run(self.id, name=name[:_LONGEST_NAME])
+        self.mlflow.client.update_run(self.id, name=name[:_MAX_NAME_LENGTH])
 
     def attach(self, folder: Path) -> None:
         """Upload everything in a folder."""
-        self.store.client.log_artifacts(self.id, str(folder))
+        self.mlflow.client.log_artifacts(self.id, str(folder))
 
 
 @contextmanager
-def start_run(store: Mlflow, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[Run]:
-    """Start a run, whose `name` says what it found, and end it as finished or failed."""
-    info = store.client.create_run(
-        store.experiment(experiment), tags=dict(tags), run_name=name[:_LONGEST_NAME]
+def start_run(mlflow: Mlflow, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[Run]:
+    """Start a run, whose `name` summarises its result, and end it as finished or failed."""
+    info = mlflow.client.create_run(
+        mlflow.experiment(experiment), tags=dict(tags), run_name=name[:_MAX_NAME_LENGTH]
     ).info
     status = "FAILED"
     try:
-        yield Run(store, info.run_id, name, experiment, info.artifact_uri)
+        yield Run(mlflow, info.run_id, name, experiment, info.artifact_uri)
         status = "FINISHED"
     finally:
-        store.client.set_terminated(info.run_id, status)
+        mlflow.client.set_terminated(info.run_id, status)
 
 
 def log_methods(parent: Run, selection: Selection, options: Mapping[str, Any]) -> None:
-    """A nested run for each method, with its cross-validated scores or why it was skipped."""
+    """Log a nested run for each method, with its cross-validated scores or why it was skipped."""
     for method in [*selection["scores"], *selection["skipped"]]:
         tags = {"mlflow.parentRunId": parent.id}
         if method in selection["skipped"]:
             tags["skipped"] = selection["skipped"][method]
-        with start_run(parent.store, parent.experiment, method, tags) as run:
+        with start_run(parent.mlflow, parent.experiment, method, tags) as run:
             run.log(
                 {"method": method, "options": json.dumps(options.get(method) or {})},
                 {
@@ -79,6 +79,40 @@ def log_methods(parent: Run, selection: Selection, options: Mapping[str, Any]) -
                     "weight": selection["weights"].get(method, 0),
                 },
             )
+
+
+def log_check(mlflow: Mlflow, model: str, name: str, check: RunRecord, page: str) -> None:
+    """Log one of the monitor's checks, with its page, in the model's monitoring experiment."""
+    tags = {
+        "kind": "check",
+        "status": check["status"],
+        "action": check["action"],
+        "checked": str(check["checked"]),
+        "champion": str(check["champion"]),
+        "mlflow.note.content": "\n\n".join(check["summary"])[:_MAX_VALUE_LENGTH],
+    }
+    counts = {
+        "rows": check["rows"],
+        "labelled_rows": check["labelled_rows"],
+        "alert": check["alert"],
+    }
+    signals = {
+        one["name"]: {"current": one["current"], "effect": one["effect"], "p_value": one["p_value"]}
+        for one in check["signals"]
+    }
+    with start_run(mlflow, f"{model} monitor", name, tags) as run:
+        run.log({}, {**counts, **signals})
+        mlflow.client.log_text(run.id, page, "monitor.html")
+
+
+def ui_pages(mlflow: Mlflow, model: str) -> dict[str, str]:
+    """Links to a project in MLflow's UI, whose front page is an empty view for language models."""
+    runs = "/#/experiments/{}/runs?workflowType=machine_learning".format
+    return {
+        "Runs": runs(mlflow.experiment(model)),
+        "Checks": runs(mlflow.experiment(f"{model} monitor")),
+        "Versions": f"/#/models/{quote(model)}?workflowType=machine_learning",
+    }
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,38 +125,4 @@ def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text[:_LONGEST_VALUE]
-
-
-def log_check(store: Mlflow, model: str, name: str, check: RunRecord, page: str) -> None:
-    """Log one of the monitor's checks, with its page, in an experiment of their own."""
-    tags = {
-        "kind": "check",
-        "status": check["status"],
-        "action": check["action"],
-        "checked": str(check["checked"]),
-        "champion": str(check["champion"]),
-        "mlflow.note.content": "\n\n".join(check["summary"])[:_LONGEST_VALUE],
-    }
-    counts = {
-        "rows": check["rows"],
-        "labelled_rows": check["labelled_rows"],
-        "alert": check["alert"],
-    }
-    signals = {
-        one["name"]: {"current": one["current"], "effect": one["effect"], "p_value": one["p_value"]}
-        for one in check["signals"]
-    }
-    with start_run(store, f"{model} monitor", name, tags) as run:
-        run.log({}, {**counts, **signals})
-        store.client.log_text(run.id, page, "monitor.html")
-
-
-def ui_pages(store: Mlflow, model: str) -> dict[str, str]:
-    """Where MLflow's UI shows a project. Its front page is about language models, and empty."""
-    runs = "/#/experiments/{}/runs?workflowType=machine_learning".format
-    return {
-        "Runs": runs(store.experiment(model)),
-        "Checks": runs(store.experiment(f"{model} monitor")),
-        "Versions": f"/#/models/{quote(model)}?workflowType=machine_learning",
-    }
+    return text[:_MAX_VALUE_LENGTH]

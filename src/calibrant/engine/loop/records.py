@@ -1,4 +1,4 @@
-"""What the loop leaves behind as JSON, for the pages, the commands and MLflow to read."""
+"""The loop's JSON records, which the pages, the commands and MLflow read."""
 
 from typing import NotRequired, TypedDict
 
@@ -6,7 +6,7 @@ from ..monitor.check import CheckRecord
 
 
 class RunRecord(CheckRecord):
-    """A scheduled run's check, and what came of it."""
+    """A scheduled run's check, and its outcome."""
 
     time: str
     checked: int
@@ -18,6 +18,7 @@ class RunRecord(CheckRecord):
     why: NotRequired[str]
     """What the alert is about."""
     steered: NotRequired[bool]
+    """Whether an online update became the champion."""
 
 
 class VersionStatus(TypedDict):
@@ -45,7 +46,7 @@ ChampionChange = TypedDict(
 
 
 class Overview(TypedDict):
-    """A whole registered model."""
+    """A registered model, with its versions and its promotion history, `audit`."""
 
     name: str
     champion: int | None
@@ -55,7 +56,7 @@ class Overview(TypedDict):
 
 
 class Notice(TypedDict):
-    """Something that needs a person now, and what to run once it is dealt with."""
+    """Something that needs attention, and the command to run once it is dealt with."""
 
     kind: str
     text: str
@@ -72,7 +73,7 @@ class Happening(TypedDict):
 
 
 class PromiseState(TypedDict):
-    """How one of the champion's promises stands."""
+    """The state of one of the champion's promises."""
 
     promise: str
     state: str
@@ -80,7 +81,7 @@ class PromiseState(TypedDict):
 
 
 class Situation(TypedDict):
-    """How a project stands, which `calibrant status` and the monitor's page both tell."""
+    """A project's status, as `calibrant status` and the monitor's page both show it."""
 
     serving: str
     last_run: str | None

@@ -40,13 +40,13 @@ def labelling(late: int = 0, only_escalated: bool = False) -> Labelling:
 
 @dataclass(frozen=True)
 class Served:
-    """What one bundle promised, and how it did on a window."""
+    """A bundle's promises, and its outcomes on a window."""
 
     promises: list[Promise]
     outcomes: Outcomes
 
     @classmethod
-    def by(cls, bundle: Bundle, rows: Rows) -> "Served":
+    def by(cls, bundle: Bundle, rows: Rows) -> Self:
         """Apply a bundle to a window."""
         return cls(bundle.promises, observe(bundle, rows))
 
@@ -61,53 +61,12 @@ class Iteration:
     promoted: bool
     steered: bool
     held: bool
-    """Whether a refit passed but would have waited for a person, whom a backtest lacks."""
+    """Whether a refit passed the gate but needed approval, which a backtest never gives."""
     labels_unused: tuple[str, ...]
     """Why the loop could not learn from the labels, if it could not."""
 
     def __len__(self) -> int:
         return len(self.policy.outcomes)
-
-
-@dataclass
-class _Log:
-    """The windows, checks and versions so far, in place of the store and the registry."""
-
-    versions: list[Bundle]
-    """The champion is the last, and each one's number is its position."""
-    fit: int = 0
-    """The number of the champion's fit."""
-    windows: list[tuple[Rows, Array]] = field(default_factory=list)
-    """Each one's rows, and the window after which each of their labels comes."""
-    checks: list[Checkpoint] = field(default_factory=list)
-
-    def production(self, rows: Rows, delays: Array) -> Production:
-        """Add the next window, which is then checked."""
-        latest, champion = len(self.windows), len(self.versions) - 1
-        self.windows.append((rows, np.where(rows.labels == NO_LABEL, np.inf, latest + delays)))
-        now = 0.0 if rows.times is None else float(rows.times.max())
-        times = [*(check.at for check in self.checks), now]
-        batches = [
-            Batch(n + 1, len(due), times[n], int((due <= latest).sum()), int((due == latest).sum()))
-            for n, (_, due) in enumerate(self.windows)
-        ]
-
-        def read(batch: Batch) -> list[tuple[Rows, Array]]:
-            rows, due = self.windows[batch.number - 1]
-            return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
-
-        new_labels, checks = sum(batch.new_labels for batch in batches), self.checks.copy()
-        snapshot = Snapshot(
-            batches=batches, read=read, new_labels=new_labels, now=now, checks=checks
-        )
-        self.checks.append(Checkpoint(latest + 1, now, champion, champion))
-        same_fit = range(self.fit, champion)
-        return snapshot.production(Lineage(champion, self.versions.__getitem__, same_fit))
-
-    def promote(self, bundle: Bundle, is_refit: bool) -> None:
-        """Make a bundle the champion."""
-        self.fit = len(self.versions) if is_refit else self.fit
-        self.versions.append(bundle)
 
 
 def replay(
@@ -123,7 +82,7 @@ def replay(
         raise InputError("To replay with mature_after, name a column of dates with --time.")
     if rows.times is not None:
         rows = rows[np.argsort(rows.times, kind="stable")]
-    rows = replace(rows, versions=None)  # a service's log names versions that are not these
+    rows = replace(rows, versions=None)  # a service's logged versions are not this replay's
     fitted, _ = _fit(rows[:initial], params)
     log, delays = _Log([fitted.bundle]), delays or labelling()
     for start in range(initial, len(rows), window):
@@ -155,8 +114,49 @@ def replay(
         )
 
 
+@dataclass
+class _Log:
+    """The windows, checks and versions so far, in place of the store and the registry."""
+
+    versions: list[Bundle]
+    """The champion is the last, and each one's number is its position."""
+    fit: int = 0
+    """The number of the champion's fit."""
+    windows: list[tuple[Rows, Array]] = field(default_factory=list)
+    """Each window's rows, and the number of the window after which each label arrives."""
+    checks: list[Checkpoint] = field(default_factory=list)
+
+    def production(self, rows: Rows, delays: Array) -> Production:
+        """Add the next window and its check, and return the rows so far as the loop sees them."""
+        latest, champion = len(self.windows), len(self.versions) - 1
+        self.windows.append((rows, np.where(rows.labels == NO_LABEL, np.inf, latest + delays)))
+        now = 0.0 if rows.times is None else float(rows.times.max())
+        times = [*(check.at for check in self.checks), now]
+        batches = [
+            Batch(n + 1, len(due), times[n], int((due <= latest).sum()), int((due == latest).sum()))
+            for n, (_, due) in enumerate(self.windows)
+        ]
+
+        def read(batch: Batch) -> list[tuple[Rows, Array]]:
+            rows, due = self.windows[batch.number - 1]
+            return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
+
+        new_labels, checks = sum(batch.new_labels for batch in batches), self.checks.copy()
+        snapshot = Snapshot(
+            batches=batches, read=read, new_labels=new_labels, now=now, checks=checks
+        )
+        self.checks.append(Checkpoint(latest + 1, now, champion, champion))
+        same_fit = range(self.fit, champion)
+        return snapshot.production(Lineage(champion, self.versions.__getitem__, same_fit))
+
+    def promote(self, bundle: Bundle, is_refit: bool) -> None:
+        """Make a bundle the champion."""
+        self.fit = len(self.versions) if is_refit else self.fit
+        self.versions.append(bundle)
+
+
 def _fit(rows: Rows, params: Params) -> tuple[Champion, list[Rows]]:
-    """What the stages do for the flow. It returns the fit, conformal and test rows too."""
+    """Split and fit as the DVC stages do. It returns the fit, conformal and test rows too."""
     [parts] = split_rows(lambda: [rows], params, "The window")
     learned = parts["fit"], parts["conformal"]
     fit, held = (sample_rows([part], params.fit.max_rows, params.seed) for part in learned)
@@ -166,25 +166,26 @@ def _fit(rows: Rows, params: Params) -> tuple[Champion, list[Rows]]:
 
 @dataclass(frozen=True)
 class Figures:
-    """How the bundles that served some windows did on their labelled rows."""
+    """The metrics of the bundles that served some windows, on their labelled rows."""
 
     rows: int
     nll: float
     observed: dict[str, float | None]
     """Each promise's figure by its name, or None if no row was at risk."""
     prices: dict[str, float]
+    """Each promise's efficiency, such as the mean set size or the acceptance rate."""
     broken: list[str]
-    """What was found of each promise that these rows break."""
+    """The finding for each promise that these rows break."""
 
     @classmethod
     def of(cls, windows: Sequence[Served]) -> Self:
         """Pool the windows, of which at least one has a label."""
         labelled = [Served(one.promises, one.outcomes.labelled()) for one in windows]
         observed, prices, broken = {}, {}, []
-        for promise in _defaults(windows):
-            making = [one.outcomes for one in labelled if _makes(one, promise)]
-            tally = join([outcomes.tally(promise) for outcomes in making])
-            sampling = Sampling.join([outcomes.sampling for outcomes in making])
+        for promise in _default_promises(windows):
+            tallied = [one.outcomes for one in labelled if promise.key in one.outcomes.tallies]
+            tally = join([outcomes.tally(promise) for outcomes in tallied])
+            sampling = Sampling.join([outcomes.sampling for outcomes in tallied])
             test = PromiseTest.of(
                 promise, tally, np.ones(len(tally.price), bool), sampling=sampling
             )
@@ -211,7 +212,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Backtest:
-    """The loop against a bundle that is never touched."""
+    """The loop's results, beside those of the first bundle if it is never updated."""
 
     promises: list[Promise]
     frozen: Figures
@@ -224,11 +225,11 @@ class Backtest:
     """How many online updates it made."""
     turns_without_labels: int
     why_without: tuple[str, ...]
-    """Why the last of those could not use its labels."""
+    """Why the last of those iterations could not use its labels."""
 
     @classmethod
     def of(cls, steps: Sequence[Iteration], initial: int) -> Self:
-        """Sum up the steps that followed the `initial` rows."""
+        """Summarise the iterations that followed the `initial` rows."""
         ends = (initial + np.cumsum([len(step) for step in steps])).tolist()
         windows = [
             Window(
@@ -242,7 +243,7 @@ class Backtest:
         frozen, policy = [step.frozen for step in steps], [step.policy for step in steps]
         unused = [step.labels_unused for step in steps if step.labels_unused]
         return cls(
-            _defaults(policy),
+            _default_promises(policy),
             Figures.of(frozen),
             Figures.of(policy),
             windows,
@@ -255,7 +256,7 @@ class Backtest:
         )
 
     def as_data(self) -> dict[str, Any]:
-        """As JSON, where each promise's figure and price go under its own names."""
+        """As JSON, where each promise's figure and efficiency go under its own names."""
         windows = [
             _flat(one.frozen, one.policy)
             | {"end": one.end, "action": str(one.action), "promoted": one.promoted}
@@ -270,16 +271,12 @@ class Backtest:
         )
 
 
-def _defaults(windows: Sequence[Served]) -> list[Promise]:
+def _default_promises(windows: Sequence[Served]) -> list[Promise]:
     """Each kind of promise at its default limit, for all rows."""
     first: dict[str, Promise] = {}
     for promise in (promise for window in windows for promise in window.promises):
         first.setdefault(promise.name, promise)
     return list(first.values())
-
-
-def _makes(window: Served, promise: Promise) -> bool:
-    return promise.key in window.outcomes.tallies
 
 
 def _flat(frozen: Figures, policy: Figures) -> dict[str, Any]:

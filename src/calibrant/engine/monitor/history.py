@@ -1,4 +1,4 @@
-"""Production's rows as the loop sees them: in periods, from one check to the next."""
+"""Production's rows in periods, from one check to the next, and samples of their history."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ from ...core.rows import NO_LABEL, Rows, concatenate
 from ...model.audit_sample import AuditShare
 from ...model.bundle.bundle import Bundle
 
-_THINNING_SEED = 0x7A1  # keeps the draw apart from the split's and the audit's
-_MOST_PERIODS = 1000
+_SUBSAMPLING_SEED = 0x7A1  # makes subsampling independent of the split and of the audit
+_MAX_PERIODS = 1000
 _ENOUGH_WITHOUT_BACKFILL = 500  # labels
-_UNLABELLED_PER_LABEL, _FEWEST_UNLABELLED = 4, 200
+_UNLABELLED_PER_LABEL, _MIN_UNLABELLED = 4, 200
 _EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
-_WHERE_ABSENT: dict[str, Callable[[Rows], Any]] = {
+_DEFAULT_COLUMNS: dict[str, Callable[[Rows], Any]] = {
     "groups": lambda rows: rows.ids,
     "weights": lambda rows: np.ones(len(rows)),
     "versions": lambda rows: np.zeros(len(rows), np.int32),
@@ -27,7 +27,7 @@ _WHERE_ABSENT: dict[str, Callable[[Rows], Any]] = {
 
 
 class Arrival(NamedTuple):
-    """Some rows, and when they came, in seconds since 1970."""
+    """Some rows, and when they arrived, in seconds since 1970."""
 
     rows: Rows
     time: float
@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Period:
-    """The rows that came between two checks, with the labels that they have by now.
+    """The rows that arrived between two checks, with the labels that they have so far.
 
     Their order within it is not trusted, since a file may be sorted by anything.
     """
@@ -44,18 +44,18 @@ class Period:
     rows: int
     labels: int
     new_labels: int
-    """Those that came since the last check."""
+    """How many of the labels arrived since the last check."""
     served_by: Callable[[], Bundle] | None = None
-    """What was champion when they came, if not today's."""
+    """Loads the champion of that time, if it is not the current one."""
     fetch_version: Callable[[int], Bundle] | None = None
-    """For rows that were logged with the version that answered them."""
+    """Loads a version, for rows that were logged with the number of the one that served them."""
     is_same_fit: bool = True
-    """Whether that differs from today's by steering at most."""
+    """Whether the champion of that time differs from the current one only by online updates."""
     is_backfill: bool = False
-    """Whether they came with or after much later rows."""
+    """Whether the rows arrived with or after others that are dated much later."""
 
     def as_served(self, rows: Rows, champion: Bundle) -> Iterator[tuple[Bundle, Rows]]:
-        """Some of its rows, in parts, each with the bundle that answered it."""
+        """Split some of this period's rows by the bundle that served them."""
         versions = np.zeros(len(rows), int) if rows.versions is None else rows.versions
         for version in np.unique(versions).tolist():
             if version and self.fetch_version:
@@ -67,7 +67,7 @@ class Period:
 
 @dataclass(frozen=True, kw_only=True)
 class Production:
-    """All that has come in: the ledger, a stream that is being replayed, or one file."""
+    """All the rows so far, from the store, from a stream that is being replayed, or from a file."""
 
     periods: Callable[[], Iterable[Period]]
     """The newest first."""
@@ -84,12 +84,12 @@ class History:
     rows: Rows
     """The oldest period first."""
     period: Array
-    """Each row's place among the `periods`, of which 0 is the newest."""
+    """Each row's index among the `periods`, of which 0 is the newest."""
     stands_for: Array
-    """How many of production's rows each was sampled from."""
+    """Each row's sampling weight: how many of production's rows it represents."""
     times: Array
     is_fresh: Array
-    """Whether it has a label that no check has seen."""
+    """Whether each row has a label that no check has seen."""
     periods: dict[int, Period]
 
     def __len__(self) -> int:
@@ -106,40 +106,40 @@ class History:
 
     @property
     def is_same_fit(self) -> Array:
-        """Which rows were served by today's champion, or a version of the same fit."""
+        """Which rows were served by the current champion, or a version of the same fit."""
         return np.isin(self.period, [n for n, period in self.periods.items() if period.is_same_fit])
 
     def newest(self, rows: int) -> Array:
-        """Which rows are in the fewest of the newest periods that hold this many."""
+        """Which rows are in the newest periods, taking just enough periods to hold this many."""
         place = min(rows, len(self)) - 1
         return self.period <= np.partition(self.period, place)[place]
 
     def latest(self, labels: int) -> Self:
-        """The newest periods, with the oldest of them thinned to leave this many labels."""
+        """The newest periods, with the oldest of them subsampled to leave this many labels."""
         known = self.is_labelled
         if known.sum() <= labels:
             return self
-        places = self.period + uniform(self.rows.identities, _THINNING_SEED)
+        places = self.period + uniform(self.rows.identities, _SUBSAMPLING_SEED)
         return self[places < np.partition(places[known], labels)[labels]]
 
 
 @dataclass(frozen=True)
 class Gathering:
-    """Which of production's rows to gather."""
+    """The settings for sampling a `History` from production's rows."""
 
     champion: Bundle
     labels: int
-    """How many are wanted. The periods that hold them are taken whole."""
+    """How many labels are wanted. The periods that hold them are taken whole."""
     most: int
     """The most labels to take from one period."""
     mature_after: float = 0
     audit: AuditShare | None = None
-    """If given, only the rows that it marks are gathered."""
+    """If given, only the rows in this audit sample are taken."""
 
     def history(self, production: Production) -> History | None:
         """The latest rows that are mature, if any of them has a label.
 
-        A backfill counts only for want of later labels, as when rows are logged once mature.
+        A backfill is used only if later labels are too few, as when rows are logged once mature.
         """
         parts, found, timely = list[History](), 0, 0
         for number, period in enumerate(production.periods()):
@@ -149,24 +149,25 @@ class Gathering:
                 parts.insert(0, part)
                 count = int(part.is_labelled.sum())
                 found, timely = found + count, timely + count * (not period.is_backfill)
-                if found >= self.labels or len(parts) >= _MOST_PERIODS:
+                if found >= self.labels or len(parts) >= _MAX_PERIODS:
                     break
         return _join(parts) if parts else None
 
     def _sample(self, number: int, period: Period, production: Production) -> History | None:
+        """Subsample one period, with separate rates for its unlabelled and its labelled rows."""
         rate = (self.audit and self.audit.audit_rate) or 1
         labels = min(period.labels, rate * period.rows)
-        others = min(max(_UNLABELLED_PER_LABEL * labels, _FEWEST_UNLABELLED), self.most / 2)
+        others = min(max(_UNLABELLED_PER_LABEL * labels, _MIN_UNLABELLED), self.most / 2)
         shares = np.minimum(
             [others / max(rate * (period.rows - period.labels), 1), self.most / labels], 1
         )
         parts = []
-        for rows, arrived in conformed(period.read(), self.champion):
+        for rows, arrived in _conforming(period.read(), self.champion):
             times = _dates(rows, arrived, production.now)
             share = shares[(rows.labels != NO_LABEL).astype(int)]
             kept = times + self.mature_after <= production.now if self.mature_after else share > 0
             if shares.min() < 1:
-                kept &= uniform(rows.identities, _THINNING_SEED + 1) < share
+                kept &= uniform(rows.identities, _SUBSAMPLING_SEED + 1) < share
             if self.audit:
                 kept &= self.audit.marks(rows.ids)
             is_due = times + self.mature_after > production.last_check
@@ -175,32 +176,22 @@ class Gathering:
         if not parts or not (known := (part := _join(parts)).is_labelled).any():
             return None
         is_fresh = known & (part.is_fresh | (np.cumsum(known) <= period.new_labels))
-        return _while_labelling(replace(part, is_fresh=is_fresh))
-
-
-def conformed(arrivals: Iterable[Arrival], champion: Bundle) -> Iterator[Arrival]:
-    """The rows that the champion can score."""
-    contract = champion.contract
-    for rows, time in arrivals:
-        try:
-            yield Arrival(contract.conform(rows, "an earlier file"), time)
-        except InputError as error:
-            warn(f"Some rows were taken in for another champion, and are left out: {error}")
+        return _until_last_label(replace(part, is_fresh=is_fresh))
 
 
 def latest_rows(production: Production, champion: Bundle, count: int) -> Iterator[Rows]:
-    """Stream the newest periods, with the oldest of them thinned to leave about `count` rows."""
+    """Stream the newest periods, with the oldest of them subsampled to leave about `count` rows."""
     for period in production.periods():
         share = count / max(period.rows, 1)
-        for rows, _ in conformed(period.read(), champion):
-            yield rows if share >= 1 else rows[uniform(rows.identities, _THINNING_SEED) < share]
+        for rows, _ in _conforming(period.read(), champion):
+            yield rows if share >= 1 else rows[uniform(rows.identities, _SUBSAMPLING_SEED) < share]
         if (count := count - period.rows) <= 0:
             return
 
 
 def joined(batches: list[Rows]) -> Rows:
     """Join production's batches, though some may lack groups, weights, versions or a segment."""
-    for name, fill in _WHERE_ABSENT.items():
+    for name, fill in _DEFAULT_COLUMNS.items():
         if any(name in rows.present() for rows in batches):
             batches = [r if name in r.present() else replace(r, **{name: fill(r)}) for r in batches]
     names = dict.fromkeys(name for rows in batches for name in rows.segments)
@@ -213,8 +204,18 @@ def joined(batches: list[Rows]) -> Rows:
 
 
 def are_dates(times: Array | None, now: float) -> bool:
-    """Whether some times are seconds since 1970, and not a source's own numbers."""
+    """Whether some times are seconds since 1970, and not other numbers such as a row counter."""
     return times is not None and bool(((times > _EARLIEST_DATE) & (times < now + _YEAR)).all())
+
+
+def _conforming(arrivals: Iterable[Arrival], champion: Bundle) -> Iterator[Arrival]:
+    """The rows that meet the champion's input contract. Others are skipped with a warning."""
+    contract = champion.contract
+    for rows, time in arrivals:
+        try:
+            yield Arrival(contract.conform(rows, "an earlier file"), time)
+        except InputError as error:
+            warn(f"Some rows were stored for another champion, and are left out: {error}")
 
 
 def _dates(rows: Rows, arrived: float, now: float) -> Array:
@@ -223,8 +224,8 @@ def _dates(rows: Rows, arrived: float, now: float) -> Array:
     return np.full(len(rows), arrived)
 
 
-def _while_labelling(part: History) -> History:
-    """Leave out the rows from after the last label's time, whose turn has not come."""
+def _until_last_label(part: History) -> History:
+    """Leave out the rows later than the last labelled one, since labelling has not reached them."""
     if (times := part.rows.times) is None:
         return part
     return part[times <= times[part.is_labelled].max()]

@@ -1,23 +1,27 @@
-"""A bundle remembers what it was fitted on and how that was read, and every way in checks it."""
+"""A bundle records what it was fitted on and how that was read. Every input path checks that."""
 
 import os
+import pickle
 import warnings
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from calibrant.adapters.store.ledger import Ledger
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, log_softmax, logit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
 from calibrant.adapters.project.intake import Intake
+from calibrant.adapters.store.local import open_store
 from calibrant.core.inputs.labels import match_labels
 from calibrant.engine.config.data import DataSettings
-from tests.synthetic import CLASSES, overconfident, predictions_table
+from tests.synthetic import CLASSES, overconfident, predictions_table, unchecked
 
+pytest_plugins = ["tests.no_report"]
 pytestmark = pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
 
 QUICK = ("-o", "bundle", "--method", "temperature", "--max-error", "0.3")
@@ -29,7 +33,7 @@ P = expit(_logits[:, 1] - _logits[:, 0])
 
 
 @pytest.fixture
-def run(run):
+def run(run, no_report):
     """The commands print their warnings."""
 
     def printing(*arguments, **expected):
@@ -47,8 +51,8 @@ def on_logits():
 
 def predict(run, table, *options):
     table.to_csv("new.csv", index=False)
-    said = run("predict", "new.csv", "-o", "out.csv", "--model", "bundle", *options)
-    return pd.read_csv("out.csv"), said
+    printed = run("predict", "new.csv", "-o", "out.csv", "--model", "bundle", *options)
+    return pd.read_csv("out.csv"), printed
 
 
 def fit(run, table, *options):
@@ -83,7 +87,7 @@ def test_logs_of_probabilities_are_still_logits_whatever_their_columns_are_calle
     )
 
 
-def test_a_bundle_that_rests_on_energy_tells_of_scores_that_have_lost_it(on_logits):
+def test_a_bundle_that_depends_on_energy_warns_of_scores_that_have_lost_it(on_logits):
     logits = TABLE[LOGITS].to_numpy()
     with pytest.raises(InputError, match="fitted on raw logits"):
         on_logits.predict(probabilities=softmax(logits, axis=1))
@@ -96,13 +100,13 @@ def test_a_bundle_that_rests_on_energy_tells_of_scores_that_have_lost_it(on_logi
 def test_the_positive_class_is_remembered(run):
     table = pd.DataFrame({"prob": 1 - P, "label": Y})
     bundle = fit(run, table, "--positive", "0")
-    out, said = predict(run, table)
-    assert (out["predicted"] == Y).mean() > 0.75 and "Warning" not in said
+    out, printed = predict(run, table)
+    assert (out["predicted"] == Y).mean() > 0.75 and "Warning" not in printed
     assert_allclose(
         bundle.predict(probabilities=1 - P).probabilities[:, 1], out["prob_1"], atol=1e-6
     )
-    renamed, said = predict(run, table.rename(columns={"prob": "probability"}))
-    assert renamed.equals(out) and "as the score of '0'" in said
+    renamed, printed = predict(run, table.rename(columns={"prob": "probability"}))
+    assert renamed.equals(out) and "as the score of '0'" in printed
     for other, options in (({"prob_1": P}, ()), ({"prob": P}, ("--positive", "1"))):
         assert_allclose(
             predict(run, pd.DataFrame(other), *options)[0]["prob_1"], out["prob_1"], atol=1e-5
@@ -115,12 +119,14 @@ def test_the_score_columns_and_their_kind_are_remembered(run):
     )
     options = "--score-columns new_model --score-kind percentages --label y --id key"
     bundle = fit(run, table, *options.split())
-    out, said = predict(run, table)
+    out, printed = predict(run, table)
     expected = bundle.predict(probabilities=P).probabilities[:, 1]
     assert_allclose(out["prob_1"], expected, atol=1e-5)
     assert_allclose(bundle.predict(table).probabilities[:, 1], expected, atol=1e-5)
     assert (
-        out["id"].equals(table["key"]) and out["label"].equals(table["y"]) and "Warning" not in said
+        out["id"].equals(table["key"])
+        and out["label"].equals(table["y"])
+        and "Warning" not in printed
     )
     assert "lacks 'new_model'" in predict(run, table.drop(columns="new_model"))[1]
     assert "lacks 'y'" in predict(run, table.drop(columns="y"))[1]
@@ -152,11 +158,11 @@ def test_a_file_with_no_header_is_read_as_the_fits_was_and_one_with_a_header_as_
 def test_a_table_is_matched_by_column_name(on_logits, prefix):
     expected = on_logits.predict(TABLE[LOGITS].to_numpy())
     table = TABLE[LOGITS].set_axis([prefix + name for name in CLASSES], axis=1).iloc[:, ::-1]
-    for given in (table, table.to_dict("list"), table.to_records(index=False), pa.table(table)):
-        assert_array_equal(on_logits.predict(given).probabilities, expected.probabilities)
+    for scores in (table, table.to_dict("list"), table.to_records(index=False), pa.table(table)):
+        assert_array_equal(on_logits.predict(scores).probabilities, expected.probabilities)
 
 
-def test_a_table_whose_names_do_not_settle_the_order_is_told(on_logits):
+def test_a_table_whose_names_do_not_give_the_order_is_refused_or_warned_of(on_logits):
     for names, problem in (
         (["logit_ham", "logit_spam", "logit_toast"], "toast"),
         (["ham", "spam", "x"], "eggs"),
@@ -193,9 +199,9 @@ def test_a_bundles_own_answers_are_set_aside_by_the_monitor_and_refused_elsewher
         assert "own answers" in run(*command, answers, exit_code=2)
     assert run("evaluate", answers, "--json")["ece"] < 0.03
     os.utime(answers, (1, 1))
-    ledger = Ledger("model", tmp_path / "state")
-    (intake := Intake(tmp_path / "incoming", ledger, bundle, DataSettings())).run()
-    assert "own answers" in intake.refused[0] and ledger.unchecked() == (0, 0)
+    store = open_store(tmp_path)
+    (intake := Intake(tmp_path / "incoming", store, "model", bundle, DataSettings())).run()
+    assert "own answers" in intake.refused[0] and unchecked(store) == (0, 0)
 
 
 def test_own_answers_are_refused_in_python_but_raw_scores_beside_them_are_read(run):
@@ -208,21 +214,44 @@ def test_own_answers_are_refused_in_python_but_raw_scores_beside_them_are_read(r
     assert predict(run, out.assign(prob=P))[0].equals(out)
 
 
+def test_a_predictions_arrays_are_ordinary_and_any_view_of_them_is_refused(on_logits):
+    answer = on_logits.predict(TABLE[LOGITS].to_numpy())
+    own = answer.probabilities
+    assert type(own) is type(answer.confidence) is np.ndarray and own.flags.writeable
+    assert_array_equal(pickle.loads(pickle.dumps(answer)).probabilities, own)
+    del answer
+    for view in (own, own[:1], own[::2][1:, ::-1], own.T.T, np.asarray(own)):
+        with pytest.raises(InputError, match="own answers"):
+            on_logits.predict(view)
+    assert len(on_logits.predict(3 * np.log(own)).label) == len(own)
+
+
+@given(st.integers(0, 999), st.integers(1, 40), st.sampled_from(["f2", "f4", "f8", ">f4"]))
+def test_a_plain_array_is_read_as_the_same_numbers_in_a_table_are(on_logits, seed, rows, dtype):
+    logits = np.random.default_rng(seed).normal(0, 9, (3, rows)).astype(dtype).T
+    logits[0, seed % 3] = -np.inf if seed % 2 else -1
+    table = dict(zip(LOGITS[::-1], logits.T[::-1], strict=True))
+    for scores in (logits, table):
+        found = on_logits.contract.logits(scores, None)
+        assert found.dtype == np.float32 and found.flags.c_contiguous
+        assert_array_equal(found, logits.astype(np.float32))
+
+
 def test_log_probabilities_that_do_not_sum_to_one_are_read_back(run):
     logs = log_softmax(TABLE[LOGITS], axis=1) - np.random.default_rng(0).exponential(size=(3000, 1))
     table = pd.DataFrame(logs, columns=[f"logprob_{name}" for name in CLASSES]).assign(
         label=TABLE["label"]
     )
     bundle = fit(run, table)
-    out, said = predict(run, table)
-    assert bundle.novelty.has_energy_ and "Warning" not in said
-    for given in (logs, table):
-        assert_array_equal(bundle.predict(given).unfamiliar, out["unfamiliar"])
+    out, printed = predict(run, table)
+    assert bundle.novelty.has_energy_ and "Warning" not in printed
+    for scores in (logs, table):
+        assert_array_equal(bundle.predict(scores).unfamiliar, out["unfamiliar"])
     with pytest.raises(InputError, match="fitted on log-probabilities"):
         bundle.predict(probabilities=softmax(logs, axis=1))
 
 
-def test_a_segment_is_the_same_group_however_it_is_typed_and_a_new_one_is_told(run):
+def test_a_segment_is_the_same_group_however_it_is_typed_and_a_new_one_warns(run):
     hard = np.arange(3000) % 4 == 0
     table = TABLE.assign(vip=hard, label=TABLE["label"].where(~hard, TABLE["label"].shift(-1)))
     table.to_parquet("scores.parquet")
@@ -282,7 +311,7 @@ def test_new_thresholds_alone_serve_for_a_new_alpha_and_a_bundle_is_guarded_too(
         bundle.predict(logits)
 
 
-def test_a_bundle_fitted_on_margins_tells_of_probabilities():
+def test_a_bundle_fitted_on_margins_warns_of_probabilities():
     bundle = calibrant.fit(logit(P), Y, **SETTINGS)
     with pytest.warns(CalibrantWarning, match="look like probabilities"):
         calibrant.evaluate(bundle, P, Y)
@@ -325,16 +354,16 @@ def test_a_column_called_score_and_the_labels_beside_it_are_remembered(run):
             assert calibrant.monitor(bundle, table.assign(y=1 - Y)).broken
 
 
-def test_a_series_is_read_by_its_name_and_a_stray_column_is_told():
+def test_a_series_is_read_by_its_name_and_a_stray_column_warns():
     bundle = calibrant.fit(pd.Series(P, name="prob_fraud"), np.where(Y, "fraud", "ok"), **SETTINGS)
     assert bundle.predict(probabilities=pd.Series([0.99], name="prob_ok")).label_names == ["ok"]
     table = TABLE[LOGITS].set_axis(CLASSES, axis=1).assign(age=1)
-    with pytest.warns(CalibrantWarning) as told:
+    with pytest.warns(CalibrantWarning) as caught:
         calibrant.fit(table, TABLE["label"], **SETTINGS)
-    assert "No label names the column(s) 'age'" in str(told[0].message)
+    assert "No label names the column(s) 'age'" in str(caught[0].message)
 
 
-def test_a_label_that_is_a_name_and_another_position_is_pointed_out():
+def test_a_label_that_is_a_name_and_another_position_warns():
     with pytest.warns(CalibrantWarning, match="label 1 is read as 'yes'.*would be 'no'"):
         assert match_labels([1, 1], ["yes", "no"], 2).tolist() == [0, 0]
     with warnings.catch_warnings(action="error"):

@@ -14,6 +14,7 @@ from calibrant import CalibrantWarning, ConfigError, InputError, metrics
 from tests.pages import assert_works_offline
 from tests.synthetic import CLASSES, make_bundle, overconfident, predictions_table
 
+pytest_plugins = ["tests.no_report"]
 pytestmark = pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
 
 SETTINGS = {"methods": ["temperature"], "max_error": 0.3}
@@ -31,7 +32,7 @@ def bundle():
     return fit(LOGITS, NAMES, classes=CLASSES)
 
 
-def test_it_fits_the_same_bundle_as_the_command(run):
+def test_it_fits_the_same_bundle_as_the_command(run, no_report):
     table = predictions_table(2000).drop(columns="id").assign(site=np.arange(2000) % 3)
     table.to_csv("scores.csv", index=False)
     options = "--method temperature --max-error 0.3 --segments site --per site"
@@ -75,7 +76,7 @@ def test_labels_by_name_or_position_and_rows_without_one(bundle):
     assert result.calibrated["rows"] == 3900
 
 
-def test_the_order_of_named_classes_is_never_assumed_quietly():
+def test_the_order_of_named_classes_is_never_assumed_silently():
     with pytest.raises(InputError, match=r"do not follow the sorted labels.*classes="):
         fit(LOGITS, NAMES)
     with pytest.warns(CalibrantWarning, match="taken to be the sorted labels"):
@@ -112,7 +113,11 @@ def test_groups_stay_together_and_times_order_the_split():
         ({"alfa": 0.1}, ConfigError, "Did you mean 'alpha'"),
         ({"alpha": 10}, ConfigError, "alpha: It must be a number between 0 and 1"),
         ({"kind": "probs"}, ConfigError, "Did you mean 'logprobs'|Did you mean 'probabilities'"),
-        ({"kind": "probabilities"}, InputError, "at row 0. Probabilities must lie between"),
+        (
+            {"kind": "probabilities"},
+            InputError,
+            "at row 0, column 1. Probabilities must lie between",
+        ),
         ({"classes": ["a", "b"]}, InputError, "3 columns"),
         ({"labels": LABELS[:5]}, InputError, "one value per row"),
         (
@@ -121,7 +126,7 @@ def test_groups_stay_together_and_times_order_the_split():
             "row .*Did you mean 'egg'",
         ),
         ({"labels": "label"}, InputError, "the scores are no table"),
-        ({"ids": LABELS}, InputError, "more than once"),
+        ({"ids": LABELS}, InputError, "ids, row .*already at ids, row"),
         ({"per": "site"}, ConfigError, "segments"),
         ({"scores": LOGITS[:1], "labels": LABELS[:1]}, InputError, "Give more rows"),
     ],
@@ -131,7 +136,7 @@ def test_mistakes_are_named(arguments, error, message):
         fit(**({"scores": LOGITS, "labels": LABELS} | arguments))
 
 
-def test_labels_with_the_scores_index_in_another_order_are_told():
+def test_labels_with_the_scores_index_in_another_order_warn():
     table = predictions_table(500)
     with pytest.warns(CalibrantWarning, match="matched by position"):
         calibrant.monitor(make_bundle(), table.drop(columns="label"), table["label"][::-1])

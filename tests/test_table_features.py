@@ -80,7 +80,7 @@ def test_the_service_takes_rows_or_columns_with_text_and_nulls(bundle, tmp_path)
             assert_array_equal(answer.prediction.probabilities, expected)
 
 
-def test_what_the_fit_never_saw_is_told_or_refused(bundle):
+def test_what_the_fit_never_saw_warns_or_is_refused(bundle):
     new = customers(50, 1)
     with pytest.warns(CalibrantWarning, match="category of 'plan' that the fit did not see"):
         bundle.predict(new.assign(plan=new.plan.astype("category").cat.codes))
@@ -99,16 +99,16 @@ def test_what_the_fit_never_saw_is_told_or_refused(bundle):
 
 
 @pytest.mark.parametrize(
-    ("values", "doubt"),
+    ("values", "warning"),
     [
         (["01234", "1234"], "count as one"),
         ([f"2026-03-{day}" for day in range(10, 30)], "or dates"),
     ],
 )
-def test_categories_that_merge_or_are_dates_are_told(values, doubt):
+def test_categories_that_merge_or_are_dates_warn(values, warning):
     table = customers(600).assign(zone=pd.Categorical(np.resize(values, 600)))
-    with pytest.warns(CalibrantWarning, match=doubt):
-        calibrant.fit(table, "label", features=["zone"], **QUICK)
+    with pytest.warns(CalibrantWarning, match=warning):
+        calibrant.fit(table, "label", features=["zone"], **QUICK | {"methods": ["platt"]})
 
 
 def test_missing_values_are_refused_unless_the_features_are_columns():
@@ -191,8 +191,8 @@ def test_clustered_refuses_a_category_that_has_lost_its_type():
 
 
 @pytest.mark.filterwarnings("ignore:The target of")
-@pytest.mark.slow
-def test_trees_that_flatter_their_fit_rows_still_accept_the_safe_ones():
+@pytest.mark.release
+def test_trees_that_overfit_still_accept_the_safe_ones():
     settings, shares = {"methods": ["boosted"], "score": "lac", "max_error": 0.05}, []
     for rng in map(np.random.default_rng, range(3)):
         features = rng.normal(size=(6000, 20))

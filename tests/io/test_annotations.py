@@ -48,12 +48,12 @@ def test_labels(read, classes, labels, settings, numbers):
         ("0 1", ["0.5"], {}, "Unknown label '0.5'"),
     ],
 )
-def test_doubtful_labels(read, classes, labels, settings, message):
+def test_ambiguous_labels(read, classes, labels, settings, message):
     with pytest.raises(InputError, match=message):
         read(labelled(classes, labels), **settings)
 
 
-def test_positions_that_are_never_zero_deserve_a_look(read):
+def test_positions_that_are_never_zero_warn(read):
     with pytest.warns(CalibrantWarning, match="--first-label"):
         read(labelled("a b c", ["1", "2"] * 30))
 
@@ -79,7 +79,7 @@ def test_bad_annotations(read, setting, cell):
 
 def test_ids_that_only_share_a_hash_are_not_repeats(read, monkeypatch):
     monkeypatch.setattr(
-        "calibrant.adapters.files.predictions.annotations.hash_text",
+        "calibrant.core.inputs.reader.hash_text",
         lambda ids: np.zeros(len(ids), np.uint64),
     )
     assert read("id,logit\na,1\nb,2").ids.tolist() == ["a", "b"]
@@ -121,14 +121,14 @@ def test_spellings_of_a_time(read, time):
 
 
 def test_day_or_month_first(read, small_blocks):
-    doubtful = ["01/02/2024"] * 3
+    ambiguous = ["01/02/2024"] * 3
     with pytest.raises(InputError, match=r"line 2, column 'when': '01/02/2024'.*--date-order"):
-        read(dated(*doubtful), time="when")
+        read(dated(*ambiguous), time="when")
     february, january = seconds(2024, 2, 1), seconds(2024, 1, 2)
-    assert read(dated(*doubtful), time="when", date_order="day_first").times[0] == february
-    assert read(dated(*doubtful), time="when", date_order="month_first").times[0] == january
-    assert read(dated(*doubtful, "13/02/2024"), time="when").times[0] == february
-    assert read(dated(*doubtful, "02/13/2024"), time="when").times[0] == january
+    assert read(dated(*ambiguous), time="when", date_order="day_first").times[0] == february
+    assert read(dated(*ambiguous), time="when", date_order="month_first").times[0] == january
+    assert read(dated(*ambiguous, "13/02/2024"), time="when").times[0] == february
+    assert read(dated(*ambiguous, "02/13/2024"), time="when").times[0] == january
     assert read(dated("01.02.2024"), time="when").times[0] == february
 
 

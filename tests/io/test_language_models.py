@@ -1,4 +1,4 @@
-"""Top-k log-probabilities, votes and ensembles, by every way in."""
+"""Top-k log-probabilities, votes and ensembles, by every input path."""
 
 import json
 from pathlib import Path
@@ -20,6 +20,9 @@ from calibrant.core.inputs.answers import Vocabulary
 from calibrant.core.inputs.score_kinds import uncensored
 from calibrant.model.bundle.contract import Contract
 from calibrant.serving.routes import PredictRequest, parsed
+
+pytest_plugins = ["tests.no_report"]
+pytestmark = pytest.mark.usefixtures("no_report")
 
 RNG, N = np.random.default_rng(0), 2000
 TOPICS = np.array(["business", "science", "sports", "world"])
@@ -50,12 +53,12 @@ def test_a_missing_class_is_possible_and_within_both_bounds(seed, classes, mass)
 
 
 @pytest.mark.parametrize("gap", [np.nan, -np.inf])
-def test_the_errors_outside_the_top_two_stay_and_every_way_in_agrees(run, gap):
+def test_the_errors_outside_the_top_two_stay_and_every_input_path_agrees(run, gap):
     logs = np.where(-np.inf < TOP_TWO, TOP_TWO, gap)
     table = pd.DataFrame(logs, columns=[f"logprob_{t}" for t in TOPICS]).assign(label=TOPICS[Y])
     table.to_csv("a.csv", index=False)
-    said = run("fit", "a.csv", "-o", "bundle")
-    assert "outside the top k" in said and "Left out" not in said
+    printed = run("fit", "a.csv", "-o", "bundle")
+    assert "outside the top k" in printed and "Left out" not in printed
     bundle = calibrant.load("bundle")
     found = bundle.predict(logprobs=logs).probabilities
     assert metrics.nll(found, Y) < 1.05 * metrics.nll(TRUE, Y)
@@ -151,7 +154,7 @@ def test_a_misspelt_label_does_not_become_a_class_unseen(read, write):
         read(labelled("cat", "dgo", "dog"))
 
 
-def said(*texts, last):
+def generated_text(*texts, last):
     """Tokens that the model was sure of, and then one with alternatives."""
     sure = [{"token": text, "top_logprobs": tokens(**{text: 0.99})} for text in texts]
     return [*sure, {"top_logprobs": tokens(**last)}]
@@ -160,13 +163,24 @@ def said(*texts, last):
 @pytest.mark.parametrize(
     ("classes", "generated"),
     [
-        ("fraud theft", said("The", " answer", " is", last={" fraud": 0.6, " theft": 0.3})),
-        ("C D", said("I", "'d", " say", last={" C": 0.6, " D": 0.3})),
-        ("B A", said("A", " hard", " one", ",", " a", " close", ":", last={"B": 0.6, "A": 0.3})),
-        ("ham spam", said('{"', "spam", '":"', last={"ham": 0.6, "spam": 0.3})),
+        (
+            "fraud theft",
+            generated_text("The", " answer", " is", last={" fraud": 0.6, " theft": 0.3}),
+        ),
+        ("C D", generated_text("I", "'d", " say", last={" C": 0.6, " D": 0.3})),
+        (
+            "B A",
+            generated_text(
+                "A", " hard", " one", ",", " a", " close", ":", last={"B": 0.6, "A": 0.3}
+            ),
+        ),
+        ("ham spam", generated_text('{"', "spam", '":"', last={"ham": 0.6, "spam": 0.3})),
         (
             "incorrect correct",
-            [*said(last={"In": 0.6, "Correct": 0.3}), *said(last={"correct": 1})],
+            [
+                *generated_text(last={"In": 0.6, "Correct": 0.3}),
+                *generated_text(last={"correct": 1}),
+            ],
         ),
         (
             "a b",
@@ -177,9 +191,12 @@ def said(*texts, last):
                 }
             ],
         ),
-        ("-1 1", said("Score", ":", last={" -1": 0.6, " 1": 0.3})),
-        ("10 1", said("1", last={"0": 0.6 / 0.99, ".": 0.3 / 0.99})),
-        ("very_good very_bad", said("very", last={" good": 0.6 / 0.99, " bad": 0.3 / 0.99})),
+        ("-1 1", generated_text("Score", ":", last={" -1": 0.6, " 1": 0.3})),
+        ("10 1", generated_text("1", last={"0": 0.6 / 0.99, ".": 0.3 / 0.99})),
+        (
+            "very_good very_bad",
+            generated_text("very", last={" good": 0.6 / 0.99, " bad": 0.3 / 0.99}),
+        ),
         ("a b", [{"top_probs": [{"token": "a", "prob": 0.6}, {"token": "b", "prob": 0.3}]}]),
     ],
 )
@@ -279,7 +296,7 @@ def test_a_bundle_finds_its_members_on_either_axis(run, members, is_first):
     assert_allclose(pd.read_csv("out.csv")["confidence"], expected, rtol=1e-5)
 
 
-def test_tokens_of_no_class_are_told_and_can_be_renamed(read, write):
+def test_tokens_of_no_class_are_reported_and_can_be_renamed(read, write):
     path = write(
         lines(*({"top_logprobs": tokens(A=0.6, B=0.3), "label": y} for y in ("cat", "dog")))
     )
@@ -350,7 +367,9 @@ def test_members_are_averaged_as_probabilities(read, tmp_path, members, name):
     assert (rows.schema.feature_names, rows.schema.reading.members) == (("disagreement",), 5)
 
 
-@pytest.mark.parametrize("others", [{}, {"feature_age": np.arange(N) % 50}])
+@pytest.mark.parametrize(
+    "others", [pytest.param({}, marks=pytest.mark.release), {"feature_age": np.arange(N) % 50}]
+)
 @pytest.mark.slow
 def test_the_disagreement_is_used_when_it_helps(run, members, others):
     logits, labels = members
@@ -369,10 +388,10 @@ def test_the_disagreement_is_used_when_it_helps(run, members, others):
         pytest.raises(InputError, match="disagreement"),
     ):
         bundle.predict(logits[:, 0], features)
-    with pytest.warns(CalibrantWarning, match="has 2 members a row, and the fit had 5"):
+    with pytest.warns(CalibrantWarning, match="has 2 members per row, and the fit had 5"):
         bundle.predict(logits[:, :2], features)
 
 
-def test_members_that_come_first_are_told(members):
+def test_members_that_come_first_are_refused(members):
     with pytest.raises(InputError, match="swapaxes"):
         calibrant.fit(members[0].swapaxes(0, 1), members[1])

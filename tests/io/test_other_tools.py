@@ -11,16 +11,20 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
+from calibrant.adapters.files.predictions.advice import advising
 from calibrant.adapters.files.predictions.production import read_labels, rows_for
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
 from calibrant.serving.answering import label_positions
+
+pytest_plugins = ["tests.no_report"]
 
 RNG, N = np.random.default_rng(0), 300
 P = RNG.beta(0.6, 0.6, N).clip(0.01, 0.99)
@@ -67,7 +71,7 @@ CONFIDENT = {"accuracy": np.mean(GUESS == Y), "nll": log_loss(GUESS == Y, SURE)}
 CONFIDENT3 = {"accuracy": THREE["accuracy"], "nll": log_loss(P3.argmax(1) == Y3, P3.max(1))}
 TRUE3, SAID3 = PETS[Y3], PETS[P3.argmax(1)]
 
-SETTLED = {
+RECOGNISED = {
     "scikit-learn": ({"y_true": Y, "y_pred": GUESS, "y_pred_proba": P}, BINARY),
     "scikit-learn, a column each": ({"target": Y, "proba0": 1 - P, "proba1": P}, BINARY),
     "NannyML": ({"y_true": TRUE3, "y_pred": SAID3, **per_pet("y_pred_proba_{}")}, THREE),
@@ -135,7 +139,7 @@ SETTLED = {
     "one-hot columns": (per_pet("prob_{}") | per_pet("label_{}", np.eye(3, dtype=int)[Y3]), THREE),
     "one-hot lists": ({"probs": P3.tolist(), "label": np.eye(3, dtype=int)[Y3].tolist()}, THREE),
 }
-UNSETTLED = {
+AMBIGUOUS = {
     "the predicted class's": ({"label": Y, "prediction": GUESS, "probability": SURE}, CONFIDENT),
     "of three": ({"label": TRUE3, "prediction": SAID3, "probability": P3.max(1)}, CONFIDENT3),
     "a target's own name": (
@@ -171,25 +175,52 @@ def offered(run, *command):
     return arguments
 
 
+@pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.jsonl", "a.json"])
-@pytest.mark.parametrize("tool", SETTLED)
-def test_names_that_settle_the_layout_need_no_option(run, tool, name):
-    columns, expected = SETTLED[tool]
-    assert_figures(run("evaluate", saved(columns, name), "--json"), expected)
-    said = run("evaluate", name)
-    assert f"Read {name}: " in said and "Warning" not in said
+@pytest.mark.parametrize("tool", RECOGNISED)
+def test_recognised_column_names_need_no_option(run, tool, name):
+    columns, expected = RECOGNISED[tool]
+    figures = run("evaluate", saved(columns, name), "--json")
+    assert_figures(figures, expected)
+    assert figures["read"].startswith(f"Read {name}: ")
 
 
-@pytest.mark.parametrize("tool", UNSETTLED)
+@pytest.mark.parametrize("tool", AMBIGUOUS)
 def test_other_files_get_one_message_with_a_command_that_works(run, tool):
-    columns, expected = UNSETTLED[tool]
+    columns, expected = AMBIGUOUS[tool]
     assert_figures(run(*offered(run, "evaluate", saved(columns, "a b.csv"), "--json")), expected)
 
 
-@pytest.mark.parametrize("tool", [*SETTLED, *(f"+{tool}" for tool in UNSETTLED)])
+EVERY_TOOL = RECOGNISED | {f"+{tool}": case for tool, case in AMBIGUOUS.items()}
+QUICK_TOOLS = ("PyCaret 3", "+a pipeline, by position")
+
+
+@pytest.mark.parametrize("tool", EVERY_TOOL)
+def test_a_contract_reads_later_files_as_its_fit_did(read, tool):
+    columns, expected = EVERY_TOOL[tool]
+    path, settings = Path(saved(columns, "a.csv")), {}
+    if tool[0] == "+":
+        with pytest.raises(InputError) as caught, advising(path, DATA):
+            raise InputError("It is unreadable.")
+        settings = yaml.safe_load(str(caught.value).partition("params.yaml:")[2])
+    rows = read(path, **settings)
+    nll = -np.log(softmax(rows.logits, axis=1)[range(N), rows.labels]).mean()
+    assert nll == pytest.approx(expected["nll"], abs=1e-5)
+    [again] = rows_for(Contract(rows.schema), path, DATA, needs_labels=True)
+    assert_array_equal(again.logits, rows.logits)
+    assert_array_equal(again.labels, rows.labels)
+    scores = [*rows.schema.reading.score_columns, *["labels"] * ("zero" in tool)]
+    bare = Path(saved(pd.DataFrame(columns).filter(scores)[:3], "few.csv"))
+    assert_allclose(next(rows_for(Contract(rows.schema), bare, DATA)).logits, rows.logits[:3])
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [pytest.param(t, marks=() if t in QUICK_TOOLS else pytest.mark.release) for t in EVERY_TOOL],
+)
 @pytest.mark.slow
 def test_a_bundle_reads_later_files_as_its_fit_did(run, tool):
-    columns, expected = UNSETTLED[tool[1:]] if tool[0] == "+" else SETTLED[tool]
+    columns, expected = EVERY_TOOL[tool]
     command = ("fit", saved(columns, "a.csv"), "-o", "bundle", "--method", "identity")
     run(*(offered(run, *command) if tool[0] == "+" else command))
     assert_figures(run("evaluate", "a.csv", "--model", "bundle", "--json"), expected)
@@ -210,7 +241,7 @@ def test_a_project_is_offered_settings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("columns", "doubt"),
+    ("columns", "warning"),
     [
         ({"label": Y, "prob": 1 - P}, "far worse than chance: their AUC"),
         ({"label": (Y3 + 1) % 3, "probs": P3.tolist()}, "far worse than chance"),
@@ -222,16 +253,17 @@ def test_a_project_is_offered_settings(tmp_path):
         ({"label": Y, "logits": np.log(P3).tolist()}, "labels are of 2 classes only"),
     ],
 )
-def test_an_absurd_result_is_doubted(run, columns, doubt):
-    assert doubt in run("evaluate", saved(columns, "a.csv"))
+def test_an_implausible_result_warns(run, columns, warning):
+    assert warning in run("evaluate", saved(columns, "a.csv"))
 
 
-def test_logits_beside_their_own_probabilities_raise_no_doubt(run):
+def test_logits_beside_their_own_probabilities_give_no_warning(run):
     columns = {"label": Y, "prob": P, "logit": np.log(P / (1 - P))}
-    assert "Warning" not in run("evaluate", saved(columns, "a.csv"))
+    printed = run("evaluate", saved(columns, "a.csv"))
+    assert "Read a.csv: " in printed and "Warning" not in printed
 
 
-def test_python_doubts_the_same():
+def test_python_gives_the_same_warning():
     with pytest.warns(CalibrantWarning, match="far worse than chance"):
         calibrant.fit(1 - P, Y, kind="probabilities", methods=["identity"])
 
@@ -244,9 +276,9 @@ def test_a_positive_class_probability_is_not_taken_for_a_confidence(run):
 def test_a_multi_label_file_is_told_how_to_go_a_label_at_a_time(run):
     marks = (RNG.random((N, 3)) < P3).astype(int)
     saved(per_pet("prob_{}") | per_pet("label_{}", marks), "a.csv")
-    told = run("evaluate", "a.csv", exit_code=2).splitlines()[0]
-    assert "multi-label" in told
-    figures = run("evaluate", "a.csv", "--json", *told[told.index("--") :].split())
+    message = run("evaluate", "a.csv", exit_code=2).splitlines()[0]
+    assert "multi-label" in message
+    figures = run("evaluate", "a.csv", "--json", *message[message.index("--") :].split())
     assert figures["nll"] == pytest.approx(log_loss(marks[:, 0], P3[:, 0]), abs=1e-5)
     for labels in (marks.tolist(), [PETS[row == 1].tolist() for row in marks]):
         saved({"logits": P3.tolist(), "labels": labels}, "b.jsonl")
@@ -300,14 +332,14 @@ def test_python_takes_a_pipelines_output_and_other_tools_tables():
     lists = list(map(by_label, P3))
     bundle = calibrant.fit(lists, TRUE3, methods=["identity"])
     assert_allclose(bundle.predict(lists).probabilities, P3, atol=1e-6)
-    table = pd.DataFrame(SETTLED["tidymodels"][0])
+    table = pd.DataFrame(RECOGNISED["tidymodels"][0])
     assert_allclose(
         calibrant.fit(table, "truth", methods=["identity"]).predict(table).probabilities,
         P3,
         atol=1e-6,
     )
     with pytest.raises(InputError, match="confidence in the model's own answer"):
-        calibrant.fit(pd.DataFrame(SETTLED["PyCaret 3"][0]), "target")
+        calibrant.fit(pd.DataFrame(RECOGNISED["PyCaret 3"][0]), "target")
 
 
 def test_sparse_vectors_as_spark_prints_them(read):
@@ -343,7 +375,7 @@ def test_parquet_ids_of_every_type(read, tmp_path):
     assert read(path).ids.tolist() == list(map(str, ids))
 
 
-def test_an_index_that_is_passed_over_is_told(run):
+def test_an_index_that_is_not_used_is_reported(run, no_report):
     pd.DataFrame({"label": Y, "prob": P}, index=[f"c{n}" for n in range(N)]).to_parquet("a.parquet")
     assert "pandas index" in run("fit", "a.parquet", "-o", "bundle", "--method", "identity")
     assert "(--id) to 'index'" in run("predict", "a.parquet", "-o", "b.csv", "--model", "bundle")
@@ -370,7 +402,7 @@ def test_a_part_keeps_the_columns_of_its_folders(read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("head", "line", "told"),
+    ("head", "line", "message"),
     [
         ("id,prob\n", "7,0.5\n", "already"),
         ("id,prob\n7,0.5\n", "\n", "blank"),
@@ -378,22 +410,22 @@ def test_a_part_keeps_the_columns_of_its_folders(read, tmp_path):
         ('{"id": 7, "prob": 0.5}\n', "\n", "blank"),
     ],
 )
-def test_an_endless_file_is_refused_before_its_damaged_end(read, write, head, line, told):
+def test_an_endless_file_is_refused_before_its_damaged_end(read, write, head, line, message):
     content = gzip.compress((head + line * (20_000_000 // len(line))).encode(), 1)
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         read(write(content[:-100], "scores.gz"))
 
 
-@pytest.mark.parametrize("tool", SETTLED)
+@pytest.mark.parametrize("tool", RECOGNISED)
 def test_a_table_in_memory_is_read_as_its_file_is(read, tool):
-    table = pd.DataFrame(SETTLED[tool][0])
+    table = pd.DataFrame(RECOGNISED[tool][0])
     rows = read(Path(saved(table, "scores.parquet")))
     if tool == "Spark":
         table["probability"] = P3.tolist()
     assert_allclose(Contract(rows.schema).logits(table, None), rows.logits, atol=1e-5)
 
 
-def test_true_classes_are_never_taken_for_verdicts(run):
+def test_true_classes_are_never_taken_for_right_or_wrong(run, no_report):
     table = pd.DataFrame({"id": range(N), "confidence": SURE, "label": Y, "prediction": GUESS})
     run("fit", saved(table, "fit.csv"), "-o", "bundle", "--method", "temperature")
     bundle, right = calibrant.load("bundle"), GUESS == Y
@@ -414,13 +446,13 @@ def test_true_classes_are_never_taken_for_verdicts(run):
             attempt()
 
 
-def test_a_prediction_is_no_label_after_a_fit_with_labels_apart(read):
+def test_a_prediction_is_no_label_after_a_fit_with_labels_in_another_file(read):
     scores = Path(saved({"Label": GUESS, "Score_0": 1 - P, "Score_1": P}, "scores.csv"))
     schema = read(scores, label_file=saved({"target": Y}, "truth.csv")).schema
     assert (next(rows_for(Contract(schema), scores, DATA)).labels == -1).all()
 
 
-def test_labels_apart_are_matched_by_an_id_that_both_files_have(read):
+def test_labels_in_another_file_are_matched_by_an_id_that_both_files_have(read):
     scores = saved({"id": np.arange(N) + N, "custom_id": range(N), "prob": P}, "batch.jsonl")
     truth = saved({"custom_id": np.arange(N)[::-1], "label": Y[::-1]}, "truth.csv")
     assert_array_equal(read(Path(scores), label_file=truth).labels, Y)
@@ -441,16 +473,19 @@ def test_a_chance_likeness_to_a_tools_names_changes_nothing(read, columns, setti
     assert_allclose(softmax(rows.logits, axis=1)[:, 1], P, atol=1e-5)
 
 
-def test_a_positive_class_that_the_columns_name_contradicts_is_refused_with_a_way_that_works(run):
+def test_a_positive_class_that_the_columns_name_contradicts_is_refused_with_a_fix(run, no_report):
     saved({"label": np.where(Y, "repaid", "default"), "prob_repaid": P}, "a.csv")
     fit = ("fit", "a.csv", "-o", "bundle", "--method", "identity")
-    told = run(*fit, "--positive", "default", "--min-recall", 0.8, exit_code=2)
-    assert "'prob_repaid' is the score of 'repaid'" in told
-    run(*fit, *told.split("as in ")[1].split(".\n")[0].split()[:4])
+    message = run(*fit, "--positive", "default", "--min-recall", 0.8, exit_code=2)
+    assert "'prob_repaid' is the score of 'repaid'" in message
+    run(*fit, *message.split("as in ")[1].split(".\n")[0].split()[:4])
     assert calibrant.load("bundle").predict(probabilities=[0.01]).action == "default"
 
 
 def test_a_forecast_rate_that_is_far_off_has_the_last_word(run):
-    told = run("evaluate", saved({"label": Y, "prob": P**3, "loan_id": AGE}, "a.csv"))
-    assert "The model is miscalibrated: its forecast of “1”" in told and "off by" not in told
-    assert "if 'loan_id' holds them" in told
+    message = run("evaluate", saved({"label": Y, "prob": P**3, "loan_id": AGE}, "a.csv"))
+    assert (
+        "The model is miscalibrated: its mean probability of “1”" in message
+        and "off by" not in message
+    )
+    assert "if 'loan_id' holds them" in message

@@ -70,7 +70,7 @@ def test_layouts(read, content, settings, kind):
         ("logit,feature_a\n1,2", {"features": ["a", "b"]}, "Unknown column 'b'.*--features"),
     ],
 )
-def test_doubt_stops_the_reading(read, content, settings, message):
+def test_ambiguous_or_invalid_input_is_refused(read, content, settings, message):
     with pytest.raises(InputError, match=message):
         read(content, **settings)
 

@@ -65,9 +65,9 @@ def fit(
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
 
     As in `calibrant fit`, half the rows choose and fit the calibrator, a quarter set the
-    thresholds, and a quarter test the result. Few labels are all used, and the figures are
-    cross-fitted. If `scores` is a table, any other argument with a
-    value per row may be the name of its column, or a list of names for `features` and `segments`.
+    thresholds, and a quarter test the result. With few labels, all of them are used and the
+    figures are cross-fitted. If `scores` is a table, any other argument with a value per row may
+    be the name of its column, or a list of names for `features` and `segments`.
 
     Args:
         scores: Shape (n, K), or (n,) for one of two classes. In a DataFrame or a mapping, columns
@@ -90,7 +90,7 @@ def fit(
             much of the population each row stands for, and the promises are about that population.
         positive: The positive one of two classes, which a single score stands for. The default is
             `1`, or else a single score's second class, or else the rarer.
-        ids: A value for each row that decides its split. By default its contents do.
+        ids: A value for each row that decides its split. By default the row's contents decide.
         times: A date or number for each row, for `split={"by": "time"}`.
         feature_kind: `values`, `shap`, `leaves`, or a table's own `columns`, which may later have
             missing values. Categories or missing values imply `columns`.
@@ -110,8 +110,8 @@ def fit(
     from ..engine.config.validation import FITTING, params_of
     from .one_step import fit_and_test
 
-    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
     one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
+    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
     given.feature_kind = cast(FeatureKind, feature_kind)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
@@ -139,7 +139,7 @@ def evaluate(
     weight_kind: str | None = None,
     bins: int = 15,
 ) -> Evaluation:
-    """Score a bundle on labelled rows that it has not learned from, and audit its promises.
+    """Score a bundle on labelled rows that it has not learned from, and test its promises.
 
     Args:
         bundle: What `fit` or `load` returned.
@@ -149,7 +149,7 @@ def evaluate(
         features: Shape (n, D), if the bundle needs them.
         segments: Values to report on. They must include the bundle's own segment, if it has one.
         groups: Rows with the same value count as one in every interval.
-        sample_weight: Shape (n,). As counts, they leave the audits counting each row once.
+        sample_weight: Shape (n,). As counts, they do not affect the tests of the promises.
         weight_kind: `counts` or `sampling`, if not what the fit had.
         bins: The bins of ECE and of the reliability diagram.
 
@@ -186,7 +186,7 @@ def monitor(
     labelling: str | None = None,
     **settings: Any,
 ) -> Check:
-    """Say whether rows have shifted from those that a bundle was fitted on, and to what harm.
+    """Check whether rows have drifted from a bundle's fit, and whether its quality has degraded.
 
     Args:
         bundle: What `fit` or `load` returned.
@@ -196,12 +196,12 @@ def monitor(
         kind: What the scores are, if not the kind that the bundle was fitted on.
         features: Shape (n, D), if the bundle needs them or its clusters are to be watched.
         segments: A table or mapping of the segments to check, with the bundle's own if it has one.
-        groups: Rows with the same value count as one in the audits of the promises.
+        groups: Rows with the same value count as one in the tests of the promises.
         sample_weight: For rows that were sampled unevenly, as those of the fit were.
-        ids: The ids that `predict` was given, which tell the audited rows.
+        ids: The ids that `predict` was given, which identify the audited rows.
         times: Each row's date, for `mature_after`.
         labelling: How rows got their labels, as `monitor.labels` has it: `fair`, `by_score` or
-            `audit`. By default it checks that they are a fair sample.
+            `audit`. By default it checks that they are a representative sample.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:

@@ -171,11 +171,11 @@ def concatenate(batches: Iterable[Rows]) -> Rows:
     parts = list(batches)
     if len(parts) == 1:
         return parts[0]
-    named: dict[str, Any] = {
-        family: _join([getattr(part, family) for part in parts]) for family in NAMED_COLUMNS
-    }
-    columns = _join([{name: getattr(part, name) for name in part.present()} for part in parts])
-    return Rows(parts[0].schema, **(named | columns))
+    plain = [{name: getattr(part, name) for name in part.present()} for part in parts]
+    columns: dict[str, Any] = _join(plain)
+    for family in NAMED_COLUMNS:
+        columns[family] = _join([getattr(part, family) for part in parts])
+    return Rows(parts[0].schema, **columns)
 
 
 def _join(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:

@@ -18,7 +18,7 @@ from ...core.rows import NO_LABEL, Rows
 from ...model.bundle.prediction import Prediction
 
 Results = dict[str, Any]
-"""Columns by name. The decisions among them mark a file as answers, and not a model's scores."""
+"""Columns by name. The decisions among them show that a file is not a model's raw scores."""
 
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*$)")
 
@@ -43,7 +43,7 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
 
 
 def write_results(path: Path, batches: Iterable[Results]) -> None:
-    """Stream batches into a file, whose ending names its format. It appears only when whole."""
+    """Stream batches into a file, whose suffix gives its format. It appears only when complete."""
     if path.suffix.lower() not in _WRITERS:
         raise ConfigError(f"The name {path} must end in one of: {', '.join(_WRITERS)}.")
     with replacing(path) as temporary:
@@ -77,7 +77,7 @@ def _write_csv(path: Path, batches: Iterator[Results]) -> None:
 
 
 def _as_cells(results: Results) -> Results:
-    """Sets become JSON, and an apostrophe goes before text that a spreadsheet would run."""
+    """Sets become JSON, and an apostrophe goes before text that would run as a formula."""
     texts = {
         name: [f"'{text}" if text and _FORMULA.match(text) else text for text in results[name]]
         for name in ("id", "predicted", "label", "action")

@@ -224,18 +224,12 @@ def _to_numpy(column: Any) -> Array:
 
 
 def _from_table(table: Any, schema: Schema) -> Rows:
-    columns = {
-        name: _to_numpy(table[stored])
-        for name, stored in _STORED_NAMES.items()
-        if stored in table.column_names and name != "labels"
+    names = table.column_names
+    columns: dict[str, Any] = {
+        field: _to_numpy(table[name]) for field, name in _STORED_NAMES.items() if name in names
     }
-    named: dict[str, Any] = {
-        family: {
-            name.removeprefix(prefix): _to_numpy(table[name])
-            for name in table.column_names
-            if name.startswith(prefix)
-        }
-        for family, prefix in _PREFIXES.items()
-    }
-    labels = np.nan_to_num(_to_numpy(table["label"]), nan=NO_LABEL).astype(np.int64)
-    return Rows(schema, labels=labels, **(named | columns))
+    columns["labels"] = np.nan_to_num(columns["labels"], nan=NO_LABEL).astype(np.int64)
+    for family, prefix in _PREFIXES.items():
+        own = (name for name in names if name.startswith(prefix))
+        columns[family] = {name.removeprefix(prefix): _to_numpy(table[name]) for name in own}
+    return Rows(schema, **columns)

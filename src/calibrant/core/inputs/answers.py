@@ -20,10 +20,10 @@ from .labels import CONFIDENCE_CLASSES
 from .replies import Mentions, mentions_in
 from .score_kinds import uncensored
 
-PLACEHOLDER = re.compile(r"LABEL_(\d+)")
+_PLACEHOLDER = re.compile(r"LABEL_(\d+)")
 """Hugging Face's name for a class that has none."""
-SHORTEST_START = 2
-"""An API shows only the first token of a long word, which stands for it from this length."""
+_SHORTEST_PREFIX = 2
+"""An API shows only the first token of a long word, which stands for it if it is this long."""
 
 _TRIMMINGS = re.compile(r"""^[\sĠĊ▁"'`*(\[:]+|[\sĊ"'`*)\].,;:!?]+$""")
 _WORD = re.compile(r"(?<!\w)[-−+]?\d+(?:[.,]\d+)*(?!\w)|\w+(?:['’]\w+)*[+#]*")
@@ -42,28 +42,27 @@ _MOST_WORDS, _LOOK_BACK = 6, 60
 _WORDS_KEPT = 10_000  # tokens recur, but whole texts seldom do
 
 _SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as tokenizers print them
-_CLEARLY_SAID, _FAINT = 1 / 3, 0.01
-_MANY_STRAYS = 0.05
+_CLEAR_ANSWER, _NEGLIGIBLE = 1 / 3, 0.01
+_MANY_STRAYS, _MANY_UNMATCHED = 0.05, 0.25
+_FEWEST_ROWS, _ROWS_PER_CLASS = 10, 10
 _MOST_CLASSES = 100_000
 _FREE_TEXT = ("log_probabilities", "answers")
 
 Scored = tuple[int | None, str, float]
-"""A name of a row, after its class and before its score."""
+"""One entry of a row: its class if it has one, its text and its score."""
 
 WHY_IN_WORDS = (
     "This bundle judges whether the model's answer is right, and a class alone does not say that."
 )
 
-_FEWEST_ROWS, _ROWS_TO_A_CLASS, _MANY_UNMATCHED = 10, 10, 0.25
-
 
 def answer_key(text: str) -> str:
-    """One spelling for the ways in which a model writes an answer.
+    """The canonical spelling of a model's answer.
 
     >>> [answer_key(text) for text in (" Yes", "**yes.**", "ĠSpam", "LABEL_2")]
     ['1', '1', 'spam', '2']
     """
-    return class_key(PLACEHOLDER.sub(r"\1", _TRIMMINGS.sub("", text)) or text)
+    return class_key(_PLACEHOLDER.sub(r"\1", _TRIMMINGS.sub("", text)) or text)
 
 
 class Vocabulary:
@@ -77,10 +76,10 @@ class Vocabulary:
         self.started = lru_cache(_WORDS_KEPT)(self._started)
 
     def _named(self, word: str) -> int | None:
-        """The renames also serve the labels, so they never move a word that is a class already."""
+        """The renames also apply to labels, so they never rename a word that is a class."""
         if (place := self._index.find(word) if word else None) is not None:
             return place
-        if (position := PLACEHOLDER.fullmatch(word)) and int(position[1]) < len(self._classes):
+        if (position := _PLACEHOLDER.fullmatch(word)) and int(position[1]) < len(self._classes):
             renamed = "0" in self._renames and self._renames.get(position[1])  # if they count alike
             return self._index.find(renamed) if renamed else int(position[1])
         renamed = self._renames.get(answer_key(word))
@@ -89,7 +88,7 @@ class Vocabulary:
     def _started(self, token: str) -> int | None:
         """The class that a token names, or else the only one whose name it begins."""
         key, place = answer_key(token), self.named(token)
-        if place is not None or len(key) < SHORTEST_START or whole_number(key) is not None:
+        if place is not None or len(key) < _SHORTEST_PREFIX or whole_number(key) is not None:
             return place
         starts = self._starting_with(key)
         return starts[0] if len(starts) == 1 and key not in self._renames else None
@@ -98,11 +97,11 @@ class Vocabulary:
         return [at for at, name in enumerate(self._keys) if name.startswith(key)]
 
     def is_shared(self, text: str) -> bool:
-        """Whether several classes' names begin so, as `very good` and `very bad` do."""
+        """Whether several class names begin with this text, as `very good` and `very bad` do."""
         return len(self._starting_with(answer_key(text))) > 1
 
     def answer_in(self, text: str) -> tuple[int, int] | None:
-        """Where a text gives its answer, and the class, unless that is in doubt.
+        """Where a text gives its answer, and the class, unless that is ambiguous.
 
         >>> texts = ["B) is right", "It's a hard one. I'd say C.", "B or C.", "Not B."]
         >>> list(map(Vocabulary("ABC").answer_in, texts))
@@ -115,8 +114,8 @@ class Vocabulary:
             [one for one in found if words.search(text, max(one[0] - _LOOK_BACK, 0), one[0])]
             for words in (_INTRODUCES, _CALLED_THE_ANSWER)
         )
-        rivals = leading[:1] + declared if leading else found
-        return rivals[0] if len({place for _, place in rivals}) == 1 else None
+        candidates = leading[:1] + declared if leading else found
+        return candidates[0] if len({place for _, place in candidates}) == 1 else None
 
     def _mentions(self, text: str) -> Iterator[tuple[int, int]]:
         """A class's whole name counts if it opens an answer or ends a clause, and is not hedged."""
@@ -155,7 +154,7 @@ def classes_among(cells: Iterable[Any], kind: Kind, labels: Sequence[str]) -> li
     distinct = {answer_key(name): name for name in reversed(names)}
     if is_free_text and (not names or len(distinct) < len(names) or any(map(_is_token, names))):
         return by_number(labels)
-    found = [PLACEHOLDER.sub(r"\1", name.strip()) for name in distinct.values()]
+    found = [_PLACEHOLDER.sub(r"\1", name.strip()) for name in distinct.values()]
     unseen = [a for a in labels if answer_key(a) not in distinct]
     if len(unseen) < len(labels):  # a class may never reach a top k
         found += unseen
@@ -179,7 +178,7 @@ class ClassTotals:
         self._classes, self._kind, self._masks = classes, kind, masks
         self._words = Vocabulary(classes, renames)
         self._is_free_text = kind in _FREE_TEXT
-        self._met: set[int | None] = set()
+        self._seen: set[int | None] = set()
         self._strays: Counter[str] = Counter()
         self._rows = self._failed = self._refused = 0
 
@@ -203,8 +202,8 @@ class ClassTotals:
                 shown[:, row] = min(shares, default=1), sum(shares)
         return self._completed(values, shown)
 
-    def doubts(self, advice: str) -> Iterator[str]:
-        """Which rows had no answer. The `advice` is for words that are not the classes' names."""
+    def problems(self, advice: str) -> Iterator[str]:
+        """Warnings of rows with no answer. The `advice` is for words that name no class."""
         strays, among = self._strays.total(), f"of {self._rows:,} rows"
         if self._failed:
             yield (
@@ -222,9 +221,9 @@ class ClassTotals:
             )
 
     @property
-    def unmet(self) -> list[str]:
-        """The classes that no name so far has stood for."""
-        return [name for place, name in enumerate(self._classes) if place not in self._met]
+    def unseen(self) -> list[str]:
+        """The classes that no row has named so far."""
+        return [name for place, name in enumerate(self._classes) if place not in self._seen]
 
     def _placed(self, cell: Any, row: int) -> list[Scored]:
         if self._kind == "answers" and isinstance(cell, list | tuple | np.ndarray):
@@ -256,7 +255,7 @@ class ClassTotals:
         return first, self._words.started("".join(pieces[first:]))  # perhaps it was cut short
 
     def _along(self, tokens: list[Mentions], place: int | None) -> Iterator[Scored]:
-        """The answer and its alternatives. What follows divides a start that classes share."""
+        """The answer and its alternatives. Later tokens split a prefix that classes share."""
         before, level = "", 0.0
         for token in tokens:
             said, logs = token.said, dict(zip(token.names, token.values, strict=True))
@@ -271,10 +270,10 @@ class ClassTotals:
             before, level = before + said, level + logs[said]
 
     def _is_answered(self, placed: list[Scored]) -> bool:
-        """After "Sorry", the odds of a faint "Yes" against a fainter "No" mean nothing."""
+        """After "Sorry", the odds of an unlikely "Yes" against an unlikelier "No" mean nothing."""
         self._rows += 1
         self._failed += not placed
-        self._met.update(place for place, _, _ in placed)
+        self._seen.update(place for place, _, _ in placed)
         place, name, number = max(placed, key=lambda one: one[2], default=(0, "", 0))
         if place is None:
             self._strays[name[:30]] += 1
@@ -283,7 +282,7 @@ class ClassTotals:
                 math.exp(number),
                 sum(math.exp(n) for at, _, n in placed if at is not None),
             )
-            if stray > mass and (stray >= _CLEARLY_SAID or mass < _FAINT * stray):
+            if stray > mass and (stray >= _CLEAR_ANSWER or mass < _NEGLIGIBLE * stray):
                 self._refused += 1
                 return False
         return bool(placed)
@@ -307,7 +306,7 @@ class ClassTotals:
 
 
 def verdicts(truths: Array, answers: Array, are_tokens: bool = False) -> Array:
-    """`right`, `wrong`, or a blank where there is no label. No answer is a wrong one.
+    """`right`, `wrong`, or a blank where there is no label. A missing answer counts as wrong.
 
     >>> verdicts(np.array(["cat", "cat", ""]), np.array([" Cat.", "", "dog"])).tolist()
     ['right', 'wrong', '']
@@ -315,15 +314,15 @@ def verdicts(truths: Array, answers: Array, are_tokens: bool = False) -> Array:
     keys, said = _keys(truths), _keys(answers)
     is_right = keys == said
     if are_tokens:
-        is_word = (np.strings.str_len(said) >= SHORTEST_START) & np.strings.isalpha(said)
+        is_word = (np.strings.str_len(said) >= _SHORTEST_PREFIX) & np.strings.isalpha(said)
         is_right |= is_word & np.strings.startswith(keys, said)
     is_missing = np.isin(np.strings.lower(truths), sorted(MISSING))
     is_missing &= (truths == "") | ~(np.isin(keys, said) | (truths == "none"))  # it may be a class
     return np.array([*CONFIDENCE_CLASSES, ""])[np.where(is_missing, 2, is_right)]
 
 
-def doubt_spellings(truths: Array, answers: Array, marks: Array, where: str, fix: str) -> None:
-    """Raise if no answer is right, and warn if many are of no class: two spellings may differ."""
+def check_spellings(truths: Array, answers: Array, marks: Array, where: str, fix: str) -> None:
+    """Raise if no answer is right, and warn if many match no label, as spellings may differ."""
     truths, answers, marks = (column[marks != ""] for column in (truths, answers, marks))
     classes = np.unique(truths)
     if len(marks) < _FEWEST_ROWS:
@@ -334,20 +333,20 @@ def doubt_spellings(truths: Array, answers: Array, marks: Array, where: str, fix
     problem = (
         f"{where}: {len(strays):,} of the first {len(marks):,} answers, such as "
         f"{listed(np.unique(strays).tolist(), 3)}, are none of the labels "
-        f"({listed(classes.tolist(), 3)}). If they spell the classes otherwise, {fix}."
+        f"({listed(classes.tolist(), 3)}). If they spell the classes differently, {fix}."
     )
     if len(strays) and (marks == "wrong").all():
         raise InputError(problem)
     if (
         len(strays)
         > _MANY_UNMATCHED * len(marks)
-        >= _MANY_UNMATCHED * _ROWS_TO_A_CLASS * len(classes)
+        >= _MANY_UNMATCHED * _ROWS_PER_CLASS * len(classes)
     ):
         warn(problem)
 
 
 def are_in_words(labels: Array) -> bool:
-    """Whether labels are verdicts beyond doubt, as 0 and 1 are not."""
+    """Whether labels are `right` and `wrong`. The labels 0 and 1 could also be classes."""
     return bool(np.isin(np.strings.lower(labels), [*CONFIDENCE_CLASSES, *MISSING]).all())
 
 

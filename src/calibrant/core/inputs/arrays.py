@@ -1,11 +1,12 @@
 """Checking a caller's arrays and in-memory tables. Nothing here changes its input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, unknown_name
+from ..errors import InputError, RowError, unknown_name
 from ..names import NameIndex, as_text, column_key
 from ..numerics import FEW_ROWS, Array, row_max, row_sum
 
@@ -13,6 +14,43 @@ LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature in float32
 ZERO_PROBABILITY = 1e-12
 ROUNDING = 1e-3  # how far half precision leaves a probability outside 0 to 1
 SUM_TOLERANCE = 0.0501  # ten classes, each rounded to two places
+
+
+class Origin:
+    """Where some values came from, so that an error can locate a row and suggest a fix.
+
+    This one describes an array that a Python caller gave. A file's names its line and column.
+    """
+
+    kind_advice = "If they are of another kind, say which."
+    range_advice = kind_advice
+    answers_advice = 'give each as text, or pass kind="answers"'
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def where(self, row: int) -> str:
+        """The place of a row, to begin a message with."""
+        return f"{self.name}, row {row}"
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Give any `RowError` of the block its row's place."""
+        try:
+            yield
+        except RowError as error:
+            raise InputError(f"{self.where(error.row)}: {error.problem}") from None
+
+    def refuse(self, bad: Array, values: Array, problem: str) -> None:
+        """Raise for the first of the `values` that is `bad`."""
+        if bad.any():
+            place = np.unravel_index(np.argmax(bad), bad.shape)
+            where = f"row {place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
+            sentence = problem[0].upper() + problem[1:]
+            raise InputError(f"{self.name} hold {values[place]} at {where}. {sentence}")
+
+
+_LOGITS = Origin("logits")
 
 
 def as_numbers(values: Any, name: str) -> Array:
@@ -32,7 +70,7 @@ def as_numbers(values: Any, name: str) -> Array:
 
 
 def as_matrix(values: Any, name: str, columns: int | None) -> Array:
-    """Check floats in rows, with as many `columns` as a fit saw."""
+    """Check a matrix of floats, and that it has as many `columns` as a fit saw."""
     array = as_numbers(values, name)
     if array.ndim != 2:
         raise InputError(
@@ -42,34 +80,28 @@ def as_matrix(values: Any, name: str, columns: int | None) -> Array:
         )
     if columns is not None and array.shape[1] != columns:
         raise InputError(f"{name} have {array.shape[1]} columns, but the fit saw {columns}.")
-    narrow = array.dtype in (np.float16, np.float32)
+    narrow = array.dtype.char in "ef" and array.dtype.isnative
     return np.ascontiguousarray(array, dtype=np.float32 if narrow else np.float64)
 
 
-def refuse(bad: Array, values: Array, name: str, advice: str) -> None:
-    """Raise for the first of the `values` that is `bad`, and say where it is."""
-    if bad.any():
-        place = np.unravel_index(np.argmax(bad), bad.shape)
-        where = f"row {place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
-        raise InputError(f"{name} hold {values[place]} at {where}. {advice}")
-
-
-def as_logits(values: Any, classes: int | None = None) -> Array:
+def as_logits(values: Any, classes: int | None = None, origin: Origin = _LOGITS) -> Array:
     """Check logits of shape (n, K). A class may be masked with -inf."""
     logits = as_matrix(values, "logits", classes)
     if logits.shape[1] < 2:
         raise InputError("logits need a column per class. Give a binary margin m as [0, m].")
     if _squared_size(logits) <= LARGEST_LOGIT:  # one pass, which NaN and the infinities fail
         return logits
-    refuse(~(logits < np.inf), logits, "logits", "Use finite numbers, or -inf to mask a class.")
+    origin.refuse(
+        ~(logits < np.inf), logits, "a logit may be -inf, to mask a class, but not +inf or NaN."
+    )
     top = row_max(logits)
-    refuse(top == -np.inf, top, "logits", "Every class of that row is masked: keep at least one.")
+    origin.refuse(top == -np.inf, top, "every score of the row is -inf. Keep at least one class.")
     shrink = np.maximum(np.abs(top) / LARGEST_LOGIT, 1)[:, None]
     return np.where(logits / shrink < -2 * LARGEST_LOGIT, -np.inf, logits / shrink)
 
 
 def _squared_size(values: Array) -> float:
-    """`vdot` is the quicker to call, but on many rows it would leave BLAS's threads spinning."""
+    """`vdot` has less overhead, but on many rows it would leave BLAS's threads spinning."""
     if len(values) <= FEW_ROWS:
         return float(np.vdot(values, values))
     return np.einsum("ij,ij->", values, values)
@@ -85,10 +117,10 @@ def as_probabilities(values: Any) -> Array:
         raise InputError("probabilities need a column per class, or a flat array for class 1.")
     advice = "Probabilities lie in [0, 1] and sum to 1 in each row; apply a softmax to logits."
     if not array.min(initial=0) >= 0:
-        refuse(~(array >= -ROUNDING), array, "probabilities", advice)
+        Origin("probabilities").refuse(~(array >= -ROUNDING), array, advice)
         array = array.clip(0, 1)
     sums = row_sum(array)
-    refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, "The sums of the probabilities", advice)
+    Origin("The sums of the probabilities").refuse(np.abs(sums - 1) > SUM_TOLERANCE, sums, advice)
     return array
 
 
@@ -105,28 +137,32 @@ def as_labels(values: Any, rows: int, classes: int) -> Array:
     with np.errstate(invalid="ignore"):
         whole = labels.astype(np.int64)
     bad = (whole != labels) | (whole < 0) | (whole >= classes)
-    refuse(bad, labels, "labels", f"Labels are column numbers, from 0 to {classes - 1}.")
+    Origin("labels").refuse(bad, labels, f"Labels are column numbers, from 0 to {classes - 1}.")
     return whole
 
 
 def as_weights(values: Any, rows: int) -> Array:
-    """Check sample weights, where a weight of 2 counts as two rows. None weighs all alike."""
+    """Check sample weights, where a weight of 2 counts as two rows. None gives equal weights."""
     if values is None:
         return np.ones(rows)
     weights = _as_column(values, "sample weights", rows).astype(np.float64)
     bad = ~(np.isfinite(weights) & (weights >= 0))
-    refuse(bad, weights, "sample weights", "Weights must be finite and not negative.")
+    Origin("sample weights").refuse(bad, weights, "Weights must be finite and not negative.")
     if not weights.any():
         raise InputError("Every sample weight is zero. Give at least one row some weight.")
     return weights
 
 
 def _as_column(values: Any, name: str, rows: int) -> Array:
-    column = as_numbers(values, name)
-    if column.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"{name} must have one value per row, ({rows},), not {column.shape}.")
+    column = _one_per_row(as_numbers(values, name), name, rows)
     if not rows:
         raise InputError("There are no rows. Give at least one.")
+    return column
+
+
+def _one_per_row(column: Array, name: str, rows: int) -> Array:
+    if column.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"{name} must have one value per row, ({rows},), not {column.shape}.")
     return column.reshape(rows)
 
 
@@ -134,7 +170,7 @@ def logits_from_probabilities(probabilities: Any) -> Array:
     """Turn probabilities into logits, of shape (n, K). A flat array is class 1 of two.
 
     An exact zero is usually a rounded number, so it becomes 1e-12 (or the row's smallest other
-    value, if that is less) and stays within a calibrator's reach.
+    value, if that is less) so that a calibrator can still raise it.
 
     Args:
         probabilities: Shape (n, K), with rows that sum to 1, or (n,).
@@ -145,9 +181,14 @@ def logits_from_probabilities(probabilities: Any) -> Array:
         array([[ -0.69,  -0.69],
                [  0.  , -27.63]])
     """
-    checked = as_probabilities(probabilities).astype(np.float64)
-    floor = checked.min(axis=1, where=checked > 0, initial=ZERO_PROBABILITY, keepdims=True)
-    return np.log(np.maximum(checked, floor))
+    return floored_log(as_probabilities(probabilities).astype(np.float64))
+
+
+def floored_log(probabilities: Array) -> Array:
+    """`logits_from_probabilities` for a float64 matrix that has been checked."""
+    is_positive = probabilities > 0
+    floor = probabilities.min(axis=1, where=is_positive, initial=ZERO_PROBABILITY, keepdims=True)
+    return np.log(np.maximum(probabilities, floor))
 
 
 class Frame:
@@ -175,7 +216,7 @@ class Frame:
         return self._keys == list(range(len(self._keys)))
 
     def find(self, name: str) -> str | None:
-        """The column with this name, or else the only one like it but for case and spaces."""
+        """The column with this name, or else the only one that differs in case or spaces."""
         position = self._index.find(name)
         return None if position is None else self.columns[position]
 
@@ -187,7 +228,7 @@ class Frame:
             raise InputError(f"There are several columns called {name!r}. Keep one.")
         return self._table[self._keys[position]]
 
-    def some(self, names: Sequence[str]) -> Any:
+    def select(self, names: Sequence[str]) -> Any:
         """A table of just these columns, in this order."""
         return self._table if self.columns == list(names) else {n: self.column(n) for n in names}
 
@@ -207,12 +248,16 @@ def as_names(values: Any, name: str, rows: int) -> Array:
     >>> as_names([3.0, None, "a", float("nan")], "segments", rows=4).tolist()
     ['3', '', 'a', '']
     """
+    cells = as_cells(values, name, rows)
+    if cells.dtype == object:
+        return np.array([as_text(value) for value in cells], np.str_)
+    distinct, which = np.unique(cells, return_inverse=True)
+    return np.array([as_text(value) for value in distinct], np.str_)[which]
+
+
+def as_cells(values: Any, name: str, rows: int) -> Array:
+    """One value of any type per row. A list's items keep their own types."""
     if hasattr(values, "detach"):
         values = as_numbers(values, name)
-    column = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
-    if column.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"{name} must have one value per row, ({rows},), not {column.shape}.")
-    if column.dtype == object:
-        return np.array([as_text(value) for value in column.ravel()], np.str_)
-    distinct, which = np.unique(column.ravel(), return_inverse=True)
-    return np.array([as_text(value) for value in distinct], np.str_)[which]
+    cells = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
+    return _one_per_row(cells, name, rows)

@@ -28,29 +28,27 @@ Kind = Literal[
     "logits", "probabilities", "log_probabilities", "percentages", "confidence", "votes", "answers"
 ]
 
-__all__ = ["Kind", "Layout"]
-
 _ANSWER_COLUMNS = {"predicted", "set", "sets", "accept"}
 
 
 @dataclass(frozen=True)
 class Convention:
-    """One way to name scores. Its patterns are of whole names, in any letter case."""
+    """One way to name scores. Its patterns match whole column names, in any letter case."""
 
     pattern: str
-    """Of the columns of scores. Its group `name` is a column's class."""
+    """Matches the columns of scores. Its group `name` is a column's class."""
     kind: Kind | None
     tool: str = ""
     beside: tuple[str, ...] = ()
-    """Of other columns that must be there."""
+    """Patterns of other columns that must be present."""
     answer: str = ""
-    """Of the column with the model's own answer, if that has no usual name."""
+    """Matches the column of the model's own answer, if that has no usual name."""
     of_answer: bool = False
     """Whether a single score is that of the model's answer, whichever class that is."""
     is_plain: bool = False
-    """Whether it is a plain name for scores, which comes before all the others."""
+    """Whether it is one of Calibrant's own names for scores, which are preferred to others."""
     positions: str = ""
-    """Of a column that holds the labels' positions among the scores, and so comes first."""
+    """Matches a column of labels as positions among the scores, which is preferred to `label`."""
 
 
 def _or_per_class(stem: str) -> str:
@@ -67,14 +65,14 @@ TRUTHS = (
     "targets?|actual|true|gold|y_?(?:test|val|valid)|observed|obs",
     "y|class|outcome",
 )
-"""The names of the true class besides `label`, the surest first."""
+"""Names for the true class other than `label`, the most reliable first."""
 FLAGS = "(?:is_?|was_?)?(?:correct|right)"
 ANSWERS = (
     r"\.?(?:y_?|model_?)?pred(?:ict|icted|ictions?|s)?(?:_?(?:label|class|answer)s?)?"
     "|y_?hat|(?:model_?)?answer|token"
 )
 
-CONVENTIONS = (
+_CONVENTIONS = (
     Convention(_or_per_class(_LOGITS), "logits", is_plain=True),
     Convention(_LOGS, "log_probabilities", beside=("token",), of_answer=True, is_plain=True),
     Convention(_or_per_class(_LOGS), "log_probabilities", is_plain=True),
@@ -116,20 +114,19 @@ CONVENTIONS = (
 """In order of preference, where a table has several."""
 
 
-def matching(pattern: str, columns: Sequence[str]) -> list[re.Match[str]]:
-    """The columns that a pattern of this table fits. Its `_` also stands for a space.
-
-    >>> [match.string for match in matching(TRUTHS[0], ["id", "True Label"])]
-    ['True Label']
-    """
+def _matching(pattern: str, columns: Sequence[str]) -> list[re.Match[str]]:
     spaced = re.sub(r"_(\??)", lambda mark: r"[\s_]" + "*" * len(mark[1]), pattern)
     compiled = re.compile(rf"\s*(?:{spaced})\s*", re.IGNORECASE)
     return [match for match in map(compiled.fullmatch, columns) if match]
 
 
 def named_like(pattern: str, columns: Sequence[str]) -> list[str]:
-    """The names of those columns."""
-    return [match.string for match in matching(pattern, columns)]
+    """The columns that a pattern matches in full, in any letter case. `_` also matches a space.
+
+    >>> named_like(TRUTHS[0], ["id", "True Label"])
+    ['True Label']
+    """
+    return [match.string for match in _matching(pattern, columns)]
 
 
 _UNNAMED = Convention("", None)
@@ -153,17 +150,17 @@ class Layout:
 
     @property
     def has_every_class(self) -> bool:
-        """Whether its names promise a score for each class, and not a single one."""
+        """Whether its names imply a score for each class, and not a single one."""
         return len(self.columns) > 1 or column_key(self.columns[0]).endswith("s")
 
 
 def usual_layouts(columns: Sequence[str]) -> Iterator[Layout]:
-    """Each set of columns whose names mark them as scores. The first convention to fit has them."""
+    """Each set of columns that are named like scores. A column goes to its first convention."""
     free = list(columns)
-    for one in CONVENTIONS:
-        if not all(matching(other, columns) for other in one.beside):
+    for one in _CONVENTIONS:
+        if not all(_matching(other, columns) for other in one.beside):
             continue
-        found = {m.string: m.groupdict().get("name") for m in matching(one.pattern, free)}
+        found = {m.string: m.groupdict().get("name") for m in _matching(one.pattern, free)}
         named = {column: name for column, name in found.items() if name}
         if len(named) > 1 or (named and len(found) == 1 and one.kind not in ("votes", "answers")):
             yield Layout(list(named), one.kind, _unpadded(list(named.values())), convention=one)
@@ -182,7 +179,7 @@ def best_usual_layout(columns: Sequence[str], wanted: Kind | None) -> Layout | N
     """Prefer the kind that is wanted, then one that is known, then scores for every class."""
     flagged = bool(named_like(FLAGS, columns))
 
-    def merit(layout: Layout) -> tuple[bool, ...]:
+    def preference(layout: Layout) -> tuple[bool, ...]:
         is_plain, is_confidence = layout.convention.is_plain, layout.kind == "confidence"
         is_known = flagged if is_confidence else bool(layout.kind)
         is_wanted = wanted is not None and wanted == layout.kind
@@ -197,11 +194,11 @@ def best_usual_layout(columns: Sequence[str], wanted: Kind | None) -> Layout | N
             is_confidence,
         )
 
-    return max(usual_layouts(columns), key=merit, default=None)
+    return max(usual_layouts(columns), key=preference, default=None)
 
 
 def layout_of(chosen: Sequence[str], columns: Sequence[str]) -> Layout:
-    """What the names say of some columns that are known to be the scores."""
+    """The layout of some columns that are known to be the scores."""
     for usual in usual_layouts(columns):
         if set(chosen) <= set(usual.columns):
             names = dict(zip(usual.columns, usual.names, strict=False))
@@ -230,9 +227,9 @@ def _shared_start(names: Sequence[str]) -> str:
 
 
 def refuse_answers(layout: Layout, columns: Sequence[str], source: object) -> None:
-    """Raise if the scores are a bundle's answers, which its decisions beside them give away.
+    """Raise if the scores are a bundle's output, as the columns of its decisions show.
 
-    A model's own logits, or single score, may stand beside those decisions.
+    A model's own logits, or single score, are accepted beside those columns.
     """
     keys = set(map(column_key, columns))
     marks = sorted(keys & {*_ANSWER_COLUMNS, "unfamiliar"})
@@ -255,7 +252,7 @@ def column_names(scores: Any) -> list[str] | None:
     return None if frame is None or frame.is_numbered else frame.columns
 
 
-def namings(columns: Sequence[str]) -> list[tuple[str, ...]]:
+def _namings(columns: Sequence[str]) -> list[tuple[str, ...]]:
     """The ways in which columns may be named after classes: `cat`, `logit_cat` or `out_cat`."""
     found = [tuple(columns)]
     if len(columns) > 1:
@@ -264,16 +261,16 @@ def namings(columns: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def column_order(columns: Sequence[str], wanted: Sequence[str], what: str = "columns") -> list[int]:
-    """Where each wanted name is among a table's columns. This is never guessed in silence.
+    """Where each wanted name is among a table's columns. Matching by position gives a warning.
 
     >>> column_order(["fox", "cat"], ["logit_cat", "logit_fox"])
     [1, 0]
     """
-    pairs = list(product(namings(columns), namings(wanted)))
+    pairs = list(product(_namings(columns), _namings(wanted)))
     for ours, theirs in pairs:
         if (order := class_order(ours, theirs)) is not None:
             return order
-    order, ours = list(range(len(columns))), namings(columns)[-1]
+    order, ours = list(range(len(columns))), _namings(columns)[-1]
     if is_numbered := set(map(whole_number, ours)) in (set(order), {at + 1 for at in order}):
         order = [ours.index(name) for name in by_number(ours)]
     are_classes = bool(layout_of(columns, columns).kind) and what == "columns"
@@ -297,13 +294,13 @@ def in_fitted_order(table: Any, fitted: Sequence[str] | None, what: str = "colum
         return table
     if not all(map(frame.find, fitted)):
         fitted = [frame.columns[at] for at in column_order(frame.columns, fitted, what)]
-    return frame.some(fitted) if what == "features" else frame.numbers(fitted)
+    return frame.select(fitted) if what == "features" else frame.numbers(fitted)
 
 
 def classes_in(columns: Sequence[str], labels: Sequence[str]) -> tuple[str, ...] | None:
     """The class that each column is named after, if every label is one of those."""
     given = [label for label in labels if label.casefold() not in MISSING]
-    for names in namings(columns) if len(columns) > 1 else ():
+    for names in _namings(columns) if len(columns) > 1 else ():
         index = NameIndex(names, class_key)
         if all(index.find(label) is not None for label in given):
             return names
@@ -330,7 +327,11 @@ def label_positions(
         )
     numbers = [whole_number(name) for name in names or ()]
     # Columns 1 to K may merely be numbered, with labels from 0 of which one happens to be absent.
-    if names is None or (are_numbers and None in numbers) or not _settles(numbers, distinct):
+    if (
+        names is None
+        or (are_numbers and None in numbers)
+        or not _are_unambiguous(numbers, distinct)
+    ):
         return as_labels(labels, *shape), positions
     found = match_labels(texts, names, shape[0])
     if (found == NO_LABEL).any():
@@ -340,6 +341,6 @@ def label_positions(
     return found, [spelt.get(column, name) for column, name in enumerate(usual)]
 
 
-def _settles(numbers: list[int | None], labels: list[str]) -> bool:
+def _are_unambiguous(numbers: list[int | None], labels: list[str]) -> bool:
     positions = set(range(len(numbers)))
     return set(numbers) == positions or not set(map(whole_number, labels)) <= positions

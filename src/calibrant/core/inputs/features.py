@@ -1,39 +1,36 @@
-"""Categories among features, as numbers that mean the same in every file, batch and process.
+"""Reading features, with categories encoded the same way in every file, batch and process.
 
-A category's code is a hash of its text, so no list of categories has to travel with the rows, and
-one that is new in production keeps its identity until a refit learns it. Codes are float32 numbers
-in a range that no measurement reaches, so a matrix shows which of its columns hold them.
+A category's code is a hash of its text, so no list of categories has to be stored with the rows,
+and one that is new in production keeps its identity until a refit learns it.
+
+Codes are float32 numbers in a range that no measurement reaches, so a matrix shows which of its
+columns hold them.
 """
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, warn
+from ..errors import InputError, RowError, warn
 from ..hashing import hash_text
 from ..names import MISSING, group_key
 from ..numerics import Array
-from .arrays import Frame, as_matrix, as_names, as_numbers, refuse
+from .arrays import Frame, Origin, as_matrix, as_names, as_numbers
 
 MOST_CATEGORIES = 1000
 """Of one column. Rarer ones have no name in the report, and count as unseen."""
 
 _FIRST_BITS, _CODES = 0xF180_0000, 1 << 25  # from -2¹⁰⁰ to -2¹⁰⁴
-_FEW = 12
+_FEW_CATEGORIES = 12
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}")
 _AMOUNT = re.compile(r"[-+−–]?([\d\s.,'’]*\d[.,]?(e[-+]?\d+)?\s*%?|inf(inity)?)|true|false", re.I)
-
-NONE_WAS_MISSING = (
-    "None was missing in the fit. Fill it in, or fit with `feature_kind` set to columns."
-)
-
+_FEATURES = Origin("features")
 _CATEGORY_TYPES = ("category", "Categorical", "Enum", "dictionary")  # pandas, Polars and Arrow
-_FLAGS = {"true": 1.0, "false": 0.0}
+_FLAGS = {"true": "1", "false": "0"}
 
 
 def codes_of(texts: Array) -> Array:
@@ -51,18 +48,18 @@ def codes_of(texts: Array) -> Array:
 
 
 def _key(text: str) -> str:
-    """Two categories taken for one lose a little, where one taken for two goes uncorrected."""
+    """Spellings merge freely: merging two categories costs less than splitting one in two."""
     return group_key(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'")
 
 
 def name_of_each(texts: Sequence[str]) -> dict[float, str]:
-    """The way back from codes to these texts. Any other code is "a new category"."""
+    """Maps codes back to these texts. Any other code is "a new category"."""
     codes = codes_of(np.array(texts, np.str_)).tolist()
     return defaultdict(lambda: "a new category", zip(codes, texts, strict=True))
 
 
 def are_codes(values: Array) -> Array:
-    """Which of some numbers stand for categories."""
+    """Which values stand for categories."""
     return (values <= -(2.0**100)) & (values > -(2.0**104))
 
 
@@ -75,7 +72,7 @@ def check_kind(values: Array, is_category: bool, column: int) -> None:
 
 
 def count_categories(texts: Array) -> Counter[str]:
-    """How often each text occurs, missing values aside."""
+    """How often each text occurs, not counting missing values."""
     pairs = zip(*(part.tolist() for part in np.unique(texts, return_counts=True)), strict=True)
     return Counter({text: count for text, count in pairs if text.casefold() not in MISSING})
 
@@ -89,7 +86,9 @@ def is_mostly_text(texts: Array) -> bool:
 def category_names(counts: Counter[str], column: str) -> tuple[str, ...]:
     """A column's most common categories, for the report."""
     names = sorted(text for text, _ in counts.most_common(MOST_CATEGORIES))
-    if len(counts) > MOST_CATEGORIES or (len(names) > _FEW and all(map(_DATE.match, names))):
+    if len(counts) > MOST_CATEGORIES or (
+        len(names) > _FEW_CATEGORIES and all(map(_DATE.match, names))
+    ):
         warn(
             f"The feature {column!r} is read as {len(counts):,} categories, so little can be "
             "learned from it. If it holds amounts or dates, write them as plain numbers. If it "
@@ -122,7 +121,7 @@ class Features(NamedTuple):
     texts: Mapping[int, Array]
 
     def categories(self, names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-        """What a schema records of them."""
+        """The most common categories of each column, as a schema records them."""
         return {
             names[at]: category_names(count_categories(texts), names[at])
             for at, texts in self.texts.items()
@@ -134,10 +133,18 @@ def as_features(values: Any, rows: int | None = None, columns: int | None = None
     return read_features(values, rows, columns).matrix
 
 
-def as_float32(features: Array) -> Array:
-    """As rows hold them. What float32 cannot hold is refused as infinite."""
+def as_float32(features: Array, if_missing: str | None, origin: Origin = _FEATURES) -> Array:
+    """Features as `Rows` hold them. A value too large for float32 is refused as infinite.
+
+    `if_missing` is the error for a missing value, or None to allow those.
+    """
     with np.errstate(over="ignore"):
-        return as_features(features.astype(np.float32, copy=False))
+        narrow = np.ascontiguousarray(features, np.float32)
+    if not np.isfinite(narrow).all():
+        if if_missing:
+            origin.refuse(np.isnan(narrow), narrow, if_missing)
+        origin.refuse(np.isinf(narrow), narrow, "a feature must be finite.")
+    return narrow
 
 
 def read_features(
@@ -146,7 +153,7 @@ def read_features(
     columns: int | None = None,
     categorical: Collection[int] | None = None,
 ) -> Features:
-    """The same. A fit finds which columns are `categorical`, by their type or their text.
+    """Check features. If the `categorical` columns are not given, their type or text decides.
 
     >>> found = read_features({"age": [31, None], "plan": ["monthly", "yearly"]})
     >>> found.matrix[:, 0].tolist(), list(found.texts)
@@ -171,12 +178,14 @@ def read_features(
         raise InputError(f"features have {len(matrix)} rows, but the logits have {rows}.")
     if not matrix.shape[1]:
         raise InputError("features have no columns. Pass None when there are no features.")
-    refuse(np.isinf(matrix), matrix, "features", "Give finite numbers, or NaN for a missing one.")
+    _FEATURES.refuse(np.isinf(matrix), matrix, "Give finite numbers, or NaN for a missing one.")
     return Features(matrix, texts)
 
 
 def _by_column(values: Any, has_categories: bool) -> dict[str, Any] | None:
     """Each column by its name, or None for a plain matrix of numbers."""
+    if isinstance(values, np.ndarray) and values.dtype.kind == "f" and not has_categories:
+        return None
     if (frame := Frame.of(values)) is not None and frame.columns:
         named = {name: frame.column(name) for name in frame.columns}
         if len(named) > 1 or _cells(first := named[frame.columns[0]]).ndim == 1:
@@ -184,7 +193,7 @@ def _by_column(values: Any, has_categories: bool) -> dict[str, Any] | None:
         return _by_column(first, has_categories) or dict(_numbered(as_numbers(first, "features")))
     if hasattr(values, "detach"):
         return None
-    if _has_category_type(values):
+    if has_category_type(values):
         return {"0": values}
     cells = _cells(values)
     is_plain = cells.dtype.kind in "biuf" and not has_categories
@@ -205,7 +214,8 @@ def _cells(values: Any) -> Array:
     return np.array(values, object) if cells.dtype.kind == "U" else cells
 
 
-def _has_category_type(column: Any) -> bool:
+def has_category_type(column: Any) -> bool:
+    """Whether a column is typed as categorical."""
     return str(getattr(column, "dtype", getattr(column, "type", ""))).startswith(_CATEGORY_TYPES)
 
 
@@ -216,29 +226,32 @@ def _read_column(column: Any, name: str, is_category: bool | None) -> tuple[Arra
             f"The feature {name!r} must hold one number or category in each row. Give a date or a "
             "duration as a number, such as of days."
         )
-    if is_category is None and _has_category_type(column):
+    if is_category is None and has_category_type(column):
         is_category = True
     if cells.dtype.kind in "biuf" and (not is_category or are_codes(cells.astype(float)).any()):
         return cells, None
     texts = as_names(cells, name, len(cells))
     if is_category or (is_category is None and is_mostly_text(texts)):
         return codes_of(texts), texts
-    return _as_amounts(texts, name, is_fit=is_category is None), None
-
-
-def _as_amounts(texts: Array, name: str, is_fit: bool) -> Array:
-    distinct, which = np.unique(np.strings.lower(texts), return_inverse=True)
-    amounts = np.full(len(distinct), np.nan)
-    for at, text in enumerate(distinct.tolist()):
-        with suppress(ValueError):
-            amounts[at] = (
-                np.nan if text in MISSING else _FLAGS[text] if text in _FLAGS else float(text)
-            )
-            continue
-        row = int(np.argmax(which == at))
+    try:
+        return parse_numbers(texts), None
+    except RowError as error:
+        is_fit = is_category is None
         advice = ", or give the column the type `category`" if is_fit else ": the fit saw numbers"
         raise InputError(
-            f"The feature {name!r} holds {str(texts[row])!r} at row {row}, which is not a number. "
-            f"Correct it{advice}."
-        )
-    return amounts[which]
+            f"The feature {name!r} holds {str(texts[error.row])!r} at row {error.row}, which is "
+            f"not a number. Correct it{advice}."
+        ) from None
+
+
+def parse_numbers(texts: Array) -> Array:
+    """The number that each text spells, with NaN for a missing value."""
+    distinct, which = np.unique(np.strings.lower(texts), return_inverse=True)
+    numbers = np.empty(len(distinct))
+    for at, text in enumerate(distinct.tolist()):
+        try:
+            numbers[at] = np.nan if text in MISSING else float(_FLAGS.get(text, text))
+        except ValueError:
+            row = int(np.argmax(which == at))
+            raise RowError(row, f"{str(texts[row])!r} is not a number.") from None
+    return numbers[which]

@@ -1,61 +1,122 @@
 """From a label, however it is written, to the position of its class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, unknown_name, warn
+from ..errors import RowError, unknown_name, warn
 from ..names import MISSING, NameIndex, class_key, whole_number
 from ..numerics import Array
 from ..rows import NO_LABEL
-from .arrays import as_names
+from .arrays import Origin, as_names
 
 CONFIDENCE_CLASSES = ("wrong", "right")
 
-_VERDICTS = {"0": 0, "n": 0, "f": 0, "incorrect": 0, "1": 1, "y": 1, "t": 1, "correct": 1}
-_ROWS_TO_MEET_A_CLASS = 20  # per class
+_CORRECTNESS = {"0": 0, "n": 0, "f": 0, "incorrect": 0, "1": 1, "y": 1, "t": 1, "correct": 1}
+_ROWS_PER_CLASS = 20  # enough to expect every class among the labels
 
 
 class LabelMatcher:
-    """Takes a label as a class's name, or as its position where no name could be meant."""
+    """Takes a label as a class's name, or as its position where it cannot be a name.
 
-    def __init__(self, classes: Sequence[str], first_label: int | None = None) -> None:
-        self.classes, self._first_label = tuple(classes), first_label
-        self.takes_positions = all(whole_number(name) is None for name in classes)
-        self._index = NameIndex(classes, class_key)
-        self._positions: set[int] = set()
+    Its advice is for a Python caller. A file and a service override `explain` and `finish`.
+
+    Args:
+        classes: The classes, in order.
+        first_label: If given, whole numbers are positions that count from it.
+        positions: Whether other whole numbers may be positions that count from 0.
+    """
+
+    def __init__(
+        self, classes: Sequence[str], first_label: int | None = None, positions: bool = True
+    ) -> None:
+        self.classes, self.first_label = tuple(classes), first_label
+        self._allows_positions = positions
+        self._names_seen: dict[str, int] = {}
+        self._positions_seen: set[int] = set()
+        self._count = 0
+
+    @cached_property
+    def index(self) -> NameIndex:
+        """Finds a class by its name."""
+        return NameIndex(self.classes, class_key)
+
+    @cached_property
+    def _has_numeric_name(self) -> bool:
+        return any(whole_number(name) is not None for name in self.classes)
+
+    def match(self, labels: Sequence[str], which: Array) -> Array:
+        """Each row's class position or NO_LABEL, from the distinct labels and each row's index."""
+        positions = np.empty(len(labels), np.int64)
+        for at, label in enumerate(labels):
+            if (position := self.position(label)) is None:
+                raise RowError(int(np.argmax(which == at)), self.explain(label))
+            positions[at] = position
+        self._count += len(which)
+        return positions[which]
 
     def position(self, label: str) -> int | None:
         """The class's position, NO_LABEL for a blank, or None if the label fits no class."""
-        first, whole = self._first_label, whole_number(label)
+        first, whole = self.first_label, whole_number(label)
         if first is not None and whole is not None:
             return whole - first if 0 <= whole - first < len(self.classes) else None
-        named = self._index.find(label) if label else None
-        if named is not None:
-            self.takes_positions = False
-            return None if self._positions else named
+        if label and (named := self.index.find(label)) is not None:
+            self._names_seen[label] = named
+            return None if self._positions_seen else named
         if label.casefold() in MISSING:
             return NO_LABEL
         if self.classes == CONFIDENCE_CLASSES:
-            return _VERDICTS.get(class_key(label))
-        if self.takes_positions and whole is not None and 0 <= whole < len(self.classes):
-            self._positions.add(whole)
-            return whole
-        return None
+            return _CORRECTNESS.get(class_key(label))
+        if not self._allows_positions or self._names_seen or self._has_numeric_name:
+            return None
+        if whole is None or not 0 <= whole < len(self.classes):
+            return None
+        self._positions_seen.add(whole)
+        return whole
 
     def follows_positions(self, label: str) -> bool:
-        """Whether the label is a class's name, where earlier ones were positions."""
-        return bool(self._positions) and self._index.find(label) is not None
+        """Whether the label is a class's name, though earlier ones were positions."""
+        return bool(self._positions_seen) and self.index.find(label) is not None
 
-    def may_count_from_one(self, rows: int) -> bool:
-        """Whether this many labels were positions, and yet none was 0."""
-        enough = rows >= _ROWS_TO_MEET_A_CLASS * len(self.classes)
-        return enough and bool(self._positions) and 0 not in self._positions
+    @property
+    def may_count_from_one(self) -> bool:
+        """Whether many labels were positions, and yet none was 0."""
+        enough = self._count >= _ROWS_PER_CLASS * len(self.classes)
+        return enough and bool(self._positions_seen) and 0 not in self._positions_seen
+
+    def explain(self, label: str) -> str:
+        """Why a label fits no class, and the fix."""
+        problem = unknown_name("label", label, self.classes)
+        if self.follows_positions(label):
+            problem = f"{label!r} is a class's name, but other labels are numbers."
+        return f"{problem} Give each label as its class's name, or as None where there is none."
+
+    def finish(self) -> None:
+        """Warn of labels that were read in one way and could have been meant in another."""
+        for label, position in self._names_seen.items() if self._allows_positions else ():
+            name = self.classes[position]
+            if label in ("0", "1") and position != int(label) and whole_number(name) is None:
+                warn(
+                    f"The label {label} is read as {name!r}, and not as a position, which would "
+                    f"be {self.classes[int(label)]!r}. To be sure, give the labels by name."
+                )
+        if self.may_count_from_one:
+            warn(
+                "The labels were read as positions that count from 0, yet none is 0. If they count "
+                "from 1, subtract 1."
+            )
 
 
-def _is_word(classes: Sequence[str], position: int) -> bool:
-    return whole_number(classes[position]) is None
+def renamed(labels: Sequence[str], renames: Mapping[str, str]) -> list[str]:
+    """The labels after a `label_map`, whose keys match as class names do.
+
+    >>> renamed(["1.0", "Spam", "ham"], {"1": "ham", "spam": ""})
+    ['ham', '', 'ham']
+    """
+    index, new = NameIndex(renames, class_key), list(renames.values())
+    return [label if (at := index.find(label)) is None else new[at] for label in labels]
 
 
 def match_labels(values: Any, classes: Sequence[str], rows: int, positions: bool = True) -> Array:
@@ -64,32 +125,9 @@ def match_labels(values: Any, classes: Sequence[str], rows: int, positions: bool
     >>> match_labels(["ham", None, "spam"], ["spam", "ham"], rows=3).tolist()
     [1, -1, 0]
     """
-    names, which = np.unique(as_names(values, "labels", rows), return_inverse=True)
-    matcher, found = LabelMatcher(classes), np.empty(len(names), np.int64)
-    matcher.takes_positions &= positions
-    for place, name in enumerate(names.tolist()):
-        if (position := matcher.position(name)) is None:
-            problem = unknown_name("label", name, classes)
-            if matcher.follows_positions(name):
-                problem = f"{name!r} is a class's name, but other labels are numbers."
-            raise InputError(
-                f"labels, row {np.argmax(which == place)}: {problem} Give each label as its "
-                "class's name, or as None where there is none."
-            )
-        found[place] = position
-        if (
-            positions
-            and name in ("0", "1")
-            and position != int(name)
-            and _is_word(classes, position)
-        ):
-            warn(
-                f"The label {name} is read as {classes[position]!r}, and not as a position, which "
-                f"would be {classes[int(name)]!r}. To be sure, give the labels by name."
-            )
-    if matcher.may_count_from_one(rows):
-        warn(
-            "The labels were read as positions that count from 0, yet none is 0. If they count "
-            "from 1, subtract 1."
-        )
-    return found[which]
+    labels, which = np.unique(as_names(values, "labels", rows), return_inverse=True)
+    matcher = LabelMatcher(classes, positions=positions)
+    with Origin("labels").locating():
+        found = matcher.match(labels.tolist(), which)
+    matcher.finish()
+    return found

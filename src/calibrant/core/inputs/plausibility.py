@@ -1,4 +1,4 @@
-"""Warnings of rows that look misread: absurd scores and labels, or features unlike the fit's."""
+"""Sanity checks for misread input: implausible scores and labels, or features unlike the fit's."""
 
 import math
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ from ..numerics import Array
 from ..rows import NO_LABEL, Rows, Schema
 from .features import categories_in
 
-_BINS, _REACH = 4096, 5.0  # of the log-odds' inverse hyperbolic sine
+_BINS, _RANGE = 4096, 5.0  # of the log-odds' inverse hyperbolic sine
 _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 50, 5
-_ERRORS_THAT_SETTLE_IT = 4  # standard errors
-_ROWS_TO_MEET_A_CLASS = 10
+_STANDARD_ERRORS = 4
+_ROWS_PER_CLASS = 10
 _FAR_BELOW = 0.8  # of chance
 
 _MANY_UNSEEN = 0.1
@@ -23,7 +23,7 @@ _ENOUGH_ROWS = 20
 
 
 class Plausibility:
-    """Counts what it needs of each batch, in memory that does not grow."""
+    """Compares scores with labels, a batch at a time and in constant memory."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema, count = schema, len(schema.classes)
@@ -32,20 +32,20 @@ class Plausibility:
         self._odds = np.zeros((2, _BINS), np.int64)
 
     def add(self, rows: Rows) -> None:
-        """Take in a batch's labelled rows."""
+        """Count a batch's labelled rows."""
         known, count = rows.labels != NO_LABEL, len(self._labels)
         labels, predicted = rows.labels[known], rows.logits.argmax(axis=1)[known]
         self._labels += np.bincount(labels, minlength=count)
         self._predicted += np.bincount(predicted, minlength=count)
         self._right += int((labels == predicted).sum())
         if count == 2:
-            odds = np.arcsinh(np.diff(rows.logits[known]).ravel()) / _REACH
+            odds = np.arcsinh(np.diff(rows.logits[known]).ravel()) / _RANGE
             bins = ((odds.clip(-1, 1) + 1) / 2 * (_BINS - 1)).astype(np.int64)
             self._odds += np.bincount(labels * _BINS + bins, minlength=2 * _BINS).reshape(2, -1)
 
     @property
     def repeats_the_prediction(self) -> bool:
-        """Whether every label is the predicted class, or of two classes follows a threshold."""
+        """Whether every label is the predicted class, or for two classes follows a threshold."""
         rows = int(self._labels.sum())
         if rows < _FEWEST_ROWS or rows - self._labels.max() < _FEWEST_OF_A_CLASS:
             return False
@@ -55,8 +55,8 @@ class Plausibility:
         low, high = map(np.flatnonzero, self._odds)
         return self._right == rows or bool(low.max() <= high.min() and shared <= 1)
 
-    def doubts(self) -> Iterator[str]:
-        """Each absurdity, with what to check."""
+    def problems(self) -> Iterator[str]:
+        """Each implausible result, with what to check."""
         rows, classes = int(self._labels.sum()), self._schema.classes
         if self._schema.scores == "confidence" and rows >= _FEWEST_ROWS and not self._labels.all():
             yield (
@@ -75,7 +75,7 @@ class Plausibility:
                 "classes, which one is positive, and that each row has its own label."
             )
         elif self._predicted[self._labels == 0].sum() > max(rows / 4, _FEWEST_ROWS) and (
-            rows >= _ROWS_TO_MEET_A_CLASS * len(classes)
+            rows >= _ROWS_PER_CLASS * len(classes)
         ):
             yield (
                 f"Each row has {len(classes)} scores, yet the labels are of "
@@ -102,7 +102,7 @@ class Plausibility:
 
 
 def _is_far_below(found: float, chance: float, error: float) -> bool:
-    return bool(found < min(_FAR_BELOW * chance, chance - _ERRORS_THAT_SETTLE_IT * error))
+    return bool(found < min(_FAR_BELOW * chance, chance - _STANDARD_ERRORS * error))
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,13 +121,13 @@ class FeatureProfile:
         ends = (end.reduce(features, axis=0).astype(np.float64) for end in (np.fmin, np.fmax))
         return cls(categories_in(features, weights), missing, *ends)
 
-    def doubt(self, features: Array, schema: Schema) -> None:
-        """Warn of what a failed join, a renamed value or a swap of columns would look like."""
+    def check(self, features: Array, schema: Schema) -> None:
+        """Warn of the symptoms of a failed join, a renamed category or swapped columns."""
         if len(features):
-            for text in self._doubts(features, schema):
+            for text in self._problems(features, schema):
                 warn(text)
 
-    def _doubts(self, features: Array, schema: Schema) -> Iterator[str]:
+    def _problems(self, features: Array, schema: Schema) -> Iterator[str]:
         names = schema.feature_names or tuple(map(str, range(features.shape[1])))
         missing, span = np.isnan(features).mean(axis=0), self.highest - self.lowest
         is_emptier = (missing > (1 + self.missing) / 2) & (len(features) >= _ENOUGH_ROWS)
@@ -146,7 +146,8 @@ class FeatureProfile:
         for at, codes in self.categories.items():
             unseen = np.mean(~np.isin(features[:, at], codes)) - missing[at]
             if unseen > _MANY_UNSEEN:
+                seen = listed(schema.categories.get(names[at], ()), 3)
                 yield (
                     f"{unseen:.0%} of these rows have a category of {names[at]!r} that the fit did "
-                    f"not see. It saw such as {listed(schema.categories.get(names[at], ()), 3)}."
+                    f"not see. It saw categories such as {seen}."
                 )

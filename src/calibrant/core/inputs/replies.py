@@ -12,8 +12,12 @@ from ..names import NameIndex, column_key
 from .arrays import SUM_TOLERANCE
 from .columns import Kind, Layout
 
-NAME_LISTS = ("labels", "classes", "tokens")
+FIRST_CELLS = 20
 
+Peek = Callable[[str], Sequence[Any]]
+"""Gives a column's first cells as Python objects."""
+
+_NAME_LISTS = ("labels", "classes", "tokens")
 _TOKENS = ("token", "tokenstr", "tokstr", "decodedtoken")
 _NAMES = (*_TOKENS, "label", "class", "name")
 _ALTERNATIVES = ("toplogprobs", "topcandidates", "topprobs")
@@ -27,18 +31,12 @@ _VALUES: dict[str, Kind] = {
     "confidence": "probabilities",
 }
 _LISTS: dict[str, Kind] = {f"{key}s": kind for key, kind in _VALUES.items()}
-
-FIRST_CELLS = 20
-
-Peek = Callable[[str], Sequence[Any]]
-"""Gives a column's first cells as Python's objects."""
-
 _LISTS |= {"toplogprobs": "log_probabilities", "probabilities": "probabilities"}
 _DEEPEST = 12
 
 
 class Mentions(NamedTuple):
-    """Some names with a number each, and the kind of those if the cell's keys say it."""
+    """Some names with a score each, and the scores' kind if the cell's keys give it."""
 
     names: list[str]
     values: list[float]
@@ -48,7 +46,7 @@ class Mentions(NamedTuple):
 
     @property
     def said(self) -> str:
-        """That token, or else the likeliest."""
+        """The generated token, or else the most likely one."""
         return self.names[int(np.argmax(self.values))] if self.chosen is None else self.chosen
 
 
@@ -74,7 +72,7 @@ def mentions_in(cell: Any, depth: int = 0) -> Iterator[Mentions]:
 
 def _in_mapping(cell: Mapping[Any, Any], depth: int) -> Iterator[Mentions]:
     keys = {column_key(str(key)): value for key, value in cell.items()}
-    names = next((keys[key] for key in NAME_LISTS if _is_list(keys.get(key))), None)
+    names = next((keys[key] for key in _NAME_LISTS if _is_list(keys.get(key))), None)
     top = next((keys[key] for key in _ALTERNATIVES if _has_items(keys.get(key))), None)
     if top is not None:
         chosen = next((str(keys[key]) for key in _TOKENS if key in keys), None)
@@ -153,14 +151,14 @@ def _are_numbers(values: Any, count: int) -> bool:
 
 
 def first_mentions(cells: Sequence[Any]) -> Mentions | None:
-    """What the first of some cells names, if they name their scores. A call may have failed."""
+    """The first named scores in any of these cells. A failed call leaves a cell with none."""
     return next((found for cell in cells for found in mentions_in(cell)), None)
 
 
 def in_cells(
     layout: Layout, declared: Kind | None, columns: Sequence[str], peek: Peek
 ) -> Layout | None:
-    """The layout with its kind settled, if its cells name their scores or are answers."""
+    """The layout with its kind resolved, if its cells name their scores or are answers."""
     own, found = layout.columns, None
     if len(own) == 1:
         own = _with_its_names(own[0], columns, peek)
@@ -190,8 +188,8 @@ def joined(columns: Sequence[str], parts: Sequence[Sequence[Any]], kind: Kind | 
 
 
 def _with_its_names(column: str, columns: Sequence[str], peek: Peek) -> list[str]:
-    """A column of lists, after the one that names their positions in each row if there is one."""
-    places = map(NameIndex(columns, column_key).find, NAME_LISTS)
+    """A column of lists, preceded by any column that names their positions in each row."""
+    places = map(NameIndex(columns, column_key).find, _NAME_LISTS)
     for names in (columns[at] for at in places if at is not None and columns[at] != column):
         found, both = first_mentions(peek(names)), [names, column]
         if found and found.kind == "answers":

@@ -9,7 +9,7 @@ from .base import Settings
 
 
 def option(setting: str) -> str:
-    """Name a setting in a way that serves both `params.yaml` and the command line.
+    """Name a setting in a way that suits both `params.yaml` and the command line.
 
     >>> option("score_kind")
     '`score_kind` (--score-kind)'
@@ -81,8 +81,8 @@ class DataSettings(Settings):
     )
     masks: bool = Field(
         default=False,
-        description="A log-probability of -inf rules its class out, and is not one outside the "
-        "top k.",
+        description="A log-probability of -inf rules its class out, rather than meaning that "
+        "it is outside the top k.",
     )
     members_first: bool = Field(
         default=False, description="An ensemble's array has the shape (members, rows, classes)."
@@ -104,7 +104,8 @@ class DataSettings(Settings):
     )
     ignore_labels: bool = Field(default=False, description="Read every row as unlabelled.")
     date_order: Literal["day_first", "month_first"] | None = Field(
-        default=None, description="How to read 01/02/2024, where no other date settles it."
+        default=None,
+        description="How to read 01/02/2024, if no other date in the file shows the order.",
     )
     columns: list[str] = Field(
         default_factory=list,
@@ -121,7 +122,8 @@ class DataSettings(Settings):
         description="The character between a CSV file's cells, or `tab`, if it is not found.",
     )
     decimal: Literal[".", ","] | None = Field(
-        default=None, description="The decimal mark, where no other number settles 1,234."
+        default=None,
+        description="The decimal mark, if the file's other numbers leave 1,234 ambiguous.",
     )
     literal_quotes: bool = Field(
         default=False, description="Read quotation marks in a CSV file as ordinary characters."

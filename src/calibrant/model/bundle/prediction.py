@@ -1,19 +1,17 @@
-"""A bundle's answer, which is marked so that it is never taken for a model's scores."""
+"""What a bundle predicts for some rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ...core.errors import InputError
+from ...core.inputs.in_memory import mark_calibrated
 from ...core.names import NameArray
 from ...core.numerics import Array
 from ..promises.actions import REVIEW
 from ..promises.evidence import Calibrated
-
-_answers: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -50,29 +48,30 @@ class Prediction:
     action: Array = None  # type: ignore[assignment]
     audit: Array = None  # type: ignore[assignment]
 
+    def __post_init__(self) -> None:
+        own = vars(self)  # which, unlike attributes, a frozen dataclass may set
+        if self.audit is None:
+            own["audit"] = np.zeros(len(self.label), bool)
+        if self.action is None:
+            own["action"] = _actions(tuple(self.classes))[np.where(self.accept, self.label, -1)]
+        own["action"] = np.asarray(self.action).view(NameArray)
+        for name in ("probabilities", "confidence"):  # so that they are refused as raw scores
+            if isinstance(own[name], np.ndarray):
+                own[name] = mark_calibrated(own[name])
+
     @classmethod
     def of(cls, classes: tuple[str, ...], rows: Calibrated, decided: Mapping[str, Array]) -> Self:
         """The answer for some rows. Any further promise's decision is an attribute too."""
         own = {name: value for name, value in decided.items() if name in cls.__dataclass_fields__}
         answer = cls(classes, rows.probabilities, rows.predicted, rows.confidence, **own)
-        vars(answer).update({name: decided[name] for name in decided if name not in own})
+        if len(own) < len(decided):
+            vars(answer).update({name: decided[name] for name in decided if name not in own})
         return answer
 
     @property
     def others(self) -> dict[str, Array]:
         """What any further promises decided, by name."""
         return {k: value for k, value in vars(self).items() if k not in self.__dataclass_fields__}
-
-    def __post_init__(self) -> None:
-        if self.audit is None:
-            object.__setattr__(self, "audit", np.zeros(len(self.label), bool))
-        if self.action is None:
-            names = np.array([*self.classes, REVIEW], object)
-            object.__setattr__(self, "action", names[np.where(self.accept, self.label, -1)])
-        object.__setattr__(self, "action", np.asarray(self.action).view(NameArray))
-        for answer in (self.probabilities, self.confidence):
-            if isinstance(answer, np.ndarray):
-                _answers[id(answer)] = answer
 
     def by_name(self) -> dict[str, Any]:
         """Every field, as a service answers: `label` and `sets` hold the classes' names."""
@@ -94,11 +93,6 @@ class Prediction:
         return [names[bounds[row] : bounds[row + 1]] for row in range(len(self.sets))]
 
 
-def refuse_own_answer(scores: Any) -> None:
-    """Raise if the scores are a prediction, its probabilities, or a view of those."""
-    arrays = (scores, scores.base) if isinstance(scores, np.ndarray) else ()
-    if isinstance(scores, Prediction) or any(id(array) in _answers for array in arrays):
-        raise InputError(
-            "These scores are a bundle's own answers, so they are calibrated already. Give the "
-            "model's raw scores. To judge the answers as they stand, use calibrant.metrics."
-        )
+@lru_cache(8)
+def _actions(classes: tuple[str, ...]) -> Array:
+    return np.array([*classes, REVIEW], object)

@@ -1,4 +1,4 @@
-"""Adding to an error the command with which a file might be read. A guess is only ever offered."""
+"""Suggesting, in an error, settings that would read a file. A guess is never applied silently."""
 
 import json
 import shlex
@@ -33,8 +33,8 @@ from ....engine.config.data import DataSettings
 from ..cells import as_objects
 from ..tables.table import Table, open_table
 from .annotations import distinct_labels
-from .layout import peek
-from .reader import follows_a_threshold, stream_predictions
+from .layout import follows_a_threshold, peek
+from .reader import stream_predictions
 
 Guess = dict[str, Any]
 """Some `data` settings."""
@@ -42,13 +42,61 @@ Guess = dict[str, Any]
 _MOST_COLUMNS, _MOST_CLASSES, _MOST_BATCHES = 2000, 1000, 4
 _LIKE_A_SCORE = ".*(?:prob|score|logit|conf|pred|risk|margin).*|p|y_?hat"
 _LIKE_LABELS = ("*label*", "*target*", "*true*", "y*")
-
 _MOST_TRIES = 12
+
+
+@contextmanager
+def advising(path: Path, settings: DataSettings, command: Sequence[str] = ()) -> Iterator[None]:
+    """Add a suggestion to any `InputError`: options for the `command`, or else for params.yaml."""
+    try:
+        yield
+    except InputError as error:
+        if not (guess := _working_guess(path, settings)):
+            raise
+        if command:
+            advice = f"try:\n  {shlex.join([*command, *_as_options(guess)])}"
+        else:
+            lines = (f"\n  {key}: {json.dumps(v, ensure_ascii=False)}" for key, v in guess.items())
+            advice = f"add under `data` in params.yaml:{''.join(lines)}"
+        raise InputError(
+            f"{error}\nGoing by its values, which you should check, {advice}"
+        ) from None
+
+
+def _working_guess(path: Path, settings: DataSettings) -> Guess | None:
+    """The first guess that reads labelled rows, without the settings that make no difference."""
+    if settings.ignore_labels or _first_rows(path, settings, {}):
+        return None
+    with suppress(InputError):
+        for guess in islice(_guesses(open_table(path, settings), settings), _MOST_TRIES):
+            guess = {key: v for key, v in guess.items() if getattr(settings, key) != v}
+            if not (rows := _first_rows(path, settings, guess)):
+                continue
+            for key in list(guess):
+                rest = {other: value for other, value in guess.items() if other != key}
+                guess = rest if _are_alike(_first_rows(path, settings, rest), rows) else guess
+            return guess
+    return None
+
+
+def _first_rows(path: Path, settings: DataSettings, guess: Guess) -> Rows | None:
+    with suppress(InputError), thread_warnings():
+        tried = DataSettings(**(settings.model_dump() | guess))
+        with closing(stream_predictions(path, tried, answers_ok=True)) as batches:
+            rows = next(batches)
+        return rows if (rows.labels != NO_LABEL).any() else None
+    return None
+
+
+def _are_alike(rows: Rows | None, other: Rows) -> bool:
+    if rows is None or rows.schema != other.schema or len(rows) != len(other):
+        return False
+    return bool((rows.logits == other.logits).all() and (rows.labels == other.labels).all())
 
 
 @dataclass
 class _Columns:
-    """The first rows, as numbers and as categories wherever they can be either."""
+    """The first rows of each column as numbers, as categories, or both."""
 
     numbers: dict[str, Array]
     categories: dict[str, Array]
@@ -74,8 +122,8 @@ class _Columns:
         return found
 
 
-def guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
-    """Settings that the values bear out, the likeliest first. They may leave out what is usual."""
+def _guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
+    """Settings that the values support, the likeliest first. They may leave out what is usual."""
     columns = _Columns.of(table, settings)
     for scores in _score_columns(table, settings, columns):
         guess: Guess = {"score_columns": scores}
@@ -246,7 +294,7 @@ def _by_name(columns: _Columns, scores: list[str]) -> list[str]:
 
 
 def _rank(name: str) -> int:
-    """The lower, the more a name sounds like the truth's."""
+    """0 for a name that suggests the true class, 2 for one that suggests a prediction, else 1."""
     if named_like(ANSWERS, [name]) and name.lower() != "answer":
         return 2
     return 0 if named_like("|".join(["labels?", *TRUTHS]), [name]) else 1
@@ -267,55 +315,6 @@ def _classes(values: Array) -> list[str]:
 
 def _has_fractions(values: Array) -> bool:
     return bool((values[np.isfinite(values)] % 1).any())
-
-
-@contextmanager
-def advising(path: Path, settings: DataSettings, command: Sequence[str] = ()) -> Iterator[None]:
-    """For work that needs a file's labelled rows. With no `command`, it is a project's data."""
-    try:
-        yield
-    except InputError as error:
-        if not (guess := _working_guess(path, settings)):
-            raise
-        if command:
-            advice = f"try:\n  {shlex.join([*command, *_as_options(guess)])}"
-        else:
-            lines = (f"\n  {key}: {json.dumps(v, ensure_ascii=False)}" for key, v in guess.items())
-            advice = f"add under `data` in params.yaml:{''.join(lines)}"
-        raise InputError(
-            f"{error}\nGoing by its values, which you should check, {advice}"
-        ) from None
-
-
-def _working_guess(path: Path, settings: DataSettings) -> Guess | None:
-    """The first guess that reads labelled rows, without the settings that make no difference."""
-    if settings.ignore_labels or _first_rows(path, settings, {}):
-        return None
-    with suppress(InputError):
-        for guess in islice(guesses(open_table(path, settings), settings), _MOST_TRIES):
-            guess = {key: v for key, v in guess.items() if getattr(settings, key) != v}
-            if not (rows := _first_rows(path, settings, guess)):
-                continue
-            for key in list(guess):
-                rest = {other: value for other, value in guess.items() if other != key}
-                guess = rest if _are_alike(_first_rows(path, settings, rest), rows) else guess
-            return guess
-    return None
-
-
-def _first_rows(path: Path, settings: DataSettings, guess: Guess) -> Rows | None:
-    with suppress(InputError), thread_warnings():
-        tried = DataSettings(**(settings.model_dump() | guess))
-        with closing(stream_predictions(path, tried, answers_ok=True)) as batches:
-            rows = next(batches)
-        return rows if (rows.labels != NO_LABEL).any() else None
-    return None
-
-
-def _are_alike(rows: Rows | None, other: Rows) -> bool:
-    if rows is None or rows.schema != other.schema or len(rows) != len(other):
-        return False
-    return bool((rows.logits == other.logits).all() and (rows.labels == other.labels).all())
 
 
 def _as_options(guess: Guess) -> Iterator[str]:

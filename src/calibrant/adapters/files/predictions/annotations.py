@@ -1,92 +1,196 @@
-"""What a table says about each example besides its scores: id, label, weight, group and time."""
+"""A file's batches as a source of rows: ids, labels, weights and other per-row columns."""
 
 import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ....core.errors import InputError, RowError, unknown_name, warn
-from ....core.hashing import hash_text
-from ....core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher
-from ....core.names import NameIndex, class_key, whole_number
+from ....core.errors import InputError, unknown_name, warn
+from ....core.inputs.arrays import Origin
+from ....core.inputs.features import is_mostly_text
+from ....core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher, renamed
+from ....core.inputs.reader import Column, RowReader, Source
+from ....core.names import whole_number
 from ....core.numerics import Array
-from ....core.rows import NO_LABEL
 from ....engine.config.data import DataSettings, option
 from ..cells import LONGEST_SHOWN, as_strings, shown, to_numpy
 from ..tables.batch import Batch
 from ..tables.table import Table
 from ..tables.times import TimeReader
 
-LONGEST_NAME = 1_000
-
-_GROWTH_BETWEEN_CHECKS = 4
+_LONGEST_NAME = 1_000
 
 
-def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:
-    """The different labels of a column, after `label_map`, and which of them each row has."""
-    encoded = as_strings(column).dictionary_encode()
-    renamed, index = list(settings.label_map.values()), NameIndex(settings.label_map, class_key)
-    labels = [
-        label if (position := index.find(label)) is None else renamed[position]
-        for label in encoded.dictionary.to_pylist()
-    ]
-    return labels, to_numpy(encoded.indices)
+class FileOrigin(Origin):
+    """Locates errors in some columns of a batch, and advises in terms of the `data` settings."""
+
+    kind_advice = f"Check {option('score_kind')}."
+    range_advice = f"Write a percentage as 85%, or check {option('score_kind')}."
+    answers_advice = f"set {option('score_kind')} to answers"
+
+    def __init__(self, table: Table, batch: Batch, columns: Sequence[str]) -> None:
+        super().__init__(str(table.path))
+        self._batch, self._columns = batch, columns
+
+    def where(self, row: int) -> str:
+        return self._batch.where(row, self._columns[0] if len(self._columns) == 1 else None)
+
+    def refuse(self, bad: Array, values: Array, problem: str) -> None:
+        self._batch.refuse(bad, self._columns, problem)
 
 
-class LabelReader:
-    """Reads a column of labels, and says which setting would mend one that fits no class."""
+class Annotator:
+    """Finds a table's per-row columns, and offers each batch of them to a `RowReader`.
 
-    def __init__(self, classes: tuple[str, ...], settings: DataSettings) -> None:
-        self._classes, self._settings = classes, settings
-        self._matcher = LabelMatcher(classes, settings.first_label)
-        self._count = 0
+    Args:
+        table: The table.
+        settings: Which columns hold what.
+        classes: The classes, in order.
+        positions: Whether labels may be class positions even without `first_label`.
+        extra: The names of the columns to read into `Rows.extra`.
+        keyed: Whether rows without ids get keys from their contents.
+    """
 
-    def refuse_positions(self) -> None:
-        """Take positions only if `first_label` is set, since the file orders classes otherwise."""
-        self._matcher.takes_positions = False
+    def __init__(
+        self,
+        table: Table,
+        settings: DataSettings,
+        classes: tuple[str, ...],
+        *,
+        positions: bool = True,
+        extra: Sequence[str] = (),
+        keyed: bool = False,
+    ) -> None:
+        def named(setting: str) -> str | None:
+            name = getattr(settings, setting)
+            return table.require(name, setting) if name else None
 
-    def read(self, column: Any) -> Array:
-        """The class number of each row, or NO_LABEL."""
-        labels, which = distinct_labels(column, self._settings)
-        numbers = np.empty(len(labels), np.int64)
-        for position, label in enumerate(labels):
-            number = self._matcher.position(label)
-            if number is None:
-                raise RowError(int(np.argmax(which == position)), self._explain(label))
-            numbers[position] = number
-        self._count += len(which)
-        return numbers[which]
+        self.table, self.settings = table, settings
+        self.id = named("id") or usual_id(table)
+        self.label = label_column(table, settings, classes == CONFIDENCE_CLASSES)
+        fields = {"ids": self.id, "labels": self.label, "weights": named("weight")}
+        fields |= {"groups": named("group"), "times": named("time")}
+        self._fields = {field: column for field, column in fields.items() if column}
+        self._segments = {name: table.require(name, "segments") for name in settings.segments}
+        self._extra = {name: _extra_column(table, name) for name in extra}
+        self.taken = [*self._fields.values(), *self._segments.values()]
+        """The columns that a pattern of features skips. An extra column may also be a feature."""
+        self.columns = list(dict.fromkeys([*self.taken, *self._extra.values()]))
+        """The columns that a batch must have."""
+        self.reader = RowReader(LabelReader(classes, settings, positions), extra, keyed)
+
+    @cached_property
+    def times(self) -> TimeReader:
+        """One for the whole file, whose dates all have one format."""
+        return TimeReader(self.table, self._fields["times"], self.settings)
+
+    def source(self, batch: Batch) -> Source:
+        """A batch, as the reader takes it."""
+        column = partial(_FileColumn, self, batch)
+        return Source(
+            len(batch),
+            {field: column(name) for field, name in self._fields.items()},
+            {segment: column(name) for segment, name in self._segments.items()},
+            lambda name: column(self._extra[name]),
+        )
+
+    def read(self, batch: Batch) -> dict[str, Any]:
+        """The keyword arguments of `Rows`, for a caller that has yet to compute the outputs."""
+        return self.reader.annotations(self.source(batch))
 
     def finish(self) -> None:
-        """Warn when positions might count from 1, though none was too large."""
-        if self._matcher.may_count_from_one(self._count):
-            warn(
-                "The labels were read as positions that count from 0, yet none is 0. "
-                f"Set {option('first_label')} to 1 if they count from 1, or else to 0."
-            )
+        """Make the checks that span batches."""
+        self.reader.finish(f"{self.table.path}: ")
 
-    def _explain(self, label: str) -> str:
-        if self._matcher.follows_positions(label):
+
+class _FileColumn(FileOrigin, Column):
+    def __init__(self, file: Annotator, batch: Batch, column: str) -> None:
+        super().__init__(file.table, batch, [column])
+        self._file, self._column = file, column
+
+    def text(self) -> Array:
+        texts = self._batch.text(self._column)
+        if texts.dtype == object:
+            too_long = np.array([len(text) > _LONGEST_NAME for text in texts])
+            self.refuse(too_long, texts, f"the value is over {_LONGEST_NAME:,} characters long.")
+        return texts.astype(np.str_, copy=False)
+
+    def numbers(self) -> Array:
+        return self._batch.numbers(self._column, missing_ok=True)
+
+    def times(self) -> Array:
+        return self._file.times.read(self._batch)
+
+    def holds_text(self) -> bool:
+        return holds_categories(self._batch, self._column)
+
+    def labels(self) -> tuple[list[str], Array]:
+        return distinct_labels(self._batch.column(self._column), self._file.settings)
+
+    def from_start(self) -> Iterator[Column]:
+        batches = self._file.table.batches([self._column])
+        return (_FileColumn(self._file, batch, self._column) for batch in batches)
+
+
+class LabelReader(LabelMatcher):
+    """Matches a file's labels, and names the setting that would fix one that fits no class."""
+
+    def __init__(
+        self, classes: tuple[str, ...], settings: DataSettings, positions: bool = True
+    ) -> None:
+        super().__init__(classes, settings.first_label, positions)
+        self._settings = settings
+
+    def read(self, column: Any) -> Array:
+        """The class position of each cell of an Arrow column, or NO_LABEL."""
+        return self.match(*distinct_labels(column, self._settings))
+
+    def explain(self, label: str) -> str:
+        if self.follows_positions(label):
             return (
                 f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
                 f"{option('first_label')} if those are the classes' positions."
             )
         parts = re.split(r"\s*[|,;]\s*", label)
-        if len(parts) > 1 and all(
-            NameIndex(self._classes, class_key).find(p) is not None for p in parts
-        ):
+        if len(parts) > 1 and None not in map(self.index.find, parts):
             return (
                 f"{shown(label)} is several labels, so this is a multi-label file. Calibrate one "
                 "label at a time, with its own score and a column of 0 and 1."
             )
-        problem = unknown_name("label", label[:LONGEST_SHOWN], self._classes)
-        whole, count = whole_number(label), len(self._classes)
-        if self._settings.first_label is None and whole is not None and 0 <= whole <= count:
+        problem = unknown_name("label", label[:LONGEST_SHOWN], self.classes)
+        whole, count = whole_number(label), len(self.classes)
+        if self.first_label is None and whole is not None and 0 <= whole <= count:
             return (
                 f"{problem} If labels are positions in that list, set {option('first_label')}: "
                 f"to 1 for labels 1 to {count}, or to 0 for labels 0 to {count - 1}."
             )
         return f"{problem} Rename it with {option('label_map')}, or set {option('classes')}."
+
+    def finish(self) -> None:
+        if self.may_count_from_one:
+            warn(
+                "The labels were read as positions that count from 0, yet none is 0. "
+                f"Set {option('first_label')} to 1 if they count from 1, or else to 0."
+            )
+
+
+def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:
+    """The distinct labels of an Arrow column, after `label_map`, and each row's index in them."""
+    encoded = as_strings(column).dictionary_encode()
+    return renamed(encoded.dictionary.to_pylist(), settings.label_map), to_numpy(encoded.indices)
+
+
+def holds_categories(batch: Batch, column: str) -> bool:
+    """Whether a column's type is categorical, or most of its values are not numbers."""
+    if hasattr(batch.column(column), "dictionary"):  # Parquet's categorical type
+        return True
+    try:
+        batch.numbers(column, missing_ok=True)
+    except InputError:
+        return is_mostly_text(batch.text(column))
+    return False
 
 
 def label_column(table: Table, settings: DataSettings, confidence: bool = False) -> str | None:
@@ -104,101 +208,7 @@ def usual_id(table: Table) -> str | None:
     return is_resampled or table.find("id") or table.find("ids")
 
 
-class Annotator:
-    """Reads every batch of a table in turn, and then checks the whole with `finish`."""
-
-    def __init__(self, table: Table, settings: DataSettings, classes: tuple[str, ...]) -> None:
-        def named(setting: str) -> str | None:
-            name = getattr(settings, setting)
-            return table.require(name, setting) if name else None
-
-        self._table = table
-        self.id = named("id") or usual_id(table)
-        self.label = label_column(table, settings, classes == CONFIDENCE_CLASSES)
-        self.label_reader = LabelReader(classes, settings)
-        self._weight, self._group, time = named("weight"), named("group"), named("time")
-        self._times = TimeReader(table, time, settings) if time else None
-        self._segments = {name: table.require(name, "segments") for name in settings.segments}
-        self._hashes: list[Array] = []
-        self._checked = 0
-        used = (self.id, self.label, self._weight, self._group, time, *self._segments.values())
-        self.columns = [name for name in dict.fromkeys(used) if name]
-        """The table's columns that a batch must have."""
-
-    def read(self, batch: Batch) -> dict[str, Any]:
-        """The keyword arguments of `Rows`, all but the schema, logits and features."""
-        return {
-            "ids": self._read_ids(batch),
-            "labels": (
-                batch.convert(self.label, self.label_reader.read)
-                if self.label
-                else np.full(len(batch), NO_LABEL, np.int64)
-            ),
-            "weights": _weights(batch, self._weight) if self._weight else None,
-            "groups": _filled_names(batch, self._group) if self._group else None,
-            "times": self._times.read(batch) if self._times else None,
-            "segments": {name: _names(batch, column) for name, column in self._segments.items()},
-        }
-
-    def finish(self) -> None:
-        """Refuse an id that came twice."""
-        self.label_reader.finish()
-        self._check_ids()
-
-    def _check_ids(self) -> None:
-        """Only a hash of each is kept, so one that is repeated is looked up again."""
-        if not (self.id and self._hashes):
-            return
-        self._hashes = [hashes := np.concatenate(self._hashes)]
-        hashes.sort()
-        self._checked = len(hashes)
-        if len(repeated := hashes[1:][hashes[1:] == hashes[:-1]]):
-            self._refuse_repeat(self.id, np.unique(repeated))
-
-    def _read_ids(self, batch: Batch) -> Array:
-        if not self.id:
-            end = batch.start + len(batch)
-            return np.arange(batch.start, end).astype(f"U{len(str(end))}")
-        ids = _filled_names(batch, self.id)
-        self._hashes.append(hash_text(ids))
-        if batch.start + len(batch) > _GROWTH_BETWEEN_CHECKS * self._checked:
-            self._check_ids()
-        return ids
-
-    def _refuse_repeat(self, column: str, hashes: Array) -> None:
-        first_rows: dict[str, int] = {}
-        for batch in self._table.batches([column]):
-            ids = batch.text(column)
-            for index in np.flatnonzero(np.isin(hash_text(ids), hashes)).tolist():
-                first = first_rows.setdefault(ids[index], batch.start + index)
-                if first != batch.start + index:
-                    raise InputError(
-                        f"{batch.where(index, column)}: the id {shown(ids[index])} is already "
-                        f"at {self._where(first, column)}. Give each row its own id."
-                    )
-
-    def _where(self, row: int, column: str) -> str:
-        batches = self._table.batches([column])
-        batch = next(batch for batch in batches if row < batch.start + len(batch))
-        return batch.where(row - batch.start)
-
-
-def _names(batch: Batch, column: str) -> Array:
-    names = batch.text(column)
-    if names.dtype == object:
-        too_long = np.array([len(name) > LONGEST_NAME for name in names])
-        batch.refuse(too_long, [column], f"the value is over {LONGEST_NAME:,} characters long.")
-    return names.astype(np.str_, copy=False)
-
-
-def _filled_names(batch: Batch, column: str) -> Array:
-    names = _names(batch, column)
-    batch.refuse(names == "", [column], "the value is missing.")
-    return names
-
-
-def _weights(batch: Batch, column: str) -> Array:
-    weights = batch.numbers(column)
-    bad = np.isinf(weights) | (weights < 0)
-    batch.refuse(bad, [column], "a weight must be finite and not negative.")
-    return weights
+def _extra_column(table: Table, name: str) -> str:
+    if (found := table.find(name)) is None:
+        raise InputError(f"{table.path}: {unknown_name('column', name, table.columns)}")
+    return found

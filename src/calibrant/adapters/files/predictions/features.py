@@ -7,16 +7,20 @@ from collections.abc import Collection
 import numpy as np
 
 from ....core.errors import InputError, unknown_name
-from ....core.inputs.features import category_names, codes_of, count_categories, is_mostly_text
+from ....core.inputs.features import as_float32, category_names, codes_of, count_categories
 from ....core.names import NameIndex, column_key
 from ....core.numerics import Array
 from ....engine.config.data import DataSettings, option
 from ..cells import holds_spark_vectors
 from ..tables.batch import Batch
 from ..tables.table import Table
+from .annotations import FileOrigin, holds_categories
 from .layout import list_width
 
 _PREFIX = re.compile(r"\s*feature[\s_]+(?=\S)", re.IGNORECASE)
+_MISSING = (
+    f"a number is missing or NaN. Fill it in, or fit with {option('feature_kind')} set to columns."
+)
 
 
 class FeatureReader:
@@ -27,10 +31,10 @@ class FeatureReader:
     ) -> None:
         """`taken` are the columns with another use, such as the label, which patterns skip.
 
-        It first looks for categories and missing values, unless the settings are `as_fitted`.
+        Unless the settings are `as_fitted`, it scans the file for categories and missing values.
         """
         self.columns, self.names = _find(table, settings.features, taken)
-        self.kind, self._as_fitted = settings.feature_kind, as_fitted
+        self._table, self.kind, self._as_fitted = table, settings.feature_kind, as_fitted
         listed = list_width(table, self.columns[0]) if len(self.columns) == 1 else None
         self._is_flat = not listed and len(self.names) == len(self.columns)
         self._width = len(self.names) if len(self.names) > 1 else listed or len(self.columns)
@@ -41,7 +45,7 @@ class FeatureReader:
         if declared:
             self.kind = "columns"
         if self._is_flat and self.columns and not as_fitted and self.kind in ("values", "columns"):
-            self._survey(table)
+            self._scan(table)
 
     def read(self, batch: Batch) -> Array | None:
         """float32 features, (n, D), or None when there are none."""
@@ -51,13 +55,8 @@ class FeatureReader:
             matrix = np.column_stack([self._column(batch, *pair) for pair in self._pairs()])
         else:
             matrix = batch.matrix(self.columns, self._width, missing_ok=True)
-        if self.kind != "columns":
-            advice = f"Fill it in, or fit with {option('feature_kind')} set to columns."
-            batch.refuse(np.isnan(matrix), self.columns, f"a number is missing or NaN. {advice}")
-        with np.errstate(over="ignore"):
-            features = np.ascontiguousarray(matrix, np.float32)
-        batch.refuse(np.isinf(features), self.columns, "a feature must be finite.")
-        return features
+        if_missing = None if self.kind == "columns" else _MISSING
+        return as_float32(matrix, if_missing, FileOrigin(self._table, batch, self.columns))
 
     def _pairs(self) -> list[tuple[str, str]]:
         return list(zip(self.columns, self.names, strict=True))
@@ -80,10 +79,10 @@ class FeatureReader:
             raise InputError(f"{table.path}: {problem} Check {option('categorical')}.")
         return [self.names[at] for at in places.values() if at is not None]
 
-    def _survey(self, table: Table) -> None:
+    def _scan(self, table: Table) -> None:
         """The first batch shows which columns are categories, and the whole file their names."""
         first = next(table.batches(self.columns))
-        found = (name for column, name in self._pairs() if _holds_categories(first, column))
+        found = (name for column, name in self._pairs() if holds_categories(first, column))
         counts = {name: Counter[str]() for name in {*self.categories, *found}}
         self.categories = dict.fromkeys(counts, ())
         if counts:
@@ -97,16 +96,6 @@ class FeatureReader:
                     self.kind = "columns"
                     return
         self.categories = {n: category_names(counts[n], n) for n in self.names if n in counts}
-
-
-def _holds_categories(batch: Batch, column: str) -> bool:
-    if hasattr(batch.column(column), "dictionary"):  # as Parquet keeps a category
-        return True
-    try:
-        batch.numbers(column, missing_ok=True)
-    except InputError:
-        return is_mostly_text(batch.text(column))
-    return False
 
 
 def _find(

@@ -1,10 +1,13 @@
-"""Finding which columns hold the scores, and of what kind. Values never decide it."""
+"""Finding which columns hold the scores, and of what kind. Values check that, but never decide."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from ....core.errors import InputError, RowError, listed, warn
 from ....core.inputs.answers import ClassTotals, classes_among
@@ -19,110 +22,21 @@ from ....core.inputs.columns import (
     usual_layouts,
 )
 from ....core.inputs.labels import CONFIDENCE_CLASSES
+from ....core.inputs.plausibility import Plausibility
 from ....core.inputs.replies import FIRST_CELLS, first_mentions, in_cells, joined
+from ....core.inputs.score_kinds import to_logits
 from ....core.names import column_key
-from ....core.numerics import Array
-from ....core.rows import Schema
+from ....core.numerics import Array, softmax
+from ....core.rows import Rows, Schema
 from ....engine.config.data import DataSettings, option
 from ..cells import as_matrix, as_members, as_objects, holds_lists
 from ..tables.batch import Batch
 from ..tables.table import Table
 from .annotations import distinct_labels, label_column
 
-_MOST_COLUMNS = 200
-
-MOST_CLASSES = 100_000
-
-_ROWS_TO_SEE_TWO_ANSWERS = 10
-
-
-def peek(table: Table, column: str, batch: Batch | None = None) -> list[Any]:
-    """A column's first cells as Python's objects, with None for any that is plain text."""
-    batch, cells = batch or next(table.batches([column])), []
-    for row in range(min(len(batch), FIRST_CELLS)):
-        try:
-            cells += as_objects(batch.column(column)[row : row + 1])
-        except InputError:
-            cells.append(None)
-    return cells
-
-
-def nested_layout(table: Table) -> Layout | None:
-    """A column of any name whose cells say that they hold scores."""
-    columns = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
-    batch = next(table.batches(columns))
-    for column in columns:
-        found = first_mentions(peek(table, column, batch))
-        if found and found.kind not in (None, "answers"):
-            return Layout([column], found.kind)
-    return None
-
-
-class NamedCells:
-    """Reads such a column as a score for each class. The classes may take a pass over the file."""
-
-    def __init__(
-        self, table: Table, columns: list[str], kind: Kind, settings: DataSettings
-    ) -> None:
-        self._path, self.columns, self._kind = table.path, columns, kind
-        self.classes = tuple(settings.classes or self._survey(table, settings))
-        self._is_surveyed = not settings.classes
-        if len(self.classes) < 2:
-            raise InputError(
-                f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
-                f"with {option('classes')}."
-            )
-        self._tally = ClassTotals(self.classes, kind, settings.label_map, settings.masks)
-
-    def read(self, batch: Batch) -> Array:
-        """Shape (n, K)."""
-        try:
-            return self._tally.scores(self._cells(batch))
-        except RowError as error:
-            raise InputError(
-                f"{batch.where(error.row, self.columns[-1])}: {error.problem}"
-            ) from None
-
-    def finish(self) -> None:
-        """Warn if the model's answers are often of no class, and raise if they never are of one."""
-        advice = (
-            f"If the model's words stand for classes, set {option('classes')} to them, or rename "
-            f"them with {option('label_map')}."
-        )
-        doubts, unmet = list(self._tally.doubts(advice)), self._tally.unmet
-        if len(unmet) == len(self.classes):
-            raise InputError(f"{self._path}: {' '.join(doubts) or advice}")
-        if unmet and self._is_surveyed:
-            doubts.append(f"The labels have {listed(unmet)}, which the model never names. {advice}")
-        for doubt in doubts:
-            warn(f"{self._path}: {doubt}")
-
-    def _cells(self, batch: Batch) -> list[Any]:
-        are_texts = self._kind == "answers" and len(self.columns) > 1
-        parts = [
-            batch.text(name).tolist() if are_texts else batch.convert(name, as_objects)
-            for name in self.columns
-        ]
-        return joined(self.columns, parts, self._kind)
-
-    def _survey(self, table: Table, settings: DataSettings) -> list[str]:
-        def labels_in(column: str) -> Iterator[str]:
-            for batch in table.batches([column]):
-                yield from batch.convert(column, lambda cells: distinct_labels(cells, settings))[0]
-
-        label = label_column(table, settings)
-        cells = chain.from_iterable(map(self._cells, table.batches(self.columns)))
-        return classes_among(cells, self._kind, list(set(labels_in(label))) if label else [])
-
-
-def list_width(table: Table, column: str) -> int | None:
-    """The length of a column's first list, or None when it holds single values."""
-    batch = next(table.batches([column]))
-    if not batch.convert(column, holds_lists):
-        return None
-    if (members := batch.convert(column, lambda lists: as_members(lists[:1]))) is not None:
-        return members.shape[2]
-    return batch.convert(column, lambda lists: as_matrix(lists[:1], None)).shape[1]
+_MOST_COLUMNS, _MOST_CLASSES = 200, 100_000
+_FEWEST_ROWS = 10
+_TOLERANCE = 0.02  # in a probability
 
 
 def has_scores(table: Table, settings: DataSettings) -> bool:
@@ -136,7 +50,7 @@ def has_scores(table: Table, settings: DataSettings) -> bool:
 def find_layout(table: Table, settings: DataSettings, fitted: Schema | None = None) -> Layout:
     """The layout that the settings name, or else the best of those that the names show.
 
-    The columns of a `fitted` bundle mean what they meant then.
+    The columns that a `fitted` bundle read keep the meaning that they had in its fit.
     """
     layout = _named(table, settings) if settings.score_columns else _best_usual(table, settings)
     named, layout = layout, _with_cells(table, layout, settings)
@@ -151,8 +65,8 @@ def find_layout(table: Table, settings: DataSettings, fitted: Schema | None = No
     width = len(layout.columns)
     if width == 1:
         width = list_width(table, layout.columns[0]) or 1
-    if width > MOST_CLASSES:
-        raise InputError(f"{table.path} has {width:,} classes, and the limit is {MOST_CLASSES:,}.")
+    if width > _MOST_CLASSES:
+        raise InputError(f"{table.path} has {width:,} classes, and the limit is {_MOST_CLASSES:,}.")
     is_confidence = _is_confidence(table, named, settings, fitted, width)
     if is_confidence and width > 1:
         raise InputError(
@@ -197,10 +111,10 @@ def _with_cells(table: Table, layout: Layout, settings: DataSettings) -> Layout:
 
 
 def _names_one_class(table: Table, layout: Layout) -> bool:
-    """A `token` that never changes is the class that was scored, and no answer of the model's."""
+    """A `token` that never changes is the class that was scored, not the model's answer."""
     tokens = named_like("token", table.columns) if "token" in layout.convention.beside else []
     first = next(table.batches(tokens[:1])).text(tokens[0]).tolist() if tokens else []
-    return len(first) >= _ROWS_TO_SEE_TWO_ANSWERS and len(set(first)) == 1
+    return len(first) >= _FEWEST_ROWS and len(set(first)) == 1
 
 
 def _best_usual(table: Table, settings: DataSettings) -> Layout:
@@ -224,3 +138,179 @@ def _named(table: Table, settings: DataSettings) -> Layout:
     taken = set(filter(None, map(table.find, others)))
     columns = table.expand(settings.score_columns, "score_columns", taken)
     return layout_of(columns, table.columns)
+
+
+def peek(table: Table, column: str, batch: Batch | None = None) -> list[Any]:
+    """A column's first cells as Python objects, with None for any that is plain text."""
+    batch, cells = batch or next(table.batches([column])), []
+    for row in range(min(len(batch), FIRST_CELLS)):
+        try:
+            cells += as_objects(batch.column(column)[row : row + 1])
+        except InputError:
+            cells.append(None)
+    return cells
+
+
+def nested_layout(table: Table) -> Layout | None:
+    """A column of any name whose cells say that they hold scores."""
+    columns = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
+    batch = next(table.batches(columns))
+    for column in columns:
+        found = first_mentions(peek(table, column, batch))
+        if found and found.kind not in (None, "answers"):
+            return Layout([column], found.kind)
+    return None
+
+
+class NamedCells:
+    """Reads cells that name their scores. Finding the classes may take a pass over the file."""
+
+    def __init__(
+        self, table: Table, columns: list[str], kind: Kind, settings: DataSettings
+    ) -> None:
+        self._path, self.columns, self._kind = table.path, columns, kind
+        self.classes = tuple(settings.classes or self._infer_classes(table, settings))
+        self._inferred_classes = not settings.classes
+        if len(self.classes) < 2:
+            raise InputError(
+                f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
+                f"with {option('classes')}."
+            )
+        self._totals = ClassTotals(self.classes, kind, settings.label_map, settings.masks)
+
+    def read(self, batch: Batch) -> Array:
+        """Shape (n, K)."""
+        try:
+            return self._totals.scores(self._cells(batch))
+        except RowError as error:
+            raise InputError(
+                f"{batch.where(error.row, self.columns[-1])}: {error.problem}"
+            ) from None
+
+    def finish(self) -> None:
+        """Warn if the model's answers often match no class, and raise if they never match one."""
+        advice = (
+            f"If the model's words stand for classes, set {option('classes')} to them, or rename "
+            f"them with {option('label_map')}."
+        )
+        problems, unseen = list(self._totals.problems(advice)), self._totals.unseen
+        if len(unseen) == len(self.classes):
+            raise InputError(f"{self._path}: {' '.join(problems) or advice}")
+        if unseen and self._inferred_classes:
+            problems.append(
+                f"The labels have {listed(unseen)}, which the model never names. {advice}"
+            )
+        for problem in problems:
+            warn(f"{self._path}: {problem}")
+
+    def _cells(self, batch: Batch) -> list[Any]:
+        are_texts = self._kind == "answers" and len(self.columns) > 1
+        parts = [
+            batch.text(name).tolist() if are_texts else batch.convert(name, as_objects)
+            for name in self.columns
+        ]
+        return joined(self.columns, parts, self._kind)
+
+    def _infer_classes(self, table: Table, settings: DataSettings) -> list[str]:
+        def labels_in(column: str) -> Iterator[str]:
+            for batch in table.batches([column]):
+                yield from batch.convert(column, lambda cells: distinct_labels(cells, settings))[0]
+
+        label = label_column(table, settings)
+        cells = chain.from_iterable(map(self._cells, table.batches(self.columns)))
+        return classes_among(cells, self._kind, list(set(labels_in(label))) if label else [])
+
+
+def list_width(table: Table, column: str) -> int | None:
+    """The length of a column's first list, or None when it holds single values."""
+    batch = next(table.batches([column]))
+    if not batch.convert(column, holds_lists):
+        return None
+    if (members := batch.convert(column, lambda lists: as_members(lists[:1]))) is not None:
+        return members.shape[2]
+    return batch.convert(column, lambda lists: as_matrix(lists[:1], None)).shape[1]
+
+
+def check_layout(table: Table, layout: Layout, given: DataSettings, rows: Rows) -> None:
+    """Check the layout on the first rows. Raise if it is clearly wrong and was not `given`."""
+    if not (given.score_columns or layout.names_its_cells):
+        _warn_of_other_scores(table, layout, rows)
+    answers = answer_columns(table, layout)
+    if layout.convention.answer and not given.label and not layout.is_confidence:
+        (plausibility := Plausibility(rows.schema)).add(rows)
+        if plausibility.repeats_the_prediction:
+            raise InputError(
+                f"{table.path}: {answers[0]!r} is the model's prediction, as "
+                f"{layout.convention.tool} writes it. Name the true class with {option('label')}."
+            )
+    if not (rows.schema.reading.single and answers) or given.predicted or given.positive:
+        return
+    is_flag = named_like(FLAGS, [given.label] if given.label else table.columns)
+    has_correctness = is_flag or "predicted" in rows.schema.reading.settings
+    if given.score_kind == "confidence" and not has_correctness:
+        warn(
+            f"{table.path}: the labels are taken to say whether the model was right. If they are "
+            f"classes, set {option('predicted')} to {answers[0]!r}."
+        )
+    elif problem := _single_score_problem(table, layout, given, answers[0]):
+        if not (given.score_kind or is_flag):
+            raise InputError(f"{table.path}: {problem}")
+        warn(f"{table.path}: {problem}")
+
+
+def follows_a_threshold(scores: Array, answers: Array) -> bool:
+    """Whether there are two answers, and one is given for high scores and the other for low."""
+    sides = sorted((scores[answers == one] for one in np.unique(answers)), key=np.mean)
+    return len(sides) == 2 and sides[0].max() <= sides[1].min() and np.ptp(scores) > 0
+
+
+def _single_score_problem(
+    table: Table, layout: Layout, given: DataSettings, answer: str
+) -> str | None:
+    try:
+        batch = next(table.batches([*layout.columns, answer]))
+        names, which = batch.convert(answer, partial(distinct_labels, settings=given))
+        scores = softmax(to_logits(batch.matrix(layout.columns), layout.kind or "logits"))[:, 1]
+    except InputError:
+        return None
+    if len(batch) < _FEWEST_ROWS or not 1 < len(names) < len(batch) / 2:
+        return None
+    score, is_of_a_class = layout.columns[0], follows_a_threshold(scores, which)
+    is_ever_low = scores.min() < 0.5 - _TOLERANCE
+    if layout.is_confidence and is_of_a_class and is_ever_low:
+        return (
+            f"{answer!r} follows a threshold on {score!r}, so that looks like one class's "
+            f"probability, and not a confidence. Name the class with {option('positive')}, and set "
+            f"{option('score_kind')}. If it is a confidence, set {option('predicted')}."
+        )
+    if not (layout.is_confidence or is_of_a_class or is_ever_low):
+        return (
+            f"{score!r} is above a half whatever {answer!r} is, so it looks like the confidence in "
+            f"that answer, and not one class's probability. If so, set {option('predicted')} to "
+            f"{answer!r}. If not, name the class with {option('positive')}."
+        )
+    return None
+
+
+def _warn_of_other_scores(table: Table, layout: Layout, rows: Rows) -> None:
+    """Warn of other columns that could be the scores, unless they give the same probabilities."""
+    for other in usual_layouts(table.columns):
+        is_alike = other.has_every_class == layout.has_every_class and not layout.is_confidence
+        if layout.has_every_class:  # where the kinds differ, the order of preference is known
+            is_alike &= other.kind == layout.kind
+        if other.columns == layout.columns or not is_alike or other.kind == "confidence":
+            continue
+        with suppress(InputError):
+            ours, theirs = softmax(rows.logits), next(table.batches(other.columns))
+            scores = theirs.matrix(other.columns)[: len(ours)]
+            kind = other.kind or (
+                "probabilities" if 0 <= scores.min() <= scores.max() <= 1 else "logits"
+            )
+            found = np.sort(softmax(to_logits(scores, kind)))
+            ours = np.sort(ours[: len(found)])
+            if found.shape == ours.shape and not np.allclose(found, ours, atol=_TOLERANCE):
+                warn(
+                    f"{table.path}: {listed(other.columns, 3)} could be the scores too, and "
+                    f"differs from {listed(layout.columns, 3)}, which is read. Choose with "
+                    f"{option('score_columns')}."
+                )

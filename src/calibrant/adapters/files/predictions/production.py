@@ -1,7 +1,7 @@
 """Reading new rows or late labels for a bundle, as its fit read its own file."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ ROWS_IN_A_PREFIX = 20
 
 _OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time")
 _SHAPE = ("columns", "header_line", "delimiter")
-_AS_THEY_WERE = "encoding literal_quotes label_map first_label feature_kind members_first".split()
+_INHERITED = "encoding literal_quotes label_map first_label feature_kind members_first".split()
 
 
 def rows_for(
@@ -39,10 +39,11 @@ def rows_for(
     unused: Collection[str] = (),
     needs_labels: bool = False,
     tell: Listener | None = None,
+    extra: Sequence[str] = (),
 ) -> Iterator[Rows]:
     """Stream a file with its classes and features in the bundle's order.
 
-    What the `settings` leave unsaid is as the fit had it, but for the `unused` columns.
+    Settings that are not given default to the fit's, except for the `unused` columns.
     """
     settings = _settings_for(contract, path, settings, unused)
     for rows in stream_predictions(
@@ -52,16 +53,17 @@ def rows_for(
         fitted=contract.schema,
         needs_labels=needs_labels,
         tell=tell,
+        extra=extra,
     ):
         contract.check_kind(rows.schema.scores, path)
-        contract.doubt_members(rows.schema.reading.members, path)
+        contract.check_members(rows.schema.reading.members, path)
         yield contract.conform(rows, path)
 
 
 def id_prefix(contract: Contract, path: Path, settings: DataSettings, first: Rows) -> str:
-    """What sets a file's row numbers apart from another's, if it has no ids.
+    """A prefix that tells a file's row numbers from another's, if it has no ids.
 
-    It comes from the first rows, which outlast growth and renaming.
+    It is a hash of the first rows, so it survives the file's growth and renaming.
     """
     if is_rows_file(path) or settings.id:
         return ""
@@ -79,7 +81,7 @@ def prefix_from(logits: Array) -> str:
 
 
 def where_present(path: Path, settings: DataSettings) -> DataSettings:
-    """The settings, less any columns that a project names but production may not log."""
+    """The settings, without any absent columns that production need not log."""
     if is_rows_file(path) or is_labels_file(path):
         return settings
     table = open_table(path, settings)
@@ -93,39 +95,39 @@ def where_present(path: Path, settings: DataSettings) -> DataSettings:
 def _settings_for(
     contract: Contract, path: Path, given: DataSettings, unused: Collection[str]
 ) -> DataSettings:
-    schema, said = contract.schema, given.model_dump(exclude_defaults=True)
+    schema, values = contract.schema, given.model_dump(exclude_defaults=True)
     if schema.scores != "confidence":
         if given.classes not in (None, list(schema.classes)):
             raise InputError(
                 f"The bundle's classes are {schema.classes}. Drop {option('classes')}."
             )
-        said["classes"] = list(schema.classes)
-    said.setdefault("weight_kind", schema.weight_kind)
-    said.setdefault("masks", contract.masks)
+        values["classes"] = list(schema.classes)
+    values.setdefault("weight_kind", schema.weight_kind)
+    values.setdefault("masks", contract.masks)
     if contract.needs_features and schema.feature_names:
-        said.setdefault("features", list(schema.feature_names))
+        values.setdefault("features", list(schema.feature_names))
     if schema.feature_kind == "columns":
-        said |= {"feature_kind": "columns", "categorical": list(schema.categories)}
+        values |= {"feature_kind": "columns", "categorical": list(schema.categories)}
     if (schema.reading.score_columns or schema.reading.positive) and not is_rows_file(path):
         fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
-        table, said = _open_as_fitted(contract, path, fitted, said)
-        said = _other_columns(contract, table, fitted, said) | said
-        said = _score_columns(contract, table, said) | said
+        table, values = _open_as_fitted(contract, path, fitted, values)
+        values = _other_columns(contract, table, fitted, values) | values
+        values = _score_columns(contract, table, values) | values
         if schema.reading.members and not given.members_first and path.suffix in (".npy", ".npz"):
-            said["members_first"] = _has_members_first(path, said, schema.reading.members)
+            values["members_first"] = _has_members_first(path, values, schema.reading.members)
     used = list(filter(None, [contract.segment]))
     if contract.correction and not is_rows_file(path):
-        used += filter(open_table(path, DataSettings(**said)).find, contract.correction.columns)
-    said["segments"] = list(dict.fromkeys([*said.get("segments", ()), *used]))
-    return DataSettings(**said)
+        used += filter(open_table(path, DataSettings(**values)).find, contract.correction.columns)
+    values["segments"] = list(dict.fromkeys([*values.get("segments", ()), *used]))
+    return DataSettings(**values)
 
 
-def _has_members_first(path: Path, said: dict[str, Any], members: int) -> bool:
-    """As the fit's array had, unless only the other way round gives as many members."""
-    as_fitted = bool(said.get("members_first"))
+def _has_members_first(path: Path, values: dict[str, Any], members: int) -> bool:
+    """As in the fit, unless only the other order of axes gives the fit's number of members."""
+    as_fitted = bool(values.get("members_first"))
     for is_first in (as_fitted, not as_fitted):
         with suppress(InputError):
-            settings = DataSettings.model_validate(said | {"members_first": is_first})
+            settings = DataSettings.model_validate(values | {"members_first": is_first})
             table = open_table(path, settings)
             column = find_layout(table, settings).columns[0]
             found = next(table.batches([column])).convert(column, as_members)
@@ -135,20 +137,20 @@ def _has_members_first(path: Path, said: dict[str, Any], members: int) -> bool:
 
 
 def _open_as_fitted(
-    contract: Contract, path: Path, fitted: dict[str, Any], said: dict[str, Any]
+    contract: Contract, path: Path, fitted: dict[str, Any], values: dict[str, Any]
 ) -> tuple[Table, dict[str, Any]]:
-    """Open a file as it stands or, if that shows no scores, in the shape that the fit's had."""
-    said = {key: fitted[key] for key in _AS_THEY_WERE if key in fitted} | said
+    """Open a file as it is or, if that shows no scores, in the shape that the fit's had."""
+    values = {key: fitted[key] for key in _INHERITED if key in fitted} | values
     if shape := {key: fitted[key] for key in _SHAPE if key in fitted}:
         with suppress(InputError):
-            table = open_table(path, DataSettings(**said))
+            table = open_table(path, DataSettings(**values))
             if contract.fitted_layout(table.columns) or best_usual_layout(table.columns, None):
-                return table, said
-    return open_table(path, DataSettings(**(shape | said))), shape | said
+                return table, values
+    return open_table(path, DataSettings(**(shape | values))), shape | values
 
 
 def _other_columns(
-    contract: Contract, table: Table, fitted: dict[str, Any], said: dict[str, Any]
+    contract: Contract, table: Table, fitted: dict[str, Any], values: dict[str, Any]
 ) -> dict[str, Any]:
     named = ("id", *_OPTIONAL_COLUMNS)
     found = {key: fitted[key] for key in named if key in fitted and table.glob(fitted[key])}
@@ -157,12 +159,12 @@ def _other_columns(
         found["features"] = fitted["features"]
     if "decimal" in fitted and table.decimal is None:
         found["decimal"] = fitted["decimal"]
-    label_is_said = "label" in found or "label" in said or "ignore_labels" in said
+    has_label_setting = "label" in found or "label" in values or "ignore_labels" in values
     layout = contract.fitted_layout(table.columns)
     is_answer = (layout and layout.convention.answer) or found.get("predicted") == "label"
-    if "label" in fitted and not label_is_said and is_answer:
+    if "label" in fitted and not has_label_setting and is_answer:
         found["ignore_labels"] = True  # in this tool's files, `label` is the prediction
-    elif "label" in fitted and not label_is_said and (other := table.find("label")):
+    elif "label" in fitted and not has_label_setting and (other := table.find("label")):
         warn(
             f"{table.path} lacks {fitted['label']!r}, which held the fit's labels, so {other!r} is "
             f"taken for them. If it is not the truth, set {option('ignore_labels')}."
@@ -170,25 +172,25 @@ def _other_columns(
     return found
 
 
-def _score_columns(contract: Contract, table: Table, said: dict[str, Any]) -> dict[str, Any]:
+def _score_columns(contract: Contract, table: Table, values: dict[str, Any]) -> dict[str, Any]:
     schema, layout = contract.schema, contract.fitted_layout(table.columns)
     positive = {} if schema.scores == "confidence" else {"positive": schema.reading.positive}
-    if "score_columns" in said:
-        chosen = {column for pattern in said["score_columns"] for column in table.glob(pattern)}
+    if "score_columns" in values:
+        chosen = {column for pattern in values["score_columns"] for column in table.glob(pattern)}
         if layout is None or chosen != set(layout.columns):
             layout = layout_of(sorted(chosen), table.columns) if chosen else None
             return positive if layout and not layout.names else {}
-    usual = best_usual_layout(table.columns, said.get("score_kind"))
+    usual = best_usual_layout(table.columns, values.get("score_kind"))
     asks_for_usual = (
-        usual and usual.kind and layout and said.get("score_kind") == usual.kind != layout.kind
+        usual and usual.kind and layout and values.get("score_kind") == usual.kind != layout.kind
     )
-    if layout and ("score_columns" in said or not asks_for_usual):
+    if layout and ("score_columns" in values or not asks_for_usual):
         return positive | {"score_columns": layout.columns, "score_kind": layout.kind}
     if usual is None and nested_layout(table):
         return {}
     if usual is None:
         return {"score_columns": list(schema.reading.score_columns)}  # for the reader's error
-    contract.doubt_other_columns(usual, table.path)
+    contract.check_other_columns(usual, table.path)
     return {} if usual.names else positive
 
 
@@ -204,7 +206,7 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
         return None
     bare = settings.model_copy(update={"weight": None, "group": None, "time": None, "segments": []})
     layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
-    if fitted.reading.predicted and not _has_verdicts(table):
+    if fitted.reading.predicted and not _has_correctness_labels(table):
         bare = with_predicted(table, layout, bare, fitted)
     bare = with_labels(table, bare, layout)
     annotator = Annotator(table, bare, classes)
@@ -220,7 +222,7 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
     return LateLabels(ids, labels)
 
 
-def _has_verdicts(table: Table) -> bool:
+def _has_correctness_labels(table: Table) -> bool:
     label = table.find("label")
     return bool(label) and all(
         are_in_words(b.text(str(label)).astype(str)) for b in table.batches([str(label)])

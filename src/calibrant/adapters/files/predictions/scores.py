@@ -1,4 +1,4 @@
-"""Working out a file's classes, and turning its scores into their logits."""
+"""Reading a file's scores as logits, and working out its classes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,10 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from ....core.errors import InputError, listed, unknown_name, warn
-from ....core.inputs.arrays import ROUNDING, SUM_TOLERANCE, as_logits
-from ....core.inputs.columns import Layout, classes_in
+from ....core.inputs.columns import Kind, Layout, classes_in
 from ....core.inputs.labels import CONFIDENCE_CLASSES
-from ....core.inputs.score_kinds import NOT_SHOWN, averaged, doubt_counts, stored_kind, to_logits
+from ....core.inputs.score_kinds import (
+    NOT_SHOWN,
+    average_members,
+    check_log_probabilities,
+    stored_kind,
+    sums_differ_from_one,
+    to_logits,
+    warn_if_answers,
+)
 from ....core.names import (
     MISSING,
     NameIndex,
@@ -19,22 +26,155 @@ from ....core.names import (
     class_order,
     whole_number,
 )
-from ....core.numerics import Array, row_max, row_sum
+from ....core.numerics import Array
 from ....core.rows import Reading, ScoreKind
 from ....engine.config.data import DataSettings, option
 from ....model.promises.actions import by_name
 from ..cells import as_members
 from ..tables.batch import Batch
 from ..tables.table import Table
-from .annotations import distinct_labels, label_column
+from .annotations import FileOrigin, distinct_labels, label_column
 from .layout import NamedCells
 
 _ROWS_TO_JUDGE_MARGINS = 50
-_A_TENTH, _MANY_TINY = 0.1, 0.2
+_LOW_PERCENT, _MANY_LOW = 10, 0.2
 _NOT_REMEMBERED = "path classes score_columns positive ignore_labels time label_file".split()
 
 
-def arrange_classes(
+class ScoreReader:
+    """Reads the scores of each batch in order. `finish` then warns about the file as a whole.
+
+    It deals with what only a file has, such as blank cells, and leaves the rest to `to_logits`.
+    """
+
+    def __init__(self, table: Table, layout: Layout, settings: DataSettings) -> None:
+        self._table, self.layout, self._masks = table, layout, settings.masks
+        self.columns = layout.columns
+        self._unit: Kind = layout.kind or "logits"
+        self.kind: ScoreKind = "confidence" if layout.is_confidence else stored_kind(layout.kind)
+        self._cells, self.members = None, 0
+        self._is_unordered = layout.names_its_cells and not settings.classes
+        if layout.names_its_cells:
+            self._cells = NamedCells(table, layout.columns, self._unit, settings)
+            self.classes = self._cells.classes
+            self._order = list(range(len(self.classes)))
+        else:
+            self.classes, self._order = _arrange_classes(table, layout, settings)
+            first = self._of_members(next(table.batches(self.columns)))
+            self.members = 0 if first is None or first.shape[1] < 2 else first.shape[1]
+        self._in_percent = layout.kind == "percentages"
+        self._like_probabilities = layout.kind in ("logits", "percentages")
+        self._count = self._blank_rows = 0
+        self.is_censored = False
+        """Whether a class has been missing from a row's log-probabilities."""
+
+    @property
+    def is_single(self) -> bool:
+        """Whether one score stands for two classes."""
+        return self.layout.width == 1 and not self._cells
+
+    @property
+    def reordered(self) -> bool:
+        """Whether the file's own order of classes differs from `classes`, or is not known."""
+        return self._is_unordered or (self.layout.width > 1 and self._order != sorted(self._order))
+
+    def reading(self, settings: DataSettings) -> Reading:
+        """How these scores were found, for a bundle to remember."""
+        columns, given = self.columns, settings.model_dump(exclude_defaults=True)
+        if self._cells and self._unit != "answers":
+            columns = columns[-1:]
+        elif len(columns) > 1 and not self._cells:
+            columns = [columns[place] for place in self._order]
+        if self.kind != self._unit:
+            given["score_kind"] = self._unit
+        return Reading(
+            tuple(columns),
+            chosen=bool(settings.score_columns),
+            single=self.is_single,
+            positive=self.classes[self._order.index(1)]
+            if self.is_single
+            else named_positive(settings, self.classes),
+            settings={key: value for key, value in given.items() if key not in _NOT_REMEMBERED},
+            members=self.members,
+        )
+
+    def read(self, batch: Batch) -> tuple[Array, Array | None]:
+        """float32 logits, (n, K), in the order of `classes`, and any members' disagreement."""
+        self._count += len(batch)
+        scores = self._cells.read(batch) if self._cells else self._of_members(batch)
+        if scores is None:
+            scores = batch.matrix(self.columns, self.layout.width, missing_ok=True)
+        origin, disagreement = FileOrigin(self._table, batch, self.columns), None
+        scores, kind = self._prepare(scores, origin, is_first=not batch.start)
+        if scores.ndim == 3:
+            precision = np.float64 if kind == "logits" else np.float32
+            logits, disagreement = average_members(scores, kind, origin, precision)
+        else:
+            logits = to_logits(scores, kind, origin)
+        if logits.shape[1] != len(self.classes):
+            raise InputError(f"{batch.where(0, self.columns[0])}: the lists change their length.")
+        if self._order != sorted(self._order):
+            logits = logits.take(self._order, axis=1)
+        return logits, disagreement if self.members else None
+
+    def finish(self) -> None:
+        """Warn of rows with no scores, and of scores that look like undeclared probabilities."""
+        path, single = self._table.path, self.is_single
+        if self._cells:
+            self._cells.finish()
+        if self._blank_rows:
+            warn(
+                f"{path}: {self._blank_rows:,} row(s) have no log-probability for any class, "
+                "and so favour none. If those are calls that failed, remove them."
+            )
+        if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
+            sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
+            warn(
+                f"{path}: every row of these {self.layout.kind} {sign}, so they look like "
+                f"probabilities. If they are, set {option('score_kind')} to probabilities."
+            )
+
+    def _of_members(self, batch: Batch) -> Array | None:
+        return batch.convert(self.columns[0], as_members) if len(self.columns) == 1 else None
+
+    def _prepare(self, scores: Array, origin: FileOrigin, is_first: bool) -> tuple[Array, Kind]:
+        """The scores with their blank cells dealt with, and the kind to convert them as."""
+        unit, width = self._unit, scores.shape[-1]
+        flat = scores.reshape(-1, width)  # a row for each member
+        if unit in ("votes", "answers"):  # a pivot leaves a blank for no votes
+            if unit == "votes" and len(self.columns) == 1 and is_first:
+                warn_if_answers(np.nan_to_num(flat), origin)
+            return np.nan_to_num(scores, posinf=-1), unit
+        if unit == "log_probabilities" and width > 1 and not self._masks:
+            is_missing = ~(flat > NOT_SHOWN)
+            self.is_censored |= bool(is_missing.any())
+            self._blank_rows += int(is_missing.all(axis=1).sum())
+            return scores, unit
+        hint = " Only log-probabilities may leave out classes." * (width > 2)
+        problem = f"a number is missing or NaN. Fill it in, or drop the row.{hint}"
+        origin.refuse(np.isnan(scores), scores, problem)
+        if self._like_probabilities:
+            is_inside = bool(flat.min() >= 0 and flat.max() <= 1)
+            self._like_probabilities = is_inside and (
+                width == 1 or not sums_differ_from_one(flat).any()
+            )
+        if unit == "log_probabilities" and width > 1:  # where -inf masks a class
+            check_log_probabilities(scores, origin)
+            return scores, "logits"
+        if unit in ("logits", "log_probabilities"):
+            return scores, unit
+        if is_first and width > 1:  # the first row's sum gives the unit of the whole file
+            self._in_percent |= not sums_differ_from_one(flat[:1] / 100).any()
+        is_stated_percent = self._in_percent and self.layout.is_confidence
+        if is_stated_percent and np.mean((flat > 0) & (flat <= _LOW_PERCENT)) > _MANY_LOW:
+            warn(
+                f"{self._table.path}: the confidences are read as percentages, yet many are 10 or "
+                "less. If those are on another scale, such as 0 to 1 or 1 to 10, convert them."
+            )
+        return scores, "percentages" if self._in_percent else "probabilities"
+
+
+def _arrange_classes(
     table: Table, layout: Layout, settings: DataSettings
 ) -> tuple[tuple[str, ...], list[int]]:
     """The classes in order, and the position of each among a row's scores.
@@ -158,182 +298,3 @@ def _first_labels(table: Table, settings: DataSettings) -> dict[str, str]:
             if len(seen) == 2:
                 return seen
     return seen
-
-
-class ScoreReader:
-    """Reads every batch of a table in turn, and then looks over the whole with `finish`."""
-
-    def __init__(self, table: Table, layout: Layout, settings: DataSettings) -> None:
-        self._path, self.layout, self._masks = table.path, layout, settings.masks
-        self.columns, self._unit = layout.columns, layout.kind or "logits"
-        self.kind: ScoreKind = "confidence" if layout.is_confidence else stored_kind(layout.kind)
-        self._cells, self.members = None, 0
-        self._is_unordered = layout.names_its_cells and not settings.classes
-        if layout.names_its_cells:
-            self._cells = NamedCells(table, layout.columns, self._unit, settings)
-            self.classes = self._cells.classes
-            self._order = list(range(len(self.classes)))
-        else:
-            self.classes, self._order = arrange_classes(table, layout, settings)
-            first = self._of_members(next(table.batches(self.columns)))
-            self.members = 0 if first is None or first.shape[1] < 2 else first.shape[1]
-        self._scale = 100 if layout.kind == "percentages" else None
-        self._like_probabilities = layout.kind in ("logits", "percentages")
-        self._count = self._blank_rows = 0
-        self.is_censored = False
-        """Whether a class has been missing from a row's log-probabilities."""
-
-    @property
-    def is_single(self) -> bool:
-        """Whether one score stands for two classes."""
-        return self.layout.width == 1 and not self._cells
-
-    @property
-    def reordered(self) -> bool:
-        """Whether the file's own order of classes is not `classes`, or is not known."""
-        return self._is_unordered or (self.layout.width > 1 and self._order != sorted(self._order))
-
-    def reading(self, settings: DataSettings) -> Reading:
-        """How these scores were found, for a bundle to remember."""
-        columns, given = self.columns, settings.model_dump(exclude_defaults=True)
-        if self._cells and self._unit != "answers":
-            columns = columns[-1:]
-        elif len(columns) > 1 and not self._cells:
-            columns = [columns[place] for place in self._order]
-        if self.kind != self._unit:
-            given["score_kind"] = self._unit
-        return Reading(
-            tuple(columns),
-            chosen=bool(settings.score_columns),
-            single=self.is_single,
-            positive=self.classes[self._order.index(1)]
-            if self.is_single
-            else named_positive(settings, self.classes),
-            settings={key: value for key, value in given.items() if key not in _NOT_REMEMBERED},
-            members=self.members,
-        )
-
-    def read(self, batch: Batch) -> tuple[Array, Array | None]:
-        """float32 logits, (n, K), in the order of `classes`, and any members' disagreement."""
-        self._count += len(batch)
-        members, disagreement = None if self._cells else self._of_members(batch), None
-        if self._cells:
-            logits = self._logits(batch, self._cells.read(batch))
-        elif members is None:
-            logits = self._logits(batch, batch.matrix(self.columns, self.layout.width, True))
-        else:
-            each = [self._logits(batch, members[:, member]) for member in range(members.shape[1])]
-            logits, disagreement = averaged(np.stack(each, axis=1))
-        if logits.shape[1] != len(self.classes):
-            raise InputError(f"{batch.where(0, self.columns[0])}: the lists change their length.")
-        in_order = self._order == sorted(self._order)
-        ordered = logits if in_order else logits[:, self._order]
-        return np.ascontiguousarray(ordered, np.float32), disagreement if self.members else None
-
-    def _of_members(self, batch: Batch) -> Array | None:
-        return batch.convert(self.columns[0], as_members) if len(self.columns) == 1 else None
-
-    def _logits(self, batch: Batch, scores: Array) -> Array:
-        is_top_k = self._unit == "log_probabilities" and scores.shape[1] > 1 and not self._masks
-        if self._unit in ("votes", "answers"):
-            return self._from_votes(batch, scores)
-        if not is_top_k:
-            hint = " Only log-probabilities may leave out classes." * (scores.shape[1] > 2)
-            batch.refuse(
-                np.isnan(scores),
-                self.columns,
-                f"a number is missing or NaN. Fill it in, or drop the row.{hint}",
-            )
-        if self._like_probabilities:
-            self._like_probabilities = bool(scores.min() >= 0 and scores.max() <= 1) and (
-                scores.shape[1] == 1 or not _sums_off(scores).any()
-            )
-        if self._unit == "logits":
-            return self._from_logits(batch, scores)
-        if self._unit == "log_probabilities":
-            return self._from_log_probabilities(batch, scores)
-        return self._from_probabilities(batch, scores)
-
-    def finish(self) -> None:
-        """Warn when logits or percentages look like probabilities in every row."""
-        single = self.is_single
-        if self._cells:
-            self._cells.finish()
-        if self._blank_rows:
-            warn(
-                f"{self._path}: {self._blank_rows:,} row(s) have no log-probability for any class, "
-                "and so favour none. If those are calls that failed, remove them."
-            )
-        if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
-            sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"
-            warn(
-                f"{self._path}: every row of these {self.layout.kind} {sign}, so they look like "
-                f"probabilities. If they are, set {option('score_kind')} to probabilities."
-            )
-
-    def _from_logits(self, batch: Batch, scores: Array) -> Array:
-        batch.refuse(scores == np.inf, self.columns, "a logit may be -inf, but not +inf.")
-        if scores.shape[1] == 1:
-            scores = np.column_stack([np.zeros_like(scores), scores])
-        batch.refuse(row_max(scores) == -np.inf, self.columns, "every score of the row is -inf.")
-        return as_logits(scores)
-
-    def _from_log_probabilities(self, batch: Batch, scores: Array) -> Array:
-        """These need not sum to 1: a language model's answers cover only some of its tokens."""
-        problem = f"a log-probability cannot be above 0. Check {option('score_kind')}."
-        batch.refuse(scores > ROUNDING, self.columns, problem)
-        if scores.shape[1] > 1 and self._masks:
-            return self._from_logits(batch, scores)
-        is_missing = ~(scores > NOT_SHOWN) & (scores.shape[1] > 1)
-        self.is_censored |= bool(is_missing.any())
-        self._blank_rows += int(is_missing.all(axis=1).sum())
-        return to_logits(scores, "log_probabilities")
-
-    def _from_votes(self, batch: Batch, counts: Array) -> Array:
-        """A blank beside other counts is no vote, as a pivot leaves it."""
-        counts = np.nan_to_num(counts, posinf=-1)
-        problem = f"a vote count is a whole number. Check {option('score_kind')}."
-        batch.refuse((counts < 0) | (counts % 1 != 0), self.columns, problem)
-        if counts.shape[1] == 1:
-            raise InputError(f"{self._path}: votes need a count for each class, and there is one.")
-        if self._unit == "votes":
-            fix = f"set {option('score_kind')} to answers"
-            problem = f"the row has no votes. Remove it, or if these are the answers, {fix}."
-            batch.refuse(row_sum(counts) == 0, self.columns, problem)
-            if len(self.columns) == 1 and not batch.start:
-                doubt_counts(counts, fix)
-        return to_logits(counts, "answers")
-
-    def _from_probabilities(self, batch: Batch, scores: Array) -> Array:
-        single = scores.shape[1] == 1
-        if self._scale is None:  # a whole row shows its own unit, and the first speaks for all
-            sum_is_100 = not single and not _sums_off(scores[:1] / 100).any()
-            self._scale = 100 if sum_is_100 else 1
-        shares = scores.astype(np.float64) / self._scale
-        batch.refuse(
-            (shares < -ROUNDING) | (shares > 1 + ROUNDING),
-            self.columns,
-            f"the score is not between 0 and {self._scale}. Write a percentage as 85%, or check "
-            f"{option('score_kind')}.",
-        )
-        shares.clip(0, 1, out=shares)
-        is_stated_percent = self.layout.is_confidence and self._scale == 100
-        if is_stated_percent and np.mean((shares > 0) & (shares <= _A_TENTH)) > _MANY_TINY:
-            warn(
-                f"{self._path}: the confidences are read as percentages, yet many are 10 or less. "
-                "If those are on another scale, such as 0 to 1 or 1 to 10, convert them."
-            )
-        if not single and (off := _sums_off(shares)).any():
-            row = int(off.argmax())
-            raise InputError(
-                f"{batch.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not "
-                f"{self._scale}. Give one for every class, with more decimals if they are rounded, "
-                f"or check {option('score_kind')}. If a row can have several labels, this is a "
-                "multi-label file: calibrate one label at a time, with its own score and label."
-            )
-        return to_logits(shares, "probabilities")
-
-
-def _sums_off(probabilities: Array) -> Array:
-    with np.errstate(invalid="ignore", over="ignore"):
-        return ~(np.abs(row_sum(probabilities) - 1) <= SUM_TOLERANCE)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ....core.errors import InputError, listed
-from ....core.inputs.answers import WHY_IN_WORDS, doubt_spellings, verdicts
+from ....core.inputs.answers import WHY_IN_WORDS, check_spellings, verdicts
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
 from ....core.numerics import Array
 from ....core.rows import Schema
@@ -25,84 +25,10 @@ _AN_ID = ".*(?:_id|(?-i:Id|ID))"
 _ONE_HOT = "(?:labels?|y|y_?true|true|target|is|outcome)_.+"
 
 
-def as_one_column(
-    table: Table, columns: list[str], layout: Layout | None, settings: DataSettings
-) -> str | None:
-    """A column with each row's one label, made of these if need be."""
-    if not columns:
-        return None
-    if len(columns) > 1:
-        names, title = distinguishing_parts(columns), f"{columns[0]} to {columns[-1]}"
-        return table.derive(title, columns, partial(_from_one_hot, columns, names, layout))
-    first = next(table.batches(columns))
-    names, column = layout.names if layout else (), first.column(columns[0])
-    known = [*names, *(settings.classes or ()), *settings.label_map, settings.positive or ""]
-    if not _holds_label_lists(column) or any(cell in known for cell in column[:100].to_pylist()):
-        return columns[0]
-    return table.derive(f"{columns[0]}[]", columns, partial(_from_lists, columns[0], names))
-
-
-def _holds_label_lists(column: Any) -> bool:
-    """A class may itself be called `[0, 10)` or `[PAD]`."""
-    try:
-        return holds_lists(column) and isinstance(as_objects(column[:1])[0], list)
-    except InputError:
-        return bool(
-            pc.match_substring_regex(column[:1], r"^\[[01][.0 ]*( [01][.0 ]*)+\]$")[0].as_py()
-        )
-
-
-def _from_lists(column: str, names: tuple[str, ...], batch: Batch) -> Any:
-    try:
-        marks = batch.matrix([column])
-    except InputError:
-        marks = None
-    if marks is not None and marks.shape[1] > 1 and np.isin(marks, (0, 1)).all():
-        names = names if len(names) == marks.shape[1] else tuple(map(str, range(marks.shape[1])))
-        return _marked(batch, [column], marks, names, "calibrant.fit(scores[:, j], labels[:, j])")
-    cells = [cell or [""] for cell in batch.convert(column, as_objects)]
-    for row, cell in enumerate(cells):
-        if marks is not None and (marks % 1).any():
-            raise InputError(f"{batch.where(row, column)}: {shown(cell)} is no label, nor one-hot.")
-        if len(cell) > 1:
-            advice = "make a column of 0 and 1 for it, and name that and its score with"
-            raise _multi_label(batch, row, len(cell), f"{advice} --label and --score-columns")
-    return string_array([str(cell[0]) for cell in cells])
-
-
-def _from_one_hot(
-    columns: list[str], names: tuple[str, ...], layout: Layout | None, batch: Batch
-) -> Any:
-    marks = batch.matrix(columns, missing_ok=True)
-    batch.refuse(~np.isnan(marks) & ~np.isin(marks, (0, 1)), columns, "a one-hot label is 0 or 1.")
-    scores = dict(zip(layout.names, layout.columns, strict=False)) if layout else {}
-    score = scores.get(names[0], "ITS_SCORE")
-    return _marked(
-        batch, columns, marks, names, f"--score-columns {score} --label {columns[0]} --positive 1"
-    )
-
-
-def _marked(
-    batch: Batch, columns: list[str], marks: Array, names: tuple[str, ...], advice: str
-) -> Any:
-    counts = np.where(np.isnan(marks).all(axis=1), -1, np.nansum(marks, axis=1))
-    if (odd := (counts > 1) if (counts > 1).any() else (counts == 0)).any():
-        raise _multi_label(batch, int(odd.argmax()), int(counts[odd.argmax()]), advice)
-    places = np.where(counts < 0, len(names), np.nan_to_num(marks).argmax(axis=1))
-    return string_array([*names, ""]).take(to_arrow(places))
-
-
-def _multi_label(batch: Batch, row: int, count: int, advice: str) -> InputError:
-    return InputError(
-        f"{batch.where(row)} has {count} labels, so this is a multi-label file. Calibrant takes "
-        f"one class for each row. Calibrate one label at a time, as two classes: {advice}"
-    )
-
-
 def with_predicted(
     table: Table, layout: Layout, settings: DataSettings, fitted: Schema | None = None
 ) -> DataSettings:
-    """For a confidence with no flag, the column of the answers that are to be marked."""
+    """For a confidence with no flag, set `predicted` to the column of the model's answers."""
     if not layout.is_confidence or settings.predicted or settings.ignore_labels:
         return settings
     candidates = [settings.label] if settings.label else table.columns
@@ -111,17 +37,17 @@ def with_predicted(
     plain = settings.label or table.find("label") or table.find("labels")
     answers = [name for name in answer_columns(table, layout) if name != settings.label]
     classes = named_like(TRUTHS[0], candidates if settings.label or not plain else [])
-    was_marked = fitted is not None and fitted.reading.predicted
-    if settings.score_kind == "confidence" and not (classes or was_marked):
+    fitted_answers = fitted is not None and fitted.reading.predicted
+    if settings.score_kind == "confidence" and not (classes or fitted_answers):
         return settings  # the label is declared to be a flag
     if answers:
         return settings.model_copy(update={"predicted": answers[0]})
     needs_labels = fitted is None or not layout.columns
-    label = plain or next(iter(classes), None) or (needs_labels and usual_truth(table, []))
-    if label and was_marked:
+    label = plain or next(iter(classes), None) or (needs_labels and _true_class_column(table, []))
+    if label and fitted_answers:
         raise InputError(
-            f"{table.path}: {WHY_IN_WORDS} Add the model's answers as {was_marked!r}, or a column "
-            "`correct`."
+            f"{table.path}: {WHY_IN_WORDS} Add the model's answers as {fitted_answers!r}, or a "
+            "column `correct`."
         )
     if label:
         raise InputError(
@@ -152,14 +78,92 @@ def with_labels(
     else:
         is_known = bool(fitted and fitted.reading.score_columns)
         columns = _label_columns(table, settings, layout, guess, is_known)
-        label = as_one_column(table, columns, layout, settings)
+        label = _as_one_column(table, columns, layout, settings)
     if label and settings.predicted and not named_like(FLAGS, [label]):
         label = _as_verdicts(table, label, table.require(settings.predicted, "predicted"), settings)
     return settings.model_copy(update={"label": label, "ignore_labels": label is None})
 
 
-def usual_truth(table: Table, skip: list[str]) -> str | None:
-    """The column whose name marks it most surely as the true class."""
+def _as_one_column(
+    table: Table, columns: list[str], layout: Layout | None, settings: DataSettings
+) -> str | None:
+    """A column with one label per row, derived from one-hot columns or lists if need be."""
+    if not columns:
+        return None
+    if len(columns) > 1:
+        names, title = distinguishing_parts(columns), f"{columns[0]} to {columns[-1]}"
+        return table.derive(title, columns, partial(_from_one_hot, columns, names, layout))
+    first = next(table.batches(columns))
+    names, column = layout.names if layout else (), first.column(columns[0])
+    known = [*names, *(settings.classes or ()), *settings.label_map, settings.positive or ""]
+    if not _holds_label_lists(column) or any(cell in known for cell in column[:100].to_pylist()):
+        return columns[0]
+    return table.derive(f"{columns[0]}[]", columns, partial(_from_lists, columns[0], names))
+
+
+def _holds_label_lists(column: Any) -> bool:
+    """A class may itself be called `[0, 10)` or `[PAD]`."""
+    try:
+        return holds_lists(column) and isinstance(as_objects(column[:1])[0], list)
+    except InputError:
+        return bool(
+            pc.match_substring_regex(column[:1], r"^\[[01][.0 ]*( [01][.0 ]*)+\]$")[0].as_py()
+        )
+
+
+def _from_lists(column: str, names: tuple[str, ...], batch: Batch) -> Any:
+    try:
+        marks = batch.matrix([column])
+    except InputError:
+        marks = None
+    if marks is not None and marks.shape[1] > 1 and np.isin(marks, (0, 1)).all():
+        names = names if len(names) == marks.shape[1] else tuple(map(str, range(marks.shape[1])))
+        return _from_indicators(
+            batch, [column], marks, names, "calibrant.fit(scores[:, j], labels[:, j])"
+        )
+    cells = [cell or [""] for cell in batch.convert(column, as_objects)]
+    for row, cell in enumerate(cells):
+        if marks is not None and (marks % 1).any():
+            raise InputError(
+                f"{batch.where(row, column)}: {shown(cell)} is not a label, nor one-hot."
+            )
+        if len(cell) > 1:
+            advice = "make a column of 0 and 1 for it, and name that and its score with"
+            raise _multi_label(batch, row, len(cell), f"{advice} --label and --score-columns")
+    return string_array([str(cell[0]) for cell in cells])
+
+
+def _from_one_hot(
+    columns: list[str], names: tuple[str, ...], layout: Layout | None, batch: Batch
+) -> Any:
+    marks = batch.matrix(columns, missing_ok=True)
+    batch.refuse(~np.isnan(marks) & ~np.isin(marks, (0, 1)), columns, "a one-hot label is 0 or 1.")
+    scores = dict(zip(layout.names, layout.columns, strict=False)) if layout else {}
+    score = scores.get(names[0], "ITS_SCORE")
+    return _from_indicators(
+        batch, columns, marks, names, f"--score-columns {score} --label {columns[0]} --positive 1"
+    )
+
+
+def _from_indicators(
+    batch: Batch, columns: list[str], marks: Array, names: tuple[str, ...], advice: str
+) -> Any:
+    counts = np.where(np.isnan(marks).all(axis=1), -1, np.nansum(marks, axis=1))
+    if (odd := (counts > 1) if (counts > 1).any() else (counts == 0)).any():
+        raise _multi_label(batch, int(odd.argmax()), int(counts[odd.argmax()]), advice)
+    places = np.where(counts < 0, len(names), np.nan_to_num(marks).argmax(axis=1))
+    return string_array([*names, ""]).take(to_arrow(places))
+
+
+def _multi_label(batch: Batch, row: int, count: int, advice: str) -> InputError:
+    return InputError(
+        f"{batch.where(row)} has {count} labels, so this is a multi-label file. Calibrant takes "
+        f"one class for each row. Calibrate one label at a time, as two classes: {advice}"
+    )
+
+
+def _true_class_column(table: Table, skip: list[str]) -> str | None:
+    """The column whose name most clearly suggests the true class."""
     for pattern in TRUTHS:
         found = [name for name in named_like(pattern, table.columns) if name not in skip]
         if len(found) > 1:
@@ -175,7 +179,7 @@ def usual_truth(table: Table, skip: list[str]) -> str | None:
 def _label_columns(
     table: Table, settings: DataSettings, layout: Layout | None, guess: bool, is_known: bool = False
 ) -> list[str]:
-    """A fit remembers if its truth was under a prediction's name, so then that `is_known`."""
+    """`is_known` means that a fit has recorded whether `label` held its true classes."""
     scores, convention = (layout.columns, layout.convention) if layout else ([], None)
     if settings.label:
         return table.expand([settings.label], "label", scores)
@@ -193,7 +197,7 @@ def _label_columns(
         return [plain]
     if not (guess or plain):
         return []
-    if truth := usual_truth(table, [*scores, *settings.segments, *settings.features]):
+    if truth := _true_class_column(table, [*scores, *settings.segments, *settings.features]):
         return [truth]
     if plain in answers and plain != settings.predicted and not is_known:
         return [str(plain)]  # the reader refuses it if it repeats the prediction
@@ -205,18 +209,18 @@ def _label_columns(
 
 
 def _as_verdicts(table: Table, label: str, answer: str, settings: DataSettings) -> str:
-    def marked(batch: Batch) -> tuple[Array, Array, Array]:
+    def compare(batch: Batch) -> tuple[Array, Array, Array]:
         spelt = (batch.convert(c, partial(distinct_labels, settings=settings)) for c in both)
         truths, answers = (np.array(names)[which] for names, which in spelt)
         return truths, answers, verdicts(truths, answers, bool(named_like("token", [answer])))
 
     both, fix = [label, answer], f"rename the labels with {option('label_map')}"
-    doubt_spellings(*marked(next(table.batches(both))), f"{table.path}, column {answer!r}", fix)
-    return table.derive(f"{label} = {answer}", both, lambda b: string_array(marked(b)[2].tolist()))
+    check_spellings(*compare(next(table.batches(both))), f"{table.path}, column {answer!r}", fix)
+    return table.derive(f"{label} = {answer}", both, lambda b: string_array(compare(b)[2].tolist()))
 
 
 def _from_another_file(table: Table, settings: DataSettings) -> str:
-    """Its labels are held in memory."""
+    """Derive a column from `label_file`, whose labels are held in memory."""
     other = open_table(Path(str(settings.label_file)), DataSettings(encoding=settings.encoding))
     ids = [one.find(settings.id or "id") for one in (table, other)]
     shared = [name for name in named_like(_AN_ID, other.columns) if table.find(name)]
@@ -226,7 +230,7 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
     columns = _label_columns(other, settings, None, guess=True) or rest
     if len(columns) != 1 and not settings.label:
         raise InputError(f"{other.path} has no usual column of labels. Set {option('label')}.")
-    label = str(as_one_column(other, columns, None, settings))
+    label = str(_as_one_column(other, columns, None, settings))
 
     def whole(column: str) -> Any:
         return pa.concat_arrays([b.convert(column, as_strings) for b in other.batches([column])])

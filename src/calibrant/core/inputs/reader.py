@@ -1,0 +1,184 @@
+"""The one reader, which turns the named columns of any source into checked `Rows`.
+
+A source finds its columns, converts their cells, and says where a row came from. What a valid id,
+label or weight is, and what is checked across rows, is decided here.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, warn
+from ..hashing import hash_text
+from ..numerics import Array
+from ..rows import NO_LABEL, RowKeys, Rows, Schema
+from .arrays import Origin
+from .labels import LabelMatcher
+from .plausibility import Plausibility
+
+_GROWTH_BETWEEN_CHECKS = 4
+
+
+class Column(Origin, ABC):
+    """One column of a source, for some consecutive rows."""
+
+    @abstractmethod
+    def text(self) -> Array:
+        """Trimmed strings. A missing value is blank."""
+
+    @abstractmethod
+    def numbers(self) -> Array:
+        """float64. A missing value is NaN."""
+
+    @abstractmethod
+    def times(self) -> Array:
+        """float64 seconds since 1970, or the column's own numbers. None is missing."""
+
+    @abstractmethod
+    def holds_text(self) -> bool:
+        """Whether its type is categorical, or most of its values are not numbers."""
+
+    def labels(self) -> tuple[list[str], Array]:
+        """The distinct labels, and each row's position among them."""
+        labels, which = np.unique(self.text(), return_inverse=True)
+        return labels.tolist(), which
+
+    def from_start(self) -> Iterable["Column"]:
+        """The whole column again, a batch at a time."""
+        return [self]
+
+
+class Source(NamedTuple):
+    """Some consecutive rows: a caller's arguments, a request's body, or one batch of a file."""
+
+    size: int
+    columns: Mapping[str, Column]
+    """The columns that it has, by their field of `Rows`."""
+    segments: Mapping[str, Column]
+    find: Callable[[str], Column]
+    """Gives the extra column of this name, or raises an error that says how to supply it."""
+
+
+class RowReader:
+    """Reads each batch of a source in order. `finish` then makes the checks that span batches.
+
+    Args:
+        labels: Matches labels to classes.
+        extra: The names of the columns to read into `Rows.extra`.
+        keyed: Whether rows without ids get keys from their contents, which splitting needs.
+    """
+
+    def __init__(
+        self, labels: LabelMatcher, extra: Sequence[str] = (), keyed: bool = False
+    ) -> None:
+        self._labels, self._extra = labels, extra
+        self._keys = RowKeys() if keyed else None
+        self._ids, self._count = _UniqueIds(), 0
+        self._is_text: dict[str, bool] = {}
+        self._plausibility: Plausibility | None = None
+
+    def read(
+        self, source: Source, schema: Schema, logits: Array, features: Array | None, **known: Array
+    ) -> Rows:
+        """The rows of one batch. `known` are fields that the caller made, which need no check."""
+        rows = Rows(schema, logits=logits, features=features, **self.annotations(source, **known))
+        if "labels" in source.columns:
+            self._plausibility = self._plausibility or Plausibility(schema)
+            self._plausibility.add(rows)
+        return self._keys.add_to(rows) if self._keys and "ids" not in source.columns else rows
+
+    def annotations(self, source: Source, **known: Array) -> dict[str, Any]:
+        """Every field of `Rows` but the model's outputs. With no ids, rows are numbered from 0."""
+        readers: dict[str, Callable[[Column], Array]] = {
+            "ids": self._ids.read,
+            "labels": self._read_labels,
+            "weights": _read_weights,
+            "groups": required_text,
+            "times": lambda column: column.times(),
+        }
+        found = known | {field: readers[field](column) for field, column in source.columns.items()}
+        start, end = self._count, self._count + source.size
+        self._count = end
+        if "ids" not in found:
+            found["ids"] = np.arange(start, end).astype(f"U{len(str(end))}")
+        if "labels" not in found:
+            found["labels"] = np.full(source.size, NO_LABEL, np.int64)
+        segments = {name: column.text() for name, column in source.segments.items()}
+        extra = {name: self._read_extra(name, source.find(name)) for name in self._extra}
+        return {**found, "segments": segments, "extra": extra}
+
+    def finish(self, prefix: str = "") -> None:
+        """Refuse a repeated id, and warn of implausible labels. `prefix` starts those warnings."""
+        self._labels.finish()
+        self._ids.check()
+        for problem in self._plausibility.problems() if self._plausibility else ():
+            warn(prefix + problem)
+
+    def _read_labels(self, column: Column) -> Array:
+        with column.locating():
+            return self._labels.match(*column.labels())
+
+    def _read_extra(self, name: str, column: Column) -> Array:
+        """The first batch decides between text and numbers, so that all batches agree."""
+        if name not in self._is_text:
+            self._is_text[name] = column.holds_text()
+        return column.text() if self._is_text[name] else column.numbers()
+
+
+def required_text(column: Column) -> Array:
+    """A column's text, which no row may lack."""
+    texts = column.text()
+    if (is_blank := texts == "").any():
+        row = int(is_blank.argmax())
+        raise InputError(f"{column.where(row)}: the value is missing. Give one, or drop the row.")
+    return texts
+
+
+def _read_weights(column: Column) -> Array:
+    weights = column.numbers()
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    column.refuse(~is_valid, weights, "every row needs a weight that is finite and not negative.")
+    return weights
+
+
+class _UniqueIds:
+    """Keeps only a hash of each id, and looks up again any whose hash repeats.
+
+    It also checks each time the count has quadrupled, so that a huge bad file fails early.
+    """
+
+    def __init__(self) -> None:
+        self._hashes: list[Array] = []
+        self._count = self._checked = 0
+
+    def read(self, column: Column) -> Array:
+        self._column, ids = column, required_text(column)
+        self._hashes.append(hash_text(ids))
+        self._count += len(ids)
+        if self._count > _GROWTH_BETWEEN_CHECKS * self._checked:
+            self.check()
+        return ids
+
+    def check(self) -> None:
+        if self._checked == self._count:
+            return
+        self._hashes, self._checked = [hashes := np.concatenate(self._hashes)], self._count
+        hashes.sort()
+        if len(repeated := hashes[1:][hashes[1:] == hashes[:-1]]):
+            self._refuse_repeats(np.unique(repeated))
+
+    def _refuse_repeats(self, hashes: Array) -> None:
+        first_seen: dict[str, tuple[Column, int]] = {}
+        for column in self._column.from_start():
+            ids = column.text()
+            for row in np.flatnonzero(np.isin(hash_text(ids), hashes)).tolist():
+                if (text := str(ids[row])) in first_seen:
+                    earlier, its_row = first_seen[text]
+                    raise InputError(
+                        f"{column.where(row)}: the id {text!r} is already at "
+                        f"{earlier.where(its_row)}. Give each row its own id. A value that "
+                        "several rows share is their group."
+                    )
+                first_seen[text] = column, row

@@ -15,10 +15,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import calibrant
+from calibrant import pipeline
+from calibrant.adapters.onnx.graph import Graph
 from calibrant.adapters.onnx.model import write_onnx
-from calibrant.engine.loop.step import Turn
+from calibrant.engine.loop.step import decide
 from calibrant.model.calibrators import CALIBRATORS
 from calibrant.model.calibrators.temperature import Temperature
+from calibrant.model.clustering import Clustering
 from tests.synthetic import (
     CLASSES,
     REAL_DATA,
@@ -49,7 +52,9 @@ def exported(tmp_path):
 
 
 def runner(path):
-    session = onnxruntime.InferenceSession(str(path))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # its idle threads would spin
+    session = onnxruntime.InferenceSession(str(path), options)
 
     def run(**inputs):
         typed = {
@@ -70,6 +75,16 @@ def assert_agree(found, expected, rows_apart=0):
     assert (found["sets"] != expected.sets).any(axis=1).sum() <= rows_apart
 
 
+def conformalized(name, rows, options=None, **conformal):
+    """A bundle around one calibrator, without the selection and evaluation of `calibrant.fit`."""
+    fit, held = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    calibrator = calibrant.make_calibrator(name, **options or {})
+    calibrator.fit(fit.logits, fit.labels, fit.features)
+    clustering = None if fit.features is None else Clustering(clusters=5).fit(fit.features)
+    params = make_params(conformal={"score": "lac"} | conformal, decisions={"max_error": 0.2})
+    return pipeline.conformalize(calibrator, clustering, fit, held, params)
+
+
 def awkward(logits):
     """With masks, ties, zeros, and gaps that saturate."""
     odd = logits[:50].copy()
@@ -88,20 +103,22 @@ def awkward(logits):
         if classes == 2 or name not in BINARY
     ],
 )
-@pytest.mark.slow
 def test_every_calibrator(name, classes, exported):
     logits, labels = overconfident(1200, classes, bias=np.linspace(0, 1, classes))
-    features = np.tanh(logits)
-    methods = {name: {"trees": 10} if name == "boosted" else {}}
-    bundle = calibrant.fit(logits, labels, features=features, **QUICK | {"methods": methods})
+    options = {"trees": 10} if name == "boosted" else {}
+    bundle = conformalized(name, as_rows(logits, labels, features=np.tanh(logits)), options)
     rows = awkward(logits)
     more = {"features": np.tanh(rows)} if bundle.needs_features else {}
-    found, expected = exported(bundle)(logits=rows, **more), bundle.predict(rows, **more)
+    model, expected = exported(bundle), bundle.predict(rows, **more)
+    found = model(logits=rows, **more)
     is_clear = np.ptp(np.sort(expected.probabilities)[:, -2:], axis=1) > 1e-12
     assert_allclose(found["probabilities"], expected.probabilities, atol=1e-6)
     assert_array_equal(found["label"][is_clear], expected.label[is_clear])
     assert_array_equal(found["accept"], expected.accept)
     assert_array_equal(found["sets"], expected.sets)
+    for count in (0, 1):
+        few = model(logits=rows[:count], **{key: value[:count] for key, value in more.items()})
+        assert_allclose(few["probabilities"], expected.probabilities[:count], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +134,9 @@ def test_clusters_of_every_kind_in_a_blend_with_coverage_in_each(options, export
     logits, labels = overconfident(3000, 3)
     features = np.random.default_rng(0).integers(0, 4, (3000, 5))
     logits *= 1 + features[:, :1] / 2
-    methods = {"clustered": {"clusters": 6, "shrinkage": 1} | options}
-    bundle = calibrant.fit(
-        logits, labels, features=features, per="cluster", **QUICK | {"methods": methods}
-    )
+    methods = {"methods": {"clustered": {"clusters": 6, "shrinkage": 1} | options}, "folds": 2}
+    rows = as_rows(logits, labels, features=features.astype(np.float32))
+    bundle = conformalized("auto", rows, methods, per="cluster")
     auto = bundle.calibrator
     auto.members_["isotonic"] = calibrant.make_calibrator("isotonic").fit(logits, labels)
     auto.selection_["weights"] = {"clustered": 0.7, "isotonic": 0.3}
@@ -142,7 +158,7 @@ def test_clusters_of_every_kind_in_a_blend_with_coverage_in_each(options, export
 )
 def test_every_score_randomised_or_not(score, options, exported):
     logits, labels = overconfident(3000, 5)
-    bundle = calibrant.fit(logits, labels, **QUICK | {"score": score} | options)
+    bundle = conformalized("temperature", as_rows(logits, labels), score=score, **options)
     alpha, rows = bundle.sets.alphas[-1], awkward(logits)
     found = exported(bundle, alpha=alpha)(logits=rows)
     assert_array_equal(found["sets"], bundle.predict(rows, alpha=alpha).sets)
@@ -196,10 +212,12 @@ def test_actions_of_more_classes_and_sets_per_segment(costs, exported):
     assert found["known_segment"].tolist() == [False] * 3 + [True] * 4997
 
 
-def test_a_steered_bundle_a_new_class_mix_and_a_bare_confidence(exported):
+def test_online_recalibration_label_shift_and_a_bare_confidence(exported):
     rows = as_rows(*overconfident(1500, 3, temperature=5, seed=3))
-    turn = Turn(make_bundle(), production_of([rows]), make_params(recalibrate={"steer": True}))
-    steered = replace(turn.step().bundle, prior_shift=np.array([0.5, 0, -1]))
+    decision = decide(
+        make_bundle(), production_of([rows]), make_params(recalibrate={"steer": True})
+    )
+    steered = replace(decision.update.bundle, prior_shift=np.array([0.5, 0, -1]))
     assert_agree(exported(steered)(logits=rows.logits), steered.predict(rows.logits))
 
     sure = softmax(rows.logits, axis=1).max(axis=1).astype(np.float64) * 0.9
@@ -211,7 +229,7 @@ def test_a_steered_bundle_a_new_class_mix_and_a_bare_confidence(exported):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    bundle = calibrant.fit(*overconfident(3000, 3), score="aps", max_error=0.2)
+    bundle = conformalized("auto", as_rows(*overconfident(3000, 3)), score="aps")
     write_onnx(bundle, path := tmp_path_factory.mktemp("export") / "model.onnx")
     return bundle, runner(path)
 
@@ -227,7 +245,7 @@ def test_a_row_that_the_bundle_would_refuse_is_never_accepted(pair):
     rows = [[np.nan, 30, 0], [np.inf, 0, 0], [-np.inf] * 3, [0, 30, 0]]
     found = pair[1](logits=rows)
     assert found["valid"].tolist() == found["accept"].tolist() == [False, False, False, True]
-    assert found["action"].tolist() == ["review"] * 3 + ["1"]
+    assert found["action"].tolist() == ["review"] * 3 + ["ham"]
     assert np.isnan(found["probabilities"][:3]).all() and found["sets"][:3].all()
 
 
@@ -245,10 +263,19 @@ def test_the_command_says_what_it_takes_and_refuses_by_name(run, tmp_path):
     class Own(Temperature):
         name = "own"
 
-    bundle = replace(make_bundle(), calibrator=Own().fit(*overconfident(100, 3)))
-    with pytest.raises(calibrant.UnsuitableError, match="'own' is not built in"):
-        write_onnx(bundle, tmp_path / "no.onnx")
+    own, bundle = Own().fit(*overconfident(100, 3)), make_bundle()
+    chain = calibrant.make_calibrator("vector+temperature").fit(*overconfident(100, 3))
+    chain.steps_[1], bundle.calibrator.members_["temperature"] = own, chain
+    for refused in (replace(bundle, calibrator=own), bundle):
+        with pytest.raises(calibrant.UnsuitableError, match="'own' is not built in"):
+            write_onnx(refused, tmp_path / "no.onnx")
     assert not (tmp_path / "no.onnx").exists()
+
+
+def test_a_formula_that_branches_on_its_data_cannot_be_exported():
+    logits = Graph().input("logits", np.float32, 3)
+    with pytest.raises(TypeError, match="cannot branch"):
+        max(logits[:, 0], 0)
 
 
 @pytest.mark.parametrize(("opset", "version"), [(13, 7), (21, 10)])
@@ -266,7 +293,9 @@ def test_the_manuals_way_to_join_it_to_a_model(opset, version, tmp_path, monkeyp
 
 
 @needs_real_data
-@pytest.mark.parametrize("name", ["agnews_gpt2", "cifar100_repvgg"])
+@pytest.mark.parametrize(
+    "name", ["agnews_gpt2", pytest.param("cifar100_repvgg", marks=pytest.mark.release)]
+)
 def test_the_default_bundle_of_real_logits(name, exported):
     data = np.load(REAL_DATA / "logits" / f"{name}.npz")
     bundle = calibrant.fit(data["fit_logits"][:3000], data["fit_labels"][:3000], max_error=0.1)
@@ -277,7 +306,6 @@ def test_the_default_bundle_of_real_logits(name, exported):
 
 @pytest.mark.parametrize("classes", [2, 6])
 @pytest.mark.parametrize("method", [{"boosted": {"trees": 30}}, {"clustered": {"clusters": 5}}])
-@pytest.mark.slow
 def test_a_table_with_zeros_categories_missing_values_and_segments(classes, method, exported):
     table, columns = customers(5000), ["plan", "age", "zone", "spend"]
     random = np.random.default_rng(0)

@@ -1,7 +1,11 @@
+"""Saving, loading and copying bundles and calibrators."""
+
+import copy
 import json
+import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import pytest
@@ -9,9 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import InputError, make_calibrator
+from calibrant.core.persistence import digest
+from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.model.bundle import saving
 from calibrant.model.calibrators import CALIBRATORS
-from tests.synthetic import CLASSES, make_bundle, overconfident
+from tests.synthetic import CLASSES, as_rows, make_bundle, make_params, overconfident
 
 NUMPY_ALONE = """
 import sys
@@ -46,9 +52,18 @@ def test_loading_printing_and_predicting_need_numpy_alone_for_every_calibrator(t
     logits, labels = overconfident(400, 2)
     features, expected = np.tanh(logits), {}
     rows = {"logits": logits[:5].tolist(), "features": features[:5].tolist()}
+    data = as_rows(logits, labels, features=features.astype(np.float32))
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     for name in [*CALIBRATORS, "vector+margin"]:
-        fitted = calibrant.fit(logits, labels, features=features, methods=[name], per="cluster")
+        methods = {name: {"methods": ["temperature", "platt"]} if name == "auto" else {}}
+        params = make_params(
+            fit={"methods": methods, "folds": 2},
+            cluster={"clusters": 2},
+            conformal={"score": "aps", "per": "cluster"},
+        )
+        fitted = fit_bundle(data[:200], data[200:], params)
+        if name == "identity":  # printing one with an evaluation takes more code
+            fitted = calibrant.fit(logits, labels, features=features, methods=[name], per="cluster")
         fitted.save(tmp_path / "bundles" / name)
         answer = fitted.predict(rows)
         expected[name] = [answer.probabilities.tolist(), answer.sets.tolist()]
@@ -59,14 +74,59 @@ def test_loading_printing_and_predicting_need_numpy_alone_for_every_calibrator(t
 def test_a_bundle_comes_back_whole_and_the_same_fit_gives_the_same_bytes(bundle, tmp_path):
     calibrant.save(bundle, tmp_path / "one")
     calibrant.save(make_bundle(), tmp_path / "two")
-    assert calibrant.core.files.digest(tmp_path / "one") == calibrant.core.files.digest(
-        tmp_path / "two"
-    )
+    assert digest(tmp_path / "one") == digest(tmp_path / "two")
     logits, _ = overconfident(200, 3, seed=5)
     loaded = calibrant.load(tmp_path / "one")
     assert loaded.classes == CLASSES
     for name, value in vars(bundle.predict(logits)).items():
         assert_array_equal(getattr(loaded.predict(logits), name), value)
+
+
+def test_a_bundle_that_has_predicted_still_holds_and_copies_just_its_fields(bundle):
+    expected = bundle.predict([[0, 3, 1]]).probabilities
+    assert list(vars(bundle)) == [item.name for item in fields(bundle)]
+    pickled = pickle.loads(pickle.dumps(bundle))
+    for same in (calibrant.Bundle(**vars(bundle)), copy.copy(bundle), pickled):
+        assert_array_equal(same.predict([[0, 3, 1]]).probabilities, expected)
+
+
+@pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
+def test_a_part_that_changes_in_place_takes_effect_at_once(bundle):
+    bundle, (logits, labels) = copy.deepcopy(bundle), overconfident(500, 3)
+    before = bundle.predict(logits)
+    assert bundle.contract is bundle.contract and bundle.contract.uses_energy
+
+    bundle.novelty.fit(logits - logits[:, :1])
+    assert not bundle.contract.uses_energy
+    bundle.sets.recipes_[0]["temperature"] = 3.0
+    assert bundle.predict(logits).sets.sum() > before.sets.sum()
+    bundle.sets.set_params(per="site").fit(logits, labels, groups=labels % 2)
+    with pytest.raises(InputError, match="per 'site'"):
+        bundle.predict(logits)
+
+
+def test_replacing_one_rule_keeps_the_others():
+    costs = {"spam": {"ham": 5}, "review": 0.3}
+    bundle = make_bundle(decisions={"max_error": 0.15, "costs": costs, "min_recall": {"spam": 0.9}})
+    logits, _ = overconfident(500, 3)
+    changed = bundle.with_rules({"novelty": calibrant.Novelty(false_alarm_rate=0.2).fit(logits)})
+    assert changed.actions is bundle.actions and changed.sets is bundle.sets
+    assert changed.promises[:-1] == bundle.promises[:-1] and changed.promises[-1].limit == 0.2
+    assert_array_equal(changed.predict(logits).action, bundle.predict(logits).action)
+    assert bundle.novelty.false_alarm_rate == 0.01
+
+
+def test_a_field_may_be_stored_under_another_key(tmp_path, monkeypatch):
+    @dataclass(eq=False, kw_only=True)
+    class Renamed(CALIBRATORS["temperature"]):
+        name = "renamed"
+        step_size: float = field(default=1.0, metadata={"stored_as": "pace"})
+
+    monkeypatch.setitem(CALIBRATORS, "renamed", Renamed)
+    calibrant.save(Renamed(step_size=0.5).fit(*overconfident(100)), tmp_path)
+    stored = json.loads((tmp_path / saving.MANIFEST).read_text())["content"]["settings"]
+    assert stored == {"shrinkage": 0.0, "pace": 0.5}
+    assert calibrant.load(tmp_path).step_size == 0.5
 
 
 def test_a_prediction_names_its_classes(bundle):

@@ -74,7 +74,10 @@ class Evaluation(Mapping[str, Any]):
 
     @property
     def promises(self) -> list[PromiseRecord]:
-        """Each promise in each scope, with its `state`, `target`, `observed` and `price`."""
+        """Each promise in each scope, with its `state`, `target`, `observed` and `price`.
+
+        The `price` is its efficiency: the mean set size, or the share of rows accepted or flagged.
+        """
         return self._record["promises"]
 
     def as_data(self) -> EvaluationRecord:
@@ -82,7 +85,7 @@ class Evaluation(Mapping[str, Any]):
         return self._record
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw what was observed against what was forecast.
+        """Draw the reliability diagram: observed rates against forecast probabilities.
 
         Args:
             path: Where to save the figure too, such as `plot.png` or `plot.svg`.

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Rule:
-    """What a setting may hold, and the same in words."""
+    """A constraint on a setting, with its wording for error messages."""
 
     allows: Callable[[Any], bool]
     wording: str
@@ -28,7 +28,7 @@ class Rule:
         return Rule(lambda value: self.allows(value) or other.allows(value), either, choices)
 
     def objection(self, value: Any) -> str | None:
-        """What is wrong with a value, if anything is."""
+        """Why a value is invalid, or None if it is valid."""
         if self.allows(value):
             return None
         return f"must be {self.wording}, but got {value!r}.{nearest_name(value, self.choices)}"
@@ -113,12 +113,14 @@ class Estimator:
 
     def check_fitted(self) -> None:
         """Raise unless `fit` has run, and with the present settings."""
-        if not any(map(_is_learned, reversed(vars(self)))):
+        state = vars(self)
+        if not any(map(_is_learned, reversed(state))):
             raise NotFittedError(f"This {self.name} is not fitted yet. Call fit first.")
-        self.check_unchanged()
+        if "_fitted_with" in state:
+            self.check_unchanged()
 
     def check_unchanged(self, but: Collection[str] = ()) -> None:
-        """Raise if a setting has changed since the fit, which would go on answering for the old."""
+        """Raise if a setting has changed since the fit, whose results would not reflect it."""
         for key, fitted in vars(self).get("_fitted_with", {}).items():
             if key not in but and not np.array_equal(fitted, now := getattr(self, key)):
                 raise NotFittedError(
@@ -127,6 +129,7 @@ class Estimator:
                 )
 
     def __setattr__(self, key: str, value: Any) -> None:
+        """Remember the value that a fit used when a setting changes, until the next fit."""
         state = vars(self)
         if _is_learned(key):
             state.pop("_fitted_with", None)

@@ -13,6 +13,8 @@ MIXING = [
 ]
 """Each round's shift and multiplier."""
 
+_HASH_BITS = 64
+
 
 def scramble(keys: Array) -> Array:
     """Spread 64-bit integers evenly, with SplitMix64's finaliser."""
@@ -24,13 +26,13 @@ def scramble(keys: Array) -> Array:
 
 @lru_cache
 def word_multipliers(count: int) -> Array:
-    """An odd number for each place in a row."""
+    """An odd multiplier for each column of a row."""
     return scramble(np.arange(count)) | np.uint64(1)
 
 
 @lru_cache
 def salt_of(seed: int) -> Array:
-    """What sets one seed's draws apart from another's."""
+    """The salt that makes one seed's draws independent of another's."""
     return scramble(np.array([seed % 2**63]))
 
 
@@ -55,6 +57,18 @@ def hash_rows(values: Array) -> Array:
         lambda rows: _combine(np.add(values[rows], 0, dtype=np.float32, order="C").view(np.uint32)),
         values.shape,
     )
+
+
+def hashed_projection(categories: Array) -> Array:
+    """A random projection, (n, 64), of the one-hot coding of integer columns (feature hashing).
+
+    Each output counts the columns whose value's hash has that bit set.
+    """
+    total = np.zeros((len(categories), _HASH_BITS))
+    for salt, column in zip(scramble(np.arange(categories.shape[1])), categories.T, strict=True):
+        codes = scramble(column.astype(np.int64).view(np.uint64) ^ salt)
+        total += np.unpackbits(codes.astype("<u8").view(np.uint8)).reshape(total.shape)
+    return total
 
 
 def find_hashes(hashes: Array, known: Array) -> Array:

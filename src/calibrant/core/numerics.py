@@ -1,8 +1,14 @@
-"""Row-wise arithmetic on logits, in blocks that fit the cache."""
+"""Row-wise arithmetic on logits in NumPy, tuned both for one row and for millions.
+
+Many rows are worked on in blocks that fit the cache. For one row the cost is all in NumPy's calls,
+so its maximum and total are Python numbers, which need no broadcasting. Both give the same bits.
+"""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from operator import add
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,13 +17,16 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Result = TypeVar("Result")
 
+WIDEST_GAP = 1e4
+"""The cap on a difference between logits, which keeps it finite when a class is masked."""
+LEAST_LOG = -50.0
+"""Where trees and segments clip log-probabilities, to keep them finite."""
+FEW_ROWS = 32
+"""Up to this many rows, the overhead of each NumPy call outweighs its arithmetic."""
+
 _BLOCK_CELLS = 1 << 18
 _NARROW = 12  # NumPy reduces rows this short faster a column at a time
-FEW_ROWS = 32  # unless there are so few that the calls are all the cost
 _ARRAYS_AT_ONCE = 2
-WIDEST_GAP = 1e4
-LEAST_LOG = -50.0
-"""Where trees and segments cut log-probabilities off, to keep them finite."""
 
 
 def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[Result]:
@@ -44,7 +53,7 @@ def by_blocks(work: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:
 
 
 def by_narrow_blocks(work: Callable[[slice, Array], Array], logits: Array) -> Array:
-    """For work of many passes. With few classes, each block is laid out a class at a time."""
+    """`by_blocks` for work of many passes. With few classes, each block is column-major."""
     if len(logits) <= FEW_ROWS:
         return work(slice(None), logits)
     result, order = np.empty(logits.shape), "F" if logits.shape[1] <= _NARROW else "C"
@@ -79,13 +88,50 @@ def row_sum(values: Array) -> Array:
     return _by_column(np.add, values)
 
 
+def per_row(values: Array | float) -> Array | float:
+    """A number for each row, or one for all, in a shape that broadcasts against the rows."""
+    if isinstance(values, float):
+        return values
+    return values.item() if len(values) == 1 else values[:, None]
+
+
+def row_tops(values: Array) -> Array | float:
+    """`per_row(row_max(values))`."""
+    return values.item(values.argmax()) if len(values) == 1 else row_max(values)[:, None]
+
+
+def _row_totals(values: Array) -> Array | float:
+    """`per_row(row_sum(values))`, for float64."""
+    if len(values) == 1 and values.size <= _NARROW:
+        return reduce(add, values.tolist()[0])  # `sum` rounds differently from Python 3.12 on
+    return row_sum(values)[:, None]
+
+
+def wide_totals(values: Array) -> Array:
+    """The sum in float64 of each float32 row, in a shape that broadcasts against the rows."""
+    if len(values) == 1 and values.size <= _NARROW:
+        return np.add.reduce(values.astype(np.float64), None)
+    return np.add.reduce(values, 1, np.float64, keepdims=True)
+
+
+def lower_bound(values: Array) -> float:
+    """The smallest value, or infinity if there is none."""
+    if len(values) == 1:
+        return values.item(values.argmin())
+    return np.minimum.reduce(values, None, initial=np.inf)
+
+
 def at_labels(values: Array, labels: Array) -> Array:
     """From each row, the value in its label's column."""
+    if len(values) == len(labels) == 1:
+        return values.take(labels)
     return values[np.arange(len(labels)), labels]
 
 
 def below_top(logits: Array, dtype: type = np.float64) -> Array:
-    """A copy of the logits with each row's largest moved to zero."""
+    """A copy of the logits, less each row's largest."""
+    if len(logits) == 1:
+        return logits.astype(dtype, copy=False) - logits.item(logits.argmax())
     return np.subtract(logits, row_max(logits)[:, None], dtype=dtype)
 
 
@@ -104,17 +150,18 @@ def softmax(logits: Array, temperature: float | Array = 1.0) -> Array:
 
 
 def normalised(shifted: Array) -> Array:
-    """The softmax of logits whose largest is 0 in each row, in their place."""
+    """The softmax of logits whose largest is 0 in each row, computed in place."""
     np.exp(shifted, out=shifted)
-    shifted /= row_sum(shifted)[:, None]
+    shifted /= _row_totals(shifted)
     return shifted
 
 
 def log_softmax(logits: Array, temperature: float = 1.0) -> Array:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     shifted = below_top(logits)
-    shifted /= temperature
-    shifted -= np.log(row_sum(np.exp(shifted)))[:, None]
+    if temperature != 1:
+        shifted /= temperature
+    shifted -= np.log(_row_totals(np.exp(shifted)))
     return shifted
 
 
@@ -123,12 +170,20 @@ def free_energy(logits: Array, tau: float = 1.0) -> Array:
 
     def work(rows: slice) -> Array:
         block = logits[rows].astype(np.float32)
-        top = row_max(block)
-        block -= top[:, None]
-        block /= tau
-        return -top - tau * np.log(np.add.reduce(np.exp(block, out=block), 1, np.float64))
+        top = row_tops(block)
+        block -= top
+        if tau != 1:
+            block /= tau
+        return (-top - tau * np.log(wide_totals(np.exp(block, out=block)))).ravel()
 
     return by_blocks(work, logits.shape)
+
+
+def energy_exceeds(logits: Array, threshold: float) -> Array:
+    """`free_energy(logits) > threshold`. The energy is at most minus the largest logit."""
+    if len(logits) == 1 and -row_tops(logits.astype(np.float32, copy=False)) <= threshold:
+        return np.zeros(1, bool)
+    return free_energy(logits) > threshold
 
 
 def carries_energy(logits: Array) -> bool:
@@ -161,6 +216,9 @@ def largest(logits: Array, count: int) -> Array:
 
 def logit_gap(logits: Array) -> Array:
     """The distance between each row's two largest logits, capped so that it is finite."""
+    if len(logits) == 1 and logits.size <= _NARROW:
+        *_, second, top = sorted(logits.tolist()[0])
+        return np.array([min(top - second, WIDEST_GAP)])
     if len(logits) <= FEW_ROWS:
         second, top = np.sort(logits)[:, -2:].T
     elif logits.shape[1] <= _NARROW:
@@ -170,11 +228,6 @@ def logit_gap(logits: Array) -> Array:
     else:
         return -largest(logits, 2)[:, 1]
     return np.minimum(np.subtract(top, second, dtype=np.float64), WIDEST_GAP)
-
-
-def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
-    """Quantiles that treat a weight as that many repeats of its value."""
-    return np.quantile(values, levels, weights=weights, method="inverted_cdf")
 
 
 def class_log_odds(logits: Array, columns: Array | int) -> Array:
@@ -193,3 +246,8 @@ def class_log_odds(logits: Array, columns: Array | int) -> Array:
         return own - top - np.log(row_sum(np.exp(others - top[:, None])))
 
     return by_blocks(work, logits.shape)
+
+
+def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
+    """Quantiles that treat a weight as that many repeats of its value."""
+    return np.quantile(values, levels, weights=weights, method="inverted_cdf")

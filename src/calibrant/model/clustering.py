@@ -1,4 +1,4 @@
-"""Groups of rows that a model represents alike."""
+"""Clusters of rows whose features are similar."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,36 +7,35 @@ import numpy as np
 
 from ..core.errors import warn
 from ..core.estimator import FLAG, NONE, Estimator, one_of, setting, whole
-from ..core.hashing import scramble
 from ..core.inputs.arrays import as_weights
 from ..core.inputs.features import as_features, check_kind
 from ..core.inputs.plausibility import FeatureProfile
-from ..core.numerics import Array, by_blocks
+from ..core.namespace import namespace_of
+from ..core.numerics import Array
 
 ALGORITHMS = one_of("kmeans", "agglomerative")
 
 _ELBOW_COUNTS = (5, 7, 10, 14, 20, 30, 45, 70, 100)
 _ROWS_PER_CLUSTER = 20
-_LEAF_CODE_BITS = 64
 _MOST_ROWS = {"kmeans": 20_000, "agglomerative": 3_000}  # Ward's method is quadratic in rows
 _FLAGGED_CATEGORIES = 16
-FARTHEST = 4.0  # in standard deviations: an outlier must not get a cluster to itself
+_MOST_DEVIATIONS = 4.0  # an outlier must not get a cluster to itself
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """Puts a table's columns on one scale: a number in deviations, and a category as 0 or 1."""
+    """Puts a table's columns on one scale: numbers are standardised, and categories one-hot."""
 
     sources: Array
-    """The column that each amount comes from."""
+    """The input column of each output."""
     codes: Array
-    """The category that each amount flags, or NaN for a number."""
+    """The category that each output indicates, or NaN for a number."""
     means: Array
     deviations: Array
 
     @classmethod
     def of(cls, features: Array, weights: Array, categories: dict[int, Array]) -> Self:
-        """With a flag for each of a column's most common `categories`."""
+        """Fit it, with an indicator for each of a column's most common `categories`."""
         pairs = [
             (at, code)
             for at in range(features.shape[1])
@@ -50,10 +49,12 @@ class Scaling:
         return cls(sources, codes.astype(np.float64), means, np.where(deviations, deviations, 1))
 
     def apply(self, features: Array) -> Array:
-        """A missing number counts as the mean."""
-        values = features[:, self.sources]
-        scaled = np.nan_to_num((values - self.means) / self.deviations).clip(-FARTHEST, FARTHEST)
-        return np.where(np.isnan(self.codes), scaled, values == self.codes)
+        """The scaled columns. A missing number counts as the mean."""
+        xp, values = namespace_of(features), features[:, self.sources]
+        scaled = xp.zero_nans((values - xp.asarray(self.means)) / xp.asarray(self.deviations))
+        scaled = xp.clip(scaled, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        indicators = xp.float64(values == xp.asarray(self.codes))
+        return xp.where(xp.asarray(np.isnan(self.codes)), scaled, indicators)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,7 +63,7 @@ class Clustering(Estimator):
 
     Features are not rescaled, since the sizes of SHAP values and activations carry meaning,
     unless they are a table's `columns`, as they are if any is a category or has missing values.
-    `categorical` is for leaf indices, whose values are names and not amounts. With no number of
+    `categorical` is for leaf indices, whose values are labels and not quantities. With no number of
     `clusters`, the elbow rule picks one from 5 to 100.
     """
 
@@ -92,7 +93,7 @@ class Clustering(Estimator):
             matrix, weights = matrix[chosen], weights[chosen]
         self.n_features_ = matrix.shape[1]
         self.scaling_ = Scaling.of(matrix, weights, profile.categories) if is_table else None
-        self._learn_axes(self._amounts(matrix), weights)
+        self._learn_axes(self._encoded(matrix), weights)
         points = self.reduce(matrix)
         count = self.clusters or self._elbow(points, weights)
         self.centres_ = self._centres(points, weights, count)
@@ -105,50 +106,54 @@ class Clustering(Estimator):
 
     @property
     def profile(self) -> FeatureProfile | None:
-        """What those columns were like."""
+        """The ranges, categories and missing shares of those columns in the fit."""
         return getattr(self, "profile_", None)
-
-    def reduce(self, features: Array) -> Array:
-        """The rows as points in the space of the centres."""
-        centred = self._amounts(features) - self.mean_
-        centred[np.isnan(centred)] = 0
-        return centred if self.axes_ is None else centred @ self.axes_
-
-    def distances(self, features: Any) -> Array:
-        """Each row's squared distance to each centre, (n, k)."""
-        self.check_fitted()
-        matrix = as_features(features, columns=self.n_features_)
-        for column in self.profile.categories if self.profile else ():
-            check_kind(matrix[:, column], True, column)
-        if self.scaling is None and np.isnan(matrix).any():
-            warn("Some features are missing, as none was in the fit. Each counts as its mean.")
-        return by_blocks(
-            lambda rows: _squared_distances(self.reduce(matrix[rows]), self.centres_), matrix.shape
-        )
 
     def predict(self, features: Any) -> Array:
         """Each row's nearest centre. Cluster 0 was the largest in the fit."""
         return self.distances(features).argmin(axis=1)
 
-    def _amounts(self, features: Array) -> Array:
-        """Numbers as they are; leaves as a random projection of their one-hot coding."""
+    def distances(self, features: Any) -> Array:
+        """Each row's squared distance to each centre, (n, k)."""
+        return self.transform(self.checked(features))
+
+    def checked(self, features: Any) -> Array:
+        """The features as a matrix, once they are known to match the fit's columns."""
+        self.check_fitted()
+        matrix = as_features(features, columns=self.n_features_)
+        for column in self.profile.categories if self.profile else ():
+            check_kind(matrix[:, column], True, column)
+        if self.scaling is None and np.isnan(matrix).any():
+            warn("Some features are missing, though none was in the fit. Each counts as its mean.")
+        return matrix
+
+    def transform(self, features: Array) -> Array:
+        """`distances` for checked features, in any array namespace."""
+        return namespace_of(features).by_blocks(
+            lambda rows: _squared_distances(self.reduce(features[rows]), self.centres_),
+            features.shape,
+        )
+
+    def reduce(self, features: Array) -> Array:
+        """The rows as points in the space of the centres."""
+        xp = namespace_of(features)
+        centred = xp.zero_nans(self._encoded(features) - xp.asarray(self.mean_))
+        return centred if self.axes_ is None else centred @ xp.asarray(self.axes_)
+
+    def _encoded(self, features: Array) -> Array:
+        """The features as float64 quantities, between which distances make sense."""
         if self.scaling is not None:
             return self.scaling.apply(features)
-        if not self.categorical:
-            return features.astype(np.float64)
-        total = np.zeros((len(features), _LEAF_CODE_BITS))
-        for salt, column in zip(scramble(np.arange(features.shape[1])), features.T, strict=True):
-            codes = scramble(column.astype(np.int64).view(np.uint64) ^ salt)
-            total += np.unpackbits(codes.astype("<u8").view(np.uint8)).reshape(total.shape)
-        return total
+        xp = namespace_of(features)
+        return xp.hashed_projection(features) if self.categorical else xp.float64(features)
 
-    def _learn_axes(self, amounts: Array, weights: Array) -> None:
-        self.mean_ = np.average(amounts, axis=0, weights=weights)
+    def _learn_axes(self, encoded: Array, weights: Array) -> None:
+        self.mean_ = np.average(encoded, axis=0, weights=weights)
         self.axes_: Array | None = None
-        if amounts.shape[1] > self.dimensions:
+        if encoded.shape[1] > self.dimensions:
             from sklearn.utils.extmath import randomized_svd
 
-            spread = (amounts - self.mean_) * np.sqrt(weights)[:, None]
+            spread = (encoded - self.mean_) * np.sqrt(weights)[:, None]
             *_, axes = randomized_svd(spread, self.dimensions, n_iter=3, random_state=self.seed)
             self.axes_ = np.ascontiguousarray(axes.T)
 
@@ -174,7 +179,7 @@ class Clustering(Estimator):
             return means.fit_predict(points, sample_weight=weights)
 
     def _elbow(self, points: Array, weights: Array) -> int:
-        """The count whose spread lies furthest below the line from the first to the last."""
+        """The count whose inertia lies furthest below the line from the first to the last."""
         counts = np.array([k for k in _ELBOW_COUNTS if k * _ROWS_PER_CLUSTER <= len(points)])
         if len(counts) < 3:
             return max(1, min(_ELBOW_COUNTS[0], len(points) // 2))
@@ -187,5 +192,6 @@ class Clustering(Estimator):
 
 
 def _squared_distances(points: Array, centres: Array) -> Array:
-    lengths = np.einsum("ij,ij->i", points, points)[:, None] + (centres**2).sum(axis=1)
-    return np.maximum(lengths - 2 * points @ centres.T, 0)
+    xp = namespace_of(points)
+    lengths = xp.squared_norms(points)[:, None] + xp.asarray((centres**2).sum(axis=1))
+    return xp.maximum(lengths - 2 * points @ xp.asarray(centres.T), 0)

@@ -1,1 +1,1 @@
-"""The bundle: its input contract, its answers, and its files."""
+"""The bundle: its input contract, its forward pass, its predictions and its files."""

@@ -1,21 +1,26 @@
-"""Everything that was fitted for one model, applied in one call."""
+"""Everything that was fitted for one model, applied in one call.
+
+A prediction passes the model's logits through the bundle's `transforms` in order, and then applies
+each of its `rules` to the result. ONNX export walks the same transforms.
+"""
 
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from operator import is_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
 from ...core.errors import InputError
 from ...core.estimator import Estimator
 from ...core.hashing import hash_rows
+from ...core.namespace import namespace_of
 from ...core.numerics import Array, at_labels, softmax
 from ...core.rows import Schema
-from ...core.statistics.intervals import rate_exceeds
 from ..audit_sample import AuditShare
 from ..calibrators.base import Calibrator
 from ..calibrators.boosted import Subgroups
@@ -25,10 +30,10 @@ from ..conformal.predictor import SetPredictor
 from ..promises import PROMISES
 from ..promises.accepted_error import Escalation
 from ..promises.actions import Actions
-from ..promises.base import PER_CLASS, PER_CLUSTER, Promise, PromiseTest
+from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
 from ..promises.evidence import Calibrated
 from ..promises.false_alarms import Novelty
-from .contract import Contract, ScoreContract
+from .contract import Contract
 from .evaluation import EvaluationRecord
 from .online_state import Steering
 from .prediction import Prediction
@@ -37,43 +42,27 @@ from .saving import load, register_stored, save
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LEAST_SHARE, _FEWEST_ROWS = 0.01, 5
-TOLERANCE = 1e-3  # in a logit
+SNAP_TOLERANCE = 1e-3
+"""Logits this near to one of a bundle's `common_scores` count as equal to it."""
+
+_LEAST_SHARE, _FEWEST_ROWS = 0.01, 5  # for a row of logits to count as common
+_SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
 
 
-_SHOWN = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
+class Covariates(NamedTuple):
+    """What a transform may use beside the logits, as arrays of the same namespace."""
+
+    features: Array | None
+    segments: Mapping[str, Array]
+    """For each segment that corrects, every row's position among its fitted values."""
 
 
-def common_scores(logits: Array) -> Array | None:
-    """The rows of logits that recur most, if together they are most rows."""
-    _, first, counts = np.unique(hash_rows(logits), return_index=True, return_counts=True)
-    is_common = counts >= max(_LEAST_SHARE * len(logits), _FEWEST_ROWS)
-    if counts[is_common].sum() <= len(logits) / 2:
-        return None
-    common = logits[first[is_common]].astype(np.float32)
-    return common[np.argsort(place_of(common))]
-
-
-def snapped(logits: Array, common: Array) -> Array:
-    """The logits, with each row that all but equals a common one replaced by it.
-
-    >>> snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
-    array([[0. , 2. ],
-           [0. , 2.1]])
-    """
-    places = place_of(common)
-    nearest = common[np.searchsorted((places[1:] + places[:-1]) / 2, place_of(logits))]
-    is_same = np.isclose(logits, nearest, rtol=0, atol=TOLERANCE).all(axis=1, keepdims=True)
-    return np.where(is_same, nearest, logits)
-
-
-def place_of(logits: Array) -> Array:
-    """One number for each row, which differs between rows that do."""
-    return np.maximum(logits, -1e3) @ np.sqrt(np.arange(2, logits.shape[1] + 2))
+Transform = Callable[[Array, Covariates], Array]
+"""One step from a model's logits towards calibrated ones, in any array namespace."""
 
 
 class Display(Protocol):
-    """Draws and reports on a bundle. That is a higher layer's work, which `calibrant` plugs in."""
+    """Draws and reports on a bundle. A higher layer implements it, in `api/results.py`."""
 
     def reliability(self, bundle: "Bundle", path: str | os.PathLike[str] | None) -> "Figure": ...
 
@@ -89,23 +78,24 @@ class Bundle:
     Args:
         schema: What it was fitted on, and how that was read.
         calibrator: Maps the model's logits to calibrated ones.
-        sets: The rule behind the promise of coverage.
-        escalation: The rule behind the promise on accepted errors.
+        sets: The conformal predictor, behind the promise (guarantee) of coverage.
+        escalation: The rule behind the promise on accepted errors (selective classification).
         novelty: The rule behind the promise on false alarms.
         other_rules: The rules behind any further promises, by name.
         clustering: The clusters of the features, if there were any.
         sets_per: Another name for `per`, where that is a cluster or a segment.
-        class_prior: The class mix of the fit rows.
-        prior_shift: Added to the calibrated logits, to correct them for another class mix.
+        class_prior: The class priors of the fit rows.
+        prior_shift: Added to the calibrated logits, to correct them for label shift.
         reference: The outcomes on the conformal rows, which the monitor compares new rows with.
         notes: What the fit warned of.
         evaluation: Its figures on test rows, if it was fitted and tested in one step.
         settings: The settings of that step, for its report.
         audit_share: The rule behind `audit`, if it was given an `audit_rate`.
-        expected_rates: What its probabilities expected of each promise, on the conformal rows.
-        steering: How labels have corrected it since the fit, if they have.
+        expected_rates: Each promise's failure rate as its probabilities forecast it, on the
+            conformal rows.
+        steering: The state of online recalibration, if labels have corrected it since the fit.
         common_scores: The few rows of logits that the model gives, if it gives few, as a tree does.
-        subgroups: The groups of the features that one map would leave wrong, for the report.
+        subgroups: The groups that a global calibrator would leave miscalibrated, for the report.
 
     Example:
         >>> import calibrant
@@ -116,6 +106,8 @@ class Bundle:
         Sets hold the true label in at least 90% of rows.
     """
 
+    # A slot keeps the cache out of `vars(bundle)`, which holds just the constructor's arguments.
+    __slots__ = ("__dict__", "__weakref__", "_cached_contract")
     _display: ClassVar[Display]
 
     schema: Schema
@@ -141,25 +133,30 @@ class Bundle:
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
             renamed = copy.copy(self.sets)
-            vars(renamed)["group_name"] = self.sets_per  # only the word changes, so the fit stands
+            vars(renamed)["group_name"] = self.sets_per  # only the name changes, so no refit
             object.__setattr__(self, "sets", renamed)
         object.__setattr__(self, "sets_per", self.sets.per if self.sets.by == "group" else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     @classmethod
     def of_rules(cls, rules: dict[str, Any], **parts: Any) -> Self:
         """Make a bundle from its promises' rules, by their names, and its other parts."""
-        own = {name: rule for name, rule in rules.items() if name in cls.__dataclass_fields__}
-        others = {name: rule for name, rule in rules.items() if name not in own}
-        return cls(**own, other_rules=others, **parts)
+        return cls(**cls._as_fields(rules), **parts)
 
     def with_rules(self, rules: dict[str, Any], **parts: Any) -> Self:
-        """A copy with other rules, by their names, and any other parts."""
-        kept = {name: part for name, part in vars(self).items() if name not in rules}
-        del kept["other_rules"]
-        return self.of_rules(rules, **(kept | parts))
+        """A copy with these rules, by their names, and any other parts. Its other rules stay."""
+        return replace(self, **self._as_fields(self.other_rules | rules), **parts)
+
+    @classmethod
+    def _as_fields(cls, rules: dict[str, Any]) -> dict[str, Any]:
+        """Some rules have a field of their own, and the rest go in `other_rules`."""
+        own = {name: rule for name, rule in rules.items() if name in cls.__dataclass_fields__}
+        return own | {"other_rules": {name: rules[name] for name in rules if name not in own}}
 
     def as_fitted(self) -> Self:
-        """The bundle before any steering."""
+        """The bundle before any online recalibration."""
         if self.steering is None:
             return self
         return self.with_rules(self.steering.fitted_rules, steering=None)
@@ -197,7 +194,7 @@ class Bundle:
 
     @property
     def correction(self) -> SegmentCorrection | None:
-        """How named segments correct the calibrator's probabilities, if any earned that."""
+        """How named segments correct the calibrator's probabilities, if any needed it."""
         return getattr(self.calibrator, "correction_", None)
 
     @property
@@ -209,15 +206,33 @@ class Bundle:
     @property
     def contract(self) -> Contract:
         """What it must be given."""
-        return Contract(
+        clustering = self.clustering
+        terms = (
             self.schema,
-            uses_energy=getattr(self.novelty, "has_energy_", False),
-            needs_features=self.needs_features,
-            feature_count=self.clustering.n_features_ if self.clustering else None,
-            segment=self.segment,
-            correction=self.correction,
-            profile=self.clustering.profile if self.clustering else None,
+            getattr(self.novelty, "has_energy_", False),
+            self.needs_features,
+            clustering.n_features_ if clustering else None,
+            self.segment,
+            self.correction,
+            clustering.profile if clustering else None,
         )
+        # A part may be refitted in place, so the cache holds only while the terms are the same.
+        cached = getattr(self, "_cached_contract", None)
+        if cached is None or not all(map(is_, terms, cached[0])):
+            object.__setattr__(self, "_cached_contract", cached := (terms, Contract(*terms)))
+        return cached[1]
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """The steps from the model's logits to calibrated ones, in order, the calibrator first."""
+        steps: list[Transform] = [lambda z, given: self.calibrator.transform(z, given.features)]
+        if correction := self.correction:
+            steps.append(lambda z, given: correction.apply(z, given.segments))
+        if (shift := self.prior_shift) is not None:
+            steps.append(lambda z, _: z + namespace_of(z).asarray(shift))
+        if online := self.steering:
+            steps.append(lambda z, _: online.apply(z))
+        return steps
 
     @property
     def rules(self) -> dict[type[Promise], Any]:
@@ -270,33 +285,36 @@ class Bundle:
         contract = self.contract
         scores, kind = contract.one_kind(logits, probabilities, logprobs, votes)
         raw = contract.logits(scores, kind)
-        rows = self.calibrate(
-            raw,
-            contract.features(features, scores, len(raw), kind)
-            if contract.needs_features
-            else None,
-            contract.segments(segments if segment is None else segment, scores, len(raw)),
-        )
+        needed = contract.needs_features
+        features = contract.features(features, scores, len(raw), kind) if needed else None
+        segments = contract.segments(segments if segment is None else segment, scores, len(raw))
+        rows = self._calibrate(raw, features, segments, contract)
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
         return self.decide(rows, alpha, ids)
 
     def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
         """The first half of `predict`, for rows that have met the contract."""
+        return self._calibrate(raw, features, segments, self.contract)
+
+    def _calibrate(
+        self, raw: Array, features: Array | None, segments: Any, contract: Contract
+    ) -> Calibrated:
         # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
         raw = raw.astype(np.float32, copy=False)
         if self.common_scores is not None:
-            raw = snapped(raw, self.common_scores)
+            raw = _snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
         logits = self.calibrated_logits(raw, features, segments)
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
         groups = dict(segments)
-        if (names := self.groups(features, segments.get(self.segment))) is not None:
-            groups[str(self.per)] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
+        per = self.per
+        if per and (names := self.groups(features, segments.get(contract.segment))) is not None:
+            groups[per] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
         confidence = at_labels(probabilities, predicted)
         own = predicted_labels(raw, self.schema)
-        blank = ScoreContract(self.schema).blank_rows(raw)
+        blank = contract.blank_rows(raw)
         return Calibrated(
             raw, logits, probabilities, predicted, confidence, own, self.classes, groups, blank
         )
@@ -327,12 +345,12 @@ class Bundle:
         self, logits: Any, features: Any = None, segments: Mapping[str, Array] | None = None
     ) -> Array:
         """The logits whose softmax is the calibrated probabilities."""
-        calibrated = self.calibrator.predict_logits(logits, features)
-        if correction := self.correction:
-            calibrated = correction.apply(calibrated, segments or {})
-        if self.prior_shift is not None:
-            calibrated = calibrated + self.prior_shift
-        return calibrated if self.steering is None else self.steering.apply(calibrated)
+        logits = self.calibrator.predict_logits(logits, features)  # the first step, with checks
+        if corrections := self.transforms[1:]:
+            places = self.correction.places(segments or {}) if self.correction else {}
+            for transform in corrections:
+                logits = transform(logits, Covariates(features, places))
+        return logits
 
     def groups(self, features: Any, segment: Any) -> Any:
         """Each row's group, when coverage is per cluster or per segment."""
@@ -351,7 +369,7 @@ class Bundle:
         save(self, path)
 
     def plot_reliability(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw what was observed against what was forecast.
+        """Draw its reliability diagram: observed rates against forecast probabilities.
 
         A bundle that carries no test figures is drawn on the rows that set its thresholds.
 
@@ -369,7 +387,7 @@ class Bundle:
         return self._display.report(self, Path(path))
 
     def __repr__(self) -> str:
-        return "\n".join(summarise(self))
+        return "\n".join(_summary(self))
 
 
 register_stored("bundle", Bundle)
@@ -392,7 +410,42 @@ def predicted_labels(probabilities: Array, schema: Schema) -> Array:
     return probabilities.argmax(axis=1)
 
 
-def summarise(bundle: "Bundle") -> Iterator[str]:
+def common_scores(logits: Array) -> Array | None:
+    """The rows of logits that recur most, in order of `sort_key`, if they are most of the rows."""
+    _, first, counts = np.unique(hash_rows(logits), return_index=True, return_counts=True)
+    is_common = counts >= max(_LEAST_SHARE * len(logits), _FEWEST_ROWS)
+    if counts[is_common].sum() <= len(logits) / 2:
+        return None
+    common = logits[first[is_common]].astype(np.float32)
+    return common[np.argsort(sort_key(common))]
+
+
+def sort_key(logits: Array) -> Array:
+    """A projection of each row to one number, by which the nearest common row is found."""
+    weights = np.sqrt(np.arange(2, logits.shape[1] + 2))
+    xp = namespace_of(logits)
+    return xp.maximum(logits, -1e3) @ xp.asarray(weights)
+
+
+def nearest_common(logits: Array, common: Array) -> Array:
+    """For each row, the common row with the nearest `sort_key`."""
+    xp, keys = namespace_of(logits), sort_key(common)
+    return xp.take(common, xp.searchsorted((keys[1:] + keys[:-1]) / 2, sort_key(logits)))
+
+
+def _snapped(logits: Array, common: Array) -> Array:
+    """The logits, with each row that almost equals a common one replaced by it.
+
+    >>> _snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
+    array([[0. , 2. ],
+           [0. , 2.1]])
+    """
+    nearest = nearest_common(logits, common)
+    is_same = np.isclose(logits, nearest, rtol=0, atol=SNAP_TOLERANCE).all(axis=1, keepdims=True)
+    return np.where(is_same, nearest, logits)
+
+
+def _summary(bundle: Bundle) -> Iterator[str]:
     """What it takes, does and promises, how it tested, and what its fit warned of."""
     yield f"Calibrant bundle of {len(bundle.classes):,} classes"
     if bundle.evaluation:
@@ -407,7 +460,7 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
     if bundle.audit_share:
         yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"
     if bundle.steering:
-        yield "  Promises, which steering holds over time and not on each batch:"
+        yield "  Promises, which online recalibration holds over time and not on each batch:"
     else:
         yield "  Promises, on rows like those that it was fitted on:"
     yield from (f"    {line}" for line in describe_promises(bundle))
@@ -415,20 +468,21 @@ def summarise(bundle: "Bundle") -> Iterator[str]:
     if evaluation := bundle.evaluation:
         before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
         changes = (
-            f"{title} {before[key]:.4f} -> {after[key]:.4f}" for key, title in _SHOWN.items()
+            f"{title} {before[key]:.4f} -> {after[key]:.4f}"
+            for key, title in _SUMMARY_METRICS.items()
         )
         rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
         rows += ", weighted" * bool(evaluation["counting"]["weights"])
         yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
         if costs := evaluation.get("costs"):
             yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."
-        for audit in evaluation["promises"]:
-            if audit["per"] is None:
-                yield f"    [{audit['state']}] {audit['finding']}"
+        for test in evaluation["promises"]:
+            if test["per"] is None:
+                yield f"    [{test['state']}] {test['finding']}"
     yield from (f"  Warning: {note}" for note in bundle.notes)
 
 
-def describe_promises(bundle: "Bundle") -> Iterator[str]:
+def describe_promises(bundle: Bundle) -> Iterator[str]:
     """A line for each promise, which counts any narrower scopes that have it too."""
     promises = bundle.promises
     counts = Counter(promise.family for promise in promises)
@@ -442,17 +496,14 @@ def describe_promises(bundle: "Bundle") -> Iterator[str]:
             yield f"{promise}{''.join(narrower)}"
 
 
-def describe_online_results(bundle: "Bundle") -> Iterator[str]:
-    """How each promise about all rows has fared as served, ever since steering began."""
-    accounts = bundle.steering.accounts if bundle.steering else {}
+def describe_online_results(bundle: Bundle) -> Iterator[str]:
+    """How each promise about all rows has held as served, since online recalibration began."""
+    states = bundle.steering.accounts if bundle.steering else {}
     for promise in bundle.promises:
-        account = accounts.get(promise.title)
-        if account and account.at_risk and not promise.scope.per:
-            luck = float(rate_exceeds(account.failures, account.at_risk, promise.limit))
-            state = PromiseTest(promise, account.at_risk, account.failures, luck, None).state
-            rates = account.failures / account.at_risk, promise.limit
-            observed, promised = map(promise.figure, rates)
+        if not promise.scope.per and (test := promise.online_result(states)):
+            observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))
             yield (
-                f"[{state}] Since steering began, {promise.name.replace('_', ' ')} is "
-                f"{observed:.1%} on {account.at_risk:,.0f} labels ({promised:.1%} promised)."
+                f"[{test.state}] Since online recalibration began, "
+                f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} "
+                f"labels ({promised:.1%} promised)."
             )

@@ -1,14 +1,15 @@
-"""What steering has made of a fitted bundle. `lifecycle/steering.py` works it out."""
+"""The state of a bundle's online recalibration, which `engine/online.py` updates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from ...core.numerics import Array, log_softmax
+from ...core.namespace import namespace_of
+from ...core.numerics import Array
 from ..promises.controller import ControllerState
 
-LEAST_LOG_PROBABILITY = -40
+_LEAST_LOG_PROBABILITY = -40
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class ServedRows:
         return len(self.wrong)
 
     def then(self, later: Self, most: int | None = None) -> Self:
-        """Add rows, and keep the last `most`. The later are never cut, as they may be sorted."""
+        """Append rows and keep the last `most`, but all of `later`, since it may be sorted."""
         start = 0 if most is None else -max(most, len(later))
         pairs = zip(vars(self).values(), vars(later).values(), strict=True)
         return type(self)(*(np.concatenate(pair)[start:] for pair in pairs))
@@ -33,34 +34,37 @@ class ServedRows:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Steering:
-    """A correction to the calibrator's logits, and all that the next step starts from."""
+    """A correction to the calibrator's logits, and the state that the next update needs."""
 
     correction: Array
     """The change in their scale, and then a bias for each class."""
     fitted_rules: dict[str, Any]
     """The rules as they were certified, by name."""
-    accounts: dict[str, ControllerState]
-    """By each promise's `title`."""
+    accounts: dict[str, ControllerState] = field(metadata={"stored_as": "accounts"})
+    """Each promise's controller state, by its `title`."""
     candidates: Array
-    """The corrections that `correction` is a blend of, a row each."""
+    """The corrections that `correction` is a blend of, one in each row."""
     losses: Array
-    """How each has done lately, on labels that it had not seen."""
+    """Each candidate's recent loss, on labels that it had not yet learned from."""
     record: ServedRows
+    """The latest labelled rows, which bound the threshold for accepting a row."""
     seen: Array
     """Hashes of the latest rows that it has learned from, the oldest first."""
 
     def apply(self, logits: Array) -> Array:
-        """The corrected logits. A class that was ruled out stays so."""
-        return np.where(logits == -np.inf, -np.inf, corrected(bounded(logits), self.correction))
+        """The corrected logits, in any array namespace. A masked class stays masked."""
+        xp = namespace_of(logits)
+        return xp.keep_masks(corrected(bounded(logits), xp.asarray(self.correction)), logits)
 
 
 def bounded(logits: Array) -> Array:
-    """Log-probabilities with a floor, so that no one row can sway a correction."""
-    return np.maximum(log_softmax(logits), LEAST_LOG_PROBABILITY)
+    """Log-probabilities with a floor, so that no single row can dominate a correction."""
+    xp = namespace_of(logits)
+    return xp.maximum(xp.log_softmax(logits), _LEAST_LOG_PROBABILITY)
 
 
 def corrected(log_probabilities: Array, correction: Array) -> Array:
-    """Logits after a correction. One of zeros changes nothing.
+    """Logits after a correction. A correction of zeros changes nothing.
 
     >>> corrected(np.array([[-2.0, -1.0]]), np.array([0.5, 1.0, 0.0]))
     array([[-2. , -1.5]])

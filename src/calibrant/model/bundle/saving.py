@@ -1,4 +1,4 @@
-"""Saving and loading fitted things as JSON and arrays, never pickle. See docs/formats.md."""
+"""Saving and loading fitted objects as JSON and arrays, never pickle. See docs/formats.md."""
 
 import hashlib
 import io
@@ -35,51 +35,13 @@ MANIFEST = "calibrant.json"
 _REGISTERED: dict[str, type] = {}
 
 
-def _objects(content: Any, kind: str) -> Iterator[dict[str, Any]]:
-    """Every stored object of one type, however deep."""
-    if isinstance(content, dict):
-        if content.get("type") == kind and "learned" in content:
-            yield content
-        content = list(content.values())
-    for item in content if isinstance(content, list) else ():
-        yield from _objects(item, kind)
-
-
-def _count_rows(content: Any) -> Any:
-    """Version 2 records the rows behind each threshold. A group's were not kept, so stay None."""
-    for sets in _objects(content, "conformal"):
-        levels = sets["learned"].get("group_thresholds_", [])
-        groups = dict.fromkeys(name for level in levels for name in level["mapping"])
-        sets["learned"]["group_rows_"] = {"mapping": groups}
-    for bundle in _objects(content, "bundle"):
-        parts = bundle["settings"]
-        parts["novelty"]["learned"]["rows_"] = parts["sets"]["learned"].get("rows_", 0)
-    return content
-
-
-def _keep_masks(content: Any) -> Any:
-    """In version 1, a log-probability of -inf ruled its class out."""
-    for schema in _objects(content, "schema"):
-        if schema["settings"]["scores"] == "log_probabilities":
-            settings = {"settings": {"mapping": {"masks": True}}}
-            schema["settings"]["reading"] = {
-                "type": "input reading",
-                "settings": settings,
-                "learned": {},
-            }
-    return content
-
-
-BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_count_rows(content))])
-
-
 def register_stored(name: str, kind: type) -> None:
     """Let a class that imports this module be saved and loaded under a name."""
     _REGISTERED[name] = kind
 
 
 def _types() -> dict[str, type]:
-    """All that a file may ask for by name. Nothing else is ever constructed."""
+    """Every class that a file may name. Nothing else is ever constructed."""
     parts: tuple[type[Estimator], ...] = (
         Chain,
         Scale,
@@ -122,12 +84,10 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
     content, packed = _encode(fitted, arrays), io.BytesIO()
     np.savez(packed, allow_pickle=False, **arrays)
     checksum = _checksum(content, packed.getvalue())
-    write_bytes(_arrays_file(folder, checksum), packed.getvalue())
+    write_bytes(arrays_file := _arrays_file(folder, checksum), packed.getvalue())
     manifest = {"format_version": BUNDLE_FORMAT.version, "checksum": checksum, "content": content}
     write_json(folder / MANIFEST, manifest)
-    for stale in set(folder.glob(f"arrays-{'[0-9a-f]' * 12}.npz")) - {
-        _arrays_file(folder, checksum)
-    }:
+    for stale in set(folder.glob(f"arrays-{'[0-9a-f]' * 12}.npz")) - {arrays_file}:
         stale.unlink()
 
 
@@ -153,8 +113,46 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def content_hash(path: Path) -> str:
-    """A hash that is equal for two folders just when they hold the same thing."""
+    """A hash that is equal for two folders exactly when they hold the same thing."""
     return str(_read_manifest(path)["checksum"])
+
+
+def _objects(content: Any, kind: str) -> Iterator[dict[str, Any]]:
+    """Every stored object of one type, however deep."""
+    if isinstance(content, dict):
+        if content.get("type") == kind and "learned" in content:
+            yield content
+        content = list(content.values())
+    for item in content if isinstance(content, list) else ():
+        yield from _objects(item, kind)
+
+
+def _add_row_counts(content: Any) -> Any:
+    """Version 2 records the rows behind each threshold. A group's were not kept, so stay None."""
+    for sets in _objects(content, "conformal"):
+        levels = sets["learned"].get("group_thresholds_", [])
+        groups = dict.fromkeys(name for level in levels for name in level["mapping"])
+        sets["learned"]["group_rows_"] = {"mapping": groups}
+    for bundle in _objects(content, "bundle"):
+        parts = bundle["settings"]
+        parts["novelty"]["learned"]["rows_"] = parts["sets"]["learned"].get("rows_", 0)
+    return content
+
+
+def _keep_masks(content: Any) -> Any:
+    """In version 1, a log-probability of -inf ruled its class out."""
+    for schema in _objects(content, "schema"):
+        if schema["settings"]["scores"] == "log_probabilities":
+            settings = {"settings": {"mapping": {"masks": True}}}
+            schema["settings"]["reading"] = {
+                "type": "input reading",
+                "settings": settings,
+                "learned": {},
+            }
+    return content
+
+
+BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_add_row_counts(content))])
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Maps from a model's logits to probabilities that can be believed."""
+"""Calibrators: maps from a model's logits to calibrated probabilities.
+
+To add one, write its class, with `transform` over the array namespace (see `core/namespace.py`),
+and list it below. Settings, saving, ONNX export and the shared tests then know of it.
+"""
 
 from .adaptive import Margin, Pts, Smart
 from .auto import Auto

@@ -12,12 +12,12 @@ from itertools import pairwise
 import numpy as np
 
 from ...core.estimator import FLAG, NONE, NOT_NEGATIVE, POSITIVE, setting, whole
+from ...core.namespace import namespace_of
 from ...core.numerics import (
     Array,
     at_labels,
     below_top,
     by_blocks,
-    largest,
     logit_gap,
     row_max,
     row_sum,
@@ -28,26 +28,23 @@ from .sample import Sample
 from .solvers import Objective, adam, lbfgs
 from .temperature import RowTemperature, fit_temperature
 
-REACH = math.log(16)
-"""How far a row's log T may stray from the global one."""
+LOG_LOSS_WEIGHT = 0.2
+"""The weight of the log loss beside the Brier score, which alone hardly sees confident errors."""
 
+_REACH = math.log(16)  # how far a row's log T may be from the global one
 _STEP = math.log(2) / 2
 _OFFSETS = np.arange(-10, 9) * _STEP  # the reach, and an octave below it for Σp²
 
+_RIDGE, _ROUGHNESS = 0.3, 3.0  # the weights of margin's two penalties
+
+_LEAST_TEMPERATURE = 0.1
+_PTS_WIDTHS = (10, 5, 5, 1)
+_PTS_DEPTH = 30.0  # in units of T; logits further below the top are clipped
+_SMART_WIDTHS = (1, 16, 1)
+_SOFT_ECE_BINS, _SOFT_ECE_SMOOTHING = 15, 0.001
+
 PullBack = Callable[[Array], Array]
 """Turns a gradient in each row's log T into one in the parameters."""
-
-LOG_LOSS_WEIGHT = 0.2
-_PULL, _STIFFNESS = 0.3, 3.0
-
-LEAST_TEMPERATURE = 0.1
-
-PTS_WIDTHS = (10, 5, 5, 1)
-FARTHEST = 30.0  # in units of T; a class further below the top has no say
-
-SMART_WIDTHS = (1, 16, 1)
-_BINS = 15
-_SMOOTHING = 0.001
 
 
 class Profile:
@@ -108,16 +105,16 @@ class Profile:
 class AdaptiveTemperature(RowTemperature):
     """A small model of log T, shrunk towards one fitted temperature."""
 
-    def describe(self, sample: Sample) -> None:
+    def prepare(self, sample: Sample) -> None:
         """Learn how to turn logits into the model's inputs."""
         raise NotImplementedError
 
     def inputs(self, logits: Array) -> Array:
-        """What the model sees of each row."""
+        """The model's inputs for each row."""
         raise NotImplementedError
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
-        """Each row's log T."""
+        """Each row's log T, and the backward pass."""
         raise NotImplementedError
 
     def loss(self, profile: Profile, log_t: Array) -> tuple[float, Array]:
@@ -128,38 +125,38 @@ class AdaptiveTemperature(RowTemperature):
         """Find the parameters, given the mean loss over `size` rows."""
         raise NotImplementedError
 
-    def pull(self, size: float) -> float:
+    def shrinkage_weight(self, size: float) -> float:
         """The weight, beside the mean loss, of log T's mean squared distance from the global."""
         return 0.0
 
     def learn(self, sample: Sample) -> None:
         sample = Sample(sample.logits, sample.labels, sample.weights).merged()
         self.temperature_ = fit_temperature(sample)
-        self.describe(sample)
+        self.prepare(sample)
         inputs, profile = self.inputs(sample.logits), Profile(sample, self.temperature_)
-        centre, pull = math.log(self.temperature_), self.pull(sample.size)
+        centre, weight = math.log(self.temperature_), self.shrinkage_weight(sample.size)
 
         def objective(parameters: Array) -> tuple[float, Array]:
             log_t, pull_back = self.forward(parameters, inputs)
             away = log_t - centre
             loss, slopes = self.loss(profile, self._within_reach(log_t))
-            slopes = slopes * (np.abs(away) < REACH) + 2 * pull * profile.shares * away
-            return loss + pull * float(profile.shares @ away**2), pull_back(slopes)
+            slopes = slopes * (np.abs(away) < _REACH) + 2 * weight * profile.shares * away
+            return loss + weight * float(profile.shares @ away**2), pull_back(slopes)
 
         self.parameters_ = self.search(objective, sample.size)
 
     def temperatures(self, logits: Array) -> Array:
         log_t, _ = self.forward(self.parameters_, self.inputs(logits))
-        return np.exp(self._within_reach(log_t))
+        return namespace_of(logits).exp(self._within_reach(log_t))
 
     def _within_reach(self, log_t: Array) -> Array:
         centre = math.log(self.temperature_)
-        return np.clip(log_t, centre - REACH, centre + REACH)
+        return namespace_of(log_t).clip(log_t, centre - _REACH, centre + _REACH)
 
 
 @dataclass(eq=False, kw_only=True)
 class Margin(AdaptiveTemperature):
-    """log T runs straight between knots at quantiles of the logit gap, and level beyond them.
+    """log T is piecewise linear in the logit gap, with knots at quantiles, and flat beyond them.
 
     Knots are denser at small gaps, where the errors are. The loss is the Brier score plus a
     little log loss, since Brier alone hardly sees confident mistakes. The `penalty` holds each
@@ -172,7 +169,7 @@ class Margin(AdaptiveTemperature):
     penalty: float = setting(1.0, POSITIVE)
     max_steps: int = setting(200, whole(1))
 
-    def describe(self, sample: Sample) -> None:
+    def prepare(self, sample: Sample) -> None:
         levels = np.linspace(0.05, 0.95, self.knots) ** 1.5
         self.gaps_ = np.unique(weighted_quantiles(logit_gap(sample.logits), sample.weights, levels))
 
@@ -181,8 +178,9 @@ class Margin(AdaptiveTemperature):
         return np.column_stack([np.interp(gaps, self.gaps_, hat) for hat in hats])
 
     def temperatures(self, logits: Array) -> Array:
-        offsets = np.interp(logit_gap(logits), self.gaps_, self.parameters_)
-        return self.temperature_ * np.exp(np.minimum(np.maximum(offsets, -REACH), REACH))
+        xp = namespace_of(logits)
+        offsets = xp.interp(xp.logit_gap(logits), self.gaps_, self.parameters_)
+        return self.temperature_ * xp.exp(xp.clip(offsets, -_REACH, _REACH))
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
         return math.log(self.temperature_) + inputs @ parameters, lambda slopes: slopes @ inputs
@@ -193,7 +191,7 @@ class Margin(AdaptiveTemperature):
     def search(self, objective: Objective, size: float) -> Array:
         knots = np.eye(len(self.gaps_))
         steps = np.diff(knots, axis=0)
-        penalty = self.penalty / size * (_PULL * knots + _STIFFNESS * steps.T @ steps)
+        penalty = self.penalty / size * (_RIDGE * knots + _ROUGHNESS * steps.T @ steps)
 
         def penalised(offsets: Array) -> tuple[float, Array]:
             loss, gradient = objective(offsets)
@@ -207,13 +205,13 @@ def initial_parameters(widths: tuple[int, ...], seed: int, temperature: float | 
     random = np.random.default_rng(seed)
     layers = [random.uniform(-1, 1, (m + 1, n)) / np.sqrt(m) for m, n in pairwise(widths)]
     if temperature is not None:
-        softplus = max(temperature - LEAST_TEMPERATURE, 0.01)
+        softplus = max(temperature - _LEAST_TEMPERATURE, 0.01)
         layers[-1][:-1] = 0
         layers[-1][-1] = softplus + np.log(-np.expm1(-softplus))
     return np.concatenate([layer.ravel() for layer in layers])
 
 
-def layers_of(widths: tuple[int, ...], parameters: Array) -> list[Array]:
+def _layers(widths: tuple[int, ...], parameters: Array) -> list[Array]:
     """Each layer's weights, with its biases as a last row."""
     sizes = [(m + 1) * n for m, n in pairwise(widths)]
     pieces = np.split(parameters, np.cumsum(sizes)[:-1])
@@ -224,23 +222,24 @@ def log_temperature(
     widths: tuple[int, ...], parameters: Array, inputs: Array
 ) -> tuple[Array, PullBack]:
     """`log(softplus(network(inputs)) + 0.1)` for each row of inputs."""
-    layers, seen = layers_of(widths, parameters), [inputs.T]
+    xp = namespace_of(inputs)
+    layers, seen = list(map(xp.asarray, _layers(widths, parameters))), [inputs]
     for layer in layers[:-1]:
-        seen.append(np.maximum(np.dot(layer[:-1].T, seen[-1]) + layer[-1][:, None], 0))
-    output = layers[-1][:-1, 0] @ seen[-1] + layers[-1][-1]
-    softplus = np.logaddexp(0, output)
-    temperature = softplus + LEAST_TEMPERATURE
+        seen.append(xp.maximum(xp.dense(seen[-1], layer[:-1], layer[-1]), 0))
+    output = seen[-1] @ layers[-1][:-1, 0] + layers[-1][-1]
+    softplus = xp.logaddexp(0, output)
+    temperature = softplus + _LEAST_TEMPERATURE
 
     def pull_back(slopes: Array) -> Array:
         error = (slopes * np.exp(output - softplus) / temperature)[None]
         gradients: list[Array] = []
         for depth in reversed(range(len(layers))):
-            gradients[:0] = [(seen[depth] @ error.T).ravel(), error.sum(axis=1)]
+            gradients[:0] = [(seen[depth].T @ error.T).ravel(), error.sum(axis=1)]
             if depth:
-                error = np.dot(layers[depth][:-1], error) * (seen[depth] > 0)
+                error = np.dot(layers[depth][:-1], error) * (seen[depth].T > 0)
         return np.concatenate(gradients)
 
-    return np.log(temperature), pull_back
+    return xp.log(temperature), pull_back
 
 
 @dataclass(eq=False, kw_only=True)
@@ -258,26 +257,29 @@ class Pts(AdaptiveTemperature):
     seed: int = setting(0, whole(0))
 
     def _top(self, logits: Array) -> Array:
-        top = np.maximum(largest(logits, PTS_WIDTHS[0]) / self.temperature_, -FARTHEST)
-        return np.pad(top, ((0, 0), (0, PTS_WIDTHS[0] - top.shape[1])))
+        """The largest logits in units of T, padded with zeros if there are few classes."""
+        xp, width = namespace_of(logits), _PTS_WIDTHS[0]
+        top = xp.maximum(xp.largest(logits, width) / self.temperature_, -_PTS_DEPTH)
+        return top if top.shape[1] == width else top @ xp.asarray(np.eye(top.shape[1], width))
 
-    def describe(self, sample: Sample) -> None:
+    def prepare(self, sample: Sample) -> None:
         top = self._top(sample.logits)
         self.means_ = np.average(top, axis=0, weights=sample.weights)
         variances = np.average((top - self.means_) ** 2, axis=0, weights=sample.weights)
         self.deviations_ = np.sqrt(np.where(variances > 1e-12, variances, 1))
 
     def inputs(self, logits: Array) -> Array:
-        return (self._top(logits) - self.means_) / self.deviations_
+        xp = namespace_of(logits)
+        return (self._top(logits) - xp.asarray(self.means_)) / xp.asarray(self.deviations_)
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
-        return log_temperature(PTS_WIDTHS, parameters, inputs)
+        return log_temperature(_PTS_WIDTHS, parameters, inputs)
 
-    def pull(self, size: float) -> float:
+    def shrinkage_weight(self, size: float) -> float:
         return self.shrinkage / size
 
     def search(self, objective: Objective, size: float) -> Array:
-        start = initial_parameters(PTS_WIDTHS, self.seed, self.temperature_)
+        start = initial_parameters(_PTS_WIDTHS, self.seed, self.temperature_)
         return lbfgs(objective, start, self.steps, name=None)
 
 
@@ -296,34 +298,35 @@ class Smart(AdaptiveTemperature):
     steps: int | None = setting(None, whole(1) | NONE)
     seed: int = setting(0, whole(0))
 
-    def describe(self, sample: Sample) -> None:
+    def prepare(self, sample: Sample) -> None:
         gaps = logit_gap(sample.logits)
         self.gap_mean_ = float(np.average(gaps, weights=sample.weights))
         variance = np.average((gaps - self.gap_mean_) ** 2, weights=sample.weights)
         self.gap_deviation_ = float(np.sqrt(variance)) if variance > 1e-12 else 1.0
 
     def inputs(self, logits: Array) -> Array:
-        return ((logit_gap(logits) - self.gap_mean_) / self.gap_deviation_)[:, None]
+        gaps = namespace_of(logits).logit_gap(logits)
+        return ((gaps - self.gap_mean_) / self.gap_deviation_)[:, None]
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:
-        return log_temperature(SMART_WIDTHS, parameters, inputs)
+        return log_temperature(_SMART_WIDTHS, parameters, inputs)
 
     def loss(self, profile: Profile, log_t: Array) -> tuple[float, Array]:
         confidence, slope = profile.confidence(log_t)
-        share, share_slope = soft_membership(confidence, _BINS)
+        share, share_slope = soft_membership(confidence, _SOFT_ECE_BINS)
         residuals = profile.shares * (confidence - profile.correct)
         gaps = share @ residuals
-        sizes = np.hypot(gaps, _SMOOTHING)
+        sizes = np.hypot(gaps, _SOFT_ECE_SMOOTHING)
         signs = gaps / sizes
         gradient = (signs @ share) * profile.shares + (signs @ share_slope) * residuals
         return float(sizes.sum()), gradient * slope
 
-    def pull(self, size: float) -> float:
+    def shrinkage_weight(self, size: float) -> float:
         return 0.0 if self.plain else self.shrinkage / size
 
     def search(self, objective: Objective, size: float) -> Array:
         if self.plain:
-            start = initial_parameters(SMART_WIDTHS, self.seed, None)
+            start = initial_parameters(_SMART_WIDTHS, self.seed, None)
             return adam(objective, start, self.steps or 2000, rate=0.005)
-        start = initial_parameters(SMART_WIDTHS, self.seed, self.temperature_)
+        start = initial_parameters(_SMART_WIDTHS, self.seed, self.temperature_)
         return lbfgs(objective, start, self.steps or 100, name=None, tolerance=1e-7)

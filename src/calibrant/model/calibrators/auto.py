@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import starmap
+from operator import iadd
 from typing import Any, Self
 
 import numpy as np
 
 from ...core.errors import UnsuitableError, captured_warnings, warn
 from ...core.estimator import FLAG, NONE, setting, whole
-from ...core.numerics import FEW_ROWS, Array, by_narrow_blocks, normalised, softmax
+from ...core.namespace import namespace_of
+from ...core.numerics import Array, by_narrow_blocks
 from ...core.rows import FeatureKind
-from .base import Calibrator, as_masked_logits
+from .base import Calibrator, any_needs_features, as_masked_logits, plugins_in
 from .floor import Floor, has_zeros
 from .names import METHODS, Chain, make_each
 from .sample import Sample
@@ -43,10 +47,10 @@ class MethodTrial:
 
     def fitted(self, sample: Sample) -> Self:
         """The trial with its method fitted on all the rows. Warnings wait until it is chosen."""
-        with captured_warnings() as cautions:
+        with captured_warnings() as raised:
             if self.calibrator is not None:
                 self.calibrator.fit_sample(sample)
-        return replace(self, cautions=(*self.cautions, *cautions))
+        return replace(self, cautions=(*self.cautions, *raised))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,7 +89,7 @@ class Auto(Calibrator):
 
     @property
     def needs_features(self) -> bool:
-        return any(member.needs_features for member in getattr(self, "members_", {}).values())
+        return any_needs_features(getattr(self, "members_", {}).values())
 
     @property
     def chosen(self) -> str:
@@ -113,10 +117,10 @@ class Auto(Calibrator):
         """Cross-validate one of the candidates on a merged sample, unless it is ruled out."""
         if reason := candidate.objection(sample) or self.exclusion(name, candidate):
             return MethodTrial(name, reason)
-        with captured_warnings() as cautions:
+        with captured_warnings() as raised:
             tuned = _tuned(candidate, sample)
         held_out = cross_validate(tuned, sample, self.folds, self.seed)
-        return MethodTrial(name, None, tuple(cautions), tuned, held_out)
+        return MethodTrial(name, None, tuple(raised), tuned, held_out)
 
     def learn(self, sample: Sample) -> None:
         sample = sample.merged()
@@ -152,7 +156,7 @@ class Auto(Calibrator):
         return self
 
     def _correction(self, held_out: dict[str, HeldOut]) -> SegmentCorrection | None:
-        """What the named segments add to the choice. A bundle applies it, as it is given them."""
+        """The correction by named segments. The bundle applies it, since it has their values."""
         shares, rows = self.selection_["weights"], next(iter(held_out.values()))
         if self.logits_only or not (self.correct_segments and rows.segments and len(rows.labels)):
             return None
@@ -160,7 +164,7 @@ class Auto(Calibrator):
         correction = SegmentCorrection(keep_prediction=self.keep_prediction)
         used = correction.learn(replace(rows, probabilities=blend)).columns
         self.selection_["reasons"] += [
-            f"Corrected each value of {name}, since they differ beyond luck."
+            f"Corrected each value of {name}, since they differ significantly."
             if name in used
             else f"The values of {name} showed no need of a correction."
             for name in rows.segments
@@ -170,17 +174,21 @@ class Auto(Calibrator):
     def transform(self, logits: Array, features: Array | None) -> Array:
         if len(self.members_) == 1:
             return next(iter(self.members_.values())).transform(logits, features)
-        if len(logits) > FEW_ROWS and all(map(_takes_any_block, self.members_.values())):
+        is_large = namespace_of(logits).has_many_rows(logits)
+        if is_large and not self.needs_features and not any(plugins_in(self.members_)):
             return by_narrow_blocks(lambda _, block: self._blend(block, None), logits)
         return self._blend(logits, features)
 
     def _blend(self, logits: Array, features: Array | None) -> Array:
-        mixture = np.zeros(logits.shape, order="F" if logits.flags.fnc else "C")
-        for name, share in self.selection_["weights"].items():
+        xp = namespace_of(logits)
+
+        def weighted(name: str, share: float) -> Array:
             scores = (member := self.members_[name]).transform(logits, features)
-            probabilities = normalised(scores) if _tops_at_zero(member) else softmax(scores)
+            probabilities = xp.normalised(scores) if _tops_at_zero(member) else xp.softmax(scores)
             probabilities *= share
-            mixture += probabilities
+            return probabilities
+
+        mixture = reduce(iadd, starmap(weighted, self.selection_["weights"].items()))
         return as_masked_logits(mixture, logits)
 
     def explain(self) -> str:
@@ -212,13 +220,6 @@ def _tops_at_zero(member: Calibrator) -> bool:
     """Whether each row's largest calibrated logit is 0, so that a softmax need not look for it."""
     last = member.steps_[-1] if isinstance(member, Chain) else member
     return type(last).transform is RowTemperature.transform
-
-
-def _takes_any_block(member: Calibrator) -> bool:
-    """A user's own may count on C-ordered arrays, and on one thread. Some build on any base."""
-    if isinstance(member, Chain):
-        return all(map(_takes_any_block, member.steps_))
-    return type(member).__module__.startswith(f"{__package__}.") and not member.needs_features
 
 
 def _floor_of(tuned: Calibrator) -> float | None:

@@ -1,6 +1,8 @@
 """What every calibrator has in common."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +13,17 @@ from ...core.inputs.arrays import as_logits
 from ...core.inputs.columns import column_names, in_fitted_order, label_positions
 from ...core.inputs.features import as_features
 from ...core.inputs.labels import match_labels
+from ...core.namespace import namespace_of
 from ...core.numerics import Array, softmax
 from ...core.statistics.metrics import nll
 from .sample import Sample
 
-_SMALLEST = np.finfo(np.float64).tiny
+_SMALLEST = float(np.finfo(np.float64).tiny)
+_NEEDS_FEATURES = attrgetter("needs_features")
 
 
 class _Classes:
-    """Scikit-learn's `classes_`. A subclass may still set its own, as it could not a property."""
+    """Scikit-learn's `classes_`. Unlike a property, it lets a subclass set its own."""
 
     def __get__(self, calibrator: Any, kind: type) -> Any:
         if calibrator is None:
@@ -120,9 +124,6 @@ class Calibrator(Estimator):
             self.input_names_ = names | {"classes": classes}
         return self
 
-    def _names(self, part: str) -> list[Any] | None:
-        return getattr(self, "input_names_", {}).get(part)
-
     def fit_sample(self, sample: Sample) -> Self:
         """Fit on rows that are already checked."""
         if reason := self.objection(sample):
@@ -185,6 +186,9 @@ class Calibrator(Estimator):
             labels = match_labels(labels, list(map(str, classes)), len(probabilities))
         return -nll(probabilities, labels, sample_weight=sample_weight)
 
+    def _names(self, part: str) -> list[Any] | None:
+        return getattr(self, "input_names_", {}).get(part)
+
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import ClassifierTags
 
@@ -196,4 +200,25 @@ class Calibrator(Estimator):
 
 def as_masked_logits(probabilities: Array, original: Array) -> Array:
     """Logits for these probabilities that are -inf just where the original logits are."""
-    return np.where(original == -np.inf, -np.inf, np.log(np.maximum(probabilities, _SMALLEST)))
+    xp = namespace_of(original)
+    return xp.keep_masks(xp.log(xp.maximum(probabilities, _SMALLEST)), original)
+
+
+def any_needs_features(calibrators: Iterable[Calibrator]) -> bool:
+    """Every prediction asks this, so it avoids the overhead of a generator."""
+    return any(map(_NEEDS_FEATURES, calibrators))
+
+
+def plugins_in(part: Any) -> Iterator[Calibrator]:
+    """The calibrators, within a fitted one, that are not built in.
+
+    A built-in `transform` takes any array namespace, memory layout and thread. A plugin's may
+    assume C-ordered NumPy arrays and one thread, even if it subclasses a built-in class.
+    """
+    if isinstance(part, Calibrator):
+        if not type(part).__module__.startswith(f"{__package__}."):
+            yield part
+        part = vars(part)
+    inner = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    for item in inner:
+        yield from plugins_in(item)

@@ -9,6 +9,7 @@ import numpy as np
 from ...core.estimator import NAME, NONE, NOT_NEGATIVE, POSITIVE, Estimator, setting, whole
 from ...core.inputs.arrays import as_matrix
 from ...core.inputs.features import name_of_each
+from ...core.namespace import NUMPY, namespace_of
 from ...core.numerics import Array
 from ...core.rows import Schema
 from .base import Calibrator
@@ -16,24 +17,23 @@ from .curves import Isotonic
 from .linear import MOST_MATRIX_CLASSES
 from .names import make_each
 from .sample import Sample
-from .trees import MOST_LEAVES, Contenders, Cut, Forest, Grower, Sight, missing_library
+from .trees import MOST_LEAVES, Cut, Forest, Grower, TopClasses, TreeInputs, missing_library
 
-CONTENDERS = 4
-
+_TOP_CLASSES = 4
 _FOLDS = 4
 _STRIDE, _PATIENCE, _MOST_TREES = 5, 4, 600
 _SAMPLED = 0.7  # of the rows and of the columns, for each tree
 _ROWS_PER_LEAF = 10
 _LEAST_GAIN = 5.0  # in summed log loss, over trees that see only the score
 
-_LEAST_SPLIT_GAIN = 20.0  # a split's squared z, which luck seldom gives among some thousands
+_LEAST_SPLIT_GAIN = 20.0  # a split's squared z, which is significant even among thousands of splits
 _LEAST_SHARE, _FEWEST_ROWS = 0.01, 100
 _MOST_CONDITIONS, _MOST_NAMED = 3, 4
 
 
 @dataclass(eq=False, kw_only=True)
 class Boosted(Calibrator):
-    """Adds gradient-boosted trees of the features and the score to a `base` map's logits.
+    """Adds gradient-boosted trees of the features and the score to a `base` calibrator's logits.
 
     Cross-validation chooses the number of `trees`, unless it is given. It chooses none if the
     features add nothing to the score, and then none are needed to predict. Each tree adds `rate`
@@ -77,15 +77,15 @@ class Boosted(Calibrator):
         self.n_features_ = 0 if sample.features is None else sample.features.shape[1]
 
     def transform(self, logits: Array, features: Array | None) -> Array:
-        mapped = np.array(self.base_.transform(logits, features))
+        xp = namespace_of(logits)
+        mapped = xp.copy(self.base_.transform(logits, features))
         if self.forest_ is None or features is None:
             return mapped
-        features = as_matrix(features, "features", self.n_features_)
-        contenders = Contenders.of(mapped, CONTENDERS)
-        inputs = contenders.inputs(features, [cut.column for cut in self.forest_.cuts])
-        offsets = self.forest_.predict(inputs).reshape(contenders.classes.shape)
-        mapped[np.arange(len(mapped))[:, None], contenders.classes] += offsets
-        return mapped
+        if xp is NUMPY:
+            features = as_matrix(features, "features", self.n_features_)
+        top = TopClasses.of(mapped, _TOP_CLASSES)
+        inputs = top.inputs(features, [cut.column for cut in self.forest_.cuts])
+        return xp.add_at(mapped, top.classes, self.forest_.predict(inputs))
 
     def _make_base(self, sample: Sample) -> Calibrator:
         many = "structured" if sample.classes <= MOST_MATRIX_CLASSES else "temperature"
@@ -97,7 +97,9 @@ class Boosted(Calibrator):
         base = self._make_base(sample).fit_sample(sample)
         return base, replace(sample, logits=base.transform(sample.logits, sample.features))
 
-    def _grower(self, sample: Sample, held: Sample | None = None, sees: Sight = "both") -> Grower:
+    def _grower(
+        self, sample: Sample, held: Sample | None = None, sees: TreeInputs = "both"
+    ) -> Grower:
         options = {
             "learning_rate": self.rate,
             "lambda_l2": self.penalty,
@@ -107,7 +109,7 @@ class Boosted(Calibrator):
             "feature_fraction": _SAMPLED,
             "seed": self.seed % 2**31,
         }
-        return Grower(sample, options, CONTENDERS, held, sees)
+        return Grower(sample, options, _TOP_CLASSES, held, sees)
 
     def _count_trees(self, sample: Sample) -> int:
         if sample.size < 4 * _ROWS_PER_LEAF:
@@ -118,7 +120,7 @@ class Boosted(Calibrator):
             return 0
         return _STRIDE * int(np.argmin(losses))
 
-    def _held_out_losses(self, sample: Sample, sees: Sight) -> list[float]:
+    def _held_out_losses(self, sample: Sample, sees: TreeInputs) -> list[float]:
         """Grow every fold's trees in step, until their summed loss stops falling."""
         growers = [self._grower(*fold, sees) for fold in sample.folds(_FOLDS, self.seed)]
         losses = [0.0]
@@ -131,13 +133,14 @@ class Boosted(Calibrator):
 class Subgroups(Estimator):
     """The leaves of one small tree, grown on the errors that are left after isotonic regression.
 
-    It only describes. The groups are found on the fit rows, so their figures on others are fair.
+    It changes no prediction. The groups are found on the fit rows, so their figures on other rows
+    are unbiased.
     """
 
     name = "subgroups"
 
     def learn(self, sample: Sample) -> Self | None:
-        """Find the groups, or return None if no split gains more than luck would."""
+        """Find the groups, or return None if no split is statistically significant."""
         if sample.size < 2 * _FEWEST_ROWS or missing_library():
             return None
         self.map_ = Isotonic().fit_sample(sample)
@@ -165,7 +168,7 @@ class Subgroups(Estimator):
 
 
 def _conditions(cut: Cut, leaf: int, schema: Schema) -> Iterator[str]:
-    """None if the leaf takes the whole column, or else one."""
+    """The leaf's condition on this column, unless it takes every value."""
     admits, name = cut.reach[:, 0] >> leaf & 1 == 1, schema.feature_names[cut.column]
     if admits.all() or not admits.any():
         return

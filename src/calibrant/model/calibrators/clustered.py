@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ...core.estimator import FLAG, INFINITE, NONE, NOT_NEGATIVE, POSITIVE, one_of, setting, whole
-from ...core.numerics import Array, softmax, weighted_quantiles
+from ...core.namespace import NUMPY, namespace_of
+from ...core.numerics import Array, weighted_quantiles
 from ...core.statistics.metrics import log_losses
 from ..clustering import ALGORITHMS, Clustering
 from .base import Calibrator, as_masked_logits
@@ -27,7 +29,7 @@ _COUNTS = (4, 12, 32, 80)
 _SHRINKAGES = (1.0, 5.0, 30.0)
 _FOLDS = 3
 _ROWS_PER_CLUSTER = 20
-_LEAST_SHARE = 0.01  # a row with less of itself in a cluster is left out of that cluster's fit
+_LEAST_SHARE = 0.01  # a row with a smaller membership is left out of a cluster's fit
 _MOST_TUNING_ROWS, _MOST_TUNING_CELLS = 20_000, 1_000_000
 
 
@@ -91,12 +93,14 @@ class Clustered(Calibrator):
         mixture = self._mix(self.parameters_, logits, self.memberships(features))
         return as_masked_logits(mixture, logits)
 
-    def memberships(self, features: Array | None) -> Array:
+    def memberships(self, features: Any) -> Array:
         """Each row's share in each cluster, (n, k)."""
-        distances = self.clustering_.distances(features)
+        if (xp := namespace_of(features)) is NUMPY:
+            features = self.clustering_.checked(features)
+        nearness = -self.clustering_.transform(features)
         if self.assignment == "hard":
-            return np.eye(distances.shape[1])[distances.argmin(axis=1)]
-        return softmax(-distances, self.softness * self.spread_)
+            return xp.take(np.eye(nearness.shape[1]), xp.argmax(nearness))
+        return xp.softmax(nearness, self.softness * self.spread_)
 
     def _make_base(self, sample: Sample) -> LinearCalibrator:
         return BASES[self.base or ("platt" if sample.classes == 2 else "temperature")]()
@@ -133,12 +137,17 @@ class Clustered(Calibrator):
         return parameters
 
     def _mix(self, parameters: Array, logits: Array, shares: Array) -> Array:
-        inputs, masked = self.base_.inputs(logits), logits == -np.inf
-        mixture = np.zeros(logits.shape)
-        for own, share in zip(parameters, shares.T, strict=True):
-            rows = np.flatnonzero(share > 1e-9)
-            scores = np.where(masked[rows], -np.inf, self.base_.forward(own, inputs[rows]))
-            mixture[rows] += share[rows, None] * softmax(scores)
+        """The clusters' probabilities, averaged by each row's memberships."""
+        xp, inputs = namespace_of(logits), self.base_.inputs(logits)
+
+        def weighted(own: Array, share: Array, rows: Array | slice) -> Array:
+            scores = xp.keep_masks(self.base_.forward(own, inputs[rows]), logits[rows])
+            return share[rows][:, None] * xp.softmax(scores)
+
+        mixture = xp.zeros(logits, logits.shape[1])
+        for cluster, own in enumerate(xp.asarray(parameters)):
+            share = shares[:, cluster]
+            mixture = xp.add_where(mixture, share > 1e-9, partial(weighted, own, share))
         return mixture
 
     def _choose(self, sample: Sample) -> _Choice:

@@ -1,11 +1,12 @@
-"""Calibrators that learn a curve of one score, with no assumed shape."""
+"""Nonparametric calibrators of one score: isotonic regression, histogram binning and splines."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...core.estimator import setting, whole
-from ...core.numerics import WIDEST_GAP, Array, at_labels, log_softmax, row_max, row_sum
+from ...core.namespace import namespace_of
+from ...core.numerics import WIDEST_GAP, Array
 from ...core.statistics.calibration import Bins, equal_mass_edges
 from .base import Calibrator, as_masked_logits
 from .sample import Sample
@@ -16,14 +17,14 @@ _TIE_BREAK = 1e-9
 
 def _against_the_rest(logits: Array) -> tuple[Array, Array, Array]:
     """The class that the curve is about, its log-odds, and how the others share the rest."""
-    event = np.ones(len(logits), np.int64) if logits.shape[1] == 2 else logits.argmax(axis=1)
-    others = np.maximum(log_softmax(logits), -WIDEST_GAP)
-    own = at_labels(others, event)
-    others[np.arange(len(logits)), event] = -np.inf
-    top = row_max(others)
-    shares = np.exp(others - top[:, None])
-    total = row_sum(shares)
-    return event, own - top - np.log(total), shares / total[:, None]
+    xp = namespace_of(logits)
+    event = xp.full(logits, 1) if logits.shape[1] == 2 else xp.argmax(logits)
+    logs = xp.maximum(xp.log_softmax(logits), -WIDEST_GAP)
+    own, others = xp.at_labels(logs, event), xp.put(logs, event, -np.inf)
+    top = xp.row_max(others)
+    shares = xp.exp(others - top[:, None])
+    total = xp.row_sum(shares)
+    return event, own - top - xp.log(total), shares / total[:, None]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,7 +32,7 @@ class Curve(Calibrator):
     """Maps class 1's probability, or with more classes the top one's, to an observed rate.
 
     The other classes share what is left in their old proportions. No rate is exactly 0 or 1,
-    and where the curve is level the rows keep their order.
+    and where the curve is flat the rows keep their order.
     """
 
     def trace(self, table: Bins) -> tuple[Array, Array]:
@@ -39,8 +40,8 @@ class Curve(Calibrator):
         raise NotImplementedError
 
     def rate_at(self, odds: Array) -> Array:
-        """Read the curve."""
-        return np.interp(odds, self.odds_, self.rates_)
+        """The curve's value at some log-odds."""
+        return namespace_of(odds).interp(odds, self.odds_, self.rates_)
 
     def learn(self, sample: Sample) -> None:
         event, odds, _ = _against_the_rest(sample.logits)
@@ -51,20 +52,21 @@ class Curve(Calibrator):
         self.rates_, self.tie_break_ = np.clip(rates, least, 1 - least), _TIE_BREAK
 
     def transform(self, logits: Array, features: Array | None) -> Array:
+        xp = namespace_of(logits)
         event, odds, shares = _against_the_rest(logits)
         rates = self.rate_at(odds)
-        if tie_break := getattr(self, "tie_break_", 0):  # a level stretch would tie its rows
-            rates = rates + tie_break * rates * (1 - rates) * np.arcsinh(odds)
+        if tie_break := getattr(self, "tie_break_", 0):  # a flat stretch would tie its rows
+            rates = rates + tie_break * rates * (1 - rates) * xp.arcsinh(odds)
         shares *= (1 - rates)[:, None]
-        shares[np.arange(len(logits)), event] = rates
-        return as_masked_logits(shares, logits)
+        return as_masked_logits(xp.put(shares, event, rates), logits)
 
 
 @dataclass(eq=False, kw_only=True)
 class Isotonic(Curve):
-    """The best curve that never falls (Zadrozny and Elkan 2002), drawn through its steps' centres.
+    """Isotonic regression (Zadrozny and Elkan 2002), interpolated between its steps' centres.
 
-    Half a right row at the lowest score and half a wrong one at the highest soften its ends.
+    Pseudo-counts smooth its ends: half a positive at the lowest score, and half a negative at the
+    highest.
     """
 
     name = "isotonic"
@@ -100,7 +102,8 @@ class Histogram(Curve):
         return (edges + following) / 2, rates
 
     def rate_at(self, odds: Array) -> Array:
-        return self.rates_[np.searchsorted(self.odds_, odds)]
+        xp = namespace_of(odds)
+        return xp.take(self.rates_, xp.searchsorted(self.odds_, odds))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,7 +111,7 @@ class Spline(Curve):
     """The slope of a spline through cumulative accuracy, by quantile of score (Gupta et al. 2021).
 
     The spline is fitted to cumulative accuracy less cumulative score, and corrects the score.
-    Where that would make the curve fall, it is levelled.
+    Isotonic regression then flattens any stretch where the curve would fall.
     """
 
     name = "spline"

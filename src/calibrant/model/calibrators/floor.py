@@ -1,4 +1,4 @@
-"""What a probability of exactly zero is worth."""
+"""Additive smoothing, for models that give probabilities of exactly zero."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,34 +8,21 @@ import numpy as np
 from ...core.errors import captured_warnings
 from ...core.estimator import FRACTION, NONE, setting
 from ...core.inputs.arrays import ZERO_PROBABILITY
+from ...core.namespace import namespace_of
 from ...core.numerics import Array, log_softmax, softmax
 from ...core.statistics.metrics import log_losses
 from .base import Calibrator
 from .linear import Platt, Vector
 from .sample import Sample
 
-ZERO_LOG, ZERO_TOLERANCE = math.log(ZERO_PROBABILITY), 1e-5
-UNDERFLOW_LOG = -750.0  # below every float64
-TIE_BREAK = 1e-4
+_ZERO_LOG, _ZERO_TOLERANCE = math.log(ZERO_PROBABILITY), 1e-5
+_UNDERFLOW_LOG = -750.0  # below the log of every positive float64
+_TIE_BREAK = 1e-4
 
 _CLIPPED_LOG, _FEWEST_CLIPPED = math.log(1.01e-6), 5
-_DEPTHS = (1.0, 100.0)  # of -log(floor)
-_LEEWAY = 0.15  # the prior's deviation, in the logarithm of that
+_DEPTHS = (1.0, 100.0)  # the bounds of -log(floor)
+_PRIOR_DEVIATION = 0.15  # in the logarithm of that depth
 _MOST_CELLS = 500_000
-
-
-def has_zeros(sample: Sample) -> bool:
-    """Whether the logits are logs of probabilities with zeros, as we or a clip left them."""
-    logits = sample.logits
-    if logits.max() > ZERO_TOLERANCE or np.abs(np.exp(logits[:100]).sum(axis=1) - 1).max() > 0.1:
-        return False
-    lowest = logits.min(where=logits > -np.inf, initial=0)
-    is_shared = sample.weights @ (logits == lowest).any(axis=1) >= _FEWEST_CLIPPED
-    return bool((lowest <= _CLIPPED_LOG and is_shared) or _are_zeros(logits).any())
-
-
-def _are_zeros(logits: Array) -> Array:
-    return np.abs(logits.astype(np.float64) - ZERO_LOG) < ZERO_TOLERANCE
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,14 +49,26 @@ class Floor(Calibrator):
         return _floored(logits, self.floor_)
 
 
+def has_zeros(sample: Sample) -> bool:
+    """Whether the logits are logs of probabilities with zeros, clipped by us or by the caller."""
+    logits = sample.logits
+    if logits.max() > _ZERO_TOLERANCE or np.abs(np.exp(logits[:100]).sum(axis=1) - 1).max() > 0.1:
+        return False
+    lowest = logits.min(where=logits > -np.inf, initial=0)
+    is_shared = sample.weights @ (logits == lowest).any(axis=1) >= _FEWEST_CLIPPED
+    return bool((lowest <= _CLIPPED_LOG and is_shared) or _are_zeros(logits).any())
+
+
+def _are_zeros(logits: Array) -> Array:
+    return abs(namespace_of(logits).float64(logits) - _ZERO_LOG) < _ZERO_TOLERANCE
+
+
 def _floored(logits: Array, floor: float) -> Array:
-    """Rows far below the floor keep their order, which a curve can still use."""
-    logs = np.where(
-        _are_zeros(logits), UNDERFLOW_LOG, np.maximum(log_softmax(logits), UNDERFLOW_LOG)
-    )
-    return np.where(
-        logits == -np.inf, -np.inf, np.logaddexp(logs, math.log(floor)) + TIE_BREAK * logs
-    )
+    """`log(p + floor)`. Rows far below the floor keep their order, which a curve can still use."""
+    xp = namespace_of(logits)
+    logs = xp.maximum(xp.log_softmax(logits), _UNDERFLOW_LOG)
+    logs = xp.where(_are_zeros(logits), _UNDERFLOW_LOG, logs)
+    return xp.keep_masks(xp.logaddexp(logs, math.log(floor)) + _TIE_BREAK * logs, logits)
 
 
 def _best_floor(sample: Sample) -> float:
@@ -87,9 +86,9 @@ def _best_floor(sample: Sample) -> float:
         mapped = softmax(line.fit_sample(floored).transform(floored.logits, None))
         return float(
             sample.weights @ log_losses(mapped, sample.labels)
-            + ((depth - usual) / _LEEWAY) ** 2 / 2
+            + ((depth - usual) / _PRIOR_DEVIATION) ** 2 / 2
         )
 
-    with captured_warnings():  # of floors that are only tried
+    with captured_warnings():  # trial fits should not warn
         best = minimize_scalar(loss, bounds=np.log(_DEPTHS), options={"xatol": 0.02})
     return math.exp(-math.exp(best.x))

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.estimator import POSITIVE, setting, whole
-from ...core.numerics import WIDEST_GAP, Array, below_top, log_softmax, row_sum
+from ...core.namespace import namespace_of
+from ...core.numerics import WIDEST_GAP, Array, below_top, row_sum
 from .base import Calibrator
 from .sample import Sample
 from .solvers import lbfgs
 from .temperature import fit_temperature
 
-_SMALL = 150_000
-_LEAST_GAIN = 0.05  # in summed loss, for a step on many inputs. Luck alone is worth far more
-_NEGLIGIBLE = -60.0
-
 MOST_MATRIX_CLASSES = 256
-LOWEST_LOG = -100.0
+
+_SMALL = 150_000  # inputs, beyond which a fit works in float32
+_LEAST_GAIN = 0.05  # in summed loss, for a step on many inputs; sampling noise is far larger
+_NEGLIGIBLE = -60.0
+_LOWEST_LOG = -100.0
 
 
 class Prior(NamedTuple):
@@ -27,22 +28,22 @@ class Prior(NamedTuple):
     strength: Array | float
 
 
-class Units(NamedTuple):
-    """A change of variables under which the loss curves about alike in every direction."""
+class Preconditioner(NamedTuple):
+    """A change of variables that gives the loss a similar curvature in every direction."""
 
     size: Array
     means: Array | None = None
     """For a matrix over a row of biases: a step in a weight takes this much from its bias."""
 
     def to_parameters(self, steps: Array) -> Array:
-        """How far a search's steps move the parameters."""
+        """How far the optimiser's steps move the parameters."""
         away = self.size * steps.reshape(self.size.shape)
         if self.means is not None:
             away[-1] -= (away[:-1] * self.means).sum(axis=0)
         return away
 
     def to_slopes(self, gradient: Array) -> Array:
-        """From a gradient in the parameters, one in the steps."""
+        """Turn a gradient in the parameters into one in the steps."""
         if self.means is not None:
             gradient[:-1] -= gradient[-1] * self.means
         return (self.size * gradient).ravel()
@@ -58,11 +59,11 @@ class LinearCalibrator(Calibrator):
         """Learn whatever `inputs` needs."""
 
     def prior(self, classes: int) -> Prior:
-        """The parameters that change nothing, and how strongly each is held there."""
+        """The parameters of the identity map, and how strongly each is shrunk towards it."""
         raise NotImplementedError
 
     def inputs(self, logits: Array) -> Array:
-        """What the map sees of each row. It is finite."""
+        """The map's inputs for each row, which are finite."""
         raise NotImplementedError
 
     def forward(self, parameters: Array, inputs: Array) -> Array:
@@ -77,9 +78,13 @@ class LinearCalibrator(Calibrator):
         """The parameters' lower bounds, if they have any."""
         return None
 
-    def units(self, bends: Array, inputs: Array, strength: Array | float) -> Units:
-        """What to search in, given the loss's curvature in each new logit."""
-        return Units(1 / np.sqrt(self.backward(bends, inputs**2) + 2 * strength + 1e-12))
+    def preconditioner(
+        self, curvatures: Array, inputs: Array, strength: Array | float
+    ) -> Preconditioner:
+        """The variables to optimise, given the loss's curvature in each new logit."""
+        return Preconditioner(
+            1 / np.sqrt(self.backward(curvatures, inputs**2) + 2 * strength + 1e-12)
+        )
 
     def learn(self, sample: Sample) -> None:
         self.prepare(sample)
@@ -87,12 +92,12 @@ class LinearCalibrator(Calibrator):
         self.parameters_ = self.solve(sample, self.inputs(sample.logits), prior)
 
     def transform(self, logits: Array, features: Array | None) -> Array:
-        return np.where(
-            logits == -np.inf, -np.inf, self.forward(self.parameters_, self.inputs(logits))
-        )
+        xp = namespace_of(logits)
+        scores = self.forward(xp.asarray(self.parameters_), self.inputs(logits))
+        return xp.keep_masks(scores, logits)
 
     def solve(self, sample: Sample, inputs: Array, prior: Prior, tolerance: float = 1e-11) -> Array:
-        """Find the best parameters, searching in units in which the loss curves alike."""
+        """Find the best parameters, by preconditioned L-BFGS."""
         if inputs.size > _SMALL:  # float32 passes with float64 sums
             inputs, tolerance = inputs.astype(np.float32), max(tolerance, 1e-8)
         masked = np.nonzero(sample.logits == -np.inf)
@@ -111,17 +116,17 @@ class LinearCalibrator(Calibrator):
             return float(shares @ (np.log(total) - log_true)), scores
 
         _, start = predict(prior.centre)
-        bends = shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4)
-        units = self.units(bends, inputs, strength)
-        if inputs.size > _SMALL and units.means is not None:  # a small step is then near the end
+        curvatures = shares.astype(start.dtype)[:, None] * (start * (1 - start) + 1e-4)
+        scaling = self.preconditioner(curvatures, inputs, strength)
+        if inputs.size > _SMALL and scaling.means is not None:  # a small step is then near the end
             tolerance = max(tolerance, _LEAST_GAIN / max(sample.size, len(sample)))
 
         def objective(steps: Array) -> tuple[float, Array]:
-            away = units.to_parameters(steps)
+            away = scaling.to_parameters(steps)
             loss, slopes = predict(prior.centre + away)
             slopes[true] -= 1
             slopes *= shares.astype(slopes.dtype)[:, None]
-            gradient = units.to_slopes(self.backward(slopes, inputs) + 2 * strength * away)
+            gradient = scaling.to_slopes(self.backward(slopes, inputs) + 2 * strength * away)
             return loss + float(np.sum(strength * away**2)), gradient
 
         bound = self.lowest()
@@ -131,14 +136,15 @@ class LinearCalibrator(Calibrator):
             self.max_steps,
             name=self.name,
             tolerance=tolerance,
-            lowest=None if bound is None else ((bound - prior.centre) / units.size).ravel(),
+            lowest=None if bound is None else ((bound - prior.centre) / scaling.size).ravel(),
         )
-        return prior.centre + units.to_parameters(steps)
+        return prior.centre + scaling.to_parameters(steps)
 
 
 def log_odds(logits: Array) -> Array:
     """The log-odds of class 1, kept finite."""
-    return np.clip(logits[:, 1].astype(np.float64) - logits[:, 0], -WIDEST_GAP, WIDEST_GAP)
+    xp = namespace_of(logits)
+    return xp.clip(xp.float64(logits[:, 1]) - logits[:, 0], -WIDEST_GAP, WIDEST_GAP)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -153,9 +159,8 @@ class BinaryCalibrator(LinearCalibrator):
         return f"{self.name} is for two classes, and this data has {sample.classes}."
 
     def forward(self, parameters: Array, inputs: Array) -> Array:
-        scores = np.zeros((len(inputs), 2))
-        scores[:, 1] = inputs @ parameters
-        return scores
+        xp = namespace_of(inputs)
+        return xp.put(xp.zeros(inputs, 2), 1, inputs @ parameters)
 
     def backward(self, slopes: Array, inputs: Array) -> Array:
         return slopes[:, 1] @ inputs
@@ -171,14 +176,15 @@ class Platt(BinaryCalibrator):
         return Prior(np.array([1.0, 0.0]), self.penalty)
 
     def inputs(self, logits: Array) -> Array:
-        return np.column_stack([log_odds(logits), np.ones(len(logits))])
+        xp = namespace_of(logits)
+        return xp.column_stack([log_odds(logits), xp.full(logits, 1.0)])
 
 
 @dataclass(eq=False, kw_only=True)
 class Quadratic(BinaryCalibrator):
     """A parabola in the log-odds m: `a·m + b + c·m²` (Berta et al., arXiv 2511.03685).
 
-    Beyond the log-odds seen in the fit it stays level, so that it cannot turn back unseen.
+    Beyond the log-odds seen in the fit it is constant, so that it cannot reverse direction there.
     """
 
     name = "quadratic"
@@ -191,8 +197,9 @@ class Quadratic(BinaryCalibrator):
         return Prior(np.array([1.0, 0.0, 0.0]), self.penalty)
 
     def inputs(self, logits: Array) -> Array:
-        odds = np.clip(log_odds(logits), self.span_[0], self.span_[1])
-        return np.column_stack([odds, np.ones(len(logits)), odds**2])
+        xp = namespace_of(logits)
+        odds = xp.clip(log_odds(logits), self.span_[0], self.span_[1])
+        return xp.column_stack([odds, xp.full(logits, 1.0), odds * odds])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -205,9 +212,9 @@ class Beta(BinaryCalibrator):
         return Prior(np.array([1.0, 1.0, 0.0]), self.penalty)
 
     def inputs(self, logits: Array) -> Array:
-        odds = log_odds(logits)
-        terms = -np.logaddexp(0, -odds), np.logaddexp(0, odds), np.ones(len(logits))
-        return np.column_stack(terms)
+        xp, odds = namespace_of(logits), log_odds(logits)
+        terms = -xp.logaddexp(0, -odds), xp.logaddexp(0, odds), xp.full(logits, 1.0)
+        return xp.column_stack(terms)
 
     def lowest(self) -> Array:
         return np.array([0, 0, -np.inf])
@@ -223,13 +230,14 @@ class AfterTemperature(LinearCalibrator):
         self.temperature_ = fit_temperature(sample)
 
     def inputs(self, logits: Array) -> Array:
-        x = log_softmax(logits, self.temperature_)
-        if np.minimum.reduce(x, None, initial=0) >= LOWEST_LOG:
+        xp = namespace_of(logits)
+        x = xp.log_softmax(logits, self.temperature_)
+        if (lowest := xp.lower_bound(x)) >= _LOWEST_LOG:
             return x
-        masked = x == -np.inf
-        if masked.any():  # to the other classes, a masked one looks like the least likely
-            x = np.where(masked, x.min(axis=1, where=~masked, initial=0, keepdims=True), x)
-        return np.maximum(x, LOWEST_LOG, out=x)
+        if lowest == -np.inf:  # to the other classes, a masked one looks like the least likely
+            masked = x == -np.inf
+            x = xp.where(masked, -xp.row_max(xp.where(masked, 0, -x))[:, None], x)
+        return xp.maximum(x, _LOWEST_LOG)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -315,29 +323,26 @@ class Matrix(AfterTemperature):
         return Prior(identity, self.penalty * strength)
 
     def forward(self, parameters: Array, inputs: Array) -> Array:
-        if inputs.flags.c_contiguous:
-            scores = inputs @ parameters[:-1]
-        else:  # one of many blocks, whose threads BLAS's own would spin against
-            scores = np.einsum("ij,jk->ik", inputs, parameters[:-1], order="F")
-        scores += parameters[-1]
-        return scores
+        return namespace_of(inputs).affine(inputs, parameters[:-1], parameters[-1])
 
     def backward(self, slopes: Array, inputs: Array) -> Array:
         return np.vstack([inputs.T @ slopes, slopes.sum(axis=0)])
 
-    def units(self, bends: Array, inputs: Array, strength: Array | float) -> Units:
-        """Log-probabilities are all far below 0, so uncentred, every weight would act as a bias."""
-        curvature = self.backward(bends, inputs**2) + 2 * strength + 1e-12
-        means = (inputs.T @ bends) / curvature[-1]
+    def preconditioner(
+        self, curvatures: Array, inputs: Array, strength: Array | float
+    ) -> Preconditioner:
+        """It centres the inputs: they are all far below 0, so each weight would act as a bias."""
+        curvature = self.backward(curvatures, inputs**2) + 2 * strength + 1e-12
+        means = (inputs.T @ curvatures) / curvature[-1]
         curvature[:-1] -= np.minimum(means**2 * curvature[-1], 0.999 * curvature[:-1])
-        return Units(1 / np.sqrt(curvature), means)
+        return Preconditioner(1 / np.sqrt(curvature), means)
 
 
 @dataclass(eq=False, kw_only=True)
 class Dirichlet(Matrix):
     """A full matrix with its off-diagonal and bias penalised (Kull et al. 2019).
 
-    The diagonal is all but free: its slight penalty keeps it finite for a class with no errors.
+    The diagonal is almost free: its slight penalty keeps it finite for a class with no errors.
     """
 
     name = "dirichlet"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ...core.errors import ConfigError, unknown_name
 from ...core.estimator import Rule, setting
 from ...core.numerics import Array
-from .base import Calibrator
+from .base import Calibrator, any_needs_features
 from .sample import Sample
 
 Kind = TypeVar("Kind", bound=type[Calibrator])
@@ -35,7 +35,7 @@ def register_calibrator(kind: Kind) -> Kind:
         >>> fitted = calibrant.make_calibrator("halved").fit(*calibrant.example_scores())
         >>> fitted.predict_logits([[0.0, 2.0, 4.0]])
         array([[0., 1., 2.]])
-        >>> del calibrant.calibrators.CALIBRATORS["halved"]  # frees the name again
+        >>> del calibrant.model.calibrators.CALIBRATORS["halved"]  # frees the name again
     """
     taken = CALIBRATORS.get(kind.name)
     if taken and (taken.__module__, taken.__name__) != (kind.__module__, kind.__name__):
@@ -109,7 +109,7 @@ METHODS = Rule(_are_methods, "a list of calibrators' names, or a mapping of name
 
 @dataclass(eq=False, kw_only=True)
 class Chain(Calibrator):
-    """Calibrators in a row, each fitted on what the one before it gives."""
+    """Calibrators in sequence, each fitted on the output of the one before."""
 
     name = "chain"
 
@@ -121,7 +121,7 @@ class Chain(Calibrator):
 
     @property
     def needs_features(self) -> bool:
-        return any(step.needs_features for step in self._steps())
+        return any_needs_features(self._steps())
 
     def _steps(self) -> list[Calibrator]:
         return getattr(self, "steps_", None) or list(make_each(self.steps).values())

@@ -117,7 +117,7 @@ class Sample:
     def merged(self) -> Self:
         """Each distinct row once, with its total weight, in an order that its values decide.
 
-        A search that is not convex magnifies rounding. This gives it the same arrays however
+        A non-convex optimisation magnifies rounding. This gives it the same arrays however
         the rows were ordered, and whether they were repeated or weighted.
         """
         keys = hash_rows(self.logits) ^ scramble(self.labels)
@@ -144,9 +144,9 @@ class Sample:
     def _fold_weights(self, count: int, seed: int) -> Array:
         """Each row's weight in each fold, (n, count), with classes spread evenly.
 
-        Rows with the same logits and label are taken for copies, and stay together so that none
-        is tested on itself. Where the same logits come with different labels the model has few
-        distinct outputs, so those rows are separate cases and are dealt out at random.
+        Rows with the same logits and label count as duplicates, and stay together so that none is
+        tested on itself. Where the same logits come with different labels the model has few
+        distinct outputs, so those rows are separate cases and are assigned at random.
         A group always stays together.
         """
         units = hash_rows(self.logits) if self.groups is None else self.groups

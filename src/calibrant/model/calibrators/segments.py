@@ -1,4 +1,4 @@
-"""Correcting the probabilities in each value of a named segment, as far as its rows show a need."""
+"""Correcting the probabilities in each value of a named segment, with empirical Bayes shrinkage."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,20 +9,21 @@ import numpy as np
 from ...core.errors import listed, warn
 from ...core.estimator import FLAG, Estimator, setting
 from ...core.names import NOT_LOGGED, group_keys
-from ...core.numerics import LEAST_LOG, Array, log_softmax, row_sum, softmax
+from ...core.namespace import namespace_of
+from ...core.numerics import LEAST_LOG, Array, row_sum, softmax
 from .selection import HeldOut
 
 _FEWEST_ROWS = 30
 _MANY_NEW = 0.1
 _MOST_CELLS = 2_000_000  # values times classes
-_LEVEL = 0.01  # the chance of correcting by any column, if none matters
+_LEVEL = 0.01  # the significance level, over all the columns
 _ROUNDS, _DAMPING = 16, 0.6
-SCALES = (-0.8, 3.0)  # so that no row's order of classes is reversed
+_SCALES = (-0.8, 3.0)  # so that no row's order of classes is reversed
 _SPREADS = np.append(0, 2.0 ** np.arange(-6, 2.5, 0.5))
 
 
-class _Evidence(NamedTuple):
-    """For each value and parameter: the log-likelihood's slope, its curvature and its noise."""
+class _Derivatives(NamedTuple):
+    """For each value and parameter: the log-likelihood's slope, its curvature and its variance."""
 
     slope: Array
     curvature: Array
@@ -61,7 +62,7 @@ class _Term:
         self._first = int(logs.shape[1] == 2)  # of two classes, one bias is enough
         self.table = np.zeros((count + 1, 1 if is_scale else logs.shape[1] - self._first))
 
-    def evidence(self, probabilities: Array) -> _Evidence:
+    def derivatives(self, probabilities: Array) -> _Derivatives:
         """The last entry is for the rows in none of the groups."""
         held, errors = self._held, -probabilities
         errors[np.arange(len(errors)), held.labels] += 1
@@ -84,15 +85,15 @@ class _Term:
             noise = _sums(
                 distinct % count, _sums(which, weights * slopes, len(distinct)) ** 2, count
             )
-        return _Evidence(
+        return _Derivatives(
             _sums(self._places, weights * slopes, count), curvature, np.maximum(noise, curvature)
         )
 
     def step(self, logits: Array) -> None:
         """Move towards the posterior means, and the logits with them."""
-        evidence = _Evidence(*(part[:-1] for part in self.evidence(softmax(logits))))
+        derivatives = _Derivatives(*(part[:-1] for part in self.derivatives(softmax(logits))))
         change = np.zeros_like(self.table)
-        change[:-1] = _DAMPING * (evidence.shrunk(self.table[:-1]) - self.table[:-1])
+        change[:-1] = _DAMPING * (derivatives.shrunk(self.table[:-1]) - self.table[:-1])
         self.table += change
         if self.is_scale:
             logits += change[self._places] * self._logs
@@ -111,7 +112,7 @@ def _sums(places: Array, values: Array, count: int) -> Array:
 class SegmentCorrection(Estimator):
     """In each value of a segment, `(1 + s)·log p + b`, with s and b shrunk towards zero.
 
-    A column is used only if its values differ beyond luck. A value with few rows, or a new one,
+    A column is used only if its values differ significantly. A value with few rows, or a new one,
     gets no correction. With `keep_prediction` there is no b.
     """
 
@@ -120,7 +121,7 @@ class SegmentCorrection(Estimator):
     keep_prediction: bool = setting(False, FLAG)
 
     def learn(self, held: HeldOut) -> Self:
-        """From a calibrator's held-out predictions, since it flatters the rows that it has seen."""
+        """Fit on a calibrator's held-out predictions, since its in-sample errors are too small."""
         logs = np.log(np.maximum(held.probabilities, np.exp(LEAST_LOG), dtype=np.float64))
         kinds = [True] if self.keep_prediction else [False, True]
         terms: dict[str, list[_Term]] = {}
@@ -130,10 +131,10 @@ class SegmentCorrection(Estimator):
         self.offered_ = tuple(held.segments)
         for column, texts in held.segments.items():
             values = _large_values(texts, held.weights, _MOST_CELLS // logs.shape[1])
-            places = places_among(values, texts)
+            places = _places_among(values, texts)
             own = [_Term(held, logs, places, len(values), is_scale) for is_scale in kinds]
             if len(values) and _p_value(own, softmax(logs)) * len(held.segments) < _LEVEL:
-                # What the values share makes up for the one that pulled the global map its way.
+                # A term shared by all values undoes the bias that one gave the global calibrator.
                 shared = (
                     _Term(held, logs, places // len(values), 1, is_scale) for is_scale in kinds
                 )
@@ -159,31 +160,37 @@ class SegmentCorrection(Estimator):
     def doubt(self, segments: Mapping[str, Array]) -> None:
         """Warn if more rows go uncorrected than did in the fit, as when a value is renamed."""
         for name in segments.keys() & self.columns:
-            is_new = places_among(self.values_[name], segments[name]) == len(self.values_[name])
+            is_new = _places_among(self.values_[name], segments[name]) == len(self.values_[name])
             if is_new.sum() > (self.left_out_[name] + _MANY_NEW) * len(is_new):
                 example = str(segments[name][is_new][0])
                 warn(
                     f"The fit saw few rows or none whose {name} is {example!r}, "
-                    "so such rows get the map for all rows. It corrects "
+                    "so such rows get the global calibrator. It corrects "
                     f"{listed(self.spellings_[name], 5)}."
                 )
 
-    def apply(self, logits: Array, segments: Mapping[str, Array]) -> Array:
-        """Correct a calibrator's logits by whichever of the `columns` are given."""
+    def places(self, segments: Mapping[str, Array]) -> dict[str, Array]:
+        """Each row's position among the fitted values, for those `columns` that are given."""
         if absent := [column for column in self.columns if column not in segments]:
             warn(
                 f"This bundle corrects its probabilities by {listed(absent)}, which these rows "
-                "lack. They get the map for all rows, and its promises may not hold for them. Give "
-                "each row's value, or fit with `correct_segments` off (--no-correct-segments)."
+                "lack. They get the global calibrator, and its promises may not hold for them. "
+                "Give each row's value, or fit with `correct_segments` off (--no-correct-segments)."
             )
-        total = np.zeros((len(logits), 1 + logits.shape[1]))
-        for column in (column for column in self.columns if column in segments):
-            total += self.tables_[column][places_among(self.values_[column], segments[column])]
-        scales = total[:, :1].clip(*SCALES)
-        return logits + scales * np.maximum(log_softmax(logits), LEAST_LOG) + total[:, 1:]
+        given = (column for column in self.columns if column in segments)
+        return {column: _places_among(self.values_[column], segments[column]) for column in given}
+
+    def apply(self, logits: Array, places: Mapping[str, Array]) -> Array:
+        """Correct a calibrator's logits, given the rows' `places`, in any array namespace."""
+        xp = namespace_of(logits)
+        total = xp.zeros(logits, 1 + logits.shape[1])
+        for column, rows in places.items():
+            total += xp.take(self.tables_[column], rows)
+        scales = xp.clip(total[:, :1], *_SCALES)
+        return logits + scales * xp.maximum(xp.log_softmax(logits), LEAST_LOG) + total[:, 1:]
 
 
-def places_among(values: Array, texts: Array) -> Array:
+def _places_among(values: Array, texts: Array) -> Array:
     """Each text's position among some sorted values, or their count if it is none of them."""
     keys = group_keys(np.asarray(texts))
     places = np.searchsorted(values, keys)
@@ -199,12 +206,12 @@ def _large_values(texts: Array, weights: Array, most: int) -> Array:
 
 
 def _p_value(terms: list[_Term], probabilities: Array) -> float:
-    """Of the most different value, or of all together, allowing for every test that was made."""
+    """The p-value of the most extreme value or of all together, with a Bonferroni correction."""
     from scipy.special import chdtrc
 
     tests = []
     for term in terms:
-        squares = term.evidence(probabilities).against_the_rest()[:-1] ** 2
+        squares = term.derivatives(probabilities).against_the_rest()[:-1] ** 2
         # Halved, since the values' and the classes' errors are not independent.
         tests += [
             chdtrc(1, squares.max()) * squares.size,

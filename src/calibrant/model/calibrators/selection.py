@@ -16,13 +16,14 @@ from .base import Calibrator
 from .sample import Sample
 
 _SHARES = (1.0, 0.75, 0.5, 0.25)
-# Methods that keep the predicted class have the first turns, and those that need features the last.
-_GENTLE_MOVES, _FURTHER_MOVES, _MOVES_WITH_FEATURES = 2, 3, 3
-_COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a lucky streak must not win
+# Rounds of greedy selection: first among methods that keep the predicted class, then among all that
+# need only logits, and last among those that need features.
+_KEEPING_ROUNDS, _PLAIN_ROUNDS, _FEATURE_ROUNDS = 2, 3, 3
+_COST_OF_A_METHOD = 2.0  # in summed loss: on few rows, a chance gain must not win
 # The standard errors that a gain must clear as well.
 _NOISE, _NOISE_CHANGING_CLASS = 0.25, 1.0
 _NOISE_WITH_FEATURES = 2.0  # `tuned` saw every fold
-_WORTH_FEATURES = 0.002  # of the loss: every caller would then have to supply them
+_COST_OF_FEATURES = 0.002  # of the loss: every caller would then have to supply them
 _NEGLIGIBLE = 0.002  # of the loss
 
 
@@ -117,7 +118,7 @@ class _Blends:
 
 
 def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]) -> Selection:
-    """Start from a temperature, and move weight to another method only for a gain beyond noise."""
+    """Greedy ensemble selection: start from a temperature, and move weight for clear gains only."""
     names = list(candidates)
     alone = dict(zip(names, np.eye(len(names)), strict=True))
     first = next((name for name in ("temperature", "identity") if name in alone), names[0])
@@ -128,10 +129,10 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
     blends = _Blends([held_out[name] for name in names])
     blend, reasons = alone[first], [f"Started from {first}."]
     plain = [name for name in names if not candidates[name].needs_features]
-    gentle = [name for name in plain if candidates[name].keeps_prediction]
+    keeping = [name for name in plain if candidates[name].keeps_prediction]
     featured = [name for name in names if name not in plain]
-    turns = [gentle] * _GENTLE_MOVES + [plain] * _FURTHER_MOVES + [featured] * _MOVES_WITH_FEATURES
-    for pool in turns:
+    rounds = [keeping] * _KEEPING_ROUNDS + [plain] * _PLAIN_ROUNDS + [featured] * _FEATURE_ROUNDS
+    for pool in rounds:
         has_features = any(blend @ alone[name] for name in featured)
         moves = [(*_move(blends, blend, alone[n], candidates[n], has_features), n) for n in pool]
         merit, share, name = max(moves, default=(0, 0, ""), key=lambda move: (move[0], move[2]))
@@ -159,18 +160,19 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
 def _move(
     blends: _Blends, blend: Array, other: Array, one: Calibrator, has_features: bool
 ) -> tuple[float, float]:
-    """The best share of the blend to move to another method, after its merit. Above 0 is worth it.
+    """The net gain of moving weight to another method, and the best share to move.
 
-    Features are paid for once. Whether they have earned that does not then decide how much to use.
+    A move is made only if its net gain is above 0. The cost of features is charged once, and
+    decides whether to use them but not how much.
     """
-    noise, price = _NOISE if one.keeps_prediction or has_features else _NOISE_CHANGING_CLASS, 0.0
+    noise, cost = _NOISE if one.keeps_prediction or has_features else _NOISE_CHANGING_CLASS, 0.0
     if one.needs_features and not has_features:
         noise = _NOISE_WITH_FEATURES
-        price = _WORTH_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
+        cost = _COST_OF_FEATURES * float(np.average(blends.loss(blend), weights=blends.weights))
     gains, surpluses = [], []
     for share in _SHARES:
         gain, error = blends.gain(blend, (1 - share) * blend + share * other)
         gain -= share * _COST_OF_A_METHOD / blends.size
         gains.append((gain, share))
-        surpluses.append((gain - noise * error - price, share))
+        surpluses.append((gain - noise * error - cost, share))
     return max(gains) if one.needs_features and max(surpluses)[0] > 0 else max(surpluses)

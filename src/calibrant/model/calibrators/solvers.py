@@ -1,4 +1,4 @@
-"""The searches that fit calibrators."""
+"""The optimisers that fit calibrators."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +17,7 @@ _OUT_OF_STEPS = 1
 
 @cache
 def _scipys_threads() -> Any:
-    """SciPy's own BLAS, whose idle threads would spin against those of NumPy's."""
+    """SciPy's own BLAS, whose idle threads would compete with NumPy's."""
     from threadpoolctl import ThreadpoolController
 
     pools = ThreadpoolController()

@@ -1,4 +1,4 @@
-"""One temperature for every row, and its special case of doing nothing."""
+"""Temperature scaling, and its special case, the identity."""
 
 import math
 from dataclasses import dataclass
@@ -7,15 +7,16 @@ import numpy as np
 
 from ...core.errors import warn
 from ...core.estimator import NOT_NEGATIVE, setting
+from ...core.namespace import namespace_of
 from ...core.numerics import Array, at_labels, below_top, map_blocks, row_sum
 from .base import Calibrator
 from .sample import Sample
 
 LOWEST, HIGHEST = 1e-3, 1e4
 GENTLE_SHRINKAGE = 2.0
-"""Enough to keep T sane on 50 rows, and too little to matter on 1,000."""
+"""Enough to keep T reasonable on 50 rows, and too little to matter on 1,000."""
 
-_CAUTIOUS = 1.5
+_PRIOR_TEMPERATURE = 1.5
 _WARM_UP_CELLS = 1 << 21
 _START_FROM = 1000  # rows, a tenth of which then give the start
 _FINE_STEP, _COARSE_STEP = 1e-3, 0.02
@@ -30,13 +31,14 @@ class RowTemperature(Calibrator):
     def keeps_prediction(self) -> bool:
         return True
 
-    def temperatures(self, logits: Array) -> Array:
-        """Each row's T."""
+    def temperatures(self, logits: Array) -> Array | float:
+        """Each row's T, or one for all rows."""
         raise NotImplementedError
 
     def transform(self, logits: Array, features: Array | None) -> Array:
-        shifted = below_top(logits)
-        shifted /= self.temperatures(logits)[:, None]
+        xp = namespace_of(logits)
+        shifted = xp.below_top(logits)
+        shifted /= xp.per_row(self.temperatures(logits))
         return shifted
 
 
@@ -49,8 +51,8 @@ class Identity(RowTemperature):
     def learn(self, sample: Sample) -> None:
         pass
 
-    def temperatures(self, logits: Array) -> Array:
-        return np.ones(len(logits))
+    def temperatures(self, logits: Array) -> float:
+        return 1.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,14 +79,14 @@ class Temperature(RowTemperature):
             )
         elif not self.shrinkage and _all_right(sample[:100]) and _all_right(sample):
             warn(
-                "The temperature ran towards 0, as it does when every fit row is right. Give more "
+                "The temperature tends to 0, as it does when every fit row is right. Give more "
                 f"rows, or set shrinkage={GENTLE_SHRINKAGE:g}."
             )
         elif self.temperature_ == LOWEST:
             warn(f"The temperature stopped at its bound of {LOWEST:g}. Scale the logits up.")
 
-    def temperatures(self, logits: Array) -> Array:
-        return np.full(len(logits), self.temperature_)
+    def temperatures(self, logits: Array) -> float:
+        return float(self.temperature_)
 
 
 def _all_right(sample: Sample) -> bool:
@@ -92,12 +94,15 @@ def _all_right(sample: Sample) -> bool:
 
 
 def fit_temperature(sample: Sample, shrinkage: float = GENTLE_SHRINKAGE) -> float:
-    """The T, within the bounds, with the least summed log loss and shrinkage."""
+    """The T, within the bounds, with the least summed log loss and shrinkage.
+
+    On many rows, searches on subsamples give a warm start.
+    """
     stride = sample.logits.size // _WARM_UP_CELLS
     if stride <= 2:
-        is_worth_a_start = len(sample) >= _START_FROM and sample.logits.size > _WARM_UP_CELLS / 16
+        needs_warm_start = len(sample) >= _START_FROM and sample.logits.size > _WARM_UP_CELLS / 16
         start = (
-            _search(sample[::10], GENTLE_SHRINKAGE, 1.0, _COARSE_STEP) if is_worth_a_start else 1
+            _search(sample[::10], GENTLE_SHRINKAGE, 1.0, _COARSE_STEP) if needs_warm_start else 1
         )
         return _search(sample, shrinkage, start, _FINE_STEP)
     start = _search(sample[:: 12 * stride], shrinkage, 1.0, _COARSE_STEP)
@@ -114,7 +119,7 @@ def _search(sample: Sample, shrinkage: float, start: float, last_step: float) ->
     u = math.log(start)
     for _ in range(100):  # far more than bisection alone would take
         slope, curvature, skew = _derivatives(sample, math.exp(-u))
-        slope += 2 * shrinkage * (u - math.log(_CAUTIOUS))
+        slope += 2 * shrinkage * (u - math.log(_PRIOR_TEMPERATURE))
         curvature, skew = curvature + 2 * shrinkage, skew - 2 * shrinkage
         if slope == 0 and curvature == 0 and u == 0:
             return 1.0  # T changes nothing

@@ -1,33 +1,28 @@
-"""Small boosted trees: grown with LightGBM, kept as a few arrays, and applied with NumPy."""
+"""Small boosted trees: grown with LightGBM, kept as a few arrays, and applied without it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from ...core.inputs.features import categories_in, check_kind, codes_of
-from ...core.numerics import (
-    LEAST_LOG,
-    Array,
-    by_blocks,
-    class_log_odds,
-    log_softmax,
-    row_max,
-    row_sum,
-)
+from ...core.namespace import NUMPY, namespace_of
+from ...core.numerics import LEAST_LOG, Array, row_max, row_sum
 from .sample import Sample
 
 MOST_LEAVES = 8
-LEAF_OF_BIT = np.log2(np.maximum(np.arange(1 << MOST_LEAVES), 1)).astype(np.int64)
 
 Node = Mapping[str, Any]
 """A leaf or a split, as LightGBM dumps it."""
+TreeInputs = Literal["features", "scores", "both"]
+"""What the trees may split on."""
 
-MOST_COLUMNS = 64
-
-Sight = Literal["features", "scores", "both"]
-
+_LEAF_OF_BIT = np.log2(np.maximum(np.arange(1 << MOST_LEAVES), 1)).astype(np.int64)
+_MOST_COLUMNS = 64
 _MOST_SPLIT_CATEGORIES = 254
 _MOST_COPIES = 20_000
 _FIXED = {
@@ -45,7 +40,7 @@ _FIXED = {
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """How one input is cut into bins, and where the trees let each bin go.
+    """How one input is cut into bins, and which leaves each bin can reach.
 
     With m `edges`, bins 0 to m are a number's ranges, or m categories and then all others. Bin
     m + 1 is a missing value.
@@ -60,18 +55,20 @@ class Cut:
 
     def bins(self, values: Array) -> Array:
         """Each value's bin."""
-        check_kind(values, self.is_category, self.column)
-        count = len(self.edges)
-        bins = np.searchsorted(self.edges, values)
+        if (xp := namespace_of(values)) is NUMPY:
+            check_kind(values, self.is_category, self.column)
+        count, bins = len(self.edges), xp.searchsorted(self.edges, values)
         if self.is_category:
-            bins[np.append(self.edges, np.nan)[bins] != values] = count
-        bins[np.isnan(values)] = count + 1
-        return bins
+            bins = xp.where(xp.take(np.append(self.edges, np.nan), bins) == values, bins, count)
+        return xp.where(xp.isnan(values), count + 1, bins)
 
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Each input rules out some leaves of every tree, until one is left (Lucchese et al. 2015)."""
+    """Each input rules out some leaves of every tree, until one is left.
+
+    This is QuickScorer (Lucchese et al. 2015).
+    """
 
     cuts: list[Cut]
     values: Array
@@ -106,24 +103,22 @@ class Forest:
 
     def leaves(self, inputs: Mapping[int, Array] | Array) -> Array:
         """Each row's leaf in each tree, (n, trees). `inputs[j]` is column j of every row."""
-        return LEAF_OF_BIT[
-            self._bits([cut.bins(inputs[cut.column]) for cut in self.cuts], slice(None))
-        ]
+        return self._leaves([cut.bins(inputs[cut.column]) for cut in self.cuts])
 
     def predict(self, inputs: Mapping[int, Array]) -> Array:
-        """The sum of each row's leaves."""
+        """The sum of each case's leaves. The inputs need only broadcast against one another."""
         bins, trees = [cut.bins(inputs[cut.column]) for cut in self.cuts], len(self.values)
-        table, starts = self.values.ravel(), MOST_LEAVES * np.arange(trees)
-        return by_blocks(
-            lambda rows: table.take(LEAF_OF_BIT.take(self._bits(bins, rows)) + starts).sum(axis=1),
-            (len(bins[0]), trees),
+        xp, (rows, *cases) = namespace_of(bins[-1]), bins[-1].shape
+        table, starts = self.values.ravel(), xp.asarray(MOST_LEAVES * np.arange(trees))
+        return xp.by_blocks(
+            lambda at: xp.sum(xp.take(table, self._leaves([own[at] for own in bins]) + starts)),
+            (rows, math.prod(cases) * trees),
         )
 
-    def _bits(self, bins: list[Array], rows: slice) -> Array:
-        bits = self.cuts[0].reach.take(bins[0][rows], axis=0)
-        for cut, own in zip(self.cuts[1:], bins[1:], strict=True):
-            bits &= cut.reach.take(own[rows], axis=0)
-        return bits
+    def _leaves(self, bins: list[Array]) -> Array:
+        xp = namespace_of(bins[0])
+        reaches = (xp.take(cut.reach, own) for cut, own in zip(self.cuts, bins, strict=True))
+        return xp.take(_LEAF_OF_BIT, reduce(and_, reaches))
 
 
 def numbered(values: Array, categories: Array) -> Array:
@@ -165,16 +160,16 @@ def missing_library() -> str | None:
     return None
 
 
-def class_codes(classes: int) -> Array:
+def _class_codes(classes: int) -> Array:
     """Each class's code, as a category."""
     return codes_of(np.arange(classes).astype(np.str_))
 
 
 @dataclass(frozen=True)
-class Contenders:
+class TopClasses:
     """The classes whose logits the trees move: class 1 of two, or else each row's likeliest few.
 
-    Every pair of a row and a contender is one case for the same trees, so their number does not
+    Every pair of a row and such a class is one case for the same trees, so their number does not
     grow with the classes.
     """
 
@@ -186,35 +181,36 @@ class Contenders:
     @classmethod
     def of(cls, logits: Array, count: int) -> Self:
         """At most `count` in each row."""
-        logs = np.maximum(log_softmax(logits), LEAST_LOG)
+        xp = namespace_of(logits)
+        logs = xp.maximum(xp.log_softmax(logits), LEAST_LOG)
         if logs.shape[1] == 2:
-            return cls(logs, np.ones((len(logs), 1), np.int64))
-        rest, rows, chosen = logs.copy(), np.arange(len(logs)), []
+            return cls(logs, xp.full(logs, 1)[:, None])
+        rest, chosen = xp.copy(logs), []
         for _ in range(min(count, logs.shape[1])):
-            chosen.append(rest.argmax(axis=1))
-            rest[rows, chosen[-1]] = -np.inf
-        return cls(logs, np.column_stack(chosen))
+            chosen.append(xp.argmax(rest))
+            rest = xp.put(rest, chosen[-1], -np.inf)
+        return cls(logs, xp.column_stack(chosen))
 
     def inputs(self, features: Array, columns: list[int]) -> dict[int, Array]:
-        """Some columns for every case. After the features come its log-odds and its class."""
-        width, count = features.shape[1], self.classes.shape[1]
-        found = {at: features[:, at].repeat(count) for at in columns if at < width}
+        """Some of the trees' inputs: features (n, 1), then a case's log-odds and class (n, m)."""
+        xp, width, count = namespace_of(features), features.shape[1], self.classes.shape[1]
+        found = {at: features[:, at : at + 1] for at in columns if at < width}
         if width in columns:
-            odds = [class_log_odds(self.logs, own) for own in self.classes.T]
-            found[width] = np.column_stack(odds).ravel()
+            odds = [xp.class_log_odds(self.logs, self.classes[:, at]) for at in range(count)]
+            found[width] = xp.column_stack(odds)
         if width + 1 in columns:
-            found[width + 1] = class_codes(self.logs.shape[1])[self.classes.ravel()]
+            found[width + 1] = xp.take(_class_codes(self.logs.shape[1]), self.classes)
         return found
 
 
 class Residuals:
-    """Labelled rows, with the log loss of any offsets to their contenders' logits."""
+    """Labelled rows, with the log loss of any offsets to their top classes' logits."""
 
-    def __init__(self, sample: Sample, contenders: int) -> None:
+    def __init__(self, sample: Sample, top_classes: int) -> None:
         if sample.features is None:
             raise ValueError("Trees need features.")
         self.features, self.weights = sample.features, sample.weights
-        self.contenders = found = Contenders.of(sample.logits, contenders)
+        self.top = found = TopClasses.of(sample.logits, top_classes)
         self._own = np.take_along_axis(found.logs, found.classes, axis=1)
         self._is_label = found.classes == sample.labels[:, None]
         rest = np.exp(found.logs)
@@ -222,7 +218,7 @@ class Residuals:
         self._rest = np.log(np.maximum(row_sum(rest), 1e-300))
 
     def loss(self, offsets: Array) -> float:
-        """Summed, and less what it is with no offsets."""
+        """The summed log loss, up to a constant that does not depend on the offsets."""
         offsets = offsets.reshape(self._own.shape)
         return float(self.weights @ (self._log_total(offsets) - row_sum(offsets * self._is_label)))
 
@@ -246,15 +242,15 @@ class Grower:
         self,
         sample: Sample,
         options: Mapping[str, Any],
-        contenders: int,
+        top_classes: int,
         held: Sample | None = None,
-        sees: Sight = "both",
+        sees: TreeInputs = "both",
     ) -> None:
         import lightgbm
 
-        self._cases = cases = Residuals(_as_rows(sample), contenders)
+        self._cases = cases = Residuals(_as_rows(sample), top_classes)
         width, found = cases.features.shape[1], categories_in(cases.features, cases.weights)
-        found[width + 1] = class_codes(sample.classes)[
+        found[width + 1] = _class_codes(sample.classes)[
             np.argsort(-np.bincount(sample.labels, sample.weights), kind="stable")
         ]
         self._categories = {at: np.sort(own[:_MOST_SPLIT_CATEGORIES]) for at, own in found.items()}
@@ -269,7 +265,7 @@ class Grower:
         )
         self._booster = lightgbm.Booster(params, data)
         if held is not None:
-            self._held = Residuals(held, contenders)
+            self._held = Residuals(held, top_classes)
             self._booster.add_valid(
                 data.create_valid(self._matrix(self._held), params=params), "held"
             )
@@ -296,26 +292,28 @@ class Grower:
         return any(data.feature_num_bin(at) > 1 for at in range(len(self._columns)))
 
     def _matrix(self, cases: Residuals) -> Array:
-        inputs = cases.contenders.inputs(cases.features, self._columns)
+        inputs = cases.top.inputs(cases.features, self._columns)
+        shape = cases.top.classes.shape
+        inputs = {at: np.broadcast_to(values, shape).ravel() for at, values in inputs.items()}
         for at in inputs.keys() & self._categories:
             inputs[at] = numbered(inputs[at], self._categories[at])
         return np.column_stack([inputs[at] for at in self._columns])
 
     def _promising_features(self) -> list[int]:
-        """Of many, the categories and the numbers whose halves differ most in their errors."""
-        features, count = self._cases.features, self._cases.contenders.classes.size
-        if features.shape[1] <= MOST_COLUMNS:
+        """Screen many features: categories, then numbers whose halves differ most in residual."""
+        features, count = self._cases.features, self._cases.top.classes.size
+        if features.shape[1] <= _MOST_COLUMNS:
             return list(range(features.shape[1]))
         errors = self._cases.slopes(np.zeros(count))[0].reshape(len(features), -1)[:, 0]
         errors, merits = (errors - errors.mean()).astype(np.float32), []
-        for block in np.array_split(features, features.shape[1] // MOST_COLUMNS, axis=1):
+        for block in np.array_split(features, features.shape[1] // _MOST_COLUMNS, axis=1):
             is_high = (block > np.nan_to_num(block).mean(axis=0)).astype(np.float32)
             share = is_high.mean(axis=0)
             merits += ((errors @ is_high) ** 2 / (share * (1 - share) + 1e-9)).tolist()
         ranked = sorted(
             range(len(merits)), key=lambda at: (at not in self._categories, -merits[at])
         )
-        return sorted(ranked[:MOST_COLUMNS])
+        return sorted(ranked[:_MOST_COLUMNS])
 
 
 def _as_rows(sample: Sample) -> Sample:

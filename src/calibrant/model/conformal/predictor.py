@@ -1,7 +1,7 @@
-"""Sets of labels that hold the true one with a chosen probability."""
+"""Split conformal prediction: sets of labels that hold the true one with a chosen probability."""
 
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -36,17 +36,20 @@ from .thresholds import (
 )
 from .tuning import Search
 
-NO_ENERGY = (
+_NO_ENERGY = (
     "Energy was left out: these scores carry none, as is so for probabilities, "
     "log-probabilities, and binary logits of the form [0, m]."
 )
 _TUNABLE = ("temperature", "penalty", "free_ranks", "tau", "beta")
 _TUNING_SHARE = 0.3
 
+# Keyed by the settings themselves, so it cannot go stale. Their types affect float32 rounding.
+_recipe_of = lru_cache(typed=True)(Recipe)
+
 
 @dataclass(eq=False, kw_only=True)
 class SetPredictor(Estimator):
-    """Split conformal prediction: on rows like those it saw, coverage is at least `1 - alpha`.
+    """Split conformal prediction: on exchangeable rows, coverage is at least `1 - alpha`.
 
     Each method takes `raw_logits` for when `logits` have been calibrated, since energy needs the
     model's own. Tuning holds any of the score's settings that you give.
@@ -58,7 +61,8 @@ class SetPredictor(Estimator):
         entropy: Whether to reweight by entropy instead.
         tune: Whether to search for the score's settings.
         goal: What tuning seeks: small `size`, or `stratified` for even coverage across sizes.
-        by: `class`, or `group` with `groups` given to each method, for coverage in each.
+        by: `class`, or `group` with `groups` given to each method, for coverage in each
+            (Mondrian conformal prediction).
         group_name: What those groups are, such as `site`. Setting `per` sets this and `by`.
         allow_empty: Whether a set may be empty.
         randomized: Whether ties at the threshold are broken by a number drawn from the row.
@@ -196,7 +200,7 @@ class SetPredictor(Estimator):
         if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
             self.check_fitted()
         self.check_unchanged(but=("alpha", "by", "group_name", "randomized", "seed"))
-        cases = self._cases(logits, raw_logits)
+        cases = self._cases(*self._checked(logits, raw_logits))
         truth, _ = label_positions(labels, self._columns(), cases.logits.shape)
         return self._conformalize(cases, truth, self._group_names(groups, len(truth)), sampling)
 
@@ -215,9 +219,12 @@ class SetPredictor(Estimator):
             raise NotFittedError("This set predictor has no thresholds yet. Call fit first.")
         self.check_unchanged()
         level = self._level(alpha)
-        recipe = Recipe(**self.recipes_[level])
-        cases = self._cases(logits, raw_logits, needs_u=recipe.score != "lac")
+        recipe = _recipe_of(**self.recipes_[level])
+        logits, raw = self._checked(logits, raw_logits)
         overall, own = self.thresholds_[level], self.group_thresholds_[level]
+        if self.by is None and groups is None and not recipe.needs_ranks:
+            return recipe.lac_sets(logits, raw, overall)
+        cases = self._cases(logits, raw, needs_u=recipe.score != "lac")
         if self.per == "class":
             limits = [own.get(str(label), overall) for label in range(self.n_classes_)]
             return recipe.all_scores(cases) <= np.array(limits)
@@ -253,7 +260,7 @@ class SetPredictor(Estimator):
     def recipe(self, alpha: float | None = None) -> Recipe:
         """The score and settings in use at one of the fitted α."""
         self.check_fitted()
-        return Recipe(**self.recipes_[self._level(alpha)])
+        return _recipe_of(**self.recipes_[self._level(alpha)])
 
     def _level(self, alpha: float | None) -> int:
         if alpha is None:
@@ -271,15 +278,19 @@ class SetPredictor(Estimator):
         self.check_settings()
         self.n_classes_, self.columns_ = matrix.shape[1], column_names(logits)
         self.thresholds_: list[float] = []
-        return self._cases(matrix, raw_logits), truth
+        return self._cases(*self._checked(matrix, raw_logits)), truth
 
-    def _cases(self, logits: Any, raw_logits: Any, needs_u: bool = True) -> Cases:
-        matrix = raw = as_logits(in_fitted_order(logits, self._columns()), self.n_classes_)
+    def _checked(self, logits: Any, raw_logits: Any) -> tuple[Array, Array]:
+        columns = self._columns()
+        matrix = raw = as_logits(in_fitted_order(logits, columns), self.n_classes_)
         if raw_logits is not None:
-            raw = as_logits(in_fitted_order(raw_logits, self._columns()))
+            raw = as_logits(in_fitted_order(raw_logits, columns))
         if raw.shape != matrix.shape:
             raise InputError(f"raw_logits have shape {raw.shape}, but logits have {matrix.shape}.")
-        return Cases.of(matrix, raw, self.seed if self.randomized and needs_u else None)
+        return matrix, raw
+
+    def _cases(self, logits: Array, raw: Array, needs_u: bool = True) -> Cases:
+        return Cases.of(logits, raw, self.seed if self.randomized and needs_u else None)
 
     def _group_names(self, groups: Any, rows: int) -> Array | None:
         if (groups is None) == (self.by == "group"):
@@ -310,9 +321,9 @@ class SetPredictor(Estimator):
             return "none"
         if carries_energy(raw):
             return "energy"
-        self.notes_.append(NO_ENERGY)
+        self.notes_.append(_NO_ENERGY)
         if self.energy:
-            warn(NO_ENERGY)
+            warn(_NO_ENERGY)
         return "none"
 
     def _conformalize(

@@ -1,4 +1,4 @@
-"""Nonconformity scores: how badly each label suits a row. Each rises with the label's rank."""
+"""Nonconformity scores: how poorly each label fits a row. Each rises with the label's rank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +8,24 @@ from typing import Self
 import numpy as np
 
 from ...core.hashing import hash_rows, uniform
-from ...core.numerics import Array, at_labels, by_blocks, descending, free_energy, row_max, softmax
+from ...core.numerics import (
+    Array,
+    at_labels,
+    by_blocks,
+    descending,
+    free_energy,
+    lower_bound,
+    per_row,
+    row_tops,
+    softmax,
+    wide_totals,
+)
 
 TINY = 1e-30
 _FIRST_DEPTH = 48  # most labels and sets lie within this many ranks, so the rest are not sorted
 
 
-def masses(logits: Array, top: Array, temperature: float) -> Array:
+def _masses(logits: Array, top: Array | float, temperature: float) -> Array:
     """`exp((logits - top) / temperature)`, in float32."""
     scaled = logits - top
     scaled /= np.float32(temperature)
@@ -34,11 +45,11 @@ class Ranking:
         """From float32 logits, and the largest of them in descending order.
 
         The sums are float64, so that scores within 1e-7 of 1 stay distinct. The total is taken
-        in the logits' own order, so that it is the same however many lead.
+        in the logits' own order, so that it does not depend on how many logits lead.
         """
         top = leading[:, :1]
-        total = masses(logits, top, temperature).sum(axis=1, dtype=np.float64, keepdims=True)
-        return cls(leading, masses(leading, top, temperature) / total, u[:, None])
+        total = _masses(logits, top, temperature).sum(axis=1, dtype=np.float64, keepdims=True)
+        return cls(leading, _masses(leading, top, temperature) / total, u[:, None])
 
     @cached_property
     def above(self) -> Array:
@@ -89,7 +100,7 @@ class Cases:
 
     @classmethod
     def of(cls, logits: Array, raw: Array, seed: int | None) -> Self:
-        """Draw u from the seed and the row's own values, so that no batch changes it."""
+        """Draw u from the seed and the row's own values, so that it is the same in any batch."""
         return cls(
             logits, raw, np.ones(len(raw)) if seed is None else uniform(hash_rows(raw), seed)
         )
@@ -177,16 +188,31 @@ class Recipe:
 
     def sets(self, cases: Cases, limits: Array) -> Array:
         """The labels whose score is at most the row's limit, as (n, K) booleans."""
-        return by_blocks(lambda rows: self._sets(cases[rows], limits[rows]), cases.logits.shape)
+        if self.needs_ranks:
+            return by_blocks(lambda at: self._sets(cases[at], limits[at]), cases.logits.shape)
+        return self.lac_sets(cases.logits, cases.raw, limits)
+
+    @property
+    def needs_ranks(self) -> bool:
+        """Whether a label's score depends on its rank, and not only on its probability."""
+        return self.score != "lac" or not self.allow_empty
+
+    def lac_sets(self, logits: Array, raw: Array, limits: Array | float) -> Array:
+        """`sets` for a score that needs no ranks, and so no sorting and no random u."""
+
+        def work(rows: slice) -> Array:
+            block = logits[rows].astype(np.float32, copy=False)
+            mass = _masses(block, row_tops(block), self.temperature)
+            scores = 1 - mass / wide_totals(mass)
+            if lower_bound(block) == -np.inf:
+                scores[block == -np.inf] = np.inf
+            if self.reweighting != "none":
+                scores *= per_row(self.weights(raw[rows]))
+            return scores <= (limits[rows, None] if isinstance(limits, np.ndarray) else limits)
+
+        return by_blocks(work, logits.shape)
 
     def _sets(self, block: Cases, limits: Array) -> Array:
-        if self.score == "lac" and self.allow_empty:  # its scores need no ranks
-            logits = block.narrowed()
-            mass = masses(logits, row_max(logits)[:, None], self.temperature)
-            scores = 1 - mass / np.add.reduce(mass, 1, np.float64, keepdims=True)
-            scores[logits == -np.inf] = np.inf
-            return scores * self.weights(block.raw)[:, None] <= limits[:, None]
-
         def last_member(which: slice | Array, depth: int) -> tuple[Array, Array]:
             leading = descending(block[which].narrowed(), depth)
             within = self._by_rank(block[which], leading) <= limits[which, None]

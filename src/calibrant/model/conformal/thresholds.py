@@ -1,4 +1,4 @@
-"""The conformal quantile, overall and for each class or group (Mondrian), and its limits."""
+"""The conformal quantile, overall and for each class or group (Mondrian), and warnings about it."""
 
 import math
 from fractions import Fraction
@@ -58,7 +58,7 @@ def are_enough(rows: int, alpha: float, sampling: Sampling) -> bool:
 def shortfall_p_value(missed: float, rows: float, threshold_rows: int, alpha: float) -> float:
     """The chance of missing this many of `rows` new labels, or more, if nothing has shifted.
 
-    The count is beta-binomial, which allows for the luck of the rows that set the threshold.
+    The count is beta-binomial, which allows for the sampling error of the threshold itself.
     """
     from scipy.special import betaln
 
@@ -84,7 +84,7 @@ def group_thresholds(
 ) -> tuple[dict[str, float], float]:
     """The groups' own thresholds, and the one for the groups that are too small for theirs.
 
-    The large groups no longer cover more than their share, and so cannot make up for the small.
+    With their own thresholds, the large groups cannot overcover to make up for the small ones.
     If that would add over a tenth to α, the overall threshold is raised until the small meet it.
     """
     own = {
@@ -106,7 +106,7 @@ def group_thresholds(
 def warn_if_full(
     recipe: Recipe, cases: Cases, threshold: float, alpha: float, sampling: Sampling
 ) -> None:
-    """Say so, and why, if nearly every set holds every label."""
+    """Warn, with the reason, if nearly every set holds every label."""
     if not are_enough(rows := len(cases.u), alpha, sampling):
         warn(
             f"alpha = {alpha:g} needs at least {_needed(alpha, sampling)} to set its threshold, "
@@ -118,14 +118,14 @@ def warn_if_full(
     sets = recipe.sets(first, np.full(len(first.u), threshold))
     if (full := sets.all(axis=1).mean()) > _MOSTLY_FULL:
         warn(
-            f"At alpha = {alpha:g}, {full:.0%} of sets hold every label, and so say "
-            "nothing. The model gives over that share of true labels next to no "
+            f"At alpha = {alpha:g}, {full:.0%} of sets hold every label, and so are "
+            "uninformative. The model gives more than a share alpha of true labels almost no "
             "probability. Raise alpha, or calibrate the scores and use the score `auto`."
         )
 
 
 def warn_if_shared(by: str, own: int, total: int, alpha: float, sampling: Sampling) -> None:
-    """Say so if only `own` of the classes or groups have a threshold of their own."""
+    """Warn if only `own` of the classes or groups have a threshold of their own."""
     if own < total:
         warn(
             f"At alpha = {alpha:g}, a {by} needs {_needed(alpha, sampling)} for its own guarantee, "

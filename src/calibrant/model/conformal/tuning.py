@@ -28,7 +28,7 @@ _MOST_CELLS, _MOST_ROWS = 5_000_000, 10_000
 class Search:
     """What to search: some scores, and every setting of `start` that is not `held`.
 
-    If `start` reweights, doing without is a candidate too.
+    If `start` reweights, the unweighted score is a candidate too.
     """
 
     start: Recipe

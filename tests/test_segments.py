@@ -43,7 +43,7 @@ def test_each_rate_comes_out_within_its_sampling_error(bundle):
         assert forecast[new.age == age].mean() == pytest.approx(rate, abs=2 * error)
 
 
-def test_a_small_a_new_or_an_absent_value_gets_the_global_map_and_is_told(bundle):
+def test_a_small_a_new_or_an_absent_value_gets_the_global_calibrator_and_a_warning(bundle):
     logits = [[0, -3.0]]
     expected = bundle.calibrator.predict_proba(logits)
     for value in ("ancient", "Old"):
@@ -64,11 +64,11 @@ def held_out_choice(logits, labels, segments, groups=None, **select):
     return pipeline.choose([pipeline.run_trial("temperature", rows, params)], params)
 
 
-def test_with_no_effect_a_correction_is_rare_even_when_one_map_is_off_in_every_value():
+def test_with_no_effect_a_correction_is_rare_even_when_the_calibrator_is_off_in_every_value():
     used = 0
     for seed in range(40):
         logits, labels = overconfident(1500, 2 + seed % 3, seed=seed)
-        logits[:, 0] += 2  # which no temperature mends
+        logits[:, 0] += 2  # which no temperature corrects
         values = np.random.default_rng(seed).integers(2 + seed, size=1500).astype(str)
         used += held_out_choice(logits, labels, {"shop": values}).correction_ is not None
     assert used <= 1
@@ -152,7 +152,7 @@ def test_rows_that_came_without_the_column_are_no_value_of_it():
         assert correction.values_["shop"].tolist() == expected
 
 
-def test_a_change_in_a_segments_share_is_not_corrected_again_as_a_class_mix():
+def test_a_change_in_a_segments_share_is_not_corrected_again_as_label_shift():
     table = loans(effect=3)
     bundle = calibrant.fit(table, "label", segments="age", **QUICK)
     more_old = pd.concat([table, *[table[table.age == "old"]] * 3])

@@ -51,8 +51,10 @@ def test_it_finds_groups_among_categories_and_missing_values():
         fitted.predict_proba(logits, features.assign(plan=1))
 
 
-@pytest.mark.parametrize(("classes", "width"), [(3, 2), (40, 2), (3, 200)])
-def test_it_mends_a_group_with_any_number_of_classes_and_features(classes, width):
+@pytest.mark.parametrize(
+    ("classes", "width"), [(3, 2), (8, 2), pytest.param(40, 2, marks=pytest.mark.release), (3, 200)]
+)
+def test_it_corrects_a_group_with_any_number_of_classes_and_features(classes, width):
     def rows(seed):
         random = np.random.default_rng(seed)
         true, features = random.normal(0, 3, (3000, classes)), random.normal(size=(3000, width))
@@ -63,8 +65,8 @@ def test_it_mends_a_group_with_any_number_of_classes_and_features(classes, width
     ours = (
         make_calibrator("boosted", base="temperature").fit(*rows(0)).predict_proba(logits, features)
     )
-    one_map = make_calibrator("temperature").fit(*rows(0)[:2]).predict_proba(logits)
-    assert metrics.nll(ours, labels) < 0.95 * metrics.nll(one_map, labels)
+    global_map = make_calibrator("temperature").fit(*rows(0)[:2]).predict_proba(logits)
+    assert metrics.nll(ours, labels) < 0.95 * metrics.nll(global_map, labels)
 
 
 def test_a_few_distinct_rows_count_by_their_weights():
@@ -91,7 +93,7 @@ def test_auto_needs_features_only_for_a_real_effect(effect, seed):
     assert auto.fit(*arguments(customers(4000, seed, effect))).needs_features == bool(effect)
 
 
-def test_a_crooked_score_is_not_credited_to_features_that_say_nothing():
+def test_a_nonlinear_score_is_not_credited_to_uninformative_features():
     logits, labels, features = arguments(customers(6000, effect=0))
     assert not make_calibrator("boosted").fit(logits**5, labels, features).needs_features
 

@@ -42,8 +42,9 @@ def test_two_groups_are_told_apart(options):
     assert_allclose([rates[group == 0].mean(), rates[group == 1].mean()], [0.9, 0.5], atol=0.035)
 
 
-@pytest.mark.parametrize(("width", "noise"), [(1, 0), (300, 0.3)])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "noise"), [(1, 0), pytest.param(300, 0.3, marks=pytest.mark.release)]
+)
 def test_auto_finds_the_groups_unless_it_must_use_logits_only(width, noise):
     logits, labels, features, _ = two_groups(1000, width, noise)
     fitted = make_calibrator("auto").fit(logits, labels, features)
@@ -56,7 +57,7 @@ def test_auto_finds_the_groups_unless_it_must_use_logits_only(width, noise):
 
 @pytest.mark.parametrize("options", [{"clusters": 1}, {"clusters": 5, "shrinkage": math.inf}])
 @pytest.mark.parametrize("base", ["platt", "beta", "vector", "dirichlet", "temperature"])
-def test_one_cluster_or_infinite_shrinkage_is_the_global_map(base, options):
+def test_one_cluster_or_infinite_shrinkage_is_the_global_calibrator(base, options):
     logits, labels = overconfident(300, 2)
     fitted = make_calibrator("clustered", base=base, **options).fit(logits, labels, logits)
     alone = make_calibrator(base, **({"shrinkage": 2} if base == "temperature" else {}))
@@ -106,7 +107,7 @@ def test_a_tables_column_in_large_units_does_not_drown_the_others():
     assert_allclose([rates[::2].mean(), rates[1::2].mean()], [0.9, 0.5], atol=0.05)
 
 
-def test_leaves_are_names_and_not_amounts():
+def test_leaves_are_categories_and_not_quantities():
     random, group = np.random.default_rng(0), np.arange(300) % 3
     leaves = np.tile(group[:, None], 20)
     leaves[:, 0] = random.integers(0, 2, 300) * 1000  # one tree with far-apart leaf numbers

@@ -35,7 +35,8 @@ WITH_FEATURES = ("clustered", "boosted")
 class Method:
     def __init__(self, name):
         self.name = name
-        self.options = {"trees": 10} if name == "boosted" else {}  # or it would choose none
+        # Left to choose, `boosted` would grow no tree. Two folds keep `auto` quick.
+        self.options = {"boosted": {"trees": 10}, "auto": {"folds": 2}}.get(name, {})
         probe = Sample.of(np.eye(3) - 1, [0, 1, 2], np.eye(3))
         self.classes = 2 if make_calibrator(name).objection(probe) else 4
 
@@ -70,11 +71,11 @@ def assert_probabilities(probabilities, shape):
     assert_allclose(probabilities.sum(axis=1), 1, atol=1e-12)
 
 
-def test_it_mends_an_overconfident_model(method, fitted):
+def test_it_corrects_an_overconfident_model(method, fitted):
     logits, labels = method.data(5000, seed=1)
     raw = metrics.nll(calibrant.core.numerics.softmax(logits), labels)
     calibrated = metrics.nll(method.predict(fitted, logits), labels)
-    if method.name in ("identity", "floor"):  # there are no zeros to mend
+    if method.name in ("identity", "floor"):  # there are no zeros to smooth
         assert calibrated == pytest.approx(raw, rel=0 if method.name == "identity" else 0.01)
     else:
         assert calibrated < 0.87 * raw
@@ -201,7 +202,7 @@ def test_it_works_in_scikit_learns_pipeline_and_search(method):
         with pytest.raises(UnsuitableError, match="needs features"):
             make_pipeline(make_calibrator(method.name)).fit(logits, labels)
         return
-    pipeline = make_pipeline(FunctionTransformer(), make_calibrator(method.name))
+    pipeline = make_pipeline(FunctionTransformer(), make_calibrator(method.name, **method.options))
     expected = method.predict(method.fit(logits, labels), logits)
     for scoring in (None, "neg_log_loss"):
         search = GridSearchCV(pipeline, {}, scoring=scoring, cv=KFold(2), error_score="raise")

@@ -29,7 +29,7 @@ def test_the_temperature_is_never_negative():
     assert fitted.temperature_ == HIGHEST
 
 
-def test_shrinkage_keeps_a_flawless_sample_from_certainty():
+def test_shrinkage_keeps_a_separable_sample_from_certainty():
     logits, labels = margins(3, -3, 2, -4), [1, 0, 1, 0]
     with pytest.warns(CalibrantWarning, match="every fit row is right"):
         assert make_calibrator("temperature").fit(logits, labels).temperature_ < 0.1

@@ -40,10 +40,17 @@ TUNED = [  # 12 rows leave 9 for the threshold
     ({"score": "aps", "tune": True, "goal": "stratified"}, 12, 100),
     ({"score": "auto"}, 12, 100),
 ]
+QUICK = [*UNTUNED[:: len(OPTIONS) + 1], TUNED[0]]  # each score once, with a different option
 
 
-@pytest.mark.parametrize(("options", "rows", "splits"), UNTUNED + TUNED, ids=str)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "rows", "splits"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.release)
+        for case in UNTUNED + TUNED
+    ],
+    ids=str,
+)
 def test_coverage_is_exactly_its_target(options, rows, splits):
     deviations = error_in_deviations(options, rows, splits)
     assert deviations > -3

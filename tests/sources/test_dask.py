@@ -95,7 +95,7 @@ def test_a_lost_worker_loses_no_rows(extract, photos, own_model, two_workers):
 
 
 def test_an_address_with_no_scheduler_is_explained(monkeypatch):
-    monkeypatch.setattr(compute, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(compute, "_TIMEOUT_SECONDS", 0.2)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ConfigError, match="No Dask scheduler answers"):

@@ -1,4 +1,4 @@
-"""What users run, timed in this tree and in the first release's, in turns and on the same data."""
+"""What users run, timed in this tree and in the last release's, in turns and on the same data."""
 
 import io
 import json
@@ -21,10 +21,10 @@ from calibrant.adapters.files.rows import read_rows
 from .common import data_folder, print_table
 from .scale import simulate
 
-RELEASE, TURNS = "4a75a31", 3
+RELEASE, TURNS = "b9ed2f2", 3
 ROOT, SCORES = Path(__file__).parents[1], "../../scores.parquet"
 
-# Each of these runs in both trees, so it uses the first release's names alone.
+# Each of these runs in both trees, so it uses public names alone.
 AUTO = """
 import sys, time, numpy, scipy.optimize, calibrant
 data = numpy.load(sys.argv[1])
@@ -93,7 +93,7 @@ class Tree:
 
 
 def released(folder: Path) -> Tree:
-    """The first release, from this repository's history."""
+    """The last release, from this repository's history."""
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True)
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder / "source", filter="data")

@@ -63,13 +63,36 @@ def prefect(tmp_path_factory):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Runs the `calibrant` command in this process, in an empty folder.
+def unrendered(monkeypatch):
+    """Plots are made but not rendered, which would be most of a small run's time."""
+    for module in ("plots", "timelines"):
+        monkeypatch.setattr(
+            f"calibrant.adapters.reports.{module}.as_png", lambda *_, **__: b"unrendered"
+        )
 
-    Its plots are made but not rendered, which would be most of a small fit's time.
-    """
+
+@pytest.fixture(params=["in process", pytest.param("DVC and Prefect", marks=pytest.mark.release)])
+def runner(request, monkeypatch):
+    """Makes the `Project` of a folder, for a test that holds however its stages and flow run."""
+    from tests.pipeline.in_process import InProcess
+
+    if request.param == "in process":
+        request.getfixturevalue("unrendered")
+        monkeypatch.setattr("calibrant.adapters.project.intake._QUIET_SECONDS", 0)
+        return InProcess
+
+    def with_server(folder):
+        project = Project(folder)
+        project.environment |= request.getfixturevalue("prefect")
+        return project
+
+    return with_server
+
+
+@pytest.fixture
+def run(unrendered, monkeypatch, capsys, tmp_path):
+    """Runs the `calibrant` command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("calibrant.adapters.reports.plots.as_png", lambda axes: b"unrendered")
 
     def run(*arguments, exit_code=0):
         monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])

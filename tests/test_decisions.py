@@ -68,3 +68,14 @@ def test_new_class_priors_are_found_and_used():
     assert metrics.nll(adapted, labels) == pytest.approx(metrics.nll(truth, labels), abs=0.002)
     with pytest.raises(InputError, match="3 numbers above 0"):
         adapt_to_prior(old, [1, 0, 1])
+
+
+def test_errors_given_as_ones_and_zeros_certify_as_booleans_do():
+    random = np.random.default_rng(0)
+    confidence = random.uniform(0.5, 1, (2, 2000))
+    wrong = random.random((2, 2000)) > confidence
+    as_flags, as_numbers = (
+        Escalation(max_error=0.1).certify(*zip(confidence, errors, strict=True)).threshold_
+        for errors in (wrong, wrong.astype(int))
+    )
+    assert as_numbers == as_flags < 1

@@ -1,6 +1,7 @@
 """The manual's snippets, commands and links are true."""
 
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 import calibrant
 from calibrant import cli
 from calibrant.adapters.system.packages import LIBRARY
-from calibrant.model.calibrators import CALIBRATORS, names
+from calibrant.model.calibrators import CALIBRATORS
 from docs import write_params
 from tests.pipeline.projects import Project
 from tests.synthetic import ROOT, make_bundle, overconfident, predictions_table
@@ -21,11 +22,17 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.fixture
+def own_calibrators():
+    """Forget any calibrator that a test registers."""
+    with patch.dict(CALIBRATORS):
+        yield
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 @pytest.mark.slow
-def test_python_snippets_run(page, tmp_path, monkeypatch):
+def test_python_snippets_run(page, tmp_path, monkeypatch, own_calibrators):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(names, "CALIBRATORS", dict(CALIBRATORS))
     calibrant.save(make_bundle(), "bundle")
     (logits, labels), (new_logits, new_labels) = (
         overconfident(600, 3),
@@ -47,10 +54,10 @@ def test_the_readmes_commands_run_on_a_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_plugin_is_fitted_and_served(first_run, tmp_path):
-    project = first_run.copy(tmp_path / "project")
+def test_the_manuals_plugin_is_fitted_and_served(first_run, runner, tmp_path, own_calibrators):
+    project = runner(first_run.copy(tmp_path / "project").folder)
     (project.folder / "mlflow.db").unlink()
-    [plugin] = blocks(ROOT / "docs/architecture.md", "python")
+    [plugin] = blocks(ROOT / "docs/contributing.md", "python")
     (project.folder / "class_bias.py").write_text(plugin)
     params = project.folder / "params.yaml"
     params.write_text(params.read_text().replace("plugins: []", "plugins: [class_bias.py]"))
@@ -62,11 +69,11 @@ def test_the_manuals_plugin_is_fitted_and_served(first_run, tmp_path):
 
 
 def add_module(library, marker):
-    [code] = (b for b in blocks(ROOT / "docs/architecture.md", "py") if b.startswith(f"# {marker}"))
+    [code] = (b for b in blocks(ROOT / "docs/contributing.md", "py") if b.startswith(f"# {marker}"))
     (library / code.split()[1]).write_text(code)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_manuals_promise_and_source_are_one_module_and_one_entry_each(tmp_path):
     project = Project.small(tmp_path / "project")
     library = project.own_library()
@@ -75,7 +82,7 @@ def test_the_manuals_promise_and_source_are_one_module_and_one_entry_each(tmp_pa
         table.write("from .review_load import ReviewLoad\nPROMISES += (ReviewLoad,)\n")
     add_module(library, "adapters/sources/")
     with (library / "engine/config/model.py").open("a") as table:
-        table.write(f"MODEL_KINDS |= {{{blocks(ROOT / 'docs/architecture.md', 'py')[-1]}}}\n")
+        table.write(f"MODEL_KINDS |= {{{blocks(ROOT / 'docs/contributing.md', 'py')[-1]}}}\n")
 
     logits, labels = overconfident(4000, 2)
     table = pd.DataFrame({"a": logits[:, 0], "b": logits[:, 1], "label": labels})

@@ -1,15 +1,27 @@
 """What the stages and the flow do, run in this process, in the working folder."""
 
+import io
+import json
+import os
+import re
+import runpy
+import shutil
+import sys
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import calibrant
 from calibrant import pipeline
+from calibrant.adapters.files.params import read_yaml
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.registry import Registry
+from calibrant.config import load_params
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.step import Action
 from calibrant.pipeline.registering import register
+from tests.pipeline.projects import Project
 from tests.synthetic import as_rows, make_params, overconfident
 
 ROWS = as_rows(*overconfident(4000, 3))
@@ -34,12 +46,60 @@ def run_watch(name=None, table=None, **sections):
     Path("data/incoming").mkdir(parents=True, exist_ok=True)
     if table is not None:
         table.to_csv(f"data/incoming/{name}.csv", index=False)
-    watch = Watch(make_params(**sections))
+    return watch_once(make_params(**sections))
+
+
+def watch_once(params, calibrate=None):
+    watch = Watch(params)
     with watch.alerting_on_failure():
         watch.take_in()
         if (action := watch.check()) is Action.ALERT:
             watch.offer_for_new_mix()
+        elif action is Action.REFIT and calibrate:
+            watch.write_window()
+            calibrate()
         return action, watch.finish()
+
+
+def run_stages():
+    """Each of the project's own stage scripts, as its `dvc.yaml` has them, with no caching."""
+    for stage in read_yaml(Path("dvc.yaml"))["stages"].values():
+        methods = load_params().fit.methods if "foreach" in stage else [""]
+        stage = stage.get("do", stage)
+        for output in (out for out in stage.get("outs", ()) if isinstance(out, str)):
+            shutil.rmtree(output, ignore_errors=True)
+        for method in methods:
+            _, _, module, *arguments = stage["cmd"].replace("${key}", method).split()
+            with patch.object(sys, "argv", [module, *arguments]):
+                runpy.run_path(f"{module.replace('.', '/')}.py", run_name="__main__")
+
+
+class InProcess(Project):
+    """A project whose stages and flow run in this process, without DVC's and Prefect's start-up.
+
+    A test that takes the `runner` fixture runs with this, and with the real tools at a release.
+    """
+
+    def run(self, command, exit_code=0):
+        if command.startswith("calibrant "):
+            return self.ask(command.removeprefix("calibrant "))
+        if not command.startswith(("dvc ", "python -m flows.recalibrate")):
+            return super().run(command, exit_code)
+        alert, environment = None, dict(self.environment)
+        if setting := re.fullmatch(r"dvc exp run -S (\w+)\.(\w+)=(.*)", command):
+            self.set(setting[1], **{setting[2]: json.loads(setting[3])})
+            environment["DVC_EXP_BASELINE_REV"] = "first"
+        with (
+            chdir(self.folder),
+            patch.dict(os.environ, environment),
+            redirect_stdout(output := io.StringIO()),
+        ):
+            if command.startswith("dvc "):
+                run_stages()
+            else:
+                _, alert = watch_once(load_params(), run_stages)
+        assert int(alert is not None) == exit_code, output.getvalue()
+        return f"{output.getvalue()}{alert or ''}"
 
 
 def versions_now():

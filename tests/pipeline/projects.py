@@ -17,9 +17,11 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from calibrant import cli
+from calibrant.adapters.project.fingerprints import model_id
 from calibrant.adapters.store.local import open_store
 from calibrant.adapters.system.packages import LIBRARY
-from tests.synthetic import predictions_table
+from calibrant.config import load_params
+from tests.synthetic import predictions_table, stored_rows
 
 
 class Project:
@@ -96,6 +98,10 @@ class Project:
     def store(self):
         with chdir(self.folder):
             return open_store(self.folder)
+
+    def stored_rows(self):
+        with chdir(self.folder):
+            return stored_rows(open_store(), model_id(load_params()))
 
     def read_json(self, name):
         return json.loads((self.folder / name).read_text())

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.pipeline.projects import Project
-from tests.synthetic import predictions_table, stored_rows
+from tests.synthetic import predictions_table
 
 RECALIBRATE = "python -m flows.recalibrate"
 
@@ -44,7 +44,7 @@ def wait_for_stage(flow, stage):
     pytest.fail(f"{stage} never started: {flow.stdout.read()}")
 
 
-def test_each_stage_is_a_task_and_one_that_dies_is_retried(prefect, tmp_path):
+def test_each_stage_is_a_task_one_that_dies_is_retried_and_a_shift_is_refitted(prefect, tmp_path):
     project = Project.small(tmp_path / "project")
     project.environment |= prefect
     earlier = {run["id"] for run in recorded(project, "task_runs")}
@@ -57,7 +57,12 @@ def test_each_stage_is_a_task_and_one_that_dies_is_retried(prefect, tmp_path):
     assert runs.keys() >= set("fingerprint extract cluster fit@temperature select register".split())
     assert runs["split"] == 2
 
+    shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
+    shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
+    assert "Version 2 is the new champion" in project.run(RECALIBRATE)
 
+
+@pytest.mark.release
 def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(project):
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
@@ -73,7 +78,7 @@ def test_kills_lose_nothing_and_two_at_once_refit_once_on_a_recorded_window(proj
     outputs = [flow.communicate()[0] for flow in flows]
     assert [flow.returncode for flow in flows] == [0, 0], outputs
     assert sorted("Version 2 is the new champion" in output for output in outputs) == [False, True]
-    assert (len(stored_rows(project.ledger())), len(project.ledger().checks(9))) == (2500, 1)
+    assert (len(project.stored_rows()), len(project.store().checks(9))) == (2500, 1)
 
     [recorded_window] = project.folder.glob("mlruns/*/artifacts/project/data/window.dvc")
     assert recorded_window.read_text() == (project.folder / "data/window.dvc").read_text()

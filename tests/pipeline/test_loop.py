@@ -1,4 +1,4 @@
-"""The loop through the real flow: DVC, Prefect and MLflow, on a project's own commands."""
+"""The loop on a project's own stages and commands, with a real registry and store."""
 
 import json
 
@@ -11,10 +11,8 @@ RECALIBRATE = "python -m flows.recalibrate"
 
 
 @pytest.fixture
-def project(first_run, prefect, tmp_path):
-    project = first_run.copy(tmp_path / "project")
-    project.environment |= prefect
-    return project
+def project(first_run, runner, tmp_path):
+    return runner(first_run.copy(tmp_path / "project").folder)
 
 
 def states(project):

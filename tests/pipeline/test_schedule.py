@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.pipeline.projects import call, eventually, free_port
-from tests.synthetic import predictions_table, stored_rows
+from tests.synthetic import predictions_table
 
 SCHEDULE = "python -m flows.recalibrate --cron @yearly"
 
@@ -19,6 +20,7 @@ def pull_the_plug(*processes):
         process.wait()
 
 
+@pytest.mark.release
 def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_posted(
     first_run, tmp_path, webhook
 ):
@@ -55,4 +57,4 @@ def test_after_a_reboot_during_a_run_the_next_one_happens_and_the_death_is_poste
     finally:
         pull_the_plug(schedule)
     assert ended["state_name"] == "Completed", schedule.stdout.read()
-    assert project.status()["champion"] == 2 and len(stored_rows(project.ledger())) == 2500
+    assert project.status()["champion"] == 2 and len(project.stored_rows()) == 2500

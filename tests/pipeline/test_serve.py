@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 from calibrant.serving.routes import PredictAnswer
 from tests.pipeline.projects import Project, call, eventually, free_port
-from tests.synthetic import CLASSES, make_bundle, overconfident, stored_rows
+from tests.synthetic import CLASSES, make_bundle, overconfident
 
 ROW, TOKEN = [[9.0, 0, 0]], {"Authorization": "Bearer a-long-token"}
 
@@ -98,6 +98,7 @@ def test_any_other_address_needs_a_token(run):
     assert "Set CALIBRANT_TOKEN" in run("serve", "--host", "0.0.0.0", exit_code=2)
 
 
+@pytest.mark.release
 def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_row(
     first_run, prefect, tmp_path
 ):
@@ -152,5 +153,5 @@ def test_under_load_it_follows_the_champion_outlives_the_registry_and_loses_no_r
         logged = pd.concat(map(pd.read_parquet, project.folder.glob("data/incoming/*")))
         assert sorted(zip(logged["id"], logged["version"], strict=True)) == sorted(answers)
         project.run("python -m flows.recalibrate", exit_code=int(len(answers) >= 200))
-    assert len(stored_rows(project.ledger())) == len(answers)
+    assert len(project.stored_rows()) == len(answers)
     assert not (project.folder / "mlflow.db").exists()

@@ -102,6 +102,7 @@ def test_a_webhook_that_misbehaves_is_retried_then_told_and_later_caught_up(answ
     assert "not been posted" not in run("status")
 
 
+@pytest.mark.slow
 def test_no_password_is_printed_posted_or_kept(webhook, folder, monkeypatch):
     project = Project.small(folder.with_name("other"))
     project.environment |= {

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 import calibrant
 from calibrant.core import errors
 from calibrant.core.persistence import digest
-from tests.pipeline.projects import Project
 from tests.releases.freeze import answers, production
 from tests.releases.surface import surface
 from tests.synthetic import make_bundle
@@ -73,17 +72,20 @@ def test_every_public_name_and_argument_is_still_there(release):
 
 
 @each_release
+@pytest.mark.filterwarnings("ignore:The monitor's state is now in")
 def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
-    release, prefect, tmp_path, monkeypatch
+    release, runner, tmp_path, monkeypatch
 ):
     with tarfile.open(release / "project.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    project = Project(tmp_path / "project")
-    project.environment |= prefect
+    project = runner(tmp_path / "project")
     monkeypatch.chdir(project.folder)
     project.run("git init -q")
     own = [digest(Path(name)) for name in ("stages", "flows", "dvc.yaml", "params.yaml")]
     assert "Champion: version 2" in project.ask("status")
+    stored, first = project.stored_rows(), production(2000, seed=1, temperature=8)
+    assert stored.ids.tolist() == first["id"].tolist()
+    assert [stored.schema.classes[at] for at in stored.labels] == first["label"].tolist()
 
     for version, expected in enumerate(json.loads((release / "answers.json").read_text()), 1):
         for name, values in answers(calibrant.load(f"models:/project/{version}")).items():

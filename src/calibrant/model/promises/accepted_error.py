@@ -82,7 +82,11 @@ class Escalation(Estimator):
             planning: Two arrays: each row's confidence, and whether it was wrong.
             testing: The same for other rows, on which the guarantee rests.
         """
-        sequence = Planned.of(Ranked(*planning), Ranked(*testing), 1 - self.confidence, floor=0)
+        first, second = (
+            Ranked(np.asarray(confidence), np.asarray(wrong, bool))
+            for confidence, wrong in (planning, testing)
+        )
+        sequence = Planned.of(first, second, 1 - self.confidence, floor=0)
         return self.adopt(sequence, len(planning[0]) + len(testing[0]))
 
     def adopt(

@@ -64,11 +64,14 @@ def prefect(tmp_path_factory):
 
 @pytest.fixture
 def unrendered(monkeypatch):
-    """Plots are made but not rendered, which would be most of a small run's time."""
-    for module in ("plots", "timelines"):
-        monkeypatch.setattr(
-            f"calibrant.adapters.reports.{module}.as_png", lambda *_, **__: b"unrendered"
-        )
+    """A report's plots are made but not rendered, which would be most of a small fit's time."""
+    monkeypatch.setattr("calibrant.adapters.reports.plots.as_png", lambda *_, **__: b"unrendered")
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """The monitor's page has no charts, which would be most of a small check's time."""
+    monkeypatch.setattr("calibrant.adapters.reports.timelines.signal_plots", lambda checks: {})
 
 
 @pytest.fixture(params=["in process", pytest.param("DVC and Prefect", marks=pytest.mark.release)])
@@ -77,7 +80,8 @@ def runner(request, monkeypatch):
     from tests.pipeline.in_process import InProcess
 
     if request.param == "in process":
-        request.getfixturevalue("unrendered")
+        for fixture in ("unrendered", "undrawn"):
+            request.getfixturevalue(fixture)
         monkeypatch.setattr("calibrant.adapters.project.intake._QUIET_SECONDS", 0)
         return InProcess
 

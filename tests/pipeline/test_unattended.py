@@ -17,6 +17,8 @@ from calibrant.adapters.project.runs import deadline
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.registry import Registry
+from calibrant.adapters.reports import timelines
+from calibrant.adapters.reports.timelines import signal_plots
 from calibrant.adapters.store.local import open_store
 from calibrant.adapters.store.store import RunState
 from calibrant.adapters.system.privacy import WEBHOOK, without_secrets
@@ -237,6 +239,14 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     assert "is not promoted again. Version 1 is the champion." in REPORT.read_text()
     Path("data/incoming/rejected/<b>.csv").unlink()
     assert run("status", "--json")["notices"] == []
+
+
+def test_the_monitors_page_has_a_chart_of_each_signal(monkeypatch):
+    monkeypatch.setattr(timelines, "signal_plots", signal_plots)
+    a_day()
+    [check], page = open_store().checks(9), PAGE.read_text()
+    assert page.count("<figure>") == len(signal_plots([check])) > 5
+    assert_works_offline(page, images=page.count("<figure>"))
 
 
 def test_a_version_still_waits_when_the_champion_has_been_steered_past_it(run):

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from markupsafe import escape
@@ -83,6 +84,12 @@ def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -
 
 def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
     """Fill in a template. Every value is escaped."""
+    images = {name: base64.b64encode(png).decode() for name, png in plots.items()}
+    return _templates().get_template(template).render(images=images, words=text, **values)
+
+
+@cache
+def _templates() -> Any:
     import jinja2
 
     environment = jinja2.Environment(
@@ -101,5 +108,4 @@ def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
         count="{:,}".format,
         setting=lambda value: json.dumps(value, ensure_ascii=False),
     )
-    images = {name: base64.b64encode(png).decode() for name, png in plots.items()}
-    return environment.get_template(template).render(images=images, words=text, **values)
+    return environment

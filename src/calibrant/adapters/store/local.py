@@ -27,7 +27,7 @@ _MARK = f'{{"format_version": {_FORMAT.version}, "batches": [], "files": {{}}, "
 
 def open_store(project: Path = Path()) -> Store:
     """The store of the project in a folder, which is made or migrated if need be."""
-    for note in migrate_store(project):
+    for note in migrate_store(project := project.absolute()):
         warn(note)
     return Store(_url(project / FOLDER / _DATABASE))
 
@@ -51,10 +51,12 @@ def migrate_store(project: Path = Path()) -> list[str]:
 
     Writing `state.json` completes it, so after a kill it begins again.
     """
-    (folder := project / FOLDER).mkdir(parents=True, exist_ok=True)
+    if _is_current(_read_state((folder := project / FOLDER) / _STATE)):
+        return []
+    folder.mkdir(parents=True, exist_ok=True)
     with FileLock(lock := folder / "upgrade.lock"):
         state, journal = _read_state(folder / _STATE), folder.with_name(_JOURNAL)
-        if state and state["format_version"] == _FORMAT.version:
+        if _is_current(state):  # another process has just done it
             return []
         old_files = set(folder.iterdir()) - {lock, folder / _STATE, folder / _DATABASE}
         notes = (
@@ -89,6 +91,10 @@ def _create(folder: Path, state: Any, journal: Path) -> list[str]:
     return importer.notes
 
 
+def _is_current(state: Any) -> bool:
+    return bool(state and state["format_version"] == _FORMAT.version)
+
+
 def _read_state(path: Path) -> Any:
     if not path.exists():
         return None
@@ -121,4 +127,4 @@ def _registered_schema(model: str) -> Schema | None:
 
 
 def _url(database: Path) -> URL:
-    return URL.create("sqlite", database=str(database.absolute()))
+    return URL.create("sqlite", database=str(database))

@@ -113,8 +113,8 @@ def test_upgrade_replaces_what_is_unedited_and_shows_the_rest(tmp_path):
     assert "Would update dvc.yaml" in project.ask("upgrade --dry-run")
     assert digest(project.folder) == before
     output = project.ask("upgrade")
-    assert "-    retries=7" in output and "to SQLite" in output and edited.read_text() == own
+    assert "-    retries=7" in output and "store.db" in output and edited.read_text() == own
     for name, original in files_in(template(), FOLLOWED).items():
         assert project.folder / name == edited or digest(project.folder / name) == digest(original)
     assert json.loads(project.ask("upgrade --json"))["updated"] == []
-    assert len(project.ledger().checks(9)) == 1
+    assert len(project.store().checks(9)) == 1

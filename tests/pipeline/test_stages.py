@@ -43,7 +43,7 @@ def test_a_second_run_refits_nothing_and_adds_no_version(project):
 def test_a_run_with_no_new_file_starts_no_prefect_server_and_still_counts(project):
     assert "There are no new rows" in project.run("python -m flows.recalibrate")
     assert not list(project.folder.parent.glob("prefect/prefect.db"))
-    assert project.read_json(".calibrant/journal.json")["finished"]
+    assert project.store().run_state().finished
 
 
 def test_dvc_shows_the_metrics_and_plots_and_git_sees_no_output(project):

@@ -34,10 +34,10 @@ def edit(path):
 
 def test_a_second_run_refits_nothing_and_adds_no_version(project):
     assert project.repro() == set()
-    assert [version["state"] for version in project.status()["versions"]] == ["champion"]
     command = read_yaml(ROOT / "dvc.yaml")["stages"]["register"]["cmd"]
     again = project.run(command.replace("python", "python -X importtime"))
     assert "is the champion" in again and "mlflow" not in again
+    assert [version["state"] for version in project.status()["versions"]] == ["champion"]
 
 
 def test_a_run_with_no_new_file_starts_no_prefect_server_and_still_counts(project):
@@ -169,6 +169,10 @@ def library_imports():
         for imported in graph.find_modules_directly_imported_by(module):
             if imported.startswith("calibrant.model"):  # only to describe an estimator's settings
                 graph.remove_import(importer=module, imported=imported)
+    graph.remove_import(  # only to word an error message
+        importer="calibrant.adapters.files.predictions.scores",
+        imported="calibrant.model.promises.actions",
+    )
     graph.remove_module("calibrant.version")
     return graph
 

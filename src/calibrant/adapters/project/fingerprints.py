@@ -19,7 +19,7 @@ _EXTRACTING = (*_ROWS, "adapters/files", "adapters/sources", "adapters/system")
 _FITTING = (*_ROWS, "core/statistics", "model", "engine/fit", "engine/evaluate/outcomes.py")
 _REPORTING = ("adapters/reports", "adapters/project/fingerprints.py", "adapters/project/reports.py")
 CODE = {
-    "extract": (*_EXTRACTING, "model/promises/actions.py"),
+    "extract": _EXTRACTING,
     "split": (*_ROWS, "engine/fit/splitting.py"),
     "cluster": _FITTING,
     "calibrate": _FITTING,

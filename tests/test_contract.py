@@ -269,7 +269,7 @@ def test_a_segment_is_the_same_group_however_it_is_typed_and_a_new_one_warns(run
     assert_array_equal(bundle.predict(table).sets, expected)
     with (
         pytest.warns(CalibrantWarning, match="No threshold was set for the vip 'maybe'"),
-        pytest.warns(CalibrantWarning, match="such rows get the map for all rows"),
+        pytest.warns(CalibrantWarning, match="such rows get the global calibrator"),
     ):
         overall = bundle.predict(table[LOGITS], segment=["maybe"] * 3000).sets
     assert metrics.coverage(overall[hard], truth[hard]) < 0.8

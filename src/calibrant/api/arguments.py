@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.errors import InputError, listed, unknown_name, warn
 from ..core.estimator import one_of
-from ..core.inputs.answers import WHY_IN_WORDS, are_in_words, classes_among, verdicts
+from ..core.inputs.answers import NEEDS_CORRECTNESS, are_right_or_wrong, classes_among, correctness
 from ..core.inputs.arrays import Frame, as_names
 from ..core.inputs.columns import (
     FLAGS,
@@ -119,7 +119,7 @@ class Given:
         order = list[int]()
         if self.labels is not None:
             if schema.reading.predicted:
-                self.labels = self._correctness(frame, schema.reading.predicted, len(logits))
+                self.labels = self._as_correctness(frame, schema.reading.predicted, len(logits))
             order = contract.find_scores(self.scores, kind, "logits").order(schema.classes)
         features = None
         has_some = self.features is not None or schema.reading.members
@@ -147,17 +147,18 @@ class Given:
         reader.finish()
         return rows
 
-    def _correctness(self, frame: Frame | None, predicted: str, count: int) -> Array:
+    def _as_correctness(self, frame: Frame | None, predicted: str, count: int) -> Array:
         """Whether each answer was right, for a bundle whose fit had true and predicted classes."""
         labels = as_names(self.labels, "labels", count)
-        if are_in_words(labels) or named_like(FLAGS, [self._label_column or ""]):
+        if are_right_or_wrong(labels) or named_like(FLAGS, [self._label_column or ""]):
             return labels
         if not (frame and frame.find(predicted)):
             raise InputError(
-                f"{WHY_IN_WORDS} Give a table with {predicted!r}, or labels of 'right' and 'wrong'."
+                f"{NEEDS_CORRECTNESS} Give a table with {predicted!r}, or labels of 'right' and "
+                "'wrong'."
             )
         answers = as_names(frame.column(predicted), predicted, count)
-        return verdicts(labels, answers, are_tokens=bool(named_like("token", [predicted])))
+        return correctness(labels, answers, are_tokens=bool(named_like("token", [predicted])))
 
     def _scores_to_fit(
         self, kind: Kind | None, classes: tuple[str, ...] | None, extra: Sequence[str]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import InputError, thread_warnings, unknown_name, warn
-from ..core.inputs.answers import WHY_IN_WORDS, are_in_words
+from ..core.inputs.answers import NEEDS_CORRECTNESS, are_right_or_wrong
 from ..core.inputs.arrays import Frame
 from ..core.inputs.in_memory import ArrayColumn, array_source
 from ..core.inputs.labels import LabelMatcher, renamed
@@ -65,7 +65,9 @@ def request_rows(
         features = contract.features(given.get("features"), scores, count, kind)
     elif given.get("features") is not None:
         warn("This bundle was fitted without features, so they are not used or logged.")
-    columns = {"ids": contract.ids(given.get("ids"), scores, count), "groups": given.get("groups")}
+    columns = {name: given.get(name) for name in ("ids", "groups")}
+    if columns["ids"] is None:
+        columns["ids"] = contract.ids(None, scores, count)
     if columns["groups"] is None and data.group:
         warn(
             f"The rows are in groups by {data.group}. Give `groups`, or the monitor may over-count."
@@ -152,8 +154,8 @@ def label_positions(contract: Contract, data: DataSettings, labels: Any, count: 
     matcher = _PostedLabels(schema.classes, data.label_map or fitted.get("label_map", {}), first)
     column = _RequestColumn(labels, "labels", count)
     names, which = np.unique(required_text(column), return_inverse=True)
-    if schema.reading.predicted and not are_in_words(names):
-        raise InputError(f"labels: {WHY_IN_WORDS} Send each as 'right' or 'wrong'.")
+    if schema.reading.predicted and not are_right_or_wrong(names):
+        raise InputError(f"labels: {NEEDS_CORRECTNESS} Send each as 'right' or 'wrong'.")
     with column.locating():
         return matcher.match(names.tolist(), which)
 

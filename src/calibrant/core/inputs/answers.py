@@ -43,7 +43,7 @@ _WORDS_KEPT = 10_000  # tokens recur, but whole texts seldom do
 
 _SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as tokenizers print them
 _CLEAR_ANSWER, _NEGLIGIBLE = 1 / 3, 0.01
-_MANY_STRAYS, _MANY_UNMATCHED = 0.05, 0.25
+_MANY_UNMATCHED_ROWS, _MANY_UNMATCHED_ANSWERS = 0.05, 0.25
 _FEWEST_ROWS, _ROWS_PER_CLASS = 10, 10
 _MOST_CLASSES = 100_000
 _FREE_TEXT = ("log_probabilities", "answers")
@@ -51,7 +51,7 @@ _FREE_TEXT = ("log_probabilities", "answers")
 Scored = tuple[int | None, str, float]
 """One entry of a row: its class if it has one, its text and its score."""
 
-WHY_IN_WORDS = (
+NEEDS_CORRECTNESS = (
     "This bundle judges whether the model's answer is right, and a class alone does not say that."
 )
 
@@ -179,7 +179,7 @@ class ClassTotals:
         self._words = Vocabulary(classes, renames)
         self._is_free_text = kind in _FREE_TEXT
         self._seen: set[int | None] = set()
-        self._strays: Counter[str] = Counter()
+        self._unmatched: Counter[str] = Counter()
         self._rows = self._failed = self._refused = 0
 
     def scores(self, cells: Sequence[Any]) -> Array:
@@ -204,19 +204,19 @@ class ClassTotals:
 
     def problems(self, advice: str) -> Iterator[str]:
         """Warnings of rows with no answer. The `advice` is for words that name no class."""
-        strays, among = self._strays.total(), f"of {self._rows:,} rows"
+        unmatched, among = self._unmatched.total(), f"of {self._rows:,} rows"
         if self._failed:
             yield (
                 f"In {self._failed:,} {among} there is no answer, as when a call fails. They "
                 "favour no class, and are never accepted."
             )
-        if self._refused or strays > _MANY_STRAYS * self._rows:
-            common = listed((name for name, _ in self._strays.most_common(5)), 5)
+        if self._refused or unmatched > _MANY_UNMATCHED_ROWS * self._rows:
+            common = listed((name for name, _ in self._unmatched.most_common(5)), 5)
             even = (
                 f" Of those, {self._refused:,} clearly say something else, and are never accepted."
             )
             yield (
-                f"In {strays:,} {among} the likeliest answer is no class, such as {common}."
+                f"In {unmatched:,} {among} the likeliest answer is no class, such as {common}."
                 f"{even * bool(self._refused)} {advice}"
             )
 
@@ -276,13 +276,13 @@ class ClassTotals:
         self._seen.update(place for place, _, _ in placed)
         place, name, number = max(placed, key=lambda one: one[2], default=(0, "", 0))
         if place is None:
-            self._strays[name[:30]] += 1
+            self._unmatched[name[:30]] += 1
         if place is None and self._kind == "log_probabilities":
-            stray, mass = (
+            other, mass = (
                 math.exp(number),
                 sum(math.exp(n) for at, _, n in placed if at is not None),
             )
-            if stray > mass and (stray >= _CLEAR_ANSWER or mass < _NEGLIGIBLE * stray):
+            if other > mass and (other >= _CLEAR_ANSWER or mass < _NEGLIGIBLE * other):
                 self._refused += 1
                 return False
         return bool(placed)
@@ -305,10 +305,10 @@ class ClassTotals:
         return np.where(is_missing, left / is_missing.sum(axis=1, keepdims=True).clip(1), values)
 
 
-def verdicts(truths: Array, answers: Array, are_tokens: bool = False) -> Array:
+def correctness(truths: Array, answers: Array, are_tokens: bool = False) -> Array:
     """`right`, `wrong`, or a blank where there is no label. A missing answer counts as wrong.
 
-    >>> verdicts(np.array(["cat", "cat", ""]), np.array([" Cat.", "", "dog"])).tolist()
+    >>> correctness(np.array(["cat", "cat", ""]), np.array([" Cat.", "", "dog"])).tolist()
     ['right', 'wrong', '']
     """
     keys, said = _keys(truths), _keys(answers)
@@ -327,25 +327,22 @@ def check_spellings(truths: Array, answers: Array, marks: Array, where: str, fix
     classes = np.unique(truths)
     if len(marks) < _FEWEST_ROWS:
         return
-    strays = answers[
+    unmatched = answers[
         (marks == "wrong") & (answers != "") & ~np.isin(_keys(answers), _keys(classes))
     ]
     problem = (
-        f"{where}: {len(strays):,} of the first {len(marks):,} answers, such as "
-        f"{listed(np.unique(strays).tolist(), 3)}, are none of the labels "
+        f"{where}: {len(unmatched):,} of the first {len(marks):,} answers, such as "
+        f"{listed(np.unique(unmatched).tolist(), 3)}, are none of the labels "
         f"({listed(classes.tolist(), 3)}). If they spell the classes differently, {fix}."
     )
-    if len(strays) and (marks == "wrong").all():
+    if len(unmatched) and (marks == "wrong").all():
         raise InputError(problem)
-    if (
-        len(strays)
-        > _MANY_UNMATCHED * len(marks)
-        >= _MANY_UNMATCHED * _ROWS_PER_CLASS * len(classes)
-    ):
+    is_enough = len(marks) >= _ROWS_PER_CLASS * len(classes)
+    if is_enough and len(unmatched) > _MANY_UNMATCHED_ANSWERS * len(marks):
         warn(problem)
 
 
-def are_in_words(labels: Array) -> bool:
+def are_right_or_wrong(labels: Array) -> bool:
     """Whether labels are `right` and `wrong`. The labels 0 and 1 could also be classes."""
     return bool(np.isin(np.strings.lower(labels), [*CONFIDENCE_CLASSES, *MISSING]).all())
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -127,9 +128,14 @@ class FeatureProfile:
             for text in self._problems(features, schema):
                 warn(text)
 
+    @cached_property
+    def _usual_range(self) -> tuple[Array, Array]:
+        span = self.highest - self.lowest
+        return self.lowest - span, self.highest + span
+
     def _problems(self, features: Array, schema: Schema) -> Iterator[str]:
         names = schema.feature_names or tuple(map(str, range(features.shape[1])))
-        missing, span = np.isnan(features).mean(axis=0), self.highest - self.lowest
+        missing, (low, high) = np.isnan(features).mean(axis=0), self._usual_range
         is_emptier = (missing > (1 + self.missing) / 2) & (len(features) >= _ENOUGH_ROWS)
         is_emptier |= (self.missing == 0) & (missing > _MANY_UNSEEN)
         for at in np.flatnonzero(is_emptier).tolist():
@@ -137,7 +143,7 @@ class FeatureProfile:
                 f"The feature {names[at]!r} is missing in {missing[at]:.0%} of these rows, and was "
                 f"in {self.missing[at]:.0%} of the fit's. Their probabilities may be wrong."
             )
-        is_far = (features < self.lowest - span) | (features > self.highest + span)
+        is_far = (features < low) | (features > high)
         for at in set(np.flatnonzero(is_far.mean(axis=0) > 0.5).tolist()) - self.categories.keys():
             yield (
                 f"The feature {names[at]!r} lies far outside the fit's {self.lowest[at]:g} to "

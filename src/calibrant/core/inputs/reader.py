@@ -151,18 +151,22 @@ class _UniqueIds:
 
     def __init__(self) -> None:
         self._hashes: list[Array] = []
+        self._unhashed: list[Array] = []
         self._count = self._checked = 0
 
     def read(self, column: Column) -> Array:
         self._column, ids = column, required_text(column)
-        self._hashes.append(hash_text(ids))
+        self._unhashed.append(ids)
         self._count += len(ids)
+        if self._count > 1:  # hashing would be much of the time of a request of one row
+            self._hashes += map(hash_text, self._unhashed)
+            self._unhashed.clear()
         if self._count > _GROWTH_BETWEEN_CHECKS * self._checked:
             self.check()
         return ids
 
     def check(self) -> None:
-        if self._checked == self._count:
+        if self._checked == self._count or not self._hashes:
             return
         self._hashes, self._checked = [hashes := np.concatenate(self._hashes)], self._count
         hashes.sort()

@@ -53,7 +53,8 @@ class Prediction:
         if self.audit is None:
             own["audit"] = np.zeros(len(self.label), bool)
         if self.action is None:
-            own["action"] = _actions(tuple(self.classes))[np.where(self.accept, self.label, -1)]
+            chosen = np.where(self.accept, self.label, -1)
+            own["action"] = _actions(tuple(self.classes)).take(chosen)
         own["action"] = np.asarray(self.action).view(NameArray)
         for name in ("probabilities", "confidence"):  # so that they are refused as raw scores
             if isinstance(own[name], np.ndarray):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ....core.errors import InputError, warn
-from ....core.inputs.answers import are_in_words
+from ....core.inputs.answers import are_right_or_wrong
 from ....core.inputs.columns import Layout, best_usual_layout, layout_of
 from ....core.inputs.labels import CONFIDENCE_CLASSES
 from ....core.numerics import Array
@@ -225,5 +225,5 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
 def _has_correctness_labels(table: Table) -> bool:
     label = table.find("label")
     return bool(label) and all(
-        are_in_words(b.text(str(label)).astype(str)) for b in table.batches([str(label)])
+        are_right_or_wrong(b.text(str(label)).astype(str)) for b in table.batches([str(label)])
     )

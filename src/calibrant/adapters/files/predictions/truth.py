@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ....core.errors import InputError, listed
-from ....core.inputs.answers import WHY_IN_WORDS, check_spellings, verdicts
+from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
 from ....core.numerics import Array
 from ....core.rows import Schema
@@ -46,8 +46,8 @@ def with_predicted(
     label = plain or next(iter(classes), None) or (needs_labels and _true_class_column(table, []))
     if label and fitted_answers:
         raise InputError(
-            f"{table.path}: {WHY_IN_WORDS} Add the model's answers as {fitted_answers!r}, or a "
-            "column `correct`."
+            f"{table.path}: {NEEDS_CORRECTNESS} Add the model's answers as "
+            f"{fitted_answers!r}, or a column `correct`."
         )
     if label:
         raise InputError(
@@ -80,7 +80,9 @@ def with_labels(
         columns = _label_columns(table, settings, layout, guess, is_known)
         label = _as_one_column(table, columns, layout, settings)
     if label and settings.predicted and not named_like(FLAGS, [label]):
-        label = _as_verdicts(table, label, table.require(settings.predicted, "predicted"), settings)
+        label = _as_correctness(
+            table, label, table.require(settings.predicted, "predicted"), settings
+        )
     return settings.model_copy(update={"label": label, "ignore_labels": label is None})
 
 
@@ -208,11 +210,11 @@ def _label_columns(
     return one_hot if is_one_each else []
 
 
-def _as_verdicts(table: Table, label: str, answer: str, settings: DataSettings) -> str:
+def _as_correctness(table: Table, label: str, answer: str, settings: DataSettings) -> str:
     def compare(batch: Batch) -> tuple[Array, Array, Array]:
         spelt = (batch.convert(c, partial(distinct_labels, settings=settings)) for c in both)
         truths, answers = (np.array(names)[which] for names, which in spelt)
-        return truths, answers, verdicts(truths, answers, bool(named_like("token", [answer])))
+        return truths, answers, correctness(truths, answers, bool(named_like("token", [answer])))
 
     both, fix = [label, answer], f"rename the labels with {option('label_map')}"
     check_spellings(*compare(next(table.batches(both))), f"{table.path}, column {answer!r}", fix)

@@ -165,6 +165,10 @@ class Namespace:
         """The rows that `work` returns for consecutive slices of rows."""
         return work(slice(None))
 
+    def unboxed(self, values: Tensor) -> Tensor:
+        """A number for each row, or for a single row a `float`, which is quicker to work with."""
+        return values
+
     def has_many_rows(self, values: Tensor) -> bool:
         """Whether `numerics.by_narrow_blocks` would pay."""
         return False
@@ -216,6 +220,11 @@ class _NumPy(Namespace):
     def argmax(self, values: Array) -> Array:
         return values.argmax(axis=1)
 
+    def clip(self, values: Array | float, low: float, high: float) -> Array | float:
+        if isinstance(values, float):
+            return min(max(values, low), high)
+        return values.clip(low, high)
+
     def zero_nans(self, values: Array) -> Array:
         values[np.isnan(values)] = 0
         return values
@@ -238,6 +247,8 @@ class _NumPy(Namespace):
         return np.einsum("ij,ij->i", values, values)
 
     def affine(self, inputs: Array, weights: Array, bias: Array) -> Array:
+        if len(inputs) == 1:
+            return np.dot(inputs, weights) + bias[None]
         if inputs.flags.c_contiguous:
             scores = inputs @ weights
         else:  # one of many blocks on several threads, which BLAS's threads would compete with
@@ -247,6 +258,9 @@ class _NumPy(Namespace):
 
     def dense(self, inputs: Array, weights: Array, bias: Array) -> Array:
         return (np.dot(weights.T, inputs.T) + bias[:, None]).T
+
+    def unboxed(self, values: Array) -> Array | float:
+        return values.item() if len(values) == 1 else values
 
     def has_many_rows(self, values: Array) -> bool:
         return len(values) > numerics.FEW_ROWS

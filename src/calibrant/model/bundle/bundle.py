@@ -206,20 +206,25 @@ class Bundle:
     @property
     def contract(self) -> Contract:
         """What it must be given."""
-        clustering = self.clustering
-        terms = (
-            self.schema,
-            getattr(self.novelty, "has_energy_", False),
-            self.needs_features,
-            clustering.n_features_ if clustering else None,
-            self.segment,
-            self.correction,
-            clustering.profile if clustering else None,
+        # A part may be refitted in place, so the cache holds only while its key is the same.
+        clustering, correction = self.clustering, self.correction
+        uses_energy = getattr(self.novelty, "has_energy_", False)
+        count, profile = (
+            (clustering.n_features_, clustering.profile) if clustering else (None, None)
         )
-        # A part may be refitted in place, so the cache holds only while the terms are the same.
+        key = self.sets.per, self.calibrator.needs_features, uses_energy, count, correction, profile
         cached = getattr(self, "_cached_contract", None)
-        if cached is None or not all(map(is_, terms, cached[0])):
-            object.__setattr__(self, "_cached_contract", cached := (terms, Contract(*terms)))
+        if cached is None or not all(map(is_, key, cached[0])):
+            contract = Contract(
+                self.schema,
+                uses_energy=uses_energy,
+                needs_features=self.needs_features,
+                feature_count=count,
+                segment=self.segment,
+                correction=correction,
+                profile=profile,
+            )
+            object.__setattr__(self, "_cached_contract", cached := (key, contract))
         return cached[1]
 
     @property
@@ -309,7 +314,7 @@ class Bundle:
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
         groups = dict(segments)
-        per = self.per
+        per = self.sets.per
         if per and (names := self.groups(features, segments.get(contract.segment))) is not None:
             groups[per] = self.sets.as_fitted(np.asarray(names).astype(np.str_))
         confidence = at_labels(probabilities, predicted)

@@ -145,7 +145,7 @@ class AdaptiveTemperature(RowTemperature):
 
         self.parameters_ = self.search(objective, sample.size)
 
-    def temperatures(self, logits: Array) -> Array:
+    def temperatures(self, logits: Array) -> Array | float:
         log_t, _ = self.forward(self.parameters_, self.inputs(logits))
         return namespace_of(logits).exp(self._within_reach(log_t))
 
@@ -177,9 +177,9 @@ class Margin(AdaptiveTemperature):
         gaps, hats = logit_gap(logits), np.eye(len(self.gaps_))
         return np.column_stack([np.interp(gaps, self.gaps_, hat) for hat in hats])
 
-    def temperatures(self, logits: Array) -> Array:
+    def temperatures(self, logits: Array) -> Array | float:
         xp = namespace_of(logits)
-        offsets = xp.interp(xp.logit_gap(logits), self.gaps_, self.parameters_)
+        offsets = xp.interp(xp.unboxed(xp.logit_gap(logits)), self.gaps_, self.parameters_)
         return self.temperature_ * xp.exp(xp.clip(offsets, -_REACH, _REACH))
 
     def forward(self, parameters: Array, inputs: Array) -> tuple[Array, PullBack]:

@@ -65,7 +65,9 @@ def prefect(tmp_path_factory):
 @pytest.fixture
 def unrendered(monkeypatch):
     """A report's plots are made but not rendered, which would be most of a small fit's time."""
-    monkeypatch.setattr("calibrant.adapters.reports.plots.as_png", lambda *_, **__: b"unrendered")
+    from calibrant.adapters.reports import display, plots, timelines  # noqa: F401 (they keep theirs)
+
+    monkeypatch.setattr(plots, "as_png", lambda *_, **__: b"unrendered")
 
 
 @pytest.fixture
@@ -74,14 +76,13 @@ def undrawn(monkeypatch):
     monkeypatch.setattr("calibrant.adapters.reports.timelines.signal_plots", lambda checks: {})
 
 
-@pytest.fixture(params=["in process", pytest.param("DVC and Prefect", marks=pytest.mark.release)])
+@pytest.fixture(params=["in process", pytest.param("commands", marks=pytest.mark.release)])
 def runner(request, monkeypatch):
     """Makes the `Project` of a folder, for a test that holds however its stages and flow run."""
     from tests.pipeline.in_process import InProcess
 
     if request.param == "in process":
-        for fixture in ("unrendered", "undrawn"):
-            request.getfixturevalue(fixture)
+        request.getfixturevalue("undrawn")
         monkeypatch.setattr("calibrant.adapters.project.intake._QUIET_SECONDS", 0)
         return InProcess
 

@@ -27,7 +27,7 @@ def repro(project, *targets):
         chdir(project.folder),
         patch.dict(os.environ, project.environment),
         patch("dvc.stage.run.cmd_run", run_stage),
-        patch.object(plots, "as_png", lambda axes: b"unrendered"),
+        patch.object(plots, "as_png", lambda *_, **__: b"unrendered"),
         Repo() as repository,
     ):
         repository.reproduce(list(targets) or None)

@@ -4,16 +4,12 @@ import io
 import json
 import os
 import re
-import runpy
-import shutil
-import sys
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
 import calibrant
 from calibrant import pipeline
-from calibrant.adapters.files.params import read_yaml
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.registry import Registry
@@ -21,6 +17,7 @@ from calibrant.config import load_params
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.step import Action
 from calibrant.pipeline.registering import register
+from tests.pipeline.dvc_in_process import repro
 from tests.pipeline.projects import Project
 from tests.synthetic import as_rows, make_params, overconfident
 
@@ -61,23 +58,10 @@ def watch_once(params, calibrate=None):
         return action, watch.finish()
 
 
-def run_stages():
-    """Each of the project's own stage scripts, as its `dvc.yaml` has them, with no caching."""
-    for stage in read_yaml(Path("dvc.yaml"))["stages"].values():
-        methods = load_params().fit.methods if "foreach" in stage else [""]
-        stage = stage.get("do", stage)
-        for output in (out for out in stage.get("outs", ()) if isinstance(out, str)):
-            shutil.rmtree(output, ignore_errors=True)
-        for method in methods:
-            _, _, module, *arguments = stage["cmd"].replace("${key}", method).split()
-            with patch.object(sys, "argv", [module, *arguments]):
-                runpy.run_path(f"{module.replace('.', '/')}.py", run_name="__main__")
-
-
 class InProcess(Project):
-    """A project whose stages and flow run in this process, without DVC's and Prefect's start-up.
+    """A project whose stages run under DVC in this process, and its loop without Prefect.
 
-    A test that takes the `runner` fixture runs with this, and with the real tools at a release.
+    A test that takes the `runner` fixture runs with this, and with the commands at a release.
     """
 
     def run(self, command, exit_code=0):
@@ -95,9 +79,9 @@ class InProcess(Project):
             redirect_stdout(output := io.StringIO()),
         ):
             if command.startswith("dvc "):
-                run_stages()
+                repro(self, *command.split()[2:] * (setting is None))
             else:
-                _, alert = watch_once(load_params(), run_stages)
+                _, alert = watch_once(load_params(), lambda: repro(self))
         assert int(alert is not None) == exit_code, output.getvalue()
         return f"{output.getvalue()}{alert or ''}"
 

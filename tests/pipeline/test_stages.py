@@ -115,8 +115,8 @@ def test_a_stage_may_postpone_its_annotations(tmp_path, monkeypatch, capsys):
         "from calibrant.pipeline import run_stage\n"
         "if TYPE_CHECKING:\n"
         "    from pathlib import Path\n"
-        "    from calibrant.config import Params\n"
-        "def main(params: Params, file: Path, count: int, word) -> None:\n"
+        "    from calibrant import config\n"
+        "def main(params: config.Params, file: Path, count: int, word) -> None:\n"
         "    print(params.seed + count, file.suffix, word)\n"
         "run_stage(main)\n"
     )

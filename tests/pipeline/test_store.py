@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
@@ -17,7 +18,7 @@ from sqlalchemy import create_engine
 from calibrant import CalibrantWarning
 from calibrant.adapters.files.service_logs import LateLabels
 from calibrant.adapters.store import rows as row_tables
-from calibrant.adapters.store.database import StoreError
+from calibrant.adapters.store.database import MIGRATIONS, REVISION, StoreError
 from calibrant.adapters.store.local import FOLDER, open_store
 from calibrant.adapters.store.tables import metadata
 from calibrant.adapters.store.uploads import Upload
@@ -64,6 +65,7 @@ def sql(folder, statement):
 def test_the_revisions_make_the_tables_that_the_code_uses(store, tmp_path):
     with create_engine(f"sqlite:///{tmp_path / FOLDER / 'store.db'}").connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    assert ScriptDirectory(MIGRATIONS).get_current_head() == REVISION
 
 
 def test_a_later_releases_store_is_refused(store, tmp_path):

@@ -2,21 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    NullPool,
+    create_engine,
+    event,
+    inspect,
+    select,
+    text,
+)
 from sqlalchemy.exc import DBAPIError
 
 from ...core.errors import InputError
 from . import tables
 
-_MIGRATIONS = Path(__file__).with_name("migrations")
+MIGRATIONS = Path(__file__).with_name("migrations")
+REVISION = "1"
+"""The latest of those. A store that has it is opened without Alembic's slow import."""
+_REVISION_QUERY = text("SELECT version_num FROM alembic_version")
 _LOCK_TIMEOUT = 600  # seconds
 _UNWRITABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_BUSY", "SQLITE_CANTOPEN")
 
@@ -71,16 +80,26 @@ class Database:
 
     def _upgrade(self, create: bool) -> None:
         with self.reading() as connection:
-            revision = MigrationContext.configure(connection).get_current_revision()
+            has_tables = inspect(connection).has_table("alembic_version")
+            revision = connection.scalar(_REVISION_QUERY) if has_tables else None
+        if revision == REVISION:
+            return
         if revision is None and not create:
             raise damaged(self.name, "it has no tables")
-        if revision not in (None, *_revisions()):
-            raise StoreError(f"{self.name} was written by a later Calibrant. Upgrade Calibrant.")
-        if revision != _revisions()[0]:
-            with self._transaction(writes=True) as connection:
-                config = Config(attributes={"connection": connection})
-                config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        with self._transaction(writes=True) as connection:
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+            try:
                 command.upgrade(config, "head")
+            except CommandError as error:
+                raise StoreError(
+                    f"{self.name} was written by a later Calibrant ({error}). Upgrade Calibrant."
+                ) from None
 
 
 @lru_cache(maxsize=8)
@@ -92,12 +111,6 @@ def _engine(url: URL) -> Engine:
     engine = create_engine(url, poolclass=NullPool, connect_args=options)
     event.listen(engine, "begin", _begin_sqlite)
     return engine
-
-
-@cache
-def _revisions() -> list[str]:
-    """The newest first."""
-    return [script.revision for script in ScriptDirectory(_MIGRATIONS).walk_revisions()]
 
 
 def _begin_sqlite(connection: Any) -> None:

@@ -74,4 +74,4 @@ if __name__ == "__main__":
     data = data_folder(__doc__)
     header = "Stream, Run, Frozen NLL, NLL, Coverage, Worst, Accepted, Wrong, Refits"
     print_table("Streams", header.split(", "), streams(data))
-    print_table("A new class mix", ["Set", "NLL", "Adapted", "Change"], label_shift(data))
+    print_table("Label shift", ["Set", "NLL", "Adapted", "Change"], label_shift(data))

@@ -42,7 +42,7 @@ PROBLEMS = {
     "rare": Problem(np.array([0.98, 0.02]), np.array([0.95, 0.05]), 1.3, 0.01, 4000),
     "ten classes": Problem(np.full(10, 0.1), 1 / np.arange(1, 11) ** 1.2, 2.6, 0.05, 1500),
 }
-SHIFTS = ("none", "gradual", "abrupt", "class mix", "one segment")
+SHIFTS = ("none", "gradual", "abrupt", "label shift", "one segment")
 
 
 def _at_random(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
@@ -132,7 +132,7 @@ class Cell:
         problem, has_shifted = PROBLEMS[self.problem], week >= self.weeks // 4
         count, classes = problem.rows, len(problem.priors)
         priors = (
-            problem.later_priors if has_shifted and self.shift == "class mix" else problem.priors
+            problem.later_priors if has_shifted and self.shift == "label shift" else problem.priors
         )
         labels, site = (
             random.choice(classes, count, p=priors / priors.sum()),

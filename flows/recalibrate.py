@@ -22,7 +22,7 @@ def step(work: Callable[[], Any]) -> Any:
 
 @flow
 def recalibrate() -> State:
-    """End as Alert, which counts as failed, while a shift stands that no refit has mended."""
+    """End as Alert, which counts as failed, while a shift stands that no refit has fixed."""
     with orchestration.flow_lock():
         params = load_params()
         if not has_champion(params):

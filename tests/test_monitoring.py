@@ -46,7 +46,8 @@ def unlabelled(rows):
 def checked(bundle, rows, **settings):
     params = Params()
     monitor = params.monitor.model_copy(update=settings)
-    return check_once(bundle, lambda: [rows], params.model_copy(update={"monitor": monitor}))
+    params = params.model_copy(update={"monitor": monitor})
+    return check_once(bundle, lambda: [rows], params, now=1.7e9)
 
 
 def action(bundle, rows, **settings):
@@ -59,12 +60,12 @@ def alarms(bundle, rows):
 
 def test_statistics_match_scipy():
     old, new = np.random.default_rng(0).normal([[0], [0.2]], 1, (2, 3000)).round(1)
-    distance, p_value = two_sample.distributions_differ(old, new[:1000])
+    distance, p_value = two_sample.ks_test(old, new[:1000])
     assert distance == pytest.approx(ks_2samp(old, new[:1000]).statistic)
     assert 1 <= p_value / ks_2samp(old, new[:1000]).pvalue < 2
     counts = np.array([[50, 30, 20], [35, 35, 30]])
     expected = chi2_contingency(counts, lambda_="log-likelihood").pvalue
-    assert two_sample.shares_differ(*counts) == pytest.approx((0.15, expected))
+    assert two_sample.g_test(*counts) == pytest.approx((0.15, expected))
 
 
 def lives_with_a_false_alarm(settings, lives):

@@ -227,7 +227,7 @@ def test_labels_count_once_though_an_audit_stands_in_for_a_day():
     early = replace(days[1], labels=np.where(answer.audit | ~answer.accept, days[1].labels, -1))
     bundle = steered(champion, days[0], early)
     step = decide(bundle, production_of(days), make_params(recalibrate=NO_REFITS)).update
-    assert step.bundle.steering.accounts["coverage 0.1 all rows"].at_risk == 2000
+    assert step.bundle.steering.controllers["coverage 0.1 all rows"].at_risk == 2000
 
 
 def test_late_labels_for_old_rows_do_not_outweigh_newer_ones():
@@ -242,10 +242,10 @@ def test_late_labels_for_old_rows_do_not_outweigh_newer_ones():
 SHORT_YEAR = [
     *product(["balanced"], ["none", "abrupt"], WAYS),
     ("rare", "none", "positives first"),
-    ("rare", "class mix", "audit"),
+    ("rare", "label shift", "audit"),
     ("rare", "gradual", "all"),
     ("ten classes", "one segment", "random"),
-    ("ten classes", "class mix", "escalated"),
+    ("ten classes", "label shift", "escalated"),
 ]
 
 

@@ -19,7 +19,7 @@ from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.adapters.files.rows import read_rows, write_rows
 from calibrant.core.inputs.features import are_codes, as_features, codes_of
 from calibrant.engine.config.data import DataSettings
-from calibrant.engine.gate.gate import Champion, why_no_rival
+from calibrant.engine.gate.gate import Champion, why_incomparable
 from calibrant.serving import Service
 from calibrant.serving.routes import PredictRequest, parsed
 from tests.synthetic import ROOT, customers
@@ -173,7 +173,7 @@ def test_one_missing_value_neither_excuses_a_challenger_nor_passes_in_an_embeddi
     champion = calibrant.fit(table, "label", features=["age", "spend"], **fit)
     table.loc[0, "age"] = np.nan
     challenger = calibrant.fit(table, "label", features=["age", "spend"], **fit)
-    assert why_no_rival(challenger, Champion(champion, np.empty(0))) is None
+    assert why_incomparable(challenger, Champion(champion, np.empty(0))) is None
     with pytest.raises(InputError, match="features hold nan at row 0, column 0"):
         calibrant.fit(table.logit, table.label, features=np.outer(table.age, np.ones(128)))
 

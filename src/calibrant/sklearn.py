@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
 
-from .api.arguments import Given, with_weight_kind
+from .api.arguments import Arguments, with_weight_kind
 from .core.errors import ConfigError, InputError, NotFittedError, captured_warnings, warn
 from .core.inputs.arrays import as_weights
 from .core.numerics import Array
@@ -114,7 +114,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         )
         weights, groups = (None if v is None else np.asarray(v)[held] for v in (weights, groups))
         names = [str(name) for name in self.classes_]
-        given = Given(scores, np.array(names)[labels[held]], sample_weight=weights, groups=groups)
+        given = Arguments(
+            scores, np.array(names)[labels[held]], sample_weight=weights, groups=groups
+        )
         with captured_warnings() as messages:
             rows = with_weight_kind(given.to_fit(self.scorer_.kind, names, None), weight_kind)
             self.bundle_ = fit_bundle(*without_test(rows, params))

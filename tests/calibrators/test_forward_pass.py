@@ -17,7 +17,7 @@ from calibrant.core.hashing import hashed_projection
 from calibrant.core.inputs.features import as_features
 from calibrant.core.namespace import NUMPY, Namespace, back_end
 from calibrant.model.bundle.bundle import Covariates
-from calibrant.model.bundle.online_state import Steering
+from calibrant.model.bundle.online_state import OnlineState
 from calibrant.model.calibrators import CALIBRATORS
 from tests.synthetic import customers, overconfident
 
@@ -147,8 +147,8 @@ def test_a_bundles_transforms_on_torch():
     zone = np.resize(["north", "south"], 2000)
     logits *= np.resize([0.3, 3], 2000)[:, None]
     bundle = calibrant.fit(logits, labels, segments=zone, methods=["temperature"], score="lac")
-    unused = dict.fromkeys(Steering.__dataclass_fields__)
-    online = Steering(**unused | {"correction": np.array([0.2, 0.1, 0, -0.3])})
+    unused = dict.fromkeys(OnlineState.__dataclass_fields__)
+    online = OnlineState(**unused | {"correction": np.array([0.2, 0.1, 0, -0.3])})
     bundle = replace(bundle, prior_shift=np.array([0.5, 0, -1]), steering=online)
     assert len(bundle.transforms) == 4
 

@@ -71,7 +71,7 @@ def test_a_bundle_predicts_and_monitors(rows):
     for name, values in EXPECTED["bundle"].items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
     repeated = [replace(rows, groups=None)] * 100
-    assert check_once(bundle, repeated.copy, Params()).status == "shift"
+    assert check_once(bundle, repeated.copy, Params(), now=0).status == "shift"
 
 
 def test_a_bundle_lists_its_promises_and_reports(tmp_path):

@@ -54,12 +54,12 @@ def test_a_steered_bundle_predicts_and_takes_another_step():
         calibrant.load(FOLDER / "steered"),
         json.loads((FOLDER / "steered.json").read_text()),
     )
-    lesson = read_update_batch(FOLDER / "lesson")
-    prediction = predict_rows(bundle, lesson.recent[:8])
+    batch = read_update_batch(FOLDER / "lesson")
+    prediction = predict_rows(bundle, batch.recent[:8])
     for name, values in expected.items():
         assert_allclose(getattr(prediction, name), values, atol=1e-9, err_msg=name)
-    accounts = steer(bundle, lesson, bundle.steering).steering.accounts
-    assert accounts["coverage 0.1 all rows"].at_risk == 2 * 120
+    controllers = steer(bundle, batch, bundle.steering).steering.controllers
+    assert controllers["coverage 0.1 all rows"].at_risk == 2 * 120
 
 
 def test_the_monitors_state(tmp_path):

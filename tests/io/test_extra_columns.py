@@ -13,7 +13,7 @@ from calibrant import InputError
 from calibrant.adapters.files.predictions.production import rows_for
 from calibrant.adapters.files.predictions.reader import stream_predictions
 from calibrant.adapters.files.rows import from_parquet, read_rows, to_parquet, write_rows
-from calibrant.api.arguments import Given
+from calibrant.api.arguments import Arguments
 from calibrant.core.rows import RowKeys, Rows, Schema, concatenate
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
@@ -82,13 +82,13 @@ SOURCES = {
     "CSV": from_file("a.csv"),
     "JSON Lines": from_file("a.jsonl"),
     "Parquet, for a bundle": from_file("a.parquet", for_a_bundle=True),
-    "arrays": lambda columns, wanted, _: Given(LOGITS, [0, 1, 0], extra=columns).to_fit(
+    "arrays": lambda columns, wanted, _: Arguments(LOGITS, [0, 1, 0], extra=columns).to_fit(
         None, None, None, wanted
     ),
-    "a table": lambda columns, wanted, _: Given(pd.DataFrame(TABLE | columns), "label").to_fit(
+    "a table": lambda columns, wanted, _: Arguments(pd.DataFrame(TABLE | columns), "label").to_fit(
         None, None, None, wanted
     ),
-    "a table, for a bundle": lambda columns, wanted, _: Given(TABLE | columns).to_apply(
+    "a table, for a bundle": lambda columns, wanted, _: Arguments(TABLE | columns).to_apply(
         CONTRACT, None, wanted
     ),
     "a request": lambda columns, wanted, _: request_rows(
@@ -119,7 +119,7 @@ def test_one_may_also_be_a_feature_and_is_never_a_class(write):
     [rows] = stream_predictions(path, settings, extra=["amount"])
     assert (rows.features.tolist(), rows.extra["amount"].tolist()) == ([[5]], [5])
     table = {"a": [1.5, 0], "b": [0, 1.5], "amount": [5, 6]}
-    assert Given(table, ["a", "b"]).to_fit(None, None, None, ["amount"]).schema.classes == (
+    assert Arguments(table, ["a", "b"]).to_fit(None, None, None, ["amount"]).schema.classes == (
         "a",
         "b",
     )

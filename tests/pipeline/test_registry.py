@@ -402,8 +402,8 @@ def test_a_crash_while_steering_learns_from_the_labels_just_once(step, monkeypat
         run_watch("monday", predictions_table(500, seed=1, prefix="a"), **settings)
     run_watch(**settings)
     assert [one["state"] for one in versions_now()] == ["former champion", "champion"]
-    accounts = registered_bundle(None, Params()).steering.accounts
-    assert accounts["coverage 0.1 all rows"].at_risk == 500
+    controllers = registered_bundle(None, Params()).steering.controllers
+    assert controllers["coverage 0.1 all rows"].at_risk == 500
 
 
 def test_a_fit_on_old_rows_does_not_undo_steering_unasked():
@@ -419,8 +419,8 @@ def test_a_version_that_a_person_promotes_takes_over_the_controller():
     with open_registry(Params()) as versions:
         versions.promote(versions.get(3), "reviewed", by_hand=True)
     run_watch("tuesday", predictions_table(500, seed=2, prefix="b"), **steering)
-    accounts = registered_bundle(None, Params()).steering.accounts
-    assert accounts["coverage 0.1 all rows"].at_risk == 1000
+    controllers = registered_bundle(None, Params()).steering.controllers
+    assert controllers["coverage 0.1 all rows"].at_risk == 1000
     with open_registry(Params()) as versions:
         assert reproduces(versions, versions.get(4))
         assert not reproduces(versions, versions.update(versions.get(4), controller_from=3))

@@ -55,7 +55,7 @@ def test_it_gives_the_bundles_answer_as_its_schema_says(server, rows):
         ("predict", {}, "Give the scores once"),
         ("predict", {"probabilities": [[0.5, 0.5, 0]]}, "probabilities: "),
         ("predict", {"logits": ROW, "ids": ["a", "b"]}, "ids must have one value per row"),
-        ("predict", {"logits": ROW * 2, "ids": ["a", "a"]}, "ids: 'a' came twice"),
+        ("predict", {"logits": ROW * 2, "ids": ["a", "a"]}, "ids, row 1: the id 'a' is already at"),
         ("predict", {"logits": ROW, "ids": [" "]}, "ids, row 0"),
         ("predict", {"logits": ROW, "ids": ["a" * 999]}, "ids[0]: "),
         ("predict", {"logits": ROW, "alpha": 0.3}, "alpha 0.3 was not fitted"),

@@ -165,12 +165,12 @@ def test_steering_sets_each_label_against_the_version_that_answered_its_row():
         behind.predict(LOGITS, ids=IDS)
         behind.label(IDS, NAMES)
     run_watch(recalibrate={"steer": True})
-    account = registered_bundle(None, Params()).steering.accounts["coverage 0.1 all rows"]
+    state = registered_bundle(None, Params()).steering.controllers["coverage 0.1 all rows"]
     misses = [
         (~one.predict(LOGITS).sets[np.arange(600), LABELS]).sum()
         for one in (first, calibrant.load("bundle"))
     ]
-    assert account.failures == misses[0] != misses[1]
+    assert state.failures == misses[0] != misses[1]
 
 
 def test_it_keeps_serving_and_starts_again_while_the_registry_is_gone(webhook, monkeypatch):

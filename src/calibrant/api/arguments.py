@@ -43,7 +43,7 @@ _COLUMN_ARGUMENTS = {
 
 
 @dataclass
-class Given:
+class Arguments:
     """A caller's arguments. Where `scores` is a table, the others may name its columns."""
 
     scores: Any

@@ -1,6 +1,7 @@
 """`calibrant.fit`, `evaluate`, `monitor` and `load`, which import NumPy alone until called."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast, get_args
@@ -17,7 +18,7 @@ from ..engine.monitor.check import Check
 from ..model.bundle import saving
 from ..model.bundle.bundle import Bundle
 from ..model.promises.base import PER_CLASS, PER_CLUSTER
-from .arguments import Given, with_labels_only, with_weight_kind
+from .arguments import Arguments, with_labels_only, with_weight_kind
 from .results import Evaluation
 
 REGISTERED = "models:/"
@@ -111,7 +112,7 @@ def fit(
     from .one_step import fit_and_test
 
     one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
-    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    given = Arguments(scores, labels, features, segments, sample_weight, groups, ids, times)
     given.feature_kind = cast(FeatureKind, feature_kind)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
@@ -165,7 +166,7 @@ def evaluate(
         >>> result.promises[0]["name"], result.promises[0]["state"]
         ('coverage', 'kept')
     """
-    given = Given(scores, labels, features, segments, sample_weight, groups)
+    given = Arguments(scores, labels, features, segments, sample_weight, groups)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
     rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
     return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
@@ -216,14 +217,17 @@ def monitor(
     from ..engine.config.validation import params_of
     from ..engine.loop.step import check_once
 
-    given = Given(scores, labels, features, segments, sample_weight, groups, ids, times)
+    given = Arguments(scores, labels, features, segments, sample_weight, groups, ids, times)
     rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
     if settings.get("mature_after") and times is None:
         raise InputError("mature_after needs each row's date. Pass times=.")
     if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
         rows = replace(rows, ids=own)
     return check_once(
-        bundle, lambda: [rows], params_of(settings | {"labels": labelling}, ["monitor"])
+        bundle,
+        lambda: [rows],
+        params_of(settings | {"labels": labelling}, ["monitor"]),
+        time.time(),
     )
 
 

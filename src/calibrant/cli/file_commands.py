@@ -1,6 +1,7 @@
 """The commands that work on a predictions file, with or without a project."""
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -228,7 +229,9 @@ def monitor(
         write_rows(
             stored := Path(scratch, "rows"), (rows.with_id_prefix(prefix) for rows in batches)
         )
-        check = check_once(bundle, lambda: stream_rows(stored), params, file.stat().st_mtime)
+        check = check_once(
+            bundle, lambda: stream_rows(stored), params, time.time(), file.stat().st_mtime
+        )
     out.show(check.as_data(), check.describe())
 
 

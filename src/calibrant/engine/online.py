@@ -18,7 +18,7 @@ from ..core.numerics import Array, at_labels, log_softmax, row_max, row_sum
 from ..core.rows import Rows
 from ..core.statistics.sampling import Sampling
 from ..model.bundle.bundle import Bundle
-from ..model.bundle.online_state import ServedRows, Steering, bounded, corrected
+from ..model.bundle.online_state import OnlineState, ServedRows, bounded, corrected
 from ..model.calibrators.solvers import lbfgs
 from ..model.promises.base import Promise
 from ..model.promises.controller import ControllerState, UpdateInputs
@@ -170,24 +170,24 @@ class UpdateBatch:
         return cls(labelled, ages, is_new, recent, counts, record, lag=int(new.period.min()))
 
 
-def unseen(history: History, earlier: Steering | None) -> Array:
+def unseen(history: History, earlier: OnlineState | None) -> Array:
     """Which labels no update has used. The first one skips those checked under an earlier fit."""
     if earlier is None:
         return history.is_same_fit | history.is_fresh
     return ~np.isin(history.rows.identities, earlier.seen)
 
 
-def steer(champion: Bundle, batch: UpdateBatch, earlier: Steering | None) -> Bundle:
+def steer(champion: Bundle, batch: UpdateBatch, earlier: OnlineState | None) -> Bundle:
     """The champion after one update. After a refit, `earlier` is its predecessor's state."""
     fitted, is_refit = champion.as_fitted(), champion.steering is None
     blend = _blend(fitted, batch, _inherited(earlier, is_refit) if earlier else None)
-    states = _controller_states(champion, batch, earlier.accounts if earlier else {})
+    states = _controller_states(champion, batch, earlier.controllers if earlier else {})
     start = earlier.record if earlier else _record(reference_of(fitted).labelled())
     most = max(_RECORD_ROWS, round(_RECORD_ERRORS / champion.escalation.max_error))
-    steering = Steering(
+    steering = OnlineState(
         **blend._asdict(),
         fitted_rules={kind.rule_name: rule for kind, rule in fitted.rules.items()},
-        accounts=states,
+        controllers=states,
         record=start.then(batch.record, most),
         seen=_seen(earlier, batch.labelled),
     )
@@ -215,7 +215,7 @@ def with_shortest_half_life(bundle: Bundle) -> Bundle:
 
 def stopped(bundle: Bundle) -> list[Promise]:
     """The promises whose rule selects no row for now, because labels showed them broken."""
-    states = bundle.steering.accounts if bundle.steering else {}
+    states = bundle.steering.controllers if bundle.steering else {}
     return [
         promise
         for promise in bundle.promises
@@ -236,7 +236,7 @@ def _controller_states(
     return states
 
 
-def _inherited(earlier: Steering, is_refit: bool) -> Blend:
+def _inherited(earlier: OnlineState, is_refit: bool) -> Blend:
     """A refit drops the old corrections, but keeps their losses, which show the speed of drift."""
     if not is_refit:
         return Blend(earlier.correction, earlier.candidates, earlier.losses)
@@ -273,7 +273,7 @@ def _ranked(record: ServedRows, is_grouped: bool) -> Ranked:
     return Ranked(record.confidence, record.wrong, sampling)
 
 
-def _seen(earlier: Steering | None, rows: Rows) -> Array:
+def _seen(earlier: OnlineState | None, rows: Rows) -> Array:
     """Older hashes are kept too, since for a while a batch may hold only the audited rows."""
     now = rows.identities
     before = np.empty(0, np.uint64) if earlier is None else earlier.seen

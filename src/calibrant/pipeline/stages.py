@@ -21,20 +21,18 @@ from ..model.bundle.evaluation import EvaluationRecord
 def run_stage(function: Callable[..., None]) -> None:
     """Call `function(params, ...)` with the checked settings and the command line's arguments.
 
-        Each argument is converted by its annotation, so paths need only appear in `dvc.yaml`.
+    Each argument is converted by its annotation, so paths need only appear in `dvc.yaml`.
 
-        Args:
-            function: Takes the settings, then one argument for each on the command line. Bad input ends
-                it with one message and exit code 2.
+    Args:
+        function: Takes the settings, then one argument for each on the command line. Bad input ends
+            it with one message and exit code 2.
 
-        Example:
-            >>> from pathlib import Path
-    from types import SimpleNamespace
-    from typing import get_type_hints
-            >>> from calibrant import pipeline
-            >>> def main(params, rows: Path):
-            ...     pipeline.say(f"There are {len(pipeline.read_sample(rows, params))} rows.")
-            >>> pipeline.run_stage(main)  # doctest: +SKIP
+    Example:
+        >>> from pathlib import Path
+        >>> from calibrant import pipeline
+        >>> def main(params, rows: Path):
+        ...     pipeline.say(f"There are {len(pipeline.read_sample(rows, params))} rows.")
+        >>> pipeline.run_stage(main)  # doctest: +SKIP
     """
     _, *expected = inspect.signature(function).parameters.values()
     types = {one.name: str if one.annotation is one.empty else one.annotation for one in expected}
@@ -90,20 +88,18 @@ def _extract_unlabelled(path: str, params: Params) -> Iterator[Rows]:
 def write_plot_data(evaluation: EvaluationRecord, folder: Path) -> None:
     """Write the points that `dvc plots show` draws.
 
-        Args:
-            evaluation: What `pipeline.evaluate` returned.
-            folder: Where to write a JSON file for each curve.
+    Args:
+        evaluation: What `pipeline.evaluate` returned.
+        folder: Where to write a JSON file for each curve.
 
-        Example:
-            >>> from pathlib import Path
-    from types import SimpleNamespace
-    from typing import get_type_hints
-            >>> import calibrant
-            >>> from calibrant import pipeline
-            >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
-            >>> pipeline.write_plot_data(bundle.evaluation, Path("plots"))
-            >>> sorted(path.name for path in Path("plots").iterdir())
-            ['calibrated.json', 'risk_coverage.json', 'uncalibrated.json']
+    Example:
+        >>> from pathlib import Path
+        >>> import calibrant
+        >>> from calibrant import pipeline
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> pipeline.write_plot_data(bundle.evaluation, Path("plots"))
+        >>> sorted(path.name for path in Path("plots").iterdir())
+        ['calibrated.json', 'risk_coverage.json', 'uncalibrated.json']
     """
     for name, points in evaluation["reliability"].items():
         write_json(folder / f"{name}.json", points)

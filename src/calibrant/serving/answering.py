@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ from ..core.inputs.reader import RowReader, required_text
 from ..core.numerics import Array
 from ..core.rows import NO_LABEL, Rows, concatenate
 from ..engine.config.data import DataSettings
+from ..model.bundle.bundle import Bundle
 from ..model.bundle.contract import Contract
 from ..model.bundle.prediction import Prediction
-from .champion import Current
 from .logger import RowLog
 
 _SCORE_FIELDS = ("logits", "probabilities", "logprobs", "votes")
@@ -193,10 +194,34 @@ class Answer:
         return {"version": self.version, "ids": self.ids, **plain, **warnings}
 
 
+@dataclass(frozen=True)
+class ServedVersion:
+    """A bundle, with its version if it is registered."""
+
+    bundle: Bundle
+    version: int | None = None
+    identity: str = ""
+    """The version's source URI. Its number is not unique, since a rebuilt registry reuses those."""
+    base_model: str | None = None
+    warnings: tuple[str, ...] = ()
+    """Warnings to add to every answer."""
+
+    @cached_property
+    def contract(self) -> Contract:
+        """The input that the bundle requires."""
+        return self.bundle.contract
+
+    def predict(self, rows: Rows, alpha: float | None) -> Prediction:
+        """Predict for rows that have already been validated against the contract."""
+        features = rows.features if self.contract.needs_features else None
+        calibrated = self.bundle.calibrate(rows.logits, features, rows.segments)
+        return self.bundle.decide(calibrated, alpha, rows.ids)
+
+
 class CheckedRequest(NamedTuple):
     """A request that has met the contract of the version which will answer it."""
 
-    serving: Current
+    serving: ServedVersion
     rows: Rows
     alpha: float | None
     warnings: list[str]
@@ -211,7 +236,7 @@ class CheckedRequest(NamedTuple):
 class Answerer:
     """The two halves of `Service.predict`, separate so that a server can batch requests."""
 
-    serving: Callable[[], Current]
+    serving: Callable[[], ServedVersion]
     data: DataSettings
     log: RowLog
 
@@ -232,7 +257,7 @@ class Answerer:
             prediction = serving.predict(rows, alpha)
         if warnings and len(requests) > 1:  # which may be about any of them
             return [self.answer([request])[0] for request in requests]
-        warnings += serving.doubts
+        warnings += serving.warnings
         if not self.log.add(rows, serving.identity):
             warnings.append(_UNLOGGED)
         parts = _split(prediction, [len(request.rows) for request in requests])

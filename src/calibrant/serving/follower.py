@@ -19,8 +19,8 @@ from ..core.errors import CalibrantError, InputError, RegistryError, thread_warn
 from ..core.persistence import read_json, write_json
 from ..engine.config.params import Params
 from ..model.bundle.bundle import load_bundle
+from .answering import ServedVersion
 from .background import log
-from .champion import Current
 
 _HANG_TIMEOUT = 15  # seconds
 
@@ -29,7 +29,7 @@ class Follower:
     """Follows a `models:/` URI. `current` is swapped atomically, so a request sees one version."""
 
     def __init__(self, uri: str | None, params: Params, cache: Path | None) -> None:
-        self.current: Current | None = None
+        self.current: ServedVersion | None = None
         self._polling_since: float | None = None
         self._address, self._uri = Address.of(uri, params), tracking_uri()
         self._plugins = plugins_tag(params.plugins)
@@ -48,7 +48,7 @@ class Follower:
                     raise InputError(self._not_registered()) from None
                 raise
             number = read_json(self._cache / "version.json")["version"]
-            self.current = Current(load_bundle(self._cache / str(number)), number)
+            self.current = ServedVersion(load_bundle(self._cache / str(number)), number)
             return error
         return None
 
@@ -75,7 +75,7 @@ class Follower:
                 with thread_warnings() as warnings:
                     warn_of_other_plugins(version, self._plugins)
                 bundle, model = registry.bundle(version), version.model or None
-                self.current = Current(
+                self.current = ServedVersion(
                     bundle, version.number, version.source, model, tuple(warnings)
                 )
                 log.info(f"Serving version {version.number} of {self._address.name}.")
@@ -83,7 +83,7 @@ class Follower:
                     log.warning(f"Version {version.number} needs the scores of a new base model.")
                 self._save_to_cache(self.current)
 
-    def _save_to_cache(self, serving: Current) -> None:
+    def _save_to_cache(self, serving: ServedVersion) -> None:
         if self._cache and self._address.alias:
             with suppress(CalibrantError, OSError):  # the folder may be read-only
                 serving.bundle.save(kept := self._cache / str(serving.version))

@@ -11,9 +11,8 @@ from ..adapters.files.params import in_project, project_params
 from ..adapters.webhook import Webhook
 from ..core.errors import CalibrantError, InputError
 from ..model.bundle.bundle import Bundle, load_bundle
-from .answering import Answer, Answerer, label_positions, names_in
+from .answering import Answer, Answerer, ServedVersion, label_positions, names_in
 from .background import BackgroundTask
-from .champion import Current
 from .logger import LabelLog, RowLog, delete_stale_temporaries
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
@@ -81,7 +80,7 @@ class Service:
             if error := self._follower.start():
                 polling.fail(error)
         else:
-            self._fixed = Current(load_bundle(uri))
+            self._fixed = ServedVersion(load_bundle(uri))
         self.incoming.mkdir(parents=True, exist_ok=True)
         delete_stale_temporaries(self.incoming)
         self._serving()
@@ -143,7 +142,7 @@ class Service:
     def health(self) -> Health:
         """The version being served, the input it takes, any `problems`, and counts of rows."""
         serving = self._serving()
-        problems = [*serving.doubts, *(task.problem for task in self._tasks if task.problem)]
+        problems = [*serving.warnings, *(task.problem for task in self._tasks if task.problem)]
         return Health(
             status="degraded" if problems else "ok",
             version=serving.version,
@@ -173,7 +172,7 @@ class Service:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serving(self) -> Current:
+    def _serving(self) -> ServedVersion:
         if self._is_closed:
             raise CalibrantError("This service is closed. Create a new one.")
         for task in self._tasks:

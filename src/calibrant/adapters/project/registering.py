@@ -11,7 +11,7 @@ from ...core.persistence import digest
 from ...engine.config.params import Params
 from ...engine.fit.splitting import PARTS
 from ...engine.gate.candidates import Regression
-from ...engine.gate.gate import Champion, judge, why_no_rival
+from ...engine.gate.gate import Champion, judge, why_incomparable
 from ...engine.loop.records import VersionStatus
 from ...model.bundle.bundle import Bundle, load_bundle
 from ...model.bundle.evaluation import EvaluationRecord
@@ -58,7 +58,7 @@ def _judge(
     if champion:
         same_model = champion.model == version.model
         serving = Champion(registry.bundle(champion), registry.learned(champion), same_model)
-    is_comparable = why_no_rival(bundle, serving) is None
+    is_comparable = why_incomparable(bundle, serving) is None
     if champion and is_comparable and version.number < champion.number:
         return version  # its old test rows say nothing against a champion fitted on newer ones
 

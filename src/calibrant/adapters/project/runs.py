@@ -92,7 +92,7 @@ def _kill_stages() -> None:
                     process.kill()
 
 
-def unreported_death() -> str | None:
+def unreported_kill() -> str | None:
     """The message for a killed run: one that began and never ended, and whose lock is free."""
     with suppress(Timeout, OSError), FileLock(_LOCK, blocking=False):
         return _killed_message()

@@ -14,12 +14,12 @@ from ...core.errors import CalibrantError, RegistryError, listed, warn
 from ...core.persistence import write_text
 from ...engine.config.params import Params
 from ...engine.loop.records import (
-    Happening,
+    HistoryEntry,
     Notice,
     Overview,
+    ProjectStatus,
     PromiseState,
     RunRecord,
-    Situation,
     VersionStatus,
 )
 from ...model.bundle.bundle import describe_promises
@@ -32,7 +32,7 @@ from ..store.local import has_store, open_store
 from ..store.store import Event, RunState
 from ..webhook import Webhook
 from .intake import rejected_files
-from .runs import deadline, unreported_death
+from .runs import deadline, unreported_kill
 
 RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 
@@ -82,7 +82,7 @@ class ProjectState:
         """Its number, if the registry could be read and has one."""
         return self.overview["champion"] if self.overview else None
 
-    def situation(self) -> Situation:
+    def situation(self) -> ProjectStatus:
         """What they add up to."""
         last_run = max(filter(None, [self.run.finished, self.last_check]), default=None)
         due = deadline(self.run, last_run, self.params.monitor.overdue_after)
@@ -103,7 +103,7 @@ class ProjectState:
             notices.append(Notice(kind="idle", text=text, command=RECALIBRATE))
         promises, as_of = self._promises()
         usual = RECALIBRATE if self.champion else "dvc repro"
-        return Situation(
+        return ProjectStatus(
             serving=self._serving(),
             last_run=as_date(last_run) if last_run else None,
             last_check=as_date(self.last_check) if self.last_check else None,
@@ -122,7 +122,7 @@ class ProjectState:
         store = open_store()
         self.run, self.events = store.run_state(), store.events()
         self.checks, self.last_check = store.checks(_MOST_SHOWN), store.last_check()
-        if self.run.running and (death := unreported_death()):  # which the next run posts
+        if self.run.running and (death := unreported_kill()):  # which the next run posts
             self.run = self.run._replace(running=None, failure=death)
 
     def _read_registry(self) -> None:
@@ -207,7 +207,7 @@ class ProjectState:
         unknown = [PromiseState(promise=one, state="unknown", finding="") for one in self.promises]
         return unknown, f"Version {self.champion} has not been checked since it became champion."
 
-    def _history(self) -> list[Happening]:
+    def _history(self) -> list[HistoryEntry]:
         found = [
             (one["time"], "alert" if one["alert"] else "check", _with_counts(one))
             for one in self.checks
@@ -223,7 +223,7 @@ class ProjectState:
         ]
         found.sort(key=lambda one: one[0][:16])
         return [
-            Happening(day=when[:10], time=when[11:16], kind=kind, text=text)
+            HistoryEntry(day=when[:10], time=when[11:16], kind=kind, text=text)
             for when, kind, text in found[: -_MOST_SHOWN - 1 : -1]
         ]
 

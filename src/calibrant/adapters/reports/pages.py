@@ -15,7 +15,7 @@ from markupsafe import escape
 from ...core.durations import as_date
 from ...engine.config.params import Params
 from ...engine.evaluate.findings import share
-from ...engine.loop.records import RunRecord, Situation, VersionStatus
+from ...engine.loop.records import ProjectStatus, RunRecord, VersionStatus
 from ...model.bundle.bundle import Bundle, describe_promises
 from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current
 from ..system.packages import software
@@ -57,7 +57,7 @@ def untested_page(
     return render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
 
 
-def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -> str:
+def monitor_page(name: str, situation: ProjectStatus, checks: Sequence[RunRecord]) -> str:
     """A project's status, and the monitor's checks over time."""
     from .timelines import signal_plots
 
@@ -67,7 +67,7 @@ def monitor_page(name: str, situation: Situation, checks: Sequence[RunRecord]) -
     )
 
 
-def digest_of(situation: Situation) -> str:
+def digest_of(situation: ProjectStatus) -> str:
     """A hash that the monitor page embeds, so that an outdated page can be detected."""
     return hashlib.sha256(json.dumps(situation).encode()).hexdigest()
 

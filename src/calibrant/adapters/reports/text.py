@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...engine.evaluate.findings import is_above_noise, share
-from ...engine.loop.records import ChampionChange, Overview, RunRecord, Situation, VersionStatus
+from ...engine.loop.records import ChampionChange, Overview, ProjectStatus, RunRecord, VersionStatus
 from ...model.bundle.evaluation import (
     Band,
     CostFigures,
@@ -188,9 +188,10 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
         f"The policy recalibrated online {result.steps} time(s), refitted {result.refits}, and "
         f"promoted {result.promotions}.{held}"
     )
-    if result.turns_without_labels:
-        yield f"After {result.turns_without_labels} window(s) it could not learn from the labels:"
-        yield from (f"  {reason}" for reason in result.why_without)
+    if result.iterations_without_labels:
+        yield f"After {result.iterations_without_labels} window(s) it could not "
+        "learn from the labels:"
+        yield from (f"  {reason}" for reason in result.why_labels_unused)
 
 
 def describe_status(status: VersionStatus) -> str:
@@ -267,7 +268,7 @@ def describe_registry(overview: Overview) -> Iterator[str]:
             yield f"  {entry['time']}  {describe_change(entry)}"
 
 
-def describe_situation(situation: Situation) -> Iterator[str]:
+def describe_situation(situation: ProjectStatus) -> Iterator[str]:
     """When the monitor ran, the state of each promise, and what needs attention."""
     if situation["last_run"]:
         checked = situation["last_check"]

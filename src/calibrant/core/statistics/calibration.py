@@ -277,7 +277,7 @@ def ece_floor(probabilities: Any, bins: int = 15) -> float:
     confidence = row_max(as_probabilities(probabilities))
     if not len(confidence):
         raise InputError("There are no rows. Give at least one.")
-    return _equal_width_bins(confidence, confidence, np.ones(len(confidence)), bins).chance_gap()
+    return _equal_width_bins(confidence, confidence, np.ones(len(confidence)), bins).noise_floor()
 
 
 @dataclass(frozen=True)
@@ -306,7 +306,7 @@ class Bins:
         """The expected calibration error over these groups."""
         return float(np.average(self.gaps, weights=self.weight))
 
-    def chance_gap(self, trials: Array | None = None) -> float:
+    def noise_floor(self, trials: Array | None = None) -> float:
         """The expected `mean_gap` of perfectly calibrated forecasts, from sampling noise alone.
 
         `trials` is each group's effective sample size, if that is not its weight.

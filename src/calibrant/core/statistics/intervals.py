@@ -182,7 +182,7 @@ def upper_bound(events: Array, trials: Array, risk: float) -> Array:
     return np.where(others > 0, betaincinv(events + 1, np.maximum(others, 1e-9), 1 - risk), 1.0)
 
 
-def rate_exceeds(events: Any, trials: Any, rate: Any) -> Any:
+def binomial_tail(events: Any, trials: Any, rate: Any) -> Any:
     """The binomial probability of at least this many events. Counts may be fractional."""
     from scipy.special import betainc
 

@@ -145,7 +145,7 @@ class Sampling:
         np.maximum.at(heaviest, bins, sizes)
         return _effective_counts(bins, sizes, events, count, heaviest)
 
-    def fair_sample(self, rows: int) -> Array:
+    def representative_sample(self, rows: int) -> Array:
         """The positions of at most one row from each unit, drawn in proportion to their weights.
 
         The largest weights are clipped a little, or almost no other unit would be drawn.

@@ -11,7 +11,7 @@ _RESIDUAL_BINS = 5
 _TIE_TOLERANCE = 0.005  # of a standard deviation
 
 
-def distributions_differ(old: Array, new: Array) -> tuple[float, float]:
+def ks_test(old: Array, new: Array) -> tuple[float, float]:
     """The two-sample Kolmogorov-Smirnov statistic, and its p-value.
 
     Nearly equal values count as ties, or rounding would move whole blocks of tied values.
@@ -29,7 +29,7 @@ def distributions_differ(old: Array, new: Array) -> tuple[float, float]:
     return float(distance), min(2 * math.exp(-2 * rows * distance**2), 1.0)
 
 
-def shares_differ(old: Array, new: Array) -> tuple[float, float]:
+def g_test(old: Array, new: Array) -> tuple[float, float]:
     """The total variation distance between two vectors of counts, and its G-test p-value."""
     counts = np.array([old, new], np.float64)[:, old + new > 0]
     expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
@@ -38,12 +38,12 @@ def shares_differ(old: Array, new: Array) -> tuple[float, float]:
     return float(distance), _chi_square_tail(statistic, counts.shape[1] - 1)
 
 
-def means_differ(old: Array, new: Array) -> float:
+def mean_difference_test(old: Array, new: Array) -> float:
     """The p-value of a z-test that two samples of probabilities have the same mean."""
     return _chi_square_tail(_squared_z(old, new), 1)
 
 
-def residuals_differ(old: tuple[Array, Array], new: tuple[Array, Array]) -> float:
+def residual_drift_test(old: tuple[Array, Array], new: tuple[Array, Array]) -> float:
     """The p-value that mean residuals are unchanged in each quintile of the new forecasts."""
     (old_forecast, old_outcome), (new_forecast, new_outcome) = old, new
     edges = equal_mass_edges(new_forecast, np.ones(len(new_forecast)), _RESIDUAL_BINS)
@@ -56,7 +56,7 @@ def residuals_differ(old: tuple[Array, Array], new: tuple[Array, Array]) -> floa
     return _chi_square_tail(statistic, len(edges) + 1)
 
 
-def forecasts_miss(forecast: Array, outcome: Array) -> float:
+def calibration_test(forecast: Array, outcome: Array) -> float:
     """The p-value of a Hosmer-Lemeshow-style test of calibration, over quintiles."""
     bins = np.searchsorted(
         equal_mass_edges(forecast, np.ones(len(forecast)), _RESIDUAL_BINS), forecast

@@ -48,7 +48,7 @@ def probability_figures(
         "accuracy": scored.mean(scored.correct),
         "confidence": scored.mean(scored.confidence),
         "ece": table.mean_gap(),
-        "ece_floor": table.chance_gap(None if scored.weighting.is_simple else trials[trials > 0]),
+        "ece_floor": table.noise_floor(None if scored.weighting.is_simple else trials[trials > 0]),
         "nll": scored.mean(scored.nll),
         "brier": scored.mean(scored.brier),
     }

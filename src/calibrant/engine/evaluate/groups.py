@@ -10,7 +10,7 @@ from ...core.inputs.features import name_of_each
 from ...core.numerics import Array
 from ...core.rows import Schema
 from ...core.statistics.calibration import Bins
-from ...core.statistics.intervals import rate_exceeds
+from ...core.statistics.intervals import binomial_tail
 from ...model.bundle.evaluation import ClassFigures, ForecastAndRate, Gap, GroupFigures, GroupTable
 from ...model.clustering import Scaling
 from .figures import rate_bounds
@@ -52,8 +52,8 @@ class Gaps:
         )
         events, trials = scored.weighting.counts_by(groups, outcomes, count)
         tails = (
-            rate_exceeds(events, trials, forecast),
-            rate_exceeds(trials - events, trials, 1 - forecast),
+            binomial_tail(events, trials, forecast),
+            binomial_tail(trials - events, trials, 1 - forecast),
         )
         p_value = np.minimum(2 * np.minimum(*tails) * max(np.count_nonzero(weight), 1), 1)
         is_large = (np.abs(observed - forecast) >= _LARGE_GAP) | (
@@ -188,7 +188,7 @@ def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> lis
     )
     missed, trials = sampling.counts_by(label, ~outcomes.covered, count)
     is_neglected = (coverage < (1 - alpha) / 2) & (
-        rate_exceeds(missed, trials, alpha) * count < _SIGNIFICANCE
+        binomial_tail(missed, trials, alpha) * count < _SIGNIFICANCE
     )
     gaps = Gaps.among(outcomes.predicted, count, outcomes, "confidence")
     return [

@@ -87,11 +87,11 @@ class Scored:
         odds = None if self.odds is None else -self.odds
         return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
 
-    def as_population(self) -> Self:
+    def as_representative(self) -> Self:
         """Subsample grouped or weighted rows, to get independent and representative ones."""
         if self.sampling.is_simple or not len(self):
             return self
-        kept = self[self.sampling.fair_sample(len(self))]
+        kept = self[self.sampling.representative_sample(len(self))]
         weight = np.ones(len(kept), np.float32) if self.is_sampled else kept.weight
         return replace(kept, weight=weight, is_sampled=False, group=None)
 
@@ -128,7 +128,7 @@ class Outcomes(Scored):
 
     def as_reference(self) -> dict[str, Array]:
         """The columns that a bundle stores by name, for the monitor to compare new rows with."""
-        sample = self.as_population()
+        sample = self.as_representative()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
         segments = {_SEGMENT + name: values for name, values in sample.segments.items()}
         return {item.name: getattr(sample, item.name) for item in stored} | segments

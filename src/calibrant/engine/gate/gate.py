@@ -89,7 +89,7 @@ def judge(
 
     The other rows cannot test the challenger, but do help to show the champion's shortfalls.
     """
-    gate, why_not = _Gate(params.registry), why_no_rival(challenger, champion)
+    gate, why_not = _Gate(params.registry), why_incomparable(challenger, champion)
     baseline = None
     if champion and not why_not:
         baseline = _with_online_rows(champion, test, params.monitor.min_rows)
@@ -116,7 +116,7 @@ def judge(
     return verdict
 
 
-def why_no_rival(challenger: Bundle, champion: Champion | None) -> str | None:
+def why_incomparable(challenger: Bundle, champion: Champion | None) -> str | None:
     """Why the challenger cannot be compared with a champion on the same rows, if it cannot."""
     if champion is None:
         return "It is no worse than the uncalibrated model, and had no champion to beat."

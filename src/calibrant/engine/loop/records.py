@@ -63,7 +63,7 @@ class Notice(TypedDict):
     command: str
 
 
-class Happening(TypedDict):
+class HistoryEntry(TypedDict):
     """A line of the project's history."""
 
     day: str
@@ -80,7 +80,7 @@ class PromiseState(TypedDict):
     finding: str
 
 
-class Situation(TypedDict):
+class ProjectStatus(TypedDict):
     """A project's status, as `calibrant status` and the monitor's page both show it."""
 
     serving: str
@@ -92,6 +92,6 @@ class Situation(TypedDict):
     notices: list[Notice]
     promises: list[PromiseState]
     promises_as_of: str
-    history: list[Happening]
+    history: list[HistoryEntry]
     """The newest first."""
     next_command: str

@@ -223,8 +223,8 @@ class Backtest:
     held: int
     steps: int
     """How many online updates it made."""
-    turns_without_labels: int
-    why_without: tuple[str, ...]
+    iterations_without_labels: int
+    why_labels_unused: tuple[str, ...]
     """Why the last of those iterations could not use its labels."""
 
     @classmethod
@@ -251,8 +251,8 @@ class Backtest:
             promotions=sum(step.promoted for step in steps),
             held=sum(step.held for step in steps),
             steps=sum(step.steered for step in steps),
-            turns_without_labels=len(unused),
-            why_without=unused[-1] if unused else (),
+            iterations_without_labels=len(unused),
+            why_labels_unused=unused[-1] if unused else (),
         )
 
     def as_data(self) -> dict[str, Any]:
@@ -263,7 +263,7 @@ class Backtest:
             for one in self.windows
         ]
         counts = {"refits": self.refits, "promotions": self.promotions, "held": self.held}
-        counts |= {"steered": self.steps, "labels_unused": self.turns_without_labels}
+        counts |= {"steered": self.steps, "labels_unused": self.iterations_without_labels}
         return (
             _flat(self.frozen, self.policy)
             | counts

@@ -7,7 +7,6 @@
 The flow refits through DVC and publishes to the registry, and `replay` does both in memory.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -18,13 +17,13 @@ import numpy as np
 
 from ...core.rows import Rows
 from ...model.bundle.bundle import Bundle
-from ...model.bundle.online_state import Steering
+from ...model.bundle.online_state import OnlineState
 from ..config.params import Params
 from ..evaluate.outcomes import Outcomes, observe, observe_in_parts
 from ..fit.bundling import REFERENCE_ROWS
 from ..fit.splitting import sample_rows
 from ..gate.candidates import Candidate, efficiency_losses
-from ..gate.gate import Champion, why_no_rival
+from ..gate.gate import Champion, why_incomparable
 from ..monitor.check import Check
 from ..monitor.history import Arrival, History, Period, Production, joined, latest_rows
 from ..monitor.labels import Labels, LabelValidation, lookback
@@ -113,7 +112,7 @@ class Findings:
         """The labelled rows that a refit learns from."""
         return choose_window(self._history, self.champion, self.params)
 
-    def update(self, bundle: Bundle, controller: Steering | None, fewest: int) -> Update | None:
+    def update(self, bundle: Bundle, controller: OnlineState | None, fewest: int) -> Update | None:
         """Recalibrate a bundle online, if at least so many labels are new to its controller."""
         if not (self.params.recalibrate.steer and self.check and self.labels.are_representative):
             return None
@@ -151,10 +150,10 @@ class Findings:
         """The promise that a waiting version breaks, on new labels of rows like today's."""
         if not (self._outcomes and self.labels.are_representative and self.labels.fresh):
             return None
-        if why_no_rival(waiting, Champion(self.champion, np.empty(0, np.uint64))):
+        if why_incomparable(waiting, Champion(self.champion, np.empty(0, np.uint64))):
             return None
         rows = self._history.latest(max(self.labels.fresh, self.params.monitor.min_rows)).rows
-        labelled = observe_in_parts(self.champion.as_fitted(), rows).as_population()
+        labelled = observe_in_parts(self.champion.as_fitted(), rows).as_representative()
         if not self._monitor.look_alike(labelled, self._outcomes):
             return None
         for test in Candidate(waiting, observe_in_parts(waiting, rows)).broken():
@@ -189,7 +188,7 @@ class Decision:
 
     action: Action
     findings: Findings
-    controller: Steering | None
+    controller: OnlineState | None
     """The state from which online recalibration goes on."""
     update: Update | None = None
     """The champion's online update, which applies unless a refit replaces the champion."""
@@ -238,7 +237,7 @@ class Decision:
 
 
 def decide(
-    champion: Bundle, production: Production, params: Params, inherited: Steering | None = None
+    champion: Bundle, production: Production, params: Params, inherited: OnlineState | None = None
 ) -> Decision:
     """Check what has come in, and decide to wait, keep, refit or alert.
 
@@ -267,10 +266,14 @@ def decide(
 
 
 def check_once(
-    bundle: Bundle, read: Callable[[], Iterable[Rows]], params: Params, arrived: float | None = None
+    bundle: Bundle,
+    read: Callable[[], Iterable[Rows]],
+    params: Params,
+    now: float,
+    arrived: float | None = None,
 ) -> Check:
     """Check one period's rows, which `read` streams afresh at each call."""
-    now, rows, labels = time.time(), 0, 0
+    rows, labels = 0, 0
     for batch in read():
         rows, labels = rows + len(batch), labels + len(batch.labelled())
     period = Period(

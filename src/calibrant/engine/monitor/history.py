@@ -85,7 +85,7 @@ class History:
     """The oldest period first."""
     period: Array
     """Each row's index among the `periods`, of which 0 is the newest."""
-    stands_for: Array
+    sampling_weight: Array
     """Each row's sampling weight: how many of production's rows it represents."""
     times: Array
     is_fresh: Array
@@ -96,7 +96,7 @@ class History:
         return len(self.rows)
 
     def __getitem__(self, which: Array) -> Self:
-        columns = self.rows, self.period, self.stands_for, self.times, self.is_fresh
+        columns = self.rows, self.period, self.sampling_weight, self.times, self.is_fresh
         return type(self)(*(column[which] for column in columns), self.periods)  # type: ignore[call-arg, arg-type]
 
     @property
@@ -124,7 +124,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Gathering:
+class HistorySampler:
     """The settings for sampling a `History` from production's rows."""
 
     champion: Bundle
@@ -234,7 +234,7 @@ def _until_last_label(part: History) -> History:
 def _join(parts: list[History]) -> History:
     if len(parts) == 1:
         return parts[0]
-    names = "period", "stands_for", "times", "is_fresh"
+    names = "period", "sampling_weight", "times", "is_fresh"
     columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
     periods = {number: period for part in parts for number, period in part.periods.items()}
     return History(joined([part.rows for part in parts]), periods=periods, **columns)

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.errors import warn
 from ...core.numerics import Array, row_max, softmax
 from ...core.rows import NO_LABEL, Rows
-from ...core.statistics.intervals import rate_exceeds
+from ...core.statistics.intervals import binomial_tail
 from ...core.statistics.sampling import Sampling
 from ...model.promises.evidence import Calibrated
 from ..fit.splitting import sample_rows
@@ -95,7 +95,7 @@ class BiasTests:
 
     def _skewed_rates(self, span: Array) -> Array | None:
         """Each class's labelling rate if the probabilities are right, where the rates differ."""
-        weights, known = self.history.stands_for * span, self._known & span
+        weights, known = self.history.sampling_weight * span, self._known & span
         probabilities, labels = self.calibrated.probabilities, self.history.rows.labels[known]
         classes, sampling = probabilities.shape[1], Sampling.of(self.history.rows)
         count, weights = sampling[known].size(len(labels)), sampling.weigh(weights)
@@ -103,7 +103,7 @@ class BiasTests:
         seen = count * labelled / labelled.sum()
         forecast = np.minimum(np.average(probabilities[known], axis=0, weights=weights[known]), 1)
         p_values = np.minimum(
-            rate_exceeds(seen, count, forecast), rate_exceeds(count - seen, count, 1 - forecast)
+            binomial_tail(seen, count, forecast), binomial_tail(count - seen, count, 1 - forecast)
         )
         missing = np.maximum(weights @ probabilities - labelled, 1e-9)
         missing *= weights[~known].sum() / missing.sum()
@@ -116,7 +116,7 @@ class BiasTests:
 
         A shift that blurs that class's scores would pass the likelihood ratio.
         """
-        share = np.average(self._known[span], weights=self.history.stands_for[span])
+        share = np.average(self._known[span], weights=self.history.sampling_weight[span])
         return bool(share > _NEARLY_ALL and rates.min() < share / 2)
 
     def _log_likelihood_ratio(self, chances: Array, span: Array) -> float:
@@ -237,6 +237,6 @@ def find_bands(history: History, rows: Calibrated) -> Array:
 
 def band_weights(history: History, bands: Array) -> Array:
     """Inverse probability weights: one over the labelled share of each band, or else infinite."""
-    everyone = np.bincount(bands, history.stands_for)
+    everyone = np.bincount(bands, history.sampling_weight)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return (everyone / np.bincount(bands, history.stands_for * history.is_labelled))[bands]
+        return (everyone / np.bincount(bands, history.sampling_weight * history.is_labelled))[bands]

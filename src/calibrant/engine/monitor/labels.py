@@ -12,7 +12,7 @@ from ...model.bundle.bundle import Bundle
 from ..config.params import Params
 from ..evaluate.outcomes import calibrate_rows
 from .check import LabelKind
-from .history import Gathering, History, Production
+from .history import History, HistorySampler, Production
 from .label_bias import BIAS_LEVEL, BiasTests, Difference, band_weights, find_bands
 
 _MAX_LOOKBACK, _MAX_CELLS = 20_000, 4_000_000
@@ -91,7 +91,7 @@ class LabelValidation:
             return Labels(LabelKind.UNFAIR, remarks=(remark,), p_value=0)
         if declared == "audit":
             return self._audited() or self._none("marked `audit` ")
-        if (history := self._gathering.history(self.production)) is None:
+        if (history := self._history_sampler.history(self.production)) is None:
             return self._none("")
         if declared == "by_score":
             return self._by_score(history)
@@ -112,7 +112,7 @@ class LabelValidation:
 
     def _audited(self) -> Labels | None:
         """A period from before the audit began, or whose audit is under way, is incomplete."""
-        gathering = replace(self._gathering, audit=self.champion.audit_share)
+        gathering = replace(self._history_sampler, audit=self.champion.audit_share)
         if (history := gathering.history(self.production)) is None:
             return None
         if (labels := self._tested(history, LabelKind.AUDIT)).usable:
@@ -125,7 +125,7 @@ class LabelValidation:
                 return replace(
                     finished, remarks=(waiting,) * (not complete[history.newest(1)].all())
                 )
-        share = np.average(history.is_labelled, weights=history.stands_for)
+        share = np.average(history.is_labelled, weights=history.sampling_weight)
         remark = (
             f"Only {share:.0%} of the rows marked `audit` have a label, and those are not "
             "representative. Label all of them, and log the ids that `predict` was given."
@@ -164,7 +164,7 @@ class LabelValidation:
         labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
         if not (untestable := self._untestable(history, is_unlabelled)):
             return Labels(LabelKind.BY_SCORE, labelled)
-        share = np.average(is_unlabelled, weights=history.stands_for)
+        share = np.average(is_unlabelled, weights=history.sampling_weight)
         remark = (
             f"{share:.0%} of rows have scores that are never labelled. No promise about them can "
             "be tested, and nothing is refitted or updated online, since that would change their "
@@ -180,7 +180,7 @@ class LabelValidation:
         for promise, decided in self.champion.decisions(rows):
             if promise.needs_labels:
                 chances = promise.expected(decided, rows)
-                at_risk = history.stands_for * (1 if chances is None else chances[0])
+                at_risk = history.sampling_weight * (1 if chances is None else chances[0])
                 if at_risk[is_unlabelled].sum() > promise.limit / 5 * at_risk.sum():
                     titles.add(promise.title)
         return frozenset(titles)
@@ -191,20 +191,20 @@ class LabelValidation:
         return Labels(remarks=(f"No row {which}that is over {mature_after} old has a label.",))
 
     @cached_property
-    def _gathering(self) -> Gathering:
+    def _history_sampler(self) -> HistorySampler:
         params, champion = self.params, self.champion
         width = len(champion.classes) + (champion.contract.feature_count or 0)
         most = max(min(2 * params.fit.max_rows, _MAX_WINDOW_CELLS // width), params.monitor.rows)
         wanted = lookback(champion), params.monitor.rows, params.recalibrate.rows
         mature_after = seconds_in(params.monitor.mature_after or "0s")
-        return Gathering(
+        return HistorySampler(
             champion, min(max(self.production.new_labels, *wanted), most), most, mature_after
         )
 
 
 def _is_complete(history: History, least: float) -> Array:
     """Which rows are in a period that has at least this share labelled."""
-    period, weights = history.period, history.stands_for
+    period, weights = history.period, history.sampling_weight
     labelled = np.bincount(period, weights * history.is_labelled)
     return (labelled >= least * np.bincount(period, weights))[period]
 

@@ -125,7 +125,7 @@ class Monitor:
         if not self._are_enough(new):
             return ()
         least = self.settings.min_shift, self.settings.min_harm
-        return tuple(signals.without_labels(self.bundle, old, new.as_population(), *least))
+        return tuple(signals.without_labels(self.bundle, old, new.as_representative(), *least))
 
     def _test(self, rows: Rows, labels: Labels) -> Degradation:
         """Test calibration, and the promises that the labels can test, on some of their rows."""
@@ -137,7 +137,7 @@ class Monitor:
         reference = self._reference.labelled()
         found = [
             *signals.of_promises(tests, min_harm),
-            signals.calibration(reference, outcomes.as_population(), min_harm),
+            signals.calibration(reference, outcomes.as_representative(), min_harm),
         ]
         if len(reference):
             found += signals.by_scope(self.bundle, reference, outcomes, rows.segments, min_harm)
@@ -159,7 +159,7 @@ class Monitor:
         if labels.history is None or not labels.are_representative:
             return False
         for rows in _stretches(labels.history, self.settings.min_rows):
-            then = observe_in_parts(self.bundle.as_fitted(), rows).as_population()
+            then = observe_in_parts(self.bundle.as_fitted(), rows).as_representative()
             if self.look_alike(then, recent):
                 found = self._test(rows, labels).signals
                 return bool(found) and not self.alarm(found)

@@ -12,7 +12,7 @@ from ...core.names import group_keys
 from ...core.numerics import Array
 from ...core.statistics import two_sample
 from ...core.statistics.calibration import Bins, equal_width
-from ...core.statistics.intervals import rate_exceeds
+from ...core.statistics.intervals import binomial_tail
 from ...model.bundle.bundle import Bundle
 from ...model.promises import significance
 from ...model.promises.base import PromiseTest
@@ -92,7 +92,7 @@ def without_labels(
         now,
         abs(now - before),
         min_harm,
-        two_sample.means_differ(old.confidence, new.confidence),
+        two_sample.mean_difference_test(old.confidence, new.confidence),
         f"Accuracy, as estimated from confidence, went from {before:.1%} to {now:.1%}.",
     )
 
@@ -123,7 +123,7 @@ def _violation(name: str, test: PromiseTest, least: float) -> Signal:
 
 def _distribution_drift(name: str, old: Array, new: Array, least: float) -> Signal:
     before, now = float(old.mean(dtype=np.float64)), float(new.mean(dtype=np.float64))
-    distance, p_value = two_sample.distributions_differ(old, new)
+    distance, p_value = two_sample.ks_test(old, new)
     message = (
         f"Mean {name.replace('_', ' ')} went from {before:.3g} to {now:.3g}. "
         f"At least {distance:.0%} of rows would have to change to undo that."
@@ -136,7 +136,7 @@ def _share_drift(
 ) -> Signal:
     counts = [np.bincount(side, minlength=len(categories)) for side in (old, new)]
     pools = np.arange(len(categories)) % _MAX_CATEGORIES
-    distance, p_value = two_sample.shares_differ(*(np.bincount(pools, side) for side in counts))
+    distance, p_value = two_sample.g_test(*(np.bincount(pools, side) for side in counts))
     before, now = counts[0] / len(old), counts[1] / len(new)
     most, what = int(np.abs(now - before).argmax()), _SHARES[name]
     message = (
@@ -149,13 +149,13 @@ def _share_drift(
 def calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:
     """The calibration error in excess of the reference's, or of sampling noise on these rows."""
     table = _bins(new)
-    p_value = two_sample.forecasts_miss(new.forecast, new.happened)
-    before, usual = 0.0, table.chance_gap()
+    p_value = two_sample.calibration_test(new.forecast, new.happened)
+    before, usual = 0.0, table.noise_floor()
     if len(old):  # miscalibration that the bundle had from the start is not a shift
         reference = _bins(old)
         before = reference.mean_gap()
-        usual = max(usual, before - reference.chance_gap())
-        moved = two_sample.residuals_differ(
+        usual = max(usual, before - reference.noise_floor())
+        moved = two_sample.residual_drift_test(
             (old.forecast, old.happened), (new.forecast, new.happened)
         )
         p_value = max(p_value, moved)
@@ -255,8 +255,8 @@ def _worst(
     was_forecast, was_observed, old_trials = _rates(old, cells.old, len(cells.names))
     gap, tests = observed - forecast, tests * int(np.count_nonzero(trials))
     p_values = 2 * np.minimum(
-        rate_exceeds(observed * trials, trials, forecast),
-        rate_exceeds((1 - observed) * trials, trials, 1 - forecast),
+        binomial_tail(observed * trials, trials, forecast),
+        binomial_tail((1 - observed) * trials, trials, 1 - forecast),
     )
     growth = np.sign(gap) * (gap - (was_observed - was_forecast))
     variance = _variance(forecast, observed, trials) + _variance(

@@ -35,7 +35,7 @@ from ..promises.evidence import Calibrated
 from ..promises.false_alarms import Novelty
 from .contract import Contract
 from .evaluation import EvaluationRecord
-from .online_state import Steering
+from .online_state import OnlineState
 from .prediction import Prediction
 from .saving import load, register_stored, save
 
@@ -126,7 +126,7 @@ class Bundle:
     settings: dict[str, Any] = field(default_factory=dict)
     audit_share: AuditShare | None = None
     expected_rates: dict[str, float] = field(default_factory=dict)
-    steering: Steering | None = None
+    steering: OnlineState | None = None
     common_scores: Array | None = None
     subgroups: Subgroups | None = None
 
@@ -503,7 +503,7 @@ def describe_promises(bundle: Bundle) -> Iterator[str]:
 
 def describe_online_results(bundle: Bundle) -> Iterator[str]:
     """How each promise about all rows has held as served, since online recalibration began."""
-    states = bundle.steering.accounts if bundle.steering else {}
+    states = bundle.steering.controllers if bundle.steering else {}
     for promise in bundle.promises:
         if not promise.scope.per and (test := promise.online_result(states)):
             observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))

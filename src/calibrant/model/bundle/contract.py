@@ -391,7 +391,7 @@ class Contract(ScoreContract):
         if self.profile and self.needs_features and features is not None:
             self.profile.check(features, self.schema)
         if self.correction:
-            self.correction.doubt(segments)
+            self.correction.warn_of_new_values(segments)
 
     def ids(self, ids: Any, scores: Any, rows: int) -> Array | None:
         """Each row's id as text, from its own argument or the table of scores, if it has one."""

@@ -33,14 +33,14 @@ class ServedRows:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Steering:
+class OnlineState:
     """A correction to the calibrator's logits, and the state that the next update needs."""
 
     correction: Array
     """The change in their scale, and then a bias for each class."""
     fitted_rules: dict[str, Any]
     """The rules as they were certified, by name."""
-    accounts: dict[str, ControllerState] = field(metadata={"stored_as": "accounts"})
+    controllers: dict[str, ControllerState] = field(metadata={"stored_as": "accounts"})
     """Each promise's controller state, by its `title`."""
     candidates: Array
     """The corrections that `correction` is a blend of, one in each row."""

@@ -29,7 +29,7 @@ from ..calibrators.trees import Cut, Forest
 from ..clustering import Clustering, Scaling
 from ..promises import PROMISES
 from ..promises.controller import ControllerState
-from .online_state import ServedRows, Steering
+from .online_state import OnlineState, ServedRows
 
 MANIFEST = "calibrant.json"
 _REGISTERED: dict[str, type] = {}
@@ -52,7 +52,7 @@ def _types() -> dict[str, type]:
         *(kind.rule_type for kind in PROMISES),
     )
     records = {**_REGISTERED, "schema": Schema, "input reading": Reading}
-    records |= {"steering": Steering, "account": ControllerState, "record": ServedRows}
+    records |= {"steering": OnlineState, "account": ControllerState, "record": ServedRows}
     records |= {"forest": Forest, "cut": Cut, "scaling": Scaling, "profile": FeatureProfile}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 

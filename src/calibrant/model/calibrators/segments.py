@@ -157,7 +157,7 @@ class SegmentCorrection(Estimator):
         """The segments that it corrects by."""
         return tuple(self.values_)
 
-    def doubt(self, segments: Mapping[str, Array]) -> None:
+    def warn_of_new_values(self, segments: Mapping[str, Array]) -> None:
         """Warn if more rows go uncorrected than did in the fit, as when a value is renamed."""
         for name in segments.keys() & self.columns:
             is_new = _places_among(self.values_[name], segments[name]) == len(self.values_[name])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.estimator import Estimator
 from ...core.numerics import Array
-from ...core.statistics.intervals import Interval, binomial_interval, rate_exceeds
+from ...core.statistics.intervals import Interval, binomial_interval, binomial_tail
 from ...core.statistics.sampling import Sampling
 from . import significance
 from .controller import ControllerState, UpdateInputs
@@ -132,7 +132,7 @@ class Promise:
 
     def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """The chance of this many failures if it holds. The scope has this `share` of all rows."""
-        return float(rate_exceeds(failures, at_risk, self.limit))
+        return float(binomial_tail(failures, at_risk, self.limit))
 
     def least_price(self, confidence: Array, weights: Array) -> float | None:
         """The efficiency that unlimited labels would allow on rows of this confidence, if known."""
@@ -322,7 +322,7 @@ class PromiseTest:
     @classmethod
     def binomial(cls, promise: Promise, at_risk: float, failures: float) -> Self:
         """Test the failure rate against the limit itself, by an exact binomial test."""
-        p_value = float(rate_exceeds(failures, at_risk, promise.limit))
+        p_value = float(binomial_tail(failures, at_risk, promise.limit))
         return cls(promise, at_risk, failures, p_value, None)
 
     def against_limit(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from ...core.numerics import Array
-from ...core.statistics.intervals import rate_exceeds
+from ...core.statistics.intervals import binomial_tail
 from . import significance
 from .evidence import Calibrated
 from .risk_control import Ranked
@@ -60,7 +60,7 @@ class ControllerState:
         floor = -(_MAX_FACTOR - 1) * _max_excess(damping)
         fading = 0.5 ** (allowed / (2 * _MAX_RECENT_EXCESS * damping))
         streak = self.streak[0] + failures, self.streak[1] + at_risk
-        p_value = min(rate_exceeds(failures, at_risk, limit), rate_exceeds(*streak, limit))
+        p_value = min(binomial_tail(failures, at_risk, limit), binomial_tail(*streak, limit))
         is_broken = significance.rejects(p_value, significance.CONTROLLER)
         return type(self)(
             at_risk=self.at_risk + at_risk,

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.errors import warn
 from ...core.estimator import FRACTION, Estimator, setting
 from ...core.inputs.arrays import as_logits
-from ...core.numerics import Array, carries_energy, free_energy
+from ...core.numerics import Array, carries_energy, energy_exceeds, free_energy
 from ...core.statistics.sampling import Sampling
 from ..conformal.thresholds import conformal_threshold, rows_needed, shortfall_p_value
 from .base import Promise, Tally, percent
@@ -76,7 +76,7 @@ class Novelty(Estimator):
     def _flags(self, checked_logits: Array) -> Array:
         if self.threshold_ == math.inf:
             return np.zeros(len(checked_logits), dtype=bool)
-        return free_energy(checked_logits) > self.threshold_
+        return energy_exceeds(checked_logits, self.threshold_)
 
 
 @dataclass(frozen=True)

@@ -188,9 +188,8 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
         f"The policy recalibrated online {result.steps} time(s), refitted {result.refits}, and "
         f"promoted {result.promotions}.{held}"
     )
-    if result.iterations_without_labels:
-        yield f"After {result.iterations_without_labels} window(s) it could not "
-        "learn from the labels:"
+    if windows := result.iterations_without_labels:
+        yield f"After {windows} window(s) it could not learn from the labels:"
         yield from (f"  {reason}" for reason in result.why_labels_unused)
 
 

@@ -3,6 +3,7 @@ import gc
 import pytest
 
 gc.set_threshold(50_000)  # torch, MLflow and the rest make each full collection slow
+collect_ignore = ["src/calibrant/adapters/store/migrations"]  # only Alembic can import those
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from calibrant import CalibrantWarning
+from calibrant import CalibrantWarning, InputError
 from calibrant.adapters.files.service_logs import LateLabels
 from calibrant.adapters.project.intake import Intake
 from calibrant.adapters.store import local
@@ -27,8 +27,13 @@ def project(tmp_path, monkeypatch):
 
 def migrated(name):
     shutil.copytree(FOLDER / name, local.FOLDER)
-    with pytest.warns(CalibrantWarning, match="The monitor's state is now in"):
-        return local.open_store()
+    assert local.pending_migration()
+    with pytest.warns(CalibrantWarning) as told:
+        store = local.open_store()
+    assert "The monitor's state is now in" in str(told[0].message)
+    assert "1 label(s) that wait for their rows, and 1 check(s)" in str(told[1].message)
+    assert not local.pending_migration()
+    return store
 
 
 def take_in(store, model, text):
@@ -64,9 +69,19 @@ def test_labels_that_went_to_a_model_with_another_class_order_are_corrected():
     assert named(store, "second") == {"c": "ham", "d": "eggs", "twice": None, "once": "ham"}
 
     late = LateLabels(np.array(["twice"]), np.array([0]))  # its id was used for two rows
-    store.add_labels("second", Upload("new", "", "", 2e9), late, make_bundle().schema)
+    store.add_labels("second", Upload("new", "", "", 2e9), late, make_bundle().classes)
     take_in(store, "second", SCORES + "later,1,5,-2\n")
     assert [named(store, "second")[key] for key in ("twice", "later")] == [None, "spam"]
+
+
+def test_a_missing_file_of_rows_is_told_and_a_damaged_one_stops_the_upgrade():
+    shutil.copytree(FOLDER / "two-models", local.FOLDER)
+    (file := local.FOLDER / "000001.parquet").write_bytes(b"PAR1")
+    with pytest.raises(InputError, match="delete it to go on without its rows"):
+        local.open_store()
+    file.unlink()
+    assert "000001.parquet is missing, so 2 rows are left out" in local.migrate_store()[2]
+    assert named(local.open_store(), "second")["once"] == "ham"
 
 
 def test_a_services_logs():

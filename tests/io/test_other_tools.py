@@ -20,6 +20,7 @@ import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
 from calibrant.adapters.files.predictions.advice import advising
 from calibrant.adapters.files.predictions.production import read_labels, rows_for
+from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
 from calibrant.serving.answering import label_positions
@@ -489,3 +490,33 @@ def test_a_forecast_rate_that_is_far_off_has_the_last_word(run):
         and "off by" not in message
     )
     assert "if 'loan_id' holds them" in message
+
+
+@pytest.fixture
+def with_label_file(tmp_path):
+    def read(ids, text):
+        (scores := tmp_path / "scores.csv").write_text(
+            "id,logit_a,logit_b\n" + "".join(f"{name},1,0\n" for name in ids)
+        )
+        (labels := tmp_path / "labels").write_text(text)
+        return read_predictions(scores, DataSettings(label_file=str(labels))).labels.tolist()
+
+    return read
+
+
+def test_labels_are_not_joined_by_order_against_ids_under_another_name(with_label_file):
+    assert with_label_file("xy", "order,label\nx,b\ny,a\n") == [1, 0]
+    with pytest.raises(InputError, match=r"'order' holds the ids of .* rename it 'id'"):
+        with_label_file("xy", "order,label\ny,a\nx,b\n")
+    with pytest.warns(CalibrantWarning, match="'row' holds the ids"):
+        assert with_label_file("10", "row,label\n0,a\n1,b\n") == [0, 1]
+
+
+def test_a_label_files_other_columns_may_hold_anything(with_label_file):
+    lines = (f'{{"label": "{name}", "meta": {{"by": "x"}}, "tags": [1]}}\n' for name in "ba")
+    assert with_label_file("xy", "".join(lines)) == [1, 0]
+
+
+def test_ids_that_the_label_file_spells_differently_are_told(with_label_file):
+    with pytest.warns(CalibrantWarning, match=r"such as '7', and 1 row.* such as '007'"):
+        assert with_label_file(["007", "x"], "id,label\n7,a\nx,b\n") == [-1, 1]

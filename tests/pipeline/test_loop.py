@@ -49,7 +49,7 @@ def test_escalated_labels_hold_the_champion_until_an_audit_lets_a_real_shift_be_
     deliver(
         project, "wednesday", predictions_table(6000, seed=3, temperature=6, prefix="wednesday")
     )
-    assert "Steered from version 3" in project.run(RECALIBRATE)
+    assert "Updated online from version 3" in project.run(RECALIBRATE)
     after = figures(project, truth)
     assert after["nll"] < 0.85 * before["nll"]
     assert before["promises"][0]["state"] == "broken"
@@ -74,6 +74,6 @@ def test_an_experiment_is_tracked_and_never_promoted(project):
     shifted = predictions_table(2500, seed=1, temperature=8, prefix="new")
     shifted.to_csv(project.folder / "data/incoming/new.csv", index=False)
     told = project.run(RECALIBRATE, exit_code=1)
-    assert "settings of an experiment" in told and "the old fit is steered instead" in told
+    assert "settings of an experiment" in told and "the old fit is updated online" in told
     assert states(project) == ["former champion", "experiment", "awaiting approval", "champion"]
     assert figures(project, shifted)["promises"][0]["target"] == 0.9

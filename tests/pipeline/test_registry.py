@@ -312,15 +312,26 @@ def test_an_old_ledgers_labels_with_no_rows_are_named_by_their_registered_model(
     lost = shutil.copytree(state, Path("lost/.calibrant/monitor"))
     with closing(sqlite3.connect(lost / "ledger.db")) as ledger, ledger:
         ledger.execute("UPDATE deliveries SET model = 'deleted' WHERE file = 'early.csv'")
-    assert len(migrate_store()) == 1
+    assert len(migrate_store()) == 2
     assert stored_rows(open_store(), "second").labels[:2].tolist() == [2, 0]
-    assert "4 label(s) are left out" in migrate_store(Path("lost"))[1]
+    assert "4 label(s) are left out" in migrate_store(Path("lost"))[2]
 
 
-def test_a_tag_that_a_person_has_spoilt_is_named():
-    mlflow.MlflowClient().set_model_version_tag("calibrant", "1", "replaced", "the old one")
-    with pytest.raises(RegistryError, match="Version 1 has the tag replaced="):
-        versions_now()
+def test_a_users_own_tags_never_disable_the_registry():
+    for key, value in {"served": "eu-west", "updated_from": "notebook", "number": "7"}.items():
+        mlflow.MlflowClient().set_model_version_tag("calibrant", "1", key, value)
+    with pytest.warns(UserWarning, match="Version 1's tag served='eu-west' is ignored"):
+        assert [(one["version"], one["state"]) for one in versions_now()] == [(1, "champion")]
+
+
+def test_no_update_is_promoted_if_a_person_removes_the_champion_during_a_run():
+    Path("data/incoming").mkdir(parents=True)
+    predictions_table(500, seed=1, prefix="a").to_csv("data/incoming/a.csv", index=False)
+    (watch := Watch(make_params(recalibrate={"steer": True}))).take_in()
+    watch.check()
+    mlflow.MlflowClient().delete_registered_model_alias("calibrant", "champion")
+    watch.finish()
+    assert [one["state"] for one in versions_now()] == ["former champion"]
 
 
 def test_a_failure_is_posted_and_the_webhook_stays_out_of_mlflow(folder, webhook):

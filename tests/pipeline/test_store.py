@@ -26,7 +26,6 @@ from calibrant.core.rows import Rows, Schema
 from tests.synthetic import CLASSES, stored_rows
 
 FIRST, REORDERED = Schema(CLASSES), Schema(CLASSES[::-1])
-VERDICTS = Schema(("wrong", "right"), "confidence")
 NUMBERS = count()
 
 
@@ -47,7 +46,7 @@ def predict(store, model, schema, ids):
 
 def label(store, model, schema, names):
     late = LateLabels(np.array(list(names)), np.array([*map(schema.classes.index, names.values())]))
-    return store.add_labels(model, upload(), late, schema)
+    return store.add_labels(model, upload(), late, schema.classes)
 
 
 def labels(store, model):
@@ -77,26 +76,18 @@ def test_a_later_releases_store_is_refused(store, tmp_path):
 def test_a_label_keeps_its_class_for_a_model_whose_classes_are_in_another_order(store):
     label(store, "first", FIRST, {"a": "spam", "b": "eggs"})
     store.add_check("first", {"checked": 1, "champion": 1}, 0)
-    assert predict(store, "second", REORDERED, "abc").shared_labels == 0
+    predict(store, "second", REORDERED, "abc")
     assert stored_rows(store, "second").labels.tolist() == [2, 0, -1]
 
 
-def test_a_label_serves_every_model_that_scored_its_row_and_that_is_told(store):
-    predict(store, "first", FIRST, "ab")
+def test_a_model_that_uses_anothers_ids_neither_takes_nor_changes_its_labels(store):
     label(store, "first", FIRST, {"a": "spam"})
-    assert predict(store, "second", REORDERED, "ab").shared_labels == 1
+    predict(store, "first", FIRST, "ab")
+    label(store, "first", FIRST, {"b": "ham"})
+    predict(store, "second", REORDERED, "ab")
     label(store, "second", REORDERED, {"b": "eggs"})
-    assert labels(store, "first") == labels(store, "second") == {"a": "spam", "b": "eggs"}
-
-
-def test_right_and_wrong_judge_one_model_alone(store):
-    predict(store, "first", VERDICTS, "ab")
-    label(store, "first", VERDICTS, {"a": "right", "b": "wrong"})
-    predict(store, "second", VERDICTS, "ab")
-    label(store, "second", VERDICTS, {"b": "right"})
-    assert labels(store, "first") == {"a": "right", "b": "wrong"}
-    assert labels(store, "second") == {"b": "right"}
-    assert [batch.labelled for batch in store.snapshot("second").batches] == [1]
+    assert labels(store, "first") == {"a": "spam", "b": "ham"}
+    assert labels(store, "second") == {"b": "eggs"}
 
 
 def test_a_label_of_a_class_that_a_model_lacks_is_left_out_with_a_warning(store):
@@ -155,23 +146,30 @@ STEPS = st.tuples(
 
 @given(st.lists(STEPS, max_size=10))
 def test_each_batchs_counts_agree_with_a_plain_record_of_the_labels(tmp_path_factory, steps):
-    store, standing, changed = open_store(tmp_path_factory.mktemp("counts")), {}, set()
+    store, scored = open_store(tmp_path_factory.mktemp("counts")), set()
+    current, changed = {}, set()  # by model and id; with no model, a label is unmatched
     for kind, names in steps:
         if kind == "check":
             store.add_check("first", {"checked": 1, "champion": 1}, 0)
             changed = set()
         elif kind == "label":
             label(store, "first", FIRST, names)
-            changed |= {key for key in names if standing.get(key) != names[key]}
-            standing |= names
+            new = {("first" * (("first", key) in scored), key): names[key] for key in names}
+            changed |= {row for row in new if current.get(row) != new[row]}
+            current |= new
         else:
             predict(store, kind, FIRST if kind == "first" else REORDERED, names)
-    for snapshot in map(store.snapshot, ("first", "second")):
+            for row in {(kind, key) for key in names} - scored:
+                scored.add(row)
+                if ("", row[1]) in current:
+                    current[row] = current.pop(("", row[1]))
+    for model in ("first", "second"):
+        snapshot = store.snapshot(model)
         checked = snapshot.checks[-1].last_batch if snapshot.checks else 0
         for batch in snapshot.batches:
             [(rows, _)] = snapshot.read(batch)
             names = np.array([*rows.schema.classes, None])[rows.labels].tolist()
-            assert names == [standing.get(key) for key in rows.ids]
-            known = standing.keys() & set(rows.ids)
+            assert names == [current.get((model, key)) for key in rows.ids]
+            known = current.keys() & {(model, key) for key in rows.ids}
             assert batch.labelled == len(known)
             assert batch.new_labels == len(known if batch.number > checked else known & changed)

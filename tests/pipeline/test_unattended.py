@@ -290,7 +290,10 @@ def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
         experiments = [store.experiment(name) for name in ("calibrant", "calibrant monitor")]
         names = {run.info.run_name for run in store.client.search_runs(experiments)}
         first, second = (store.client.get_model_version("calibrant", n).description for n in "12")
-    assert names >= {"Recalibrated online to v2: no shift", "v2: steered from v1 by 500 labels"}
+    assert names >= {
+        "Recalibrated online to v2: no shift",
+        "v2: updated online from v1 by 500 labels",
+    }
     assert "It was promoted." in first and "in at least 90% of rows" in first
     assert "It served, and was rolled back." in second
 

@@ -72,7 +72,7 @@ def test_every_public_name_and_argument_is_still_there(release):
 
 
 @each_release
-@pytest.mark.filterwarnings("ignore:The monitor's state is now in")
+@pytest.mark.filterwarnings("ignore:The monitor's state is now in", "ignore:It holds")
 def test_a_project_runs_unchanged_and_its_bundles_give_the_same_answers(
     release, runner, tmp_path, monkeypatch
 ):

@@ -52,7 +52,8 @@ class Webhook(NamedTuple):
                 return
         warn(
             f"The alert could not be posted in {len(_PAUSES)} tries: the webhook {failure}. Check "
-            f"recalibrate.webhook or {WEBHOOK}. The next run tries again."
+            f"recalibrate.webhook or {WEBHOOK}. "
+            + ("The next run tries again." if number else f"Nor was it stored: {text}")
         )
 
     def post_backlog(self) -> None:

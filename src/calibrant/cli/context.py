@@ -7,11 +7,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..adapters.files.params import in_project, project_params
+from ..adapters.files.params import in_project, production_settings, project_params
 from ..adapters.files.predictions.advice import advising
 from ..adapters.files.predictions.production import id_prefix, rows_for, where_present
 from ..adapters.files.predictions.reader import stream_predictions
-from ..adapters.project.production import production_settings
 from ..adapters.system.console import with_progress
 from ..adapters.system.packages import require_full_install
 from ..api.functions import REGISTERED

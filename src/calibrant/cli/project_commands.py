@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 Reason = Annotated[str, typer.Option(help="Why, for the promotion history.")]
 
+_SET_ASIDE = (
+    "The labels that have come so far are set aside, so the loop learns only from new ones."
+)
 _EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
 
 
@@ -99,7 +102,7 @@ def rollback(reason: Reason = "", as_json: Json = False) -> None:
     """Bring back the previous champion. Only `promote` can restore the present one."""
     with _registry() as registry:
         number = registry.roll_back(reason).number
-    show(as_json, {"champion": number}, [f"Version {number} is the champion again."])
+    show(as_json, {"champion": number}, [f"Version {number} is the champion again.", _SET_ASIDE])
     _refreshed()
 
 

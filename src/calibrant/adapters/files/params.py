@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError
+from ...engine.config.data import DataSettings
 from ...engine.config.params import Params
 from ...engine.config.validation import checked_params
 
 PARAMS_FILE = "params.yaml"
+_ANNOTATIONS = {"id", "label", "weight", "group", "time", "segments"}
+_SPELLINGS = {"weight_kind", "label_map", "first_label", "date_order"}
 
 
 def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
@@ -53,6 +56,13 @@ def in_project() -> bool:
 def project_params() -> Params:
     """The settings of the project in the working folder, or else the defaults."""
     return load_params() if in_project() else Params()
+
+
+def production_settings(params: Params) -> DataSettings:
+    """How to read production's files: as `data` is read, or only its ids, labels and the like."""
+    if params.model.source is None:
+        return params.data.model_copy(update={"label_file": None})
+    return DataSettings(**params.data.model_dump(include=_ANNOTATIONS | _SPELLINGS))
 
 
 def read_yaml(path: Path) -> Any:

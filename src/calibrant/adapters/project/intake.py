@@ -18,6 +18,7 @@ from ...core.rows import Rows
 from ...engine.config.data import DataSettings
 from ...engine.config.params import Params
 from ...model.bundle.bundle import Bundle
+from ..files.params import production_settings
 from ..files.predictions.production import (
     ROWS_IN_A_PREFIX,
     id_prefix,
@@ -31,7 +32,6 @@ from ..files.tables.parquet_format import LOG
 from ..store.database import StoreError
 from ..store.store import Store
 from ..store.uploads import Upload, source_name
-from .production import production_settings
 
 REJECTED = "rejected"
 
@@ -148,7 +148,7 @@ class Intake:
             self.store.skip(upload)
             return f"{path.name} has come before, and adds nothing."
         if late:
-            added = self.store.add_labels(self.model, upload, late, schema)
+            added = self.store.add_labels(self.model, upload, late, schema.classes)
             self._unmatched += late.ids[~self._has_scored(late.ids)].tolist()
         else:
             rows = self._with_lasting_ids(path, settings)
@@ -158,14 +158,9 @@ class Intake:
                 f"{added.reused_ids:,} row(s) of {path.name} reuse an id for other scores. They "
                 "are left out, and those ids take no label. Give each prediction an id of its own."
             )
-        line = f"Took in {path.name}: {added.rows:,} new rows and {added.labels:,} new labels"
-        line += f", of which {added.replaced:,} replace earlier ones." if added.replaced else "."
-        if added.shared_labels:
-            line += (
-                f" {added.shared_labels:,} rows have the ids of another base model's rows, and so "
-                "take their labels."
-            )
-        return line
+        remark = f", of which {added.replaced:,} replace earlier ones" if added.replaced else ""
+        counts = f"{added.rows:,} new rows and {added.labels:,} new labels"
+        return f"Took in {path.name}: {counts}{remark}."
 
     def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
         batches = rows_for(self.bundle.contract, path, settings)

@@ -83,18 +83,18 @@ def publish_update(
     warnings = update.efficiency_losses(params.registry.max_price_rise)
     draft = _draft(
         model=parent.model,
-        method=f"{update.bundle.method}, steered",
+        method=f"{update.bundle.method}, updated online",
         updated_from=parent.number,
         controller_from=controller.number,
         gate=Gate.WAITING if params.registry.approval == "manual" else Gate.PASSED,
-        reasons=[f"Steered from version {parent.number} by {labels} new labels.", *warnings],
+        reasons=[f"Updated online from version {parent.number} by {labels} new labels.", *warnings],
         warnings=warnings,
     )
     version = registry.publish(
         update.bundle,
         draft,
         kind="steer",
-        title=f"steered from v{parent.number} by {labels} labels",
+        title=f"updated online from v{parent.number} by {labels} labels",
         learned=partial(registry.learned, parent),
         attach=lambda _, folder: write_update_batch(update.batch, folder / _UPDATE_BATCH),
     )
@@ -126,8 +126,8 @@ def reproduces(registry: Registry, version: Version) -> bool:
     """Whether an online update's stored batch gives its bundle again, to the byte."""
     if not (version.updated_from and version.controller_from):
         raise InputError(
-            f"Version {version.number} was not steered. To rebuild it, check out its git_commit, "
-            "copy in the files under `project/` in its MLflow run, and run `dvc repro`."
+            f"Version {version.number} is not an online update. To rebuild it, check out its "
+            "git_commit, copy in the files under `project/` in its MLflow run, and run `dvc repro`."
         )
     parent, earlier = (
         registry.bundle(registry.get(n)) for n in (version.updated_from, version.controller_from)

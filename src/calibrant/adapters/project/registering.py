@@ -108,8 +108,8 @@ def _undoes_online_updates(
     is_refit = window is not None and champion.window == digest(window)
     if serving.same_model and serving.bundle.steering and not is_refit:
         yield Regression(
-            "It was fitted and tested without the labels that have since steered the champion, "
-            "so it would start from before any drift."
+            "It was fitted and tested without the labels that have since updated the champion "
+            "online, so it would start from before any drift."
         )
 
 

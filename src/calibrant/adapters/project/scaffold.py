@@ -232,7 +232,7 @@ def content_mark(content: bytes) -> str:
 
 def upgrade_project(dry_run: bool) -> Upgrade:
     """Update the working folder's template files, except those that the user has edited."""
-    from ..store.local import has_store, migrate_store
+    from ..store.local import has_store, migrate_store, pending_migration
 
     done, shipped, source = Upgrade(), read_json(SHIPPED), template()
     for path, original in files_in(source, FOLLOWED).items():
@@ -245,8 +245,8 @@ def upgrade_project(dry_run: bool) -> Upgrade:
         elif content_mark(old) != content_mark(new):
             done.edited[name] = "\n".join(_diff(name, old, new))
     done.notes += _add_ignore_rules(Path(), source, dry_run)
-    if not dry_run and has_store():
-        done.notes += migrate_store()
+    if has_store():
+        done.notes += pending_migration() if dry_run else migrate_store()
     return done
 
 

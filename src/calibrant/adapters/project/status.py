@@ -199,10 +199,10 @@ class ProjectState:
                     for one in audits
                     if not one["per"] or one["state"] == "broken"
                 ]
-                steered = ", which it was then steered from" * (last["checked"] != self.champion)
+                updated = ", before its online update" * (last["checked"] != self.champion)
                 return (
                     states,
-                    f"As checked at {last['time']}, on version {last['checked']}{steered}.",
+                    f"As checked at {last['time']}, on version {last['checked']}{updated}.",
                 )
         unknown = [PromiseState(promise=one, state="unknown", finding="") for one in self.promises]
         return unknown, f"Version {self.champion} has not been checked since it became champion."

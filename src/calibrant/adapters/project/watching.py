@@ -207,7 +207,8 @@ class Watch:
         decision, checked = self._decision, self._champion
         with open_registry(self._params) as registry:
             self._retest_waiting(registry)
-            parent, refit, waiting = registry.aliased(CHAMPION) or checked, None, None
+            serving = registry.aliased(CHAMPION)
+            parent, refit, waiting = serving or checked, None, None
             if decision.action is Action.REFIT:
                 if parent.number > checked.number:
                     refit = registry.bundle(parent)
@@ -218,7 +219,7 @@ class Watch:
             update, alert = decision.conclude(
                 refit,
                 waiting.number if waiting else None,
-                is_overruled=refit is None and parent.number != checked.number,
+                is_overruled=not refit and (serving is None or serving.number != checked.number),
             )
             if update:
                 self._publish(registry, parent, update, is_of_refit=refit is not None)
@@ -271,7 +272,7 @@ class Watch:
         registry.promote(version, version.reasons[0], after=self._champion)
         self._warnings += version.warnings
         if self._decision.action is Action.REFIT and not is_of_refit:
-            self._tell("The refit did not become champion, so the old fit is steered instead.")
+            self._tell("The refit did not become champion, so the old fit is updated online.")
         self._tell(*version.reasons, *describe_online_results(update.bundle))
 
     def _post_if_idle(self, state: ProjectState) -> None:

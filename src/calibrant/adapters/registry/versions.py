@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ...core.errors import RegistryError
+from ...core.errors import warn
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 _LONGEST_DESCRIPTION = 5000
@@ -84,15 +84,18 @@ class Version(BaseModel):
 
     @classmethod
     def of_tags(cls, tags: Mapping[str, str], **assigned: Any) -> Self:
-        """Read a version's tags. Any that a user has added are passed over."""
+        """Read a version's tags. A user's own are ignored, with a warning if one has our key."""
+        ours = {field.alias or name for name, field in cls.model_fields.items()}
+        known = {key: value for key, value in tags.items() if key in ours}
         try:
-            return cls.model_validate({**tags, **assigned})
+            return cls.model_validate(known | assigned)
         except ValidationError as error:
-            tag = error.errors()[0]["loc"][0]
-            raise RegistryError(
-                f"Version {assigned['number']} has the tag {tag}={tags.get(str(tag))!r}, which "
-                "Calibrant did not write. Correct or delete it in MLflow."
-            ) from None
+            for key in {str(problem["loc"][0]) for problem in error.errors()}:
+                warn(
+                    f"Version {assigned['number']}'s tag {key}={known.pop(key)!r} is ignored, "
+                    "since Calibrant did not write it. Give your own tag another key in MLflow."
+                )
+            return cls.model_validate(known | assigned)
 
     def tags(self) -> dict[str, str]:
         """The fields that have been set, as tags."""

@@ -276,7 +276,8 @@ def describe_situation(situation: ProjectStatus) -> Iterator[str]:
         if situation["promises"]:
             yield situation["promises_as_of"]
         for one in situation["promises"]:
-            yield f"  [{one['state']}] {one['finding'] or one['promise']}"
+            named = [one["promise"]] * (one["state"] == "unknown" or not one["finding"])
+            yield " ".join([f"  [{one['state']}]", *named, one["finding"]]).rstrip()
     else:
         yield "No check has run yet."
     for notice in situation["notices"]:

@@ -15,7 +15,7 @@ Inputs = Sequence[Image] | Sequence[str] | Array
 
 
 @dataclass(frozen=True)
-class Column:
+class InputColumn:
     """One input of a tree model."""
 
     name: str
@@ -32,7 +32,7 @@ class Traits:
     """A hash of the weights, if they may come from outside the project's files."""
     namings: tuple[tuple[str, ...], ...] = ()
     """The model's own names for its classes, in each form that labels may take."""
-    columns: tuple[Column, ...] = ()
+    columns: tuple[InputColumn, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ...engine.config.model import ModelSettings
 from ..files.cells import shown, to_numpy
 from ..files.tables.batch import Batch
 from ..files.tables.table import Table
-from .model import Column, Outputs, Traits, as_logits
+from .model import InputColumn, Outputs, Traits, as_logits
 
 _LARGEST = 1e30  # LightGBM takes infinities, and features are finite
 _PLACEHOLDER = re.compile(r"Column_\d+")
@@ -24,7 +24,7 @@ _PLACEHOLDER = re.compile(r"Column_\d+")
 class TreeColumns:
     """Reads numbers as they are, categories as the model's codes, and missing values as NaN."""
 
-    def __init__(self, table: Table, columns: Sequence[Column]) -> None:
+    def __init__(self, table: Table, columns: Sequence[InputColumn]) -> None:
         self.names = [_match(table, column.name) for column in columns]
         self._categories = [column.categories for column in columns]
         self._warned: set[str] = set()
@@ -63,7 +63,7 @@ class TreeColumns:
         return np.where(is_null, np.nan, codes[which])
 
 
-def column_features(inputs: Any, columns: Sequence[Column]) -> Array:
+def column_features(inputs: Any, columns: Sequence[InputColumn]) -> Array:
     """The inputs as features, with each category coded by its text as in a predictions file."""
     features = np.clip(inputs, -_LARGEST, _LARGEST).astype(np.float32)
     for at, column in enumerate(columns):
@@ -124,7 +124,7 @@ class TreeModel(ABC):
                 f"model.columns lists {len(given)} columns, but {weights} takes {len(categories)}."
             )
         stored = [None if values is None else tuple(values) for values in categories]
-        return Traits(columns=tuple(map(Column, given or names, stored)))
+        return Traits(columns=tuple(map(InputColumn, given or names, stored)))
 
     def _check_objective(self, objective: str, allowed: Sequence[str]) -> None:
         if objective not in allowed:

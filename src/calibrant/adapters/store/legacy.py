@@ -10,7 +10,7 @@ import json
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -18,17 +18,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, insert, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from ...core.durations import TIME_FORMAT
 from ...core.errors import InputError
 from ...core.numerics import Array
 from ...core.persistence import StoredFormat, read_json
-from ...core.rows import NO_LABEL, Schema
+from ...core.rows import NO_LABEL, Rows
 from ..files.rows import stream_rows
 from . import tables
-from .database import damaged
-from .rows import SHARED, Labels, RowTables, class_names, keys_of, label_scope, last_of_each
+from .database import StoreError, damaged
+from .rows import UNMATCHED, NamedLabels, RowTables, keys_of, last_of_each
 from .uploads import contents_of, source_name
 
 _JOURNAL_FORMAT = StoredFormat()
@@ -45,14 +45,14 @@ class OldState:
     """As rows of the store's table, like `checks`."""
     checks: list[dict[str, Any]] = field(default_factory=list)
     labels: list[tuple[Array, int | None]] = field(default_factory=list)
-    """Arrays of `_LABELS`, each with the batch of its rows if that is known."""
+    """Arrays of `_LABELS`, each with the batch of its rows, or None to find that by their ids."""
     files: dict[str, tuple[str, int, Array]] = field(default_factory=dict)
     """Each file's revision, how often it was read, and the `_KEYS` that it last held."""
 
 
 def read_json_state(folder: Path, state: Any) -> OldState:
     """Versions 1 and 2. The first has no times, so a batch gets that of the check after it."""
-    old, said = OldState(), defaultdict[str, list[Array]](list)
+    old, held = OldState(), defaultdict[str, list[Array]](list)
     for check in state["checks"]:
         written = datetime.strptime(check["time"], TIME_FORMAT).replace(tzinfo=UTC).timestamp()
         last, at = check.pop("batches"), check.pop("at", written)
@@ -69,10 +69,10 @@ def read_json_state(folder: Path, state: Any) -> OldState:
         )
         for kind in ("rows", "labels"):
             keys = _load_keys(folder / f"{number:06d}.{kind}.npy")
-            said[batch["file"]].append(keys)
+            held[batch["file"]].append(keys)
             old.labels.append((_labels(keys["id"], keys["label"], number, at), None))
     for name, (size, written) in state["files"].items():
-        keys = np.concatenate([np.empty(0, _KEYS), *said[Path(name).name]])
+        keys = np.concatenate([np.empty(0, _KEYS), *held[Path(name).name]])
         old.files[source_name(name)] = f"{size}:{written}", 1, keys
     return old
 
@@ -89,12 +89,14 @@ def read_sqlite_state(folder: Path) -> OldState:
                 for row in ledger.execute("SELECT * FROM checks ORDER BY number")
             ]
             for number, content in ledger.execute("SELECT delivery, rows FROM facts"):
-                facts, batches = np.frombuffer(content, _FACTS), stream_rows(_file(folder, number))
-                keys = np.concatenate([keys_of(rows.ids) for rows in batches])
+                if not _file(folder, number).exists():
+                    continue
+                facts = np.frombuffer(content, _FACTS)
+                keys = np.concatenate([keys_of(rows.ids) for rows in _rows(folder, number)])
                 since = np.where(facts["label"] == NO_LABEL, number, facts["since"])
                 old.labels.append((_labels(keys, facts["label"], since, facts["at"]), number))
             early = ledger.execute("SELECT id, label, since, at FROM early_labels")
-            old.labels.append((np.array(list(map(tuple, early)), _LABELS), None))
+            old.labels.append((np.array(list(map(tuple, early)), _LABELS), UNMATCHED))
             for row in ledger.execute("SELECT * FROM files LEFT JOIN said USING (path)"):
                 keys = np.frombuffer(row["keys"] or b"", _KEYS)
                 revision = f"{row['size']}:{row['written']}"
@@ -112,96 +114,93 @@ class Importer:
         connection: Connection,
         folder: Path,
         old: OldState,
-        registered_schema: Callable[[str], Schema | None],
+        registered_classes: Callable[[str], Sequence[str]],
     ) -> None:
         self.notes = list[str]()
         self._connection, self._tables = connection, RowTables(connection)
-        self._folder, self._old, self._registered_schema = folder, old, registered_schema
+        self._folder, self._old, self._registered_classes = folder, old, registered_classes
         self._models = {batch["number"]: batch["model"] for batch in old.batches}
-        self._schemas = {
-            batch["number"]: next(stream_rows(_file(folder, batch["number"]))).schema
-            for batch in old.batches
-            if batch["rows"]
-        }
+        self._classes = dict[int, Sequence[str]]()
+        for batch in (batch for batch in old.batches if batch["rows"]):
+            if (file := _file(folder, batch["number"])).exists():
+                self._classes[batch["number"]] = next(_rows(folder, batch["number"])).schema.classes
+            else:
+                self.notes.append(f"{file} is missing, so {batch['rows']:,} rows are left out.")
+                batch["rows"] = 0
 
     def run(self) -> None:
         """Batches keep their numbers, by which the checks refer to them."""
-        old, labels = self._old, self._labels_by_batch()
-        batches, shared = {batch["number"]: batch for batch in old.batches}, 0
-        for number in sorted(batches.keys() | labels.keys()):
-            if number in batches:
-                shared += self._copy_batch(batches[number])
-            for scope, parts in labels[number].items():
-                self._tables.add_labels(
-                    number, scope, Labels(*map(np.concatenate, zip(*parts, strict=True)))
-                )
+        old, by_id, by_target = self._old, defaultdict[int, list[Any]](list), list[Any]()
+        for target, number, labels in self._named_labels():
+            (by_id[number] if target is None else by_target).append((target, number, labels))
+        for batch in old.batches:
+            number = batch["number"]
+            self._connection.execute(insert(tables.batches).values(labelled=0, **batch))
+            for part, rows in enumerate(_rows(self._folder, number) if batch["rows"] else ()):
+                self._tables.add_scores(number, part, rows)
+            if parts := [labels for _, _, labels in by_id[number]]:
+                joined = NamedLabels(*map(np.concatenate, zip(*parts, strict=True)))
+                self._tables.add_labels(number, batch["model"], joined)
+        for target, number, labels in by_target:
+            first = np.full(len(labels.keys), number)
+            self._tables.append_labels(target, number, labels._replace(first_batch=first))
+
         for check in old.checks:
-            earlier = (
-                model for n, model in reversed(self._models.items()) if n <= check["last_batch"]
-            )
-            self._connection.execute(insert(tables.checks).values(model=next(earlier, ""), **check))
-        last = max([0, *batches, *labels, *(check["last_batch"] for check in old.checks)])
+            earlier = [model for n, model in self._models.items() if n <= check["last_batch"]]
+            model = earlier[-1] if earlier else ""
+            self._connection.execute(insert(tables.checks).values(model=model, **check))
+        last = max([0, *self._models, *(check["last_batch"] for check in old.checks)])
         self._connection.execute(update(tables.state).values(last_batch=last))
         self._copy_sources()
-        if shared:
-            self.notes.append(
-                f"{shared:,} ids were scored by several base models, which now share their labels."
-            )
 
-    def _copy_batch(self, batch: dict[str, Any]) -> int:
-        """Returns how many of its ids another base model has scored."""
-        number, schema = batch["number"], self._schemas.get(batch["number"])
-        scope, shared = label_scope(batch["model"], schema) if schema else SHARED, 0
-        self._connection.execute(
-            insert(tables.batches).values(label_scope=scope, labelled=0, **batch)
+    def summary(self) -> str:
+        """What the store holds after `run`."""
+        batches, labels = tables.batches.c, tables.labels.c
+        sizes = self._connection.execute(select(batches.rows, batches.labelled)).all()
+        rows, labelled = (sum(size[at] for size in sizes) for at in (0, 1))
+        unmatched = select(func.count(labels.key.distinct())).where(labels.target == UNMATCHED)
+        return (
+            f"It holds {rows:,} rows, {labelled:,} of them labelled, "
+            f"{self._connection.scalar(unmatched):,} label(s) that wait for their rows, and "
+            f"{len(self._old.checks):,} check(s)."
         )
-        for part, rows in enumerate(stream_rows(_file(self._folder, number)) if schema else ()):
-            self._tables.add_scores(number, part, rows)
-            self._tables.attach_labels(number, scope, keys := keys_of(rows.ids))
-            shared += self._tables.count_scored_before(number, keys) * (scope == SHARED)
-        return shared
 
-    def _labels_by_batch(self) -> defaultdict[int, defaultdict[str, list[Labels]]]:
-        """The labels that each batch brought, by their scope."""
-        found = defaultdict[int, defaultdict[str, list[Labels]]](lambda: defaultdict(list))
+    def _named_labels(self) -> Iterator[tuple[Any, int, NamedLabels]]:
+        """The labels by their rows' batch, and by the batch that brought them."""
         unnamed = 0
-        for labels, of_rows in self._old.labels:
-            for since in np.unique(labels["since"]).tolist():
-                own = labels[labels["since"] == since]
-                model = self._models.get(since) or self._models.get(of_rows or 0, "")
-                is_own_model = of_rows and self._models[of_rows] == model
-                schema = (
-                    self._schemas[of_rows]
-                    if of_rows and is_own_model
-                    else self._schema(model, since)
-                )
-                if schema is None or own["label"].max() >= len(schema.classes):
+        for labels, target in self._old.labels:
+            for number in np.unique(labels["since"]).tolist():
+                own = labels[labels["since"] == number]
+                if target and self._models.get(number) in (None, self._models[target]):
+                    classes = self._classes[target]
+                else:
+                    classes = self._classes_at(number)
+                if own["label"].max() < len(classes):
+                    yield (
+                        target,
+                        number,
+                        NamedLabels.of(own["id"], own["label"], classes, own["at"]),
+                    )
+                else:
                     unnamed += len(own)
-                    continue
-                names = class_names(own["label"], schema.classes)
-                named = Labels(own["id"], names, own["at"], np.zeros(len(own), np.int64))
-                found[since][label_scope(model, schema)].append(named)
         if unnamed:
             self.notes.append(
                 f"{unnamed:,} label(s) are left out, since neither the stored rows nor the "
-                "registry has the classes of the base model that they came for. Send them "
-                "again."
+                "registry has the classes of the base model that they came for. Send them again."
             )
-        return found
 
-    def _schema(self, model: str, number: int) -> Schema | None:
-        """That of a base model's rows which came nearest to a batch, or else of its bundle."""
-        own = [n for n in self._schemas if self._models[n] == model]
-        if not own:
-            return self._registered_schema(model)
-        return self._schemas[max((n for n in own if n <= number), default=own[0])]
+    def _classes_at(self, number: int) -> Sequence[str]:
+        """Those of a batch's base model: from its nearest rows, or else from its bundle."""
+        model = self._models.get(number, "")
+        if not (own := [n for n in self._classes if self._models[n] == model]):
+            return self._registered_classes(model)
+        return self._classes[max((n for n in own if n <= number), default=own[0])]
 
     def _copy_sources(self) -> None:
-        last_batch = {batch["source"]: batch for batch in self._old.batches}
+        last_batch = {batch["source"]: batch["number"] for batch in self._old.batches}
         for name, (revision, uploads, keys) in self._old.files.items():
-            keys, batch = keys[last_of_each(keys["id"])], last_batch.get(Path(name).name)
-            schema = self._schema(batch["model"], batch["number"]) if batch else None
-            classes = schema.classes if schema else ()
+            keys, number = keys[last_of_each(keys["id"])], last_batch.get(Path(name).name)
+            classes = self._classes_at(number) if number else ()
             labels = np.where(keys["label"] < len(classes), keys["label"], NO_LABEL)
             contents = contents_of(keys["id"], keys["logits"], labels, classes).tobytes()
             self._connection.execute(
@@ -233,6 +232,13 @@ def import_journal(connection: Connection, path: Path) -> None:
 
 def _file(folder: Path, number: int) -> Path:
     return folder / f"{number:06d}.parquet"
+
+
+def _rows(folder: Path, number: int) -> Iterator[Rows]:
+    try:
+        yield from stream_rows(_file(folder, number))
+    except InputError as error:
+        raise StoreError(f"{error} Restore it, or delete it to go on without its rows.") from None
 
 
 def _load_keys(path: Path) -> Array:

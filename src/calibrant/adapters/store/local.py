@@ -10,7 +10,6 @@ from sqlalchemy import URL
 
 from ...core.errors import CalibrantError, InputError, warn
 from ...core.persistence import StoredFormat, read_json, replacing, write_bytes
-from ...core.rows import Schema
 from . import legacy
 from .database import Database, damaged
 from .store import Store
@@ -46,6 +45,13 @@ def try_store(action: Callable[[Store], Result]) -> Result | None:
         return None
 
 
+def pending_migration() -> list[str]:
+    """What `migrate_store` would do, in words."""
+    if (state := _read_state(FOLDER / _STATE)) is None or _is_current(state):
+        return []
+    return [f"Would move the monitor's state to {FOLDER / _DATABASE}, for this and later releases."]
+
+
 def migrate_store(project: Path = Path()) -> list[str]:
     """Make the store, with any state that an earlier release left. Returns what to say of that.
 
@@ -69,7 +75,8 @@ def migrate_store(project: Path = Path()) -> list[str]:
             (project / BACKUP).mkdir(exist_ok=True)
             path.replace(project / BACKUP / path.name)
     moved = (
-        f"The monitor's state is now in {FOLDER / _DATABASE}. You may delete its copy, {BACKUP}."
+        f"The monitor's state is now in {FOLDER / _DATABASE}. Restart any schedule or service that "
+        f"an earlier Calibrant runs. The old files are in {BACKUP}, which you may delete."
     )
     return [moved, *notes] if state else []
 
@@ -85,10 +92,10 @@ def _create(folder: Path, state: Any, journal: Path) -> list[str]:
         replacing(folder / _DATABASE, durable=True) as temporary,
         Database(_url(temporary), create=True).writing() as connection,
     ):
-        (importer := legacy.Importer(connection, folder, old, cache(_registered_schema))).run()
+        (importer := legacy.Importer(connection, folder, old, cache(_registered_classes))).run()
         if journal.exists():
             legacy.import_journal(connection, journal)
-    return importer.notes
+        return [importer.summary(), *importer.notes]
 
 
 def _is_current(state: Any) -> bool:
@@ -113,17 +120,17 @@ def _read_state(path: Path) -> Any:
     return state
 
 
-def _registered_schema(model: str) -> Schema | None:
-    """That of the last version of a base model to serve. Few states need MLflow for this."""
+def _registered_classes(model: str) -> tuple[str, ...]:
+    """Those of the last version of a base model to serve. Few states need MLflow for this."""
     from ..files.params import project_params
     from ..registry.connection import registry_exists
     from ..registry.registry import open_registry
 
     if not registry_exists():
-        return None
+        return ()
     with open_registry(project_params()) as registry:
         served = [one for one in registry.versions() if one.model == model and one.served]
-        return registry.bundle(served[-1]).schema if served else None
+        return registry.bundle(served[-1]).classes if served else ()
 
 
 def _url(database: Path) -> URL:

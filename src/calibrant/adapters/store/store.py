@@ -1,7 +1,7 @@
 """The one interface to what the loop remembers, on any database that SQLAlchemy reaches."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from sqlalchemy import URL, Executable, Row, delete, func, insert, select, updat
 
 from ...core.errors import InputError, listed, warn
 from ...core.numerics import Array
-from ...core.rows import NO_LABEL, Rows, Schema
-from ...engine.loop.periods import Batch, Checkpoint, Snapshot
+from ...core.rows import NO_LABEL, Rows
+from ...engine.loop.periods import Checkpoint, PredictionBatch, Snapshot
 from ...engine.loop.records import RunRecord
 from ..files.rows import from_parquet
 from ..files.service_logs import LateLabels
 from .database import Database, damaged
-from .rows import RowTables, keys_of, label_scope
+from .rows import RowTables, keys_of
 from .tables import batches, checks, events, scores, sources, state
 from .uploads import Receipt, Upload, Uploader
 
@@ -57,9 +57,9 @@ class Store:
     - Each call that writes is one transaction, and writers take turns.
     - Uploads are numbered in the order in which they are stored. A check covers all before it.
     - Predictions belong to one base model, which scores an id once. They are never rewritten.
-    - A label belongs to an id. It is a class's name, may come before its row, and serves every
-      base model that scores the id. A later upload's label replaces an earlier one's, unless
-      a service timed it earlier.
+    - A label is a class's name. It goes to the given base model's row with its id, or else waits
+      for the first such row from any. A later upload's label replaces an earlier one's, unless a
+      service timed it earlier.
     """
 
     def __init__(self, url: URL, create: bool = False) -> None:
@@ -72,15 +72,17 @@ class Store:
         with self._database.writing() as connection:
             return Uploader(connection, model, upload).add_predictions(parts)
 
-    def add_labels(self, model: str, upload: Upload, late: LateLabels, schema: Schema) -> Receipt:
-        """Store labels, by the names that their positions have in a base model's schema."""
+    def add_labels(
+        self, model: str, upload: Upload, late: LateLabels, classes: Sequence[str]
+    ) -> Receipt:
+        """Store labels, by the names that their positions have among some classes."""
         with self._database.writing() as connection:
-            return Uploader(connection, model, upload).add_labels(late, schema)
+            return Uploader(connection, model, upload).add_labels(late, classes)
 
     def has_scored(self, model: str, ids: Array) -> Array:
         """Which of these ids a base model has a prediction for."""
         with self._database.reading() as connection:
-            return RowTables(connection).scores_by(model, keys_of(ids)) != 0
+            return RowTables(connection).find(model, keys_of(ids))[0] != 0
 
     def snapshot(self, model: str) -> Snapshot:
         """What the loop needs of a base model. Its rows are read when they are asked for."""
@@ -97,7 +99,7 @@ class Store:
                 for row in stored
                 if row.rows
             ],
-            read=partial(self._read, model, {}),
+            read=partial(self._read, {}),
             new_labels=sum(row.labels for row in stored if row.number > checked),
             now=time.time(),
             checks=past,
@@ -182,7 +184,7 @@ class Store:
         self._write(update(state).values(changes))
 
     def _read(
-        self, model: str, joined: dict[tuple[int, int], tuple[Array, Array]], batch: Batch
+        self, joined: dict[tuple[int, int], tuple[Array, Array]], batch: PredictionBatch
     ) -> Iterator[tuple[Rows, Array]]:
         """A batch's rows. The loop reads them several times, so labels are `joined` just once."""
         own = scores.c.batch == batch.number
@@ -193,20 +195,20 @@ class Store:
             except InputError as error:
                 raise damaged(self._database.name, error) from None
             if batch.labelled and (batch.number, part) not in joined:
-                joined[batch.number, part] = self._labels(model, rows)
-            labels, given = joined.get((batch.number, part), (rows.labels, np.zeros(len(rows))))
-            yield replace(rows, labels=labels), given
+                joined[batch.number, part] = self._labels(batch, rows)
+            labels, times = joined.get((batch.number, part), (rows.labels, np.zeros(len(rows))))
+            yield replace(rows, labels=labels), times
 
-    def _labels(self, model: str, rows: Rows) -> tuple[Array, Array]:
+    def _labels(self, batch: PredictionBatch, rows: Rows) -> tuple[Array, Array]:
         """Each row's label as a position among its own classes, and when that was given."""
         with self._database.reading() as connection:
             found = RowTables(connection).labels_of(
-                label_scope(model, rows.schema), keys_of(rows.ids)
+                batch.number, keys_of(rows.ids), are_most=2 * len(rows) > batch.rows
             )
         positions = {name: at for at, name in enumerate(rows.schema.classes)}
         if others := set(found.names) - {None, *positions}:
             warn(f"Labels of {listed(sorted(others))} are left out: the rows have no such class.")
-        return np.array([positions.get(name, NO_LABEL) for name in found.names]), found.given
+        return np.array([positions.get(name, NO_LABEL) for name in found.names]), found.labelled_at
 
     def _select(self, query: Executable) -> list[Row[*tuple[Any, ...]]]:
         with self._database.reading() as connection:
@@ -217,9 +219,9 @@ class Store:
             connection.execute(statement)
 
 
-def _batch(row: Row[*tuple[Any, ...]], new_labels: int) -> Batch:
+def _batch(row: Row[*tuple[Any, ...]], new_labels: int) -> PredictionBatch:
     dates = None if row.first_date is None else (row.first_date, row.last_date)
-    return Batch(
+    return PredictionBatch(
         row.number,
         row.rows,
         row.received,

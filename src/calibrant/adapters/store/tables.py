@@ -45,7 +45,6 @@ batches = Table(
     Column("labels", Integer, nullable=False),
     Column("first_date", Double),
     Column("last_date", Double),
-    Column("label_scope", Text, nullable=False),  # that of the labels which its rows take
     Column("labelled", Integer, nullable=False),  # how many of its rows have a label by now
     Column("first_label", Integer),  # the batch that brought the earliest of those
 )
@@ -69,16 +68,16 @@ predictions = Table(
     sqlite_with_rowid=False,
 )
 
-# Only appended to. Of an id's labels, that of the latest batch stands.
+# A correction is appended: of a row's labels, that of the latest batch counts.
 labels = Table(
     "labels",
     metadata,
+    Column("target", Integer, primary_key=True, autoincrement=False),  # its row's batch, or 0
     Column("key", BigInteger, primary_key=True, autoincrement=False),
-    Column("scope", Text, primary_key=True),  # empty, or the one base model that it judges
     Column("batch", Integer, primary_key=True, autoincrement=False, index=True),
-    Column("name", Text),  # the class, or null for an id that can have no label
-    Column("since", Integer, nullable=False),  # the batch that first gave it this class
-    Column("given", Double, nullable=False),
+    Column("name", Text),  # the class, or null for a row that can have no label
+    Column("first_batch", Integer, nullable=False),  # that which first gave the row this class
+    Column("labelled_at", Double, nullable=False),
     sqlite_with_rowid=False,
 )
 

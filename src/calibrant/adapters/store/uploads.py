@@ -1,12 +1,12 @@
 """Storing one upload so that nothing counts twice, though its source may repeat itself.
 
-A log that grows is sent whole each time. So each source's last contents are kept, and what it says
-again is passed over: an old label must not undo a correction that came in between.
+A log that grows is sent whole each time. So each source's last contents are kept, and what it
+repeats is passed over: an old label must not undo a correction that came in between.
 """
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +15,10 @@ from sqlalchemy import Connection, delete, insert, select, update
 from ...core.errors import InputError
 from ...core.hashing import find_hashes
 from ...core.numerics import Array
-from ...core.rows import NO_LABEL, Rows, Schema
+from ...core.rows import Rows
 from ...engine.monitor.history import are_dates
 from ..files.service_logs import LateLabels
-from .rows import (
-    SHARED,
-    Labels,
-    RowTables,
-    class_names,
-    keys_of,
-    label_scope,
-    last_of_each,
-    scores_hashes,
-)
+from .rows import NamedLabels, RowTables, keys_of, last_of_each, scores_hashes
 from .tables import batches, sources, state
 
 CONTENTS = np.dtype([("key", "<i8"), ("scores", "<i8"), ("label", "<i8")])
@@ -56,8 +47,6 @@ class Receipt(NamedTuple):
     """Labels that replace earlier ones."""
     reused_ids: int = 0
     """Rows that were left out because their ids had come with other scores."""
-    shared_labels: int = 0
-    """New rows that had a label because another base model had scored their ids."""
 
 
 def source_name(name: str | bytes) -> str:
@@ -93,65 +82,55 @@ class Uploader:
         """
         number, seen, times = self._open_batch(), [], [np.empty(0)]
         for part, rows in enumerate(parts):
-            said = contents_of(
-                keys_of(rows.ids), scores_hashes(rows), rows.labels, rows.schema.classes
-            )
-            first, is_new = _first_scores(said, self._tables.scores_by(self._model, said["key"]))
-            is_repeat = self._is_repeat(said, "scores")  # even if retention has dropped the row
+            keys, classes = keys_of(rows.ids), rows.schema.classes
+            contents = contents_of(keys, scores_hashes(rows), rows.labels, classes)
+            first, is_new = _first_scores(contents, self._tables.find(self._model, keys)[1])
+            is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
             if (is_new := is_new & ~is_repeat).any():
                 self._tables.add_scores(number, part, rows[is_new])
                 times += [] if rows.times is None else [rows.times[is_new]]
-            seen.append((said, rows.labels, is_new, (first != said["scores"]) & ~is_repeat))
-        said, labels, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
-        is_log, scope = rows.versions is not None, label_scope(self._model, rows.schema)
+            seen.append((contents, rows.labels, is_new, (first != contents["scores"]) & ~is_repeat))
+        contents, positions, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
 
         # Each earlier upload of a growing file may have cut one row's last number short.
+        is_log = rows.versions is not None
         if differs.sum() > 1 + self._uploads and not is_log:
             raise InputError(
                 f"{self._upload.source}: {differs.sum()} of its ids came before with other scores. "
                 "Give each prediction an id of its own, or change model.version if the model is "
                 "new."
             )
-        self._set(number, rows=int(is_new.sum()), label_scope=scope, **_dates(times))
-        earlier = self._tables.attach_labels(number, scope, said["key"][is_new])
-        reused = said["key"][differs & is_log]
-        self._tables.bar_labels(number, scope, reused)
+        reused = contents["key"][differs & is_log]
+        self._tables.block_labels(number, self._model, reused)
 
-        is_news = (labels != NO_LABEL) & (is_new | ~self._is_repeat(said, "label"))
-        given = self._named(said["key"], labels, rows.schema)
-        given = given._replace(since=np.where(is_new, number, 0)).where(is_news)
-        changed, _ = self._tables.add_labels(number, scope, given)
-        self._set(number, labels=changed)
-        self.note_source(said)
-        unlabelled = np.setdiff1d(earlier.keys, given.keys)
-        shared = self._tables.count_scored_before(number, unlabelled)
-        return Receipt(int(is_new.sum()), changed, reused_ids=len(reused), shared_labels=shared)
+        labels = NamedLabels.of(contents["key"], positions, classes, self._upload.received)
+        labels = labels._replace(first_batch=np.where(is_new, number, 0))
+        labels = labels.where(labels.is_known & (is_new | ~self._is_repeat(contents, "label")))
+        added, _ = self._tables.add_labels(number, self._model, labels)
+        self._set(number, rows=int(is_new.sum()), labels=added, **_dates(times))
+        self.note_source(contents)
+        return Receipt(int(is_new.sum()), added, reused_ids=len(reused))
 
-    def add_labels(self, late: LateLabels, schema: Schema) -> Receipt:
+    def add_labels(self, late: LateLabels, classes: Sequence[str]) -> Receipt:
         """Labels with times need no memory of their source, since only a later one counts."""
-        number, keys = self._open_batch(), keys_of(late.ids)
-        said, given = (
-            contents_of(keys, 0, late.labels, schema.classes),
-            self._named(keys, late.labels, schema),
-        )
-        if late.times is None:
-            given = given.where(given.is_known & ~self._is_repeat(said, "label"))
-        else:
-            given = given._replace(given=late.times).where(given.is_known)
-        scope, has_times = label_scope(self._model, schema), late.times is not None
-        changed, replaced = self._tables.add_labels(number, scope, given, only_later=has_times)
-        self._set(number, labels=changed)
-        self.note_source(None if has_times else said)
-        return Receipt(0, changed, replaced)
+        number, keys, has_times = self._open_batch(), keys_of(late.ids), late.times is not None
+        contents = contents_of(keys, 0, late.labels, classes)
+        at = self._upload.received if late.times is None else late.times
+        labels = NamedLabels.of(keys, late.labels, classes, at)
+        labels = labels.where(labels.is_known & (has_times | ~self._is_repeat(contents, "label")))
+        added, replaced = self._tables.add_labels(number, self._model, labels, only_later=has_times)
+        self._set(number, labels=added)
+        self.note_source(None if has_times else contents)
+        return Receipt(0, added, replaced)
 
-    def note_source(self, said: Array | None = None) -> None:
+    def note_source(self, contents: Array | None = None) -> None:
         """Remember the source's revision, and its contents if they are given."""
-        contents = self._before if said is None else said[last_of_each(said["key"])]
+        kept = self._before if contents is None else contents[last_of_each(contents["key"])]
         name, revision = self._upload.source, self._upload.revision
         self._connection.execute(delete(sources).where(sources.c.name == name))
         self._connection.execute(
             insert(sources).values(
-                name=name, revision=revision, uploads=self._uploads + 1, contents=contents.tobytes()
+                name=name, revision=revision, uploads=self._uploads + 1, contents=kept.tobytes()
             )
         )
 
@@ -162,32 +141,26 @@ class Uploader:
         origin = {"source": source, "digest": digest, "received": received, "stored": time.time()}
         counts = {"rows": 0, "labels": 0, "labelled": 0}
         self._connection.execute(
-            insert(batches).values(
-                number=number, model=self._model, label_scope=SHARED, **origin, **counts
-            )
+            insert(batches).values(number=number, model=self._model, **origin, **counts)
         )
         return int(number)
 
     def _set(self, number: int, **values: object) -> None:
         self._connection.execute(update(batches).where(batches.c.number == number).values(values))
 
-    def _named(self, keys: Array, labels: Array, schema: Schema) -> Labels:
-        given, since = np.full(len(keys), self._upload.received), np.zeros(len(keys), np.int64)
-        return Labels(keys, class_names(labels, schema.classes), given, since)
-
-    def _is_repeat(self, said: Array, field: str) -> Array:
+    def _is_repeat(self, contents: Array, field: str) -> Array:
         """Which rows have the same value of a field as their source gave them before."""
         if not len(self._before):
-            return np.zeros(len(said), bool)
-        places = find_hashes(said["key"], self._before["key"])
-        return (places >= 0) & (self._before[field][places] == said[field])
+            return np.zeros(len(contents), bool)
+        places = find_hashes(contents["key"], self._before["key"])
+        return (places >= 0) & (self._before[field][places] == contents[field])
 
 
-def _first_scores(said: Array, stored: Array) -> tuple[Array, Array]:
+def _first_scores(contents: Array, stored: Array) -> tuple[Array, Array]:
     """The scores that each id first came with, and which rows are the first of their ids."""
-    _, first, which = np.unique(said["key"], return_index=True, return_inverse=True)
-    is_new = (stored == 0) & (first[which] == np.arange(len(said)))
-    return np.where(stored == 0, said["scores"][first[which]], stored), is_new
+    _, first, which = np.unique(contents["key"], return_index=True, return_inverse=True)
+    is_new = (stored == 0) & (first[which] == np.arange(len(contents)))
+    return np.where(stored == 0, contents["scores"][first[which]], stored), is_new
 
 
 def _dates(times: list[Array]) -> dict[str, float]:

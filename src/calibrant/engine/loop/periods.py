@@ -21,7 +21,7 @@ from ..monitor.history import Arrival, Period, Production
 _GAP = 7 * 86_400  # seconds between dates, beyond which rows belong to another period
 
 
-class Batch(NamedTuple):
+class PredictionBatch(NamedTuple):
     """Predictions that arrived together. Batches of labels are numbered in the same sequence."""
 
     number: int
@@ -67,7 +67,7 @@ class _Group(NamedTuple):
 
     check: int
     """The index of the check that followed them."""
-    batches: list[Batch]
+    batches: list[PredictionBatch]
     is_backfill: bool = False
 
     @property
@@ -79,15 +79,15 @@ class _Group(NamedTuple):
 class Snapshot:
     """One base model's predictions and labels at one moment, with the checks so far."""
 
-    batches: Sequence[Batch]
-    read: Callable[[Batch], Iterable[tuple[Rows, Array]]]
+    batches: Sequence[PredictionBatch]
+    read: Callable[[PredictionBatch], Iterable[tuple[Rows, Array]]]
     """Streams a batch's rows with their labels, and the time at which each label was given."""
     new_labels: int
     """How many labels have come since the last check, whether or not their rows have."""
     now: float
     checks: Sequence[Checkpoint] = ()
 
-    def backfills(self) -> list[Batch]:
+    def backfills(self) -> list[PredictionBatch]:
         """The batches since the last check whose rows are dated well before others."""
         late = (group for group in self._groups if group.is_backfill and self._is_new(group))
         return [batch for group in late for batch in group.batches]
@@ -157,17 +157,19 @@ class Snapshot:
         last = next((check.last_batch for check in self.checks if check.at > moment), math.inf)
         early = (one for one in group.batches if one.first_label and one.first_label <= last)
         return any(
-            ((given <= moment) & (rows.labels != NO_LABEL)).any()
+            ((labelled_at <= moment) & (rows.labels != NO_LABEL)).any()
             for batch in early
-            for rows, given in self.read(batch)
+            for rows, labelled_at in self.read(batch)
         )
 
     def _arrivals(self, group: _Group, after: float | None = None) -> Iterator[Arrival]:
         for batch in group.batches:
-            for rows, given in self.read(batch):
+            for rows, labelled_at in self.read(batch):
                 if after is not None:
                     came = batch.received if rows.versions is None else np.asarray(rows.times)
-                    rows = rows[(came > after) & ((given > after) | (rows.labels == NO_LABEL))]
+                    rows = rows[
+                        (came > after) & ((labelled_at > after) | (rows.labels == NO_LABEL))
+                    ]
                 if len(rows):
                     yield Arrival(rows, batch.received)
 

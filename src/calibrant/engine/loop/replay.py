@@ -19,7 +19,7 @@ from ..fit.splitting import sample_rows, split_rows
 from ..gate.candidates import learned_hashes
 from ..gate.gate import Champion, GateOutcome, judge
 from ..monitor.history import Production, are_dates
-from .periods import Batch, Checkpoint, Lineage, Snapshot
+from .periods import Checkpoint, Lineage, PredictionBatch, Snapshot
 from .step import Action, decide
 
 Labelling = Callable[[Rows, Outcomes, Bundle], Array]
@@ -133,11 +133,13 @@ class _Log:
         now = 0.0 if rows.times is None else float(rows.times.max())
         times = [*(check.at for check in self.checks), now]
         batches = [
-            Batch(n + 1, len(due), times[n], int((due <= latest).sum()), int((due == latest).sum()))
+            PredictionBatch(
+                n + 1, len(due), times[n], int((due <= latest).sum()), int((due == latest).sum())
+            )
             for n, (_, due) in enumerate(self.windows)
         ]
 
-        def read(batch: Batch) -> list[tuple[Rows, Array]]:
+        def read(batch: PredictionBatch) -> list[tuple[Rows, Array]]:
             rows, due = self.windows[batch.number - 1]
             return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
 

@@ -218,7 +218,7 @@ class Decision:
             return None
         is_automatic = self.findings.params.registry.approval == "auto"
         if halted := stopped(update.bundle if update else refit or self.findings.champion):
-            when = "" if is_automatic else ", once you promote the steered version"
+            when = "" if is_automatic else ", once you promote the updated version"
             text = (
                 "New labels show a promise broken, so for now no row is accepted or flagged by it"
             )

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ....core.errors import InputError, listed
+from ....core.errors import InputError, listed, warn
 from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
 from ....core.numerics import Array
@@ -234,17 +234,13 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
         raise InputError(f"{other.path} has no usual column of labels. Set {option('label')}.")
     label = str(_as_one_column(other, columns, None, settings))
 
-    def whole(column: str) -> Any:
-        return pa.concat_arrays([b.convert(column, as_strings) for b in other.batches([column])])
-
-    labels, title = (
-        whole(label),
-        f"{other.path.name}: {label}, by {ids[1] if all(ids) else 'order'}",
-    )
+    labels = _whole(other, label)
+    title = f"{other.path.name}: {label}, by {ids[1] if all(ids) else 'order'}"
     if ids[0] and ids[1]:
-        own, known = ids[0], whole(ids[1])
+        own, known = ids[0], _whole(other, ids[1])
         if len(pc.unique(known)) < len(known):
             raise InputError(f"{other.path} has an id twice. Give each row one label.")
+        _warn_of_unmatched_ids(_whole(table, own), known, table.path, other.path)
         return table.derive(
             title, [own], lambda b: labels.take(pc.index_in(b.convert(own, as_strings), known))
         )
@@ -253,4 +249,40 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
             f"{table.path} has {count:,} rows, and {other.path} has {len(labels):,} labels. Give "
             f"both an id, or a label for each row. For an ensemble, see {option('members_first')}."
         )
+    if ids[0]:
+        _check_order(table, ids[0], other, [name for name in rest if name not in columns])
     return table.derive(title, [], lambda batch: labels.slice(batch.start, len(batch)))
+
+
+def _whole(table: Table, column: str) -> Any:
+    return pa.concat_arrays([b.convert(column, as_strings) for b in table.batches([column])])
+
+
+def _warn_of_unmatched_ids(scored: Any, labelled: Any, scores: Path, labels: Path) -> None:
+    """Either file may have more ids than the other. If both do, some may be spelt differently."""
+    spare = labelled.filter(pc.invert(pc.is_in(labelled, scored)))
+    bare = scored.filter(pc.invert(pc.is_in(scored, labelled)))
+    if len(spare) and len(bare):
+        warn(
+            f"{len(spare):,} id(s) in {labels} match no row of {scores}, such as "
+            f"{spare[0].as_py()!r}, and {len(bare):,} row(s) get no label, such as "
+            f"{bare[0].as_py()!r}. Check that both files spell their ids alike."
+        )
+
+
+def _check_order(table: Table, own: str, other: Table, columns: list[str]) -> None:
+    """Refuse to join by order where a column of the labels has the scores' ids in another."""
+    scored = _whole(table, own).to_pylist() if columns else []
+    for column in columns:
+        try:
+            values = _whole(other, column).to_pylist()
+        except InputError:  # lists or objects, which are no ids
+            continue
+        if values != scored and set(values) == set(scored):
+            problem = (
+                f"{other.path}: {column!r} holds the ids of {table.path} in another order. To join "
+                f"by id, rename it {own!r}. To join by order, remove it."
+            )
+            if values != list(map(str, range(len(values)))):
+                raise InputError(problem)
+            warn(problem)  # it may be only a DataFrame's index

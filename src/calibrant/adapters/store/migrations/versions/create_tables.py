@@ -23,7 +23,7 @@ def upgrade() -> None:
         *_required(model=sa.Text, source=sa.Text, digest=sa.Text, received=sa.Double),
         *_required(stored=sa.Double, rows=sa.Integer, labels=sa.Integer),
         *_optional(first_date=sa.Double, last_date=sa.Double),
-        *_required(label_scope=sa.Text, labelled=sa.Integer),
+        *_required(labelled=sa.Integer),
         *_optional(first_label=sa.Integer),
     )
     op.create_index("ix_batches_digest", "batches", ["digest"])
@@ -38,9 +38,9 @@ def upgrade() -> None:
     )
     op.create_table(
         "labels",
-        *_key(key=sa.BigInteger, scope=sa.Text, batch=sa.Integer),
+        *_key(target=sa.Integer, key=sa.BigInteger, batch=sa.Integer),
         *_optional(name=sa.Text),
-        *_required(since=sa.Integer, given=sa.Double),
+        *_required(first_batch=sa.Integer, labelled_at=sa.Double),
         sqlite_with_rowid=False,
     )
     op.create_index("ix_labels_batch", "labels", ["batch"])

@@ -83,7 +83,7 @@ def publish_update(
     warnings = update.efficiency_losses(params.registry.max_price_rise)
     draft = _draft(
         model=parent.model,
-        method=f"{update.bundle.method}, updated online",
+        method=f"{update.bundle.method}, steered",
         updated_from=parent.number,
         controller_from=controller.number,
         gate=Gate.WAITING if params.registry.approval == "manual" else Gate.PASSED,
@@ -108,7 +108,7 @@ def publish_prior_correction(registry: Registry, champion: Version, corrected: B
     """The champion under new class priors. It is never promoted without a person's approval."""
     draft = _draft(
         model=champion.model,
-        method=f"version {champion.number} under new class priors",
+        method=f"version {champion.number} under a new class mix",
         corrects=champion.number,
         gate=Gate.WAITING,
         reasons=[CAVEAT],

@@ -75,6 +75,7 @@ evaluate:
 registry:
   name: fashion-mnist
   approval: auto             # with manual, a version waits for `calibrant promote`
+  switch: manual             # a new model.version waits for `calibrant switch` to be the default
 
 # For `python -m flows.recalibrate`.
 monitor:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 import calibrant
 from benchmarks.common import print_table, simulate
-from calibrant.adapters.project.intake import Intake
+from calibrant.adapters.project.intake import Intake, Recipient
 from calibrant.adapters.store.local import open_store
 from calibrant.engine.config.data import DataSettings
 
@@ -36,13 +36,14 @@ def write_day(folder: Path, day: int) -> None:
 def main() -> None:
     """Print the seconds of a day's intake, over several spans of days."""
     bundle, seconds = calibrant.fit(*simulate(4000, 10), methods=["temperature"], max_error=0.2), []
+    model = Recipient("model", "model", lambda: (bundle.contract, DataSettings()))
     with TemporaryDirectory() as name:
         (incoming := Path(name, "incoming")).mkdir()
         for day in range(_DAYS):
             write_day(incoming, day)
             start = time.perf_counter()
             store = open_store(Path(name))
-            Intake(incoming, store, "model", bundle, DataSettings()).run()
+            Intake(incoming, store, [model]).run()
             seconds.append(time.perf_counter() - start)
         snapshot = store.snapshot("model")
         rows, labels = sum(batch.rows for batch in snapshot.batches), snapshot.new_labels

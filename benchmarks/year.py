@@ -100,7 +100,7 @@ class Cell:
             WAYS[self.way],
             np.random.default_rng(self.seed),
         )
-        rows = concatenate(self._week(week, random) for week in range(-4, self.weeks))
+        rows = concatenate(self.week(week, random) for week in range(-4, self.weeks))
         params = Params(
             decisions={"max_error": problem.max_error, "audit_rate": way.audit_rate},  # type: ignore[arg-type]
             monitor=way.monitor or {},  # type: ignore[arg-type]
@@ -128,7 +128,8 @@ class Cell:
         }
         return [name for name, is_found in found.items() if is_found]
 
-    def _week(self, week: int, random: np.random.Generator) -> Rows:
+    def week(self, week: int, random: np.random.Generator) -> Rows:
+        """One week's rows. Those before week 0 have not shifted."""
         problem, has_shifted = PROBLEMS[self.problem], week >= self.weeks // 4
         count, classes = problem.rows, len(problem.priors)
         priors = (

@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 
+from calibrant.adapters.project.intake import Intake, Recipient
 from calibrant.core.rows import Rows, Schema, concatenate
+from calibrant.engine.config.data import DataSettings
 from calibrant.engine.config.validation import checked_params
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.monitor.history import Arrival, Period, Production
@@ -113,3 +115,28 @@ def unchecked(store, model="model"):
     snapshot = store.snapshot(model)
     checked = snapshot.checks[-1].last_batch if snapshot.checks else 0
     return sum(one.rows for one in snapshot.batches if one.number > checked), snapshot.new_labels
+
+
+def intake_for(bundle, folder, store, model="model", settings=None, **options):
+    """An intake for one base model."""
+    reading = bundle.contract, settings or DataSettings()
+    return Intake(folder, store, [Recipient(model, model, lambda: reading)], **options)
+
+
+def two_models(rows, seed, prefix=None, drift=1.0):
+    """The same rows, scored by m1 and by the better m2, which has its classes in another order.
+
+    With `drift`, m2's logits are that many times too large for its bundle.
+    """
+    random = np.random.default_rng(seed)
+    true = random.normal(0, 2.5, (rows, 3))
+    labels = np.array(CLASSES)[draw(softmax(true, axis=1), random)]
+    ids = [f"{prefix or seed}-{number}" for number in range(rows)]
+    first = 2.5 * (true + random.normal(0, 1.5, true.shape))
+    second = drift * 0.8 * (true + random.normal(0, 0.4, true.shape))
+    return [
+        pd.DataFrame(logits.round(4), columns=[f"logit_{name}" for name in CLASSES])
+        .iloc[:, order]
+        .assign(id=ids, label=labels)
+        for logits, order in ((first, [0, 1, 2]), (second, [2, 0, 1]))
+    ]

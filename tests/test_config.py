@@ -9,7 +9,7 @@ def test_the_shipped_params_are_the_defaults():
     own = {
         "data": True,
         "model": True,
-        "registry": {"name"},
+        "registry": {"name", "switch"},
         "recalibrate": {"steer"},
         "monitor": {"retention"},
     }

@@ -15,11 +15,9 @@ from scipy.special import expit, log_softmax, logit, softmax
 
 import calibrant
 from calibrant import CalibrantWarning, InputError, NotFittedError, make_conformal, metrics
-from calibrant.adapters.project.intake import Intake
 from calibrant.adapters.store.local import open_store
 from calibrant.core.inputs.labels import match_labels
-from calibrant.engine.config.data import DataSettings
-from tests.synthetic import CLASSES, overconfident, predictions_table, unchecked
+from tests.synthetic import CLASSES, intake_for, overconfident, predictions_table, unchecked
 
 pytest_plugins = ["tests.no_report"]
 pytestmark = pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
@@ -200,7 +198,7 @@ def test_a_bundles_own_answers_are_set_aside_by_the_monitor_and_refused_elsewher
     assert run("evaluate", answers, "--json")["ece"] < 0.03
     os.utime(answers, (1, 1))
     store = open_store(tmp_path)
-    (intake := Intake(tmp_path / "incoming", store, "model", bundle, DataSettings())).run()
+    (intake := intake_for(bundle, tmp_path / "incoming", store)).run()
     assert "own answers" in intake.refused[0] and unchecked(store) == (0, 0)
 
 

@@ -147,7 +147,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
                 raise NotFittedError(
                     f"{key} has changed since the fit. Call fit again, or set it back."
                 )
-        return self.bundle_.predict(**{self.scorer_.kind: scores}, alpha=alpha)
+        given: dict[str, Any] = {self.scorer_.kind: scores}
+        return self.bundle_.predict(**given, alpha=alpha)
 
     def predict_proba(self, X: Any) -> Array:
         """Calibrated probabilities, (n, K), in the order of `classes_`."""

@@ -9,12 +9,10 @@ import pytest
 
 from calibrant import CalibrantWarning, InputError
 from calibrant.adapters.files.service_logs import LateLabels
-from calibrant.adapters.project.intake import Intake
 from calibrant.adapters.store import local
 from calibrant.adapters.store.uploads import Upload
 from calibrant.core.persistence import digest
-from calibrant.engine.config.data import DataSettings
-from tests.synthetic import make_bundle, stored_rows, unchecked
+from tests.synthetic import CLASSES, intake_for, make_bundle, stored_rows, unchecked
 
 FOLDER = Path(__file__).with_name("v3")
 SCORES = "id,logit_spam,logit_ham,logit_eggs\n"
@@ -40,7 +38,7 @@ def take_in(store, model, text):
     (late := Path("incoming/late.csv")).parent.mkdir()
     late.write_text(text)
     os.utime(late, (1, 1))
-    Intake(late.parent, store, model, make_bundle(), DataSettings()).run()
+    intake_for(make_bundle(), late.parent, store, model).run()
 
 
 def named(store, model):
@@ -68,8 +66,8 @@ def test_labels_that_went_to_a_model_with_another_class_order_are_corrected():
     assert named(store, "first") == {"a": "spam", "b": "ham"}
     assert named(store, "second") == {"c": "ham", "d": "eggs", "twice": None, "once": "ham"}
 
-    late = LateLabels(np.array(["twice"]), np.array([0]))  # its id was used for two rows
-    store.add_labels("second", Upload("new", "", "", 2e9), late, make_bundle().classes)
+    late = LateLabels(np.array(["twice"]), np.array([0]), CLASSES)  # an id of two rows
+    store.add_labels(Upload("new", "", "", 2e9), late)
     take_in(store, "second", SCORES + "later,1,5,-2\n")
     assert [named(store, "second")[key] for key in ("twice", "later")] == [None, "spam"]
 
@@ -86,7 +84,7 @@ def test_a_missing_file_of_rows_is_told_and_a_damaged_one_stops_the_upgrade():
 
 def test_a_services_logs():
     store, incoming = local.open_store(), shutil.copytree(FOLDER / "incoming", Path("incoming"))
-    Intake(incoming, store, "model", make_bundle(), DataSettings()).run()
+    intake_for(make_bundle(), incoming, store).run()
     rows = stored_rows(store)
     assert (rows.ids.tolist(), rows.labels.tolist()) == (["a", "b", "c"], [2, 1, -1])
     assert (rows.logits == 9 * np.eye(3)).all() and rows.versions.tolist() == [0, 0, 0]

@@ -20,6 +20,6 @@ def test_the_store_opens_whole(tmp_path):
         ("eggs", "spam", "ham"),
         [2, 0, -1, 2],
     )
-    assert (unchecked(store, "second"), store.last_check()) == ((4, 2), 1_700_000_002)
+    assert (unchecked(store, "second"), store.last_check()) == ((4, 3), 1_700_000_002)
     assert "incoming/early.csv" in store.revisions()
     assert (store.run_state().cron, len(store.events())) == ("0 2 * * *", 1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calibrant.adapters.files.predictions.production import read_labels
+from calibrant.adapters.files.predictions.production import holds_labels, read_labels
 from calibrant.adapters.files.rows import write_rows
 from calibrant.core.errors import CalibrantWarning, InputError
 from calibrant.core.numerics import softmax
@@ -160,8 +160,8 @@ def test_our_own_rows_pass_through_in_the_order_asked_for(read, tmp_path):
 
 def test_late_labels(write):
     settings, fitted = DataSettings(time="when"), Schema(("ham", "spam"))
-    ids, labels, _ = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, fitted)
+    ids, labels, *_ = read_labels(write("id,label\n7,spam\n8,\n9,ham"), settings, fitted)
     assert (ids.tolist(), labels.tolist()) == (["7", "8", "9"], [1, -1, 0])
-    assert read_labels(write("id,label,prob\n7,spam,.5"), settings, fitted) is None
+    assert not holds_labels(write("id,label,prob\n7,spam,.5"), settings)
     with pytest.raises(InputError, match="no id column"):
         read_labels(write("label\nspam"), settings, fitted)

@@ -8,14 +8,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibrant.adapters.project.intake import Intake, rejected_files
+from calibrant.adapters.project.intake import rejected_files
 from calibrant.adapters.store.database import StoreError
 from calibrant.adapters.store.local import open_store
 from calibrant.adapters.store.uploads import Uploader
 from calibrant.engine.config.data import DataSettings
 from calibrant.engine.loop.periods import Lineage
 from tests.pipeline.projects import Project
-from tests.synthetic import CLASSES, make_bundle, predictions_table, stored_rows, unchecked
+from tests.synthetic import (
+    CLASSES,
+    intake_for,
+    make_bundle,
+    predictions_table,
+    stored_rows,
+    unchecked,
+)
 
 TABLE = predictions_table(100)
 BARE = TABLE.drop(columns="label")
@@ -44,7 +51,7 @@ class Production:
         return intake.taken, intake.refused
 
     def intake(self):
-        return Intake(self.incoming, self.store(), self.model, self.bundle, self.settings)
+        return intake_for(self.bundle, self.incoming, self.store(), self.model, self.settings)
 
     def check(self, champion=1):
         self.store().add_check(self.model, {"checked": 1, "champion": champion}, 0)

@@ -21,8 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import calibrant
-from calibrant import ConfigError, InputError
-from calibrant.adapters.project import registering
+from calibrant import InputError
 from calibrant.adapters.project.publishing import reproduces
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
@@ -33,6 +32,7 @@ from calibrant.config import Params
 from calibrant.core.errors import RegistryError
 from calibrant.core.persistence import digest
 from calibrant.engine.loop.step import Action
+from calibrant.pipeline import registering
 from tests.pipeline.in_process import ROWS, SHIFTED, run_watch, submit, versions_now
 from tests.pipeline.projects import Project, call, free_port
 from tests.synthetic import (
@@ -224,7 +224,8 @@ def test_label_shift_alerts_and_offers_one_challenger(folder, webhook):
     assert registered_bundle("models:/calibrant/2", Params()).class_prior[0] > 0.65
 
 
-def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guarantees():
+def test_an_old_champion_does_not_win_back_on_its_old_rows_but_may_on_its_guarantees(monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     assert submit(SHIFTED) == (2, "champion")
     assert submit() == (1, "former champion")
     assert submit(SHIFTED, conformal={"score": "lac", "alpha": 0.05}) == (3, "champion")
@@ -251,7 +252,7 @@ def test_nor_does_one_after_a_later_version_has_been_rolled_back_too():
 
 def test_a_rollback_withdraws_what_waits_and_sets_its_window_aside(monkeypatch):
     Path("window").write_text("rows")
-    monkeypatch.setattr(registering, "current_window", lambda params: Path("window"))
+    monkeypatch.setattr(registering, "window_of_stages", lambda params: Path("window"))
     assert submit(conformal={"alpha": 0.2}) == (2, "champion")
     assert submit(SHIFTED, registry={"approval": "manual"}) == (3, "awaiting approval")
     with open_registry(Params()) as versions:
@@ -282,8 +283,8 @@ def test_a_new_model_that_is_no_better_than_chance_waits_for_a_person():
     shuffled = replace(ROWS, labels=np.random.default_rng(0).permutation(ROWS.labels))
     assert submit(shuffled, model={"version": "2"}) == (2, "awaiting approval")
     assert "clearly worse than the champion was" in " ".join(versions_now()[1]["reasons"])
-    with pytest.raises(ConfigError, match="no champion for this model"):
-        Watch(make_params(model={"version": "2"}))
+    table = predictions_table(500, seed=1, prefix="a")
+    assert run_watch("scores", table, model={"version": "2"}) == (Action.KEEP, None)
 
 
 def test_labels_that_came_for_a_waiting_model_with_another_class_order_are_its_labels(capsys):
@@ -296,7 +297,7 @@ def test_labels_that_came_for_a_waiting_model_with_another_class_order_are_its_l
     second, table = {"model": {"version": "2"}}, predictions_table(1000, seed=1, prefix="a")
     assert submit(reordered, **second, registry={"approval": "manual"})[1] == "awaiting approval"
     run_watch("labels", table[["id", "label"]])
-    with open_registry(Params()) as registry, pytest.warns(UserWarning, match="another base model"):
+    with open_registry(Params()) as registry:
         registry.promote(champion := registry.get(2), "", by_hand=True)
     assert run_watch("scores", table.drop(columns="label"), **second) == (Action.KEEP, None)
     rows = stored_rows(open_store(), champion.model)

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import CalibrantError, InputError
-from calibrant.adapters.project.intake import Intake
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.lookup import registered_bundle
 from calibrant.adapters.registry.registry import Registry
@@ -27,7 +26,7 @@ from calibrant.serving import service as service_module
 from calibrant.serving.answering import label_positions
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import eventually
-from tests.synthetic import CLASSES, make_bundle, overconfident, stored_rows, unchecked
+from tests.synthetic import CLASSES, intake_for, make_bundle, overconfident, stored_rows, unchecked
 
 LOGITS, LABELS = overconfident(600, 3, seed=7)
 NAMES, IDS = np.array(CLASSES)[LABELS], [f"order-{number}" for number in range(600)]
@@ -43,8 +42,8 @@ def hurried(folder, monkeypatch):
 def taken_in(bundle="bundle", model="model", **options):
     """With settings that would misread any table, which the logs do not depend on."""
     settings, store = DataSettings(id="customer", label="outcome"), open_store()
-    intake = Intake(
-        Path("data/incoming"), store, model, calibrant.load(bundle), settings, **options
+    intake = intake_for(
+        calibrant.load(bundle), Path("data/incoming"), store, model, settings, **options
     )
     intake.run()
     return store, intake
@@ -102,9 +101,10 @@ def test_the_logs_of_another_base_model_wait_for_it_and_old_logs_are_dropped():
     with Service() as service:
         service.predict(LOGITS, ids=IDS)
         service.label(IDS, NAMES)
-    store, intake = taken_in(model="another", other_models={1})
+    store, intake = taken_in(model="another", versions={1})
     assert (
-        "1 log(s) of another base model" in intake.taken[1] and unchecked(store, "another")[0] == 0
+        "waits until its base model" in "".join(intake.taken)
+        and unchecked(store, "another")[0] == 0
     )
     assert stored_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
     intake.drop_older_than(0)

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
 
-from calibrant import CalibrantWarning
+from calibrant import CalibrantWarning, InputError
 from calibrant.adapters.files.service_logs import LateLabels
 from calibrant.adapters.store import rows as row_tables
 from calibrant.adapters.store.database import MIGRATIONS, REVISION, StoreError
@@ -23,7 +23,7 @@ from calibrant.adapters.store.local import FOLDER, open_store
 from calibrant.adapters.store.tables import metadata
 from calibrant.adapters.store.uploads import Upload
 from calibrant.core.rows import Rows, Schema
-from tests.synthetic import CLASSES, stored_rows
+from tests.synthetic import CLASSES, as_rows, overconfident, stored_rows
 
 FIRST, REORDERED = Schema(CLASSES), Schema(CLASSES[::-1])
 NUMBERS = count()
@@ -44,9 +44,9 @@ def predict(store, model, schema, ids):
     return store.add_predictions(model, upload(), [rows])
 
 
-def label(store, model, schema, names):
-    late = LateLabels(np.array(list(names)), np.array([*map(schema.classes.index, names.values())]))
-    return store.add_labels(model, upload(), late, schema.classes)
+def label(store, schema, names):
+    positions = np.array([*map(schema.classes.index, names.values())])
+    return store.add_labels(upload(), LateLabels(np.array(list(names)), positions, schema.classes))
 
 
 def labels(store, model):
@@ -74,24 +74,34 @@ def test_a_later_releases_store_is_refused(store, tmp_path):
 
 
 def test_a_label_keeps_its_class_for_a_model_whose_classes_are_in_another_order(store):
-    label(store, "first", FIRST, {"a": "spam", "b": "eggs"})
+    label(store, FIRST, {"a": "spam", "b": "eggs"})
     store.add_check("first", {"checked": 1, "champion": 1}, 0)
     predict(store, "second", REORDERED, "abc")
     assert stored_rows(store, "second").labels.tolist() == [2, 0, -1]
 
 
-def test_a_model_that_uses_anothers_ids_neither_takes_nor_changes_its_labels(store):
-    label(store, "first", FIRST, {"a": "spam"})
-    predict(store, "first", FIRST, "ab")
-    label(store, "first", FIRST, {"b": "ham"})
-    predict(store, "second", REORDERED, "ab")
-    label(store, "second", REORDERED, {"b": "eggs"})
-    assert labels(store, "first") == {"a": "spam", "b": "ham"}
-    assert labels(store, "second") == {"b": "eggs"}
+def test_a_label_serves_every_model_that_scores_its_id_whichever_comes_first(store):
+    label(store, FIRST, {"a": "spam"})
+    predict(store, "first", FIRST, "abc")
+    label(store, FIRST, {"b": "ham", "c": "ham"})
+    predict(store, "second", REORDERED, "abc")
+    assert label(store, REORDERED, {"b": "eggs"})[:3] == (0, 1, 1)
+    for model in ("first", "second"):
+        assert labels(store, model) == {"a": "spam", "b": "eggs", "c": "ham"}
+
+
+def test_ids_that_a_new_model_uses_for_other_rows_are_refused(store):
+    rows, other = (as_rows(*overconfident(1000, 3, seed=seed)) for seed in (0, 1))
+    store.add_predictions("first", upload(), [rows])
+    with pytest.raises(InputError, match="scores for them are unrelated"):
+        store.add_predictions("second", upload(), [other])
+    assert stored_rows(store, "first").labels.tolist() == rows.labels.tolist()
+    noisy = replace(rows, logits=rows.logits + other.logits)
+    assert store.add_predictions("second", upload(), [noisy])[:2] == (1000, 1000)
 
 
 def test_a_label_of_a_class_that_a_model_lacks_is_left_out_with_a_warning(store):
-    label(store, "first", FIRST, {"a": "eggs", "b": "ham"})
+    label(store, FIRST, {"a": "eggs", "b": "ham"})
     predict(store, "second", Schema(("spam", "ham")), "ab")
     with pytest.warns(CalibrantWarning, match="Labels of 'eggs' are left out"):
         assert labels(store, "second") == {"b": "ham"}
@@ -100,18 +110,18 @@ def test_a_label_of_a_class_that_a_model_lacks_is_left_out_with_a_warning(store)
 def test_a_correction_is_appended_and_leaves_the_scores_as_they_are(store, tmp_path):
     predict(store, "first", FIRST, "ab")
     before = sql(tmp_path, "SELECT * FROM scores")
-    label(store, "first", FIRST, {"a": "ham"})
-    assert label(store, "first", FIRST, {"a": "eggs"})[:3] == (0, 1, 1)
+    label(store, FIRST, {"a": "ham"})
+    assert label(store, FIRST, {"a": "eggs"})[:3] == (0, 1, 1)
     assert sql(tmp_path, "SELECT name FROM labels ORDER BY batch") == [("ham",), ("eggs",)]
     assert sql(tmp_path, "SELECT * FROM scores") == before
 
 
 def test_retention_keeps_the_early_label_of_a_row_that_stays_and_no_dropped_rows(store, tmp_path):
     predict(store, "first", FIRST, "a")
-    label(store, "first", FIRST, {"b": "ham", "never": "ham"})
+    label(store, FIRST, {"b": "ham", "never": "ham"})
     store.add_check("first", {"checked": 1, "champion": 1}, 0)
     predict(store, "first", FIRST, "b")
-    label(store, "first", FIRST, {"a": "eggs"})
+    label(store, FIRST, {"a": "eggs"})
     assert store.drop_before(np.inf) == 1
     predict(store, "first", FIRST, "a")  # the id is used again, for another row
     assert labels(store, "first") == {"b": "ham"}
@@ -138,38 +148,38 @@ def test_writers_take_turns_and_lose_nothing(tmp_path):
     assert [one.number for one in open_store(tmp_path).snapshot("model").batches] == [*range(1, 13)]
 
 
+MODELS = {"first": FIRST, "second": REORDERED}
 STEPS = st.tuples(
-    st.sampled_from(["first", "second", "label", "check"]),
+    st.sampled_from(["predict", "label", "check"]),
+    st.sampled_from(list(MODELS)),
     st.dictionaries(st.sampled_from("abcde"), st.sampled_from(CLASSES), min_size=1),
 )
 
 
-@given(st.lists(STEPS, max_size=10))
+@given(st.lists(STEPS, max_size=12))
 def test_each_batchs_counts_agree_with_a_plain_record_of_the_labels(tmp_path_factory, steps):
-    store, scored = open_store(tmp_path_factory.mktemp("counts")), set()
-    current, changed = {}, set()  # by model and id; with no model, a label is unmatched
-    for kind, names in steps:
+    store, current, scored = open_store(tmp_path_factory.mktemp("counts")), {}, set()
+    changed = {model: set() for model in MODELS}  # since each model's last check
+    for kind, model, names in steps:
         if kind == "check":
-            store.add_check("first", {"checked": 1, "champion": 1}, 0)
-            changed = set()
+            store.add_check(model, {"checked": 1, "champion": 1}, 0)
+            changed[model] = set()
         elif kind == "label":
-            label(store, "first", FIRST, names)
-            new = {("first" * (("first", key) in scored), key): names[key] for key in names}
-            changed |= {row for row in new if current.get(row) != new[row]}
-            current |= new
+            label(store, MODELS[model], names)
+            for ids in changed.values():
+                ids |= {key for key in names if current.get(key) != names[key]}
+            current |= names
         else:
-            predict(store, kind, FIRST if kind == "first" else REORDERED, names)
-            for row in {(kind, key) for key in names} - scored:
-                scored.add(row)
-                if ("", row[1]) in current:
-                    current[row] = current.pop(("", row[1]))
-    for model in ("first", "second"):
+            predict(store, model, MODELS[model], names)
+            scored |= names.keys()
+    assert store.unmatched_labels() == len(current.keys() - scored)
+    for model in MODELS:
         snapshot = store.snapshot(model)
         checked = snapshot.checks[-1].last_batch if snapshot.checks else 0
         for batch in snapshot.batches:
             [(rows, _)] = snapshot.read(batch)
             names = np.array([*rows.schema.classes, None])[rows.labels].tolist()
-            assert names == [current.get((model, key)) for key in rows.ids]
-            known = current.keys() & {(model, key) for key in rows.ids}
-            assert batch.labelled == len(known)
-            assert batch.new_labels == len(known if batch.number > checked else known & changed)
+            assert names == [current.get(key) for key in rows.ids]
+            known = current.keys() & set(rows.ids)
+            new = known if batch.number > checked else known & changed[model]
+            assert (batch.labelled, batch.new_labels) == (len(known), len(new))

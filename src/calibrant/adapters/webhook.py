@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -63,7 +63,7 @@ class Webhook(NamedTuple):
                 return
 
     @contextmanager
-    def posting_failure(self, found: Sequence[str] = ()) -> Iterator[None]:
+    def posting_failure(self, found: Iterable[str] = ()) -> Iterator[None]:
         """Post any error that ends the block, unless a nested block has already posted it."""
         try:
             yield
@@ -72,7 +72,7 @@ class Webhook(NamedTuple):
                 posted(error)
                 is_expected = isinstance(error, CalibrantError | OSError)
                 kind = "" if is_expected else f"{type(error).__name__}: "
-                so_far = ["Before that, it found:", *found] if found else []
+                so_far = ["Before that, it found:", *lines] if (lines := list(found)) else []
                 self.post_failure("\n".join([f"The run failed: {kind}{error}", *so_far]))
             raise
 

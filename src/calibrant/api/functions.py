@@ -10,13 +10,14 @@ import numpy as np
 
 from ..core.errors import InputError, warn
 from ..core.estimator import one_of
+from ..core.inputs.model_versions import declared_model
 from ..core.inputs.score_kinds import as_kind
 from ..core.numerics import Array
-from ..core.rows import FeatureKind
+from ..core.rows import MODEL_VERSION, FeatureKind, Rows
 from ..engine.evaluate import summary
 from ..engine.monitor.check import Check
 from ..model.bundle import saving
-from ..model.bundle.bundle import Bundle
+from ..model.bundle.bundle import Bundle, load_bundle
 from ..model.promises.base import PER_CLASS, PER_CLUSTER
 from .arguments import Arguments, with_labels_only, with_weight_kind
 from .results import Evaluation
@@ -61,6 +62,7 @@ def fit(
     ids: Any = None,
     times: Any = None,
     feature_kind: str = "values",
+    model_version: str | None = None,
     **settings: Any,
 ) -> Bundle:
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
@@ -95,6 +97,8 @@ def fit(
         times: A date or number for each row, for `split={"by": "time"}`.
         feature_kind: `values`, `shap`, `leaves`, or a table's own `columns`, which may later have
             missing values. Categories or missing values imply `columns`.
+        model_version: A name for the base model that made the scores, so that the bundle can refuse
+            another's. The default is a table's own `model_version` column.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
             `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
@@ -117,7 +121,10 @@ def fit(
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
     rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
-    rows = with_labels_only(with_weight_kind(rows, weight_kind))
+    if MODEL_VERSION in rows.segments:  # so that `predict` too takes that column for a segment
+        rows.schema.reading.settings["segments"] = list(rows.segments)
+    name = declared_model(model_version, scores, {*rows.segments, *rows.schema.feature_names})
+    rows = with_labels_only(with_weight_kind(rows, weight_kind)).of_model(name)
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
     bundle = fit_and_test(rows, params, "The input")
@@ -139,6 +146,7 @@ def evaluate(
     sample_weight: Any = None,
     weight_kind: str | None = None,
     bins: int = 15,
+    model_version: str | None = None,
 ) -> Evaluation:
     """Score a bundle on labelled rows that it has not learned from, and test its promises.
 
@@ -153,6 +161,7 @@ def evaluate(
         sample_weight: Shape (n,). As counts, they do not affect the tests of the promises.
         weight_kind: `counts` or `sampling`, if not what the fit had.
         bins: The bins of ECE and of the reliability diagram.
+        model_version: The base model that made the scores, which must be the bundle's.
 
     Returns:
         The figures before and after calibration, and each promise's state.
@@ -167,7 +176,7 @@ def evaluate(
         ('coverage', 'kept')
     """
     given = Arguments(scores, labels, features, segments, sample_weight, groups)
-    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    rows = _rows_for(bundle, given, kind, model_version)
     rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
     return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
 
@@ -185,6 +194,7 @@ def monitor(
     ids: Any = None,
     times: Any = None,
     labelling: str | None = None,
+    model_version: str | None = None,
     **settings: Any,
 ) -> Check:
     """Check whether rows have drifted from a bundle's fit, and whether its quality has degraded.
@@ -203,6 +213,7 @@ def monitor(
         times: Each row's date, for `mature_after`.
         labelling: How rows got their labels, as `monitor.labels` has it: `fair`, `by_score` or
             `audit`. By default it checks that they are a representative sample.
+        model_version: The base model that made the scores, which must be the bundle's.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:
@@ -218,7 +229,7 @@ def monitor(
     from ..engine.loop.step import check_once
 
     given = Arguments(scores, labels, features, segments, sample_weight, groups, ids, times)
-    rows = given.to_apply(_checked(bundle).contract, None if kind is None else as_kind(kind))
+    rows = _rows_for(bundle, given, kind, model_version)
     if settings.get("mature_after") and times is None:
         raise InputError("mature_after needs each row's date. Pass times=.")
     if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
@@ -231,12 +242,14 @@ def monitor(
     )
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], model_version: str | None = None) -> Any:
     """Load a bundle or an estimator. From a folder, that needs NumPy alone.
 
     Args:
         path: A folder that `save` wrote, or `models:/NAME@ALIAS` or `models:/NAME/VERSION`. Those
             are found in the working folder's project, or at `MLFLOW_TRACKING_URI`.
+        model_version: The base model that the bundle must be for. With `@champion`, it picks that
+            model's champion in place of the default's.
 
     Example:
         >>> import calibrant
@@ -246,17 +259,22 @@ def load(path: str | os.PathLike[str]) -> Any:
         ('cat', 'dog', 'fox')
     """
     if not os.fspath(path).startswith(REGISTERED):
-        return saving.load(path)
+        if model_version is None:
+            return saving.load(path)
+        (bundle := load_bundle(path)).contract.check_model(model_version)
+        return bundle
     from ..adapters.files.params import project_params
     from ..adapters.registry.lookup import registered_bundle
 
-    return registered_bundle(os.fspath(path), project_params())
+    return registered_bundle(os.fspath(path), project_params(), model_version)
 
 
-def _checked(bundle: Any) -> Bundle:
+def _rows_for(bundle: Any, given: Arguments, kind: str | None, model_version: str | None) -> Rows:
     if not isinstance(bundle, Bundle):
         raise InputError(
             f"The first argument must be a bundle, from calibrant.fit or calibrant.load, but is a "
             f"{type(bundle).__name__}. For probabilities alone, use calibrant.metrics."
         )
-    return bundle
+    contract = bundle.contract
+    contract.check_model(contract.declared_model(model_version, given.scores))
+    return given.to_apply(contract, None if kind is None else as_kind(kind))

@@ -21,10 +21,12 @@ from .project_commands import (
     init,
     promote,
     reproduce,
+    retire,
     rollback,
     serve,
     servers,
     status,
+    switch,
     upgrade,
 )
 
@@ -47,7 +49,7 @@ def _needing_full_install(command: Command) -> Command:
 
 for _command in (evaluate, fit, predict, monitor, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
-for _command in (init, upgrade, status, promote, rollback, reproduce, servers):
+for _command in (init, upgrade, status, promote, rollback, switch, retire, reproduce, servers):
     app.command(rich_help_panel="For a project")(_needing_full_install(_command))
 for _command in (_needing_full_install(serve), export):
     app.command(rich_help_panel="In production")(_command)

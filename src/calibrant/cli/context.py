@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..adapters.files.params import in_project, production_settings, project_params
 from ..adapters.files.predictions.advice import advising
+from ..adapters.files.predictions.model_versions import model_of_file
 from ..adapters.files.predictions.production import id_prefix, rows_for, where_present
 from ..adapters.files.predictions.reader import stream_predictions
 from ..adapters.system.console import with_progress
@@ -38,21 +39,22 @@ def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Para
     return merged.model_copy(update={"data": DataSettings(**present)})
 
 
-def find_bundle(model: str | None, params: Params) -> Bundle | None:
-    """The bundle that `--model` names, or else the project's champion if it has one."""
+def find_bundle(model: str | None, params: Params, name: str | None) -> Bundle | None:
+    """The bundle that `--model` names, or else the champion of the base model with this name."""
     if model is not None and not model.startswith(REGISTERED):
-        return load_bundle(model)
+        (bundle := load_bundle(model)).contract.check_model(name)
+        return bundle
     if model is None and not in_project():
         return None
     require_full_install(model or "Without --model, this applies the project's champion, which")
     from ..adapters.registry.lookup import registered_bundle
 
-    return registered_bundle(model, params)
+    return registered_bundle(model, params, name)
 
 
-def require_bundle(model: str | None, params: Params) -> Bundle:
+def require_bundle(model: str | None, params: Params, name: str | None) -> Bundle:
     """As `find_bundle`, but raise if there is none."""
-    if (bundle := find_bundle(model, params)) is None:
+    if (bundle := find_bundle(model, params, name)) is None:
         raise ConfigError(
             "There is no champion here. Give --model, with a models:/ URI or the folder that "
             "`calibrant fit` wrote."
@@ -60,18 +62,28 @@ def require_bundle(model: str | None, params: Params) -> Bundle:
     return bundle
 
 
-def can_score(champion: Bundle, params: Params) -> bool:
-    """Whether the champion can score the file. Warn if it holds another model's scores."""
+def base_model_of(params: Params) -> str | None:
+    """The base model that the options or the command's file name. Reading it reports any error."""
+    with suppress(InputError):
+        return model_of_file(Path(params.data.path), params.data)
+    return params.data.model_version
+
+
+def bundle_to_evaluate(model: str | None, params: Params) -> Bundle | None:
+    """The project's champion is left out, with a warning, if the scores are another model's."""
+    if model is not None:
+        return find_bundle(model, params, base_model_of(params))
     path = Path(params.data.path)
     try:
-        next(rows_for(champion.contract, path, params.data))
+        if champion := find_bundle(None, params, base_model_of(params)):
+            next(rows_for(champion.contract, path, params.data))
     except InputError as error:
         # A file that cannot be read at all is still an error.
         with advising_on(path, params.data):
             next(stream_predictions(path, params.data, answers_ok=True))
         warn(f"The project's champion was not applied. {error}")
-        return False
-    return True
+        return None
+    return champion
 
 
 def advising_on(path: Path, data: DataSettings) -> AbstractContextManager[None]:

@@ -31,8 +31,8 @@ from ..model.bundle.evaluation import EvaluationRecord
 from .context import (
     LabelledBatches,
     advising_on,
-    can_score,
-    find_bundle,
+    base_model_of,
+    bundle_to_evaluate,
     params_for,
     read,
     read_for,
@@ -70,9 +70,7 @@ def evaluate(
     """Measure how miscalibrated a file's scores are, before and after any bundle."""
     out = Output(as_json)
     params = params_for(file, reading, evaluate={"bins": bins})
-    bundle = None if raw else find_bundle(model, params)
-    if bundle and model is None and not can_score(bundle, params):
-        bundle = None
+    bundle = None if raw else bundle_to_evaluate(model, params)
     if bundle is None:
         rows = LabelledBatches(read(params, out, answers_ok=True), file)
         with advising_on(file, params.data):
@@ -170,7 +168,7 @@ def predict(
         raise InputError(f"{output} is the input. Name another file, so that the scores are kept.")
     out = Output(as_json)
     params = params_for(file, reading, compute={"scheduler": scheduler})
-    bundle = require_bundle(model, params)
+    bundle = require_bundle(model, params, base_model_of(params))
     rows, prefix = with_id_prefix(
         bundle, read_for(bundle, params, out, ("weight", "group")), params
     )
@@ -222,7 +220,7 @@ def monitor(
     """Test a file's rows for drift, and any labels for harm (degradation)."""
     out = Output(as_json)
     params = params_for(file, reading, monitor={"labels": labelling, "mature_after": mature_after})
-    bundle = require_bundle(model, params)
+    bundle = require_bundle(model, params, base_model_of(params))
     unused = ["weight"] * (bundle.schema.weight_kind == "counts")
     batches, prefix = with_id_prefix(bundle, read_for(bundle, params, out, unused), params)
     with TemporaryDirectory() as scratch:

@@ -10,7 +10,13 @@ import typer
 
 from ..adapters.files.params import in_project, load_params, project_params
 from ..adapters.project.scaffold import create_project, upgrade_project
-from ..adapters.reports.text import describe_figures, describe_registry, describe_situation
+from ..adapters.reports.status import (
+    describe_default,
+    describe_registry,
+    describe_situation,
+    of_base_model,
+)
+from ..adapters.reports.text import describe_figures
 from ..adapters.system.console import say
 from ..adapters.system.packages import require
 from ..core.errors import CalibrantError, ConfigError, listed, warn
@@ -24,10 +30,13 @@ if TYPE_CHECKING:
     from ..adapters.registry.registry import Registry
 
 Reason = Annotated[str, typer.Option(help="Why, for the promotion history.")]
+BaseModel = Annotated[str, typer.Argument(help="The base model's name, its model.version.")]
+OfModel = Annotated[str | None, typer.Option(help="The base model, if not the default.")]
 
 _SET_ASIDE = (
     "The labels that have come so far are set aside, so the loop learns only from new ones."
 )
+_SET_BY_NEW_PROJECTS = ("recalibrate", "steer"), ("monitor", "retention"), ("registry", "switch")
 _EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
 
 
@@ -62,7 +71,7 @@ def upgrade(
     for name, diff in done.edited.items():
         lines += [f"Kept {name}, which you have edited. It still works. The new one differs:", diff]
     lines = [*lines, *done.notes] or ["The project is up to date."]
-    for section, key in (("recalibrate", "steer"), ("monitor", "retention")):
+    for section, key in _SET_BY_NEW_PROJECTS:
         if key not in getattr(params, section).model_fields_set:
             lines.append(f"New projects also set {section}.{key}. See docs/params.md.")
     show(as_json, asdict(done), lines)
@@ -91,18 +100,46 @@ def promote(
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
-    """Make a version the champion, whatever the gate said."""
+    """Make a version the champion of its base model, whatever the gate said."""
     with _registry() as registry:
-        registry.promote(registry.get(version), reason, by_hand=True)
-    show(as_json, {"champion": version}, [f"Version {version} is the champion."])
+        registry.promote(chosen := registry.get(version), reason, by_hand=True)
+        status = registry.status(chosen)
+    lines = [
+        f"Version {version} is the champion{of_base_model(status)}.",
+        *describe_default(status),
+    ]
+    show(as_json, {"champion": version, "model_version": status["model_version"]}, lines)
     _refreshed()
 
 
-def rollback(reason: Reason = "", as_json: Json = False) -> None:
-    """Bring back the previous champion. Only `promote` can restore the present one."""
+def rollback(reason: Reason = "", model_version: OfModel = None, as_json: Json = False) -> None:
+    """Bring back a base model's previous champion. Only `promote` can restore the present one."""
     with _registry() as registry:
-        number = registry.roll_back(reason).number
-    show(as_json, {"champion": number}, [f"Version {number} is the champion again.", _SET_ASIDE])
+        status = registry.status(registry.roll_back(reason, model_version))
+    number, name = status["version"], status["model_version"]
+    lines = [f"Version {number} is the champion again, for the base model {name}.", _SET_ASIDE]
+    show(as_json, {"champion": number, "model_version": name}, lines)
+    _refreshed()
+
+
+def switch(name: BaseModel, reason: Reason = "", as_json: Json = False) -> None:
+    """Make a base model the default, for callers that name none. Nothing of the other is lost."""
+    with _registry() as registry:
+        number = registry.switch(name, reason).champion.number
+    lines = [
+        f"{name} is the default, with version {number} as its champion.",
+        f"Callers and files that name no base model must now give the scores of {name}.",
+    ]
+    show(as_json, {"champion": number, "model_version": name}, lines)
+    _refreshed()
+
+
+def retire(name: BaseModel, reason: Reason = "", as_json: Json = False) -> None:
+    """Stop serving and monitoring a base model. `switch` can still bring it back."""
+    with _registry() as registry:
+        registry.retire(name, reason)
+    line = f"{name} is retired, so requests that name it are refused. Its versions and rows stay."
+    show(as_json, {"retired": name}, [line])
     _refreshed()
 
 
@@ -147,7 +184,7 @@ def serve(
     ] = None,
     max_mb: Annotated[float, typer.Option(help="The largest body, in megabytes.", min=0.001)] = 8,
 ) -> None:
-    """Answer over HTTP with the champion, follow it, and log rows and labels for the monitor."""
+    """Answer over HTTP with each base model's champion, and log rows and labels for the monitor."""
     from ..serving.routes import run_server
 
     run_server(model, incoming, host, port, max_mb)
@@ -160,13 +197,14 @@ def export(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Take probabilities, in place of their logs.")
     ] = False,
+    model_version: OfModel = None,
     as_json: Json = False,
 ) -> None:
     """Write a bundle as an ONNX model, for a service with no Python."""
     require("onnx", "onnx")
     from ..adapters.onnx.model import write_onnx
 
-    bundle = require_bundle(model, project_params())
+    bundle = require_bundle(model, project_params(), model_version)
     written = write_onnx(bundle, output, alpha, probabilities)
     inputs, outputs = (
         [one.name for one in side] for side in (written.graph.input, written.graph.output)

@@ -15,6 +15,8 @@ ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence"
 WeightKind = Literal["counts", "sampling"]
 
 NO_LABEL = -1
+MODEL_VERSION = "model_version"
+"""The column that names each row's base model, and the key in `Reading.settings` that does."""
 DECLARED_WEIGHTS = "declared_weight_kind"
 """The key in `Reading.settings` that keeps the user's `weight_kind` once rows are reweighted."""
 
@@ -61,6 +63,17 @@ class Schema:
     """Whether the weights are frequency weights (`counts`) or sampling weights."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
     """The features that hold categories, each with its most common ones."""
+
+    @property
+    def model_version(self) -> str | None:
+        """The name of the base model that made the scores, if it was declared."""
+        return self.reading.settings.get(MODEL_VERSION)
+
+    def of_model(self, name: str | None) -> Self:
+        """The same schema, for the scores of the base model with this name, if any."""
+        settings = {k: v for k, v in self.reading.settings.items() if k != MODEL_VERSION}
+        settings |= {MODEL_VERSION: name} if name else {}
+        return replace(self, reading=replace(self.reading, settings=settings))
 
     @property
     def categorical(self) -> list[int]:
@@ -111,6 +124,8 @@ class Rows:
     """uint8. In a refit window, 1 for the newest rows, which are held out for testing."""
     versions: Array | None = None
     """int32. In a service's log, the registered version that answered, or 0 if none is known."""
+    model_versions: Array | None = None
+    """Strings. In a service's log, the base model that the caller named, if it named one."""
     extra: Mapping[str, Array] = field(default_factory=dict)
     """Any other columns by name: float64 with NaN for a missing value, or strings."""
 
@@ -151,6 +166,10 @@ class Rows:
         return (
             replace(self, ids=np.strings.add(prefix, self.ids.astype(np.str_))) if prefix else self
         )
+
+    def of_model(self, name: str | None) -> Self:
+        """The same rows, as the scores of the base model with this name, if any."""
+        return replace(self, schema=self.schema.of_model(name))
 
     def labelled(self) -> Self:
         """The rows that have a label, except any whose sampling weight is 0."""

@@ -61,6 +61,11 @@ class Observed:
         logits = corrected(self.log_probabilities, correction)
         return float(-self.weights @ at_labels(log_softmax(logits), self.labels))
 
+    def recalibrated(self) -> Array:
+        """Their logits under the one correction that suits all of them best."""
+        start = np.zeros(self.log_probabilities.shape[1] + 1)
+        return corrected(self.log_probabilities, _fit(self, np.inf, start, keep_prediction=False))
+
 
 class Blend(NamedTuple):
     """The correction to serve, and what it was blended from."""

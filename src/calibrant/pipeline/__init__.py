@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..adapters.project.fingerprints import current_window, fingerprints
 from ..adapters.project.reports import draw_figures, render_report
-from ..adapters.reports.text import describe_figures, describe_status
+from ..adapters.reports.status import describe_status
+from ..adapters.reports.text import describe_figures
 from ..adapters.sources.extraction import extract
 from ..adapters.system.console import say
 from ..core.persistence import read_json, write_json, write_text

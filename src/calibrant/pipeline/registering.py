@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..adapters.dvc import is_experiment
 from ..adapters.project.fingerprints import model_id
+from ..adapters.project.reports import window_of_stages
 from ..adapters.system.packages import require_full_install
 from ..core.errors import InputError
 from ..core.persistence import digest, read_json, write_json
@@ -55,23 +56,20 @@ def register(
     """
     require_full_install("Registering a bundle")
     from_here = not (params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ)
-    given = [
-        __version__,
-        content_hash(bundle),
-        model_id(params),
-        params.model_dump_json(),
-        evaluation,
-    ]
+    model = model_id(params)
+    given = [__version__, content_hash(bundle), model, params.model_dump_json(), evaluation]
     if from_here and Path("mlflow.db").exists():
         with suppress(InputError, OSError, KeyError, TypeError):
             return read_json(_LAST)[_cache_key(given)]
+    from ..adapters.project.publishing import Fit
     from ..adapters.project.registering import register_and_judge
 
     def remember(status: VersionStatus) -> None:
         if from_here and status["state"] == "champion":
             write_json(_LAST, {_cache_key(given): status})
 
-    return register_and_judge(bundle, parts, evaluation, figures, params, remember)
+    fit = Fit(bundle, parts, evaluation, figures, model, window_of_stages(params))
+    return register_and_judge(fit, params, remember)
 
 
 def _cache_key(given: object) -> str:

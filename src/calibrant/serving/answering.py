@@ -5,7 +5,7 @@ import copy
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -18,6 +18,7 @@ from ..core.inputs.answers import NEEDS_CORRECTNESS, are_right_or_wrong
 from ..core.inputs.arrays import Frame
 from ..core.inputs.in_memory import ArrayColumn, array_source
 from ..core.inputs.labels import LabelMatcher, renamed
+from ..core.inputs.model_versions import not_live
 from ..core.inputs.reader import RowReader, required_text
 from ..core.numerics import Array
 from ..core.rows import NO_LABEL, Rows, concatenate
@@ -51,6 +52,7 @@ def request_rows(
     version: int | None,
     given: Mapping[str, Any],
     extra: Sequence[str] = (),
+    declared: str | None = None,
 ) -> Rows:
     """The rows of the arguments of `Service.predict`. Any error names the argument at fault."""
     scores, kind = contract.one_kind(*map(given.get, _SCORE_FIELDS))
@@ -75,6 +77,8 @@ def request_rows(
         )
     segments = _find_segments(contract, data, given.get("segments"), scores)
     known = {"times": np.full(count, time.time()), "versions": np.full(count, version or 0, "i4")}
+    if declared:
+        known["model_versions"] = np.full(count, declared)
     if columns["ids"] is None:
         known["ids"] = _random_ids(count)
     reader = RowReader(LabelMatcher(contract.schema.classes), extra)
@@ -170,6 +174,7 @@ class Answer:
         ids: Each row's id, which its label must carry. Rows that had none are given one.
         prediction: The bundle's `Prediction`.
         warnings: Any warnings about the input or the service.
+        model_version: The base model whose bundle answered, or None for a folder's with no name.
 
     Example:
         >>> import calibrant
@@ -185,13 +190,15 @@ class Answer:
     ids: list[str]
     prediction: Prediction
     warnings: list[str]
+    model_version: str | None = None
 
     def as_data(self) -> dict[str, Any]:
         """Plain lists, ready for JSON, as `POST /predict` answers."""
         fields = self.prediction.by_name()
         plain = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in fields.items()}
         warnings = {"warnings": self.warnings} if self.warnings else {}
-        return {"version": self.version, "ids": self.ids, **plain, **warnings}
+        origin = {"version": self.version, "model_version": self.model_version}
+        return {**origin, "ids": self.ids, **plain, **warnings}
 
 
 @dataclass(frozen=True)
@@ -202,7 +209,8 @@ class ServedVersion:
     version: int | None = None
     identity: str = ""
     """The version's source URI. Its number is not unique, since a rebuilt registry reuses those."""
-    base_model: str | None = None
+    model_version: str | None = None
+    """The name of its base model."""
     warnings: tuple[str, ...] = ()
     """Warnings to add to every answer."""
 
@@ -216,6 +224,32 @@ class ServedVersion:
         features = rows.features if self.contract.needs_features else None
         calibrated = self.bundle.calibrate(rows.logits, features, rows.segments)
         return self.bundle.decide(calibrated, alpha, rows.ids)
+
+
+@dataclass(frozen=True)
+class ServedModels:
+    """What answers for each live base model, at one moment."""
+
+    versions: Sequence[ServedVersion]
+    """The default's first."""
+    retired: Collection[str] = ()
+
+    @property
+    def default(self) -> ServedVersion:
+        """What answers a request that names no base model."""
+        return self.versions[0]
+
+    def named(self, name: str | None) -> ServedVersion:
+        """What answers a request with this `model_version`. A bundle with no name only warns."""
+        if name is None or self.default.model_version is None:
+            self.default.contract.check_model(name)
+            return self.default
+        for served in self.versions:
+            if served.model_version == name:
+                return served
+        raise not_live(
+            name, (str(one.model_version) for one in self.versions), name in self.retired
+        )
 
 
 class CheckedRequest(NamedTuple):
@@ -236,15 +270,18 @@ class CheckedRequest(NamedTuple):
 class Answerer:
     """The two halves of `Service.predict`, separate so that a server can batch requests."""
 
-    serving: Callable[[], ServedVersion]
+    serving: Callable[[], ServedModels]
     data: DataSettings
     log: RowLog
 
     def check(self, given: Mapping[str, Any]) -> CheckedRequest:
         """Validate one request."""
-        serving = self.serving()
+        models = self.serving()
+        scores = next((given[name] for name in _SCORE_FIELDS if given.get(name) is not None), None)
         with thread_warnings() as warnings:
-            rows = request_rows(serving.contract, self.data, serving.version, given)
+            name = models.default.contract.declared_model(given.get("model_version"), scores)
+            serving = models.named(name)
+            rows = request_rows(serving.contract, self.data, serving.version, given, declared=name)
         if (alpha := given.get("alpha")) is not None:
             serving.bundle.sets.recipe(alpha)  # which refuses one that was not fitted
         return CheckedRequest(serving, rows, alpha, warnings)
@@ -262,7 +299,13 @@ class Answerer:
             warnings.append(_UNLOGGED)
         parts = _split(prediction, [len(request.rows) for request in requests])
         return [
-            Answer(serving.version, request.rows.ids.tolist(), part, [*request.warnings, *warnings])
+            Answer(
+                serving.version,
+                request.rows.ids.tolist(),
+                part,
+                [*request.warnings, *warnings],
+                serving.model_version,
+            )
             for request, part in zip(requests, parts, strict=True)
         ]
 

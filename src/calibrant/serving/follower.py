@@ -1,7 +1,8 @@
-"""Polling the registry for the version to serve, with a local copy for when it is down."""
+"""Polling the registry for the versions to serve, with a local copy for when it is down."""
 
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,21 +16,23 @@ from ..adapters.registry.connection import (
 from ..adapters.registry.lookup import Address, warn_of_other_plugins
 from ..adapters.registry.packaging import plugins_tag
 from ..adapters.registry.registry import Registry
+from ..adapters.registry.versions import Version
 from ..core.errors import CalibrantError, InputError, RegistryError, thread_warnings
 from ..core.persistence import read_json, write_json
 from ..engine.config.params import Params
 from ..model.bundle.bundle import load_bundle
-from .answering import ServedVersion
+from .answering import ServedModels, ServedVersion
 from .background import log
 
 _HANG_TIMEOUT = 15  # seconds
 
 
 class Follower:
-    """Follows a `models:/` URI. `current` is swapped atomically, so a request sees one version."""
+    """Follows a `models:/` URI. `current` is swapped atomically, so a request sees one state."""
 
     def __init__(self, uri: str | None, params: Params, cache: Path | None) -> None:
-        self.current: ServedVersion | None = None
+        self.current: ServedModels | None = None
+        self._revision: object = None
         self._polling_since: float | None = None
         self._address, self._uri = Address.of(uri, params), tracking_uri()
         self._plugins = plugins_tag(params.plugins)
@@ -43,17 +46,24 @@ class Follower:
                     pass
             self.refresh()
         except RegistryError as error:
+            if self.current:
+                return error
             if not (self._cache and (self._cache / "version.json").exists()):
                 if not registry_exists():
                     raise InputError(self._not_registered()) from None
                 raise
-            number = read_json(self._cache / "version.json")["version"]
-            self.current = ServedVersion(load_bundle(self._cache / str(number)), number)
+            kept = read_json(self._cache / "version.json")
+            self.current = ServedModels(
+                [
+                    ServedVersion(load_bundle(self._cache / str(number)), number, str(number), name)
+                    for name, number in kept.get("models") or [(None, kept["version"])]
+                ]
+            )
             return error
         return None
 
     def refresh(self) -> None:
-        """Poll the registry, and load the version if it has changed."""
+        """Poll the registry, and load any version that has changed."""
         self._polling_since = time.monotonic()
         try:
             self._refresh()
@@ -68,27 +78,58 @@ class Follower:
     def _refresh(self) -> None:
         with connect_read_only(self._uri) as connection:
             registry = Registry(connection, self._address.name)
+            revision = registry.revision()  # first, so that a change meanwhile is seen next time
             if (version := self._address.find(registry)) is None:
                 raise InputError(self._not_registered())
-            previous = self.current
-            if previous is None or previous.identity != version.source:
-                with thread_warnings() as warnings:
-                    warn_of_other_plugins(version, self._plugins)
-                bundle, model = registry.bundle(version), version.model or None
-                self.current = ServedVersion(
-                    bundle, version.number, version.source, model, tuple(warnings)
-                )
-                log.info(f"Serving version {version.number} of {self._address.name}.")
-                if previous and previous.base_model not in (None, model):
-                    log.warning(f"Version {version.number} needs the scores of a new base model.")
-                self._save_to_cache(self.current)
+            if self.current and (revision, version.source) == self._revision:
+                return
+            models = registry.base_models(reading=True)
+            wanted, retired = {models.name_of(version): version}, []
+            if self._address.is_champion and models.default:
+                wanted = {model.name: model.champion for model in models.live}
+                retired = [model.name for model in models.by_key.values() if model.is_retired]
+            served, failures = list[ServedVersion](), list[str]()
+            for name, one in wanted.items():
+                try:
+                    served.append(self._served(registry, one, name))
+                except (CalibrantError, OSError) as error:
+                    if not served:  # without the default, nothing changes
+                        raise
+                    served += (old for old in self._loaded if old.model_version == name)
+                    failures.append(f"Version {one.number}, for {name}, cannot be loaded: {error}")
+            previous, self.current = self.current, ServedModels(served, retired)
+            if previous and previous.default.model_version != (new := served[0].model_version):
+                log.warning(f"Callers that name no base model must now send the scores of {new}.")
+            if not previous or list(map(id, previous.versions)) != list(map(id, served)):
+                self._save_to_cache(served)
+            if failures:
+                raise RegistryError(" ".join(failures))
+            self._revision = revision, version.source
 
-    def _save_to_cache(self, serving: ServedVersion) -> None:
+    @property
+    def _loaded(self) -> Sequence[ServedVersion]:
+        return self.current.versions if self.current else ()
+
+    def _served(self, registry: Registry, version: Version, name: str) -> ServedVersion:
+        for loaded in self._loaded:
+            if (loaded.identity, loaded.model_version) == (version.source, name):
+                return loaded
+        with thread_warnings() as warnings:
+            warn_of_other_plugins(version, self._plugins)
+        bundle = registry.bundle(version)
+        log.info(f"Serving version {version.number} of {self._address.name}, for {name}.")
+        return ServedVersion(bundle, version.number, version.source, name, tuple(warnings))
+
+    def _save_to_cache(self, served: list[ServedVersion]) -> None:
         if self._cache and self._address.alias:
             with suppress(CalibrantError, OSError):  # the folder may be read-only
-                serving.bundle.save(kept := self._cache / str(serving.version))
-                write_json(self._cache / "version.json", {"version": serving.version})
-                for older in set(self._cache.glob("[0-9]*")) - {kept}:
+                kept = {self._cache / str(one.version): one.bundle for one in served}
+                for folder, bundle in kept.items():
+                    bundle.save(folder)
+                models = [(one.model_version, one.version) for one in served]
+                state = {"version": served[0].version, "models": models}
+                write_json(self._cache / "version.json", state)
+                for older in set(self._cache.glob("[0-9]*")) - kept.keys():
                     shutil.rmtree(older)
 
     def _not_registered(self) -> str:

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,14 +115,17 @@ class LabelLog:
     def add(self, ids: Array, labels: Array, classes: tuple[str, ...]) -> None:
         """Log some labels, and return only once they are on disk."""
         with self._write_lock:
-            late = LateLabels(ids, labels, np.full(len(ids), time.time()))
+            late = LateLabels(ids, labels, classes, np.full(len(ids), time.time()))
             file = self._open.get(classes)
             if file and file.has_room(len(file.data.ids) + len(ids)):
-                pairs: Iterable[Any] = zip(file.data, late, strict=True)
-                file = replace(file, data=LateLabels(*map(np.concatenate, pairs)))
+                columns: dict[str, Any] = {
+                    name: np.concatenate([getattr(one, name) for one in (file.data, late)])
+                    for name in ("ids", "labels", "times")
+                }
+                file = replace(file, data=late._replace(**columns))
             else:
                 file = _OpenLog(self._folder / log_name(None), late, time.monotonic(), os.getpid())
-            write_labels(file.path, file.data, classes)
+            write_labels(file.path, file.data)
             self._open, self.written = {classes: file}, self.written + len(ids)
 
 

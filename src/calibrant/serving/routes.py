@@ -55,7 +55,7 @@ def _optional(description: str) -> Any:
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True, extra="forbid", protected_namespaces=())
 
 
 class PredictRequest(_Strict):
@@ -82,12 +82,18 @@ class PredictRequest(_Strict):
     )
     groups: List[Name] | None = _optional("Each row's group, if the project has groups.")
     alpha: float | None = _optional("Another of the fitted miscoverage levels α.")
+    model_version: Name | None = _optional(
+        "The base model that made the scores. Without it, the default answers."
+    )
 
 
 class PredictAnswer(BaseModel):
     """The bundle's answer. After classes, each list has an item for each row."""
 
+    model_config = ConfigDict(protected_namespaces=())
+
     version: int | None = Field(description="The registered version that answered.")
+    model_version: str | None = Field(description="The base model that it was fitted for.")
     classes: list[str] = Field(description="The order of each row's probabilities.")
     ids: list[str] = Field(description="The ids under which to post the rows' labels.")
     probabilities: list[list[float]] = Field(description="The calibrated probabilities.")
@@ -173,7 +179,7 @@ def make_app(service: Service, token: str | None, max_bytes: int) -> FastAPI:
 
     @app.post("/predict", **_openapi(PredictRequest, PredictAnswer))
     async def predict(request: Request) -> Response:
-        """Calibrate a model's scores with the champion, and log them for the monitor."""
+        """Calibrate a model's scores with its champion, and log them for the monitor."""
         if len(body := await body_of(request)) > _SMALL_BODY:
             return await run_in_threadpool(answer_unbatched, body)
         checked = service.answerer.check(vars(parsed(PredictRequest, body)))

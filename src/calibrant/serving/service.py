@@ -10,8 +10,9 @@ import numpy as np
 from ..adapters.files.params import in_project, project_params
 from ..adapters.webhook import Webhook
 from ..core.errors import CalibrantError, InputError
+from ..core.inputs.labels import require_agreement, valid_readings
 from ..model.bundle.bundle import Bundle, load_bundle
-from .answering import Answer, Answerer, ServedVersion, label_positions, names_in
+from .answering import Answer, Answerer, ServedModels, ServedVersion, label_positions, names_in
 from .background import BackgroundTask
 from .logger import LabelLog, RowLog, delete_stale_temporaries
 
@@ -23,6 +24,8 @@ class Health(TypedDict):
 
     status: str
     version: int | None
+    model_version: str | None
+    models: dict[str, int | None]
     classes: list[str]
     takes: str
     problems: list[str]
@@ -33,13 +36,13 @@ class Health(TypedDict):
 
 
 class Service:
-    """Answers with the champion, follows it as it changes, and logs each row for the monitor.
+    """Answers with each base model's champion, follows them, and logs each row for the monitor.
 
     It is thread-safe. Rows are written every second, and when it is closed or Python exits.
 
     Args:
-        model: A `models:/` URI or a bundle's folder. The default is the champion of the project in
-            the working folder.
+        model: A `models:/` URI or a bundle's folder. The default is `@champion` of the project in
+            the working folder, which serves every live base model.
         incoming: The folder to log to. The default is that project's `monitor.incoming`.
 
     Example:
@@ -80,7 +83,8 @@ class Service:
             if error := self._follower.start():
                 polling.fail(error)
         else:
-            self._fixed = ServedVersion(load_bundle(uri))
+            bundle = load_bundle(uri)
+            self._fixed = ServedModels([ServedVersion(bundle, model_version=bundle.model_version)])
         self.incoming.mkdir(parents=True, exist_ok=True)
         delete_stale_temporaries(self.incoming)
         self._serving()
@@ -88,8 +92,8 @@ class Service:
 
     @property
     def bundle(self) -> Bundle:
-        """The bundle that is being served."""
-        return self._serving().bundle
+        """The bundle that is being served for the default base model."""
+        return self._serving().default.bundle
 
     def predict(
         self,
@@ -103,6 +107,7 @@ class Service:
         segments: Any = None,
         groups: Any = None,
         alpha: float | None = None,
+        model_version: str | None = None,
     ) -> Answer:
         """Answer as `Bundle.predict` does, and log the rows. Rows that are refused are not logged.
 
@@ -116,36 +121,46 @@ class Service:
             segments: Each segment's values by its name, or the values of the only one.
             groups: Each row's group, such as its patient, if the project has `data.group`.
             alpha: One of the fitted miscoverage levels; the default is the first.
+            model_version: The base model that made the scores. Without it, the default answers.
         """
         given = {"logits": logits, "probabilities": probabilities, "logprobs": logprobs}
         given |= {"votes": votes, "ids": ids, "features": features}
-        given |= {"segments": segments, "groups": groups}
+        given |= {"segments": segments, "groups": groups, "model_version": model_version}
         return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
 
     def label(self, ids: Any, labels: Any) -> int:
         """Log true labels, and return their number once they are on disk.
 
-        If an id is labelled more than once, the last label counts.
+        A label serves every base model that scores its id. If an id is labelled more than once,
+        the last label counts.
 
         Args:
             ids: The rows' ids, as in their answers.
             labels: The name of each row's class.
         """
-        contract, count = self.bundle.contract, np.size(ids)
-        if not count:
+        served = self._serving().versions
+        if not (count := np.size(ids)):
             raise InputError("ids: There are none. Give at least one.")
         names = names_in(ids, "ids", count)
-        positions = label_positions(contract, self._data, labels, count)
-        self._labels.add(names, positions, contract.schema.classes)
+        contracts = {one.bundle.classes: one.contract for one in reversed(served)}
+        readings = valid_readings(
+            dict.fromkeys(one.bundle.classes for one in served),
+            lambda classes: label_positions(contracts[classes], self._data, labels, count),
+        )
+        require_agreement([np.array(classes)[at] for classes, at in readings], "labels")
+        classes, positions = readings[0]
+        self._labels.add(names, positions, classes)
         return count
 
     def health(self) -> Health:
-        """The version being served, the input it takes, any `problems`, and counts of rows."""
-        serving = self._serving()
+        """The versions being served, the default's input, any `problems`, and counts of rows."""
+        serving = (models := self._serving()).default
         problems = [*serving.warnings, *(task.problem for task in self._tasks if task.problem)]
         return Health(
             status="degraded" if problems else "ok",
             version=serving.version,
+            model_version=serving.model_version,
+            models={one.model_version: one.version for one in models.versions if one.model_version},
             classes=list(serving.bundle.classes),
             takes=str(serving.bundle.contract),
             problems=problems,
@@ -172,7 +187,7 @@ class Service:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serving(self) -> ServedVersion:
+    def _serving(self) -> ServedModels:
         if self._is_closed:
             raise CalibrantError("This service is closed. Create a new one.")
         for task in self._tasks:

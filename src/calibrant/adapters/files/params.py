@@ -26,7 +26,15 @@ def load_params(path: Path = Path(PARAMS_FILE)) -> Params:
         >>> load_params().conformal.alpha
         0.05
     """
-    return _with_segment_default(checked_params(read_yaml(path), str(path), path.parent))
+    return params_in(path, plugins_in=path.parent)
+
+
+def params_in(path: Path, plugins_in: Path) -> Params:
+    """The settings in a `params.yaml`, which may be a copy that is away from its plugins."""
+    params = checked_params(read_yaml(path), str(path), plugins_in)
+    if params.data.model_version is not None:
+        raise ConfigError(f"{path}: Name the base model in model.version, not data.model_version.")
+    return _with_segment_default(params)
 
 
 def _with_segment_default(params: Params) -> Params:

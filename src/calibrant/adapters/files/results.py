@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ...core.errors import ConfigError
 from ...core.persistence import replacing
-from ...core.rows import NO_LABEL, Rows
+from ...core.rows import MODEL_VERSION, NO_LABEL, Rows
 from ...model.bundle.prediction import Prediction
 
 Results = dict[str, Any]
@@ -39,6 +39,7 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
         "action": prediction.action.tolist(),
         "audit": prediction.audit,
         **prediction.others,
+        **({MODEL_VERSION: [name] * len(rows)} if (name := rows.schema.model_version) else {}),
     }
 
 
@@ -80,7 +81,7 @@ def _as_cells(results: Results) -> Results:
     """Sets become JSON, and an apostrophe goes before text that would run as a formula."""
     texts = {
         name: [f"'{text}" if text and _FORMULA.match(text) else text for text in results[name]]
-        for name in ("id", "predicted", "label", "action")
+        for name in results.keys() & {"id", "predicted", "label", "action", MODEL_VERSION}
     }
     encode = json.JSONEncoder(ensure_ascii=False).encode
     return results | texts | {"set": list(map(encode, results["set"]))}

@@ -52,13 +52,19 @@ class LateLabels(NamedTuple):
     ids: Array
     labels: Array
     """Positions among the classes."""
+    classes: tuple[str, ...]
     times: Array | None = None
     """When each was given, if that is known. An id may then occur more than once."""
 
+    @property
+    def names(self) -> Array:
+        """Each label's class, or a blank."""
+        return np.array([*self.classes, ""])[self.labels]
 
-def write_labels(path: Path, late: LateLabels, classes: Sequence[str]) -> None:
+
+def write_labels(path: Path, late: LateLabels) -> None:
     """Write timestamped labels, as class names."""
-    columns = late.ids, np.array(classes, object)[late.labels], np.asarray(late.times)
+    columns = late.ids, late.names, np.asarray(late.times)
     table = pa.Table.from_arrays(
         list(map(to_arrow, columns)),
         ["id", "label", "time"],
@@ -85,6 +91,7 @@ def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
         return LateLabels(
             cells.as_text(ids),
             match_labels(cells.as_text(names), classes, len(table), positions=False),
+            tuple(classes),
             cells.to_numpy(times),
         )
     except (pa.ArrowException, OSError, KeyError, json.JSONDecodeError) as error:

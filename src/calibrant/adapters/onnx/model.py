@@ -71,6 +71,7 @@ def write_onnx(
         + _single_score_note(bundle),
     )
     about = {"classes": bundle.classes, "alpha": alpha, "promises": list(describe_promises(bundle))}
+    about |= {"model_version": bundle.model_version} if bundle.model_version else {}
     about |= {key: names for key, names in inputs.about.items() if names}
     helper.set_model_props(model, {f"calibrant.{key}": json.dumps(v) for key, v in about.items()})
     checker.check_model(model, full_check=True)

@@ -2,32 +2,34 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import sha256
 from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...core.errors import InputError
-from ...core.numerics import Array
+from ...core.errors import InputError, listed
+from ...core.inputs.labels import require_agreement, valid_readings
 from ...core.persistence import digest, shortened, write_text
 from ...core.rows import Rows
 from ...engine.config.data import DataSettings
-from ...engine.config.params import Params
-from ...model.bundle.bundle import Bundle
-from ..files.params import production_settings
+from ...model.bundle.contract import Contract
+from ..files.predictions.model_versions import model_of_file, model_versions_in, stored_model
 from ..files.predictions.production import (
     ROWS_IN_A_PREFIX,
+    holds_labels,
     id_prefix,
     prefix_from,
     read_labels,
     rows_for,
     where_present,
 )
-from ..files.service_logs import is_log, logged_version
+from ..files.service_logs import LateLabels, is_log, logged_version
 from ..files.tables.parquet_format import LOG
 from ..store.database import StoreError
 from ..store.store import Store
@@ -39,6 +41,7 @@ _REASON = ".reason.txt"
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload")
 _QUIET_SECONDS = 2.0
 _MOST_LINES = 10
+_SEPARATOR = "\t"  # in a source's name before its file's, and in a revision before the waiting
 
 
 class _Stamp(NamedTuple):
@@ -53,65 +56,65 @@ class _Stamp(NamedTuple):
         return cls(found.st_mtime_ns / 1e9, f"{found.st_size}:{found.st_mtime_ns}")
 
 
+@dataclass(frozen=True)
+class Recipient:
+    """A base model that rows may be stored for."""
+
+    key: str
+    name: str
+    load: Callable[[], tuple[Contract, DataSettings]]
+    """Gives its champion's contract, and how its files are read."""
+    versions: Collection[int] = ()
+    has_own_name: bool = True
+    is_live: bool = True
+
+
 @dataclass
 class Intake:
     """One pass over the incoming folder."""
 
     folder: Path
     store: Store
-    model: str
-    """The base model whose scores the files hold."""
-    bundle: Bundle
-    settings: DataSettings
-    other_models: Collection[int] = ()
-    """The versions that were fitted for other base models than the bundle."""
+    models: Sequence[Recipient]
+    """The default first."""
+    versions: Collection[int] = ()
+    """All that are registered, with those whose base model has no champion."""
     taken: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     """What was left out, and why."""
-    _unmatched: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(
-        cls, params: Params, store: Store, model: str, bundle: Bundle, other_models: Collection[int]
-    ) -> Self:
-        """For a project's incoming folder."""
-        folder = Path(params.monitor.incoming)
-        return cls(folder, store, model, bundle, production_settings(params), other_models)
+    _label_ids: list[str] = field(default_factory=list)
 
     def run(self) -> None:
         """Read each new or changed file, the oldest first.
 
-        A good file stays where it is, so one that was still growing is simply read again.
+        A good file stays where it is, so one that was still growing is simply read again. So is
+        one with rows that wait for their base model, once there is a new model.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         present, seen = dict(_files_in(self.folder, but=REJECTED)), self.store.revisions()
-        if gone := seen.keys() - map(source_name, present):
+        files = set(map(source_name, present))
+        if gone := [n for n in seen if files.isdisjoint([n, n.partition(_SEPARATOR)[2]])]:
             self.store.forget_sources(gone)
         new = sorted(
             (stamp.written, name)
             for name, stamp in present.items()
-            if seen.get(source_name(name)) != stamp.revision
+            if seen.get(source_name(name), "").removesuffix(self._waiting) != stamp.revision
         )
-        paths = self._without_delta_tables([Path(name) for _, name in new])
-        others = {path for path in paths if logged_version(path) in self.other_models}
-        for path in (path for path in paths if path not in others):
+        for path in self._without_delta_tables([Path(name) for _, name in new]):
             try:
                 if (upload := _once_quiet(path)) is None:
                     self.taken.append(
                         f"{path.name} is still being written, and waits for the next run."
                     )
                 else:
-                    self.taken.append(self._take(path, upload))
+                    self._take_file(path, upload)
             except (InputError, FileNotFoundError, PermissionError) as error:
                 if not _is_fault_of(path, error):
                     raise
                 if path.exists():
                     place = _set_aside(path, self.folder, error)
                     self.refused.append(f"Set {path.name} aside in {place}: {error}")
-
-        if others:
-            self.taken.append(f"{len(others):,} log(s) of another base model wait until it serves.")
-        if unknown := (~self._has_scored(self._unmatched)).sum():
+        if unknown := len(self._unscored(self._label_ids)):
             self.taken.append(f"{unknown:,} of the new labels' ids match no row yet.")
 
     def summary(self) -> list[str]:
@@ -127,8 +130,16 @@ class Intake:
                 Path(name).unlink()
         return self.store.drop_before(moment)
 
-    def _has_scored(self, ids: Collection[str]) -> Array:
-        return self.store.has_scored(self.model, np.asarray(ids, np.str_))
+    @cached_property
+    def _waiting(self) -> str:
+        """What follows the revision of a file whose rows were for none of the present models."""
+        return _SEPARATOR + _hash_of(sorted(model.name for model in self.models))
+
+    def _unscored(self, ids: Sequence[str]) -> list[str]:
+        left = np.asarray(ids, np.str_)
+        for model in self.models:
+            left = left[~self.store.has_scored(model.key, left)] if len(left) else left
+        return list(left.tolist())
 
     def _without_delta_tables(self, paths: list[Path]) -> list[Path]:
         """Their files are left where they are, since some may hold overwritten rows."""
@@ -140,45 +151,134 @@ class Intake:
         ]
         return [path for path in paths if tables.isdisjoint(path.parents)]
 
-    def _take(self, path: Path, upload: Upload) -> str:
-        settings, schema = where_present(path, self.settings), self.bundle.schema
-        late, copies = read_labels(path, settings, schema), self.store.times_received(upload.digest)
+    def _take_file(self, path: Path, upload: Upload) -> None:
+        """Each base model's rows are one upload. The file's own revision is noted last of all."""
+        names = model_versions_in(path, where_present(path, self.models[0].load()[1]))
+        waiting = list[str]()
+        for name in sorted(names, key=lambda name: (not name, name)):
+            model = self._recipient(path, name, is_alone=len(names) == 1)
+            own = upload._replace(revision=upload.revision + self._waiting * bool(waiting))
+            if name:
+                source = _SEPARATOR.join([_hash_of(name), upload.source])
+                own = Upload(source, "", f"{upload.digest} {name}", upload.received, name)
+            if not self._take(path, own, model):
+                waiting.append(name)
+        if waiting or "" not in names:
+            self.store.skip(
+                upload._replace(revision=upload.revision + self._waiting * bool(waiting))
+            )
+        if waiting and logged_version(path):
+            self.taken.append(f"{path.name} waits until its base model has a champion.")
+        elif waiting:
+            self.refused.append(
+                f"{path.name} has rows of {listed(filter(None, waiting))}, which wait until a base "
+                f"model of that name has a champion. These have: {listed(self._names)}."
+            )
+
+    @property
+    def _names(self) -> list[str]:
+        return [model.name for model in self.models if model.is_live]
+
+    def _recipient(self, path: Path, name: str, is_alone: bool) -> Recipient | None:
+        """The model whose version wrote a log, or that the rows name, or else the default."""
+        default = self.models[0]
+        if (version := logged_version(path)) in self.versions:
+            return next((model for model in self.models if version in model.versions), None)
+        if not (name := name or stored_model(path)):
+            return default
+        if found := next((model for model in self.models if model.name == name), None):
+            return found
+        unnamed = {model.key: model for model in self.models if not model.has_own_name}
+        if name in (earlier := self.store.declared_names()):
+            return unnamed.get(earlier[name])
+        # A project's one base model may have no name. It answers to the first that its rows give.
+        is_free = is_alone and len(self._names) == 1 and default.key not in earlier.values()
+        return unnamed.get(default.key) if is_free else None
+
+    def _take(self, path: Path, upload: Upload, model: Recipient | None) -> bool:
+        """Returns False if the rows have to wait. Labels never do, since they serve any model."""
+        what = path.name + f" ({upload.declared})" * bool(upload.declared)
+        late = self._labels_in(path, upload.declared or "", model)
+        copies = self.store.times_received(upload.digest)
         # The same labels may come again to undo a correction, unless the file was only renamed.
         if copies and (late is None or upload.received in copies):
             self.store.skip(upload)
-            return f"{path.name} has come before, and adds nothing."
+            self.taken.append(f"{what} has come before, and adds nothing.")
+            return True
         if late:
-            added = self.store.add_labels(self.model, upload, late, schema.classes)
-            self._unmatched += late.ids[~self._has_scored(late.ids)].tolist()
+            added = self.store.add_labels(upload, late)
+            self._label_ids += self._unscored(late.ids.tolist())
+        elif model:
+            rows = self._with_lasting_ids(path, model, upload.declared or "")
+            added = self.store.add_predictions(model.key, upload, rows)
         else:
-            rows = self._with_lasting_ids(path, settings)
-            added = self.store.add_predictions(self.model, upload, rows)
+            return False
         if added.reused_ids:
             self.refused.append(
-                f"{added.reused_ids:,} row(s) of {path.name} reuse an id for other scores. They "
-                "are left out, and those ids take no label. Give each prediction an id of its own."
+                f"{added.reused_ids:,} row(s) of {what} reuse an id for other scores. They are "
+                "left out, and those ids take no label. Give each prediction an id of its own."
             )
         remark = f", of which {added.replaced:,} replace earlier ones" if added.replaced else ""
         counts = f"{added.rows:,} new rows and {added.labels:,} new labels"
-        return f"Took in {path.name}: {counts}{remark}."
+        self.taken.append(f"Took in {what}: {counts}{remark}.")
+        return True
 
-    def _with_lasting_ids(self, path: Path, settings: DataSettings) -> Iterator[Rows]:
-        batches = rows_for(self.bundle.contract, path, settings)
-        first = next(batches)
-        prefix = id_prefix(self.bundle.contract, path, settings, first)
-        first = self._as_first_known(first.with_id_prefix(prefix)) if prefix else first
+    def _labels_in(self, path: Path, name: str, model: Recipient | None) -> LateLabels | None:
+        """A file's late labels, as the named model reads them, or else as all live ones do.
+
+        Positions mean different classes to models of different orders, so the ids have a say.
+        """
+        live = [model] if model and name else [one for one in self.models if one.is_live]
+        if not holds_labels(path, _reading(path, live[0].load()[1], name)):
+            return None
+
+        def read(model: Recipient) -> LateLabels:
+            contract, settings = model.load()
+            return read_labels(path, _reading(path, settings, name), contract.schema)
+
+        readings = valid_readings(live, read)
+        scored = (
+            [late for one, late in readings if self.store.has_scored(one.key, late.ids).any()]
+            if len(readings) > 1
+            else []
+        )
+        found = scored or [late for _, late in readings]
+        require_agreement([late.names for late in found], path)
+        return found[0]
+
+    def _with_lasting_ids(self, path: Path, model: Recipient, name: str) -> Iterator[Rows]:
+        contract, settings = model.load()
+        settings = _reading(path, settings, name)
+        contract = replace(contract, schema=contract.schema.of_model(model_of_file(path, settings)))
+        first = next(batches := rows_for(contract, path, settings))
+        prefix = id_prefix(contract, path, settings, first)
+        first = self._as_first_known(model, first.with_id_prefix(prefix)) if prefix else first
         every = chain([first], (rows.with_id_prefix(prefix) for rows in batches))
         return (replace(rows, keys=None) for rows in every)
 
-    def _as_first_known(self, rows: Rows) -> Rows:
+    def _as_first_known(self, model: Recipient, rows: Rows) -> Rows:
         """A file without ids had other prefixes while it was very short. Those rows keep them."""
         lengths = range(min(len(rows), ROWS_IN_A_PREFIX) - 1, 0, -1)
         prefixes = [prefix_from(rows.logits[:length]) for length in lengths]
         last_ids = [f"{prefix}{n - 1}" for prefix, n in zip(prefixes, lengths, strict=True)]
         ids = rows.ids.copy()
-        for at in np.flatnonzero(self._has_scored(last_ids)):
+        for at in np.flatnonzero(self.store.has_scored(model.key, np.array(last_ids, np.str_))):
             ids[: lengths[at]] = [f"{prefixes[at]}{place}" for place in range(lengths[at])]
         return replace(rows, ids=ids)
+
+
+def waiting_files(store: Store) -> list[str]:
+    """The names of the files with rows that wait for their base model."""
+    return [Path(name).name for name, at in store.revisions().items() if _SEPARATOR in at]
+
+
+def _hash_of(value: object) -> str:
+    return sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _reading(path: Path, settings: DataSettings, name: str) -> DataSettings:
+    """The settings for a file's rows with this `model_version`, or with none."""
+    return where_present(path, settings).model_copy(update={"model_version": name})
 
 
 def rejected_files(folder: Path) -> dict[Path, str]:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,37 +29,51 @@ from ...model.bundle.evaluation import EvaluationRecord
 from ...model.bundle.online_state import ServedRows
 from ...model.bundle.saving import content_hash, save
 from ..dvc import is_experiment
+from ..files.params import PARAMS_FILE
 from ..files.rows import read_rows, stream_rows, write_rows
 from ..registry.registry import Registry
 from ..registry.tracking import Run, log_methods
 from ..registry.versions import Gate, Version
 from ..system.packages import software
-from .fingerprints import WINDOWS, model_id
+from .fingerprints import WINDOWS
 
 UPDATE_BATCH_FORMAT = StoredFormat()
 _UPDATE_BATCH = "lesson"  # its folder in a run
-_PROJECT_FILES = ("params.yaml", "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
+_PROJECT = "project"
+_PROJECT_FILES = (PARAMS_FILE, "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
 
 
-def publish_fit(
-    registry: Registry,
-    bundle: Path,
-    parts: Path,
-    evaluation: EvaluationRecord,
-    figures: Path,
-    params: Params,
-) -> Version:
-    """The stages' bundle, with its figures, its plots and the files that rebuild it."""
+class Fit(NamedTuple):
+    """A bundle that was fitted and tested, as the stages leave one."""
+
+    bundle: Path
+    parts: Path
+    evaluation: EvaluationRecord
+    figures: Path
+    model: str
+    """The hash of its base model."""
+    window: Path | None = None
+    """The production rows that it was fitted on, if any."""
+    project: Path = Path()
+    """The folder with the files that rebuild it."""
+
+
+def publish_fit(registry: Registry, fit: Fit, params: Params) -> Version:
+    """A fitted bundle, with its figures, its plots and the files that rebuild it."""
+    bundle, parts, evaluation, figures, *_ = fit
     method = evaluation["bundle"]["method"]
     before, after = (evaluation[side]["ece"] for side in ("uncalibrated", "calibrated"))
     learned = (stream_rows(parts / f"{name}.parquet", features=False) for name in PARTS[:2])
+    name = _name_of_model(registry, fit, params)
     fields: dict[str, Any] = {}
     if is_experiment():
         fields = {"gate": Gate.EXPERIMENT, "experiment": guarantees_hash(load_bundle(bundle))}
 
     def attach(run: Run, folder: Path) -> None:
         shutil.copytree(figures, folder / "plots")
-        _copy_project_files(folder / "project", params.recalibrate.webhook)
+        _copy_project_files(fit.project, folder / _PROJECT, params.recalibrate.webhook)
+        if fit.window and not fit.window.is_relative_to(WINDOWS):  # so DVC does not have it
+            shutil.copyfile(fit.window, folder / "window.parquet")
         settings = params.model_dump(exclude={"compute", "monitor", "recalibrate"})
         run.log(settings | {"method": method}, headline(evaluation))
         if selection := evaluation["bundle"]["selection"]:
@@ -67,7 +81,7 @@ def publish_fit(
 
     return registry.publish(
         bundle,
-        _draft(model=model_id(params), method=method, **fields),
+        _draft(model=fit.model, model_version=name, method=method, **fields),
         kind="calibrate",
         title=f"ECE {before:.1%} to {after:.1%}, by {method}",
         learned=lambda: learned_hashes(chain(*learned)),
@@ -99,7 +113,8 @@ def publish_update(
         attach=lambda _, folder: write_update_batch(update.batch, folder / _UPDATE_BATCH),
     )
     for other in registry.versions():
-        if other.awaits_approval and other.updated_from and other.number < version.number:
+        is_earlier = other.model == version.model and other.number < version.number
+        if is_earlier and other.awaits_approval and other.updated_from:
             registry.withdraw(other, f"Version {version.number} has learned from later labels.")
     return version
 
@@ -174,6 +189,26 @@ def guarantees_hash(bundle: Bundle) -> str:
     return hashlib.sha256(repr(requested).encode()).hexdigest()[:16]
 
 
+def published_settings(registry: Registry, fit: Version) -> str | None:
+    """The text of the `params.yaml` that a fit was published with, if it had one."""
+    if not registry.has_artifact(fit, name := f"{_PROJECT}/{PARAMS_FILE}"):
+        return None
+    with registry.artifact(fit, name) as path:
+        return path.read_text(encoding="utf-8")
+
+
+def _name_of_model(registry: Registry, fit: Fit, params: Params) -> str:
+    """`model.version`, or else the name that the data gave. One base model has just one."""
+    name = load_bundle(fit.bundle).model_version or params.model.version
+    known = registry.declared_name(fit.model, registry.versions()) or params.model.version
+    if name and known and name != known:
+        raise InputError(
+            f"The bundle was fitted on the scores of {name!r}, but the settings are those of the "
+            f"base model {known!r}. Set model.version to {name!r}."
+        )
+    return name
+
+
 def _draft(**fields: Any) -> Version:
     return Version(git_commit=_git_commit(), software=json.dumps(software()), **fields)
 
@@ -186,10 +221,10 @@ def _git_commit() -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
-def _copy_project_files(destination: Path, webhook: str | None) -> None:
+def _copy_project_files(project: Path, destination: Path, webhook: str | None) -> None:
     """A webhook's URL is a secret."""
-    for name in filter(Path.exists, map(Path, _PROJECT_FILES)):
-        text = name.read_text(encoding="utf-8")
+    for name in (name for name in _PROJECT_FILES if (project / name).exists()):
+        text = (project / name).read_text(encoding="utf-8")
         write_text(
             destination / name,
             text.replace(webhook, "https://removed.invalid") if webhook else text,

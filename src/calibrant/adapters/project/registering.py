@@ -1,12 +1,13 @@
-"""Registering the stages' bundle, and promoting it if it passes the gate."""
+"""Registering a fitted bundle, and promoting it within its base model if it passes the gate."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
+from ...core.numerics import Array
 from ...core.persistence import digest
 from ...engine.config.params import Params
 from ...engine.fit.splitting import PARTS
@@ -14,65 +15,62 @@ from ...engine.gate.candidates import Regression
 from ...engine.gate.gate import Champion, judge, why_incomparable
 from ...engine.loop.records import VersionStatus
 from ...model.bundle.bundle import Bundle, load_bundle
-from ...model.bundle.evaluation import EvaluationRecord
 from ..dvc import is_experiment
 from ..files.rows import stream_rows
+from ..registry.base_models import BaseModelState
 from ..registry.registry import Registry, open_registry
 from ..registry.versions import Gate, Version
-from .fingerprints import current_window
-from .publishing import guarantees_hash, publish_fit
-from .reports import render_report
+from .publishing import Fit, guarantees_hash, publish_fit
+from .reports import fit_report
 from .status import refresh_monitor_page
 
 
 def register_and_judge(
-    bundle: Path,
-    parts: Path,
-    evaluation: EvaluationRecord,
-    figures: Path,
-    params: Params,
-    on_status: Callable[[VersionStatus], None],
+    fit: Fit, params: Params, on_status: Callable[[VersionStatus], None] | None = None
 ) -> VersionStatus:
     """All that `register` does in the registry. `on_status` is called while that is locked."""
     with open_registry(params) as registry:
-        version = publish_fit(registry, bundle, parts, evaluation, figures, params)
+        version = publish_fit(registry, fit, params)
         if not is_experiment():
-            version = _judge(registry, version, load_bundle(bundle), parts, params)
+            version = _judge(registry, version, fit, params)
         status = registry.status(version)
-        report = render_report(evaluation, figures, params, status)
+        report = fit_report(fit.evaluation, fit.figures, params, status, fit.window)
         registry.attach_page(version, "report.html", report)
-        on_status(status)
+        if on_status:
+            on_status(status)
     if not is_experiment():
         refresh_monitor_page(params)
     return status
 
 
-def _judge(
-    registry: Registry, version: Version, bundle: Bundle, parts: Path, params: Params
-) -> Version:
-    """Put a version to the gate, unless it is the champion or a person has set it aside."""
-    champion, serving = registry.champion(), None
+def _judge(registry: Registry, version: Version, fit: Fit, params: Params) -> Version:
+    """Put a version to the gate, unless it is a champion or a person has set it aside.
+
+    A new base model has no champion of its own, so the default's is the one to compare with.
+    """
+    models, bundle = registry.base_models(), load_bundle(fit.bundle)
+    own, serving = models.by_key.get(version.model), None
     is_set_aside = version.rolled_back or version.gate is Gate.WITHDRAWN
-    if is_set_aside or (champion and champion.number == version.number):
+    if is_set_aside or (own and own.champion.number == version.number):
         return version
-    if champion:
-        same_model = champion.model == version.model
-        serving = Champion(registry.bundle(champion), registry.learned(champion), same_model)
+    if rival := own or models.default:
+        champion = rival.champion
+        serving = Champion(registry.bundle(champion), registry.learned(champion), rival is own)
     is_comparable = why_incomparable(bundle, serving) is None
-    if champion and is_comparable and version.number < champion.number:
-        return version  # its old test rows say nothing against a champion fitted on newer ones
+    if own and version.number < own.champion.number and (is_comparable or registry.is_shared):
+        # Its old test rows say nothing against a champion fitted on newer ones. Nor do its other
+        # settings ask for it back, if they may only be those of a checkout that is behind.
+        return version
 
     registry.challenge(version)
-    *learned, test = (partial(stream_rows, parts / f"{name}.parquet") for name in PARTS)
+    *learned, test = (partial(stream_rows, fit.parts / f"{name}.parquet") for name in PARTS)
     verdict = judge(bundle, serving, test, params, lambda: chain(*(read() for read in learned)))
-    if champion and serving:
-        verdict = verdict.despite(
-            [
-                *(_undoes_a_rollback(registry, version, params) if is_comparable else ()),
-                *_undoes_online_updates(champion, serving, params),
-                *_left_by_an_experiment(registry, version, bundle, serving.bundle),
-            ]
-        )
+    if own and serving:
+        window = digest(fit.window) if fit.window else None
+        challenge = _Challenge(registry, version, window, own, serving, models.versions_of(own.key))
+        verdict = verdict.despite(challenge.objections(is_comparable))
+    if serving:
+        verdict = verdict.despite(_left_by_an_experiment(registry, version, bundle, serving.bundle))
     gate = Gate(verdict.outcome(manual_approval=params.registry.approval == "manual"))
     version = registry.update(version, reasons=verdict.reasons, warnings=verdict.warnings)
     version = registry.update(version, gate=gate)  # last, so that it never stands without them
@@ -81,36 +79,68 @@ def _judge(
     return version
 
 
-def _undoes_a_rollback(
-    registry: Registry, version: Version, params: Params
-) -> Iterator[Regression]:
-    """By the rows of a fit that was rolled back, or by a window that a rollback has set aside."""
-    known = registry.versions()
-    undone = [other for other in known if other.rolled_back]
-    for fit in reversed([other for other in undone if not other.updated_from]):
-        if np.isin(registry.learned(version), registry.learned(fit)).mean() > 0.5:
+@dataclass(frozen=True)
+class _Challenge:
+    """What a base model's history holds against a challenger, whatever its test rows show."""
+
+    registry: Registry
+    version: Version
+    window: str | None
+    """The hash of the production rows that it was fitted on."""
+    model: BaseModelState
+    serving: Champion
+    versions: list[Version]
+    """The base model's."""
+
+    def objections(self, is_comparable: bool) -> Iterator[Regression]:
+        """Each is a reason to wait for a person."""
+        if self.model.is_retired:
+            yield Regression(f"Its base model, {self.model.name}, has been retired.")
+        if is_comparable:
+            yield from self._undoes_a_rollback()
+        if self.window != self.model.champion.window:  # the loop's refit has the newest rows
+            yield from self._undoes_what_was_learned()
+
+    def _undoes_a_rollback(self) -> Iterator[Regression]:
+        """By the rows of a fit that was rolled back, or by a window that a rollback set aside."""
+        undone = [other for other in self.versions if other.rolled_back]
+        if fit := self._with_the_same_rows(undone):
             yield Regression(
                 f"Most of its rows are those of version {fit.number}, which was rolled back."
             )
-            return
-    if undone and (window := current_window(params)):
-        contents = digest(window)
-        written = [one.window_at or np.inf for one in known if one.window == contents]
-        if written and max(written) < max(one.rolled_back_at or 0 for one in undone):
-            yield Regression("Its rows came before the last rollback, which set them aside.")
+        elif undone and self.window:
+            written = [
+                one.window_at or np.inf for one in self.versions if one.window == self.window
+            ]
+            if written and max(written) < max(one.rolled_back_at or 0 for one in undone):
+                yield Regression("Its rows came before the last rollback, which set them aside.")
 
+    def _undoes_what_was_learned(self) -> Iterator[Regression]:
+        """By online updates, or by a refit on newer rows than the challenger's."""
+        champion = self.model.champion
+        if self.serving.bundle.steering:
+            yield Regression(
+                "It was fitted and tested without the labels that have since updated the champion "
+                "online, so it would start from before any drift."
+            )
+        elif not self._are_most_of_its_rows(self.serving.learned):
+            earlier = [one for one in self.versions if one.served and one.number < champion.number]
+            if fit := self._with_the_same_rows(earlier):
+                yield Regression(
+                    f"Most of its rows are those of version {fit.number}. The champion, version "
+                    f"{champion.number}, was fitted on later ones, so this would undo that refit."
+                )
 
-def _undoes_online_updates(
-    champion: Version, serving: Champion, params: Params
-) -> Iterator[Regression]:
-    """Only the loop's own refit is tested on rows as new as those that updated the champion."""
-    window = current_window(params)
-    is_refit = window is not None and champion.window == digest(window)
-    if serving.same_model and serving.bundle.steering and not is_refit:
-        yield Regression(
-            "It was fitted and tested without the labels that have since updated the champion "
-            "online, so it would start from before any drift."
-        )
+    def _with_the_same_rows(self, versions: list[Version]) -> Version | None:
+        fits = (one for one in reversed(versions) if not one.updated_from)
+        return next((f for f in fits if self._are_most_of_its_rows(self.registry.learned(f))), None)
+
+    def _are_most_of_its_rows(self, learned: Array) -> bool:
+        return bool(np.isin(self._learned, learned).mean() > 0.5)
+
+    @cached_property
+    def _learned(self) -> Array:
+        return self.registry.learned(self.version)
 
 
 def _left_by_an_experiment(

@@ -51,8 +51,25 @@ def render_report(
         >>> page = pipeline.render_report(bundle.evaluation, Path("figures"), config.Params(), None)
         >>> pipeline.write_text(Path("report.html"), page)
     """
+    return fit_report(evaluation, figures, params, standing, window_of_stages(params))
+
+
+def window_of_stages(params: Params) -> Path | None:
+    """The production rows that the stages were given, if they ran on a project's data."""
+    return current_window(params) if Path(params.data.path).exists() else None
+
+
+def fit_report(
+    evaluation: EvaluationRecord,
+    figures: Path,
+    params: Params,
+    status: VersionStatus | None,
+    window: Path | None,
+) -> str:
+    """The report on a fit of `data.path`, or of a window of production rows."""
     plots = {path.stem: path.read_bytes() for path in figures.glob("*.png")}
     settings, subject = shown_settings(params), params.data.path
-    if Path(subject).exists() and (window := current_window(params)):
-        settings["data"]["path"], subject = str(window), f"recent production rows ({window})"
-    return calibration_page(subject, evaluation, plots, settings, standing)
+    if window:
+        shown = window.name if window.is_absolute() else str(window)
+        settings["data"]["path"], subject = shown, f"recent production rows ({shown})"
+    return calibration_page(subject, evaluation, plots, settings, status)

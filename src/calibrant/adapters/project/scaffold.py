@@ -18,6 +18,7 @@ from ...core.rows import NO_LABEL
 from ...engine.config.data import DataSettings
 from ...engine.config.params import MonitorSettings, Params
 from ..files.params import PARAMS_FILE, read_yaml
+from ..files.predictions.model_versions import model_of_file
 from ..files.predictions.reader import stream_predictions
 from ..system.console import remark
 from ..system.packages import LIBRARY, install_command
@@ -72,6 +73,7 @@ def create_project(folder: Path, predictions: Path | None, data: DataSettings) -
     params = (source / PARAMS_FILE).read_text(encoding="utf-8")
     if predictions:
         _check_labelled(predictions, data)
+        data = data.model_copy(update={"model_version": model_of_file(predictions, data)})
         data_files, moved = _data_to_copy(folder, predictions, data)
         copies |= data_files
         params = _for_predictions(params, moved, folder)
@@ -145,10 +147,11 @@ def _check_labelled(path: Path, data: DataSettings) -> None:
 def _for_predictions(params: str, data: DataSettings, folder: Path) -> str:
     """Swap the example's data, model and name for the user's, keeping every comment elsewhere."""
     given = data.model_dump(exclude_defaults=True)
+    version = json.dumps(given.pop("model_version", ""), ensure_ascii=False)
     lines = "".join(f"  {key}: {json.dumps(v, ensure_ascii=False)}\n" for key, v in given.items())
     model = (
         "  kind: predictions          # the data holds the scores, so no model is run\n"
-        '  version: ""                # change this when the model behind the scores changes\n'
+        f"  version: {version:<17} # the base model's name: change it at each retraining\n"
     )
     for section, body in (("data", lines), ("model", model)):
         start, end = re.search(rf"^{section}:\n((?:  .*\n)+)", params, re.MULTILINE).span(1)  # type: ignore[union-attr]

@@ -1,13 +1,13 @@
 """How a project stands, for `calibrant status` and the pages. Its records may be at fault."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
-from typing import Self
+from typing import NamedTuple, Self
 
 from ...core.durations import as_date, in_words
 from ...core.errors import CalibrantError, RegistryError, listed, warn
@@ -15,6 +15,7 @@ from ...core.persistence import write_text
 from ...engine.config.params import Params
 from ...engine.loop.records import (
     HistoryEntry,
+    ModelStatus,
     Notice,
     Overview,
     ProjectStatus,
@@ -22,29 +23,42 @@ from ...engine.loop.records import (
     RunRecord,
     VersionStatus,
 )
+from ...engine.monitor.comparison import Comparison
 from ...model.bundle.bundle import describe_promises
 from ..files.params import read_yaml
+from ..registry.base_models import BaseModelState
 from ..registry.registry import open_registry
 from ..registry.versions import Gate
 from ..reports.pages import digest_of, monitor_page, with_status
-from ..reports.text import describe_change, describe_check
+from ..reports.status import describe_change, describe_check
 from ..store.local import has_store, open_store
-from ..store.store import Event, RunState
+from ..store.store import Counts, Event, RunState, Store
 from ..webhook import Webhook
-from .intake import rejected_files
+from .intake import rejected_files, waiting_files
 from .runs import deadline, unreported_kill
 
 RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 
 _MOST_SHOWN, _MOST_WAITING = 200, 3
 _OF_FITS = ("gate", "promote")
-_OF_CHECKS = ("shift", "labels", "stopped")  # alerts that a check's own line tells
+_OF_CHECKS = ("shift", "labels", "stopped", "unnamed rows")  # alerts that a check's own line tells
 
 MONITOR_PAGE, REPORT = Path("reports/monitor.html"), Path("reports/report.html")
 
 
 _IDLE = 7 * 86_400
 """With runs but no new rows for this long, production has likely stopped logging."""
+
+
+class _Monitored(NamedTuple):
+    """A live base model, and what the store has of it."""
+
+    model: BaseModelState
+    counts: Counts
+    checks: list[RunRecord]
+    """Its latest, the oldest first."""
+    is_active: bool
+    """Whether it is the default, or has had rows or labels lately. Otherwise no alert stands."""
 
 
 @dataclass
@@ -56,9 +70,15 @@ class ProjectState:
     events: list[Event] = field(default_factory=list)
     overview: Overview | None = None
     promises: list[str] = field(default_factory=list)
-    """The champion's."""
-    updated_from: int | None = None
+    """The default champion's."""
+    models: list[_Monitored] = field(default_factory=list)
+    """The default first."""
     checks: list[RunRecord] = field(default_factory=list)
+    """The latest of all base models."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    unmatched_labels: int = 0
+    waiting_files: list[str] = field(default_factory=list)
+    _store: Store | None = None
     last_check: float | None = None
     faults: list[str] = field(default_factory=list)
 
@@ -79,8 +99,22 @@ class ProjectState:
 
     @property
     def champion(self) -> int | None:
-        """Its number, if the registry could be read and has one."""
+        """The default's, if the registry could be read and has one."""
         return self.overview["champion"] if self.overview else None
+
+    @property
+    def default_checks(self) -> list[RunRecord]:
+        """The default base model's checks, or all if the registry cannot say which that is."""
+        return self.models[0].checks if self.models else self.checks
+
+    def standing_alerts(self) -> dict[str, RunRecord]:
+        """By base model, any last check that alerted, unless its champion has changed since."""
+        return {
+            one.model.name: last
+            for one in self.models
+            for last in one.checks[-1:]
+            if one.is_active and last["alert"] and last["champion"] == one.model.champion.number
+        }
 
     def situation(self) -> ProjectStatus:
         """What they add up to."""
@@ -114,6 +148,13 @@ class ProjectState:
             promises_as_of=as_of,
             history=self._history(),
             next_command=notices[0]["command"] if notices else usual,
+            models={one.model.name: self._model_status(one) for one in self.models},
+            unmatched_labels=self.unmatched_labels,
+            comparisons=[
+                comparison
+                for comparison in self.comparisons
+                if set(comparison["models"]) <= {one.model.name for one in self.models}
+            ],
         )
 
     def _read_store(self) -> None:
@@ -121,25 +162,54 @@ class ProjectState:
             return
         store = open_store()
         self.run, self.events = store.run_state(), store.events()
+        self.comparisons, self.unmatched_labels = store.comparisons(), store.unmatched_labels()
+        self._store, self.waiting_files = store, waiting_files(store)
         self.checks, self.last_check = store.checks(_MOST_SHOWN), store.last_check()
         if self.run.running and (death := unreported_kill()):  # which the next run posts
             self.run = self.run._replace(running=None, failure=death)
 
     def _read_registry(self) -> None:
         with open_registry(self.params) as registry:
-            self.overview = registry.overview()
-            if champion := registry.champion():
-                self.updated_from = champion.updated_from
-                self.promises = list(describe_promises(registry.bundle(champion)))
+            self.overview = registry.overview(models := registry.base_models())
+            if models.default:
+                self.promises = list(describe_promises(registry.bundle(models.default.champion)))
+        store, counts = self._store, self._store.counts() if self._store else {}
+        for model in models.live:
+            is_default = model is models.default
+            checks = store.checks(_MOST_SHOWN if is_default else 1, model.key) if store else []
+            is_active = (
+                is_default or time.time() - ((store and store.last_check(model.key)) or 0) < _IDLE
+            )
+            self.models.append(
+                _Monitored(model, counts.get(model.key, Counts()), checks, is_active)
+            )
+
+    def _model_status(self, one: _Monitored) -> ModelStatus:
+        last = one.checks[-1] if one.checks else None
+        finding = describe_check(last) if last else "Not checked yet"
+        return ModelStatus(
+            champion=one.model.champion.number,
+            default=one is self.models[0],
+            rows=one.counts.rows,
+            labels=one.counts.labelled,
+            rows_set_aside=one.counts.set_aside,
+            last_check=last["time"] if last else None,
+            finding=finding if one.is_active or not last else f"Idle since {last['time']}",
+        )
 
     def _serving(self) -> str:
         if self.overview is None:
             return "What is serving is unknown, since the registry cannot be read."
-        for version in self.overview["versions"]:
-            if version["version"] == self.champion:
-                since = self.overview["audit"][-1]["time"][:16]
-                return f"Version {self.champion} is the champion, since {since} UTC."
+        for entry in reversed(self.overview["audit"]):
+            if entry["to"] == self.champion:
+                of = f" of the default, {self.models[0].model.name}" if self.models[1:] else ""
+                return (
+                    f"Version {self.champion} is the champion{of}, since {entry['time'][:16]} UTC."
+                )
         return "No version is the champion."
+
+    def _about(self, name: str) -> str:
+        return f"[{name}] " * (len(self.models) > 1)
 
     def _faults(self) -> Iterator[Notice]:
         failure = self.run.failure
@@ -150,30 +220,42 @@ class ProjectState:
                 yield Notice(kind="fault", text=fault, command=STATUS)
 
     def _waiting(self) -> Iterator[Notice]:
-        """The newest few, unless a later fit has served since. Online updates end no wait."""
+        """The newest few, unless a later fit of their base model has served since."""
         if self.overview is None:
             return
-        fits = (entry["to"] for entry in self.overview["audit"] if entry["action"] in _OF_FITS)
-        last_fit = max(fits, default=0)
-        waiting = [one for one in self.overview["versions"] if one["state"] == Gate.WAITING]
+        versions = self.overview["versions"]
+        fits = {entry["to"] for entry in self.overview["audit"] if entry["action"] in _OF_FITS}
+        last_fit = {
+            one["model_version"]: one["version"] for one in versions if one["version"] in fits
+        }
+        waiting = [one for one in versions if one["state"] == Gate.WAITING]
         for version in reversed(waiting[-_MOST_WAITING:]):
-            if (number := version["version"]) > last_fit:
+            number, name = version["version"], version["model_version"]
+            if number > last_fit.get(name, 0) and name not in self.overview["retired"]:
                 text = " ".join([f"Version {number} waits for approval.", *version["reasons"]])
-                yield Notice(kind="approval", text=text, command=f"calibrant promote {number}")
+                command = f"calibrant promote {number}"
+                yield Notice(kind="approval", text=self._about(name) + text, command=command)
 
     def _alerts(self) -> Iterator[Notice]:
-        for last in self.checks[-1:]:
-            if last["alert"] and last["champion"] == self.champion:
-                why = last.get("why") or "The data has shifted, and no new champion has fixed it."
-                yield Notice(
-                    kind="alert", text=f"Alert of {last['time']}. {why}", command=RECALIBRATE
-                )
-            elif last["checked"] == self.champion != last["champion"] and last.get("harm"):
-                text = (
-                    f"Version {self.champion} is back, though the last check found it "
-                    "degraded. The next one, on new rows, will tell whether it still is."
-                )
-                yield Notice(kind="alert", text=text, command=RECALIBRATE)
+        for name, last in self.standing_alerts().items():
+            why = last.get("why") or "The data has shifted, and no new champion has fixed it."
+            text = f"{self._about(name)}Alert of {last['time']}. {why}"
+            yield Notice(kind="alert", text=text, command=RECALIBRATE)
+        for model, _, checks, is_active in self.models:
+            number = model.champion.number
+            for last in checks[-1:] if is_active else ():
+                if last["checked"] == number != last["champion"] and last.get("harm"):
+                    text = (
+                        f"{self._about(model.name)}Version {number} is back, though the last check "
+                        "found it degraded. The next one will tell whether it still is."
+                    )
+                    yield Notice(kind="alert", text=text, command=RECALIBRATE)
+        if self.waiting_files:
+            text = (
+                f"Rows in {listed(self.waiting_files, 3)} wait until their base model has a "
+                "champion. Check their model_version, or fit and promote that model."
+            )
+            yield Notice(kind="waiting rows", text=text, command="dvc repro")
         if rejected := rejected_files(Path(self.params.monitor.incoming)):
             first, reason = next(iter(rejected.items()))
             text = (
@@ -189,9 +271,10 @@ class ProjectState:
 
     def _promises(self) -> tuple[list[PromiseState], str]:
         """A check speaks only of the version that it saw, and of an online update of that."""
-        for last in self.checks[-1:] if self.champion else ():
+        for last in self.default_checks[-1:] if self.models else ():
+            updated_from = self.models[0].model.champion.updated_from
             is_of_it = last["checked"] == self.champion or (
-                last["champion"] == self.champion and last["checked"] == self.updated_from
+                last["champion"] == self.champion and last["checked"] == updated_from
             )
             if is_of_it and (audits := last.get("promises")):
                 states = [
@@ -208,8 +291,9 @@ class ProjectState:
         return unknown, f"Version {self.champion} has not been checked since it became champion."
 
     def _history(self) -> list[HistoryEntry]:
+        are_several = len({one.get("model_version") for one in self.checks} - {None}) > 1
         found = [
-            (one["time"], "alert" if one["alert"] else "check", _with_counts(one))
+            (one["time"], "alert" if one["alert"] else "check", _with_counts(one, are_several))
             for one in self.checks
         ]
         found += [
@@ -233,8 +317,9 @@ def _in_brief(event: Event) -> str:
     return shorten(text, 400, placeholder=" …")
 
 
-def _with_counts(check: RunRecord) -> str:
+def _with_counts(check: RunRecord, with_model: bool) -> str:
     counts = f"{check['rows']:,} rows and {check['labelled_rows']:,} labels"
+    counts += f" of {check['model_version']}" if with_model and "model_version" in check else ""
     return f"Checked {counts}. {describe_check(check)}."
 
 
@@ -260,7 +345,7 @@ def refresh_monitor_page(params: Params) -> None:
 
 
 @contextmanager
-def showing_failure(params: Params, found: Sequence[str] = ()) -> Iterator[None]:
+def showing_failure(params: Params, found: Iterable[str] = ()) -> Iterator[None]:
     """Post any error that ends the block, with what was `found`, and put it on the page."""
     try:
         with Webhook.of(params).posting_failure(found):
@@ -276,7 +361,8 @@ def _refresh_monitor_page(state: ProjectState, create: bool) -> None:
     situation = state.situation()
     written = MONITOR_PAGE.read_text("utf-8") if MONITOR_PAGE.exists() else ""
     if (written or create) and digest_of(situation) not in written:
-        write_text(MONITOR_PAGE, monitor_page(state.params.registry.name, situation, state.checks))
+        page = monitor_page(state.params.registry.name, situation, state.default_checks)
+        write_text(MONITOR_PAGE, page)
 
 
 def _is_cached(output: Path) -> bool:
@@ -285,9 +371,4 @@ def _is_cached(output: Path) -> bool:
 
 
 def _status(overview: Overview, number: int) -> VersionStatus | None:
-    for version in overview["versions"]:
-        if version["version"] == number:
-            status: VersionStatus = version.copy()
-            status["champion"] = overview["champion"]
-            return status
-    return None
+    return next((one for one in overview["versions"] if one["version"] == number), None)

@@ -39,6 +39,8 @@ class Mlflow:
     client: mlflow.MlflowClient
     artifacts: str | None
     """The artifact folder's URI, if the registry is the project's own."""
+    is_shared: bool = True
+    """Whether other checkouts may use it too, so that this one may be out of date."""
 
     def experiment(self, name: str) -> str:
         """The id of an experiment, which is created or restored if need be."""
@@ -88,13 +90,13 @@ def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
     root, uri = project_root(), tracking_uri()
     is_own = database_at(uri) == root / DATABASE
     named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    with nullcontext() if reading and not is_own else _lock(root), _registry_errors(uri):
+    with nullcontext() if reading and not is_own else _lock(root), registry_errors(uri):
         try:
             mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
             if artifacts:
                 _prepare(root / DATABASE, artifacts)
-            yield Mlflow(mlflow.MlflowClient(uri), artifacts)
+            yield Mlflow(mlflow.MlflowClient(uri), artifacts, is_shared=named_by_user)
         finally:
             if not named_by_user:  # or the caller's own MLflow runs would come here too
                 mlflow.set_tracking_uri(None)
@@ -106,12 +108,12 @@ def connect_read_only(uri: str) -> Iterator[Mlflow]:
     """Connect for reading, from any thread. It takes no lock, and creates or sets nothing."""
     if (database := database_at(uri)) and not (database.exists() and database.stat().st_size):
         raise RegistryError(f"The MLflow store at {database} is missing or empty.")
-    with _registry_errors(uri):
+    with registry_errors(uri):
         yield Mlflow(mlflow.MlflowClient(uri, uri), None)
 
 
 @contextmanager
-def _registry_errors(uri: str) -> Iterator[None]:
+def registry_errors(uri: str) -> Iterator[None]:
     """Convert errors to `RegistryError`. MLflow's own contain the whole URI, with its password."""
     try:
         yield

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from ...core.errors import InputError, warn
 from ...engine.config.params import Params
 from ...model.bundle.bundle import Bundle
+from .base_models import BaseModels
 from .connection import open_mlflow, registry_exists
 from .packaging import plugins_tag
 from .registry import Registry
@@ -32,24 +33,49 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"models:/{self.name}" + (f"@{self.alias}" if self.alias else f"/{self.number}")
 
+    @property
+    def is_champion(self) -> bool:
+        """Whether it stands for every live base model's champion, the default's first."""
+        return self.alias == CHAMPION
+
     def find(self, registry: Registry) -> Version | None:
         """The version that this address currently resolves to."""
         return registry.aliased(self.alias) if self.alias else registry.get(int(str(self.number)))
 
 
-def registered_bundle(uri: str | None, params: Params) -> Bundle | None:
-    """The bundle at a URI. With no URI, the project's champion, or None if there is none."""
+def registered_bundle(uri: str | None, params: Params, name: str | None = None) -> Bundle | None:
+    """The bundle at a URI, for the base model with this name, if one is given.
+
+    With no URI it is the project's champion, or None if there is none.
+    """
     address = Address.of(uri, params)
     if registry_exists():
         with open_mlflow(reading=True) as connection:
             if version := address.find(registry := Registry(connection, address.name)):
+                models = registry.base_models(reading=True)
+                if address.is_champion:
+                    version = _champion_for(name, models, is_implicit=uri is None)
                 warn_of_other_plugins(version, plugins_tag(params.plugins))
-                return registry.bundle(version)
+                own = registry.declared_name(version.model, models.versions.values())
+                own = name if name == models.name_of(version) else own
+                (bundle := registry.bundle(version).of_model(own)).contract.check_model(name)
+                return bundle
     if uri:
         raise InputError(
             f"{uri} is not registered. Run this in its project, or set MLFLOW_TRACKING_URI."
         )
     return None
+
+
+def _champion_for(name: str | None, models: BaseModels, is_implicit: bool) -> Version:
+    """A project whose one base model has no name cannot tell whether another name is that one's."""
+    default, *others = models.live
+    if name is None and others and is_implicit:
+        warn(
+            f"No base model is named, so the scores are taken for the default's, {default.name}. "
+            "Name theirs with --model-version, or in a model_version column."
+        )
+    return (models.named(name) if default.declared or others else default).champion
 
 
 def warn_of_other_plugins(version: Version, here: str) -> None:

@@ -1,11 +1,9 @@
-"""The one interface to a registered model: publishing versions, and choosing which one serves."""
+"""The one interface to a registered model: publishing versions, and choosing which ones serve."""
 
-import getpass
-import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,39 +12,43 @@ import mlflow
 import numpy as np
 from mlflow.exceptions import MlflowException
 
-from ...core.errors import InputError, warn
+from ...core.errors import InputError
 from ...core.numerics import Array
 from ...engine.config.params import Params
 from ...engine.loop.records import ChampionChange, Overview, RunRecord, VersionStatus
 from ...model.bundle.bundle import Bundle, describe_promises, load_bundle
 from ...model.bundle.saving import content_hash, save
-from . import tracking
-from .connection import Mlflow, open_mlflow
+from ..reports.status import switch_command
+from . import promotions, tracking
+from .base_models import RETIRE, BaseModels, BaseModelState
+from .connection import Mlflow, open_mlflow, registry_errors
 from .packaging import fetch_bundle, plugins_tag, save_model
 from .versions import CHALLENGER, CHAMPION, Gate, Version
 
 _ABOUT = (
     "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
-    "version with the alias `champion` serves."
+    "alias `champion` names the version that serves the default base model."
 )
 _LEARNED = "learned_ids.npy"
-_OUTSIDE = "outside"  # the action of a promotion that was made in MLflow itself
-_LONGEST_TAG = 2000
 
 
 @contextmanager
 def open_registry(params: Params) -> Iterator["Registry"]:
     """A project's registered model, with the project's lock on MLflow held."""
     with open_mlflow() as connection:
-        yield Registry(connection, params.registry.name, params.plugins)
+        settings = params.registry
+        yield Registry(connection, settings.name, params.plugins, settings.switch == "auto")
 
 
 class Registry:
     """One registered model. Any call may be repeated, so a rerun finishes what a kill cut short."""
 
-    def __init__(self, connection: Mlflow, name: str, plugins: Sequence[str] = ()) -> None:
-        self.name, self._plugins = name, plugins
+    def __init__(
+        self, connection: Mlflow, name: str, plugins: Sequence[str] = (), switches: bool = True
+    ) -> None:
+        self.name, self._plugins, self._switches = name, plugins, switches
         self._mlflow, self._client = connection, connection.client
+        self.is_shared = connection.is_shared
 
     # Reading
 
@@ -78,7 +80,7 @@ class Registry:
             raise
 
     def champion(self) -> Version | None:
-        """The champion, once the promotion history agrees with the alias.
+        """The default base model's champion, once the promotion history agrees with the alias.
 
         It may not if someone moved the alias in MLflow itself, or if a kill cut a promotion short.
         """
@@ -86,45 +88,81 @@ class Registry:
         if model is None or CHAMPION not in model.aliases:
             return None
         champion = _version(self._client.get_model_version(self.name, model.aliases[CHAMPION]))
-        history = _history(model)
-        if (before := history[-1]["to"] if history else None) != champion.number:
-            for old in (version for version in self.versions() if version.number == before):
-                self._succeed(old, champion, by_hand=True)
-            history.append(_change(_OUTSIDE, before, champion, "This is when it was noticed."))
-        key, entry = _as_tag(len(history), history[-1])
-        return champion if model.tags.get(key) == entry else self._complete(champion, key, entry)
+        history = promotions.read(model)
+        if (before := promotions.last_default(history)) != champion.number:
+            models = self._base_models(history, before)
+            if (old := models.by_key.get(champion.model)) and old.champion != champion:
+                self._succeed(old.champion, champion, by_hand=True)
+            noticed = "This is when it was noticed."
+            history.append(promotions.entry(promotions.OUTSIDE, before, champion.number, noticed))
+        key, entry = promotions.as_tag(len(history), history[-1])
+        if model.tags.get(key) == entry:
+            return champion
+        return self._complete(champion, key, entry)
+
+    def base_models(self, reading: bool = False) -> BaseModels:
+        """Each base model's champion. Unless it is only `reading`, it calls `champion` first."""
+        if not reading:
+            self.champion()
+        if (model := self._model()) is None:
+            return BaseModels({})
+        return self._base_models(promotions.read(model), int(model.aliases.get(CHAMPION, 0)))
+
+    def revision(self) -> object:
+        """A value that is quick to get, and changes whenever what serves does."""
+        model = self._model()
+        return model and (model.creation_timestamp, model.aliases, model.tags)
+
+    def declared_name(self, key: str, versions: Iterable[Version]) -> str:
+        """A base model's `model.version`. Before versions had it as a tag, their runs logged it."""
+        own = [version for version in versions if version.model == key]
+        if named := [version.model_version for version in own if version.model_version]:
+            return named[0]
+        if own and own[0].model_version is None:
+            with suppress(MlflowException):  # its run may have been deleted
+                return str(self._client.get_run(own[0].run_id).data.params.get("model.version", ""))
+        return ""
 
     def history(self) -> list[ChampionChange]:
-        """Every change of champion, the oldest first."""
-        return [] if (model := self._model()) is None else _history(model)
+        """Every change of a champion or of the default, the oldest first."""
+        return [] if (model := self._model()) is None else promotions.read(model)
 
     def status(self, version: Version) -> VersionStatus:
         """Whether a version serves, waits or was refused, and why."""
-        champion = _number(self.aliased(CHAMPION))
-        return {**self._status(version, champion), "champion": champion}
+        return self._status(version, self.base_models(reading=True))
 
-    def overview(self) -> Overview:
+    def overview(self, models: BaseModels | None = None) -> Overview:
         """The whole registered model."""
-        champion, challenger = _number(self.champion()), _number(self.aliased(CHALLENGER))
+        models, history = models or self.base_models(), self.history()
+        for entry in history if len(models.by_key) > 1 else ():
+            if version := models.versions.get(entry["to"]):
+                entry["model_version"] = models.name_of(version)
         return {
             "name": self.name,
-            "champion": champion,
-            "challenger": challenger,
+            "champion": models.default.champion.number if models.default else None,
+            "challenger": _number(self.aliased(CHALLENGER)),
             "versions": [
-                {**self._status(one, champion), "created": one.created, "method": one.method}
-                for one in self.versions()
+                {**self._status(one, models), "created": one.created, "method": one.method}
+                for one in models.versions.values()
             ],
-            "audit": self.history(),
+            "audit": history,
+            "retired": [model.name for model in models.by_key.values() if model.is_retired],
         }
 
     def bundle(self, version: Version) -> Bundle:
         """A version's bundle. This needs no lock."""
-        return fetch_bundle(version.source, self._client.tracking_uri)
+        with registry_errors(uri := self._client.tracking_uri):
+            return fetch_bundle(version.source, uri)
 
     def learned(self, version: Version) -> Array:
         """The sorted hashes of the rows that a version learned from."""
         with self.artifact(version, _LEARNED) as path:
             return np.load(path, allow_pickle=False)
+
+    def has_artifact(self, version: Version, name: str) -> bool:
+        """Whether a file was published with a version."""
+        files = self._client.list_artifacts(version.run_id, name.rpartition("/")[0] or None)
+        return any(file.path == name for file in files)
 
     @contextmanager
     def artifact(self, version: Version, name: str) -> Iterator[Path]:
@@ -163,12 +201,13 @@ class Registry:
                 folder, bundle = bundle, load_bundle(bundle)
             identity = {"bundle": content_hash(folder), "model": draft.model}
             identity |= {"plugins": plugins_tag(self._plugins)} if self._plugins else {}
-            for version in self.versions():
+            for version in (versions := self.versions()):
                 if identity.items() <= version.tags().items():
                     return version
 
-            promises = " ".join(describe_promises(bundle))[:_LONGEST_TAG]
-            tags = draft.tags() | identity
+            promises = " ".join(describe_promises(bundle))[: promotions.LONGEST_TEXT]
+            name = draft.model_version or self.declared_name(draft.model, versions)
+            tags = draft.tags() | identity | {"model_version": name}
             save_model(folder, self._plugins, files / "model")
             np.save(files / _LEARNED, learned())
             with tracking.start_run(self._mlflow, self.name, title, tags | {"kind": kind}) as run:
@@ -216,38 +255,83 @@ class Registry:
     def promote(
         self, version: Version, reason: str, by_hand: bool = False, after: Version | None = None
     ) -> None:
-        """Make a version the champion. Going back to an earlier one by hand is a rollback.
+        """Make a version its base model's champion. Going back by hand is a rollback.
 
         Its own rollback returns to the present champion, or to the version that it comes `after`.
         """
-        champion = self.champion()
-        if champion and champion.number == version.number:
-            raise InputError(f"Version {version.number} is the champion already.")
-        if champion:
-            self._succeed(champion, version, by_hand, after)
+        models = self.base_models()
+        own, is_default = (
+            models.by_key.get(version.model),
+            self._is_default(version, by_hand, models),
+        )
+        if own and own.champion.number == version.number:
+            if own is models.default or not (is_default or own.is_retired):
+                hint = f" To make {own.name} the default: {switch_command(own.name)}"
+                hint *= own is not models.default
+                raise InputError(f"Version {version.number} is the champion already.{hint}")
+        elif own:
+            self._succeed(own.champion, version, by_hand, after)
         action = "promote" if by_hand else "steer" if version.updated_from else "gate"
-        self._move_alias(version, champion, action, reason)
+        self._record(action, version, reason, models, is_default)
 
-    def roll_back(self, reason: str) -> Version:
-        """Bring back the champion that the present one replaced."""
-        champion = earlier = self.champion()
-        seen, known = set(), {version.number: version for version in self.versions()}
-        while champion and earlier and (number := earlier.replaced) and earlier.number not in seen:
+    def roll_back(self, reason: str, name: str | None = None) -> Version:
+        """Bring back the version that a base model's champion replaced. It stays within that."""
+        model = (models := self.base_models()).named(name)
+        champion = earlier = model.champion
+        seen, known = set(), models.versions
+        while (number := earlier.replaced) and earlier.number not in seen:
             seen.add(earlier.number)
             if number not in known:
-                served = [n for n, one in known.items() if one.served and not one.rolled_back]
-                others = [n for n in served if n != champion.number]
+                served = (one for one in models.versions_of(model.key) if one.served)
+                others = [one.number for one in served if one != champion and not one.rolled_back]
                 raise InputError(
                     f"Version {number}, which served before, has been deleted from MLflow, so "
                     f"version {champion.number} stays. "
                     + (f"To go further back: calibrant promote {others[-1]}" if others else "")
                 )
-            earlier = known[number]
+            if (earlier := known[number]).model != model.key:
+                break
             if not earlier.rolled_back and earlier.number != champion.number:
                 self._take_down(champion)
-                self._move_alias(earlier, champion, "rollback", reason)
+                self._record("rollback", earlier, reason, models, model is models.default)
                 return earlier
+        if names := [other.name for other in models.by_key.values() if other is not model]:
+            raise InputError(
+                f"The base model {model.name} has no earlier champion, and a rollback stays within "
+                f"one base model. To change the default: {switch_command(names[0])}"
+            )
         raise InputError(f"{self.name} has no earlier champion. Use: calibrant promote VERSION")
+
+    def switch(self, name: str, reason: str) -> BaseModelState:
+        """Make a base model the default, even a retired one. Its champion is as it was."""
+        model = (models := self.base_models()).named(name, even_retired=True)
+        if model is not models.default:
+            self._record("switch", model.champion, reason, models, is_default=True)
+        return model
+
+    def retire(self, name: str, reason: str) -> BaseModelState:
+        """End a base model's service. Its versions and its rows stay."""
+        model = (models := self.base_models()).named(name, even_retired=True)
+        if model is models.default:
+            raise InputError(
+                f"{name} is the default, which callers that name no base model need. First make "
+                "another the default, with `calibrant switch`."
+            )
+        if not model.is_retired:
+            self._record(RETIRE, model.champion, reason, models, is_default=False)
+        return model
+
+    def _is_default(self, version: Version, by_hand: bool, models: BaseModels) -> bool:
+        """Whether promoting a version makes it the default's champion.
+
+        A base model takes over when it gets its first champion, or when a person goes back to it,
+        if `registry.switch` allows that or no caller could name it apart from the default.
+        """
+        if (default := models.default) is None or default.key == version.model:
+            return True
+        is_chosen = version.model not in models.by_key or (by_hand and not version.awaits_approval)
+        name = self.declared_name(version.model, models.versions.values())
+        return is_chosen and (self._switches or name == default.declared)
 
     def _succeed(
         self, old: Version, new: Version, by_hand: bool, after: Version | None = None
@@ -265,27 +349,46 @@ class Registry:
                     other, f"It was made before version {version.number} was rolled back."
                 )
 
-    def _move_alias(self, version: Version, old: Version | None, action: str, reason: str) -> None:
-        """The history's entry is written first, so that no move goes unrecorded."""
-        if action != "gate" and old and old.model != version.model:
-            warn(
-                f"Version {version.number} was fitted for another base model than version "
-                f"{old.number}. Serve it with that model, and put it back in params.yaml."
-            )
-        place = len(self.history()) + 1
-        entry = _change(action, _number(old), version, reason)
-        self._client.set_registered_model_tag(self.name, *_as_tag(place, entry, pending=True))
-        self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
-        self._complete(version, *_as_tag(place, entry))
+    def _record(
+        self, action: str, version: Version, reason: str, models: BaseModels, is_default: bool
+    ) -> None:
+        """Add to the history, which says what serves. The alias moves only after it is written."""
+        place, old = len(self.history()) + 1, models.by_key.get(version.model)
+        old = models.default if is_default else old
+        entry = promotions.entry(action, old and old.champion.number, version.number, reason)
+        if is_default:
+            pending = promotions.as_tag(place, entry, pending=True)
+            self._client.set_registered_model_tag(self.name, *pending)
+            self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
+        else:
+            entry["default"] = False
+        self._complete(version, *promotions.as_tag(place, entry))
 
     def _complete(self, champion: Version, key: str, entry: str) -> Version:
         champion = self.update(champion, served=True, rolled_back=False)
         self._client.set_registered_model_tag(self.name, key, entry)
         return champion
 
-    def _status(self, version: Version, champion: int | None) -> VersionStatus:
-        state, reasons = version.state(champion), list(version.reasons)
-        return VersionStatus(name=self.name, version=version.number, state=state, reasons=reasons)
+    def _base_models(self, history: list[ChampionChange], default: int | None) -> BaseModels:
+        versions = {version.number: version for version in self.versions()}
+        declared = partial(self.declared_name, versions=versions.values())
+        return BaseModels.of(versions, history, default, declared)
+
+    def _status(self, version: Version, models: BaseModels) -> VersionStatus:
+        serving = models.by_key.get(version.model) or models.default
+        champion = serving.champion.number if serving else None
+        is_retired = serving and serving.is_retired and champion == version.number
+        status = VersionStatus(
+            name=self.name,
+            version=version.number,
+            state="retired" if is_retired else version.state(champion),
+            reasons=list(version.reasons),
+            champion=champion,
+            model_version=models.name_of(version),
+        )
+        if models.default and len(models.by_key) > 1:
+            status["default"] = models.default.name
+        return status
 
     def _model(self) -> Any:
         try:
@@ -297,49 +400,10 @@ class Registry:
 
 
 def _version(item: Any) -> Version:
-    created = _timestamp(datetime.fromtimestamp(item.creation_timestamp / 1000, UTC))
+    created = promotions.timestamp(item.creation_timestamp / 1000)
     place = {"run_id": item.run_id or "", "source": item.source}
     return Version.of_tags(item.tags, number=item.version, created=created, **place)
 
 
 def _number(version: Version | None) -> int | None:
     return version.number if version else None
-
-
-def _history(model: Any) -> list[ChampionChange]:
-    """It is in the model's tags. The last entry is left out if a kill came before its move."""
-    entries = [
-        json.loads(model.tags[key]) for key in sorted(model.tags) if key.startswith("audit.")
-    ]
-    champion = int(model.aliases.get(CHAMPION, 0))
-    if entries and entries[-1].get("pending") and entries[-1]["to"] != champion:
-        entries.pop()
-    for entry in entries:
-        entry.pop("pending", None)
-    return entries
-
-
-def _change(action: str, old: int | None, new: Version, reason: str) -> ChampionChange:
-    return {
-        "time": _timestamp(datetime.now(UTC)),
-        "user": "unknown" if action == _OUTSIDE else _user(),
-        "action": action,
-        "from": old,
-        "to": new.number,
-        "reason": reason[:_LONGEST_TAG],
-    }
-
-
-def _as_tag(place: int, entry: ChampionChange, **more: Any) -> tuple[str, str]:
-    return f"audit.{place:05d}", json.dumps({**entry, **more})
-
-
-def _timestamp(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"

@@ -48,6 +48,8 @@ class Version(BaseModel):
     """The hash of its bundle."""
     model: str = ""
     """The hash of its base model."""
+    model_version: str | None = None
+    """That model's name. It is blank if it has none, and None if the version predates this tag."""
     plugins: str = ""
     method: str = ""
     promises: str = ""

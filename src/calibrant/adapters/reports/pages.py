@@ -19,6 +19,7 @@ from ...engine.loop.records import ProjectStatus, RunRecord, VersionStatus
 from ...model.bundle.bundle import Bundle, describe_promises
 from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current
 from ..system.packages import software
+from . import status as status_text
 from . import text
 
 
@@ -77,7 +78,7 @@ def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -
 
     def replace(found: re.Match[str]) -> str:
         status = status_of(int(found[2]))
-        return found[1] + str(escape(text.describe_status(status))) if status else found[0]
+        return found[1] + str(escape(status_text.describe_status(status))) if status else found[0]
 
     return re.sub(r"(<dt>Registry</dt><dd>)Version (\d+) [^<]*", replace, report, count=1)
 
@@ -99,6 +100,7 @@ def _templates() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["status_text"] = status_text
     environment.filters.update(
         percent="{:.1%}".format,
         share=share,

@@ -1,11 +1,10 @@
-"""Evaluations, replays and the registry's status, as lines of text."""
+"""Evaluations and replays, as lines of text."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...engine.evaluate.findings import is_above_noise, share
-from ...engine.loop.records import ChampionChange, Overview, ProjectStatus, RunRecord, VersionStatus
 from ...model.bundle.evaluation import (
     Band,
     CostFigures,
@@ -28,7 +27,6 @@ _BINARY_METRICS = {
 }
 _MANY_EMPTY_SETS = 0.02
 _MOST_BANDS = 12
-_LINES_SHOWN = 10
 
 
 def describe_calibration(figures: ProbabilityFigures) -> str:
@@ -191,96 +189,3 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
     if windows := result.iterations_without_labels:
         yield f"After {windows} window(s) it could not learn from the labels:"
         yield from (f"  {reason}" for reason in result.why_labels_unused)
-
-
-def describe_status(status: VersionStatus) -> str:
-    """Whether a registered version is serving, awaiting approval or refused, and why.
-
-    Args:
-        status: What `register` returned.
-
-    Example:
-        >>> from calibrant import pipeline
-        >>> status = {"name": "spam", "version": 2, "state": "champion", "reasons": []}
-        >>> pipeline.describe_status(status)
-        'Version 2 of spam is the champion.'
-    """
-    number = status["version"]
-    state = {
-        "champion": "is the champion",
-        "awaiting approval": f"awaits approval: run `calibrant promote {number}`",
-        "former champion": "is a former champion",
-        "experiment": "comes from an experiment, so it is tracked and not promoted",
-        "rolled back": "was rolled back, and is not promoted again",
-    }.get(status["state"], "was not promoted")
-    reasons = status["reasons"] if status["state"] not in ("rolled back", "former champion") else []
-    champion = status.get("champion")
-    serving = [] if champion in (None, number) else [f"Version {champion} is the champion."]
-    return " ".join([f"Version {number} of {status['name']} {state}.", *reasons, *serving])
-
-
-def describe_check(check: RunRecord) -> str:
-    """A check's result and the action that followed, in a few words."""
-    alarms = [one["name"].replace("_", " ") for one in check["signals"] if one["alarm"]]
-    found = check["status"] + (f" in {', '.join(alarms[:2])}" if alarms else "")
-    found += f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
-    outcome = f"Kept v{check['champion']}"
-    if check["champion"] != check["checked"]:
-        how = "Recalibrated online" if check.get("steered") else "Refitted"
-        outcome = f"{how} to v{check['champion']}"
-    return f"{outcome}{' and alerted' if check['alert'] else ''}: {found}"
-
-
-def describe_change(entry: ChampionChange) -> str:
-    """A change of champion, with the first sentence of its reason."""
-    what = {
-        "gate": "passed the gate",
-        "steer": "became the champion",
-        "promote": f"was promoted by {entry['user']}",
-        "rollback": f"was restored by {entry['user']}",
-        "outside": "was made champion in MLflow itself",
-    }[entry["action"]]
-    reason = entry["reason"].split(". ")[0].rstrip(".")
-    by_hand = entry["action"] in ("promote", "rollback")
-    why = (f" Reason: {reason}." if by_hand else f" {reason}.") if reason else ""
-    return f"Version {entry['to']} {what}.{why}"
-
-
-def describe_registry(overview: Overview) -> Iterator[str]:
-    """The latest versions, why the newest was not promoted, and the changes of champion."""
-    versions = overview["versions"]
-    if not versions:
-        yield f"{overview['name']} has no versions yet. Run: dvc repro"
-        return
-    champion = f"version {overview['champion']}" if overview["champion"] else "none yet"
-    yield f"Registered model {overview['name']}. Champion: {champion}."
-    for place, version in enumerate(versions):
-        if place >= len(versions) - _LINES_SHOWN or version["state"] == "champion":
-            yield "  {version:>3}  {state:<17}  {created}  {method}".format(**version)
-    for version in versions:
-        is_latest = version is versions[-1] or version["version"] == overview["challenger"]
-        if is_latest and version["state"] in ("refused", "withdrawn"):
-            yield f"Version {version['version']}: {' '.join(version['reasons'])}"
-    if len(overview["audit"]) > 1:
-        yield "Changes of champion:"
-        for entry in overview["audit"][-_LINES_SHOWN:]:
-            yield f"  {entry['time']}  {describe_change(entry)}"
-
-
-def describe_situation(situation: ProjectStatus) -> Iterator[str]:
-    """When the monitor ran, the state of each promise, and what needs attention."""
-    if situation["last_run"]:
-        checked = situation["last_check"]
-        rows = f"It last checked new rows at {checked}" if checked else "No rows have arrived"
-        yield f"The monitor last completed a run at {situation['last_run']}. {rows}."
-        if situation["promises"]:
-            yield situation["promises_as_of"]
-        for one in situation["promises"]:
-            named = [one["promise"]] * (one["state"] == "unknown" or not one["finding"])
-            yield " ".join([f"  [{one['state']}]", *named, one["finding"]]).rstrip()
-    else:
-        yield "No check has run yet."
-    for notice in situation["notices"]:
-        if notice["kind"] != "fault":  # the command raises a fault as its error
-            yield f"Warning: {notice['text']}"
-    yield f"Next: {situation['next_command']}"

@@ -60,13 +60,15 @@ def extract(
         from ..files.predictions.advice import advising
         from ..files.predictions.reader import stream_predictions
 
+        data = data.model_copy(update={"model_version": model.version or None})
         with advising(Path(data.path), data):
             rows = stream_predictions(Path(data.path), data, keyed=True, tell=remark)
             return _write(output, _log_progress(rows, "Reading predictions"), device=None)
     from .run import model_run
 
     with model_run(data, model, compute, scratch) as run:
-        return _write(output, _log_progress(run.rows(), "Running the model", run.total), run.device)
+        named = (rows.of_model(model.version) for rows in run.rows())
+        return _write(output, _log_progress(named, "Running the model", run.total), run.device)
 
 
 def _write(output: Path, batches: Iterable[Rows], device: str | None) -> Extraction:

@@ -117,7 +117,7 @@ class Importer:
         registered_classes: Callable[[str], Sequence[str]],
     ) -> None:
         self.notes = list[str]()
-        self._connection, self._tables = connection, RowTables(connection)
+        self._connection, self._tables = connection, RowTables(connection, shared=False)
         self._folder, self._old, self._registered_classes = folder, old, registered_classes
         self._models = {batch["number"]: batch["model"] for batch in old.batches}
         self._classes = dict[int, Sequence[str]]()
@@ -137,7 +137,7 @@ class Importer:
             number = batch["number"]
             self._connection.execute(insert(tables.batches).values(labelled=0, **batch))
             for part, rows in enumerate(_rows(self._folder, number) if batch["rows"] else ()):
-                self._tables.add_scores(number, part, rows)
+                self._tables.add_scores(number, part, batch["model"], rows)
             if parts := [labels for _, _, labels in by_id[number]]:
                 joined = NamedLabels(*map(np.concatenate, zip(*parts, strict=True)))
                 self._tables.add_labels(number, batch["model"], joined)

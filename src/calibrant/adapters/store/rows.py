@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sqlalchemy import Connection, Table, delete, func, insert, select, update
+from sqlalchemy import Connection, Table, delete, func, insert, literal, select, update
 
 from ...core.hashing import find_hashes, hash_rows, hash_text
 from ...core.numerics import Array
@@ -62,40 +62,50 @@ def last_of_each(keys: Array) -> Array:
 
 
 class RowTables:
-    """The tables of scores, predictions and labels, with each batch's count of labelled rows."""
+    """The tables of scores, predictions and labels, with each batch's count of labelled rows.
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    A label goes to every base model's row with its id. Earlier releases let a new model use an id
+    again, so an import of their state says that labels are not `shared`.
+    """
 
-    def add_scores(self, batch: int, part: int, rows: Rows) -> None:
-        """Store rows whose ids are new to their base model, and give them any unmatched labels."""
-        keys, parquet = (
-            keys_of(rows.ids),
-            to_parquet(replace(rows, labels=np.full(len(rows), NO_LABEL))),
-        )
+    def __init__(self, connection: Connection, shared: bool = True) -> None:
+        self._connection, self._shared = connection, shared
+
+    def add_scores(self, batch: int, part: int, model: str, rows: Rows) -> None:
+        """Store rows whose ids are new to a base model, and give them those ids' labels."""
+        keys, unlabelled = keys_of(rows.ids), replace(rows, labels=np.full(len(rows), NO_LABEL))
+        parquet, others = to_parquet(unlabelled), self.scored_by_others(model, keys)
         self._connection.execute(insert(scores).values(batch=batch, part=part, parquet=parquet))
         self._insert(predictions, {"key": keys, "scores_hash": scores_hashes(rows)}, batch=batch)
 
         unmatched = labels.c.target == UNMATCHED
         if self._connection.scalar(select(labels.c.key).where(unmatched).limit(1)) is not None:
             early = self.labels_of(UNMATCHED, keys)
-            early = early.where(early.is_known)
+            others, early = others * ~early.is_known, early.where(early.is_known)
             for some in _chunks(early.keys):
                 taken = update(labels).where(unmatched, labels.c.key.in_(some))
                 self._connection.execute(taken.values(target=batch))
-            self._count(batch, len(early.keys), early)
+            self._count(batch, batch, len(early.keys), early)
+        for source in np.unique(others[others > 0]).tolist():
+            self._copy_labels(source, batch, keys[others == source])
+
+    def scored_by_others(self, model: str, keys: Array) -> Array:
+        """The latest batch in which another base model scored each id, or 0."""
+        is_other = batches.c.model != model
+        any_other = select(batches.c.number).where(is_other, batches.c.rows > 0).limit(1)
+        if not self._shared or self._connection.scalar(any_other) is None:
+            return np.zeros(len(keys), np.int64)
+        return _aligned(keys, self._predictions(keys, is_other), (0, 0, 0))[1]
+
+    def read_scores(self, batch: int) -> Iterator[bytes]:
+        """A batch's parts, as Parquet."""
+        query = select(scores.c.parquet).where(scores.c.batch == batch).order_by(scores.c.part)
+        return iter(self._connection.scalars(query))
 
     def find(self, model: str, keys: Array) -> tuple[Array, Array]:
         """The batch in which a base model scored each id and the hash of its scores, or zeros."""
-        query = select(predictions).where(
-            predictions.c.batch == batches.c.number, batches.c.model == model
-        )
-        found = self._columns(
-            [query.where(predictions.c.key.in_(some)) for some in _chunks(keys)], 3
-        )
-        _, batch, scores_hash = _aligned(
-            keys, [np.array(one, np.int64) for one in found], (0, 0, 0)
-        )
+        found = self._predictions(keys, batches.c.model == model)
+        _, batch, scores_hash = _aligned(keys, found, (0, 0, 0))
         return batch, scores_hash
 
     def labels_of(self, target: int, keys: Array, are_most: bool = False) -> NamedLabels:
@@ -113,30 +123,32 @@ class RowTables:
         """Append labels. Returns how many are new, and how many of those replace another class.
 
         Of an id's labels the last counts. With `only_later`, it must also be later than the stored
-        one. A label is new if it changes its id's class, or has this batch as its `first_batch`.
+        one. A label is new if it changes its id's class, or is that of a new row of this batch, as
+        its `first_batch` says.
         """
         new = new.where(np.argsort(new.labelled_at, kind="stable"))
         new = new.where(last_of_each(new.keys))
-        targets, added, replaced = self.find(model, new.keys)[0], 0, 0
-        for target in np.unique(targets).tolist():
-            old = self.labels_of(target, (own := new.where(targets == target)).keys)
+        added, replaced = np.zeros((2, len(new.keys)), bool)
+        for target, places in self._targets(model, new.keys):
+            old = self.labels_of(target, (own := new.where(places)).keys)
             applies = old.labelled_at < (own.labelled_at if only_later else _NEVER)
-            old, own = old.where(applies), own.where(applies)
+            old, own, places = old.where(applies), own.where(applies), places[applies]
             is_changed = old.names != own.names
-            is_new = is_changed | (own.first_batch == batch)
+            is_new = is_changed | (own.first_batch == target) & (target == batch)
             own = own._replace(
                 labelled_at=np.maximum(old.labelled_at, own.labelled_at),
                 first_batch=np.where(is_new, batch, old.first_batch),
             )
             self.append_labels(target, batch, own, had=int(old.is_known.sum()))
-            added, replaced = added + is_new.sum(), replaced + (is_changed & old.is_known).sum()
-        return int(added), int(replaced)
+            added[places] |= is_new
+            replaced[places] |= is_changed & old.is_known
+        return int(added.sum()), int(replaced.sum())
 
     def append_labels(self, target: int, batch: int, new: NamedLabels, had: int = 0) -> None:
         """Write labels as they are, for rows of which so many `had` one."""
         columns = dict(zip(("key", "name", "labelled_at", "first_batch"), new, strict=True))
         self._insert(labels, columns, target=target, batch=batch)
-        self._count(target, int(new.is_known.sum()) - had, new)
+        self._count(target, batch, int(new.is_known.sum()) - had, new)
 
     def block_labels(self, batch: int, model: str, keys: Array) -> None:
         """Keep some rows unlabelled for good, since a label might be another row's."""
@@ -144,11 +156,15 @@ class RowTables:
             batch, model, NamedLabels.of(keys, np.full(len(keys), NO_LABEL), (), _NEVER)
         )
 
-    def labelled_after(self, last_batch: int) -> Counter[int]:
-        """For each batch up to one, how many of its rows got their class from a later batch."""
+    def labelled_after(self, model: str, last_batch: int) -> Counter[int]:
+        """For a model's batches up to one, how many rows got their class from a later batch."""
+        own = batches.c.model == model, batches.c.number <= last_batch
+        targets = select(batches.c.number).where(*own, batches.c.last_label > last_batch)
+        if self._connection.scalar(targets.limit(1)) is None:
+            return Counter()
         query = select(*labels.c["target", "key", "name", "first_batch"]).order_by(labels.c.batch)
         # Adding 0 keeps the planner to the index of `batch`, which selects far fewer rows.
-        query = query.where(labels.c.batch > last_batch, labels.c.target + 0 <= last_batch)
+        query = query.where(labels.c.batch > last_batch, (labels.c.target + 0).in_(targets))
         is_new = {
             (target, key): name is not None and first_batch > last_batch
             for target, key, name, first_batch in self._connection.execute(query)
@@ -166,12 +182,37 @@ class RowTables:
         ):
             self._connection.execute(statement)
 
-    def _count(self, batch: int, gain: int, new: NamedLabels) -> None:
+    def _predictions(self, keys: Array, *conditions: Any) -> list[Array]:
+        """The key, batch and scores' hash of these ids' rows, each id's latest last."""
+        query = select(predictions).where(predictions.c.batch == batches.c.number, *conditions)
+        query = query.order_by(predictions.c.key, predictions.c.batch)
+        queries = [query.where(predictions.c.key.in_(some)) for some in _chunks(keys)]
+        return [np.array(column, np.int64) for column in self._columns(queries, 3)]
+
+    def _targets(self, model: str, keys: Array) -> Iterator[tuple[int, Array]]:
+        """Each batch with rows for some of these sorted keys, and the places of those keys."""
+        only = [] if self._shared else [batches.c.model == model]
+        found, targets, _ = self._predictions(keys, *only)
+        places = np.searchsorted(keys, found)
+        yield from ((one, places[targets == one]) for one in np.unique(targets).tolist())
+        if len(unmatched := np.setdiff1d(np.arange(len(keys)), places)):
+            yield UNMATCHED, unmatched
+
+    def _copy_labels(self, source: int, target: int, keys: Array) -> None:
+        copies = select(literal(target), *labels.c[1:]).where(labels.c.target == source)
+        for some in _chunks(keys):
+            chosen = copies.where(labels.c.key.in_(some))
+            self._connection.execute(insert(labels).from_select(list(labels.c), chosen))
+        copied = self.labels_of(target, keys)
+        self._count(target, target, int(copied.is_known.sum()), copied)
+
+    def _count(self, target: int, batch: int, gain: int, new: NamedLabels) -> None:
         first = min(new.first_batch[new.is_known].tolist(), default=None)
         self._connection.execute(
             update(batches)
-            .where(batches.c.number == batch)
+            .where(batches.c.number == target)
             .values(
+                last_label=batch,
                 labelled=batches.c.labelled + gain,
                 first_label=func.coalesce(batches.c.first_label, first),
             )

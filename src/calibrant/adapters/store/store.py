@@ -1,27 +1,30 @@
 """The one interface to what the loop remembers, on any database that SQLAlchemy reaches."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import URL, Executable, Row, delete, func, insert, select, update
+from sqlalchemy import URL, Executable, Row, case, delete, func, insert, select, update
 
 from ...core.errors import InputError, listed, warn
+from ...core.names import NameIndex, class_key
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
 from ...engine.loop.periods import Checkpoint, PredictionBatch, Snapshot
 from ...engine.loop.records import RunRecord
+from ...engine.monitor.comparison import Comparison
 from ..files.rows import from_parquet
 from ..files.service_logs import LateLabels
 from .database import Database, damaged
-from .rows import RowTables, keys_of
-from .tables import batches, checks, events, scores, sources, state
+from .rows import UNMATCHED, RowTables, keys_of
+from .tables import batches, checks, events, labels, scores, sources, state
 from .uploads import Receipt, Upload, Uploader
 
 _MOST_EVENTS = 200
+_SCORED = batches.c.rows > 0
 
 
 class RunState(NamedTuple):
@@ -49,17 +52,25 @@ class Event(NamedTuple):
     """Why the webhook has yet to take it."""
 
 
+class Counts(NamedTuple):
+    """A base model's rows."""
+
+    rows: int = 0
+    labelled: int = 0
+    set_aside: int = 0
+
+
 class Store:
     """Production's predictions and labels, the monitor's checks, the alerts and the run state.
 
     These rules hold on every database:
 
     - Each call that writes is one transaction, and writers take turns.
-    - Uploads are numbered in the order in which they are stored. A check covers all before it.
+    - Uploads are numbered in the order in which they are stored. A base model's check covers all
+      before it.
     - Predictions belong to one base model, which scores an id once. They are never rewritten.
-    - A label is a class's name. It goes to the given base model's row with its id, or else waits
-      for the first such row from any. A later upload's label replaces an earlier one's, unless a
-      service timed it earlier.
+    - A label is a class's name. It serves every base model's row with its id, whichever comes
+      first. A later upload's label replaces an earlier one's, unless a service timed it earlier.
     """
 
     def __init__(self, url: URL, create: bool = False) -> None:
@@ -72,35 +83,60 @@ class Store:
         with self._database.writing() as connection:
             return Uploader(connection, model, upload).add_predictions(parts)
 
-    def add_labels(
-        self, model: str, upload: Upload, late: LateLabels, classes: Sequence[str]
-    ) -> Receipt:
-        """Store labels, by the names that their positions have among some classes."""
+    def add_labels(self, upload: Upload, late: LateLabels) -> Receipt:
+        """Store labels, for the rows of every base model."""
         with self._database.writing() as connection:
-            return Uploader(connection, model, upload).add_labels(late, classes)
+            return Uploader(connection, "", upload).add_labels(late)
+
+    def batches_of(self, model: str, ids: Array) -> Array:
+        """The batch that holds a base model's prediction for each id, or 0."""
+        with self._database.reading() as connection:
+            return RowTables(connection).find(model, keys_of(ids))[0]
 
     def has_scored(self, model: str, ids: Array) -> Array:
         """Which of these ids a base model has a prediction for."""
-        with self._database.reading() as connection:
-            return RowTables(connection).find(model, keys_of(ids))[0] != 0
+        return self.batches_of(model, ids) != 0
+
+    def declared_names(self) -> dict[str, str]:
+        """The base model that each `model_version` in an upload of predictions was taken for."""
+        query = select(batches.c.declared, batches.c.model).distinct()
+        return dict(map(tuple, self._select(query.where(batches.c.declared.is_not(None), _SCORED))))
+
+    def set_aside(self, resembles: Mapping[int, str | None]) -> None:
+        """For some batches, note the other base model whose scores they seem to hold, or None."""
+        with self._database.writing() as connection:
+            for number, model in resembles.items():
+                chosen = update(batches).where(batches.c.number == number)
+                connection.execute(chosen.values(resembles=model))
+
+    def counts(self) -> dict[str, Counts]:
+        """What is stored for each base model."""
+        aside = case((batches.c.resembles.is_(None), 0), else_=batches.c.rows)
+        totals = map(func.sum, (batches.c.rows, batches.c.labelled, aside))
+        found = self._select(select(batches.c.model, *totals).group_by(batches.c.model))
+        return {model: Counts(*map(int, sums)) for model, *sums in found}
+
+    def unmatched_labels(self) -> int:
+        """How many labels wait for a row with their id."""
+        query = select(func.count(labels.c.key.distinct())).where(labels.c.target == UNMATCHED)
+        return int(self._select(query)[0][0])
 
     def snapshot(self, model: str) -> Snapshot:
         """What the loop needs of a base model. Its rows are read when they are asked for."""
         marks = select(checks.c.last_batch, checks.c.at, checks.c.checked, checks.c.champion)
-        own = select(batches).where(batches.c.model == model).order_by(batches.c.number)
+        marks = marks.where(checks.c.model == model).order_by(checks.c.number)
+        own = select(batches).where(batches.c.model == model, _SCORED).order_by(batches.c.number)
         with self._database.reading() as connection:
-            past = [Checkpoint(*row) for row in connection.execute(marks.order_by(checks.c.number))]
+            past = [Checkpoint(*row) for row in connection.execute(marks)]
             checked = past[-1].last_batch if past else 0
             stored = connection.execute(own).all()
-            later = RowTables(connection).labelled_after(checked)
+            later = RowTables(connection).labelled_after(model, checked)
         return Snapshot(
             batches=[
                 _batch(row, row.labelled if row.number > checked else later[row.number])
                 for row in stored
-                if row.rows
             ],
             read=partial(self._read, {}),
-            new_labels=sum(row.labels for row in stored if row.number > checked),
             now=time.time(),
             checks=past,
         )
@@ -148,14 +184,24 @@ class Store:
             insert(checks).values(model=model, last_batch=last, at=at, record=record, **versions)
         )
 
-    def checks(self, most: int) -> list[RunRecord]:
-        """The latest checks, the oldest first."""
+    def checks(self, most: int, model: str | None = None) -> list[RunRecord]:
+        """The latest checks, of one base model or of all, the oldest first."""
         query = select(checks.c.record).order_by(checks.c.number.desc()).limit(most)
+        query = query if model is None else query.where(checks.c.model == model)
         return [record for (record,) in reversed(self._select(query))]
 
-    def last_check(self) -> float | None:
-        """When the latest check ran."""
-        return self._select(select(func.max(checks.c.at)))[0][0]
+    def last_check(self, model: str | None = None) -> float | None:
+        """When the latest check ran, of one base model or of any."""
+        query = select(func.max(checks.c.at))
+        return self._select(query if model is None else query.where(checks.c.model == model))[0][0]
+
+    def comparisons(self) -> list[Comparison]:
+        """How base models compared, as the flow last found."""
+        return self._select(select(state.c.comparisons))[0][0] or []
+
+    def set_comparisons(self, comparisons: Sequence[Comparison]) -> None:
+        """Replace those."""
+        self._write(update(state).values(comparisons=comparisons))
 
     # Alerts and runs
 
@@ -205,8 +251,10 @@ class Store:
             found = RowTables(connection).labels_of(
                 batch.number, keys_of(rows.ids), are_most=2 * len(rows) > batch.rows
             )
-        positions = {name: at for at, name in enumerate(rows.schema.classes)}
-        if others := set(found.names) - {None, *positions}:
+        classes = NameIndex(rows.schema.classes, class_key)  # models may spell them differently
+        names = set(found.names) - {None}
+        positions = {name: at for name in names if (at := classes.find(name)) is not None}
+        if others := names - positions.keys():
             warn(f"Labels of {listed(sorted(others))} are left out: the rows have no such class.")
         return np.array([positions.get(name, NO_LABEL) for name in found.names]), found.labelled_at
 
@@ -230,4 +278,6 @@ def _batch(row: Row[*tuple[Any, ...]], new_labels: int) -> PredictionBatch:
         row.first_label,
         dates,
         row.source,
+        row.declared is not None,
+        row.resembles,
     )

@@ -19,7 +19,7 @@ metadata = MetaData()
 UNTRIED = "has yet to be tried"
 """Why an alert is `undelivered` when it is first stored."""
 
-# One row: the sequence that numbers batches, and the state of the scheduled flow.
+# One row: the sequence that numbers batches, and the state and findings of the scheduled flow.
 state = Table(
     "state",
     metadata,
@@ -29,6 +29,7 @@ state = Table(
     Column("running", Double),
     Column("finished", Double),
     Column("failure", Text),
+    Column("comparisons", JSON),  # of base models, on the rows that both have scored
 )
 
 # What one upload added: predictions, labels or both.
@@ -47,6 +48,9 @@ batches = Table(
     Column("last_date", Double),
     Column("labelled", Integer, nullable=False),  # how many of its rows have a label by now
     Column("first_label", Integer),  # the batch that brought the earliest of those
+    Column("last_label", Integer),  # and the one that brought the latest
+    Column("declared", Text),  # the `model_version` that its sender gave, if any
+    Column("resembles", Text),  # another base model, whose scores its rows seem to hold
 )
 
 # A batch's rows without their labels, in parts that each fit in memory.
@@ -68,7 +72,8 @@ predictions = Table(
     sqlite_with_rowid=False,
 )
 
-# A correction is appended: of a row's labels, that of the latest batch counts.
+# A label is kept with each base model's row of its id. A correction is appended: of a row's
+# labels, that of the latest batch counts.
 labels = Table(
     "labels",
     metadata,

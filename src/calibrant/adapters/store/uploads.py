@@ -6,7 +6,7 @@ repeats is passed over: an old label must not undo a correction that came in bet
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ from ...core.errors import InputError
 from ...core.hashing import find_hashes
 from ...core.numerics import Array
 from ...core.rows import Rows
+from ...engine.monitor.comparison import are_unrelated
 from ...engine.monitor.history import are_dates
+from ..files.rows import from_parquet
 from ..files.service_logs import LateLabels
 from .rows import NamedLabels, RowTables, keys_of, last_of_each, scores_hashes
 from .tables import batches, sources, state
@@ -36,6 +38,8 @@ class Upload(NamedTuple):
     """A hash of the contents."""
     received: float
     """When they were first available, in seconds since 1970."""
+    declared: str | None = None
+    """The base model that the sender named, if it named one."""
 
 
 class Receipt(NamedTuple):
@@ -87,7 +91,8 @@ class Uploader:
             first, is_new = _first_scores(contents, self._tables.find(self._model, keys)[1])
             is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
             if (is_new := is_new & ~is_repeat).any():
-                self._tables.add_scores(number, part, rows[is_new])
+                self._refuse_recycled_ids(rows[is_new])
+                self._tables.add_scores(number, part, self._model, rows[is_new])
                 times += [] if rows.times is None else [rows.times[is_new]]
             seen.append((contents, rows.labels, is_new, (first != contents["scores"]) & ~is_repeat))
         contents, positions, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
@@ -97,8 +102,8 @@ class Uploader:
         if differs.sum() > 1 + self._uploads and not is_log:
             raise InputError(
                 f"{self._upload.source}: {differs.sum()} of its ids came before with other scores. "
-                "Give each prediction an id of its own, or change model.version if the model is "
-                "new."
+                "Give each prediction an id of its own. If the scores are another base model's, "
+                "name it in a model_version column."
             )
         reused = contents["key"][differs & is_log]
         self._tables.block_labels(number, self._model, reused)
@@ -111,12 +116,12 @@ class Uploader:
         self.note_source(contents)
         return Receipt(int(is_new.sum()), added, reused_ids=len(reused))
 
-    def add_labels(self, late: LateLabels, classes: Sequence[str]) -> Receipt:
+    def add_labels(self, late: LateLabels) -> Receipt:
         """Labels with times need no memory of their source, since only a later one counts."""
         number, keys, has_times = self._open_batch(), keys_of(late.ids), late.times is not None
-        contents = contents_of(keys, 0, late.labels, classes)
+        contents = contents_of(keys, 0, late.labels, late.classes)
         at = self._upload.received if late.times is None else late.times
-        labels = NamedLabels.of(keys, late.labels, classes, at)
+        labels = NamedLabels.of(keys, late.labels, late.classes, at)
         labels = labels.where(labels.is_known & (has_times | ~self._is_repeat(contents, "label")))
         added, replaced = self._tables.add_labels(number, self._model, labels, only_later=has_times)
         self._set(number, labels=added)
@@ -134,11 +139,25 @@ class Uploader:
             )
         )
 
+    def _refuse_recycled_ids(self, rows: Rows) -> None:
+        """An id's label serves every base model, so under each the id must be the same row's."""
+        others = self._tables.scored_by_others(self._model, keys_of(rows.ids))
+        if not others.any():
+            return
+        batch = int(np.bincount(others[others > 0]).argmax())
+        parts = (from_parquet(part, f"batch {batch}") for part in self._tables.read_scores(batch))
+        if any(are_unrelated(rows, part) for part in parts):
+            raise InputError(
+                f"{self._upload.source}: Another base model has scored {(others > 0).sum():,} of "
+                "its ids, but the two models' scores for them are unrelated. Models share an id's "
+                "label, so if these are other rows, give them new ids. If not, check the scores."
+            )
+
     def _open_batch(self) -> int:
         following = update(state).values(last_batch=state.c.last_batch + 1)
         number = self._connection.execute(following.returning(state.c.last_batch)).scalar_one()
-        source, _, digest, received = self._upload
-        origin = {"source": source, "digest": digest, "received": received, "stored": time.time()}
+        origin = self._upload._asdict() | {"stored": time.time()}
+        del origin["revision"]
         counts = {"rows": 0, "labels": 0, "labelled": 0}
         self._connection.execute(
             insert(batches).values(number=number, model=self._model, **origin, **counts)

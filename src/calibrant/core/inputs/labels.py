@@ -1,16 +1,19 @@
 """From a label, however it is written, to the position of its class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import RowError, unknown_name, warn
+from ..errors import InputError, RowError, unknown_name, warn
 from ..names import MISSING, NameIndex, class_key, whole_number
 from ..numerics import Array
 from ..rows import NO_LABEL
 from .arrays import Origin, as_names
+
+Model = TypeVar("Model")
+Result = TypeVar("Result")
 
 CONFIDENCE_CLASSES = ("wrong", "right")
 
@@ -131,3 +134,32 @@ def match_labels(values: Any, classes: Sequence[str], rows: int, positions: bool
         found = matcher.match(labels.tolist(), which)
     matcher.finish()
     return found
+
+
+def valid_readings(
+    models: Iterable[Model], read: Callable[[Model], Result]
+) -> list[tuple[Model, Result]]:
+    """Some labels as each base model reads them. If none can, raise the first one's error."""
+    readings, errors = [], []
+    for model in models:
+        try:
+            readings.append((model, read(model)))
+        except InputError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    return readings
+
+
+def require_agreement(readings: Sequence[Array], source: object) -> None:
+    """Refuse labels that mean other classes to one base model than to another."""
+    for other in readings[1:]:
+        differ = other != readings[0]
+        for pair in sorted(
+            set(zip(readings[0][differ].tolist(), other[differ].tolist(), strict=True))
+        ):
+            if class_key(pair[0]) != class_key(pair[1]):
+                raise InputError(
+                    f"{source}: A label means {pair[0]!r} to one live base model, and {pair[1]!r} "
+                    "to another. Give each label as its class's name."
+                )

@@ -12,7 +12,9 @@ from ...core.estimator import Estimator, Rule
 class Settings(BaseModel):
     """A frozen group of settings that refuses unknown keys and values of the wrong type."""
 
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        strict=True, frozen=True, extra="forbid", defer_build=True, protected_namespaces=()
+    )
 
 
 def declared_by(*estimators: type[Estimator], only: tuple[str, ...] = (), **defaults: Any) -> Any:

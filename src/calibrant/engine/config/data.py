@@ -21,6 +21,11 @@ class DataSettings(Settings):
     """How to read the input. The commands take the same settings as options."""
 
     path: str = Field(default="", description="The input file, or a folder of Parquet files.")
+    model_version: str | None = Field(
+        default=None,
+        description="The base model that made the scores. If a `model_version` column names "
+        "several, only this one's rows are read. In `params.yaml` this is `model.version`.",
+    )
     label: str | None = Field(
         default=None,
         description="The column of true classes, if it has no usual name such as `label`. A "

@@ -78,7 +78,7 @@ MODEL_KINDS = {
 
 
 class ModelSettings(Settings):
-    """The model that `extract` runs, if any."""
+    """The base model, which `extract` runs unless the data holds its scores."""
 
     kind: str = Field(
         default=PREDICTIONS,
@@ -96,7 +96,8 @@ class ModelSettings(Settings):
     )
     version: str = Field(
         default="",
-        description="Free text to change when the model behind a predictions file changes.",
+        description="The base model's name, which requests and files give as `model_version`. "
+        "Change it at each retraining.",
     )
     layer: str | None = Field(
         default="auto",

@@ -109,6 +109,11 @@ class RegistrySettings(Settings):
     approval: Literal["auto", "manual"] = _field(
         "auto", "With `manual`, a version that passes waits for `calibrant promote`."
     )
+    switch: Literal["auto", "manual"] = _field(
+        "auto",
+        "With `manual`, a base model with a new name becomes the default only by `calibrant "
+        "switch`. New projects set that.",
+    )
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = _field(
         0.9, "The confidence with which a candidate must beat the champion."
     )

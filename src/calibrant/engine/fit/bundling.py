@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -112,15 +113,9 @@ def conformalize(
         >>> print(pipeline.conformalize(calibrator, None, fit, held, params).promises[0])
         Sets hold the true label in at least 90% of rows.
     """
-    rules = {
-        kind.rule_name: kind.new_rule(
-            getattr(params, kind.section).model_dump() | {"seed": params.seed}
-        )
-        for kind in PROMISES
-    }
     rate = params.decisions.audit_rate
     bundle = Bundle.of_rules(
-        {name: rule for name, rule in rules.items() if rule is not None},
+        new_rules(params),
         schema=fit.schema,
         calibrator=calibrator,
         clustering=clustering,
@@ -139,6 +134,17 @@ def conformalize(
     notes = (*getattr(calibrator, "cautions_", ()), *messages)
     sample = sample_rows([held], REFERENCE_ROWS, params.seed)
     return with_reference(replace(bundle, notes=notes), sample)
+
+
+def new_rules(params: Params) -> dict[str, Any]:
+    """The unfitted rule behind each promise that the settings ask for, by its name."""
+    rules = {
+        kind.rule_name: kind.new_rule(
+            getattr(params, kind.section).model_dump() | {"seed": params.seed}
+        )
+        for kind in PROMISES
+    }
+    return {name: rule for name, rule in rules.items() if rule is not None}
 
 
 def with_reference(bundle: Bundle, rows: Rows) -> Bundle:

@@ -37,6 +37,10 @@ class PredictionBatch(NamedTuple):
     dates: tuple[float, float] | None = None
     """The dates between which most of its rows lie, if they have any."""
     source: str = ""
+    is_named: bool = True
+    """Whether its sender said which base model made the scores."""
+    resembles: str | None = None
+    """The other base model whose scores it seems to hold, in which case it is set aside."""
 
 
 class Checkpoint(NamedTuple):
@@ -82,10 +86,22 @@ class Snapshot:
     batches: Sequence[PredictionBatch]
     read: Callable[[PredictionBatch], Iterable[tuple[Rows, Array]]]
     """Streams a batch's rows with their labels, and the time at which each label was given."""
-    new_labels: int
-    """How many labels have come since the last check, whether or not their rows have."""
     now: float
     checks: Sequence[Checkpoint] = ()
+
+    @property
+    def new_labels(self) -> int:
+        """How many of its rows have had a label since the last check, unless they are set aside."""
+        return sum(batch.new_labels for batch in self.batches if not batch.resembles)
+
+    def unnamed(self) -> list[list[PredictionBatch]]:
+        """The batches that named no base model, for each period in which something is new."""
+        found = ((check, [b for b in run if not b.is_named]) for check, run in self._by_check())
+        return [
+            batches
+            for check, batches in found
+            if any(check == len(self.checks) or batch.new_labels for batch in batches)
+        ]
 
     def backfills(self) -> list[PredictionBatch]:
         """The batches since the last check whose rows are dated well before others."""
@@ -114,10 +130,9 @@ class Snapshot:
     @cached_property
     def _groups(self) -> list[_Group]:
         """The newest first. Rows that come with or after much later ones go by their dates."""
-        ends = [check.last_batch for check in self.checks]
         placed, latest = list[tuple[float, _Group]](), -math.inf
-        for check, run in groupby(self.batches, lambda batch: bisect_left(ends, batch.number)):
-            group = _Group(check, list(run))
+        for check, run in self._by_check():
+            group = _Group(check, [batch for batch in run if not batch.resembles])
             if not all(batch.dates for batch in group.batches):
                 placed.append((latest, group))
                 continue
@@ -126,6 +141,10 @@ class Snapshot:
                 place = part.end if is_backfill else latest
                 placed.append((place, part._replace(is_backfill=is_backfill)))
         return [group for _, group in sorted(placed, key=lambda pair: pair[0])][::-1]
+
+    def _by_check(self) -> Iterator[tuple[int, Iterator[PredictionBatch]]]:
+        ends = [check.last_batch for check in self.checks]
+        return groupby(self.batches, lambda batch: bisect_left(ends, batch.number))
 
     def _is_new(self, group: _Group) -> bool:
         return group.check == len(self.checks)

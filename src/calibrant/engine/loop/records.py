@@ -3,6 +3,7 @@
 from typing import NotRequired, TypedDict
 
 from ..monitor.check import CheckRecord
+from ..monitor.comparison import Comparison
 
 
 class RunRecord(CheckRecord):
@@ -19,6 +20,8 @@ class RunRecord(CheckRecord):
     """What the alert is about."""
     steered: NotRequired[bool]
     """Whether an online update became the champion."""
+    model_version: NotRequired[str]
+    """The base model that was checked."""
 
 
 class VersionStatus(TypedDict):
@@ -29,7 +32,11 @@ class VersionStatus(TypedDict):
     state: str
     reasons: list[str]
     champion: NotRequired[int | None]
-    """The version that serves."""
+    """The version that serves its base model, or else the default."""
+    model_version: NotRequired[str]
+    """Its base model."""
+    default: NotRequired[str]
+    """The default base model, if several are live."""
 
 
 class VersionSummary(VersionStatus):
@@ -41,7 +48,16 @@ class VersionSummary(VersionStatus):
 
 ChampionChange = TypedDict(
     "ChampionChange",
-    {"time": str, "user": str, "action": str, "from": int | None, "to": int, "reason": str},
+    {
+        "time": str,
+        "user": str,
+        "action": str,
+        "from": int | None,
+        "to": int,
+        "reason": str,
+        "default": NotRequired[bool],  # false if it left the alias `champion` where it was
+        "model_version": NotRequired[str],  # only in an overview of several base models
+    },
 )
 
 
@@ -53,6 +69,8 @@ class Overview(TypedDict):
     challenger: int | None
     versions: list[VersionSummary]
     audit: list[ChampionChange]
+    retired: list[str]
+    """The base models that no longer serve."""
 
 
 class Notice(TypedDict):
@@ -80,6 +98,21 @@ class PromiseState(TypedDict):
     finding: str
 
 
+class ModelStatus(TypedDict):
+    """A live base model, with what the store holds of it."""
+
+    champion: int
+    default: bool
+    rows: int
+    labels: int
+    """How many of those rows have one."""
+    rows_set_aside: int
+    """How many named no base model, and look like another's scores."""
+    last_check: str | None
+    finding: str
+    """The result of that check."""
+
+
 class ProjectStatus(TypedDict):
     """A project's status, as `calibrant status` and the monitor's page both show it."""
 
@@ -95,3 +128,7 @@ class ProjectStatus(TypedDict):
     history: list[HistoryEntry]
     """The newest first."""
     next_command: str
+    models: dict[str, ModelStatus]
+    unmatched_labels: int
+    """How many labels wait for a row with their id."""
+    comparisons: list[Comparison]

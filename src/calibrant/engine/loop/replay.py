@@ -143,10 +143,7 @@ class _Log:
             rows, due = self.windows[batch.number - 1]
             return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
 
-        new_labels, checks = sum(batch.new_labels for batch in batches), self.checks.copy()
-        snapshot = Snapshot(
-            batches=batches, read=read, new_labels=new_labels, now=now, checks=checks
-        )
+        snapshot = Snapshot(batches=batches, read=read, now=now, checks=self.checks.copy())
         self.checks.append(Checkpoint(latest + 1, now, champion, champion))
         same_fit = range(self.fit, champion)
         return snapshot.production(Lineage(champion, self.versions.__getitem__, same_fit))

@@ -160,6 +160,15 @@ class Findings:
             return f"It breaks a promise on {len(rows):,} new labels. {test.finding}"
         return None
 
+    def rows_to_compare(self) -> tuple[Rows | None, tuple[str, ...]]:
+        """The latest labelled rows, or else the latest of all, with any caveat about them."""
+        most = lookback(self.champion)
+        if (history := self.labels.history) is None:
+            recent = list(self._recent(most))
+            return (sample_rows([joined(recent)], most, self.params.seed) if recent else None), ()
+        caveat = "The labelled rows may not be representative, so neither may these figures."
+        return history.latest(most).rows, (caveat,) * (not self.labels.are_representative)
+
     def _recent(self, least: int | None = None) -> Iterator[Rows]:
         """All the new rows, and older ones up to about `monitor.rows` in all."""
         count = max(self.production.new_rows, least or self.params.monitor.rows)

@@ -162,7 +162,7 @@ class HistorySampler:
             [others / max(rate * (period.rows - period.labels), 1), self.most / labels], 1
         )
         parts = []
-        for rows, arrived in _conforming(period.read(), self.champion):
+        for rows, arrived in conforming(period.read(), self.champion):
             times = _dates(rows, arrived, production.now)
             share = shares[(rows.labels != NO_LABEL).astype(int)]
             kept = times + self.mature_after <= production.now if self.mature_after else share > 0
@@ -183,7 +183,7 @@ def latest_rows(production: Production, champion: Bundle, count: int) -> Iterato
     """Stream the newest periods, with the oldest of them subsampled to leave about `count` rows."""
     for period in production.periods():
         share = count / max(period.rows, 1)
-        for rows, _ in _conforming(period.read(), champion):
+        for rows, _ in conforming(period.read(), champion):
             yield rows if share >= 1 else rows[uniform(rows.identities, _SUBSAMPLING_SEED) < share]
         if (count := count - period.rows) <= 0:
             return
@@ -208,7 +208,7 @@ def are_dates(times: Array | None, now: float) -> bool:
     return times is not None and bool(((times > _EARLIEST_DATE) & (times < now + _YEAR)).all())
 
 
-def _conforming(arrivals: Iterable[Arrival], champion: Bundle) -> Iterator[Arrival]:
+def conforming(arrivals: Iterable[Arrival], champion: Bundle) -> Iterator[Arrival]:
     """The rows that meet the champion's input contract. Others are skipped with a warning."""
     contract = champion.contract
     for rows, time in arrivals:

@@ -161,10 +161,19 @@ class Bundle:
             return self
         return self.with_rules(self.steering.fitted_rules, steering=None)
 
+    def of_model(self, name: str | None) -> Self:
+        """A copy that is for the base model with this name, if any."""
+        return replace(self, schema=self.schema.of_model(name))
+
     @property
     def classes(self) -> tuple[str, ...]:
         """The class of each logit column."""
         return self.schema.classes
+
+    @property
+    def model_version(self) -> str | None:
+        """The name of the base model that it was fitted for, if the fit was given one."""
+        return self.schema.model_version
 
     @property
     def positive(self) -> str | None:
@@ -264,6 +273,7 @@ class Bundle:
         votes: Any = None,
         segments: Any = None,
         ids: Any = None,
+        model_version: str | None = None,
     ) -> Prediction:
         """Apply the bundle to a model's scores. Give them once, under the name of their kind.
 
@@ -280,6 +290,8 @@ class Bundle:
             votes: Counts from repeated samples, (n, K), or each row's list of answers.
             segments: In place of `segment`, a table or mapping that holds them, as `fit` takes.
             ids: Each row's id, which decides its `audit`. The default is a table's own id column.
+            model_version: The base model that made the scores. Another's than the bundle's are
+                refused. The default is a table's own `model_version` column.
 
         Example:
             >>> import calibrant
@@ -289,6 +301,7 @@ class Bundle:
         """
         contract = self.contract
         scores, kind = contract.one_kind(logits, probabilities, logprobs, votes)
+        contract.check_model(contract.declared_model(model_version, scores))
         raw = contract.logits(scores, kind)
         needed = contract.needs_features
         features = contract.features(features, scores, len(raw), kind) if needed else None
@@ -456,6 +469,8 @@ def _summary(bundle: Bundle) -> Iterator[str]:
     if bundle.evaluation:
         yield f"  Verdict: {bundle.evaluation['verdict']['text']}"
         yield from (f"    {finding['text']}" for finding in bundle.evaluation["findings"])
+    if bundle.model_version:
+        yield f"  Base model: {bundle.model_version}"
     yield f"  Takes: {bundle.contract}"
     yield f"  Method: {bundle.method}"
     if bundle.actions and bundle.actions.costs:

@@ -19,6 +19,7 @@ from ...core.inputs.columns import (
 )
 from ...core.inputs.features import as_float32, read_features
 from ...core.inputs.in_memory import Scores, named_cells, refuse_calibrated, table_of
+from ...core.inputs.model_versions import declared_model
 from ...core.inputs.plausibility import FeatureProfile
 from ...core.inputs.score_kinds import (
     NOT_SHOWN,
@@ -392,6 +393,29 @@ class Contract(ScoreContract):
             self.profile.check(features, self.schema)
         if self.correction:
             self.correction.warn_of_new_values(segments)
+
+    def declared_model(self, given: Any, scores: Any) -> str | None:
+        """The base model that an argument or the table of scores names, if either does."""
+        return declared_model(given, scores, self._covariates)
+
+    @cached_property
+    def _covariates(self) -> set[str]:
+        segments = self.schema.reading.settings.get("segments", ())
+        return {*segments, *self.segment_names, *self.reported, *self.schema.feature_names}
+
+    def check_model(self, declared: str | None) -> None:
+        """Refuse scores that are declared to be another base model's."""
+        if declared in (None, own := self.schema.model_version):
+            return
+        if own:
+            raise InputError(
+                f"The scores are those of the base model {declared!r}, but the bundle was fitted "
+                f"for {own!r}. Use the bundle of {declared!r}, or fit one."
+            )
+        warn(
+            f"The bundle was fitted with no model_version, so whether it is for {declared!r} is "
+            "unknown. Name the base model in the fit, and this is checked."
+        )
 
     def ids(self, ids: Any, scores: Any, rows: int) -> Array | None:
         """Each row's id as text, from its own argument or the table of scores, if it has one."""

@@ -22,6 +22,7 @@ from ..service_logs import LateLabels, is_labels_file, read_stored_labels
 from ..tables.table import Table, open_table
 from .annotations import Annotator, usual_id
 from .layout import find_layout, has_scores, nested_layout
+from .model_versions import keep_one_model
 from .reader import Listener, stream_predictions
 from .truth import with_labels, with_predicted
 
@@ -55,6 +56,7 @@ def rows_for(
         tell=tell,
         extra=extra,
     ):
+        contract.check_model(rows.schema.model_version)
         contract.check_kind(rows.schema.scores, path)
         contract.check_members(rows.schema.reading.members, path)
         yield contract.conform(rows, path)
@@ -194,16 +196,20 @@ def _score_columns(contract: Contract, table: Table, values: dict[str, Any]) -> 
     return {} if usual.names else positive
 
 
-def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabels | None:
-    """The ids and labels of a file of late labels, or None if the file has scores."""
+def holds_labels(path: Path, settings: DataSettings) -> bool:
+    """Whether a file has no scores, and so must be one of late labels."""
+    if is_labels_file(path):
+        return True
+    return not is_rows_file(path) and not has_scores(open_table(path, settings), settings)
+
+
+def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabels:
+    """The ids and labels of a file of late labels."""
     classes = fitted.classes
     if is_labels_file(path):
         return read_stored_labels(path, classes)
-    if is_rows_file(path):
-        return None
     table = open_table(path, settings)
-    if has_scores(table, settings):
-        return None
+    keep_one_model(table, settings)
     bare = settings.model_copy(update={"weight": None, "group": None, "time": None, "segments": []})
     layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
     if fitted.reading.predicted and not _has_correctness_labels(table):
@@ -219,7 +225,7 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
     parts = [annotator.read(batch) for batch in table.batches(annotator.columns)]
     annotator.finish()
     ids, labels = (np.concatenate([part[key] for part in parts]) for key in ("ids", "labels"))
-    return LateLabels(ids, labels)
+    return LateLabels(ids, labels, classes)
 
 
 def _has_correctness_labels(table: Table) -> bool:

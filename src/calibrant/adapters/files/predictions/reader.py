@@ -17,6 +17,7 @@ from ..tables.table import Table, open_table
 from .annotations import Annotator
 from .features import FeatureReader
 from .layout import check_layout, find_layout
+from .model_versions import keep_one_model, model_of_file
 from .scores import ScoreReader, match_classes
 from .truth import with_labels, with_predicted
 
@@ -61,6 +62,7 @@ def stream_predictions(
         yield from _stream_stored(path, settings, extra)
         return
     table = open_table(path, settings)
+    model_version, left_out = keep_one_model(table, settings)
     layout = find_layout(table, settings, fitted)
     if not answers_ok:
         refuse_answers(layout, table.columns, path)
@@ -76,6 +78,7 @@ def stream_predictions(
     taken = table.with_sources(scores.columns + annotator.taken)
     features = FeatureReader(table, found, set(taken), as_fitted)
     schema = _schema(scores, features, _to_remember(table, layout, with_answers, found.label))
+    schema = schema.of_model(model_version)
     for batch in table.batches(scores.columns + annotator.columns + features.columns):
         (logits, disagreement), own = scores.read(batch), features.read(batch)
         own = own if disagreement is None else with_disagreement(own, disagreement)
@@ -89,7 +92,7 @@ def stream_predictions(
                     f"index, set {option('id')} to {table.pandas_index!r}."
                 )
             if tell:
-                tell(_describe(table, scores, annotator, schema))
+                tell(_describe(table, scores, annotator, schema, left_out))
         yield rows
     scores.finish()
     annotator.finish()
@@ -122,7 +125,9 @@ def _to_remember(
     return settings if settings.label or is_plain else settings.model_copy(update={"label": own[0]})
 
 
-def _describe(table: Table, scores: ScoreReader, annotator: Annotator, schema: Schema) -> str:
+def _describe(
+    table: Table, scores: ScoreReader, annotator: Annotator, schema: Schema, left_out: int
+) -> str:
     """The scores' columns, kind and classes, and the columns of labels, ids and features."""
     layout, reading = scores.layout, schema.reading
     what = _UNITS.get(str(layout.kind), str(layout.kind))
@@ -146,15 +151,21 @@ def _describe(table: Table, scores: ScoreReader, annotator: Annotator, schema: S
         f"labels from {annotator.label!r}" if annotator.label else "no labels",
         f"ids from {annotator.id!r}" if annotator.id else f"no ids{index}",
         schema.feature_names and f"features {listed(schema.feature_names, 3)}",
+        schema.model_version and f"base model {schema.model_version!r}",
+        left_out and f"{left_out:,} row(s) with another model_version, or none, are left out",
     ]
     return f"Read {table.path.name}: {'; '.join(map(str, filter(None, parts)))}."
 
 
 def _stream_stored(path: Path, settings: DataSettings, extra: Sequence[str]) -> Iterator[Rows]:
     """Rows that Calibrant wrote, with the classes and features that the settings give."""
+    model_version = model_of_file(path, settings)
     for rows in stream_rows(path):
         if not len(rows):
             raise InputError(f"{path} is empty: it has no rows.")
+        if rows.model_versions is not None and settings.model_version is not None:
+            rows = rows[rows.model_versions == settings.model_version]
+        rows = replace(rows.of_model(model_version), model_versions=None)
         if absent := [name for name in extra if name not in rows.extra]:
             raise InputError(f"{path} was written without the column(s) {listed(absent)}.")
         if settings.weight_kind == "sampling":

@@ -244,7 +244,7 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
         return table.derive(
             title, [own], lambda b: labels.take(pc.index_in(b.convert(own, as_strings), known))
         )
-    if (count := table.rows or sum(map(len, table.batches([])))) != len(labels):
+    if (count := table.rows or sum(map(len, table.all_batches([])))) != len(labels):
         raise InputError(
             f"{table.path} has {count:,} rows, and {other.path} has {len(labels):,} labels. Give "
             f"both an id, or a label for each row. For an ensemble, see {option('members_first')}."

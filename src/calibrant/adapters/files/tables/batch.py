@@ -66,6 +66,12 @@ class Batch:
         arrays = {**self._chunk.arrays, name: column}
         return Batch(self.start, self._chunk._replace(arrays=arrays), self._decimal)
 
+    def taken(self, indexes: Array, start: int) -> "Batch":
+        """Some of these rows, which keep their locations in the file."""
+        arrays = {name: column.take(indexes) for name, column in self._chunk.arrays.items()}
+        chunk = Chunk(len(indexes), arrays, lambda index: self.where(indexes[index]))
+        return Batch(start, chunk, self._decimal)
+
     def where(self, index: int, column: str | None = None) -> str:
         """The location of one of these rows: "scores.csv, line 7, column 'label'"."""
         place = self._chunk.locate(int(index))

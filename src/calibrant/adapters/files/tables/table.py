@@ -65,6 +65,7 @@ class Table:
         self._counts = Counter(source.names)
         self._index = NameIndex(self.columns, column_key)
         self._derived: dict[str, tuple[list[str], Callable[[Batch], Any]]] = {}
+        self._kept: tuple[str, str] | None = None
         self.pandas_index: str | None = None
         """The column that was a DataFrame's index, unless that was the default row numbers."""
 
@@ -72,6 +73,10 @@ class Table:
         """Add a column computed from `sources`. It is found by its name, and not by patterns."""
         self._derived[name] = sources, make
         return name
+
+    def keep(self, column: str, value: str) -> None:
+        """From now on, give only the rows that have this text in a column."""
+        self._kept = column, value
 
     def find(self, name: str) -> str | None:
         """The column with this name, or else the only match when case and spaces are ignored."""
@@ -106,7 +111,19 @@ class Table:
 
     def batches(self, columns: Iterable[str] | None = None) -> Iterator[Batch]:
         """Stream these columns, or all. No batch is empty, and a table with no rows is an error."""
-        wanted = self.with_sources(self.columns if columns is None else columns)
+        columns = self.columns if columns is None else columns
+        if self._kept is None:
+            yield from self.all_batches(columns)
+            return
+        (column, value), start = self._kept, 0
+        for batch in self.all_batches([*columns, column]):
+            if len(indexes := np.flatnonzero(batch.text(column) == value)):
+                yield batch.taken(indexes, start)
+                start += len(indexes)
+
+    def all_batches(self, columns: Iterable[str]) -> Iterator[Batch]:
+        """The same, with every row of the file, whichever `keep` has chosen."""
+        wanted = self.with_sources(columns)
         names = [name for name in wanted if name not in self._derived]
         for name in names:
             if self._counts[name] != 1:

@@ -15,12 +15,16 @@ import pytest
 import calibrant
 from calibrant import InputError
 from calibrant.adapters.project import intake
+from calibrant.adapters.registry.base_models import BaseModels
 from calibrant.adapters.registry.registry import open_registry
+from calibrant.adapters.registry.versions import Version
+from calibrant.adapters.store.local import open_store
 from calibrant.config import load_params
+from calibrant.pipeline.watching import Watch
 from calibrant.serving import Service
 from tests.pipeline.in_process import InProcess
 from tests.pipeline.projects import call, eventually, free_port
-from tests.synthetic import CLASSES, predictions_table, two_models
+from tests.synthetic import CLASSES, predictions_table, stored_rows, two_models
 
 FLOW = "python -m flows.recalibrate"
 HELD_OUT = dict(zip(("m1", "m2"), two_models(20_000, 99), strict=True))
@@ -408,11 +412,96 @@ def test_a_model_with_no_name_answers_to_the_first_that_its_rows_give(
     assert "Set model.version to 'v4'" in capsys.readouterr().err
 
 
-def test_a_model_whose_bundle_is_lost_does_not_stop_the_others(project):
+def test_a_lost_bundle_stops_neither_the_service_nor_the_check_of_named_rows(project):
     with open_registry(load_params()) as registry:
         shutil.rmtree(project.folder / "mlruns" / registry.get(2).run_id)
     with Service() as service:
-        assert service.predict(logits(two_models(500, 1)[0])).model_version == "m1"
+        assert service.predict(logits(two_models(500, 1)[0]), model_version="m1").version == 1
         assert "Version 2, for m2, cannot be loaded" in service.health()["problems"][0]
-    told = project.run(FLOW)
+    told = project.run(FLOW, exit_code=1)
     assert "m2 is not monitored" in told and "No shift in 500 rows" in told
+    drop(project, "unnamed", two_models(2000, 2)[1])
+    assert "Its check waits" in project.run(FLOW, exit_code=1) and champions(project)["m1"] == 1
+
+
+def test_a_kill_does_not_lose_the_alert_about_a_lagging_caller(project):
+    project.ask("switch m2")
+    drop(project, "lagging", two_models(2000, 1)[0])
+    (watch := Watch(load_params())).take_in()
+    watch.check()
+    assert "look like the scores of m1" in project.run(FLOW, exit_code=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lagging_caller_does_not_take_the_ids_of_the_named_rows(project, order):
+    drop(project, "earlier", two_models(300, 2)[0])
+    project.run(FLOW)
+    project.ask("switch m2")
+    old, new = two_models(1000, 1)
+    with Service() as service:
+        for table, name in [(old, None), (new, "m2")][::order]:
+            service.predict(logits(table), ids=table["id"], model_version=name)
+        service.label(new["id"], new["label"])
+    assert "[m2] No shift in 1,000 rows and 1,000 labels" in project.run(FLOW, exit_code=1)
+
+
+def test_labels_by_position_are_read_for_a_waiting_or_retired_model(project):
+    def stored(name):
+        with open_registry(load_params()) as registry:
+            rows = stored_rows(open_store(), registry.base_models().named(name, True).key)
+        return np.take(rows.schema.classes, rows.labels).tolist()
+
+    order, (first, second) = ["eggs", "spam", "ham"], (two_models(300, n)[1] for n in (1, 2))
+    drop(project, "m2", first.drop(columns="label").assign(model_version="m2"))
+    project.ask("retire m2")
+    project.run(FLOW)
+    drop(project, "late", first[["id"]].assign(label=first["label"].map(order.index)))
+    early = second[["id"]].assign(label=second["label"].map(order.index), model_version="m3")
+    drop(project, "early", early)
+    project.run(FLOW)
+    train(project, "m3", seed=5)
+    drop(project, "m3", second.drop(columns="label").assign(model_version="m3"))
+    project.run(FLOW)
+    assert (stored("m2"), stored("m3")) == (list(first["label"]), list(second["label"]))
+
+
+def test_whether_a_model_was_right_is_that_models_label_alone(project):
+    random, ids = np.random.default_rng(0), np.arange(3000).astype(str)
+    tables = {}
+    for name, power in (("a", 4), ("b", 0.3)):
+        stated = random.uniform(0.3, 1, 3000)
+        right = random.random(3000) < stated**power
+        tables[name] = pd.DataFrame({"id": ids, "confidence": stated, "correct": right})
+        tables[name][:2000].to_csv("data/scores.csv", index=False)
+        project.set("model", version=name)
+        project.set("registry", name="answers")
+        if "awaits approval" in project.run("dvc repro register"):
+            project.ask("promote 2")
+    with Service() as service:
+        for name, table in tables.items():
+            verdicts = np.where(table["correct"][2000:], "right", "wrong")
+            service.label(ids[2000:], verdicts, model_version=name)
+        with pytest.raises(InputError, match="Give the model_version"):
+            service.label(ids[2000:], verdicts)
+    project.run(FLOW)
+    drop(project, "unnamed", tables["a"][["id", "correct"]])
+    for name in "ba":
+        drop(project, name, tables[name][2000:].drop(columns="correct").assign(model_version=name))
+    assert "Give the model_version" in project.run(FLOW)
+    [comparison] = project.status()["comparisons"]
+    errors = [one["value"] for one in comparison["figures"]["error"]["values"]]
+    assert errors == pytest.approx(
+        [1 - table["correct"][2000:].mean() for table in tables.values()]
+    )
+
+
+def test_of_an_earlier_releases_models_only_the_last_two_that_stood_are_live():
+    models = {1: "a", 2: "b", 3: "c", 4: "undone"}
+    versions = {n: Version(number=n, model=m, rolled_back=m == "undone") for n, m in models.items()}
+    history = [{"action": "gate", "to": number} for number in (1, 2, 3)]
+    assert [one.name for one in BaseModels.of(versions, history, 3, str).live] == ["c", "b"]
+    history += [{"action": "gate", "to": 4}, {"action": "rollback", "to": 3}]
+    found = BaseModels.of(versions, history, 3, str)
+    assert [one.name for one in found.live] == ["c"] and found.named("undone", True).is_retired
+    history += [{"action": "switch", "to": 1, "default": True}]
+    assert [one.name for one in BaseModels.of(versions, history, 1, str).live] == ["a", "c"]

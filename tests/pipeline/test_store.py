@@ -92,7 +92,8 @@ def test_a_label_serves_every_model_that_scores_its_id_whichever_comes_first(sto
 
 def test_ids_that_a_new_model_uses_for_other_rows_are_refused(store):
     rows, other = (as_rows(*overconfident(1000, 3, seed=seed)) for seed in (0, 1))
-    store.add_predictions("first", upload(), [rows])
+    for start in range(0, 1000, 100):
+        store.add_predictions("first", upload(), [rows[start : start + 100]])
     with pytest.raises(InputError, match="scores for them are unrelated"):
         store.add_predictions("second", upload(), [other])
     assert stored_rows(store, "first").labels.tolist() == rows.labels.tolist()

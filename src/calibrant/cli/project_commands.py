@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ..adapters.registry.registry import Registry
 
 Reason = Annotated[str, typer.Option(help="Why, for the promotion history.")]
-BaseModel = Annotated[str, typer.Argument(help="The base model's name, its model.version.")]
+ModelName = Annotated[str, typer.Argument(help="The base model's name, its model.version.")]
 OfModel = Annotated[str | None, typer.Option(help="The base model, if not the default.")]
 
 _SET_ASIDE = (
@@ -122,7 +122,7 @@ def rollback(reason: Reason = "", model_version: OfModel = None, as_json: Json =
     _refreshed()
 
 
-def switch(name: BaseModel, reason: Reason = "", as_json: Json = False) -> None:
+def switch(name: ModelName, reason: Reason = "", as_json: Json = False) -> None:
     """Make a base model the default, for callers that name none. Nothing of the other is lost."""
     with _registry() as registry:
         number = registry.switch(name, reason).champion.number
@@ -134,7 +134,7 @@ def switch(name: BaseModel, reason: Reason = "", as_json: Json = False) -> None:
     _refreshed()
 
 
-def retire(name: BaseModel, reason: Reason = "", as_json: Json = False) -> None:
+def retire(name: ModelName, reason: Reason = "", as_json: Json = False) -> None:
     """Stop serving and monitoring a base model. `switch` can still bring it back."""
     with _registry() as registry:
         registry.retire(name, reason)

@@ -280,6 +280,10 @@ class Answerer:
         scores = next((given[name] for name in _SCORE_FIELDS if given.get(name) is not None), None)
         with thread_warnings() as warnings:
             name = models.default.contract.declared_model(given.get("model_version"), scores)
+            is_from_table = given.get("model_version") is None
+            if is_from_table and not (models.versions[1:] or models.default.bundle.model_version):
+                models.default.contract.check_model(name)  # which warns that it cannot tell
+                name = None
             serving = models.named(name)
             rows = request_rows(serving.contract, self.data, serving.version, given, declared=name)
         if (alpha := given.get("alpha")) is not None:

@@ -112,11 +112,11 @@ class LabelLog:
         self._folder, self._open = folder, dict[Hashable, _OpenLog]()
         self._write_lock = threading.Lock()
 
-    def add(self, ids: Array, labels: Array, classes: tuple[str, ...]) -> None:
+    def add(self, ids: Array, labels: Array, classes: tuple[str, ...], model: str | None) -> None:
         """Log some labels, and return only once they are on disk."""
         with self._write_lock:
             late = LateLabels(ids, labels, classes, np.full(len(ids), time.time()))
-            file = self._open.get(classes)
+            file = self._open.get(kind := (classes, model))
             if file and file.has_room(len(file.data.ids) + len(ids)):
                 columns: dict[str, Any] = {
                     name: np.concatenate([getattr(one, name) for one in (file.data, late)])
@@ -125,8 +125,9 @@ class LabelLog:
                 file = replace(file, data=late._replace(**columns))
             else:
                 file = _OpenLog(self._folder / log_name(None), late, time.monotonic(), os.getpid())
-            write_labels(file.path, file.data)
-            self._open, self.written = {classes: file}, self.written + len(ids)
+            write_labels(file.path, file.data, model)
+            self._open = {key: old for key, old in self._open.items() if old.has_room(0)}
+            self._open[kind], self.written = file, self.written + len(ids)
 
 
 def delete_stale_temporaries(folder: Path) -> None:

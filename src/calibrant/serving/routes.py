@@ -112,6 +112,7 @@ class LabelsRequest(_Strict):
 
     ids: List[Name] = Field(description="The rows' ids, as in their answers.")
     labels: List[Value] = Field(description="The class of each, by its name in the answers.")
+    model_version: Name | None = _optional("The base model that was `right` or `wrong`.")
 
 
 class LabelsAnswer(BaseModel):
@@ -190,7 +191,7 @@ def make_app(service: Service, token: str | None, max_bytes: int) -> FastAPI:
         """Log the true labels of rows that have been served."""
         given = await run_in_threadpool(parsed, LabelsRequest, await body_of(request))
         try:
-            count = await run_in_threadpool(service.label, given.ids, given.labels)
+            count = await run_in_threadpool(service.label, **vars(given))
         except OSError as error:
             raise HTTPException(503, f"No label was logged, so send them again: {error}") from None
         return _json({"labels": count})

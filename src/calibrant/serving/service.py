@@ -10,7 +10,13 @@ import numpy as np
 from ..adapters.files.params import in_project, project_params
 from ..adapters.webhook import Webhook
 from ..core.errors import CalibrantError, InputError
-from ..core.inputs.labels import require_agreement, valid_readings
+from ..core.inputs.labels import (
+    CONFIDENCE_CLASSES,
+    require_agreement,
+    require_owner,
+    valid_readings,
+)
+from ..core.inputs.model_versions import declared_model
 from ..model.bundle.bundle import Bundle, load_bundle
 from .answering import Answer, Answerer, ServedModels, ServedVersion, label_positions, names_in
 from .background import BackgroundTask
@@ -128,7 +134,7 @@ class Service:
         given |= {"segments": segments, "groups": groups, "model_version": model_version}
         return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
 
-    def label(self, ids: Any, labels: Any) -> int:
+    def label(self, ids: Any, labels: Any, model_version: str | None = None) -> int:
         """Log true labels, and return their number once they are on disk.
 
         A label serves every base model that scores its id. If an id is labelled more than once,
@@ -137,8 +143,11 @@ class Service:
         Args:
             ids: The rows' ids, as in their answers.
             labels: The name of each row's class.
+            model_version: Where labels are `right` or `wrong`, the base model that they are about.
         """
-        served = self._serving().versions
+        models, name = self._serving(), declared_model(model_version, None)
+        is_about_one = name and models.default.bundle.classes == CONFIDENCE_CLASSES
+        served = [models.named(name)] if is_about_one else models.versions
         if not (count := np.size(ids)):
             raise InputError("ids: There are none. Give at least one.")
         names = names_in(ids, "ids", count)
@@ -149,7 +158,9 @@ class Service:
         )
         require_agreement([np.array(classes)[at] for classes, at in readings], "labels")
         classes, positions = readings[0]
-        self._labels.add(names, positions, classes)
+        require_owner(classes, len(served), "labels")
+        is_of_one = classes == CONFIDENCE_CLASSES and served[0].version is not None
+        self._labels.add(names, positions, classes, served[0].model_version if is_of_one else None)
         return count
 
     def health(self) -> Health:

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ...core.errors import InputError
 from ...core.inputs.labels import match_labels
 from ...core.numerics import Array
 from ...core.persistence import StoredFormat, replacing
+from ...core.rows import MODEL_VERSION
 from . import cells
 from .rows import has_metadata, to_arrow
 
@@ -62,13 +64,14 @@ class LateLabels(NamedTuple):
         return np.array([*self.classes, ""])[self.labels]
 
 
-def write_labels(path: Path, late: LateLabels) -> None:
-    """Write timestamped labels, as class names."""
+def write_labels(path: Path, late: LateLabels, model_version: str | None = None) -> None:
+    """Write timestamped labels, as class names, with any base model that they were sent for."""
+    about = {"format_version": LABELS_FORMAT.version, MODEL_VERSION: model_version}
     columns = late.ids, late.names, np.asarray(late.times)
     table = pa.Table.from_arrays(
         list(map(to_arrow, columns)),
         ["id", "label", "time"],
-        metadata={_KEY: json.dumps({"format_version": LABELS_FORMAT.version})},
+        metadata={_KEY: json.dumps(about)},
     )
     with replacing(path, durable=True) as temporary:
         pq.write_table(table, temporary)
@@ -77,6 +80,13 @@ def write_labels(path: Path, late: LateLabels) -> None:
 def is_labels_file(path: Path) -> bool:
     """Whether `write_labels` wrote this file."""
     return has_metadata(path, _KEY)
+
+
+def model_of_labels(path: Path) -> str:
+    """The base model that such a file's labels were sent for, or else a blank."""
+    with suppress(json.JSONDecodeError):  # which reading the labels reports
+        return json.loads(pq.read_schema(path).metadata[_KEY]).get(MODEL_VERSION) or ""
+    return ""
 
 
 def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from itertools import chain, count
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ...core.errors import InputError, listed
-from ...core.inputs.labels import require_agreement, valid_readings
+from ...core.inputs.labels import require_agreement, require_owner, valid_readings
 from ...core.persistence import digest, shortened, write_text
 from ...core.rows import Rows
 from ...engine.config.data import DataSettings
@@ -154,25 +154,24 @@ class Intake:
     def _take_file(self, path: Path, upload: Upload) -> None:
         """Each base model's rows are one upload. The file's own revision is noted last of all."""
         names = model_versions_in(path, where_present(path, self.models[0].load()[1]))
-        waiting = list[str]()
+        waiting, unfinished = list[str](), upload._replace(revision=upload.revision + self._waiting)
         for name in sorted(names, key=lambda name: (not name, name)):
-            model = self._recipient(path, name, is_alone=len(names) == 1)
-            own = upload._replace(revision=upload.revision + self._waiting * bool(waiting))
+            own = unfinished if waiting else upload
             if name:
                 source = _SEPARATOR.join([_hash_of(name), upload.source])
                 own = Upload(source, "", f"{upload.digest} {name}", upload.received, name)
-            if not self._take(path, own, model):
+            if model := self._recipient(path, name, is_alone=len(names) == 1):
+                self._take(path, own, model)
+            else:
                 waiting.append(name)
         if waiting or "" not in names:
-            self.store.skip(
-                upload._replace(revision=upload.revision + self._waiting * bool(waiting))
-            )
+            self.store.skip(unfinished if waiting else upload)
         if waiting and logged_version(path):
             self.taken.append(f"{path.name} waits until its base model has a champion.")
         elif waiting:
             self.refused.append(
                 f"{path.name} has rows of {listed(filter(None, waiting))}, which wait until a base "
-                f"model of that name has a champion. These have: {listed(self._names)}."
+                f"model of that name has a champion. The live ones are {listed(self._names)}."
             )
 
     @property
@@ -195,24 +194,22 @@ class Intake:
         is_free = is_alone and len(self._names) == 1 and default.key not in earlier.values()
         return unnamed.get(default.key) if is_free else None
 
-    def _take(self, path: Path, upload: Upload, model: Recipient | None) -> bool:
-        """Returns False if the rows have to wait. Labels never do, since they serve any model."""
-        what = path.name + f" ({upload.declared})" * bool(upload.declared)
-        late = self._labels_in(path, upload.declared or "", model)
-        copies = self.store.times_received(upload.digest)
+    def _take(self, path: Path, upload: Upload, model: Recipient) -> None:
+        name, copies = upload.declared or "", self.store.times_received(upload.digest)
+        what = path.name + f" ({name})" * bool(name)
+        is_labels = holds_labels(path, _reading(path, model.load()[1], name))
         # The same labels may come again to undo a correction, unless the file was only renamed.
-        if copies and (late is None or upload.received in copies):
+        if copies and (not is_labels or upload.received in copies):
             self.store.skip(upload)
             self.taken.append(f"{what} has come before, and adds nothing.")
-            return True
-        if late:
-            added = self.store.add_labels(upload, late)
+            return
+        if is_labels:
+            late = _labels_in(path, model, name) if name else self._unnamed_labels(path)
+            added = self.store.add_labels(upload, late, model.key)
             self._label_ids += self._unscored(late.ids.tolist())
-        elif model:
-            rows = self._with_lasting_ids(path, model, upload.declared or "")
-            added = self.store.add_predictions(model.key, upload, rows)
         else:
-            return False
+            rows = self._with_lasting_ids(path, model, name)
+            added = self.store.add_predictions(model.key, upload, rows)
         if added.reused_ids:
             self.refused.append(
                 f"{added.reused_ids:,} row(s) of {what} reuse an id for other scores. They are "
@@ -221,30 +218,22 @@ class Intake:
         remark = f", of which {added.replaced:,} replace earlier ones" if added.replaced else ""
         counts = f"{added.rows:,} new rows and {added.labels:,} new labels"
         self.taken.append(f"Took in {what}: {counts}{remark}.")
-        return True
 
-    def _labels_in(self, path: Path, name: str, model: Recipient | None) -> LateLabels | None:
-        """A file's late labels, as the named model reads them, or else as all live ones do.
+    def _unnamed_labels(self, path: Path) -> LateLabels:
+        """A position's class depends on the model, so those that scored the ids must agree.
 
-        Positions mean different classes to models of different orders, so the ids have a say.
+        If none has, the live ones must.
         """
-        live = [model] if model and name else [one for one in self.models if one.is_live]
-        if not holds_labels(path, _reading(path, live[0].load()[1], name)):
-            return None
-
-        def read(model: Recipient) -> LateLabels:
-            contract, settings = model.load()
-            return read_labels(path, _reading(path, settings, name), contract.schema)
-
-        readings = valid_readings(live, read)
-        scored = (
-            [late for one, late in readings if self.store.has_scored(one.key, late.ids).any()]
-            if len(readings) > 1
-            else []
-        )
-        found = scored or [late for _, late in readings]
-        require_agreement([late.names for late in found], path)
-        return found[0]
+        live = [model for model in self.models if model.is_live]
+        read = partial(_labels_in, path, name="")
+        [(_, first), *_] = readings = valid_readings(live, read)
+        require_owner(first.classes, len(live), path)
+        if len(self.models) == 1 or is_log(path):  # which holds names
+            return first
+        if scorers := [m for m in self.models if self.store.has_scored(m.key, first.ids).any()]:
+            readings = valid_readings(scorers, read)
+        require_agreement([late.names for _, late in readings], path)
+        return readings[0][1]
 
     def _with_lasting_ids(self, path: Path, model: Recipient, name: str) -> Iterator[Rows]:
         contract, settings = model.load()
@@ -274,6 +263,11 @@ def waiting_files(store: Store) -> list[str]:
 
 def _hash_of(value: object) -> str:
     return sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _labels_in(path: Path, model: Recipient, name: str) -> LateLabels:
+    contract, settings = model.load()
+    return read_labels(path, _reading(path, settings, name), contract.schema)
 
 
 def _reading(path: Path, settings: DataSettings, name: str) -> DataSettings:

@@ -15,7 +15,7 @@ from ...core.rows import Rows
 from ...engine.config.data import DataSettings
 from ...engine.config.params import Params
 from ...engine.gate.candidates import change_between
-from ...engine.loop.periods import Lineage
+from ...engine.loop.periods import Lineage, Resemblances, Snapshot
 from ...engine.loop.records import RunRecord
 from ...engine.loop.refit import CAVEAT, prior_distance
 from ...engine.loop.screening import screen
@@ -69,6 +69,7 @@ class ModelWatch:
         self._lineage = _lineage(registry, model.champion, self._versions)
         self._is_one_of_several, self._is_shared = len(models.live) > 1, registry.is_shared
         self._warnings, self._mixups, self._is_checked = list[str](), list[str](), False
+        self._resembles: Resemblances = {}
 
     @property
     def bundle(self) -> Bundle:
@@ -89,13 +90,15 @@ class ModelWatch:
             model.key, model.name, load, self._versions, bool(model.declared), not model.is_retired
         )
 
+    def has_unnamed_rows(self) -> bool:
+        """Whether anything is new in rows that did not name their base model."""
+        return bool(self._store.snapshot(self.model.key).unnamed())
+
     def check(self, others: Sequence["ModelWatch"]) -> Action:
         """Set aside any rows that seem to be the others' scores, and decide on the rest."""
-        snapshot = self._store.snapshot(self.model.key)
-        if others and snapshot.unnamed():
+        if others:
             self._screen({other.model.key: other for other in others})
-            snapshot = self._store.snapshot(self.model.key)
-        self.decision, self._is_checked = self._decide(), True
+        self.decision, self._is_checked = self._decide(snapshot := self._snapshot()), True
         if old := [PurePosixPath(batch.source).name for batch in snapshot.backfills()]:
             self.tell(
                 f"Rows in {listed(old, 3)} are older than others, so later labels come first."
@@ -109,7 +112,7 @@ class ModelWatch:
     @cached_property
     def decision(self) -> Decision:
         """`check` sets it. A flow of the user's own may ask for a window without one."""
-        return self._decide()
+        return self._decide(self._snapshot())
 
     @cached_property
     def uses_stages(self) -> bool:
@@ -132,7 +135,7 @@ class ModelWatch:
         self.tell(f"Refitting on the latest {len(self._window):,} labelled rows.")
 
     def refit_from_store(self) -> None:
-        """Refit with the champion's own settings. If that fails, the others' turn still comes."""
+        """Refit with the champion's own settings. If that fails, the others are still checked."""
         rows = f"the latest {len(self._window):,} labelled rows"
         self.tell(f"Refitting on {rows}, with the champion's settings in place of this checkout's.")
         try:
@@ -182,12 +185,12 @@ class ModelWatch:
             "steered": not is_refit and champion.number != checked.number,
             "model_version": self.model.name,
         }
-        self._store.add_check(checked.model, record, now)
+        self._store.add_check(checked.model, record, now, self._resembles)
         return record
 
     def answers_to(self, ids: Array) -> Answers | None:
         """How it answered those of these ids that it scored. Call it before `conclude`."""
-        snapshot = self._store.snapshot(self.model.key)
+        snapshot = self._snapshot()
         numbers = set(np.unique(self._store.batches_of(self.model.key, ids)).tolist())
         snapshot = replace(snapshot, batches=[b for b in snapshot.batches if b.number in numbers])
         return answers_to(ids, self.bundle, snapshot.production(self._lineage))
@@ -221,13 +224,12 @@ class ModelWatch:
         return self.decision.findings.check if self._is_checked else None
 
     def _screen(self, others: Mapping[str, "ModelWatch"]) -> None:
-        bundles = {key: other.bundle for key, other in others.items()}
+        name, bundles = self.model.name, {key: other.bundle for key, other in others.items()}
         snapshot = self._store.snapshot(self.model.key)
         mixups, cleared = screen(snapshot, self.bundle, bundles, self._params)
-        self._store.set_aside(
-            {batch.number: None for batch in cleared}
-            | {batch.number: mixup.model for mixup in mixups for batch in mixup.batches}
-        )
+        self._resembles = {batch.number: None for batch in cleared} | {
+            batch.number: mixup.model for mixup in mixups for batch in mixup.batches
+        }
         new = [mixup for mixup in mixups if not all(batch.resembles for batch in mixup.batches)]
         for key, other in others.items():
             if own := [mixup for mixup in new if mixup.model == key]:
@@ -235,16 +237,20 @@ class ModelWatch:
                 share = np.average([mixup.share for mixup in own], weights=sizes)
                 self._mixups.append(
                     f"{sum(sizes):,} rows that name no base model were taken for "
-                    f"{self.model.name}'s, but about {share:.0%} of them look like the scores of "
+                    f"{name}'s, but about {share:.0%} of them look like the scores of "
                     f"{other.model.name}. Those callers get wrong answers, and nothing is learned "
                     "from these rows. Have every caller and file give its model_version."
                 )
         self.tell(*self._mixups)
         if rows := sum(batch.rows for batch in cleared):
-            self.tell(f"New labels show that {rows:,} rows that were set aside are its own.")
+            self.tell(f"New labels show that {rows:,} rows that were set aside are {name}'s.")
 
-    def _decide(self) -> Decision:
-        production = self._store.snapshot(self.model.key).production(self._lineage)
+    def _snapshot(self) -> Snapshot:
+        """With this run's screening, which is stored only with its check and its alert."""
+        return self._store.snapshot(self.model.key).screened(self._resembles)
+
+    def _decide(self, snapshot: Snapshot) -> Decision:
+        production = snapshot.production(self._lineage)
         controller = self._lineage.fetch(self._controller.number).steering
         return decide(self.bundle, production, self._params, controller)
 

@@ -1,7 +1,7 @@
 """One scheduled run: it takes in production's files, and looks after each live base model."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from ...core.durations import seconds_in
 from ...core.errors import CalibrantError, ConfigError
 from ...engine.config.params import Params
+from ...engine.loop.records import RunRecord
 from ...engine.loop.step import Action
 from ...engine.monitor.comparison import Comparison, compare
 from ..registry.registry import open_registry
@@ -25,6 +26,8 @@ from .status import MONITOR_PAGE, ProjectState, refresh_pages, showing_failure
 def has_champion(params: Params) -> bool:
     """Whether the registry has a champion for the project's present base model.
 
+    Any champion counts if the registry is shared, so that no checkout's flow adds a base model.
+
     Args:
         params: The settings. It reads `registry.name` and `model`.
 
@@ -36,7 +39,7 @@ def has_champion(params: Params) -> bool:
     """
     with showing_failure(params), open_registry(params) as registry:
         models = registry.base_models().by_key
-    return bool(models) and model_id(params) in models
+    return bool(models) and (registry.is_shared or model_id(params) in models)
 
 
 class Watch:
@@ -62,7 +65,7 @@ class Watch:
     """
 
     def __init__(self, params: Params) -> None:
-        self._params, self._lines = params, list[str]()
+        self._params, self._lines, self._faults = params, list[str](), list[str]()
         with showing_failure(params):
             self._store = open_store()
             with open_registry(params) as registry:
@@ -105,10 +108,13 @@ class Watch:
         It is `REFIT` only if this checkout's stages are to make the refit.
         """
         for watch in self._live:
-            self._actions[watch] = watch.check([one for one in self._live if one is not watch])
+            if self._faults and watch.has_unnamed_rows():
+                watch.tell("Its check waits, since rows that name no base model cannot be tested.")
+            else:
+                self._actions[watch] = watch.check([one for one in self._live if one is not watch])
         if not any(watch.lines for watch in self._live):
             self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
-        action = self._actions[self._own]
+        action = self._actions.get(self._own, Action.WAIT)
         return Action.KEEP if action is Action.REFIT and not self._own.uses_stages else action
 
     def write_window(self) -> None:
@@ -129,7 +135,7 @@ class Watch:
 
     def finish(self) -> str | None:
         """Steer, record the checks, and post any alert. Returns the alerts, while they stand."""
-        if len(self._live) > 1 and any(watch.lines for watch in self._actions):
+        if self._live[1:] and not self._faults and any(watch.lines for watch in self._actions):
             self._store.set_comparisons(list(self._comparisons()))
         records = {}
         for watch, action in self._actions.items():
@@ -146,22 +152,15 @@ class Watch:
             with open_registry(self._params) as registry:
                 page = MONITOR_PAGE.read_text(encoding="utf-8")
                 registry.log_check(describe_check(record), record, page)
-        new = {
-            name: f"{one['why']} See {MONITOR_PAGE}."
-            for name, one in records.items()
-            if one["alert"]
-        }
-        standing = {
-            name: f"The alert of {check['time']} still stands."
-            for name, check in state.standing_alerts().items()
-        }
-        return (
-            " ".join(
-                f"[{name}] " * (len(self._live) > 1) + text
-                for name, text in (standing | new).items()
-            )
-            or None
-        )
+        return " ".join([*self._faults, *self._alerts(state, records)]) or None
+
+    def _alerts(self, state: ProjectState, records: Mapping[str, RunRecord]) -> Iterator[str]:
+        for name, check in (state.standing_alerts() | dict(records)).items():
+            about = f"[{name}] " * (len(self._live) > 1)
+            if name not in records:
+                yield f"{about}The alert of {check['time']} still stands."
+            elif check["alert"]:
+                yield f"{about}{check['why']} See {MONITOR_PAGE}."
 
     def _loads(self, watch: ModelWatch) -> bool:
         """A bundle that cannot be loaded fails the run only if it is the default's."""
@@ -172,6 +171,7 @@ class Watch:
                 raise
             self._tell(text := f"{watch.model.name} is not monitored. Fix or retire it: {error}")
             Webhook.of(self._params).post("failure", [text])
+            self._faults.append(text)
             return False
 
     def _comparisons(self) -> Iterator[Comparison]:

@@ -53,13 +53,22 @@ class BaseModels:
         default: int | None,
         declared: Callable[[str], str],
     ) -> Self:
-        """A model's champion is its last version to be promoted, and not rolled back or deleted."""
+        """A model's champion is its last version to be promoted, and not rolled back or deleted.
+
+        Earlier releases served one model at a time. The last two of theirs stay live, since labels
+        come late, unless they were rolled back. The rest are retired.
+        """
         if default is None or default not in versions:
             return cls(versions)
+        entries = [(entry, versions[entry["to"]]) for entry in history if entry["to"] in versions]
+        earlier = [version.model for entry, version in entries if "default" not in entry]
+        outdated = list(dict.fromkeys(reversed(earlier)))[2:]
         last = dict[str, tuple[Version, bool]]()
-        for entry in history:
-            if (version := versions.get(entry["to"])) and not version.rolled_back:
-                last[version.model] = version, entry["action"] == RETIRE
+        for entry, version in entries:
+            if not version.rolled_back or version.model not in last:
+                is_outdated = "default" not in entry and version.model in outdated
+                is_retired = entry["action"] == RETIRE or version.rolled_back or is_outdated
+                last[version.model] = version, is_retired
         last[first := versions[default].model] = versions[default], False
         found = dict[str, BaseModelState]()
         for key in dict.fromkeys([first, *reversed(last)]):

@@ -33,7 +33,9 @@ def last_default(history: Sequence[ChampionChange]) -> int | None:
     return next((one["to"] for one in reversed(history) if one.get("default", True)), None)
 
 
-def entry(action: str, old: int | None, new: int, reason: str) -> ChampionChange:
+def entry(
+    action: str, old: int | None, new: int, reason: str, is_default: bool = True
+) -> ChampionChange:
     """An entry for a change that is made now."""
     return {
         "time": timestamp(time.time()),
@@ -42,6 +44,7 @@ def entry(action: str, old: int | None, new: int, reason: str) -> ChampionChange
         "from": old,
         "to": new,
         "reason": reason[:LONGEST_TEXT],
+        "default": is_default,
     }
 
 

@@ -355,13 +355,12 @@ class Registry:
         """Add to the history, which says what serves. The alias moves only after it is written."""
         place, old = len(self.history()) + 1, models.by_key.get(version.model)
         old = models.default if is_default else old
-        entry = promotions.entry(action, old and old.champion.number, version.number, reason)
+        before = old.champion.number if old else None
+        entry = promotions.entry(action, before, version.number, reason, is_default)
         if is_default:
             pending = promotions.as_tag(place, entry, pending=True)
             self._client.set_registered_model_tag(self.name, *pending)
             self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
-        else:
-            entry["default"] = False
         self._complete(version, *promotions.as_tag(place, entry))
 
     def _complete(self, champion: Version, key: str, entry: str) -> Version:
@@ -376,6 +375,7 @@ class Registry:
 
     def _status(self, version: Version, models: BaseModels) -> VersionStatus:
         serving = models.by_key.get(version.model) or models.default
+        serving = models.default if serving and serving.champion.rolled_back else serving
         champion = serving.champion.number if serving else None
         is_retired = serving and serving.is_retired and champion == version.number
         status = VersionStatus(

@@ -111,10 +111,10 @@ class Version(BaseModel):
 
     def state(self, champion: int | None) -> str:
         """As `calibrant status` lists it."""
-        if self.number == champion:
-            return CHAMPION
         if self.rolled_back:
             return "rolled back"
+        if self.number == champion:
+            return CHAMPION
         return "former champion" if self.served else str(self.gate or "not judged")
 
     @property

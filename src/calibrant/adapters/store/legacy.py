@@ -158,7 +158,7 @@ class Importer:
         batches, labels = tables.batches.c, tables.labels.c
         sizes = self._connection.execute(select(batches.rows, batches.labelled)).all()
         rows, labelled = (sum(size[at] for size in sizes) for at in (0, 1))
-        unmatched = select(func.count(labels.key.distinct())).where(labels.target == UNMATCHED)
+        unmatched = select(func.count(labels.key.distinct())).where(labels.target <= UNMATCHED)
         return (
             f"It holds {rows:,} rows, {labelled:,} of them labelled, "
             f"{self._connection.scalar(unmatched):,} label(s) that wait for their rows, and "

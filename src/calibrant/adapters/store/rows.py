@@ -1,5 +1,6 @@
 """Predictions and labels within one transaction: appending them, and joining them by id."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,11 +12,11 @@ from sqlalchemy import Connection, Table, delete, func, insert, literal, select,
 from ...core.hashing import find_hashes, hash_rows, hash_text
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
-from ..files.rows import to_parquet
+from ..files.rows import from_parquet, to_parquet
 from .tables import batches, labels, predictions, scores
 
 UNMATCHED = 0
-"""The `target` of a label whose row has yet to come."""
+"""The `target` of a label whose row has yet to come. One for a single base model's is lower."""
 _NEVER = np.inf  # when an id that was used twice was last labelled, so that no label is later
 _AT_A_TIME = 20_000  # rows in one statement; SQLite takes 32,766 parameters
 
@@ -64,47 +65,56 @@ def last_of_each(keys: Array) -> Array:
 class RowTables:
     """The tables of scores, predictions and labels, with each batch's count of labelled rows.
 
-    A label goes to every base model's row with its id. Earlier releases let a new model use an id
-    again, so an import of their state says that labels are not `shared`.
+    A label goes to every base model's row with its id, unless labels are not `shared`. One that
+    says whether a model was right is not, nor is one that an earlier release stored.
     """
 
     def __init__(self, connection: Connection, shared: bool = True) -> None:
         self._connection, self._shared = connection, shared
 
     def add_scores(self, batch: int, part: int, model: str, rows: Rows) -> None:
-        """Store rows whose ids are new to a base model, and give them those ids' labels."""
+        """Store rows that are new to a base model, and give them their ids' labels."""
         keys, unlabelled = keys_of(rows.ids), replace(rows, labels=np.full(len(rows), NO_LABEL))
-        parquet, others = to_parquet(unlabelled), self.scored_by_others(model, keys)
+        parquet, earlier = to_parquet(unlabelled), np.zeros(len(keys), np.int64)
+        if self.has_other_models(model):
+            earlier = _aligned(keys, self._predictions(keys, *self._sharing(model)), (0, 0, 0))[1]
         self._connection.execute(insert(scores).values(batch=batch, part=part, parquet=parquet))
         self._insert(predictions, {"key": keys, "scores_hash": scores_hashes(rows)}, batch=batch)
 
-        unmatched = labels.c.target == UNMATCHED
-        if self._connection.scalar(select(labels.c.key).where(unmatched).limit(1)) is not None:
-            early = self.labels_of(UNMATCHED, keys)
-            others, early = others * ~early.is_known, early.where(early.is_known)
-            for some in _chunks(early.keys):
-                taken = update(labels).where(unmatched, labels.c.key.in_(some))
-                self._connection.execute(taken.values(target=batch))
-            self._count(batch, batch, len(early.keys), early)
-        for source in np.unique(others[others > 0]).tolist():
-            self._copy_labels(source, batch, keys[others == source])
+        for waiting in (_waiting_for(model), UNMATCHED):
+            is_waiting = labels.c.target == waiting
+            if self._connection.scalar(select(labels.c.key).where(is_waiting).limit(1)) is not None:
+                early = self.labels_of(waiting, keys)
+                keys, earlier = keys[~early.is_known], earlier[~early.is_known]
+                for some in _chunks((early := early.where(early.is_known)).keys):
+                    taken = update(labels).where(is_waiting, labels.c.key.in_(some))
+                    self._connection.execute(taken.values(target=batch))
+                self._count(batch, batch, len(early.keys), early)
+        for source in np.unique(earlier[earlier > 0]).tolist():
+            self._copy_labels(source, batch, keys[earlier == source])
 
-    def scored_by_others(self, model: str, keys: Array) -> Array:
-        """The latest batch in which another base model scored each id, or 0."""
-        is_other = batches.c.model != model
-        any_other = select(batches.c.number).where(is_other, batches.c.rows > 0).limit(1)
-        if not self._shared or self._connection.scalar(any_other) is None:
-            return np.zeros(len(keys), np.int64)
-        return _aligned(keys, self._predictions(keys, is_other), (0, 0, 0))[1]
+    def has_other_models(self, model: str) -> bool:
+        """Whether any rows are stored for another base model."""
+        query = select(batches.c.number).where(batches.c.model != model, batches.c.rows > 0)
+        return self._connection.scalar(query.limit(1)) is not None
 
-    def read_scores(self, batch: int) -> Iterator[bytes]:
-        """A batch's parts, as Parquet."""
-        query = select(scores.c.parquet).where(scores.c.batch == batch).order_by(scores.c.part)
-        return iter(self._connection.scalars(query))
+    def others_rows(self, model: str, keys: Array) -> Iterator[Rows]:
+        """Other base models' rows that would share the labels of these ids."""
+        if not (self._shared and self.has_other_models(model)):
+            return
+        for batch in np.unique(self._predictions(keys, batches.c.model != model)[1]).tolist():
+            query = select(scores.c.parquet).where(scores.c.batch == batch)
+            for parquet in self._connection.scalars(query).all():
+                rows = from_parquet(parquet, f"batch {batch}")
+                yield rows[np.isin(keys_of(rows.ids), keys)]
 
-    def find(self, model: str, keys: Array) -> tuple[Array, Array]:
-        """The batch in which a base model scored each id and the hash of its scores, or zeros."""
-        found = self._predictions(keys, batches.c.model == model)
+    def find(self, model: str, keys: Array, named: bool | None = None) -> tuple[Array, Array]:
+        """The batch in which a base model scored each id and the hash of its scores, or zeros.
+
+        It looks among the batches that `named` their model, or those that did not, or all.
+        """
+        only = [] if named is None else [batches.c.declared.is_not(None) == named]
+        found = self._predictions(keys, batches.c.model == model, *only)
         _, batch, scores_hash = _aligned(keys, found, (0, 0, 0))
         return batch, scores_hash
 
@@ -175,7 +185,7 @@ class RowTables:
         """Delete the batches up to one, with their rows' labels and their unmatched ones."""
         for statement in (
             delete(labels).where(labels.c.target.between(1, last_batch)),
-            delete(labels).where(labels.c.target == UNMATCHED, labels.c.batch <= last_batch),
+            delete(labels).where(labels.c.target <= UNMATCHED, labels.c.batch <= last_batch),
             delete(predictions).where(predictions.c.batch <= last_batch),
             delete(scores).where(scores.c.batch <= last_batch),
             delete(batches).where(batches.c.number <= last_batch),
@@ -191,12 +201,15 @@ class RowTables:
 
     def _targets(self, model: str, keys: Array) -> Iterator[tuple[int, Array]]:
         """Each batch with rows for some of these sorted keys, and the places of those keys."""
-        only = [] if self._shared else [batches.c.model == model]
-        found, targets, _ = self._predictions(keys, *only)
+        found, targets, _ = self._predictions(keys, *self._sharing(model))
         places = np.searchsorted(keys, found)
         yield from ((one, places[targets == one]) for one in np.unique(targets).tolist())
         if len(unmatched := np.setdiff1d(np.arange(len(keys)), places)):
-            yield UNMATCHED, unmatched
+            yield UNMATCHED if self._shared else _waiting_for(model), unmatched
+
+    def _sharing(self, model: str) -> list[Any]:
+        """The conditions for a batch to share labels with a base model's."""
+        return [] if self._shared else [batches.c.model == model]
 
     def _copy_labels(self, source: int, target: int, keys: Array) -> None:
         copies = select(literal(target), *labels.c[1:]).where(labels.c.target == source)
@@ -228,6 +241,11 @@ class RowTables:
             values = [one[order[start : start + _AT_A_TIME]].tolist() for one in columns.values()]
             rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
             self._connection.execute(statement, rows)
+
+
+def _waiting_for(model: str) -> int:
+    """The `target` of a label that waits for one base model's row."""
+    return UNMATCHED - 1 - zlib.crc32(model.encode()) // 2
 
 
 def _chunks(keys: Array) -> Iterator[list[int]]:

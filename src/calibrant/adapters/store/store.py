@@ -1,7 +1,7 @@
 """The one interface to what the loop remembers, on any database that SQLAlchemy reaches."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ...core.errors import InputError, listed, warn
 from ...core.names import NameIndex, class_key
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
-from ...engine.loop.periods import Checkpoint, PredictionBatch, Snapshot
+from ...engine.loop.periods import Checkpoint, PredictionBatch, Resemblances, Snapshot
 from ...engine.loop.records import RunRecord
 from ...engine.monitor.comparison import Comparison
 from ..files.rows import from_parquet
@@ -70,7 +70,8 @@ class Store:
       before it.
     - Predictions belong to one base model, which scores an id once. They are never rewritten.
     - A label is a class's name. It serves every base model's row with its id, whichever comes
-      first. A later upload's label replaces an earlier one's, unless a service timed it earlier.
+      first, unless it only says whether one model was right. A later upload's label replaces an
+      earlier one's, unless a service timed it earlier.
     """
 
     def __init__(self, url: URL, create: bool = False) -> None:
@@ -83,10 +84,10 @@ class Store:
         with self._database.writing() as connection:
             return Uploader(connection, model, upload).add_predictions(parts)
 
-    def add_labels(self, upload: Upload, late: LateLabels) -> Receipt:
-        """Store labels, for the rows of every base model."""
+    def add_labels(self, upload: Upload, late: LateLabels, model: str = "") -> Receipt:
+        """Store labels. Those that say whether a `model` was right are for its rows alone."""
         with self._database.writing() as connection:
-            return Uploader(connection, "", upload).add_labels(late)
+            return Uploader(connection, model, upload).add_labels(late)
 
     def batches_of(self, model: str, ids: Array) -> Array:
         """The batch that holds a base model's prediction for each id, or 0."""
@@ -102,13 +103,6 @@ class Store:
         query = select(batches.c.declared, batches.c.model).distinct()
         return dict(map(tuple, self._select(query.where(batches.c.declared.is_not(None), _SCORED))))
 
-    def set_aside(self, resembles: Mapping[int, str | None]) -> None:
-        """For some batches, note the other base model whose scores they seem to hold, or None."""
-        with self._database.writing() as connection:
-            for number, model in resembles.items():
-                chosen = update(batches).where(batches.c.number == number)
-                connection.execute(chosen.values(resembles=model))
-
     def counts(self) -> dict[str, Counts]:
         """What is stored for each base model."""
         aside = case((batches.c.resembles.is_(None), 0), else_=batches.c.rows)
@@ -118,7 +112,7 @@ class Store:
 
     def unmatched_labels(self) -> int:
         """How many labels wait for a row with their id."""
-        query = select(func.count(labels.c.key.distinct())).where(labels.c.target == UNMATCHED)
+        query = select(func.count(labels.c.key.distinct())).where(labels.c.target <= UNMATCHED)
         return int(self._select(query)[0][0])
 
     def snapshot(self, model: str) -> Snapshot:
@@ -176,13 +170,17 @@ class Store:
 
     # Checks
 
-    def add_check(self, model: str, record: RunRecord, at: float) -> None:
-        """Add a check, which marks every batch so far as checked."""
-        versions = {"checked": record["checked"], "champion": record["champion"]}
+    def add_check(
+        self, model: str, record: RunRecord, at: float, resembles: Resemblances | None = None
+    ) -> None:
+        """Add a check, which marks a model's batches so far as checked, and sets some aside."""
+        values = {"checked": record["checked"], "champion": record["champion"], "record": record}
         last = select(state.c.last_batch).scalar_subquery()
-        self._write(
-            insert(checks).values(model=model, last_batch=last, at=at, record=record, **versions)
-        )
+        with self._database.writing() as connection:
+            connection.execute(insert(checks).values(model=model, last_batch=last, at=at, **values))
+            for number, other in (resembles or {}).items():
+                chosen = update(batches).where(batches.c.number == number)
+                connection.execute(chosen.values(resembles=other))
 
     def checks(self, most: int, model: str | None = None) -> list[RunRecord]:
         """The latest checks, of one base model or of all, the oldest first."""

@@ -77,7 +77,7 @@ predictions = Table(
 labels = Table(
     "labels",
     metadata,
-    Column("target", Integer, primary_key=True, autoincrement=False),  # its row's batch, or 0
+    Column("target", Integer, primary_key=True, autoincrement=False),  # its row's batch, if > 0
     Column("key", BigInteger, primary_key=True, autoincrement=False),
     Column("batch", Integer, primary_key=True, autoincrement=False, index=True),
     Column("name", Text),  # the class, or null for a row that can have no label

@@ -14,11 +14,11 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from ...core.errors import InputError
 from ...core.hashing import find_hashes
+from ...core.inputs.labels import CONFIDENCE_CLASSES
 from ...core.numerics import Array
 from ...core.rows import Rows
 from ...engine.monitor.comparison import are_unrelated
 from ...engine.monitor.history import are_dates
-from ..files.rows import from_parquet
 from ..files.service_logs import LateLabels
 from .rows import NamedLabels, RowTables, keys_of, last_of_each, scores_hashes
 from .tables import batches, sources, state
@@ -73,7 +73,6 @@ class Uploader:
 
     def __init__(self, connection: Connection, model: str, upload: Upload) -> None:
         self._connection, self._model, self._upload = connection, model, upload
-        self._tables = RowTables(connection)
         query = select(sources.c.contents, sources.c.uploads).where(sources.c.name == upload.source)
         last = connection.execute(query).first()
         self._uploads: int = last.uploads if last else 0
@@ -88,11 +87,12 @@ class Uploader:
         for part, rows in enumerate(parts):
             keys, classes = keys_of(rows.ids), rows.schema.classes
             contents = contents_of(keys, scores_hashes(rows), rows.labels, classes)
-            first, is_new = _first_scores(contents, self._tables.find(self._model, keys)[1])
+            tables = self._tables(classes)
+            first, is_new = _first_scores(contents, self._stored_scores(tables, contents))
             is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
             if (is_new := is_new & ~is_repeat).any():
-                self._refuse_recycled_ids(rows[is_new])
-                self._tables.add_scores(number, part, self._model, rows[is_new])
+                self._refuse_recycled_ids(tables, rows[is_new])
+                tables.add_scores(number, part, self._model, rows[is_new])
                 times += [] if rows.times is None else [rows.times[is_new]]
             seen.append((contents, rows.labels, is_new, (first != contents["scores"]) & ~is_repeat))
         contents, positions, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
@@ -106,12 +106,12 @@ class Uploader:
                 "name it in a model_version column."
             )
         reused = contents["key"][differs & is_log]
-        self._tables.block_labels(number, self._model, reused)
+        tables.block_labels(number, self._model, reused)
 
         labels = NamedLabels.of(contents["key"], positions, classes, self._upload.received)
         labels = labels._replace(first_batch=np.where(is_new, number, 0))
         labels = labels.where(labels.is_known & (is_new | ~self._is_repeat(contents, "label")))
-        added, _ = self._tables.add_labels(number, self._model, labels)
+        added, _ = tables.add_labels(number, self._model, labels)
         self._set(number, rows=int(is_new.sum()), labels=added, **_dates(times))
         self.note_source(contents)
         return Receipt(int(is_new.sum()), added, reused_ids=len(reused))
@@ -123,7 +123,8 @@ class Uploader:
         at = self._upload.received if late.times is None else late.times
         labels = NamedLabels.of(keys, late.labels, late.classes, at)
         labels = labels.where(labels.is_known & (has_times | ~self._is_repeat(contents, "label")))
-        added, replaced = self._tables.add_labels(number, self._model, labels, only_later=has_times)
+        tables = self._tables(late.classes)
+        added, replaced = tables.add_labels(number, self._model, labels, only_later=has_times)
         self._set(number, labels=added)
         self.note_source(None if has_times else contents)
         return Receipt(0, added, replaced)
@@ -139,18 +140,28 @@ class Uploader:
             )
         )
 
-    def _refuse_recycled_ids(self, rows: Rows) -> None:
+    def _tables(self, classes: tuple[str, ...]) -> RowTables:
+        return RowTables(self._connection, shared=classes != CONFIDENCE_CLASSES)
+
+    def _stored_scores(self, tables: RowTables, contents: Array) -> Array:
+        """The hash of the scores that each id already has, or 0.
+
+        Among several models, an unnamed row may be another's. So it and a named row with the same
+        id are two rows, unless their scores are equal.
+        """
+        keys, is_named = contents["key"], self._upload.declared is not None
+        if not tables.has_other_models(self._model):
+            return tables.find(self._model, keys)[1]
+        alike, unlike = (tables.find(self._model, keys, n)[1] for n in (is_named, not is_named))
+        return np.where(unlike == contents["scores"], unlike, alike)
+
+    def _refuse_recycled_ids(self, tables: RowTables, rows: Rows) -> None:
         """An id's label serves every base model, so under each the id must be the same row's."""
-        others = self._tables.scored_by_others(self._model, keys_of(rows.ids))
-        if not others.any():
-            return
-        batch = int(np.bincount(others[others > 0]).argmax())
-        parts = (from_parquet(part, f"batch {batch}") for part in self._tables.read_scores(batch))
-        if any(are_unrelated(rows, part) for part in parts):
+        if are_unrelated(rows, tables.others_rows(self._model, keys_of(rows.ids))):
             raise InputError(
-                f"{self._upload.source}: Another base model has scored {(others > 0).sum():,} of "
-                "its ids, but the two models' scores for them are unrelated. Models share an id's "
-                "label, so if these are other rows, give them new ids. If not, check the scores."
+                f"{self._upload.source}: Another base model has scored its ids, but the two "
+                "models' scores for them are unrelated. Models share an id's label, so "
+                "if these are other rows, give them new ids. If not, check the scores."
             )
 
     def _open_batch(self) -> int:

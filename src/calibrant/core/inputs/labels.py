@@ -163,3 +163,12 @@ def require_agreement(readings: Sequence[Array], source: object) -> None:
                     f"{source}: A label means {pair[0]!r} to one live base model, and {pair[1]!r} "
                     "to another. Give each label as its class's name."
                 )
+
+
+def require_owner(classes: tuple[str, ...], live: int, source: object) -> None:
+    """Refuse labels that name no base model, if they only say whether one of several was right."""
+    if classes == CONFIDENCE_CLASSES and live > 1:
+        raise InputError(
+            f"{source}: These labels say whether a base model was right, and several are live. "
+            "Give the model_version that they are about."
+        )

@@ -5,11 +5,11 @@ The store and `replay` each hand the loop a `Snapshot`, so both are read by thes
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from ...model.bundle.bundle import Bundle
 from ..monitor.history import Arrival, Period, Production
 
 _GAP = 7 * 86_400  # seconds between dates, beyond which rows belong to another period
+Resemblances = Mapping[int, str | None]
+"""By their numbers, the other base model whose scores some batches seem to hold, or None."""
 
 
 class PredictionBatch(NamedTuple):
@@ -93,6 +95,11 @@ class Snapshot:
     def new_labels(self) -> int:
         """How many of its rows have had a label since the last check, unless they are set aside."""
         return sum(batch.new_labels for batch in self.batches if not batch.resembles)
+
+    def screened(self, resembles: Resemblances) -> Self:
+        """The same, with some batches set aside or cleared."""
+        batches = [b._replace(resembles=resembles.get(b.number, b.resembles)) for b in self.batches]
+        return replace(self, batches=batches)
 
     def unnamed(self) -> list[list[PredictionBatch]]:
         """The batches that named no base model, for each period in which something is new."""

@@ -55,7 +55,7 @@ ChampionChange = TypedDict(
         "from": int | None,
         "to": int,
         "reason": str,
-        "default": NotRequired[bool],  # false if it left the alias `champion` where it was
+        "default": NotRequired[bool],  # whether it moved the alias `champion`; earlier ones all did
         "model_version": NotRequired[str],  # only in an overview of several base models
     },
 )

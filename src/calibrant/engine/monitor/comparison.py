@@ -137,22 +137,22 @@ def _estimate(values: Array, sampling: Sampling) -> Estimate:
     return Estimate(value=mean, low=low, high=mean + margin)
 
 
-def are_unrelated(one: Rows, other: Rows) -> bool:
-    """Whether two models' scores for the same ids are many, and show no rank correlation.
+def are_unrelated(rows: Rows, others: Iterable[Rows]) -> bool:
+    """Whether other models' scores for these rows' ids are many, and show no rank correlation.
 
     Models of one task agree far more than chance, so such ids stand for different rows.
     """
+    classes, ours, theirs = rows.schema.classes, list[Array](), list[Array]()
+    for part in (part for part in others if set(part.schema.classes) >= set(classes)):
+        _, here, there = np.intersect1d(rows.ids, part.ids, return_indices=True)
+        ours.append(rows.logits[here])
+        theirs.append(part.logits[there][:, list(map(part.schema.classes.index, classes))])
+        if sum(map(len, ours)) >= 10 * _FEWEST_TO_RELATE:
+            break
+    if (count := sum(map(len, ours))) < _FEWEST_TO_RELATE:
+        return False
     from scipy.stats import rankdata
 
-    _, ours, theirs = np.intersect1d(one.ids, other.ids, return_indices=True)
-    classes = [name for name in one.schema.classes if name in other.schema.classes]
-    if len(ours) < _FEWEST_TO_RELATE or not classes:
-        return False
-
-    def ranks(rows: Rows, places: Array) -> Array:
-        columns = [rows.schema.classes.index(name) for name in classes]
-        logs = log_softmax(rows.logits[places[: 10 * _FEWEST_TO_RELATE]])[:, columns]
-        return rankdata(logs, axis=0) - (len(logs) + 1) / 2
-
-    products = (ranks(one, ours) * ranks(other, theirs)).sum(axis=1)
-    return bool(abs(products.mean()) < _RELATED_Z * products.std() / np.sqrt(len(products)))
+    one, other = (rankdata(log_softmax(np.concatenate(side)), axis=0) for side in (ours, theirs))
+    products = ((one - (count + 1) / 2) * (other - (count + 1) / 2)).sum(axis=1)
+    return bool(abs(products.mean()) < _RELATED_Z * products.std() / np.sqrt(count))

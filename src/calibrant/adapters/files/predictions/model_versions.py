@@ -9,14 +9,14 @@ from ....core.inputs.model_versions import only_model
 from ....core.rows import MODEL_VERSION
 from ....engine.config.data import DataSettings
 from ..rows import is_rows_file, stream_rows
-from ..service_logs import is_labels_file
+from ..service_logs import is_labels_file, model_of_labels
 from ..tables.table import Table, open_table
 
 
 def model_versions_in(path: Path, settings: DataSettings) -> Collection[str]:
     """The names in a file's `model_version` column. A blank stands for the rows that have none."""
     if is_labels_file(path):
-        return [""]
+        return [model_of_labels(path)]
     if not is_rows_file(path):
         return _counted(open_table(path, settings), settings)
     columns = (rows.model_versions for rows in stream_rows(path, features=False))

@@ -84,6 +84,8 @@ def test_the_commands_read_one_models_rows(run):
     run(*predict, "--model-version", "m1")
     assert pd.read_csv("out.csv")["model_version"].tolist() == ["m1"] * 2000
 
+    MIXED[1990:2010].replace({"m2": None}).to_csv("blanks.csv", index=False)
+    assert "Only some rows name" in run("monitor", "blanks.csv", "--model", "b", exit_code=2)
     MIXED[2000:].to_csv("new.csv", index=False)
     for command in ("evaluate", "monitor"):
         assert "fitted for 'm1'" in run(command, "new.csv", "--model", "b", exit_code=2)

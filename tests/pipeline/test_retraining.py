@@ -505,3 +505,13 @@ def test_of_an_earlier_releases_models_only_the_last_two_that_stood_are_live():
     assert [one.name for one in found.live] == ["c"] and found.named("undone", True).is_retired
     history += [{"action": "switch", "to": 1, "default": True}]
     assert [one.name for one in BaseModels.of(versions, history, 1, str).live] == ["a", "c"]
+
+
+def test_a_file_that_grows_across_a_switch_gives_the_new_default_only_its_new_rows(project):
+    old, new = two_models(1000, 1)
+    drop(project, "log", old[:600])
+    project.run(FLOW)
+    project.ask("switch m2")
+    drop(project, "log", old[:600], new[600:])
+    project.run(FLOW)
+    assert counts(project) == {"m1": (600, 600, 0), "m2": (400, 400, 0)}

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..adapters.files.params import in_project, production_settings, project_params
 from ..adapters.files.predictions.advice import advising
-from ..adapters.files.predictions.model_versions import model_of_file
+from ..adapters.files.predictions.model_versions import model_of_file, model_versions_in
 from ..adapters.files.predictions.production import id_prefix, rows_for, where_present
 from ..adapters.files.predictions.reader import stream_predictions
 from ..adapters.system.console import with_progress
@@ -63,10 +63,12 @@ def require_bundle(model: str | None, params: Params, name: str | None) -> Bundl
 
 
 def base_model_of(params: Params) -> str | None:
-    """The base model that the options or the command's file name. Reading it reports any error."""
-    with suppress(InputError):
-        return model_of_file(Path(params.data.path), params.data)
-    return params.data.model_version
+    """The base model that the options or the command's file name."""
+    try:
+        model_versions_in(path := Path(params.data.path), params.data)
+    except InputError:  # it may still be readable as the bundle's fit was
+        return params.data.model_version
+    return model_of_file(path, params.data)
 
 
 def bundle_to_evaluate(model: str | None, params: Params) -> Bundle | None:

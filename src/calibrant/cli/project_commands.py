@@ -85,7 +85,10 @@ def status(as_json: Json = False) -> None:
     pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
     situation, lines = state.situation(), []
     if _EVALUATION.exists() and _STATUS.exists():
-        lines.append(f"The pipeline's latest run made version {read_json(_STATUS)['version']}.")
+        made = read_json(_STATUS)
+        lines.append(
+            f"The pipeline's latest run made version {made['version']}{of_base_model(made)}."
+        )
         lines += [*describe_figures(read_json(_EVALUATION)), ""]
     lines += describe_registry(state.overview) if state.overview else [situation["serving"]]
     lines += describe_situation(situation)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...core.errors import InputError, listed
+from ...core.errors import InputError, listed, nearest_name
 from ...core.inputs.labels import require_agreement, require_owner, valid_readings
 from ...core.persistence import digest, shortened, write_text
 from ...core.rows import Rows
@@ -169,10 +169,16 @@ class Intake:
         if waiting and logged_version(path):
             self.taken.append(f"{path.name} waits until its base model has a champion.")
         elif waiting:
-            self.refused.append(
-                f"{path.name} has rows of {listed(filter(None, waiting))}, which wait until a base "
-                f"model of that name has a champion. The live ones are {listed(self._names)}."
-            )
+            self.refused.append(self._why_waiting(path, [name for name in waiting if name]))
+
+    def _why_waiting(self, path: Path, names: list[str]) -> str:
+        unnamed = [model.name for model in self.models if model.is_live and not model.has_own_name]
+        hints = [nearest_name(name.lower(), self._names) for name in names[:1]]
+        hints += (f" For the one with no name, give {name}." for name in unnamed[:1])
+        return (
+            f"{path.name} has rows of {listed(names)}, which wait with their labels until a base "
+            f"model of that name has a champion. The live ones are {listed(self._names)}."
+        ) + "".join(hints)
 
     @property
     def _names(self) -> list[str]:
@@ -185,7 +191,8 @@ class Intake:
             return next((model for model in self.models if version in model.versions), None)
         if not (name := name or stored_model(path)):
             return default
-        if found := next((model for model in self.models if model.name == name), None):
+        spellings = name, name.removesuffix(".0")  # as pandas writes a whole number among blanks
+        if found := next((model for model in self.models if model.name in spellings), None):
             return found
         unnamed = {model.key: model for model in self.models if not model.has_own_name}
         if name in (earlier := self.store.declared_names()):

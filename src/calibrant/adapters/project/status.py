@@ -253,9 +253,10 @@ class ProjectState:
         if self.waiting_files:
             text = (
                 f"Rows in {listed(self.waiting_files, 3)} wait until their base model has a "
-                "champion. Check their model_version, or fit and promote that model."
+                "champion. Fit that model, or correct their model_version to one of "
+                f"{listed(one.model.name for one in self.models)}."
             )
-            yield Notice(kind="waiting rows", text=text, command="dvc repro")
+            yield Notice(kind="waiting rows", text=text, command=RECALIBRATE)
         if rejected := rejected_files(Path(self.params.monitor.incoming)):
             first, reason = next(iter(rejected.items()))
             text = (

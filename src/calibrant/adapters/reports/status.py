@@ -11,7 +11,7 @@ _FIGURES = {
     "nll": ("NLL", ".4f", "lower"),
     "error": ("Error", ".2%", "lower"),
     "automated": ("Automated", ".1%", "higher"),
-    "cost": ("Cost per row", ".4g", "lower"),
+    "cost": ("Cost per row", ",.4f", "lower"),
 }
 """Each figure's title and format, and the direction in which it is better."""
 
@@ -22,7 +22,7 @@ def switch_command(name: str) -> str:
 
 
 def of_base_model(record: VersionStatus) -> str:
-    """Words to follow "the champion", where there are several."""
+    """Words that name a version's base model, where there are several."""
     return f" of {record['model_version']}" if "default" in record else ""
 
 
@@ -76,6 +76,8 @@ def describe_check(check: RunRecord) -> str:
     if check["champion"] != check["checked"]:
         how = "Recalibrated online" if check.get("steered") else "Refitted"
         outcome = f"{how} to v{check['champion']}"
+    if check["alert"] and not alarms:
+        return f"{outcome}: {found}, but an alert on its rows or labels"
     return f"{outcome}{' and alerted' if check['alert'] else ''}: {found}"
 
 
@@ -115,6 +117,8 @@ def describe_registry(overview: Overview) -> Iterator[str]:
         is_latest = version is versions[-1] or version["version"] == overview["challenger"]
         if is_latest and version["state"] in ("refused", "withdrawn"):
             yield f"Version {version['version']}: {' '.join(version['reasons'])}"
+    if overview["retired"]:
+        yield f"Retired base models: {', '.join(overview['retired'])}."
     if len(overview["audit"]) > 1:
         yield "Changes of champion:"
         for entry in overview["audit"][-_LINES_SHOWN:]:

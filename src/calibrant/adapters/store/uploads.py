@@ -90,6 +90,7 @@ class Uploader:
             tables = self._tables(classes)
             first, is_new = _first_scores(contents, self._stored_scores(tables, contents))
             is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
+            is_repeat |= self._went_to_another_model(tables, rows, contents["key"])
             if (is_new := is_new & ~is_repeat).any():
                 self._refuse_recycled_ids(tables, rows[is_new])
                 tables.add_scores(number, part, self._model, rows[is_new])
@@ -154,6 +155,17 @@ class Uploader:
             return tables.find(self._model, keys)[1]
         alike, unlike = (tables.find(self._model, keys, n)[1] for n in (is_named, not is_named))
         return np.where(unlike == contents["scores"], unlike, alike)
+
+    def _went_to_another_model(self, tables: RowTables, rows: Rows, keys: Array) -> Array:
+        """Which unnamed rows their source gave before a switch, in any order of the classes."""
+        is_same = np.zeros(len(rows), bool)
+        known = keys[:0] if self._upload.declared else np.intersect1d(keys, self._before["key"])
+        for part in tables.others_rows(self._model, known) if len(known) else ():
+            if part.logits.shape[1] == rows.logits.shape[1]:
+                _, here, there = np.intersect1d(rows.ids, part.ids, return_indices=True)
+                ours, theirs = np.sort(rows.logits[here]), np.sort(part.logits[there])
+                is_same[here] |= np.isclose(ours, theirs, atol=1e-5).all(axis=1)
+        return is_same
 
     def _refuse_recycled_ids(self, tables: RowTables, rows: Rows) -> None:
         """An id's label serves every base model, so under each the id must be the same row's."""

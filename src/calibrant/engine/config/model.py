@@ -194,6 +194,13 @@ class ModelSettings(Settings):
         """How `name` is interpreted for this kind of model."""
         return self.source.name_is if self.source else None
 
+    @field_validator("version", mode="before")
+    @classmethod
+    def _version_is_text(cls, name: Any) -> str:
+        if type(name) not in (str, int):  # 1.10 would become 1.1
+            raise ValueError(f'Write the name in quotation marks, such as "{name}".')
+        return str(name)
+
     @field_validator("kind")
     @classmethod
     def _check_kind(cls, kind: str) -> str:

@@ -50,7 +50,12 @@ def keep_one_model(table: Table, settings: DataSettings) -> tuple[str | None, in
 def _chosen(names: Collection[str], path: Path, settings: DataSettings) -> str | None:
     if (wanted := settings.model_version) is None:
         advice = "Choose one with --model-version, or in a project with model.version."
-        return only_model(names, path, advice)
+        if (name := only_model(names, path, advice)) and "" in names:
+            raise InputError(
+                f"{path}: Only some rows name the base model {name!r} in {MODEL_VERSION}. Fill in "
+                f"the others, or leave them out with --model-version."
+            )
+        return name
     if any(names) and wanted not in names:
         raise InputError(
             f"{path} has no rows of the base model {wanted!r}: its {MODEL_VERSION} is "

@@ -62,6 +62,7 @@ decisions:
   audit_rate: null           # the share of rows marked `audit`, to label whatever was decided
   max_error: 0.02            # at most this share of accepted rows is wrong...
   confidence: 0.9            # ...with this confidence
+  guard: true                # accept nothing while recent rows are unlike those it was certified on
   costs: null                # such as {miss: 20, false_alarm: 1, review: 0.4}, for each row's action
   min_recall: null           # the share of positives to flag or review, with that confidence
   min_precision: null        # the share of flagged rows to be right, likewise

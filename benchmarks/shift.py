@@ -29,10 +29,11 @@ def always_refitting(rows: Rows) -> float:
 
 
 def backtest(
-    rows: Rows, steer: bool = True, max_error: float = 0.1, late: int = 0
+    rows: Rows, steer: bool = True, max_error: float = 0.1, late: int = 0, guard: bool = False
 ) -> dict[str, Any]:
     """What `calibrant replay` gives, with the lowest coverage of any 1,000 consecutive rows."""
-    params = Params(decisions={"max_error": max_error}, recalibrate={"steer": steer})  # type: ignore[arg-type]
+    decisions = {"max_error": max_error, "guard": guard}
+    params = Params(decisions=decisions, recalibrate={"steer": steer})  # type: ignore[arg-type]
     steps = list(replay(rows, INITIAL, WINDOW, params, labelling(late)))
     covered = np.concatenate([step.policy.outcomes.covered for step in steps])
     worst = np.convolve(covered, np.ones(1000) / 1000, "valid").min()

@@ -11,9 +11,11 @@ def test_the_shipped_params_are_the_defaults():
         "model": True,
         "registry": {"name", "switch"},
         "recalibrate": {"steer"},
+        "decisions": {"guard"},
         "monitor": {"retention"},
     }
     assert load_params(ROOT / "params.yaml").recalibrate.steer  # but not in older projects
+    assert load_params(ROOT / "params.yaml").decisions.guard
     assert load_params(ROOT / "params.yaml").model_dump(exclude=own) == Params().model_dump(
         exclude=own
     )

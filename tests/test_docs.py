@@ -49,7 +49,8 @@ def test_the_readmes_commands_run_on_a_file(tmp_path):
     predictions_table(500, 1).drop(columns="label").to_csv(project.folder / "new.csv", index=False)
     [commands] = [block for block in blocks(PAGES[0], "sh") if "calibrant evaluate" in block]
     outputs = [project.run(line.split("#")[0]) for line in commands.splitlines()]
-    assert "Its confidence is off by" in outputs[0] and "No shift" in outputs[-1]
+    assert "Its confidence is off by" in outputs[0] and "No shift" in outputs[-2]
+    assert "with 95% intervals" in outputs[-1]
     assert (project.folder / "bundle/report.html").exists()
 
 

@@ -112,7 +112,8 @@ def test_too_few_rows_are_not_enough_data(bundle):
 
 def test_harder_rows_are_seen_without_labels(bundle):
     seen = alarms(bundle, unlabelled(fresh(1000, spread=1)))
-    assert seen == {"confidence", "logit_gap", "energy", "set_size", "estimated_accuracy"}
+    assert seen >= {"confidence", "logit_gap", "energy", "set_size", "estimated_accuracy"}
+    assert "action_share" in seen and "class_mix" not in seen
 
 
 def test_wrong_labels_break_every_promise_and_move_nothing_else(bundle):

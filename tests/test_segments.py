@@ -9,8 +9,8 @@ from scipy.special import expit, softmax
 import calibrant
 from calibrant import CalibrantWarning, pipeline
 from calibrant.config import load_params
+from calibrant.core.rows import joined
 from calibrant.engine.loop.refit import corrected_for_priors
-from calibrant.engine.monitor.history import joined
 from calibrant.pipeline import fingerprints
 from calibrant.serving import Service
 from tests.synthetic import as_rows, draw, make_params, overconfident

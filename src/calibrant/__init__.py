@@ -8,6 +8,7 @@
 """
 
 from . import metrics
+from .api.estimates import estimate, sample
 from .api.functions import evaluate, example_scores, fit, load, monitor
 from .api.results import Evaluation
 from .core.errors import (
@@ -19,8 +20,10 @@ from .core.errors import (
     UnsuitableError,
 )
 from .core.inputs.arrays import logits_from_probabilities
+from .engine.estimates.figures import Estimate
 from .engine.monitor.check import Check
 from .model.bundle.bundle import Bundle
+from .model.bundle.guard import Guard
 from .model.bundle.prediction import Prediction
 from .model.bundle.saving import save
 from .model.calibrators import make_calibrator, register_calibrator
@@ -40,7 +43,9 @@ __all__ = [
     "Check",
     "ConfigError",
     "Escalation",
+    "Estimate",
     "Evaluation",
+    "Guard",
     "InputError",
     "NotFittedError",
     "Novelty",
@@ -49,6 +54,7 @@ __all__ = [
     "SetPredictor",
     "UnsuitableError",
     "adapt_to_prior",
+    "estimate",
     "evaluate",
     "example_scores",
     "fit",
@@ -59,5 +65,6 @@ __all__ = [
     "metrics",
     "monitor",
     "register_calibrator",
+    "sample",
     "save",
 ]

@@ -19,8 +19,9 @@ from sklearn.metrics import log_loss
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
 from calibrant.adapters.files.predictions.advice import advising
-from calibrant.adapters.files.predictions.production import read_labels, rows_for
+from calibrant.adapters.files.predictions.production import rows_for
 from calibrant.adapters.files.predictions.reader import read_predictions
+from calibrant.adapters.late_labels import read_labels
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
 from calibrant.serving.answering import label_positions
@@ -441,7 +442,7 @@ def test_true_classes_are_never_taken_for_right_or_wrong(run, no_report):
         lambda: next(rows_for(bundle.contract, bare, DATA)),
         lambda: read_labels(Path(saved(table[["id", "label"]], "late.csv")), DATA, bundle.schema),
         lambda: calibrant.evaluate(bundle, SURE, Y),
-        lambda: label_positions(bundle.contract, DATA, [0, 1], 2),
+        lambda: label_positions(bundle.schema, DATA, [0, 1], 2),
     ):
         with pytest.raises(InputError, match="a class alone does not say"):
             attempt()

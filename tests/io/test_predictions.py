@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from calibrant.adapters.files.predictions.production import holds_labels, read_labels
 from calibrant.adapters.files.rows import write_rows
+from calibrant.adapters.late_labels import holds_labels, read_labels
 from calibrant.core.errors import CalibrantWarning, InputError
 from calibrant.core.numerics import softmax
 from calibrant.core.rows import Schema

@@ -145,10 +145,10 @@ def test_labels_are_the_classes_names_where_the_datas_own_spelling_would_mislead
         *overconfident(600, 2), methods=["temperature"], max_error=0.4
     ).contract
     plain, shifted = (DataSettings(label_map={a: "0", b: "1"}) for a, b in (("ok", "bad"), "12"))
-    assert label_positions(contract, plain, ["bad", "0", True], 3).tolist() == [1, 0, 1]
-    assert label_positions(contract, shifted, ["0", "1"], 2).tolist() == [0, 1]
+    assert label_positions(contract.schema, plain, ["bad", "0", True], 3).tolist() == [1, 0, 1]
+    assert label_positions(contract.schema, shifted, ["0", "1"], 2).tolist() == [0, 1]
     with pytest.raises(InputError, match="Send each as its class's name"):
-        label_positions(contract, shifted, [1, 2], 2)
+        label_positions(contract.schema, shifted, [1, 2], 2)
 
 
 def test_a_call_that_is_under_way_when_it_closes_is_logged():

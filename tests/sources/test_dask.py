@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from calibrant.adapters.system import compute
 from calibrant.adapters.system.compute import map_ordered
-from calibrant.cli.file_commands import score_to_file
+from calibrant.cli.scoring import Scorer
 from calibrant.core.errors import ConfigError, InputError
 from tests.synthetic import as_rows, make_bundle, overconfident
 
@@ -70,7 +70,7 @@ def test_workers_score_a_file_as_a_local_run_does(scheduler, tmp_path):
     bundle, rows = make_bundle(), as_rows(*overconfident(500, 3))
     for name, address in (("local.csv", None), ("spread.csv", scheduler)):
         batches = (rows[start : start + 50] for start in range(0, 500, 50))
-        assert score_to_file(bundle, batches, tmp_path / name, None, address)["rows"] == 500
+        assert Scorer(bundle).write(batches, list, tmp_path / name, address)["rows"] == 500
     assert (tmp_path / "spread.csv").read_text() == (tmp_path / "local.csv").read_text()
 
 

@@ -17,6 +17,8 @@ from .store.store import Event, Store
 from .store.tables import UNTRIED
 from .system.privacy import WEBHOOK, without_secrets
 
+GUARD_TRIPPED, GUARD_RESUMED = "guard", "guard resumed"
+
 _PAUSES = (0, 1, 3)  # seconds before each try
 _TIMEOUT = 10
 _MAX_TEXT_LENGTH = 20_000
@@ -105,6 +107,11 @@ class Webhook(NamedTuple):
         except (OSError, ValueError) as error:
             return f"gave no valid response ({type(error).__name__})"
         return None if 200 <= status < 300 else f"answered {status}"
+
+
+def about_model(name: str | None) -> str:
+    """What an alert about one base model starts with."""
+    return f"[{name}] " if name else ""
 
 
 def posted(error: Exception) -> Exception:

@@ -26,7 +26,7 @@ from ..core.inputs.reader import RowReader
 from ..core.inputs.score_kinds import DISAGREEMENT, stored_kind, to_logits, with_disagreement
 from ..core.names import NameIndex, as_text, by_number, class_key
 from ..core.numerics import Array, softmax
-from ..core.rows import FeatureKind, Reading, Rows, Schema, WeightKind
+from ..core.rows import LABEL_BIAS, FeatureKind, Reading, Rows, Schema, WeightKind
 from ..model.bundle.contract import Contract
 
 _FEATURE = "feature_"
@@ -59,9 +59,12 @@ class Arguments:
     segment_name: str = "segment"
     """What to call `segments`, if they are one column with no name."""
     feature_kind: FeatureKind = "values"
+    other_classes: Sequence[Any] = ()
     _taken: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
+        others = [self.other_classes] if isinstance(self.other_classes, str) else self.other_classes
+        self.other_classes = list(map(as_text, others))
         self._label_column = self.labels if isinstance(self.labels, str) else None
         for name in _COLUMN_ARGUMENTS.values():
             if isinstance(value := getattr(self, name), str):
@@ -88,7 +91,8 @@ class Arguments:
                 "scores.swapaxes(0, 1), here and to `predict`."
             )
         self.labels = as_names(self.labels, "labels", len(np.atleast_1d(scores.values)))
-        classes = declared or _infer_classes(scores, self.labels, positive)
+        own = np.where(np.isin(self.labels, self.other_classes), "", self.labels)
+        classes = declared or _infer_classes(scores, own, positive)
         order = scores.order(classes)
         reading = _reading(scores, classes, order, positive)
         if self._label_column:
@@ -100,19 +104,22 @@ class Arguments:
                 'kind="probabilities".'
             )
         schema = Schema(classes, stored_kind(scores.kind), reading=reading)
+        schema = schema.with_other_classes(self.other_classes)
         features, schema = self._features_to_fit(len(logits), schema)
         if scores.members:
             names = (*schema.feature_names, DISAGREEMENT)
             schema = replace(schema, feature_names=names if features is None or names[1:] else ())
             features = with_disagreement(features, scores.disagreement())
         has_an_order = declared is not None or bool(scores.columns) or not scores.names
-        matcher = LabelMatcher(classes, positions=has_an_order and order == sorted(order))
+        matcher = _matcher(schema, positions=has_an_order and order == sorted(order))
         reader = RowReader(matcher, extra, keyed=True)
         return with_labels_only(self._read(reader, schema, logits, features, self._segments()))
 
     def to_apply(self, contract: Contract, kind: Kind | None, extra: Sequence[str] = ()) -> Rows:
         """The rows, labelled or not, as a bundle with this contract needs them."""
-        logits, schema = contract.logits(self.scores, kind, contract.kind), contract.schema
+        logits = contract.logits(self.scores, kind, contract.kind)
+        schema = contract.schema.with_other_classes(self.other_classes)
+        schema = schema.with_setting(LABEL_BIAS, None)  # which was about the fit's rows
         frame, usual = Frame.of(self.scores), schema.reading.settings.get("label", "label")
         if self.labels is None and frame and frame.find(usual):
             self.labels, self._label_column = frame.column(usual), usual
@@ -128,7 +135,7 @@ class Arguments:
                 self.features, self.scores, len(logits), kind or contract.kind
             )
         needed = contract.segments(self.segments, self.scores, len(logits))
-        reader = RowReader(LabelMatcher(schema.classes, positions=order == sorted(order)), extra)
+        reader = RowReader(_matcher(schema, positions=order == sorted(order)), extra)
         return self._read(reader, schema, logits, features, self._segments(not needed) | needed)
 
     def _read(
@@ -251,6 +258,10 @@ class Arguments:
                 )
 
 
+def _matcher(schema: Schema, positions: bool) -> LabelMatcher:
+    return LabelMatcher(schema.classes, None, positions, schema.label_names[len(schema.classes) :])
+
+
 def with_weight_kind(rows: Rows, kind: str) -> Rows:
     """Declare what the rows' weights are."""
     one_of(*get_args(WeightKind)).check("weight_kind", kind)
@@ -264,10 +275,10 @@ def with_labels_only(rows: Rows) -> Rows:
     if not len(labelled):
         raise InputError("No row has a label.")
     if len(labelled) < len(rows):
-        from ..engine.monitor.label_bias import warn_if_biased
+        from ..engine.fit.splitting import label_bias
 
         warn(f"{len(rows) - len(labelled):,} row(s) have no label{weightless}, and are left out.")
-        warn_if_biased(rows)
+        labelled = labelled.with_label_bias(label_bias([rows]))
     return labelled
 
 

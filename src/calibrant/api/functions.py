@@ -63,6 +63,7 @@ def fit(
     times: Any = None,
     feature_kind: str = "values",
     model_version: str | None = None,
+    other_classes: Sequence[Any] = (),
     **settings: Any,
 ) -> Bundle:
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
@@ -99,6 +100,8 @@ def fit(
             missing values. Categories or missing values imply `columns`.
         model_version: A name for the base model that made the scores, so that the bundle can refuse
             another's. The default is a table's own `model_version` column.
+        other_classes: Real classes that the model has no score for. A row with such a label
+            counts as an error, and as a miss of its set.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
             `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
@@ -116,7 +119,17 @@ def fit(
     from .one_step import fit_and_test
 
     one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
-    given = Arguments(scores, labels, features, segments, sample_weight, groups, ids, times)
+    given = Arguments(
+        scores,
+        labels,
+        features,
+        segments,
+        sample_weight,
+        groups,
+        ids,
+        times,
+        other_classes=other_classes,
+    )
     given.feature_kind = cast(FeatureKind, feature_kind)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
@@ -147,6 +160,7 @@ def evaluate(
     weight_kind: str | None = None,
     bins: int = 15,
     model_version: str | None = None,
+    other_classes: Sequence[Any] = (),
 ) -> Evaluation:
     """Score a bundle on labelled rows that it has not learned from, and test its promises.
 
@@ -162,6 +176,8 @@ def evaluate(
         weight_kind: `counts` or `sampling`, if not what the fit had.
         bins: The bins of ECE and of the reliability diagram.
         model_version: The base model that made the scores, which must be the bundle's.
+        other_classes: Real classes that the model has no score for. A row with such a label
+            counts as an error, and as a miss of its set.
 
     Returns:
         The figures before and after calibration, and each promise's state.
@@ -175,8 +191,10 @@ def evaluate(
         >>> result.promises[0]["name"], result.promises[0]["state"]
         ('coverage', 'kept')
     """
-    given = Arguments(scores, labels, features, segments, sample_weight, groups)
-    rows = _rows_for(bundle, given, kind, model_version)
+    given = Arguments(
+        scores, labels, features, segments, sample_weight, groups, other_classes=other_classes
+    )
+    rows = rows_for(bundle, given, kind, model_version)
     rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
     return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
 
@@ -195,6 +213,7 @@ def monitor(
     times: Any = None,
     labelling: str | None = None,
     model_version: str | None = None,
+    other_classes: Sequence[Any] = (),
     **settings: Any,
 ) -> Check:
     """Check whether rows have drifted from a bundle's fit, and whether its quality has degraded.
@@ -214,6 +233,8 @@ def monitor(
         labelling: How rows got their labels, as `monitor.labels` has it: `fair`, `by_score` or
             `audit`. By default it checks that they are a representative sample.
         model_version: The base model that made the scores, which must be the bundle's.
+        other_classes: Real classes that the model has no score for. A row with such a label
+            counts as an error, and as a miss of its set.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:
@@ -228,8 +249,18 @@ def monitor(
     from ..engine.config.validation import params_of
     from ..engine.loop.step import check_once
 
-    given = Arguments(scores, labels, features, segments, sample_weight, groups, ids, times)
-    rows = _rows_for(bundle, given, kind, model_version)
+    given = Arguments(
+        scores,
+        labels,
+        features,
+        segments,
+        sample_weight,
+        groups,
+        ids,
+        times,
+        other_classes=other_classes,
+    )
+    rows = rows_for(bundle, given, kind, model_version)
     if settings.get("mature_after") and times is None:
         raise InputError("mature_after needs each row's date. Pass times=.")
     if ids is None and (own := bundle.contract.ids(None, scores, len(rows))) is not None:
@@ -269,7 +300,8 @@ def load(path: str | os.PathLike[str], model_version: str | None = None) -> Any:
     return registered_bundle(os.fspath(path), project_params(), model_version)
 
 
-def _rows_for(bundle: Any, given: Arguments, kind: str | None, model_version: str | None) -> Rows:
+def rows_for(bundle: Any, given: Arguments, kind: str | None, model_version: str | None) -> Rows:
+    """A caller's arguments, as rows that meet a bundle's contract."""
     if not isinstance(bundle, Bundle):
         raise InputError(
             f"The first argument must be a bundle, from calibrant.fit or calibrant.load, but is a "

@@ -32,13 +32,18 @@ def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
     return _fit_parts(lambda part: [parts[part]], params)
 
 
-def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> EvaluationRecord:
-    """Write the bundle and its report, once both are ready. The rows need not fit in memory."""
+def fit_to_folder(
+    batches: Iterable[Rows], bias: Callable[[], str | None], output: Path, params: Params
+) -> EvaluationRecord:
+    """Write the bundle and its report, once both are ready. The rows need not fit in memory.
+
+    Once they have been read, `bias` says why they are not representative, if they are not.
+    """
     from ..adapters.reports.plots import calibration_plots
 
     if output.is_file() or ((output / REPORT).exists() and not (output / MANIFEST).exists()):
         raise InputError(f"{output} holds something that is not a bundle. Name another folder.")
-    bundle = _fit_stream(batches, params)
+    bundle = _fit_stream(batches, bias, params)
     evaluation = cast(EvaluationRecord, bundle.evaluation)
     plots = calibration_plots(evaluation)
     page = calibration_page(params.data.path, evaluation, plots, shown_settings(params))
@@ -47,18 +52,22 @@ def fit_to_folder(batches: Iterable[Rows], output: Path, params: Params) -> Eval
     return evaluation
 
 
-def _fit_stream(batches: Iterable[Rows], params: Params) -> Bundle:
+def _fit_stream(batches: Iterable[Rows], bias: Callable[[], str | None], params: Params) -> Bundle:
     from ..adapters.files.parts import write_parts
     from ..adapters.files.rows import read_rows, stream_rows, write_rows
 
     with TemporaryDirectory() as name:
         scratch, all_rows = Path(name), Path(name, "rows.parquet")
         if write_rows(all_rows, batches) <= MAX_CROSS_FIT_ROWS:
-            rows = read_rows(all_rows)
+            rows = read_rows(all_rows).with_label_bias(bias())
             if needs_cross_fitting(rows, params):
                 return _with_evaluation(*cross_fit(rows, params), params)
             del rows
-        write_parts(split_rows(lambda: stream_rows(all_rows), params, params.data.path), scratch)
+
+        def read() -> Iterable[Rows]:
+            return (rows.with_label_bias(bias()) for rows in stream_rows(all_rows))
+
+        write_parts(split_rows(read, params, params.data.path), scratch)
         return _fit_parts(
             lambda part: stream_rows(scratch / f"{part}.parquet"), params, _progress_bar
         )

@@ -20,7 +20,7 @@ from ..core.rows import Rows
 from ..engine.config.data import DataSettings
 from ..engine.config.params import Params
 from ..engine.config.validation import checked_params
-from ..engine.monitor.label_bias import warn_if_biased
+from ..engine.fit.splitting import BiasCheck
 from ..model.bundle.bundle import Bundle, load_bundle
 from .options import Output, Reading
 
@@ -127,20 +127,19 @@ def with_id_prefix(
 
 
 class LabelledBatches:
-    """Yields the labelled rows, counts the rest, and warns if the labels look unrepresentative."""
+    """Yields the labelled rows and counts the rest. Afterwards it knows of any `bias` in them."""
 
     def __init__(self, batches: Iterable[Rows], source: Path) -> None:
         self._batches, self._source = batches, source
         self.unlabelled = 0
+        self.bias: str | None = None
 
     def __iter__(self) -> Iterator[Rows]:
-        found = is_checked = False
+        found, check = False, BiasCheck()
         for batch in self._batches:
             labelled, self.schema = batch.labelled(), batch.schema
             self.unlabelled += len(batch) - len(labelled)
-            if not is_checked and 0 < len(labelled) < len(batch):
-                is_checked = True
-                warn_if_biased(batch)
+            check.add(batch)
             if len(labelled):
                 found = True
                 yield labelled
@@ -150,3 +149,4 @@ class LabelledBatches:
             )
         if self.unlabelled:
             warn(f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out.")
+        self.bias = check.finish()

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -12,22 +13,24 @@ import numpy as np
 import typer
 
 from ..adapters.files.params import project_params
-from ..adapters.files.results import Results, results_of, write_results
 from ..adapters.files.rows import stream_rows, write_rows
+from ..adapters.late_labels import read_labelled_sample
 from ..adapters.reports.text import describe_backtest, describe_figures, describe_model
-from ..adapters.system.compute import map_ordered
 from ..adapters.system.console import with_progress
 from ..api.one_step import REPORT, fit_to_folder
-from ..core.errors import InputError
+from ..core.errors import InputError, warn
 from ..core.persistence import write_bytes
 from ..core.rows import Rows, concatenate
+from ..engine.config.params import Params
 from ..engine.evaluate import summary
 from ..engine.evaluate.figures import probability_figures
-from ..engine.evaluate.outcomes import Scored, predict_rows, score_raw
+from ..engine.evaluate.findings import allow_for_label_bias
+from ..engine.evaluate.outcomes import Scored, score_raw
 from ..engine.loop import replay as backtest
 from ..engine.loop.step import check_once
-from ..model.bundle.bundle import Bundle
+from ..model.baseline import UNLIKE
 from ..model.bundle.evaluation import EvaluationRecord
+from ..model.bundle.guard import UNGUARDED, require_baseline
 from .context import (
     LabelledBatches,
     advising_on,
@@ -44,6 +47,7 @@ from .options import (
     AuditRate,
     Costs,
     File,
+    Guarding,
     Json,
     Labelling,
     MatureAfter,
@@ -53,9 +57,12 @@ from .options import (
     Model,
     Output,
     Reading,
+    ResultFile,
+    Sample,
     decision_settings,
     with_reading_options,
 )
+from .scoring import Scorer
 
 
 @with_reading_options
@@ -75,15 +82,16 @@ def evaluate(
         rows = LabelledBatches(read(params, out, answers_ok=True), file)
         with advising_on(file, params.data):
             scored = Scored.join(map(score_raw, rows))
-        place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2))
+        place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2)[:2])
         is_event = place is not None and rows.schema.scores != "confidence"
         positive = rows.schema.classes[place] if place is not None and is_event else None
         figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
-        facts = {"positive": positive, "unlabelled": rows.unlabelled}
+        facts = {"positive": positive, "unlabelled": rows.unlabelled, "label_bias": rows.bias}
         out.show({**figures, **facts}, describe_model(figures, positive))
         return
     rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
+    allow_for_label_bias(evaluation, rows.bias)
     caveat = "rows, which give optimistic results if the bundle was fitted on them"
     lines = describe_figures(evaluation, caveat)
     out.show(
@@ -126,6 +134,8 @@ def fit(
     min_recall: MinRecall = None,
     min_precision: MinPrecision = None,
     audit_rate: AuditRate = None,
+    guard: Guarding = None,
+    sample: Sample = None,
     as_json: Json = False,
 ) -> None:
     """Fit the best bundle for a file, and write its report."""
@@ -140,27 +150,36 @@ def fit(
             "correct_segments": correct_segments,
         },
         conformal={"alpha": alpha or None, "per": per},
-        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate),
+        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate, guard),
     )
-    rows = LabelledBatches(read(params, out, keyed=True), file)
     with advising_on(file, params.data):
-        evaluation = fit_to_folder(rows, output, params)
+        batches = _sampled(params, out, sample) if sample else read(params, out, keyed=True)
+        rows = LabelledBatches(batches, file)
+        evaluation = fit_to_folder(rows, lambda: rows.bias, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
     lines = [*describe_figures(evaluation), f"Bundle: {output}", f"Report: {output / REPORT}"]
     out.show({**_evaluation_json(evaluation), **facts, **places}, lines)
 
 
+def _sampled(params: Params, out: Output, sample: Path) -> Iterator[Rows]:
+    """The rows of the command's file that are in a labelled sample, with sampling weights."""
+    first = next(batches := read(params, out, keyed=True, needs_labels=False))
+    others = first.schema.with_other_classes(params.data.other_classes)
+    yield read_labelled_sample(sample, params.data, others).weighted_rows(chain([first], batches))
+
+
 @with_reading_options
 def predict(
     file: File,
     reading: Reading,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .csv, .parquet or .jsonl file.")
-    ],
+    output: ResultFile,
     model: Model = None,
     alpha: Annotated[float | None, typer.Option(help="Which of the bundle's α to use.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
+    guard: Annotated[
+        bool | None, typer.Option(help="Accept nothing while rows drift. By default, as fitted.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write each row's calibrated probabilities, prediction set and decision."""
@@ -169,43 +188,26 @@ def predict(
     out = Output(as_json)
     params = params_for(file, reading, compute={"scheduler": scheduler})
     bundle = require_bundle(model, params, base_model_of(params))
-    rows, prefix = with_id_prefix(
-        bundle, read_for(bundle, params, out, ("weight", "group")), params
-    )
-    counts = score_to_file(bundle, rows, output, alpha, params.compute.scheduler, prefix)
+    if guard := bundle.is_guarded if guard is None else guard:
+        require_baseline(bundle)
+    unused = ["weight"] if guard else ["weight", "group"]
+    rows, prefix = with_id_prefix(bundle, read_for(bundle, params, out, unused), params)
+    again = partial(read_for, bundle, params, Output(as_json=True), unused)
+    scorer = Scorer(bundle, alpha, bool(guard), prefix)
+    counts = scorer.write(rows, again, output, params.compute.scheduler)
+    if counts["guarded"] and guard:
+        text = f"The guard held back {counts['guarded']:,} row(s) of {file}: they are {UNLIKE}."
+        warn(text)
+        if model is None:
+            from ..adapters.webhook import GUARD_TRIPPED, Webhook, about_model
+
+            Webhook.of(params).post(GUARD_TRIPPED, [about_model(bundle.model_version) + text])
+    elif counts["guarded"]:
+        warn(f"{UNGUARDED} To switch it on, add --guard.")
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
+    line += ", {guarded:,} guarded" * bool(counts["guarded"])
     line += ", {audited:,} to audit." if bundle.audit_share else "."
     out.show(counts | {"output": str(output)}, [line.format(output=output, **counts)])
-
-
-def score_to_file(
-    bundle: Bundle,
-    batches: Iterable[Rows],
-    output: Path,
-    alpha: float | None,
-    scheduler: str | None,
-    id_prefix: str = "",
-) -> dict[str, int]:
-    """Write each row's prediction, locally or on Dask, and count the rows by decision.
-
-    The audit sample is drawn from the ids as the store will have them, with their `id_prefix`.
-    """
-    counts = {"rows": 0, "accepted": 0, "unfamiliar": 0, "audited": 0}
-
-    def counted() -> Iterator[Results]:
-        for results in map_ordered(partial(_score, bundle, alpha, id_prefix), batches, scheduler):
-            counts["rows"] += len(results["id"])
-            counts["accepted"] += int(results["accept"].sum())
-            counts["unfamiliar"] += int(results["unfamiliar"].sum())
-            counts["audited"] += int(results["audit"].sum())
-            yield results
-
-    write_results(output, counted())
-    return counts
-
-
-def _score(bundle: Bundle, alpha: float | None, prefix: str, rows: Rows) -> Results:
-    return results_of(rows, predict_rows(bundle, rows.with_id_prefix(prefix), alpha))
 
 
 @with_reading_options
@@ -245,6 +247,7 @@ def replay(
     min_recall: MinRecall = None,
     min_precision: MinPrecision = None,
     audit_rate: AuditRate = None,
+    guard: Guarding = None,
     steer: Annotated[
         bool | None,
         typer.Option(help="Recalibrate online between refits. A project may switch it off."),
@@ -266,7 +269,7 @@ def replay(
         file,
         reading,
         conformal={"alpha": alpha or None},
-        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate),
+        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate, guard),
         monitor={"labels": labelling, "mature_after": mature_after},
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )

@@ -20,6 +20,15 @@ Reading = dict[str, Any]
 
 File = Annotated[Path, typer.Argument(help="A predictions file, or a folder of Parquet files.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ResultFile = Annotated[
+    Path, typer.Option("--output", "-o", help="A .csv, .parquet or .jsonl file.")
+]
+Sample = Annotated[
+    Path | None, typer.Option(help="What `calibrant sample` wrote for the file, with labels added.")
+]
+Guarding = Annotated[
+    bool | None, typer.Option(help="Stop accepting while rows drift. Projects set decisions.guard.")
+]
 Model = Annotated[
     str | None,
     typer.Option(help="A bundle's folder or a models:/ URI. In a project, the champion."),
@@ -115,6 +124,7 @@ def decision_settings(
     recall: list[str] | None,
     precision: list[str] | None,
     audit_rate: float | None,
+    guard: bool | None,
 ) -> dict[str, Any]:
     """The `decisions` section of the settings, from its options."""
     return {
@@ -123,6 +133,7 @@ def decision_settings(
         "min_recall": _parse_shares("--min-recall", recall),
         "min_precision": _parse_shares("--min-precision", precision),
         "audit_rate": audit_rate,
+        "guard": guard,
     }
 
 

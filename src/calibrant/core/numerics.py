@@ -128,6 +128,12 @@ def at_labels(values: Array, labels: Array) -> Array:
     return values[np.arange(len(labels)), labels]
 
 
+def at_own_labels(values: Array, labels: Array, otherwise: float) -> Array:
+    """`at_labels`, where a label past the last column is a class that the model lacks."""
+    is_own = labels < values.shape[1]
+    return np.where(is_own, at_labels(values, labels * is_own), values.dtype.type(otherwise))
+
+
 def below_top(logits: Array, dtype: type = np.float64) -> Array:
     """A copy of the logits, less each row's largest."""
     if len(logits) == 1:

@@ -1,13 +1,13 @@
 """A model's outputs on some examples, with their labels and other per-row columns."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from .hashing import find_hashes, hash_rows, hash_text, scramble
-from .names import as_text, class_key
+from .names import NOT_LOGGED, as_text, class_key
 from .numerics import Array
 
 FeatureKind = Literal["values", "columns", "shap", "leaves"]
@@ -19,6 +19,10 @@ MODEL_VERSION = "model_version"
 """The column that names each row's base model, and the key in `Reading.settings` that does."""
 DECLARED_WEIGHTS = "declared_weight_kind"
 """The key in `Reading.settings` that keeps the user's `weight_kind` once rows are reweighted."""
+OTHER_CLASSES = "other_classes"
+"""The key in `Reading.settings` that names the real classes which the model has no score for."""
+LABEL_BIAS = "label_bias"
+"""The key in `Reading.settings` that says why the labelled rows are not representative."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +75,36 @@ class Schema:
 
     def of_model(self, name: str | None) -> Self:
         """The same schema, for the scores of the base model with this name, if any."""
-        settings = {k: v for k, v in self.reading.settings.items() if k != MODEL_VERSION}
-        settings |= {MODEL_VERSION: name} if name else {}
+        return self.with_setting(MODEL_VERSION, name)
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The class of each label: the model's own, and then any that it has no score for."""
+        return *self.classes, *self.reading.settings.get(OTHER_CLASSES, ())
+
+    def with_other_classes(self, names: Iterable[str]) -> Self:
+        """The same schema, with these among its `label_names` too."""
+        known = {class_key(name) for name in self.label_names}
+        new = (name for name in names if class_key(name) not in known)
+        return self.with_setting(OTHER_CLASSES, [*self.label_names[len(self.classes) :], *new])
+
+    @property
+    def label_bias(self) -> str | None:
+        """Why the labelled rows do not represent the rest of their source, if they do not."""
+        return self.reading.settings.get(LABEL_BIAS)
+
+    def with_setting(self, key: str, value: Any) -> Self:
+        """The same schema with one of its reading's settings replaced, or dropped if empty."""
+        settings = {k: v for k, v in self.reading.settings.items() if k != key}
+        settings |= {key: value} if value else {}
         return replace(self, reading=replace(self.reading, settings=settings))
+
+    def for_rows_of(self, other: "Schema") -> Self:
+        """A fit's schema for other rows, which keep what they say of their labels and weights."""
+        schema = replace(self, weight_kind=other.weight_kind)
+        for key in (OTHER_CLASSES, LABEL_BIAS):
+            schema = schema.with_setting(key, other.reading.settings.get(key))
+        return schema
 
     @property
     def categorical(self) -> list[int]:
@@ -107,7 +138,7 @@ class Rows:
     logits: Array
     """float32, (n, K), whatever kind of score the source gave."""
     labels: Array
-    """int64 column numbers, or NO_LABEL."""
+    """int64 column numbers, or NO_LABEL. From K up, a label is a class that the model lacks."""
     features: Array | None = None
     """float32, (n, D). `core/inputs/features.py` says how it holds categories."""
     weights: Array | None = None
@@ -126,6 +157,8 @@ class Rows:
     """int32. In a service's log, the registered version that answered, or 0 if none is known."""
     model_versions: Array | None = None
     """Strings. In a service's log, the base model that the caller named, if it named one."""
+    inclusion: Array | None = None
+    """float64. For a row that `calibrant sample` chose, its chance of that; for any other, 0."""
     extra: Mapping[str, Array] = field(default_factory=dict)
     """Any other columns by name: float64 with NaN for a missing value, or strings."""
 
@@ -171,6 +204,10 @@ class Rows:
         """The same rows, as the scores of the base model with this name, if any."""
         return replace(self, schema=self.schema.of_model(name))
 
+    def with_label_bias(self, bias: str | None) -> Self:
+        """The rows with any bias noted in their schema, from where it reaches a fit's verdict."""
+        return replace(self, schema=self.schema.with_setting(LABEL_BIAS, bias)) if bias else self
+
     def labelled(self) -> Self:
         """The rows that have a label, except any whose sampling weight is 0."""
         known = self.labels != NO_LABEL
@@ -178,11 +215,30 @@ class Rows:
             known &= self.weights > 0
         return self if known.all() else self[known]
 
+    def reweighted(self, factors: Array) -> Self:
+        """The rows with sampling weights, which are their own weights times these factors."""
+        schema = self.schema
+        declared = schema.reading.settings.get(DECLARED_WEIGHTS, schema.weight_kind)
+        schema = replace(schema.with_setting(DECLARED_WEIGHTS, declared), weight_kind="sampling")
+        weights = factors * (1 if self.weights is None else self.weights)
+        return replace(self, schema=schema, weights=weights, inclusion=None)
+
+    def of_own_classes(self) -> Self:
+        """All rows but those of a class that the model lacks, which has no probability."""
+        is_own = self.labels < self.logits.shape[1]
+        return self if is_own.all() else self[is_own]
+
 
 NAMED_COLUMNS = ("segments", "extra")
 """The fields of `Rows` that map names to columns."""
 COLUMNS = tuple(one.name for one in fields(Rows) if one.name not in ("schema", *NAMED_COLUMNS))
 """The fields of `Rows` that are one column each."""
+_DEFAULT_COLUMNS: dict[str, Callable[[Rows], Any]] = {
+    "groups": lambda rows: rows.ids,
+    "weights": lambda rows: np.ones(len(rows)),
+    "inclusion": lambda rows: np.zeros(len(rows)),
+    "versions": lambda rows: np.zeros(len(rows), np.int32),
+}
 
 
 def concatenate(batches: Iterable[Rows]) -> Rows:
@@ -195,6 +251,20 @@ def concatenate(batches: Iterable[Rows]) -> Rows:
     for family in NAMED_COLUMNS:
         columns[family] = _join([getattr(part, family) for part in parts])
     return Rows(parts[0].schema, **columns)
+
+
+def joined(batches: list[Rows]) -> Rows:
+    """Join batches, though some may lack groups, weights or another such column."""
+    for name, fill in _DEFAULT_COLUMNS.items():
+        if any(name in rows.present() for rows in batches):
+            batches = [r if name in r.present() else replace(r, **{name: fill(r)}) for r in batches]
+    names = dict.fromkeys(name for rows in batches for name in rows.segments)
+    if any(len(rows.segments) < len(names) for rows in batches):
+        batches = [
+            replace(r, segments={n: r.segments.get(n, np.full(len(r), NOT_LOGGED)) for n in names})
+            for r in batches
+        ]
+    return concatenate(batches)
 
 
 def _join(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:

@@ -17,11 +17,14 @@ from ..core.hashing import uniform
 from ..core.numerics import Array, at_labels, log_softmax, row_max, row_sum
 from ..core.rows import Rows
 from ..core.statistics.sampling import Sampling
+from ..model.baseline import Baseline, Regime
 from ..model.bundle.bundle import Bundle
+from ..model.bundle.guard import drift_scores, show_no_harm
 from ..model.bundle.online_state import OnlineState, ServedRows, bounded, corrected
 from ..model.calibrators.solvers import lbfgs
 from ..model.promises.base import Promise
 from ..model.promises.controller import ControllerState, UpdateInputs
+from ..model.promises.evidence import Labelled
 from ..model.promises.risk_control import Ranked
 from .evaluate.outcomes import Outcomes, calibrate_rows, observe_in_parts, reference_of
 from .fit.splitting import units
@@ -149,6 +152,10 @@ class UpdateBatch:
     """The new rows, as they were served."""
     lag: int
     """How many periods have come since the newest of them."""
+    is_harmless: Array
+    """Which labelled rows have drifted without harm, and so become the baseline's later regime."""
+    recalibrates: bool = True
+    """Otherwise the update changes nothing else."""
 
     @property
     def new_labels(self) -> int:
@@ -156,7 +163,9 @@ class UpdateBatch:
         return int(self.is_new.sum())
 
     @classmethod
-    def of(cls, history: History, is_new: Array, recent: Rows, champion: Bundle) -> Self:
+    def of(
+        cls, history: History, is_new: Array, recent: Rows, champion: Bundle, is_harmless: Array
+    ) -> Self:
         """Late labels count against the version that served their rows, not the champion."""
         counts, records, new = dict[str, tuple[float, float]](), [], history[is_new]
         for served, rows in chain.from_iterable(
@@ -170,9 +179,26 @@ class UpdateBatch:
                 counts[test.promise.title] = failures + test.failures, at_risk + test.at_risk
         sizes = np.bincount(history.period)
         ages = (np.cumsum(sizes) - sizes)[history.period]
-        labelled, recent = (_stripped(rows, champion) for rows in (history.rows, recent))
-        record = reduce(ServedRows.then, records)
-        return cls(labelled, ages, is_new, recent, counts, record, lag=int(new.period.min()))
+        labelled = _stripped(history.rows, champion.needs_features or bool(is_harmless.any()))
+        recent = _stripped(recent, champion.needs_features)
+        record, lag = reduce(ServedRows.then, records), int(new.period.min())
+        return cls(labelled, ages, is_new, recent, counts, record, lag, is_harmless)
+
+
+def harmless_drift(bundle: Bundle, history: History) -> Array:
+    """The latest run of periods that trip the guard, if their labels show that it need not."""
+    run = np.zeros(len(history), bool)
+    for number in np.unique(history.period) if bundle.baseline else ():
+        rows = history.rows[inside := history.period == number]
+        scores = drift_scores(bundle, calibrate_rows(bundle, rows), rows.features)
+        if not (bundle.baseline and bundle.baseline.have_drifted(scores, rows.weights)):
+            break
+        run |= inside
+    if not run.any():
+        return run
+    rows = history.rows[run]
+    found = Labelled(calibrate_rows(bundle, rows), rows.labels, Sampling.of(rows))
+    return run & show_no_harm(bundle, found)
 
 
 def unseen(history: History, earlier: OnlineState | None) -> Array:
@@ -184,6 +210,9 @@ def unseen(history: History, earlier: OnlineState | None) -> Array:
 
 def steer(champion: Bundle, batch: UpdateBatch, earlier: OnlineState | None) -> Bundle:
     """The champion after one update. After a refit, `earlier` is its predecessor's state."""
+    baseline = _moved_baseline(champion, batch.labelled[batch.is_harmless])
+    if not batch.recalibrates:
+        return replace(champion, baseline=baseline)
     fitted, is_refit = champion.as_fitted(), champion.steering is None
     blend = _blend(fitted, batch, _inherited(earlier, is_refit) if earlier else None)
     states = _controller_states(champion, batch, earlier.controllers if earlier else {})
@@ -208,7 +237,17 @@ def steer(champion: Bundle, batch: UpdateBatch, earlier: OnlineState | None) -> 
     )
     for kind, rule in steered.rules.items():
         kind.steer(rule, inputs)
-    return steered
+    current = batch.labelled[batch.ages < _CURRENT]
+    probabilities = calibrate_rows(steered, current).probabilities
+    baseline = baseline and baseline.with_shares(probabilities, Sampling.of(current))
+    return replace(steered, baseline=baseline)
+
+
+def _moved_baseline(bundle: Bundle, harmless: Rows) -> Baseline | None:
+    if not (bundle.baseline and len(harmless)):
+        return bundle.baseline
+    views = bundle.views(calibrate_rows(bundle, harmless), harmless.features)
+    return bundle.baseline.with_regime(Regime.of_halves(views, Sampling.of(harmless)))
 
 
 def with_shortest_half_life(bundle: Bundle) -> Bundle:
@@ -255,13 +294,14 @@ def _blend(fitted: Bundle, batch: UpdateBatch, before: Blend | None) -> Blend:
     logs = bounded(fitted.calibrated_logits(rows.logits, rows.features, rows.segments))
     keep_prediction = bool(fitted.calibrator.get_params().get("keep_prediction"))
     is_held = uniform(units(rows), _HALVING_SEED) < 0.5
-    observed = Observed(logs, rows.labels, weights, batch.ages)
-    return update_blend(observed, batch.is_new, is_held, before, keep_prediction)
+    own = rows.labels < len(fitted.classes)
+    observed = Observed(logs, rows.labels, weights, batch.ages)[own]
+    return update_blend(observed, batch.is_new[own], is_held[own], before, keep_prediction)
 
 
-def _stripped(rows: Rows, bundle: Bundle) -> Rows:
+def _stripped(rows: Rows, with_features: bool) -> Rows:
     """Drop the columns that an update never reads, since its batch is stored."""
-    features = rows.features if bundle.needs_features else None
+    features = rows.features if with_features else None
     return replace(rows, times=None, versions=None, features=features)
 
 

@@ -21,11 +21,14 @@ from ..core.inputs.labels import LabelMatcher, renamed
 from ..core.inputs.model_versions import not_live
 from ..core.inputs.reader import RowReader, required_text
 from ..core.numerics import Array
-from ..core.rows import NO_LABEL, Rows, concatenate
+from ..core.rows import NO_LABEL, Rows, Schema, concatenate
 from ..engine.config.data import DataSettings
 from ..model.bundle.bundle import Bundle
 from ..model.bundle.contract import Contract
+from ..model.bundle.guard import UNGUARDED, decide_guarded
 from ..model.bundle.prediction import Prediction
+from ..model.promises.evidence import Calibrated
+from .guards import Guards
 from .logger import RowLog
 
 _SCORE_FIELDS = ("logits", "probabilities", "logprobs", "votes")
@@ -132,10 +135,9 @@ def names_in(values: Any, name: str, count: int) -> Array:
 class _PostedLabels(LabelMatcher):
     """Takes no blank, and no position, as a few numbers do not show if they count from 0 or 1."""
 
-    def __init__(
-        self, classes: Sequence[str], renames: Mapping[str, str], first: int | None
-    ) -> None:
-        super().__init__(classes, first, positions=False)
+    def __init__(self, schema: Schema, renames: Mapping[str, str], first: int | None) -> None:
+        classes = schema.classes
+        super().__init__(classes, first, False, schema.label_names[len(classes) :])
         self._renames = renames
         if any(self._as_in_data(name) not in (None, at) for at, name in enumerate(classes)):
             # As when the labels 1 and 2 stand for the classes 0 and 1, so that `1` is ambiguous.
@@ -149,14 +151,17 @@ class _PostedLabels(LabelMatcher):
         return super().position(renamed([label], self._renames)[0])
 
     def explain(self, label: str) -> str:
-        return f"{unknown_name('label', label, self.classes)} Send each as its class's name."
+        return (
+            f"{unknown_name('label', label, self.classes)} Send each as its class's name. If it is "
+            "a real class that the model lacks, list it in data.other_classes and restart."
+        )
 
 
-def label_positions(contract: Contract, data: DataSettings, labels: Any, count: int) -> Array:
+def label_positions(schema: Schema, data: DataSettings, labels: Any, count: int) -> Array:
     """Match labels by class name, or as the project's data spells them if that is unambiguous."""
-    schema, fitted = contract.schema, contract.schema.reading.settings
+    fitted = schema.reading.settings
     first = fitted.get("first_label") if data.first_label is None else data.first_label
-    matcher = _PostedLabels(schema.classes, data.label_map or fitted.get("label_map", {}), first)
+    matcher = _PostedLabels(schema, data.label_map or fitted.get("label_map", {}), first)
     column = _RequestColumn(labels, "labels", count)
     names, which = np.unique(required_text(column), return_inverse=True)
     if schema.reading.predicted and not are_right_or_wrong(names):
@@ -219,11 +224,10 @@ class ServedVersion:
         """The input that the bundle requires."""
         return self.bundle.contract
 
-    def predict(self, rows: Rows, alpha: float | None) -> Prediction:
-        """Predict for rows that have already been validated against the contract."""
+    def calibrate(self, rows: Rows) -> Calibrated:
+        """Calibrate rows that have already been validated against the contract."""
         features = rows.features if self.contract.needs_features else None
-        calibrated = self.bundle.calibrate(rows.logits, features, rows.segments)
-        return self.bundle.decide(calibrated, alpha, rows.ids)
+        return self.bundle.calibrate(rows.logits, features, rows.segments)
 
 
 @dataclass(frozen=True)
@@ -273,6 +277,7 @@ class Answerer:
     serving: Callable[[], ServedModels]
     data: DataSettings
     log: RowLog
+    guards: Guards
 
     def check(self, given: Mapping[str, Any]) -> CheckedRequest:
         """Validate one request."""
@@ -293,11 +298,18 @@ class Answerer:
     def answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         """Requests of one `kind` are answered in one pass, which costs little more than one."""
         serving, _, alpha, _ = requests[0]
-        rows = concatenate(request.rows for request in requests)
+        rows, bundle = concatenate(request.rows for request in requests), serving.bundle
         with thread_warnings() as warnings:
-            prediction = serving.predict(rows, alpha)
+            calibrated = serving.calibrate(rows)
+            prediction = bundle.decide(calibrated, alpha, rows.ids)
         if warnings and len(requests) > 1:  # which may be about any of them
             return [self.answer([request])[0] for request in requests]
+        guarded = self.guards.update(serving.model_version, bundle, rows, calibrated)
+        if guarded is not None:
+            with thread_warnings():  # the same again
+                is_on = bundle.is_guarded
+                prediction = decide_guarded(bundle, calibrated, guarded, is_on, alpha, rows.ids)
+            warnings += [f"{UNGUARDED} To switch it on, fit with decisions.guard."] * (not is_on)
         warnings += serving.warnings
         if not self.log.add(rows, serving.identity):
             warnings.append(_UNLOGGED)

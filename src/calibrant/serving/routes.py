@@ -104,6 +104,7 @@ class PredictAnswer(BaseModel):
     unfamiliar: list[bool] = Field(description="Whether the row is out of distribution.")
     action: list[str] = Field(description="A class, or review.")
     audit: list[bool] = Field(description="Whether the row is in the random sample to label.")
+    guarded: list[bool] = Field(description="Whether the guard held the row back, or would have.")
     warnings: list[str] | None = _optional("Present only if there are warnings.")
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict
 import numpy as np
 
 from ..adapters.files.params import in_project, project_params
-from ..adapters.webhook import Webhook
+from ..adapters.webhook import Webhook, about_model
 from ..core.errors import CalibrantError, InputError
 from ..core.inputs.labels import (
     CONFIDENCE_CLASSES,
@@ -20,6 +20,7 @@ from ..core.inputs.model_versions import declared_model
 from ..model.bundle.bundle import Bundle, load_bundle
 from .answering import Answer, Answerer, ServedModels, ServedVersion, label_positions, names_in
 from .background import BackgroundTask
+from .guards import TRIPPED, Guards
 from .logger import LabelLog, RowLog, delete_stale_temporaries
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
@@ -34,6 +35,8 @@ class Health(TypedDict):
     models: dict[str, int | None]
     classes: list[str]
     takes: str
+    guard: str
+    """The default's: `off`, `on` or `tripped`."""
     problems: list[str]
     rows_logged: int
     rows_waiting: int
@@ -70,10 +73,12 @@ class Service:
         webhook, self._data, self._is_closed = Webhook.of(params), params.data, False
         self.incoming = Path(incoming or params.monitor.incoming).resolve()
         self._rows, self._labels = RowLog(self.incoming), LabelLog(self.incoming)
+        self._guards, unposted = Guards(webhook), "The guard's trips are not being posted."
         self._tasks = [
-            BackgroundTask(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook)
+            BackgroundTask(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook),
+            BackgroundTask(self._guards.announce, _WRITE_EVERY, unposted, webhook),
         ]
-        self.answerer = Answerer(self._serving, self._data, self._rows)
+        self.answerer = Answerer(self._serving, self._data, self._rows, self._guards)
         self._follower = None
         if uri is None or uri.startswith("models:/"):
             from .follower import Follower  # imports MLflow, which a folder does not need
@@ -117,6 +122,8 @@ class Service:
     ) -> Answer:
         """Answer as `Bundle.predict` does, and log the rows. Rows that are refused are not logged.
 
+        If the bundle was fitted with `guard`, it answers as a `Guard` does.
+
         Args:
             logits: Raw logits, (n, K), or a table of scores.
             probabilities: Shape (n, K), or (n,) for the positive class of two.
@@ -151,10 +158,11 @@ class Service:
         if not (count := np.size(ids)):
             raise InputError("ids: There are none. Give at least one.")
         names = names_in(ids, "ids", count)
-        contracts = {one.bundle.classes: one.contract for one in reversed(served)}
+        own = [one.bundle.schema.with_other_classes(self._data.other_classes) for one in served]
+        schemas = {schema.label_names: schema for schema in reversed(own)}
         readings = valid_readings(
-            dict.fromkeys(one.bundle.classes for one in served),
-            lambda classes: label_positions(contracts[classes], self._data, labels, count),
+            dict.fromkeys(schema.label_names for schema in own),
+            lambda classes: label_positions(schemas[classes], self._data, labels, count),
         )
         require_agreement([np.array(classes)[at] for classes, at in readings], "labels")
         classes, positions = readings[0]
@@ -167,6 +175,11 @@ class Service:
         """The versions being served, the default's input, any `problems`, and counts of rows."""
         serving = (models := self._serving()).default
         problems = [*serving.warnings, *(task.problem for task in self._tasks if task.problem)]
+        guards = {
+            one.model_version: self._guards.state(one.model_version, one.bundle)
+            for one in models.versions
+        }
+        problems += (about_model(name) + TRIPPED for name in guards if guards[name] == "tripped")
         return Health(
             status="degraded" if problems else "ok",
             version=serving.version,
@@ -174,6 +187,7 @@ class Service:
             models={one.model_version: one.version for one in models.versions if one.model_version},
             classes=list(serving.bundle.classes),
             takes=str(serving.bundle.contract),
+            guard=guards[serving.model_version],
             problems=problems,
             rows_logged=self._rows.written,
             rows_waiting=self._rows.waiting,
@@ -191,6 +205,7 @@ class Service:
             self._rows.close()
         except OSError as error:
             raise CalibrantError(f"{self._rows.waiting:,} rows were not logged: {error}") from None
+        self._guards.announce()
 
     def __enter__(self) -> Self:
         return self

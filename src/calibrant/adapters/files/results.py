@@ -13,6 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ...core.errors import ConfigError
+from ...core.numerics import Array
 from ...core.persistence import replacing
 from ...core.rows import MODEL_VERSION, NO_LABEL, Rows
 from ...model.bundle.prediction import Prediction
@@ -25,7 +26,7 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*$)")
 
 def results_of(rows: Rows, prediction: Prediction) -> Results:
     """The columns for one batch."""
-    names = np.array([*prediction.classes, None], dtype=object)
+    names = np.array([*rows.schema.label_names, None], dtype=object)
     probabilities = np.ascontiguousarray(prediction.probabilities.T)
     return {
         "id": rows.ids.tolist(),
@@ -38,6 +39,7 @@ def results_of(rows: Rows, prediction: Prediction) -> Results:
         **{f"prob_{name}": p for name, p in zip(prediction.classes, probabilities, strict=True)},
         "action": prediction.action.tolist(),
         "audit": prediction.audit,
+        "guarded": prediction.guarded,
         **prediction.others,
         **({MODEL_VERSION: [name] * len(rows)} if (name := rows.schema.model_version) else {}),
     }
@@ -84,7 +86,13 @@ def _as_cells(results: Results) -> Results:
         for name in results.keys() & {"id", "predicted", "label", "action", MODEL_VERSION}
     }
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    return results | texts | {"set": list(map(encode, results["set"]))}
+    sets = {"set": list(map(encode, results["set"]))} if "set" in results else {}
+    return results | texts | sets
+
+
+def unescaped(texts: Array) -> Array:
+    """Text from a CSV file of results, without the apostrophes that were put before formulas."""
+    return np.array([t[1:] if t[:1] == "'" and _FORMULA.match(t, 1) else t for t in texts.tolist()])
 
 
 def _write_json_lines(path: Path, batches: Iterator[Results]) -> None:

@@ -17,8 +17,9 @@ from ...core.persistence import StoredFormat, replacing
 from ...core.rows import COLUMNS, NAMED_COLUMNS, NO_LABEL, Reading, Rows, Schema, concatenate
 from . import cells
 
-ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}])
-"""Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`."""
+ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}, dict])
+"""Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`. In
+version 3, a label may be of a class that the model lacks."""
 
 _KEY = b"calibrant"
 _STORED_NAMES = {

@@ -57,6 +57,8 @@ class LateLabels(NamedTuple):
     classes: tuple[str, ...]
     times: Array | None = None
     """When each was given, if that is known. An id may then occur more than once."""
+    inclusion: Array | None = None
+    """Each row's chance of being chosen, if they are a sample."""
 
     @property
     def names(self) -> Array:

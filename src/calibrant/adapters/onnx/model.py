@@ -93,6 +93,11 @@ def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -
     if members := bundle.schema.reading.members:
         last = ", and their disagreement as its last feature" * bundle.needs_features
         warn(f"The ONNX model takes the average of the {members} members{last}.")
+    if bundle.is_guarded:
+        warn(
+            "The guard cannot be exported, since ONNX remembers no rows. The exported model goes "
+            "on accepting under drift, so run the monitor on its log."
+        )
     if bundle.audit_share:
         warn(
             "`audit` cannot be exported, since ONNX cannot hash an id. To find the rows that are "

@@ -20,7 +20,7 @@ _FITTING = (*_ROWS, "core/statistics", "model", "engine/fit", "engine/evaluate/o
 _REPORTING = ("adapters/reports", "adapters/project/fingerprints.py", "adapters/project/reports.py")
 CODE = {
     "extract": _EXTRACTING,
-    "split": (*_ROWS, "engine/fit/splitting.py"),
+    "split": (*_ROWS, "core/statistics/selection.py", "engine/fit/splitting.py"),
     "cluster": _FITTING,
     "calibrate": _FITTING,
     "conformalize": _FITTING,

@@ -22,15 +22,14 @@ from ...model.bundle.contract import Contract
 from ..files.predictions.model_versions import model_of_file, model_versions_in, stored_model
 from ..files.predictions.production import (
     ROWS_IN_A_PREFIX,
-    holds_labels,
     id_prefix,
     prefix_from,
-    read_labels,
     rows_for,
     where_present,
 )
 from ..files.service_logs import LateLabels, is_log, logged_version
 from ..files.tables.parquet_format import LOG
+from ..late_labels import holds_labels, read_labels
 from ..store.database import StoreError
 from ..store.store import Store
 from ..store.uploads import Upload, source_name

@@ -82,7 +82,9 @@ class ModelWatch:
 
         def load() -> tuple[Contract, DataSettings]:
             try:
-                return self.bundle.contract, production_settings(self._settings)
+                others = {"other_classes": self._params.data.other_classes}
+                settings = production_settings(self._settings).model_copy(update=others)
+                return self.bundle.contract, settings
             except (ConfigError, InputError) as error:  # for which no file must be rejected
                 raise RegistryError(f"The champion of {model.name} is unusable: {error}") from None
 
@@ -215,6 +217,11 @@ class ModelWatch:
     def _settings(self) -> Params:
         return self._params if self.is_checked_out else settings_from(self._published, self._params)
 
+    @property
+    def _other_classes(self) -> list[str]:
+        """The checkout's list holds for every base model, since they share their labels."""
+        return [*self.bundle.schema.label_names, *self._params.data.other_classes]
+
     @cached_property
     def _window(self) -> Rows:
         return self.decision.findings.window.of_model(self.model.declared)
@@ -225,7 +232,7 @@ class ModelWatch:
 
     def _screen(self, others: Mapping[str, "ModelWatch"]) -> None:
         name, bundles = self.model.name, {key: other.bundle for key, other in others.items()}
-        snapshot = self._store.snapshot(self.model.key)
+        snapshot = self._store.snapshot(self.model.key, self._other_classes)
         mixups, cleared = screen(snapshot, self.bundle, bundles, self._params)
         self._resembles = {batch.number: None for batch in cleared} | {
             batch.number: mixup.model for mixup in mixups for batch in mixup.batches
@@ -247,7 +254,7 @@ class ModelWatch:
 
     def _snapshot(self) -> Snapshot:
         """With this run's screening, which is stored only with its check and its alert."""
-        return self._store.snapshot(self.model.key).screened(self._resembles)
+        return self._store.snapshot(self.model.key, self._other_classes).screened(self._resembles)
 
     def _decide(self, snapshot: Snapshot) -> Decision:
         production = snapshot.production(self._lineage)

@@ -37,7 +37,8 @@ from ..registry.versions import Gate, Version
 from ..system.packages import software
 from .fingerprints import WINDOWS
 
-UPDATE_BATCH_FORMAT = StoredFormat()
+UPDATE_BATCH_FORMAT = StoredFormat([lambda facts: facts | {"recalibrates": True}])
+"""Version 2 may move the guard's baseline, and may do only that."""
 _UPDATE_BATCH = "lesson"  # its folder in a run
 _PROJECT = "project"
 _PROJECT_FILES = (PARAMS_FILE, "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
@@ -95,13 +96,16 @@ def publish_update(
     """An online update of `parent`, which started from the state of `controller`."""
     labels = f"{update.batch.new_labels:,}"
     warnings = update.efficiency_losses(params.registry.max_price_rise)
+    reason = f"Updated online from version {parent.number} by {labels} new labels."
+    if update.batch.is_harmless.any():
+        reason += " They show that the drift is harmless, so the guard now lets such rows through."
     draft = _draft(
         model=parent.model,
-        method=f"{update.bundle.method}, steered",
+        method=update.bundle.method + ", steered" * bool(update.bundle.steering),
         updated_from=parent.number,
         controller_from=controller.number,
         gate=Gate.WAITING if params.registry.approval == "manual" else Gate.PASSED,
-        reasons=[f"Updated online from version {parent.number} by {labels} new labels.", *warnings],
+        reasons=[reason, *warnings],
         warnings=warnings,
     )
     version = registry.publish(
@@ -157,11 +161,13 @@ def write_update_batch(batch: UpdateBatch, folder: Path) -> None:
     write_rows(folder / "labelled.parquet", [batch.labelled])
     write_rows(folder / "recent.parquet", [batch.recent])
     arrays = {"ages": batch.ages, "is_new": batch.is_new, **vars(batch.record)}
+    arrays["is_harmless"] = batch.is_harmless
     np.savez(folder / "arrays.npz", allow_pickle=False, **arrays)
     facts = {
         "format_version": UPDATE_BATCH_FORMAT.version,
         "counts": batch.counts,
         "lag": batch.lag,
+        "recalibrates": batch.recalibrates,
     }
     write_json(folder / "lesson.json", facts)
 
@@ -176,10 +182,12 @@ def read_update_batch(folder: Path) -> UpdateBatch:
         labelled=read_rows(folder / "labelled.parquet"),
         recent=read_rows(folder / "recent.parquet"),
         ages=arrays.pop("ages"),
-        is_new=arrays.pop("is_new"),
+        is_new=(is_new := arrays.pop("is_new")),
+        is_harmless=arrays.pop("is_harmless", np.zeros_like(is_new)),
         record=ServedRows(**arrays),
         counts=facts["counts"],
         lag=facts["lag"],
+        recalibrates=facts["recalibrates"],
     )
 
 

@@ -39,7 +39,8 @@ def settings_from(published: str | None, here: Params) -> Params:
 def guarantees_in(params: Params) -> dict[str, Any]:
     """What some settings ask of a bundle, as against how it is to be fitted."""
     asked = params.select.model_dump() | params.data.model_dump(include={"group", "weight_kind"})
-    asked["audit_rate"], rules = params.decisions.audit_rate, new_rules(params)
+    asked |= params.decisions.model_dump(include={"audit_rate", "guard"})
+    rules = new_rules(params)
     for kind in (kind for kind in PROMISES if kind.rule_name in rules):
         asked |= kind.terms(rules[kind.rule_name])
     return asked

@@ -33,7 +33,7 @@ from ..reports.pages import digest_of, monitor_page, with_status
 from ..reports.status import describe_change, describe_check
 from ..store.local import has_store, open_store
 from ..store.store import Counts, Event, RunState, Store
-from ..webhook import Webhook
+from ..webhook import GUARD_RESUMED, GUARD_TRIPPED, Webhook, about_model
 from .intake import rejected_files, waiting_files
 from .runs import deadline, unreported_kill
 
@@ -42,6 +42,9 @@ RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 _MOST_SHOWN, _MOST_WAITING = 200, 3
 _OF_FITS = ("gate", "promote")
 _OF_CHECKS = ("shift", "labels", "stopped", "unnamed rows")  # alerts that a check's own line tells
+_AFTER_A_TRIP = (
+    "Check the model's inputs. If the change is real, label the rows that `calibrant sample` picks."
+)
 
 MONITOR_PAGE, REPORT = Path("reports/monitor.html"), Path("reports/report.html")
 
@@ -121,7 +124,7 @@ class ProjectState:
         last_run = max(filter(None, [self.run.finished, self.last_check]), default=None)
         due = deadline(self.run, last_run, self.params.monitor.overdue_after)
         overdue = due is not None and time.time() > due
-        notices = [*self._faults(), *self._waiting(), *self._alerts()]
+        notices = [*self._faults(), *self._trips(), *self._waiting(), *self._alerts()]
         if overdue:
             since = f"for {in_words(time.time() - last_run)}" if last_run else "yet"
             text = (
@@ -218,6 +221,22 @@ class ProjectState:
         for fault in self.faults:
             if fault not in (failure or ""):
                 yield Notice(kind="fault", text=fault, command=STATUS)
+
+    def _trips(self) -> Iterator[Notice]:
+        """A trip stands until the guard resumes, or a check of later rows finds them usual."""
+        names, latest = [one.model.name for one in self.models] or [""], dict[str, Event]()
+        for event in self.events:
+            if event.kind in (GUARD_TRIPPED, GUARD_RESUMED):
+                named = (name for name in names if event.text.startswith(about_model(name)))
+                latest[next(named, names[0])] = event
+        for name, event in latest.items():
+            own = (one for one in self.checks if one.get("model_version") == name)
+            later = [one for one in own if one["time"] >= as_date(event.at)]
+            # The first of those may have seen mostly rows from before the trip.
+            is_over = len(later) > 1 and not later[-1].get("trips_guard")
+            if event.kind == GUARD_TRIPPED and not is_over:
+                text = f"Since {as_date(event.at)}: {event.text} {_AFTER_A_TRIP}"
+                yield Notice(kind="guard", text=text, command=RECALIBRATE)
 
     def _waiting(self) -> Iterator[Notice]:
         """The newest few, unless a later fit of their base model has served since."""

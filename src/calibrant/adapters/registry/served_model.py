@@ -24,14 +24,17 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
                 runpy.run_path(path, run_name=f"calibrant_{name}")
         runtime = importlib.import_module(context.model_config["package"])
         self.bundle = runtime.load(context.artifacts["bundle"])
-        self.package = runtime.__name__
+        self.package, self.predictor = runtime.__name__, self.bundle
+        if self.bundle.is_guarded:
+            guard = importlib.import_module(f"{self.package}.model.bundle.guard")
+            self.predictor = guard.Guard(self.bundle)
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         alpha = (params or {}).get("alpha")
         errors = importlib.import_module(f"{self.package}.core.errors")
         try:
             with errors.thread_warnings() as warnings:
-                prediction = self.bundle.predict(_by_column(model_input), alpha=alpha)
+                prediction = self.predictor.predict(_by_column(model_input), alpha=alpha)
         except ValueError as error:  # over HTTP, MLflow shows the message of its own errors only
             raise MlflowException.invalid_parameter_value(str(error)) from error
         for text in warnings:

@@ -175,9 +175,11 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
     yield f"On {result.policy.rows:,} rows, each predicted before its label was known:"
     yield f"{'':<20}{'frozen':>9}{'policy':>9}"
     sides = [
-        {"NLL": one.nll, **one.observed, **one.prices} for one in (result.frozen, result.policy)
+        {"NLL": one.nll, "guarded": one.guarded, **one.observed, **one.prices}
+        for one in (result.frozen, result.policy)
     ]
-    for name in ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]:
+    names = ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]
+    for name in names + ["guarded"] * any(side["guarded"] for side in sides):
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
         yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
     yield from (f"[broken] Under the policy: {finding}" for finding in result.policy.broken)

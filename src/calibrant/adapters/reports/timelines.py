@@ -9,14 +9,19 @@ from ...engine.loop.replay import Backtest
 from ...engine.monitor.signals import DISTANCES, SignalRecord
 from .plots import BLUE, GREY, GUIDE, ORANGE, as_png, canvas, columns, in_percent
 
+_MATTERS = "Large enough to matter"
 # For each signal: what is drawn, what it is compared with, and the names of the two.
 _LEVELS = {
     "estimated_accuracy": ("current", "reference", "Estimated accuracy", "Reference"),
+    "forecast_event_rate": ("current", "reference", "Forecast event rate", "Reference"),
+    "action_share": ("effect", "least_effect", "Change in an action's share", _MATTERS),
+    "outliers": ("current", "reference", "Share of outliers", "Reference"),
+    "drift_score": ("effect", "least_effect", "Size of the drift score", _MATTERS),
     "calibration": ("current", "reference", "Calibration error", "Reference"),
 }
 _PROMISED = ("current", "reference", "Observed", "Promised")
-_GAP = ("effect", "least_effect", "Calibration gap", "Large enough to matter")
-_DISTANCE = ("effect", "least_effect", "Distance from the reference", "Large enough to matter")
+_GAP = ("effect", "least_effect", "Calibration gap", _MATTERS)
+_DISTANCE = ("effect", "least_effect", "Distance from the reference", _MATTERS)
 
 
 def signal_plots(checks: Sequence[RunRecord]) -> dict[str, bytes]:
@@ -60,7 +65,8 @@ def _signal(
         fontsize=8,
         columnspacing=0.8,
     )
-    in_percent(axes.yaxis)
+    if name != "drift_score":
+        in_percent(axes.yaxis)
     return as_png(axes)
 
 

@@ -23,7 +23,7 @@ from ...core.errors import InputError
 from . import tables
 
 MIGRATIONS = Path(__file__).with_name("migrations")
-REVISION = "2"
+REVISION = "3"
 """The latest of those. A store that has it is opened without Alembic's slow import."""
 _REVISION_QUERY = text("SELECT version_num FROM alembic_version")
 _LOCK_TIMEOUT = 600  # seconds

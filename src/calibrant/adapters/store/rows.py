@@ -13,7 +13,7 @@ from ...core.hashing import find_hashes, hash_rows, hash_text
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
 from ..files.rows import from_parquet, to_parquet
-from .tables import batches, labels, predictions, scores
+from .tables import batches, labels, predictions, samples, scores
 
 UNMATCHED = 0
 """The `target` of a label whose row has yet to come. One for a single base model's is lower."""
@@ -160,6 +160,21 @@ class RowTables:
         self._insert(labels, columns, target=target, batch=batch)
         self._count(target, batch, int(new.is_known.sum()) - had, new)
 
+    def add_sample(self, batch: int, keys: Array, inclusion: Array) -> None:
+        """Note that some ids were drawn for labelling, with these chances."""
+        last = last_of_each(keys)
+        self._insert(samples, {"key": keys[last], "inclusion": inclusion[last]}, batch=batch)
+
+    def inclusion(self, keys: Array) -> Array | None:
+        """Each id's chance in the last sample that drew it, or 0; or None if none was drawn."""
+        if self._connection.scalar(select(samples.c.key).limit(1)) is None:
+            return None
+        query = select(samples.c.key, samples.c.inclusion).order_by(samples.c.key, samples.c.batch)
+        drawn, chances = self._columns(
+            [query.where(samples.c.key.in_(k)) for k in _chunks(keys)], 2
+        )
+        return _aligned(keys, [np.array(drawn), np.array(chances)], (0, 0))[1] if drawn else None
+
     def block_labels(self, batch: int, model: str, keys: Array) -> None:
         """Keep some rows unlabelled for good, since a label might be another row's."""
         self.add_labels(
@@ -186,6 +201,7 @@ class RowTables:
         for statement in (
             delete(labels).where(labels.c.target.between(1, last_batch)),
             delete(labels).where(labels.c.target <= UNMATCHED, labels.c.batch <= last_batch),
+            delete(samples).where(samples.c.batch <= last_batch),
             delete(predictions).where(predictions.c.batch <= last_batch),
             delete(scores).where(scores.c.batch <= last_batch),
             delete(batches).where(batches.c.number <= last_batch),

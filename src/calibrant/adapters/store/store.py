@@ -115,8 +115,11 @@ class Store:
         query = select(func.count(labels.c.key.distinct())).where(labels.c.target <= UNMATCHED)
         return int(self._select(query)[0][0])
 
-    def snapshot(self, model: str) -> Snapshot:
-        """What the loop needs of a base model. Its rows are read when they are asked for."""
+    def snapshot(self, model: str, other_classes: Sequence[str] = ()) -> Snapshot:
+        """What the loop needs of a base model. Its rows are read when they are asked for.
+
+        A label that is none of a row's classes counts only if it is among the `other_classes`.
+        """
         marks = select(checks.c.last_batch, checks.c.at, checks.c.checked, checks.c.champion)
         marks = marks.where(checks.c.model == model).order_by(checks.c.number)
         own = select(batches).where(batches.c.model == model, _SCORED).order_by(batches.c.number)
@@ -130,7 +133,7 @@ class Store:
                 _batch(row, row.labelled if row.number > checked else later[row.number])
                 for row in stored
             ],
-            read=partial(self._read, {}),
+            read=partial(self._read, {}, other_classes),
             now=time.time(),
             checks=past,
         )
@@ -228,7 +231,10 @@ class Store:
         self._write(update(state).values(changes))
 
     def _read(
-        self, joined: dict[tuple[int, int], tuple[Array, Array]], batch: PredictionBatch
+        self,
+        joined: dict[tuple[int, int], tuple[Array, Array, Array | None]],
+        other_classes: Sequence[str],
+        batch: PredictionBatch,
     ) -> Iterator[tuple[Rows, Array]]:
         """A batch's rows. The loop reads them several times, so labels are `joined` just once."""
         own = scores.c.batch == batch.number
@@ -238,23 +244,30 @@ class Store:
                 rows = from_parquet(parquet, f"batch {batch.number}")
             except InputError as error:
                 raise damaged(self._database.name, error) from None
+            if other_classes:
+                rows = replace(rows, schema=rows.schema.with_other_classes(other_classes))
             if batch.labelled and (batch.number, part) not in joined:
                 joined[batch.number, part] = self._labels(batch, rows)
-            labels, times = joined.get((batch.number, part), (rows.labels, np.zeros(len(rows))))
-            yield replace(rows, labels=labels), times
+            unlabelled = rows.labels, np.zeros(len(rows)), None
+            labels, times, inclusion = joined.get((batch.number, part), unlabelled)
+            yield replace(rows, labels=labels, inclusion=inclusion), times
 
-    def _labels(self, batch: PredictionBatch, rows: Rows) -> tuple[Array, Array]:
-        """Each row's label as a position among its own classes, and when that was given."""
+    def _labels(self, batch: PredictionBatch, rows: Rows) -> tuple[Array, Array, Array | None]:
+        """Each row's label among its own classes, when that was given, and any `inclusion`."""
         with self._database.reading() as connection:
-            found = RowTables(connection).labels_of(
-                batch.number, keys_of(rows.ids), are_most=2 * len(rows) > batch.rows
-            )
-        classes = NameIndex(rows.schema.classes, class_key)  # models may spell them differently
+            tables, keys = RowTables(connection), keys_of(rows.ids)
+            found = tables.labels_of(batch.number, keys, are_most=2 * len(rows) > batch.rows)
+            inclusion = tables.inclusion(keys)
+        classes = NameIndex(rows.schema.label_names, class_key)  # models may spell them differently
         names = set(found.names) - {None}
         positions = {name: at for name in names if (at := classes.find(name)) is not None}
         if others := names - positions.keys():
-            warn(f"Labels of {listed(sorted(others))} are left out: the rows have no such class.")
-        return np.array([positions.get(name, NO_LABEL) for name in found.names]), found.labelled_at
+            warn(
+                f"Labels of {listed(sorted(others))} are left out: the rows have no such class. To "
+                "count them as errors, list them in data.other_classes."
+            )
+        labels = np.array([positions.get(name, NO_LABEL) for name in found.names])
+        return labels, found.labelled_at, inclusion
 
     def _select(self, query: Executable) -> list[Row[*tuple[Any, ...]]]:
         with self._database.reading() as connection:

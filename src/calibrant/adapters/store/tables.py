@@ -86,6 +86,16 @@ labels = Table(
     sqlite_with_rowid=False,
 )
 
+# The rows that were drawn for labelling, each with its chance of that.
+samples = Table(
+    "samples",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("batch", Integer, primary_key=True, autoincrement=False),  # that of its label
+    Column("inclusion", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 # Each sender of uploads, with what its last one held, since the next may repeat that.
 sources = Table(
     "sources",

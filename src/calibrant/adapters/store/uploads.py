@@ -85,9 +85,9 @@ class Uploader:
         """
         number, seen, times = self._open_batch(), [], [np.empty(0)]
         for part, rows in enumerate(parts):
-            keys, classes = keys_of(rows.ids), rows.schema.classes
+            keys, classes = keys_of(rows.ids), rows.schema.label_names
             contents = contents_of(keys, scores_hashes(rows), rows.labels, classes)
-            tables = self._tables(classes)
+            tables = self._tables(rows.schema.classes)
             first, is_new = _first_scores(contents, self._stored_scores(tables, contents))
             is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
             is_repeat |= self._went_to_another_model(tables, rows, contents["key"])
@@ -126,6 +126,8 @@ class Uploader:
         labels = labels.where(labels.is_known & (has_times | ~self._is_repeat(contents, "label")))
         tables = self._tables(late.classes)
         added, replaced = tables.add_labels(number, self._model, labels, only_later=has_times)
+        if late.inclusion is not None:
+            tables.add_sample(number, keys, late.inclusion)
         self._set(number, labels=added)
         self.note_source(None if has_times else contents)
         return Receipt(0, added, replaced)

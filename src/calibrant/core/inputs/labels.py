@@ -30,12 +30,18 @@ class LabelMatcher:
         classes: The classes, in order.
         first_label: If given, whole numbers are positions that count from it.
         positions: Whether other whole numbers may be positions that count from 0.
+        others: Real classes that the model lacks. Their positions follow those of its own.
     """
 
     def __init__(
-        self, classes: Sequence[str], first_label: int | None = None, positions: bool = True
+        self,
+        classes: Sequence[str],
+        first_label: int | None = None,
+        positions: bool = True,
+        others: Sequence[str] = (),
     ) -> None:
         self.classes, self.first_label = tuple(classes), first_label
+        self._others = NameIndex(others, class_key) if others else None
         self._allows_positions = positions
         self._names_seen: dict[str, int] = {}
         self._positions_seen: set[int] = set()
@@ -62,6 +68,12 @@ class LabelMatcher:
 
     def position(self, label: str) -> int | None:
         """The class's position, NO_LABEL for a blank, or None if the label fits no class."""
+        own = self._own_position(label)
+        if own is None and self._others and (other := self._others.find(label)) is not None:
+            return len(self.classes) + other
+        return own
+
+    def _own_position(self, label: str) -> int | None:
         first, whole = self.first_label, whole_number(label)
         if first is not None and whole is not None:
             return whole - first if 0 <= whole - first < len(self.classes) else None
@@ -94,7 +106,10 @@ class LabelMatcher:
         problem = unknown_name("label", label, self.classes)
         if self.follows_positions(label):
             problem = f"{label!r} is a class's name, but other labels are numbers."
-        return f"{problem} Give each label as its class's name, or as None where there is none."
+        return (
+            f"{problem} Give each label as its class's name, or as None where there is none. If it "
+            "is a real class that the model lacks, list it in other_classes=, to count as an error."
+        )
 
     def finish(self) -> None:
         """Warn of labels that were read in one way and could have been meant in another."""

@@ -34,7 +34,8 @@ class Plausibility:
 
     def add(self, rows: Rows) -> None:
         """Count a batch's labelled rows."""
-        known, count = rows.labels != NO_LABEL, len(self._labels)
+        count = len(self._labels)
+        known = (rows.labels != NO_LABEL) & (rows.labels < count)
         labels, predicted = rows.labels[known], rows.logits.argmax(axis=1)[known]
         self._labels += np.bincount(labels, minlength=count)
         self._predicted += np.bincount(predicted, minlength=count)

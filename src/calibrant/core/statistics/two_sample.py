@@ -6,6 +6,7 @@ import numpy as np
 
 from ..numerics import Array
 from .calibration import equal_mass_edges
+from .selection import bennett_bound
 
 _RESIDUAL_BINS = 5
 _TIE_TOLERANCE = 0.005  # of a standard deviation
@@ -41,6 +42,15 @@ def g_test(old: Array, new: Array) -> tuple[float, float]:
 def mean_difference_test(old: Array, new: Array) -> float:
     """The p-value of a z-test that two samples of probabilities have the same mean."""
     return _chi_square_tail(_squared_z(old, new), 1)
+
+
+def skewed_mean_test(old: Array, new: Array) -> float:
+    """The same for rare events and other skewed values, on which a z-test would alarm too often."""
+    pooled = np.concatenate([old, new], dtype=np.float64)
+    centred, scale = pooled - pooled.mean(), 1 / len(old) + 1 / len(new)
+    largest = np.abs(centred).max() / min(len(old), len(new))
+    difference = centred[len(old) :].mean() - centred[: len(old)].mean()
+    return bennett_bound(abs(difference), float(centred.var()) * scale, largest)
 
 
 def residual_drift_test(old: tuple[Array, Array], new: tuple[Array, Array]) -> float:

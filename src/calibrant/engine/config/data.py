@@ -47,6 +47,11 @@ class DataSettings(Settings):
         default=None,
         description="The class names, in the order of a list of scores and of all results.",
     )
+    other_classes: list[str] = Field(
+        default_factory=list,
+        description="Real classes that the model has no score for. A row with such a label counts "
+        "as an error, and as a miss of its set.",
+    )
     weight: str | None = Field(default=None, description="A column of weights.")
     weight_kind: Literal["counts", "sampling"] = Field(
         default="counts",
@@ -138,7 +143,7 @@ class DataSettings(Settings):
         description="A text file's encoding, if not UTF-8, UTF-16, UTF-32 or Windows-1252.",
     )
 
-    @field_validator("classes", "positive", "label_map", mode="before")
+    @field_validator("classes", "other_classes", "positive", "label_map", mode="before")
     @classmethod
     def _class_names_are_text(cls, value: Any) -> Any:
         if isinstance(value, dict):

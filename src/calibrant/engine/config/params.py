@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from ...core.durations import seconds_in
 from ...core.errors import unknown_name
 from ...model.audit_sample import AuditShare
+from ...model.baseline import Baseline
 from ...model.calibrators.auto import DEFAULT_METHODS, Auto
 from ...model.clustering import Clustering
 from ...model.promises import PROMISES
@@ -87,7 +88,7 @@ class ConformalSettings(_declared_by_promises("conformal", score="auto", tune=Tr
         return self.alpha if isinstance(self.alpha, list) else [self.alpha]
 
 
-class DecisionSettings(_declared_by_promises("decisions", AuditShare)):  # type: ignore[misc]
+class DecisionSettings(_declared_by_promises("decisions", AuditShare, Baseline)):  # type: ignore[misc]
     """When to accept a prediction, what action to take, and when a row is unfamiliar."""
 
 

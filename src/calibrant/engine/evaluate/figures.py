@@ -27,7 +27,7 @@ from ...model.bundle.evaluation import (
     SetFigures,
     TemperaturePoint,
 )
-from ...model.promises.actions import REVIEW
+from ...model.promises.actions import REVIEW, Actions
 from .outcomes import Outcomes, Scored
 
 _RANGE_ENDS = np.array([0, 1, 2, 3, 4, 5, 10, 20, 50, 100, 300, 1000])
@@ -162,17 +162,17 @@ def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> l
 
 
 def costs(
-    outcomes: Outcomes, raw_actions: Array, matrix: Array, positive: int | None
+    outcomes: Outcomes, raw_actions: Array, rule: Actions, positive: int | None
 ) -> CostFigures:
     """The mean cost of the bundle's actions, of the model's own, and of doing nothing."""
     weighting, label = outcomes.weighting, outcomes.label
-    mean, error = weighting.mean_and_error(matrix[label, outcomes.action])
-    shares = np.bincount(label, outcomes.weight, len(matrix)) / outcomes.weight.sum()
-    always = shares @ matrix[:, :-1]
+    mean, error = weighting.mean_and_error(rule.cost_of(label, outcomes.action))
+    shares = np.bincount(label, outcomes.weight) / outcomes.weight.sum()
+    always = shares @ rule.cost_of(np.arange(len(shares))[:, None], np.arange(len(rule.matrix_)))
     return CostFigures(
         bundle=mean,
         margin=1.96 * error,
-        uncalibrated=weighting.mean(matrix[label, raw_actions]),
+        uncalibrated=weighting.mean(rule.cost_of(label, raw_actions)),
         nothing=float(always.min() if positive is None else always[1 - positive]),
     )
 

@@ -1,6 +1,6 @@
 """An evaluation's findings, which a reader must know before relying on it, and its verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...model.bundle.evaluation import (
     ClassFigures,
@@ -12,11 +12,13 @@ from ...model.bundle.evaluation import (
     Verdict,
 )
 from ...model.promises.base import State
+from .outcomes import Scored
 
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
 _LARGE_ECE = 0.03
 _LARGE_SLOPE = 1.3  # or its inverse; the slope must also differ significantly from 1
+_LARGE_RISE = 0.05  # of the model's own NLL
 _MOST_NAMED = 3
 
 
@@ -43,7 +45,7 @@ def judge(
     on_average = list(_miscalibrated(evaluation, overall))
     in_groups = list(_failing_groups(evaluation))
     in_decisions = list(_failing_decisions(evaluation))
-    too_few = list(_small_sample(evaluation, effective_size))
+    too_few = [*_small_sample(evaluation, effective_size), *_possibly_worse(evaluation)]
     notes = list(_neglected_classes(evaluation))
     if not evaluation["bundle"].get("has_actions"):  # then `label` and `accept` are all there is
         in_decisions, notes = notes + in_decisions, []
@@ -67,6 +69,25 @@ def judge(
     else:
         verdict = Verdict(trust="yes", text="Its probabilities can be trusted on rows like these.")
     return verdict, findings
+
+
+def allow_for_label_bias(evaluation: EvaluationRecord, bias: str | None) -> None:
+    """If the labelled rows are not representative, nothing that they show is known of the rest."""
+    if bias:
+        text = "Whether it can be trusted is unknown, since the labels are not representative."
+        evaluation["verdict"] = Verdict(trust="unknown", text=text)
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=bias))
+        for test in (*evaluation["promises"], *evaluation["trade_offs"]):
+            test["state"] = str(State.UNKNOWN)
+
+
+def other_classes(rows: Scored, classes: Sequence[str]) -> Iterator[str]:
+    """How many labelled rows are of a class that the model lacks, if any are."""
+    if (is_other := rows.label >= len(classes)).any():
+        yield (
+            f"{share(rows.mean(is_other))} of the labelled rows are of a class that the model "
+            "lacks. Each counts as an error, and as a miss of its set. Only retraining fixes that."
+        )
 
 
 def _describe_gap(gap: Gap, positive: str | None) -> str:
@@ -93,7 +114,9 @@ def _miscalibrated(evaluation: EvaluationRecord, overall: Gap) -> Iterator[str]:
     elif abs(slope - 1) > 1.5 * margin and not 1 / _LARGE_SLOPE < slope < _LARGE_SLOPE:
         how = "overconfident" if slope < 1 else "underconfident"
         yield f"It is {how}: the calibration slope is {slope:.2f} ± {margin:.2f}, and should be 1."
-    if change["change"] > max(1.5 * change["margin"], 0.05 * evaluation["uncalibrated"]["nll"]):
+    if change["change"] > max(
+        1.5 * change["margin"], _LARGE_RISE * evaluation["uncalibrated"]["nll"]
+    ):
         yield f"It is worse than the uncalibrated model: NLL is higher by {change['change']:.3f}."
 
 
@@ -206,6 +229,16 @@ def _small_sample(evaluation: EvaluationRecord, effective_size: float) -> Iterat
         yield f"The metrics are based on only {counted}, so they are imprecise."
     elif "events" in after and rarer < _FEWEST_EVENTS:
         yield f"The rarer class has only {rarer} rows, so the metrics are imprecise."
+
+
+def _possibly_worse(evaluation: EvaluationRecord) -> Iterator[str]:
+    """A large rise in NLL from a few rows is not significant, but is no ground for trust."""
+    before, change = evaluation["uncalibrated"]["nll"], evaluation["changes"]["nll"]
+    if _LARGE_RISE * before < change["change"] <= 1.5 * change["margin"]:
+        yield (
+            f"It may be worse than the uncalibrated model: NLL went from {before:.3f} to "
+            f"{before + change['change']:.3f}, though on too few errors to be sure."
+        )
 
 
 def _first_few(texts: list[str], what: str) -> Iterator[str]:

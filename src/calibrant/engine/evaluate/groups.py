@@ -21,6 +21,7 @@ _LARGE_GAP = 0.05
 _LARGE_RATIO = 1.5  # for small rates, whose gaps are never large
 _MOST_GROUPS = 100
 _NAMED = 3
+_OTHER = "(another class)"
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def group_table(
                 "after": _forecast_and_rate(new),
                 "calibration": worst_gap(gaps, group),
                 "coverage": new.sampling.mean(new.covered),
-                "classes": [[classes[k], float(shares[k])] for k in common if shares[k]],
+                "classes": [[(*classes, _OTHER)[k], float(shares[k])] for k in common if shares[k]],
             }
         )
     return {
@@ -177,10 +178,12 @@ def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
 
 def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:
     """Each class that has rows or is predicted, the most undercovered or miscalibrated first."""
-    count, label, sampling = len(classes), outcomes.label, outcomes.sampling
-    rows, predicted = (
-        np.bincount(values, minlength=count) for values in (label, outcomes.predicted)
-    )
+    gaps = Gaps.among(outcomes.predicted, count := len(classes), outcomes, "confidence")
+    predicted = np.bincount(outcomes.predicted, minlength=count)
+    if not (is_own := outcomes.label < count).all():
+        outcomes = outcomes[is_own]
+    label, sampling = outcomes.label, outcomes.sampling
+    rows = np.bincount(label, minlength=count)
     weight = np.bincount(label, sampling.weights, count)
     coverage, size, accepted_wrongly = (
         np.bincount(label, sampling.weigh(values), count) / np.where(weight > 0, weight, 1)
@@ -190,7 +193,6 @@ def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> lis
     is_neglected = (coverage < (1 - alpha) / 2) & (
         binomial_tail(missed, trials, alpha) * count < _SIGNIFICANCE
     )
-    gaps = Gaps.among(outcomes.predicted, count, outcomes, "confidence")
     return [
         {
             "name": classes[k],

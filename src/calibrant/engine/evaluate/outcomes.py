@@ -14,11 +14,20 @@ import numpy as np
 from ...core.errors import InputError
 from ...core.hashing import hash_text
 from ...core.names import group_keys
-from ...core.numerics import Array, at_labels, class_log_odds, free_energy, logit_gap, softmax
+from ...core.numerics import (
+    Array,
+    at_labels,
+    at_own_labels,
+    class_log_odds,
+    free_energy,
+    logit_gap,
+    softmax,
+)
 from ...core.rows import NO_LABEL, Rows
 from ...core.statistics.metrics import log_losses, squared_errors
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle, predicted_labels
+from ...model.bundle.guard import drift_scores
 from ...model.bundle.prediction import Prediction
 from ...model.promises.actions import REVIEW
 from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
@@ -28,6 +37,7 @@ NO_CLUSTER = -1
 
 _SEGMENT = "segment:"
 _MOST_CELLS = 4_000_000
+_LOSS_OF_OTHER_CLASS = -np.log(1e-6)  # it is truly infinite, which would hide all the rest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +45,7 @@ class Scored:
     """Each row's prediction and losses. The losses of an unlabelled row are meaningless."""
 
     label: Array
+    """K stands for any class that the model lacks."""
     weight: Array
     predicted: Array
     confidence: Array
@@ -114,6 +125,8 @@ class Outcomes(Scored):
     unfamiliar: Array
     action: Array | None = None
     """The class's position, or K for review."""
+    drift: Array | None = None
+    """The drift scores against the fit's regime, (n, views), if they were asked for."""
     tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
     """Each row's result under each promise, by the promise's key."""
     scopes: dict[str, Array] = field(default_factory=dict)
@@ -131,7 +144,8 @@ class Outcomes(Scored):
         sample = self.as_representative()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
         segments = {_SEGMENT + name: values for name, values in sample.segments.items()}
-        return {item.name: getattr(sample, item.name) for item in stored} | segments
+        names = *(item.name for item in stored), "action", *["drift"] * (self.drift is not None)
+        return {name: getattr(sample, name) for name in names} | segments
 
     def tally(self, promise: Promise) -> Tally:
         """Each row's result under a promise, whether or not the row is in its scope."""
@@ -169,15 +183,19 @@ def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
     """Score some logits, and their softmax, against the rows' labels."""
     predicted = predicted_labels(probabilities, rows.schema)
     event = np.ones_like(predicted) if probabilities.shape[1] == 2 else predicted
+    count = probabilities.shape[1]
+    is_own, own = rows.labels < count, np.where(rows.labels < count, rows.labels, 0)
+    # The squared error of a class that has no column lacks the term in its probability.
+    brier = squared_errors(probabilities, own) + 2 * probabilities[:, 0] * ~is_own
     return Scored(
-        label=rows.labels.astype(np.int32),
+        label=np.minimum(rows.labels, count).astype(np.int32),
         weight=np.ones(len(rows), np.float32) if rows.weights is None else rows.weights,
         predicted=predicted.astype(np.int32),
         confidence=at_labels(probabilities, predicted),
         forecast=at_labels(probabilities, event),
         happened=rows.labels == event,
-        nll=log_losses(probabilities, rows.labels),
-        brier=squared_errors(probabilities, rows.labels),
+        nll=np.where(is_own, log_losses(probabilities, own), _LOSS_OF_OTHER_CLASS),
+        brier=brier,
         odds=class_log_odds(logits, event).astype(np.float32),
         group=None if rows.groups is None else hash_text(rows.groups),
         is_sampled=rows.weights is not None and rows.schema.weight_kind == "sampling",
@@ -199,37 +217,51 @@ def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
     return bundle.calibrate(rows.logits, rows.features, rows.segments)
 
 
-def observe(bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None) -> Outcomes:
+def observe(
+    bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None, with_drift: bool = False
+) -> Outcomes:
     """Apply a bundle to rows, and record the outcomes. Pass `calibrated` if it is computed."""
     calibrated = calibrated or calibrate_rows(bundle, rows)
     prediction, cluster = bundle.decide(calibrated, ids=rows.ids), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
-    actions = {name: place for place, name in enumerate([*bundle.classes, REVIEW])}
+    scored = score(calibrated.logits, prediction.probabilities, rows)
+    drift = None
+    if with_drift and bundle.baseline:
+        drift = drift_scores(bundle, calibrated, rows.features)[:, 0]
     pers = {promise.scope.per for promise in bundle.promises}
     scopes = {per: hash_text(names) for per, names in calibrated.groups.items() if per in pers}
     if PER_CLASS in pers:
-        scopes[PER_CLASS] = hash_text(np.array(bundle.classes))[rows.labels]
+        scopes[PER_CLASS] = np.append(hash_text(np.array(bundle.classes)), np.uint64(0))[
+            scored.label
+        ]
     return Outcomes(
-        **vars(score(calibrated.logits, prediction.probabilities, rows)),
+        **vars(scored),
         gap=logit_gap(rows.logits).astype(np.float32),
         energy=free_energy(rows.logits).astype(np.float32),
         cluster=cluster.astype(np.int32),
         size=prediction.sets.sum(axis=1, dtype=np.int32),
-        covered=at_labels(prediction.sets, rows.labels),
+        covered=at_own_labels(prediction.sets, rows.labels, False),
         accept=prediction.accept,
         unfamiliar=prediction.unfamiliar,
-        action=np.fromiter(map(actions.get, prediction.action), np.int32, len(rows)),
+        action=action_numbers(prediction),
+        drift=drift,
         tallies=_tallies(bundle, calibrated, prediction, rows.labels),
         scopes=scopes,
     )
 
 
-def observe_in_parts(bundle: Bundle, rows: Rows) -> Outcomes:
+def action_numbers(prediction: Prediction) -> Array:
+    """Each row's action as a class's position, or K for review."""
+    numbers = {name: place for place, name in enumerate([*prediction.classes, REVIEW])}
+    return np.fromiter(map(numbers.get, prediction.action), np.int32, len(prediction.label))
+
+
+def observe_in_parts(bundle: Bundle, rows: Rows, with_drift: bool = False) -> Outcomes:
     """`observe` in chunks, which bounds the memory that the probabilities take."""
     step = _MOST_CELLS // len(bundle.classes)
-    starts = range(0, max(len(rows), 1), step)
-    return Outcomes.join(observe(bundle, rows[start : start + step]) for start in starts)
+    parts = (rows[start : start + step] for start in range(0, max(len(rows), 1), step))
+    return Outcomes.join(observe(bundle, part, with_drift=with_drift) for part in parts)
 
 
 def _tallies(

@@ -8,7 +8,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from ...core.numerics import Array, at_labels, softmax
+from ...core.numerics import Array, at_own_labels, softmax
 from ...core.rows import Rows
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import (
@@ -125,7 +125,7 @@ class _ScoringPass:
         described: dict[str, int] = {}
         for bundle, rows in batches:
             first, calibrated = first or rows[:_DESCRIBED_ROWS], calibrate_rows(bundle, rows)
-            true = at_labels(calibrated.probabilities, rows.labels)[:, None]
+            true = at_own_labels(calibrated.probabilities, rows.labels, 0)[:, None]
             rule = bundle.actions
             kept.append(
                 {
@@ -236,9 +236,7 @@ def _summarise(
             name: figures.event_reliability(side) for name, side in sides.items()
         }
     if bundle.actions and seen.raw_actions is not None:
-        evaluation["costs"] = figures.costs(
-            after, seen.raw_actions, bundle.actions.matrix_, positive
-        )
+        evaluation["costs"] = figures.costs(after, seen.raw_actions, bundle.actions, positive)
     overall = groups.gaps_by_group(np.zeros(len(after), np.int64), 1, after, has_event)
     effective_size: float = len(after)
     if after.group is not None or after.is_sampled:
@@ -246,6 +244,10 @@ def _summarise(
     evaluation["verdict"], evaluation["findings"] = findings.judge(
         evaluation, groups.worst_gap(overall, 0), effective_size
     )
+    evaluation["findings"] += (
+        {"severity": "note", "text": text} for text in findings.other_classes(after, bundle.classes)
+    )
+    findings.allow_for_label_bias(evaluation, first.schema.label_bias)
     return evaluation, after
 
 

@@ -12,6 +12,7 @@ from ...core.numerics import Array, class_log_odds
 from ...core.rows import Rows
 from ...core.statistics.sampling import Sampling
 from ...model.audit_sample import AuditShare
+from ...model.baseline import Baseline, Regime
 from ...model.bundle.bundle import Bundle, common_scores
 from ...model.bundle.saving import MANIFEST, load
 from ...model.calibrators.base import Calibrator
@@ -29,6 +30,7 @@ from .trials import Progress, fit_calibrator
 REFERENCE_ROWS = 10_000
 """The most rows that a bundle keeps as the monitor's reference."""
 
+_BASELINE_ROWS = 5000  # the most in each of its two parts
 _RARE_CLASS_SHARE = 0.3
 _MAX_SHARE_AT_ZERO = 0.05
 _ZERO_LOG_ODDS = -13  # a probability of about one in half a million
@@ -119,9 +121,9 @@ def conformalize(
         schema=fit.schema,
         calibrator=calibrator,
         clustering=clustering,
-        class_prior=_class_prior(fit),
+        class_prior=_class_prior(fit.of_own_classes()),
         common_scores=common_scores(fit.logits),
-        subgroups=_subgroups(fit),
+        subgroups=_subgroups(fit.of_own_classes()),
         audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
     )
     if bundle.per == PER_CLUSTER and clustering is None:
@@ -129,11 +131,13 @@ def conformalize(
     with captured_warnings() as messages:
         _certify(bundle, fit, held, params)
         _warn_about_sample(fit, held)
+        baseline = _baseline(bundle, fit, held, params)
     for text in messages:
         warn(text)
-    notes = (*getattr(calibrator, "cautions_", ()), *messages)
+    bias = filter(None, [fit.schema.label_bias])
+    notes = (*bias, *getattr(calibrator, "cautions_", ()), *messages)
     sample = sample_rows([held], REFERENCE_ROWS, params.seed)
-    return with_reference(replace(bundle, notes=notes), sample)
+    return with_reference(replace(bundle, notes=notes, baseline=baseline), sample)
 
 
 def new_rules(params: Params) -> dict[str, Any]:
@@ -155,7 +159,7 @@ def with_reference(bundle: Bundle, rows: Rows) -> Bundle:
         for promise, decided in bundle.decisions(calibrated)
         if (rate := promise.expected_rate(decided, calibrated, weights))
     }
-    reference = observe(bundle, rows, calibrated).by_segment(rows).as_reference()
+    reference = observe(bundle, rows, calibrated, with_drift=True).by_segment(rows).as_reference()
     return replace(bundle, reference=reference, expected_rates=rates)
 
 
@@ -170,6 +174,21 @@ def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
     )
     for kind, rule in bundle.rules.items():
         kind.certify(rule, evidence)
+
+
+def _baseline(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> Baseline:
+    if params.decisions.guard and len(bundle.classes) == 2 and bundle.clustering is None:
+        warn(
+            "With two classes and no features, the guard has little to go on, and misses most "
+            "drift. Give the model's features too."
+        )
+    parts = [sample_rows([rows], _BASELINE_ROWS, params.seed) for rows in (fit, held)]
+    calibrated = [calibrate_rows(bundle, rows) for rows in parts]
+    views = (bundle.views(one, rows.features) for one, rows in zip(calibrated, parts, strict=True))
+    samplings = Sampling.of(parts[0]), Sampling.of(parts[1])
+    regime = Regime.of(next(views), next(views), samplings)
+    baseline = Baseline(guard=params.decisions.guard)
+    return baseline.fit(regime, calibrated[1].probabilities, samplings[1])
 
 
 def _clear_positive(bundle: Bundle) -> int | None:

@@ -1,4 +1,6 @@
-"""Splitting rows into fit, conformal and test parts, and sampling a part that is too large."""
+"""Splitting rows into fit, conformal and test parts, sampling a part that is too large, and
+checking that the labelled rows represent the rest.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -6,17 +8,18 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ...core.errors import InputError
+from ...core.errors import InputError, warn
 from ...core.hashing import hash_text, uniform
-from ...core.numerics import Array
-from ...core.rows import Rows, concatenate
+from ...core.numerics import Array, softmax
+from ...core.rows import NO_LABEL, Rows, concatenate
+from ...core.statistics.selection import BIAS_LEVEL, Selection
 
 if TYPE_CHECKING:
     from ..config.params import Params
 
 PARTS = ("fit", "conformal", "test")
 
-_MAX_CELLS = 20_000_000
+_MAX_CELLS, _CELLS_TO_COMPARE = 20_000_000, 500_000
 _SAMPLING_SEED = 0x5A4D  # makes the sample independent of the split
 
 
@@ -87,7 +90,9 @@ def spaced_ranks(rows: Rows, seed: int) -> Array:
 def split_rows(
     read: Callable[[], Iterable[Rows]], params: "Params", source: object
 ) -> Iterator[dict[str, Rows]]:
-    """Each batch's labelled rows, by part. A split by time calls `read` twice.
+    """Each batch's labelled rows, by part. It calls `read` more than once.
+
+    If the labelled rows are unlike the others, the parts say so, and the verdict is then unknown.
 
     Args:
         read: A function that returns the batches from the start.
@@ -112,9 +117,9 @@ def split_rows(
     splitter = Splitter(params.split.fit, params.split.conformal, params.seed)
     if params.split.by == "time":
         splitter = splitter.by_time(read())
-    counts = dict.fromkeys(PARTS, 0)
+    counts, bias = dict.fromkeys(PARTS, 0), label_bias(read())
     for batch in read():
-        parts = splitter.split(batch)
+        parts = splitter.split(batch.with_label_bias(bias))
         counts = {name: counts[name] + len(rows) for name, rows in parts.items()}
         yield parts
     _check_parts(counts, source)
@@ -162,3 +167,48 @@ def _lowest(rows: Rows, limit: int, seed: int) -> Rows:
     if len(rows) <= limit:
         return rows
     return rows[np.sort(np.argpartition(_draws(rows, seed), limit)[:limit])]
+
+
+class BiasCheck:
+    """Whether a source's labelled rows are representative, by a sample of them and of the rest."""
+
+    def __init__(self) -> None:
+        self._samples: dict[bool, Rows] = {}
+        self._count = 0
+
+    def add(self, rows: Rows) -> None:
+        """Take in a batch. A row with a sampling weight of 0 was never meant to be labelled."""
+        start, self._count = self._count, self._count + len(rows)
+        rows = replace(rows, features=None, keys=np.arange(start, self._count, dtype=np.uint64))
+        if rows.weights is not None and rows.schema.weight_kind == "sampling":
+            rows = rows[rows.weights > 0]
+        most, known = _CELLS_TO_COMPARE // rows.logits.shape[1], rows.labels != NO_LABEL
+        for side in np.unique(known).tolist():
+            earlier = [self._samples[side]] if side in self._samples else []
+            self._samples[side] = sample_rows([*earlier, rows[known == side]], most, seed=0)
+
+    def finish(self) -> str | None:
+        """Warn if the model's scores show a bias, and return the warning."""
+        if len(self._samples) < 2:
+            return None
+        rows = concatenate(self._samples.values())
+        selection = Selection(rows.labels != NO_LABEL, np.zeros(len(rows), int), rows.groups)
+        found = selection.difference(
+            softmax(rows.logits), rows.segments, [np.full(len(rows), True)]
+        )
+        if found.p_value >= BIAS_LEVEL / 10:
+            return None
+        warn(
+            text := f"The labelled rows differ in {found.trait} from the unlabelled ones, so they "
+            "are not representative. No figure or promise from them holds for all rows. Label a "
+            "random share, or the rows that `calibrant sample` picks."
+        )
+        return text
+
+
+def label_bias(batches: Iterable[Rows]) -> str | None:
+    """Why the labelled rows of these batches are not representative, if they are not."""
+    check = BiasCheck()
+    for rows in batches:
+        check.add(rows)
+    return check.finish()

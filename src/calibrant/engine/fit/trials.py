@@ -135,6 +135,7 @@ def _auto(params: Params) -> Auto:
 
 
 def _sample(rows: Rows) -> tuple[Sample, list[str]]:
+    rows = rows.of_own_classes()
     with captured_warnings() as messages:
         sample = Sample.of(
             rows.logits, rows.labels, rows.features, rows.counts, rows.groups, rows.segments

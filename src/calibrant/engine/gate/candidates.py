@@ -58,6 +58,8 @@ def requested_guarantees(bundle: Bundle) -> dict[str, Any]:
     asked["weight_kind"] = settings.get(DECLARED_WEIGHTS, bundle.schema.weight_kind)
     asked["group"] = settings.get("group")
     asked["audit_rate"] = bundle.audit_share and bundle.audit_share.audit_rate
+    if bundle.is_guarded:  # only then, so that the stored hashes of other bundles still match
+        asked["guard"] = True
     for kind, rule in bundle.rules.items():
         asked |= kind.terms(rule)
     return asked
@@ -104,7 +106,7 @@ class Candidate:
         """The cost of each row's action, if the bundle has costs."""
         if (rule := self.bundle.actions) is None or not rule.costs:
             return None
-        return rule.matrix_[self.outcomes.label, self.outcomes.action]
+        return rule.cost_of(self.outcomes.label, self.outcomes.action)
 
     def out_of_reach(self) -> set[Promise]:
         """The promises that it keeps only trivially, as by accepting no row."""

@@ -7,6 +7,7 @@ import numpy as np
 from ...core.errors import warn
 from ...core.numerics import Array
 from ...core.rows import Rows
+from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle
 from ...model.label_shift import estimate_prior
 from ..config.params import Params
@@ -79,13 +80,20 @@ def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle |
     if prior_distance(prior, bundle.class_prior) < params.monitor.min_shift / 2:
         return None
     if not Monitor(bundle, params.monitor).explained_by_label_shift(
-        observe(bundle, rows, calibrated), prior
+        observe(bundle, rows, calibrated, with_drift=True), prior
     ):
         return None
     earlier = 0 if bundle.prior_shift is None else bundle.prior_shift
     shift, notes = earlier + np.log(prior / bundle.class_prior), (*bundle.notes, CAVEAT)
     corrected = replace(bundle, class_prior=prior, prior_shift=shift, notes=notes, evaluation=None)
-    return replace(corrected, reference=observe(corrected, rows).by_segment(rows).as_reference())
+    calibrated = calibrate_rows(corrected, rows)
+    reference = (
+        observe(corrected, rows, calibrated, with_drift=True).by_segment(rows).as_reference()
+    )
+    baseline = bundle.baseline and bundle.baseline.with_shares(
+        calibrated.probabilities, Sampling.of(rows)
+    )
+    return replace(corrected, reference=reference, baseline=baseline)
 
 
 def prior_distance(one: Array, other: Array) -> float:

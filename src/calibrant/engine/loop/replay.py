@@ -11,9 +11,10 @@ from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle
+from ...model.bundle.guard import Cusum, drift_scores, require_baseline
 from ...model.promises.base import Promise, PromiseTest, State
 from ..config.params import Params
-from ..evaluate.outcomes import Outcomes, join, observe
+from ..evaluate.outcomes import Outcomes, calibrate_rows, join, observe
 from ..fit.bundling import fit_bundle
 from ..fit.splitting import sample_rows, split_rows
 from ..gate.candidates import learned_hashes
@@ -44,11 +45,19 @@ class Served:
 
     promises: list[Promise]
     outcomes: Outcomes
+    guarded: int = 0
+    """How many rows came while the guard was tripped."""
 
     @classmethod
-    def by(cls, bundle: Bundle, rows: Rows) -> Self:
-        """Apply a bundle to a window."""
-        return cls(bundle.promises, observe(bundle, rows))
+    def by(cls, bundle: Bundle, rows: Rows, guard: Cusum | None = None) -> Self:
+        """Apply a bundle to a window, under a guard if the bundle has that on."""
+        if not (guard and bundle.is_guarded):
+            return cls(bundle.promises, observe(bundle, rows))
+        scores = drift_scores(bundle, calibrated := calibrate_rows(bundle, rows), rows.features)
+        times = np.arange(len(rows)) if rows.times is None else rows.times
+        guarded = guard.update(require_baseline(bundle), scores, rows.groups, times)
+        outcomes = observe(bundle, rows, calibrated.withheld(guarded))
+        return cls(bundle.promises, outcomes, int(guarded.sum()))
 
 
 @dataclass(frozen=True)
@@ -85,9 +94,10 @@ def replay(
     rows = replace(rows, versions=None)  # a service's logged versions are not this replay's
     fitted, _ = _fit(rows[:initial], params)
     log, delays = _Log([fitted.bundle]), delays or labelling()
+    guard, frozen_guard = Cusum(), Cusum()
     for start in range(initial, len(rows), window):
         new, champion = rows[start : start + window], log.versions[-1]
-        served = Served.by(champion, new)
+        served = Served.by(champion, new, guard)
         production = log.production(new, delays(new, served.outcomes, champion))
         decision, refit, outcome = decide(champion, production, params), None, None
         if decision.action is Action.REFIT:
@@ -102,7 +112,7 @@ def replay(
             log.promote(update.bundle, is_refit=False)
         labels = decision.findings.labels
         yield Iteration(
-            frozen=Served.by(log.versions[0], new),
+            frozen=Served.by(log.versions[0], new, frozen_guard),
             policy=served,
             action=decision.action,
             promoted=refit is not None,
@@ -175,6 +185,8 @@ class Figures:
     """Each promise's efficiency, such as the mean set size or the acceptance rate."""
     broken: list[str]
     """The finding for each promise that these rows break."""
+    guarded: float
+    """The share of all rows that came while the guard was tripped."""
 
     @classmethod
     def of(cls, windows: Sequence[Served]) -> Self:
@@ -195,7 +207,9 @@ class Figures:
         weight, nll = (
             np.concatenate([getattr(w.outcomes, n) for w in labelled]) for n in ("weight", "nll")
         )
-        return cls(len(nll), float(np.average(nll, weights=weight)), observed, prices, broken)
+        guarded = sum(one.guarded for one in windows) / sum(len(one.outcomes) for one in windows)
+        loss = float(np.average(nll, weights=weight))
+        return cls(len(nll), loss, observed, prices, broken, guarded)
 
 
 @dataclass(frozen=True)
@@ -283,4 +297,5 @@ def _flat(frozen: Figures, policy: Figures) -> dict[str, Any]:
         f"frozen_{name}": value for name, value in {**frozen.observed, **frozen.prices}.items()
     }
     losses = {"rows": policy.rows, "frozen_nll": frozen.nll, "policy_nll": policy.nll}
-    return {**losses, **before, **policy.observed, **policy.prices}
+    guarded = {"frozen_guarded": frozen.guarded, "guarded": policy.guarded}
+    return {**losses, **guarded, **before, **policy.observed, **policy.prices}

@@ -32,7 +32,7 @@ def screen(
 
     def test(batches: Sequence[PredictionBatch]) -> Mixup | None:
         arrivals = (Arrival(rows, 0) for batch in batches for rows, _ in snapshot.read(batch))
-        parts = (rows for rows, _ in conforming(arrivals, champion))
+        parts = (rows.of_own_classes() for rows, _ in conforming(arrivals, champion))
         if (first := next(parts, None)) is None:
             return None
         rows = sample_rows(chain([first], parts), lookback(champion), params.seed)

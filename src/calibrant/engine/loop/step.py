@@ -8,27 +8,28 @@ The flow refits through DVC and publishes to the registry, and `replay` does bot
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ...core.rows import Rows
+from ...core.rows import Rows, joined
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.online_state import OnlineState
 from ..config.params import Params
+from ..estimates.unlabelled import estimate_from
 from ..evaluate.outcomes import Outcomes, observe, observe_in_parts
 from ..fit.bundling import REFERENCE_ROWS
 from ..fit.splitting import sample_rows
 from ..gate.candidates import Candidate, efficiency_losses
 from ..gate.gate import Champion, why_incomparable
 from ..monitor.check import Check
-from ..monitor.history import Arrival, History, Period, Production, joined, latest_rows
+from ..monitor.history import Arrival, History, Period, Production, latest_rows
 from ..monitor.labels import Labels, LabelValidation, lookback
 from ..monitor.monitor import Monitor
-from ..online import UpdateBatch, steer, stopped, unseen, with_shortest_half_life
+from ..online import UpdateBatch, harmless_drift, steer, stopped, unseen, with_shortest_half_life
 from .refit import choose_window, corrected_for_priors
 
 _FEWEST_TO_UPDATE = 100  # new labels; fewer wait for the next step, unless they show degradation
@@ -105,7 +106,9 @@ class Findings:
             return None
         if not self._outcomes:
             return None
-        return self._monitor.check(self._outcomes, self.labels, self.production.new_rows)
+        new_rows = self.production.new_rows
+        estimate = estimate_from(self.champion, self._recent(), self.params.seed)
+        return self._monitor.check(self._outcomes, self.labels, new_rows, estimate)
 
     @cached_property
     def window(self) -> Rows:
@@ -113,16 +116,27 @@ class Findings:
         return choose_window(self._history, self.champion, self.params)
 
     def update(self, bundle: Bundle, controller: OnlineState | None, fewest: int) -> Update | None:
-        """Recalibrate a bundle online, if at least so many labels are new to its controller."""
-        if not (self.params.recalibrate.steer and self.check and self.labels.are_representative):
+        """Recalibrate a bundle online, if at least so many labels are new to its controller.
+
+        Without online recalibration, an update only tells the guard of drift that is harmless.
+        """
+        if not (self.check and self.labels.are_representative):
+            return None
+        recalibrates = self.params.recalibrate.steer
+        if not (
+            recalibrates or (bundle.is_guarded and self.labels.fresh and not self.check.broken)
+        ):
             return None
         history = self._history.latest(lookback(bundle))
         if (is_new := unseen(history, controller)).sum() < fewest:
             return None
+        if not ((is_harmless := harmless_drift(bundle, history)).any() or recalibrates):
+            return None
         most, seed = max(lookback(bundle) // 2, _THRESHOLD_ROWS), self.params.seed
         samples = [sample_rows([rows], most, seed) for rows in self._recent(_THRESHOLD_ROWS)]
         recent = sample_rows([joined(samples)], most, seed)
-        batch = UpdateBatch.of(history, is_new, recent, self.champion)
+        batch = UpdateBatch.of(history, is_new, recent, self.champion, is_harmless)
+        batch = replace(batch, recalibrates=recalibrates)
         return Update(steer(bundle, batch, controller), bundle, batch)
 
     def are_fixed_by(self, updated: Bundle) -> bool:
@@ -153,8 +167,8 @@ class Findings:
         if why_incomparable(waiting, Champion(self.champion, np.empty(0, np.uint64))):
             return None
         rows = self._history.latest(max(self.labels.fresh, self.params.monitor.min_rows)).rows
-        labelled = observe_in_parts(self.champion.as_fitted(), rows).as_representative()
-        if not self._monitor.look_alike(labelled, self._outcomes):
+        labelled = observe_in_parts(self.champion.as_fitted(), rows, with_drift=True)
+        if not self._monitor.look_alike(labelled.as_representative(), self._outcomes):
             return None
         for test in Candidate(waiting, observe_in_parts(waiting, rows)).broken():
             return f"It breaks a promise on {len(rows):,} new labels. {test.finding}"
@@ -181,7 +195,7 @@ class Findings:
     @cached_property
     def _outcomes(self) -> Outcomes | None:
         fitted = self.champion.as_fitted()
-        parts = [observe(fitted, rows) for rows in self._recent()]
+        parts = [observe(fitted, rows, with_drift=True) for rows in self._recent()]
         return Outcomes.join(parts) if parts else None
 
     @property
@@ -240,6 +254,9 @@ class Decision:
             text = "The labels cannot be trusted, so the loop cannot learn from them."
             return Alert("labels", text)
         is_fixed = refit or (update and is_automatic and self.is_fixed)
+        if check.trips_guard and not (refit or (update and update.batch.is_harmless.any())):
+            text = "The data has shifted, so the guard holds rows back until labels clear them."
+            return Alert("shift", text)
         if (check.broken or self.action is Action.ALERT) and not is_fixed:
             return Alert("shift", "The data has shifted, and no new champion has fixed it.")
         return None

@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import NotRequired, TypedDict, cast
 
+from ...model.baseline import UNLIKE
 from ...model.promises.base import PromiseRecord, PromiseTest, State
+from ..estimates.figures import Estimate, EstimateRecord
 from .signals import Signal, SignalRecord
 
 _MAX_LISTED = 5  # of the promises that are broken by too little to alarm
@@ -17,6 +19,7 @@ class LabelKind(StrEnum):
     FAIR = "fair"
     AUDIT = "audit"
     BY_SCORE = "by_score"
+    SAMPLE = "sample"
     UNFAIR = "unfair"
     UNPROVEN = "unproven"
     NONE = "none"
@@ -39,6 +42,8 @@ class CheckRecord(TypedDict):
     harm: NotRequired[bool | None]
     labels: NotRequired[str]
     promises: NotRequired[list[PromiseRecord]]
+    estimate: NotRequired[EstimateRecord | None]
+    trips_guard: NotRequired[bool]
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,13 +57,15 @@ class Check:
         drift: Signals that need no labels; none if the rows were too few.
         harm: Signals of degradation, which need labels; none if those were too few, or biased.
         audits: A test of each promise, in each of its scopes.
-        labels: Those used were `fair` (representative), `audit` or `by_score`; or else they were
-            `unfair` (biased), `unproven`, or there were `none`.
+        labels: Those used were `fair` (representative), `audit`, `by_score` or a `sample`; or
+            else they were `unfair` (biased), `unproven`, or there were `none`.
         remarks: Notes on the labels, such as their age.
         is_partly_blind: Whether some scores are never labelled, which leaves promises unknown.
         is_harmless: Whether there is drift, but labels on similar rows show no degradation.
         labels_are_at_fault: Whether labels are clearly biased, or show degradation and may be.
         independent_rows: The effective sample size, if the rows have groups or sampling weights.
+        estimate: The rows' figures as `calibrant.estimate` gives them without labels.
+        trips_guard: Whether the bundle's guard is on, and these rows as a whole would trip it.
 
     Example:
         >>> import calibrant
@@ -80,6 +87,8 @@ class Check:
     is_harmless: bool = False
     labels_are_at_fault: bool = False
     independent_rows: int | None = None
+    estimate: Estimate | None = None
+    trips_guard: bool = False
 
     @property
     def alarms(self) -> list[Signal]:
@@ -126,6 +135,10 @@ class Check:
             lines.append("Calibration and the promises are unknown, so the champion must stay.")
         elif not self.harm:
             lines.append("There are too few labels to check calibration and the promises.")
+        if self.estimate and not self.harm:
+            lines.append(self.estimate.in_brief())
+        if self.trips_guard:
+            lines.append(f"The rows are {UNLIKE}, so the guard holds such rows back.")
         return [*lines, *self.remarks]
 
     def as_data(self) -> CheckRecord:
@@ -149,6 +162,8 @@ class Check:
             summary=self.describe(),
             signals=cast(list[SignalRecord], signals),
             promises=overall + scoped[:_MAX_RECORDED],
+            estimate=self.estimate.as_data() if self.estimate else None,
+            trips_guard=self.trips_guard,
         )
 
     def __repr__(self) -> str:

@@ -82,7 +82,7 @@ def _answers(bundle: Bundle, rows: Rows, champion: Bundle) -> Answers:
         "automated": 1.0 * (np.asarray(found.action) != len(bundle.classes)),
     }
     if champion.actions and champion.actions.costs:
-        figures["cost"] = champion.actions.matrix_[found.label, found.action]
+        figures["cost"] = champion.actions.cost_of(found.label, found.action)
     return Answers(hash_text(rows.ids), rows.labels != NO_LABEL, figures)
 
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...core.errors import InputError, warn
 from ...core.hashing import uniform
-from ...core.names import NOT_LOGGED
 from ...core.numerics import Array
-from ...core.rows import NO_LABEL, Rows, concatenate
+from ...core.rows import NO_LABEL, Rows, joined
 from ...model.audit_sample import AuditShare
 from ...model.bundle.bundle import Bundle
 
@@ -19,11 +18,6 @@ _MAX_PERIODS = 1000
 _ENOUGH_WITHOUT_BACKFILL = 500  # labels
 _UNLABELLED_PER_LABEL, _MIN_UNLABELLED = 4, 200
 _EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
-_DEFAULT_COLUMNS: dict[str, Callable[[Rows], Any]] = {
-    "groups": lambda rows: rows.ids,
-    "weights": lambda rows: np.ones(len(rows)),
-    "versions": lambda rows: np.zeros(len(rows), np.int32),
-}
 
 
 class Arrival(NamedTuple):
@@ -187,20 +181,6 @@ def latest_rows(production: Production, champion: Bundle, count: int) -> Iterato
             yield rows if share >= 1 else rows[uniform(rows.identities, _SUBSAMPLING_SEED) < share]
         if (count := count - period.rows) <= 0:
             return
-
-
-def joined(batches: list[Rows]) -> Rows:
-    """Join production's batches, though some may lack groups, weights, versions or a segment."""
-    for name, fill in _DEFAULT_COLUMNS.items():
-        if any(name in rows.present() for rows in batches):
-            batches = [r if name in r.present() else replace(r, **{name: fill(r)}) for r in batches]
-    names = dict.fromkeys(name for rows in batches for name in rows.segments)
-    if any(len(rows.segments) < len(names) for rows in batches):
-        batches = [
-            replace(r, segments={n: r.segments.get(n, np.full(len(r), NOT_LOGGED)) for n in names})
-            for r in batches
-        ]
-    return concatenate(batches)
 
 
 def are_dates(times: Array | None, now: float) -> bool:

@@ -7,13 +7,14 @@ import numpy as np
 
 from ...core.durations import in_words, seconds_in
 from ...core.numerics import Array
-from ...core.rows import DECLARED_WEIGHTS, Rows
+from ...core.statistics.selection import BIAS_LEVEL, Difference
 from ...model.bundle.bundle import Bundle
 from ..config.params import Params
+from ..estimates.sampling import covers
 from ..evaluate.outcomes import calibrate_rows
 from .check import LabelKind
 from .history import History, HistorySampler, Production
-from .label_bias import BIAS_LEVEL, BiasTests, Difference, band_weights, find_bands
+from .label_bias import BiasTests, band_weights, find_bands
 
 _MAX_LOOKBACK, _MAX_CELLS = 20_000, 4_000_000
 _MAX_WINDOW_CELLS = 40_000_000
@@ -86,12 +87,19 @@ class LabelValidation:
 
     def _chosen(self) -> Labels:
         declared, audit = self.params.monitor.labels, self.champion.audit_share
+        if (history := self._history_sampler.history(self.production)) is not None:
+            is_sampled, is_chosen = _in_samples(history)
+            if is_chosen[newest := history.newest(1)].any():
+                rows = (sample := history[is_chosen]).rows
+                weighted = rows.reweighted(1 / np.asarray(rows.inclusion))
+                return Labels(LabelKind.SAMPLE, replace(sample, rows=weighted))
+            history = history[~is_sampled | newest]  # a sample's labels are biased unless weighted
         if declared == "audit" and audit is None:
             remark = f"The champion marks no row for audit. {_NO_AUDIT}"
             return Labels(LabelKind.UNFAIR, remarks=(remark,), p_value=0)
         if declared == "audit":
             return self._audited() or self._none("marked `audit` ")
-        if (history := self._history_sampler.history(self.production)) is None:
+        if history is None:
             return self._none("")
         if declared == "by_score":
             return self._by_score(history)
@@ -161,7 +169,7 @@ class LabelValidation:
         if (favoured := BiasTests(history, rows).favoured_class_given(bands)) is not None:
             return self._unproven(labelled, favoured)
         is_unlabelled = np.isinf(weights := band_weights(history, bands))
-        labelled = replace(labelled, rows=_weighted(labelled.rows, weights[known]))
+        labelled = replace(labelled, rows=labelled.rows.reweighted(weights[known]))
         if not (untestable := self._untestable(history, is_unlabelled)):
             return Labels(LabelKind.BY_SCORE, labelled)
         share = np.average(is_unlabelled, weights=history.sampling_weight)
@@ -217,11 +225,16 @@ def _bias_remarks(difference: Difference) -> tuple[str, ...]:
     return finding, _ADVICE
 
 
-def _weighted(rows: Rows, weights: Array) -> Rows:
-    schema, reading = rows.schema, rows.schema.reading
-    reading = replace(reading, settings={DECLARED_WEIGHTS: schema.weight_kind} | reading.settings)
-    return replace(
-        rows,
-        schema=replace(schema, weight_kind="sampling", reading=reading),
-        weights=weights * (1 if rows.weights is None else rows.weights),
-    )
+def _in_samples(history: History) -> tuple[Array, Array]:
+    """The rows of the periods that were sampled for labelling, and those samples' labelled rows.
+
+    A sample counts only if it represents its whole period, and is not needed if that is complete.
+    """
+    inclusion = np.zeros(len(history)) if history.rows.inclusion is None else history.rows.inclusion
+    sampled = np.isin(history.period, history.period[inclusion > 0]) & ~_is_complete(history, 1)
+    chosen = sampled & history.is_labelled & (inclusion > 0)
+    for number in np.unique(history.period[chosen]):
+        inside, weights = history.period == number, history.sampling_weight
+        if not covers(inclusion[chosen & inside] / weights[chosen & inside], weights[inside].sum()):
+            chosen &= ~inside
+    return sampled, chosen

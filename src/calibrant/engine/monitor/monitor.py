@@ -13,6 +13,8 @@ from ...model.bundle.bundle import Bundle
 from ...model.promises import significance
 from ...model.promises.base import PromiseTest
 from ..config.params import MonitorSettings
+from ..estimates.figures import Estimate
+from ..evaluate.findings import other_classes
 from ..evaluate.outcomes import Outcomes, observe_in_parts, reference_of
 from ..gate.candidates import requested_guarantees
 from . import signals
@@ -33,6 +35,7 @@ class Degradation(NamedTuple):
     signals: tuple[Signal, ...] = ()
     tests: tuple[PromiseTest, ...] = ()
     rows: int = 0
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Monitor:
         """Whether any of some signals alarms."""
         return any(signal.alarms(self.level) for signal in found)
 
-    def check(self, recent: Outcomes, labels: Labels, new_rows: int) -> Check:
+    def check(self, recent: Outcomes, labels: Labels, new_rows: int, estimate: Estimate) -> Check:
         """Check `recent`, the outcomes of the new rows and then of older ones.
 
         Like the reference, they are those of the bundle as fitted, without online updates.
@@ -61,6 +64,8 @@ class Monitor:
         unlabelled = recent.audits(one for one in self.bundle.promises if not one.needs_labels)
         if drift := self._drift(self._reference, recent):
             drift += tuple(signals.of_promises(unlabelled, self.settings.min_harm))
+        if estimate.trips_guard:
+            drift = tuple(signal for signal in drift if signal.name != "estimated_accuracy")
         found = self.degradation(labels)
         has_degraded, has_drifted = self.alarm(found.signals), self.alarm(drift)
         is_biased = labels.p_value < self.level or (has_degraded and labels.kind.is_in_doubt)
@@ -76,11 +81,13 @@ class Monitor:
             harm=found.signals,
             audits=self._for_every_promise([*unlabelled, *found.tests]),
             labels=labels.kind,
-            remarks=(*labels.remarks, _UNWEIGHTED) if lacks_weights else labels.remarks,
+            remarks=(*labels.remarks, *found.remarks, *[_UNWEIGHTED] * lacks_weights),
             is_partly_blind=bool(labels.untestable),
             is_harmless=has_drifted and not has_degraded and self._has_precedent(newest, labels),
             labels_are_at_fault=is_biased,
             independent_rows=None if recent.sampling.is_simple else round(_effective_size(recent)),
+            estimate=estimate if drift else None,
+            trips_guard=self.bundle.is_guarded and estimate.trips_guard,
         )
 
     def degradation(self, labels: Labels) -> Degradation:
@@ -113,6 +120,7 @@ class Monitor:
     def explained_by_label_shift(self, recent: Outcomes, new_prior: Array) -> bool:
         """Whether the rows look like the reference would with these class priors."""
         reference = self._reference.labelled()
+        reference = reference[reference.label < len(new_prior)]
         counts = np.bincount(reference.label, minlength=len(new_prior))
         wanted = new_prior[reference.label] / counts[reference.label]
         # Rejection sampling, so that no row is repeated. The largest weights are clipped, or the
@@ -141,7 +149,12 @@ class Monitor:
         ]
         if len(reference):
             found += signals.by_scope(self.bundle, reference, outcomes, rows.segments, min_harm)
-        return Degradation(tuple(found), tuple(tests), len(rows))
+        return Degradation(
+            tuple(found),
+            tuple(tests),
+            len(rows),
+            tuple(other_classes(outcomes, self.bundle.classes)),
+        )
 
     def _for_every_promise(self, tests: Iterable[PromiseTest]) -> tuple[PromiseTest, ...]:
         """Each promise's test, or an empty one, at the monitor's level.
@@ -159,8 +172,8 @@ class Monitor:
         if labels.history is None or not labels.are_representative:
             return False
         for rows in _stretches(labels.history, self.settings.min_rows):
-            then = observe_in_parts(self.bundle.as_fitted(), rows).as_representative()
-            if self.look_alike(then, recent):
+            then = observe_in_parts(self.bundle.as_fitted(), rows, with_drift=True)
+            if self.look_alike(then.as_representative(), recent):
                 found = self._test(rows, labels).signals
                 return bool(found) and not self.alarm(found)
         return False

@@ -1,8 +1,9 @@
 """What the monitor measures. Each signal compares new outcomes with the bundle's reference."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypedDict
 
 import numpy as np
@@ -15,11 +16,12 @@ from ...core.statistics.calibration import Bins, equal_width
 from ...core.statistics.intervals import binomial_tail
 from ...model.bundle.bundle import Bundle
 from ...model.promises import significance
+from ...model.promises.actions import REVIEW
 from ...model.promises.base import PromiseTest
 from ..evaluate.findings import share
 from ..evaluate.outcomes import NO_CLUSTER, Outcomes
 
-FIXED_SIGNALS = 13
+FIXED_SIGNALS = 17
 """The most signals that a check has besides those of the promises, counting the label-bias test."""
 DISTANCES = ("confidence", "logit_gap", "set_size", "energy", "class_mix", "cluster_shares")
 """The signals whose effect is a distance between distributions."""
@@ -28,6 +30,9 @@ _SHARES = {"class_mix": "shares of the predicted classes", "cluster_shares": "cl
 _BINS = 10
 
 _MIN_RELATIVE_GAP = 0.25  # a small rate must be off by this share of itself to matter
+_COMMON_RATE = 0.4  # below this, the change in a rate that counts as a shift is relative to it
+_SCORE_UNIT = 2.5  # so that the default `min_shift` is the drift score that the guard tolerates
+_FAR = 2  # the drift score of an outlier, which about one usual row in twenty is
 _GROWTH_LEVEL = 0.02  # two-sided, for a cell's gap having grown since the reference
 
 
@@ -84,6 +89,12 @@ def without_labels(
     if bundle.clustering is not None and NO_CLUSTER not in (old.cluster.min(), new.cluster.min()):
         clusters = [f"cluster {number}" for number in range(len(bundle.clustering.centres_))]
         yield _share_drift("cluster_shares", old.cluster, new.cluster, clusters, min_shift)
+    if old.drift is not None and new.drift is not None:
+        yield from _drift_scores(old.drift, new.drift, min_shift)
+    if bundle.positive and bundle.schema.scores != "confidence":
+        yield _forecast_event_rate(bundle, old, new, min_shift)
+    if old.action is not None and new.action is not None:
+        yield _action_shares([*bundle.classes, REVIEW], old.action, new.action, min_shift)
 
     before, now = float(old.confidence.mean()), float(new.confidence.mean())
     yield Signal(
@@ -144,6 +155,60 @@ def _share_drift(
         f"from {before[most]:.1%} to {now[most]:.1%} of rows."
     )
     return Signal(name, float(before[most]), float(now[most]), distance, least, p_value, message)
+
+
+def _drift_scores(old: Array, new: Array, least: float) -> Iterator[Signal]:
+    """The mean that the guard watches, and the share of outliers, which a few bad rows raise."""
+    means, outliers = [], []
+    for what, before, now in zip(("scores", "features"), old.T, new.T, strict=False):
+        mean = f"The drift score of the rows' {what} went from {{:z.2f}} to {{:z.2f}}."
+        means.append(_mean_drift("drift_score", mean.format, before, now, _SCORE_UNIT * least))
+        words = partial(_went, f"The share of rows whose {what} are outliers")
+        outliers.append(_mean_drift("outliers", words, before > _FAR, now > _FAR, least / 2))
+    yield from map(_most_significant, (means, outliers))
+
+
+def _forecast_event_rate(bundle: Bundle, old: Outcomes, new: Outcomes, least: float) -> Signal:
+    positive = bundle.schema.positive(bundle.class_prior)
+    what = f"The forecast event rate, which is the mean probability of “{bundle.positive}”,"
+    forecasts = old.about(positive).forecast, new.about(positive).forecast
+    return _rate_drift("forecast_event_rate", what, *forecasts, least)
+
+
+def _action_shares(actions: Sequence[str], old: Array, new: Array, least: float) -> Signal:
+    """The share of the action that has changed most."""
+    return _most_significant(
+        [
+            _rate_drift(
+                "action_share", f"The share of the action “{actions[n]}”", old == n, new == n, least
+            )
+            for n in np.union1d(old, new).tolist()
+        ]
+    )
+
+
+def _rate_drift(name: str, what: str, old: Array, new: Array, least: float) -> Signal:
+    rate = float(old.mean(dtype=np.float64))
+    least *= min(rate, 1 - rate, _COMMON_RATE) / _COMMON_RATE
+    return _mean_drift(name, partial(_went, what), old, new, least)
+
+
+def _mean_drift(
+    name: str, words: Callable[[float, float], str], old: Array, new: Array, least: float
+) -> Signal:
+    before, now = float(old.mean(dtype=np.float64)), float(new.mean(dtype=np.float64))
+    p_value = two_sample.skewed_mean_test(old, new)
+    return Signal(name, before, now, abs(now - before), least, p_value, words(before, now))
+
+
+def _went(what: str, before: float, now: float) -> str:
+    return f"{what} went from {share(before)} to {share(now)}."
+
+
+def _most_significant(found: Sequence[Signal]) -> Signal:
+    """Of those that are large enough, if any is, with a Bonferroni correction."""
+    worst = min(found, key=lambda signal: (signal.effect < signal.least_effect, signal.p_value))
+    return replace(worst, p_value=significance.adjusted(worst.p_value, len(found)))
 
 
 def calibration(old: Outcomes, new: Outcomes, least: float) -> Signal:

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cas
 
 import numpy as np
 
-from ...core.errors import InputError
+from ...core.errors import InputError, warn
 from ...core.estimator import Estimator
 from ...core.hashing import hash_rows
 from ...core.namespace import namespace_of
 from ...core.numerics import Array, at_labels, softmax
 from ...core.rows import Schema
 from ..audit_sample import AuditShare
+from ..baseline import UNLIKE, Baseline, Views
 from ..calibrators.base import Calibrator
 from ..calibrators.boosted import Subgroups
 from ..calibrators.segments import SegmentCorrection
@@ -46,6 +47,7 @@ SNAP_TOLERANCE = 1e-3
 """Logits this near to one of a bundle's `common_scores` count as equal to it."""
 
 _LEAST_SHARE, _FEWEST_ROWS = 0.01, 5  # for a row of logits to count as common
+_SPOT_CHECK = 100, 500  # the fewest rows that `predict` checks for drift, and about the most
 _SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
 
 
@@ -96,6 +98,8 @@ class Bundle:
         steering: The state of online recalibration, if labels have corrected it since the fit.
         common_scores: The few rows of logits that the model gives, if it gives few, as a tree does.
         subgroups: The groups that a global calibrator would leave miscalibrated, for the report.
+        baseline: What its usual rows look like, for the guard, the monitor and estimates. Bundles
+            of earlier releases have none.
 
     Example:
         >>> import calibrant
@@ -129,6 +133,7 @@ class Bundle:
     steering: OnlineState | None = None
     common_scores: Array | None = None
     subgroups: Subgroups | None = None
+    baseline: Baseline | None = field(default=None, metadata={"omit_none": True})
 
     def __post_init__(self) -> None:
         if self.sets_per and self.sets.by == "group" and self.sets.per != self.sets_per:
@@ -185,6 +190,11 @@ class Bundle:
     def actions(self) -> Actions | None:
         """The rule behind `action`, if it was given costs, a recall or a precision."""
         return cast(Actions | None, self.other_rules.get(Actions.name))
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether it was fitted with `guard`, so that the service and the commands run one."""
+        return bool(self.baseline and self.baseline.guard)
 
     @property
     def per(self) -> str | None:
@@ -277,6 +287,8 @@ class Bundle:
     ) -> Prediction:
         """Apply the bundle to a model's scores. Give them once, under the name of their kind.
 
+        Each row's answer depends on that row alone. To stop accepting under drift, use a `Guard`.
+
         Args:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
                 is matched by column name, and may hold the features and the segment too. An
@@ -308,6 +320,10 @@ class Bundle:
         segments = contract.segments(segments if segment is None else segment, scores, len(raw))
         rows = self._calibrate(raw, features, segments, contract)
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
+        if len(raw) >= _SPOT_CHECK[0] and self.baseline and self.baseline.guard:
+            some = self.views(rows, features).where(slice(0, None, len(raw) // _SPOT_CHECK[1] + 1))
+            if self.baseline.have_drifted(self.baseline.scores(some)):
+                warn(f"These rows are {UNLIKE}. To hold them back, use calibrant.Guard(bundle).")
         return self.decide(rows, alpha, ids)
 
     def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
@@ -323,7 +339,8 @@ class Bundle:
             raw = _snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
-        logits = self.calibrated_logits(raw, features, segments)
+        first = self.calibrator.predict_logits(raw, features)
+        logits = self._corrected(first, features, segments)
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
         groups = dict(segments)
@@ -333,9 +350,15 @@ class Bundle:
         confidence = at_labels(probabilities, predicted)
         own = predicted_labels(raw, self.schema)
         blank = contract.blank_rows(raw)
-        return Calibrated(
-            raw, logits, probabilities, predicted, confidence, own, self.classes, groups, blank
-        )
+        columns = raw, logits, probabilities, predicted, confidence, own
+        return Calibrated(*columns, self.classes, groups, blank, None if first is logits else first)
+
+    def views(self, rows: Calibrated, features: Array | None) -> Views:
+        """Calibrated rows as the baseline sees them, with their features if those are given."""
+        if features is not None:
+            features = self.clustering.reduce(features) if self.clustering else None
+        own = rows.probabilities if rows.uncorrected is None else softmax(rows.uncorrected)
+        return Views.of(rows.raw, self.novelty.has_energy_, features, own)
 
     def decide(
         self, rows: Calibrated, alpha: float | None = None, ids: Array | None = None
@@ -363,7 +386,10 @@ class Bundle:
         self, logits: Any, features: Any = None, segments: Mapping[str, Array] | None = None
     ) -> Array:
         """The logits whose softmax is the calibrated probabilities."""
-        logits = self.calibrator.predict_logits(logits, features)  # the first step, with checks
+        return self._corrected(self.calibrator.predict_logits(logits, features), features, segments)
+
+    def _corrected(self, logits: Array, features: Any, segments: Any) -> Array:
+        """Apply the transforms that follow the calibrator."""
         if corrections := self.transforms[1:]:
             places = self.correction.places(segments or {}) if self.correction else {}
             for transform in corrections:
@@ -479,6 +505,8 @@ def _summary(bundle: Bundle) -> Iterator[str]:
         )
     if bundle.audit_share:
         yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"
+    if bundle.is_guarded:
+        yield "  Guard: on in the service, the commands and calibrant.Guard"
     if bundle.steering:
         yield "  Promises, which online recalibration holds over time and not on each batch:"
     else:

@@ -440,8 +440,7 @@ class Contract(ScoreContract):
                 "bundle with `logits_only` (--logits-only)."
             )
         self.warn_if_unlike_fit(features, rows.segments)
-        schema = replace(self.schema, weight_kind=rows.schema.weight_kind)
-        return replace(rows, schema=schema, features=features)
+        return replace(rows, schema=self.schema.for_rows_of(rows.schema), features=features)
 
 
 def _feature_columns(

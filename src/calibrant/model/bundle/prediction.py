@@ -29,6 +29,8 @@ class Prediction:
         action: What to do with the row: a class's name, or `review`. Without costs, recall or
             precision it is the predicted class where that is accepted.
         audit: Whether to have the row labelled, whatever was decided. See `audit_rate`.
+        guarded: Whether the guard was tripped, so that it held the row back or would have. Only a
+            `Guard`, the service and the commands set it.
 
     Example:
         >>> import calibrant
@@ -47,11 +49,13 @@ class Prediction:
     unfamiliar: Array
     action: Array = None  # type: ignore[assignment]
     audit: Array = None  # type: ignore[assignment]
+    guarded: Array = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         own = vars(self)  # which, unlike attributes, a frozen dataclass may set
-        if self.audit is None:
-            own["audit"] = np.zeros(len(self.label), bool)
+        for name in ("audit", "guarded"):
+            if own[name] is None:
+                own[name] = np.zeros(len(self.label), bool)
         if self.action is None:
             chosen = np.where(self.accept, self.label, -1)
             own["action"] = _actions(tuple(self.classes)).take(chosen)

@@ -19,6 +19,7 @@ from ...core.numerics import Array
 from ...core.persistence import StoredFormat, read_json, write_bytes, write_json
 from ...core.rows import Reading, Schema
 from ..audit_sample import AuditShare
+from ..baseline import Baseline, DriftScore, Gaussians, Regime
 from ..calibrators import CALIBRATORS
 from ..calibrators.base import Calibrator
 from ..calibrators.boosted import Subgroups
@@ -49,11 +50,13 @@ def _types() -> dict[str, type]:
         SegmentCorrection,
         Subgroups,
         AuditShare,
+        Baseline,
         *(kind.rule_type for kind in PROMISES),
     )
     records = {**_REGISTERED, "schema": Schema, "input reading": Reading}
     records |= {"steering": OnlineState, "account": ControllerState, "record": ServedRows}
     records |= {"forest": Forest, "cut": Cut, "scaling": Scaling, "profile": FeatureProfile}
+    records |= {"regime": Regime, "drift score": DriftScore, "gaussians": Gaussians}
     return {**records, **{part.name: part for part in parts}, **CALIBRATORS}
 
 
@@ -152,7 +155,8 @@ def _keep_masks(content: Any) -> Any:
     return content
 
 
-BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_add_row_counts(content))])
+BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_add_row_counts(content)), dict])
+"""Version 3 may have a baseline, and labels of classes that the model lacks."""
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -217,6 +221,9 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
         advice = " Pass its class to register_calibrator." * isinstance(value, Calibrator)
         raise InputError(f"Cannot save a {type(value).__name__}.{advice}")
     settings = {key: getattr(value, attribute) for key, attribute in _attributes(value).items()}
+    for item in fields(value):  # so that what an earlier format stored keeps its checksum
+        if item.metadata.get("omit_none") and settings[item.name] is None:
+            del settings[item.name]
     learned = {}
     if isinstance(value, Estimator):
         value.check_unchanged()

@@ -187,6 +187,7 @@ class SetPredictor(Estimator):
         groups: Any = None,
         raw_logits: Any = None,
         sampling: Sampling | None = None,
+        missed: Array | None = None,
     ) -> Self:
         """The second half of `fit`: set the thresholds of a prepared predictor.
 
@@ -196,13 +197,17 @@ class SetPredictor(Estimator):
             groups: Each row's group, (n,). Give it just when `per` names a kind of group.
             raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
             sampling: How the rows were drawn, if in groups or with sampling weights.
+            missed: Which rows are of a class that no set can hold, (n,), whatever their `labels`.
         """
         if not hasattr(self, "recipes_") or len(self.check_settings().alphas) > len(self.recipes_):
             self.check_fitted()
         self.check_unchanged(but=("alpha", "by", "group_name", "randomized", "seed"))
         cases = self._cases(*self._checked(logits, raw_logits))
         truth, _ = label_positions(labels, self._columns(), cases.logits.shape)
-        return self._conformalize(cases, truth, self._group_names(groups, len(truth)), sampling)
+        names = self._group_names(groups, len(truth))
+        return self._conformalize(
+            cases, truth, names, sampling, False if missed is None else missed
+        )
 
     def predict_set(
         self, logits: Any, alpha: float | None = None, groups: Any = None, raw_logits: Any = None
@@ -327,17 +332,24 @@ class SetPredictor(Estimator):
         return "none"
 
     def _conformalize(
-        self, cases: Cases, labels: Array, names: Array | None, sampling: Sampling | None = None
+        self,
+        cases: Cases,
+        labels: Array,
+        names: Array | None,
+        sampling: Sampling | None = None,
+        missed: Array | bool = False,
     ) -> Self:
         names = labels.astype(np.str_) if self.per == "class" else names
         sampling = sampling or Sampling()
         members = {} if names is None else rows_by_name(names)
+        if self.per == "class" and np.any(missed):
+            members = {name: rows[~np.asarray(missed)[rows]] for name, rows in members.items()}
         self.rows_, self.thresholds_ = round(sampling.size(len(labels))), []
         self.group_thresholds_: list[dict[str, float]] = []
         self.group_rows_: dict[str, int | None] = {
             name: round(sampling[rows].size(len(rows))) for name, rows in members.items()
         }
-        scores_by = cache(lambda recipe: recipe.label_scores(cases, labels))
+        scores_by = cache(lambda one: np.where(missed, np.inf, one.label_scores(cases, labels)))
         for alpha in self.alphas:
             scores = scores_by(recipe := self.recipe(alpha))
             overall = conformal_threshold(scores, alpha, sampling)

@@ -214,6 +214,11 @@ class Actions(Estimator):
             ("precision", k) for k, at in self.precision_thresholds_.items() if at == np.inf
         ]
 
+    def cost_of(self, labels: Array, actions: Array | None) -> Array:
+        """What each row's action cost. For a class that the model lacks, the most that it can."""
+        matrix = np.vstack([self.matrix_, self.matrix_.max(axis=0)])
+        return matrix[np.minimum(labels, len(self.matrix_)), actions]
+
     def cheapest(self, probabilities: Array) -> Array:
         """Each row's action by the costs alone."""
         return self._expected_costs(probabilities).argmin(axis=1)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...core.errors import captured_warnings
-from ...core.numerics import Array, at_labels
+from ...core.numerics import Array, at_own_labels
 from ..conformal.predictor import SetPredictor
 from ..conformal.scores import Cases
 from ..conformal.thresholds import rows_needed, shortfall_p_value
@@ -46,13 +46,15 @@ class Coverage(Promise):
     @classmethod
     def certify(cls, rule: SetPredictor, evidence: Evidence) -> None:
         fit, held = evidence.fit, evidence.held
-        rule.prepare(fit.rows.logits, fit.labels, raw_logits=fit.rows.raw)
-        testing = held.rows.logits, held.labels, _groups(rule, held.rows), held.rows.raw
-        rule.conformalize(*testing, held.sampling)
+        own = fit.labels < len(fit.rows.classes)
+        rule.prepare(fit.rows.logits[own], fit.labels[own], raw_logits=fit.rows.raw[own])
+        missed = held.labels >= len(held.rows.classes)
+        testing = held.rows.logits, held.labels * ~missed, _groups(rule, held.rows), held.rows.raw
+        rule.conformalize(*testing, held.sampling, missed)
         if others := [alpha for alpha in _OTHER_ALPHAS if alpha not in rule.alphas]:
             with captured_warnings():  # the user did not ask for these levels
                 vars(rule)["others_"] = rule.prepared_for(others).conformalize(
-                    *testing, held.sampling
+                    *testing, held.sampling, missed
                 )
 
     @classmethod
@@ -84,8 +86,8 @@ class Coverage(Promise):
         return {"alpha": rule.alphas} | {key: getattr(rule, key) for key in asked}
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        everyone = np.ones(len(labels), bool)
-        return Tally(everyone, ~at_labels(decided, labels), decided.sum(axis=1, dtype=np.int32))
+        everyone, missed = np.ones(len(labels), bool), ~at_own_labels(decided, labels, False)
+        return Tally(everyone, missed, decided.sum(axis=1, dtype=np.int32))
 
     def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """Beta-binomial, since coverage is marginal over the draw of the conformal rows too."""

@@ -1,7 +1,8 @@
 """The rows that a rule sees, and the labelled ones that certify it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -26,11 +27,17 @@ class Calibrated:
     """Each row's cluster or segment value, as text, under `cluster` or the segment's name."""
     is_blank: Array | None = None
     """Which rows had no answer from a language model. Every rule sends those to a person."""
+    uncorrected: Array | None = None
+    """The calibrator's own logits, if a later transform changed them."""
 
     @property
     def answered(self) -> Array:
         """Which rows are not blank."""
         return np.ones(len(self.raw), bool) if self.is_blank is None else ~self.is_blank
+
+    def withheld(self, rows: Array) -> Self:
+        """The same rows, with some more to be sent to a person as if they had no answer."""
+        return replace(self, is_blank=rows | ~self.answered) if rows.any() else self
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class LabelReader(LabelMatcher):
     def __init__(
         self, classes: tuple[str, ...], settings: DataSettings, positions: bool = True
     ) -> None:
-        super().__init__(classes, settings.first_label, positions)
+        super().__init__(classes, settings.first_label, positions, settings.other_classes)
         self._settings = settings
 
     def read(self, column: Any) -> Array:
@@ -161,12 +161,17 @@ class LabelReader(LabelMatcher):
             )
         problem = unknown_name("label", label[:LONGEST_SHOWN], self.classes)
         whole, count = whole_number(label), len(self.classes)
+        if_real = (
+            f"If it is a real class that the model lacks, list it in {option('other_classes')}."
+        )
         if self.first_label is None and whole is not None and 0 <= whole <= count:
             return (
                 f"{problem} If labels are positions in that list, set {option('first_label')}: "
-                f"to 1 for labels 1 to {count}, or to 0 for labels 0 to {count - 1}."
+                f"to 1 for labels 1 to {count}, or to 0 for labels 0 to {count - 1}. {if_real}"
             )
-        return f"{problem} Rename it with {option('label_map')}, or set {option('classes')}."
+        return (
+            f"{problem} Rename it with {option('label_map')}, or set {option('classes')}. {if_real}"
+        )
 
     def finish(self) -> None:
         if self.may_count_from_one:

@@ -1,4 +1,4 @@
-"""Reading new rows or late labels for a bundle, as its fit read its own file."""
+"""Reading new rows for a bundle, as its fit read its own file."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -6,25 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ....core.errors import InputError, warn
-from ....core.inputs.answers import are_right_or_wrong
-from ....core.inputs.columns import Layout, best_usual_layout, layout_of
-from ....core.inputs.labels import CONFIDENCE_CLASSES
+from ....core.inputs.columns import best_usual_layout, layout_of
 from ....core.numerics import Array
 from ....core.rows import Rows, Schema
 from ....engine.config.data import DataSettings, option
 from ....model.bundle.contract import Contract
 from ..cells import as_members
 from ..rows import is_rows_file
-from ..service_logs import LateLabels, is_labels_file, read_stored_labels
+from ..service_logs import is_labels_file
 from ..tables.table import Table, open_table
-from .annotations import Annotator, usual_id
-from .layout import find_layout, has_scores, nested_layout
-from .model_versions import keep_one_model
+from .annotations import usual_id
+from .layout import find_layout, nested_layout
 from .reader import Listener, stream_predictions
-from .truth import with_labels, with_predicted
 
 ROWS_IN_A_PREFIX = 20
 
@@ -106,6 +100,7 @@ def _settings_for(
         values["classes"] = list(schema.classes)
     values.setdefault("weight_kind", schema.weight_kind)
     values.setdefault("masks", contract.masks)
+    values["other_classes"] = other_classes(schema, given)
     if contract.needs_features and schema.feature_names:
         values.setdefault("features", list(schema.feature_names))
     if schema.feature_kind == "columns":
@@ -122,6 +117,13 @@ def _settings_for(
         used += filter(open_table(path, DataSettings(**values)).find, contract.correction.columns)
     values["segments"] = list(dict.fromkeys([*values.get("segments", ()), *used]))
     return DataSettings(**values)
+
+
+def other_classes(fitted: Schema, settings: DataSettings) -> list[str]:
+    """The classes that the model lacks: those of its fit, and any that the settings add."""
+    return list(
+        dict.fromkeys([*fitted.label_names[len(fitted.classes) :], *settings.other_classes])
+    )
 
 
 def _has_members_first(path: Path, values: dict[str, Any], members: int) -> bool:
@@ -194,42 +196,3 @@ def _score_columns(contract: Contract, table: Table, values: dict[str, Any]) -> 
         return {"score_columns": list(schema.reading.score_columns)}  # for the reader's error
     contract.check_other_columns(usual, table.path)
     return {} if usual.names else positive
-
-
-def holds_labels(path: Path, settings: DataSettings) -> bool:
-    """Whether a file has no scores, and so must be one of late labels."""
-    if is_labels_file(path):
-        return True
-    return not is_rows_file(path) and not has_scores(open_table(path, settings), settings)
-
-
-def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabels:
-    """The ids and labels of a file of late labels."""
-    classes = fitted.classes
-    if is_labels_file(path):
-        return read_stored_labels(path, classes)
-    table = open_table(path, settings)
-    keep_one_model(table, settings)
-    bare = settings.model_copy(update={"weight": None, "group": None, "time": None, "segments": []})
-    layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
-    if fitted.reading.predicted and not _has_correctness_labels(table):
-        bare = with_predicted(table, layout, bare, fitted)
-    bare = with_labels(table, bare, layout)
-    annotator = Annotator(table, bare, classes)
-    for setting, column in (("id", annotator.id), ("label", annotator.label)):
-        if column is None:
-            raise InputError(
-                f"{path} has no scores, and no {setting} column for late labels. Set "
-                f"{option('score_columns')} or {option(setting)}."
-            )
-    parts = [annotator.read(batch) for batch in table.batches(annotator.columns)]
-    annotator.finish()
-    ids, labels = (np.concatenate([part[key] for part in parts]) for key in ("ids", "labels"))
-    return LateLabels(ids, labels, classes)
-
-
-def _has_correctness_labels(table: Table) -> bool:
-    label = table.find("label")
-    return bool(label) and all(
-        are_right_or_wrong(b.text(str(label)).astype(str)) for b in table.batches([str(label)])
-    )

@@ -179,13 +179,14 @@ def _with_classes(path: Path, rows: Rows, settings: DataSettings) -> Rows:
     if classes == rows.schema.classes:
         return rows
     order, reading = match_classes(path, rows.schema.classes, classes), rows.schema.reading
+    is_own = (rows.labels != NO_LABEL) & (rows.labels < len(classes))
     if len(reading.score_columns) > 1:
         reading = replace(reading, score_columns=tuple(reading.score_columns[at] for at in order))
     return replace(
         rows,
         schema=replace(rows.schema, classes=classes, reading=reading),
         logits=rows.logits.take(order, axis=1),
-        labels=np.where(rows.labels == NO_LABEL, NO_LABEL, np.argsort(order)[rows.labels]),
+        labels=np.where(is_own, np.argsort(order)[rows.labels * is_own], rows.labels),
     )
 
 

@@ -1,0 +1,1 @@
+"""Estimates of a bundle's performance from no labels or few, and which rows to label."""

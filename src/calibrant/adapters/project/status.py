@@ -223,7 +223,7 @@ class ProjectState:
                 yield Notice(kind="fault", text=fault, command=STATUS)
 
     def _trips(self) -> Iterator[Notice]:
-        """A trip stands until the guard resumes, or a check of later rows finds them usual."""
+        """A trip stands until the guard resumes, or later checks show that it is over."""
         names, latest = [one.model.name for one in self.models] or [""], dict[str, Event]()
         for event in self.events:
             if event.kind in (GUARD_TRIPPED, GUARD_RESUMED):
@@ -232,9 +232,7 @@ class ProjectState:
         for name, event in latest.items():
             own = (one for one in self.checks if one.get("model_version") == name)
             later = [one for one in own if one["time"] >= as_date(event.at)]
-            # The first of those may have seen mostly rows from before the trip.
-            is_over = len(later) > 1 and not later[-1].get("trips_guard")
-            if event.kind == GUARD_TRIPPED and not is_over:
+            if event.kind == GUARD_TRIPPED and not _show_a_trip_over(later):
                 text = f"Since {as_date(event.at)}: {event.text} {_AFTER_A_TRIP}"
                 yield Notice(kind="guard", text=text, command=RECALIBRATE)
 
@@ -330,6 +328,13 @@ class ProjectState:
             HistoryEntry(day=when[:10], time=when[11:16], kind=kind, text=text)
             for when, kind, text in found[: -_MOST_SHOWN - 1 : -1]
         ]
+
+
+def _show_a_trip_over(later: list[RunRecord]) -> bool:
+    """The last check cleared the drift, or found none. The first may have seen older rows."""
+    if later and later[-1].get("trips_guard"):
+        return not later[-1]["alert"]
+    return len(later) > 1
 
 
 def _in_brief(event: Event) -> str:

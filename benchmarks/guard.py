@@ -19,7 +19,7 @@ from .common import data_folder, is_standard, logit_sets, print_table
 from .serving import rate, running
 from .shift import WINDOW, backtest
 
-TEST_ROWS, BATCH, DRAWS, ROUNDS = 3000, 10, 20, 7
+TEST_ROWS, BATCH, DRAWS, SPLITS, ROUNDS = 3000, 10, 20, 4, 7
 TASKS = {
     "10 classes": corruptions.ten_classes,
     "100 classes": corruptions.hundred_classes,
@@ -44,13 +44,13 @@ def label_shifts(labels: Array) -> Iterator[Array]:
 
 def share_lost(
     bundle: calibrant.Bundle, logits: Array, features: Array | None, draws: list[Array]
-) -> str:
+) -> float:
     """Of the rows that would be accepted in some draws, the share that the guard holds back."""
     counts = np.zeros(2)
     for rows in draws:
         _, *accepted = served(bundle, logits[rows], None if features is None else features[rows])
         counts += np.sum(accepted, axis=1)
-    return f"{1 - counts[1] / counts[0]:.1%}" if counts[0] else "-"
+    return 1 - counts[1] / counts[0] if counts[0] else 0
 
 
 def on_images() -> Iterator[list[object]]:
@@ -65,19 +65,23 @@ def on_images() -> Iterator[list[object]]:
             for kind, (_, strengths) in corruptions.CORRUPTIONS.items()
             for strength in strengths
         ]
-        for view, used in (("logits", lambda _: None), ("and features", lambda values: values)):
-            fit = task.labels[:-TEST_ROWS]
-            bundle = calibrant.fit(logits, fit, features=used(hidden), logits_only=True)
-            runs = [served(bundle, one, used(features)) for one, features in shifted]
-            predicted, *accepted = map(np.array, zip(*runs, strict=True))
-            row: list[object] = [name, view]
-            for accept in accepted:
-                row += (
-                    f"{accept.mean():.1%}",
-                    f"{1000 * (accept & (predicted != labels)).mean():.1f}",
+        for view, used in (("Logits", lambda _: None), ("And features", lambda values: values)):
+            figures = []
+            for seed in range(SPLITS):
+                fit = {"features": used(hidden), "logits_only": True, "seed": seed}
+                bundle = calibrant.fit(logits, task.labels[:-TEST_ROWS], **fit)
+                runs = [served(bundle, one, used(features)) for one, features in shifted]
+                predicted, *accepted = map(np.array, zip(*runs, strict=True))
+                row = [np.mean(a & rows) for a in accepted for rows in (True, predicted != labels)]
+                draws = [np.arange(TEST_ROWS)], list(label_shifts(labels))
+                figures.append(
+                    row + [share_lost(bundle, clean[0], used(clean[1]), d) for d in draws]
                 )
-            draws = [np.arange(TEST_ROWS)], list(label_shifts(labels))
-            yield row + [share_lost(bundle, clean[0], used(clean[1]), some) for some in draws]
+            means, worst = np.mean(figures, axis=0), np.max(figures, axis=0)[3]
+            cells = [
+                f"{1000 * v:.1f}" if at in (1, 3) else f"{v:.1%}" for at, v in enumerate(means)
+            ]
+            yield [name, view, *cells[:4], f"{1000 * worst:.1f}", *cells[4:]]
 
 
 def on_logit_sets(folder: Path) -> Iterator[list[object]]:
@@ -87,7 +91,7 @@ def on_logit_sets(folder: Path) -> Iterator[list[object]]:
             bundle = calibrant.fit(data.fit_logits, data.fit_labels, max_error=0.05)
             order = np.random.default_rng(0).permutation(len(data.test_labels))
             draws = [order], list(label_shifts(data.test_labels))
-            yield [name, *(share_lost(bundle, data.test_logits, None, some) for some in draws)]
+            yield [name, *(f"{share_lost(bundle, data.test_logits, None, d):.1%}" for d in draws)]
 
 
 def on_streams(folder: Path) -> Iterator[list[object]]:
@@ -127,7 +131,7 @@ def throughput(task: corruptions.Task) -> Iterator[list[object]]:
 if __name__ == "__main__":
     data = data_folder(__doc__)
     header = "Model, From, Accepted, Wrongly per 1000, With the guard, Wrongly per 1000, "
-    header += "Lost when clean, Lost under label shift"
+    header += "At worst, Lost when clean, Lost under label shift"
     print_table("Corrupted images", header.split(", "), on_images())
     print_table("Clean rows", ["Set", "Lost", "Lost under label shift"], on_logit_sets(data))
     header = "Stream, Limit, Accepted, Wrong, With the guard, Wrong, Kept"

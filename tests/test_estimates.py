@@ -148,6 +148,22 @@ def test_figures_are_withheld_with_a_reason_unless_there_is_a_sample(bundle):
         assert calibrant.estimate(fitted, scores, labelled(fitted, scores, LABELS)).reliable
 
 
+def test_a_bundle_that_was_off_on_its_own_labels_is_unreliable():
+    uncalibrated = make_bundle(fit={"methods": {"identity": {}}})
+    result = calibrant.estimate(uncalibrated, LOGITS)
+    assert not result.reliable and "own labels" in result.reason
+
+
+def test_rows_of_no_weight_are_neither_drawn_nor_counted(bundle):
+    weights = np.arange(2000) % 2 * np.arange(2000)
+    scores = np.where(weights[:, None] > 0, LOGITS, LOGITS - 20)
+    chosen = calibrant.sample(bundle, scores, sample_weight=weights)
+    accuracy = np.average(bundle.predict(LOGITS).label == LABELS, weights=weights)
+    for sample in (None, chosen | {"label": LABELS[chosen["id"]]}):
+        result = calibrant.estimate(bundle, scores, sample, sample_weight=weights)
+        assert result.reliable and holds(result["accuracy"], accuracy)
+
+
 def test_harder_rows_get_figures_that_are_marked_unreliable(bundle):
     logits, labels = overconfident(4000, 3, spread=1, seed=1)
     result = calibrant.estimate(bundle, logits)
@@ -164,7 +180,8 @@ def test_a_few_missing_labels_widen_the_interval_and_bad_samples_are_refused(bun
     assert partial["low"] <= whole["low"] + 0.001 and partial["high"] > whole["high"]
     for bad, message in (
         (sample.assign(label=sample["label"].mask(sample.index > 99)), "100 of its 200"),
-        (sample[:100], "stands for about"),
+        (sample[~is_wrong], "stands for only"),
+        (sample.assign(id=1999 - sample["id"]), "drawn from other rows"),
         (sample.assign(id=sample["id"] + 1000), "ids that the scores lack"),
         (sample.assign(inclusion=200 * sample["inclusion"]), "at most 1"),
         (pd.concat([sample, sample]), "an id twice"),
@@ -220,3 +237,5 @@ def test_the_loop_weights_a_sample_and_would_not_use_the_same_labels_unweighted(
     )
     unweighted = decide(bundle, production_of([replace(rows, inclusion=None)]), params)
     assert unweighted.findings.check.labels == "unfair" and not unweighted.update
+    wrong = as_rows(logits[:3000], labels[3000:6000], "yesterday")
+    assert decide(bundle, production_of([wrong, rows], new=2), params).findings.check.broken

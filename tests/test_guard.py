@@ -149,9 +149,13 @@ def test_features_show_drift_that_the_logits_do_not():
 def test_labels_clear_harmless_drift_alone_and_that_is_saved(bundle, tmp_path):
     guard, wrong = Guard(bundle), np.random.default_rng(0).permutation(LABELS)
     assert guard.predict(LOWERED[1000:]).guarded.all()
-    assert not guard.learn(LOWERED[:1000], wrong[:1000])
-    with pytest.warns(CalibrantWarning, match="It takes 200 labels"):
-        assert not guard.learn(LOWERED[:50], LABELS[:50])
+    for scores, labels, reason in (
+        (LOWERED[:1000], wrong[:1000], "is harmful"),
+        (LOWERED[:50], LABELS[:50], "at least 200"),
+        (USUAL, LABELS, "do not trip"),
+    ):
+        with pytest.warns(CalibrantWarning, match=reason):
+            assert not guard.learn(scores, labels)
     assert guard.learn(LOWERED[:1000], LABELS[:1000])
     guard.bundle.save(tmp_path)
     for one in (guard, Guard(calibrant.load(tmp_path))):
@@ -193,6 +197,28 @@ def test_the_loop_does_not_clear_harmful_drift(bundle):
     rows = as_rows(LOWERED, np.random.default_rng(0).permutation(LABELS))
     params = make_params(**GUARDED, recalibrate={"steer": True})
     assert len(decide(bundle, production_of([rows]), params).update.bundle.baseline.regimes_) == 1
+
+
+def test_earlier_harmless_labels_do_not_clear_later_harm(bundle):
+    harmful = as_rows(USUAL[:200] - 18, np.random.default_rng(0).permutation(LABELS)[:200], "new")
+    production = production_of([as_rows(LOWERED, LABELS), harmful], new=2)
+    assert decide(bundle, production, make_params(**GUARDED)).update is None
+
+
+def test_an_update_that_waits_for_approval_leaves_the_alert(bundle):
+    params = make_params(**GUARDED, registry={"approval": "manual"})
+    update, alert = decide(bundle, production_of([as_rows(LOWERED, LABELS)]), params).conclude()
+    assert update and "guard" in alert.text
+
+
+@given(st.lists(st.floats(-10, 15), min_size=1, max_size=40))
+def test_rows_with_times_get_what_they_would_get_one_by_one(bundle, values):
+    scores, together, apart = np.array(values)[:, None, None], Cusum(), Cusum()
+    halves = np.array_split(scores, 2)
+    found = [together.update(bundle.baseline, one, times=np.arange(len(one))) for one in halves]
+    assert np.concatenate(found).tolist() == [
+        apart.update(bundle.baseline, s[None])[0] for s in scores
+    ]
 
 
 def test_replay_holds_back_a_bad_spell_before_its_labels_come():

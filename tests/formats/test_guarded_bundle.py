@@ -20,7 +20,7 @@ def test_a_bundle_keeps_its_drift_scores_and_its_estimates():
     bundle = calibrant.load(FOLDER / "bundle")
     rows = bundle.calibrate(np.array([[9.0, 0, 0], [0, -3, 4], [-20, -25, -30]]), None, {})
     assert bundle.is_guarded
-    assert_allclose(drift_scores(bundle, rows, None).ravel(), [-0.5922, -0.9516, 4.6521], atol=1e-4)
+    assert_allclose(drift_scores(bundle, rows, None).ravel(), [-0.5992, -0.9522, 4.6463], atol=1e-4)
     accuracy = calibrant.estimate(bundle, overconfident(400, 3, seed=5)[0])["accuracy"]
     assert accuracy == pytest.approx({"value": 0.7223, "low": 0.6552, "high": 0.7828}, abs=1e-4)
 

@@ -6,7 +6,7 @@ import typer
 
 from ..adapters.files.results import write_results
 from ..adapters.late_labels import read_labelled_sample
-from ..core.errors import InputError
+from ..core.errors import InputError, warn
 from ..engine.estimates.sampling import INCLUSION, choose, estimate_with
 from ..engine.estimates.unlabelled import estimate_from
 from .context import base_model_of, params_for, read_for, require_bundle
@@ -30,6 +30,11 @@ def sample(
     bundle = require_bundle(model, params, base_model_of(params))
     rows = read_for(bundle, params, out)
     chosen = choose(bundle, rows, count, params.seed if seed is None else seed)
+    if (chosen.ids == chosen.positions.astype(str)).all():
+        warn(
+            f"The ids are {file}'s row numbers, from 0, so use the sample with that file alone. "
+            "The loop can match it only if the file has a column of ids."
+        )
     write_results(output, [{"id": chosen.ids.tolist(), INCLUSION: chosen.inclusion}])
     line = (
         f"Wrote {len(chosen.ids):,} row(s) to {output}. Add a `label` column for all of them, and "

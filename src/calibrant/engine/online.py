@@ -19,10 +19,10 @@ from ..core.rows import Rows
 from ..core.statistics.sampling import Sampling
 from ..model.baseline import Baseline, Regime
 from ..model.bundle.bundle import Bundle
-from ..model.bundle.guard import drift_scores, show_no_harm
+from ..model.bundle.guard import drift_scores, state_on
 from ..model.bundle.online_state import OnlineState, ServedRows, bounded, corrected
 from ..model.calibrators.solvers import lbfgs
-from ..model.promises.base import Promise
+from ..model.promises.base import Promise, State
 from ..model.promises.controller import ControllerState, UpdateInputs
 from ..model.promises.evidence import Labelled
 from ..model.promises.risk_control import Ranked
@@ -186,19 +186,27 @@ class UpdateBatch:
 
 
 def harmless_drift(bundle: Bundle, history: History) -> Array:
-    """The latest run of periods that trip the guard, if their labels show that it need not."""
+    """The latest run of periods that trip the guard, if their labels show that it need not.
+
+    A period that breaks a promise by itself ends the run, so that no others can dilute it.
+    """
+
+    def labelled(rows: Rows) -> Labelled:
+        return Labelled(calibrate_rows(bundle, rows), rows.labels, Sampling.of(rows))
+
     run = np.zeros(len(history), bool)
-    for number in np.unique(history.period) if bundle.baseline else ():
-        rows = history.rows[inside := history.period == number]
-        scores = drift_scores(bundle, calibrate_rows(bundle, rows), rows.features)
-        if not (bundle.baseline and bundle.baseline.have_drifted(scores, rows.weights)):
+    if (baseline := bundle.baseline) is None:
+        return run
+    for number in np.unique(history.period):
+        found = labelled(rows := history.rows[inside := history.period == number])
+        scores = drift_scores(bundle, found.rows, rows.features)
+        if (
+            not baseline.have_drifted(scores, rows.weights)
+            or state_on(bundle, found) is State.BROKEN
+        ):
             break
         run |= inside
-    if not run.any():
-        return run
-    rows = history.rows[run]
-    found = Labelled(calibrate_rows(bundle, rows), rows.labels, Sampling.of(rows))
-    return run & show_no_harm(bundle, found)
+    return run & (run.any() and state_on(bundle, labelled(history.rows[run])) is State.KEPT)
 
 
 def unseen(history: History, earlier: OnlineState | None) -> Array:
@@ -239,7 +247,8 @@ def steer(champion: Bundle, batch: UpdateBatch, earlier: OnlineState | None) -> 
         kind.steer(rule, inputs)
     current = batch.labelled[batch.ages < _CURRENT]
     probabilities = calibrate_rows(steered, current).probabilities
-    baseline = baseline and baseline.with_shares(probabilities, Sampling.of(current))
+    if baseline:
+        baseline = baseline.with_probabilities(probabilities, current.labels, Sampling.of(current))
     return replace(steered, baseline=baseline)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..core.estimator import FLAG, Estimator, setting
-from ..core.numerics import Array, by_blocks, row_max, row_sum, row_tops
+from ..core.numerics import Array, at_labels, by_blocks, row_max, row_sum, row_tops
 from ..core.statistics.sampling import Sampling
 from ..core.statistics.selection import bennett_bound
 
@@ -27,8 +27,9 @@ _AXES = 32  # principal axes with a variance of their own; any others share one
 _RIDGE = 1e-3  # of a column's variance
 _WIDEST_GAP = 100  # between logits, so that a masked class is at a finite distance
 _PRIOR_ROWS = 20  # with which a class's usual distance leans towards that of all rows
-_SHRINKAGE = 3  # rows, for the regression on the probabilities
+_SHRINKAGE = 0.3  # rows, for the regression on the probabilities
 _BINS = 20
+_CLEAR_GAP = 3.5  # in standard errors, between the probabilities and the labels
 _ROUNDING = 1e-4  # relative, within which two distances are tied
 
 _TOLERATED = 0.25
@@ -183,7 +184,12 @@ class Regime:
 
 @dataclass(eq=False, kw_only=True)
 class Baseline(Estimator):
-    """The fit's regime, any later one that labels have cleared, and the usual probabilities."""
+    """The fit's regime, any later one that labels have cleared, and the usual probabilities.
+
+    `masses_` has the share of rows in each bin of confidence and each true class, as the
+    probabilities give it, and `edges_` bounds those bins. `labels_` is the effective number of
+    labels that tested the probabilities, and `is_calibrated_` says if they passed.
+    """
 
     name = "baseline"
 
@@ -194,19 +200,21 @@ class Baseline(Estimator):
         "projects set it.",
     )
 
-    def fit(self, regime: Regime, probabilities: Array, sampling: Sampling) -> Self:
+    def fit(self, regime: Regime, probabilities: Array, labels: Array, sampling: Sampling) -> Self:
         """Take the fit's regime, and the bundle's probabilities on its held-out rows."""
         self.regimes_ = [regime]
-        return self._set_shares(probabilities, sampling)
+        return self._describe(probabilities, labels, sampling)
 
     def with_regime(self, regime: Regime) -> Self:
         """A copy with this regime beside the fit's, in place of any other."""
         (moved := copy.copy(self)).regimes_ = [self.regimes_[0], regime]
         return moved
 
-    def with_shares(self, probabilities: Array, sampling: Sampling) -> Self:
-        """A copy for a bundle whose probabilities have been corrected to suit these rows."""
-        return copy.copy(self)._set_shares(probabilities, sampling)
+    def with_probabilities(
+        self, probabilities: Array, labels: Array | None, sampling: Sampling
+    ) -> Self:
+        """A copy for a bundle whose probabilities suit these rows, which may lack labels."""
+        return copy.copy(self)._describe(probabilities, labels, sampling)
 
     @property
     def views(self) -> int:
@@ -231,17 +239,28 @@ class Baseline(Estimator):
         means = np.average(scores, axis=0, weights=weights).max(axis=1)
         return all(means > [regime.tolerance for regime in self.regimes_])
 
-    def _set_shares(self, probabilities: Array, sampling: Sampling) -> Self:
+    def _describe(self, probabilities: Array, labels: Array | None, sampling: Sampling) -> Self:
         weights, confidence = _in_rows(sampling, len(probabilities)), row_max(probabilities)
         self.edges_ = np.quantile(confidence, np.arange(1, _BINS) / _BINS) + _ROUNDING**2
-        """Between some bins of confidence, which hold equal numbers of rows."""
         self.masses_ = np.zeros((_BINS, probabilities.shape[1]))
-        """The share of rows in each bin and true class, by the probabilities."""
         mass = probabilities * (weights / len(weights))[:, None]
         np.add.at(self.masses_, self.edges_.searchsorted(confidence), mass)
-        self.labels_ = sampling.size(len(probabilities))
-        """The effective number of labels behind those."""
+        if labels is not None:
+            self.labels_ = sampling.size(len(labels))
+            self.is_calibrated_ = _is_calibrated(probabilities, labels, sampling)
         return self
+
+
+def _is_calibrated(probabilities: Array, labels: Array, sampling: Sampling) -> bool:
+    """Whether they give the right accuracy on average, and with two classes the right rates."""
+    events = [probabilities.argmax(axis=1), *[np.ones_like(labels)] * (probabilities.shape[1] == 2)]
+    for event in events:
+        chances = at_labels(probabilities, event)
+        gap, error = sampling.mean_and_error((labels == event) - chances)
+        expected = (sampling.mean(chances * (1 - chances)) / sampling.size(len(labels))) ** 0.5
+        if abs(gap) > _CLEAR_GAP * max(error, expected):
+            return False
+    return True
 
 
 def _in_rows(sampling: Sampling, count: int) -> Array:

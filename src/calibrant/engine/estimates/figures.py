@@ -134,9 +134,9 @@ class Estimate(Mapping[str, Any]):
         """A line for each figure, and what they rest on."""
         if not self.figures:
             return [self.in_brief()]
-        labels = f"{self.labels:,} labels" if self.labels else "no labels"
+        labels = f"{self.labels:,} label(s)" if self.labels else "no labels"
         kind = "Estimates" if self.reliable else "Unreliable estimates"
-        head = f"{kind} for {self.rows:,} rows from {labels}, with 95% intervals:"
+        head = f"{kind} for {self.rows:,} row(s) from {labels}, with 95% intervals:"
         return [head, *(f"  {text}" for text in self._in_words()), self.reason]
 
     def in_brief(self) -> str:

@@ -38,7 +38,7 @@ class Population:
     def of(cls, bundle: Bundle, batches: Iterable[Rows], seed: int = 0) -> Self:
         """Read one or more batches, which may differ in their columns."""
         most, kept, size = min(_MOST_ROWS, _MOST_CELLS // len(bundle.classes)), list[Rows](), 0
-        for rows in batches:
+        for rows in (one if one.weights is None else one[one.weights > 0] for one in batches):
             kept, size = [*kept, rows], size + len(rows)
             if sum(map(len, kept)) > 2 * most:
                 kept = [sample_rows([joined(kept)], most, seed)]

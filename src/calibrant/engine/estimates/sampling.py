@@ -29,6 +29,7 @@ _DRAW_SEED = 0x5E1E  # makes the draw independent of the split and of the audit
 _LEAST_LABELLED = 0.9
 _UNSEEN = 0.5  # of the variance that errors which the sample missed would bring; set by simulation
 _HALVINGS = 30
+_FEWEST_TO_MATCH, _LEAST_CORRELATION = 30, 0.3
 
 
 class Chosen(NamedTuple):
@@ -58,7 +59,7 @@ def choose(bundle: Bundle, batches: Iterable[Rows], count: int, seed: int = 0) -
 
     population = Population.of(bundle, noting(), seed)
     ids, confidence, weights = map(np.concatenate, zip(*parts, strict=True))
-    doubt = np.sqrt(np.maximum(confidence * (1.0 - confidence), 0)) + 1e-12
+    doubt = _doubt(confidence)
     even = 1 if population.trips_guard else _UNIFORM
     sizes = weights * (even + (1 - even) * doubt / np.average(doubt, weights=weights))
     inclusion = _inclusion(sizes, count)
@@ -71,6 +72,11 @@ def choose(bundle: Bundle, batches: Iterable[Rows], count: int, seed: int = 0) -
     return Chosen(positions, ids[positions], inclusion[positions])
 
 
+def _doubt(confidence: Array) -> Array:
+    """The standard deviation of whether each row is right."""
+    return np.sqrt(np.maximum(confidence * (1.0 - confidence), 0)) + 1e-12
+
+
 def _inclusion(sizes: Array, count: int) -> Array:
     """Chances in proportion to some sizes, which sum to `count` with none over 1."""
     if count >= np.count_nonzero(sizes):
@@ -80,10 +86,12 @@ def _inclusion(sizes: Array, count: int) -> Array:
     return np.minimum(sizes * scales[np.argmax(falling * scales <= 1 + 1e-12)], 1)
 
 
-def covers(inclusion: Array, rows: float) -> bool:
-    """Whether a sample's weights add up to about so many rows, as they do if it is of them all."""
-    weights = 1 / inclusion
-    return bool(weights.sum() + 3 * np.sqrt(weights @ (weights - 1)) >= _LEAST_LABELLED * rows)
+def covers(weights: Array, total: float, least: float = 0.99) -> bool:
+    """Whether a sample stands for this share of all rows, give or take its heaviest row or two.
+
+    A stratified sample's weights add up that closely, unless some of its rows are missing.
+    """
+    return bool(weights.sum() >= total * (least - 1.5 / (_UNIFORM * len(weights))))
 
 
 @dataclass(frozen=True)
@@ -115,9 +123,10 @@ class LabelledSample:
 
     def picked(self, batches: Iterable[Rows], found: list[Rows]) -> Iterator[Rows]:
         """Pass a file's batches through, and add the sample's own rows to `found`."""
-        order, size = np.argsort(self.ids), 0
+        order, total = np.argsort(self.ids), 0.0
         for rows in batches:
-            own, size = rows[np.isin(rows.ids, self.ids)], size + len(rows)
+            own = rows[np.isin(rows.ids, self.ids)]
+            total += len(rows) if rows.weights is None else rows.weights.sum()
             at = order[np.searchsorted(self.ids, own.ids, sorter=order)]
             found.append(replace(own, labels=self.labels[at], inclusion=self.inclusion[at]))
             yield rows
@@ -126,10 +135,10 @@ class LabelledSample:
                 f"{self.source} has ids that the scores lack: {listed(absent.tolist(), 3)}. Give "
                 "the rows that it was drawn from, and keep its ids as they were written."
             )
-        if not covers(self.inclusion, size):
+        if not covers(weights := _weights(joined(found)), total):
             raise InputError(
-                f"{self.source} stands for about {(1 / self.inclusion).sum():,.0f} rows, and there "
-                f"are {size:,}. Give the rows that it was drawn from, and all of the sample."
+                f"{self.source} stands for only {weights.sum() / total:.0%} of the rows. Give "
+                "those that it was drawn from, and keep all of its own, even any with no label."
             )
 
     def weighted_rows(self, batches: Iterable[Rows]) -> Rows:
@@ -147,7 +156,8 @@ def estimate_with(
     population = Population.of(bundle, sample.picked(batches, found := list[Rows]()), seed)
     rows = joined(found)
     calibrated, inclusion = calibrate_rows(bundle, rows), np.asarray(rows.inclusion)
-    weights = np.asarray(rows.reweighted(1 / inclusion).weights)
+    weights = _weights(rows)
+    _refuse_another_files(sample, weights, calibrated.confidence, population)
     shares, own = weights / weights.sum(), dict(figures_of(bundle, calibrated))
     labels = np.minimum(rows.labels, len(bundle.classes))
     drawn = _Drawn(calibrated.probabilities, labels, shares, inclusion)
@@ -160,6 +170,27 @@ def estimate_with(
     if missing := int((rows.labels == NO_LABEL).sum()):
         reason += f" The intervals allow for the worst in the {missing:,} row(s) with no label."
     return population.estimate(True, reason, figures, len(rows) - missing)
+
+
+def _weights(drawn: Rows) -> Array:
+    return np.asarray(drawn.reweighted(1 / np.asarray(drawn.inclusion)).weights)
+
+
+def _refuse_another_files(
+    sample: LabelledSample, weights: Array, confidence: Array, population: Population
+) -> None:
+    """Row numbers match any file, but only in its own do a sample's chances follow the doubt."""
+    ids, doubt = population.rows.ids, _doubt(confidence)
+    are_numbered = np.strings.isdecimal(ids).all() and ids.astype(float).max() <= population.size
+    varies = (
+        len(weights) >= _FEWEST_TO_MATCH and weights.max() > 2 * weights.min() and np.ptp(doubt)
+    )
+    if are_numbered and varies and np.corrcoef(1 / weights, doubt)[0, 1] < _LEAST_CORRELATION:
+        raise InputError(
+            f"{sample.source} seems to be drawn from other rows, or from these in another order: "
+            "its ids are row numbers, and its chances do not follow these rows' scores. Give the "
+            "rows and the bundle that it was drawn with."
+        )
 
 
 class _Drawn(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...core.errors import captured_warnings
-from ...core.numerics import Array, row_sum
+from ...core.numerics import Array, row_max, row_sum
 from ...core.rows import Rows
 from ...core.statistics.intervals import Interval, binomial_interval
 from ...core.statistics.sampling import Sampling
@@ -26,6 +26,7 @@ _LEAST_DISTANCE = 0.05
 _REMEDY = "Label the rows that `calibrant sample` picks, and estimate with those."
 _OLD_BUNDLE = "An earlier Calibrant fitted this bundle, so drift cannot be measured. Fit it again."
 _BIASED_FIT = "The bundle was fitted on labels that were not representative."
+_MISCALIBRATED = "The probabilities were off even on the bundle's own labels, so these will be too."
 _DRIFT = "The rows have drifted, so their probabilities may no longer be calibrated."
 _UNEXPLAINED = "The scores have changed by more than label shift explains, so these may be far off."
 _ASSUMPTION = "They assume that the probabilities are still calibrated, which only labels can show."
@@ -47,6 +48,8 @@ def estimate_from(bundle: Bundle, batches: Iterable[Rows], seed: int = 0) -> Est
     reason = _ASSUMPTION if ratios is None else _LABEL_SHIFT
     if not (reliable := not population.has_drifted and _is_explained(population, baseline, ratios)):
         ratios, reason = None, f"{_UNEXPLAINED} {_REMEDY}"
+    if not baseline.is_calibrated_:
+        reliable, reason = False, f"{_MISCALIBRATED} {_REMEDY}"
     if ratios is not None:
         chances = chances * ratios / (chances @ ratios)[:, None]
     figures = {
@@ -75,7 +78,7 @@ def _prior_ratios(population: Population, baseline: Baseline) -> Array | None:
 def _is_explained(population: Population, baseline: Baseline, ratios: Array | None) -> bool:
     """Whether confidence is spread as usual, given any label shift (a Kolmogorov-Smirnov test)."""
     ratios = np.ones(len(baseline.class_shares)) if ratios is None else ratios
-    bins = baseline.edges_.searchsorted(population.calibrated.confidence)
+    bins = baseline.edges_.searchsorted(row_max(population.calibrated.probabilities))
     found = np.bincount(bins, population.shares, len(baseline.masses_))
     distance = np.abs(np.cumsum(found - baseline.masses_ @ ratios)).max()
     variance = 1 / population.effective_size + baseline.class_shares @ ratios**2 / baseline.labels_

@@ -188,7 +188,7 @@ def _baseline(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> Baseline
     samplings = Sampling.of(parts[0]), Sampling.of(parts[1])
     regime = Regime.of(next(views), next(views), samplings)
     baseline = Baseline(guard=params.decisions.guard)
-    return baseline.fit(regime, calibrated[1].probabilities, samplings[1])
+    return baseline.fit(regime, calibrated[1].probabilities, parts[1].labels, samplings[1])
 
 
 def _clear_positive(bundle: Bundle) -> int | None:

@@ -90,8 +90,8 @@ def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle |
     reference = (
         observe(corrected, rows, calibrated, with_drift=True).by_segment(rows).as_reference()
     )
-    baseline = bundle.baseline and bundle.baseline.with_shares(
-        calibrated.probabilities, Sampling.of(rows)
+    baseline = bundle.baseline and bundle.baseline.with_probabilities(
+        calibrated.probabilities, None, Sampling.of(rows)
     )
     return replace(corrected, reference=reference, baseline=baseline)
 

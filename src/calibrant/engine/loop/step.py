@@ -254,8 +254,11 @@ class Decision:
             text = "The labels cannot be trusted, so the loop cannot learn from them."
             return Alert("labels", text)
         is_fixed = refit or (update and is_automatic and self.is_fixed)
-        if check.trips_guard and not (refit or (update and update.batch.is_harmless.any())):
-            text = "The data has shifted, so the guard holds rows back until labels clear them."
+        is_cleared = refit or (update and is_automatic and update.batch.is_harmless.any())
+        if check.trips_guard and not is_cleared:
+            text = (
+                "The data has shifted, so the guard holds rows back until a new champion clears it."
+            )
             return Alert("shift", text)
         if (check.broken or self.action is Action.ALERT) and not is_fixed:
             return Alert("shift", "The data has shifted, and no new champion has fixed it.")

@@ -90,9 +90,9 @@ class LabelValidation:
         if (history := self._history_sampler.history(self.production)) is not None:
             is_sampled, is_chosen = _in_samples(history)
             if is_chosen[newest := history.newest(1)].any():
-                rows = (sample := history[is_chosen]).rows
-                weighted = rows.reweighted(1 / np.asarray(rows.inclusion))
-                return Labels(LabelKind.SAMPLE, replace(sample, rows=weighted))
+                chances = np.where(is_chosen, np.asarray(history.rows.inclusion), 1)
+                weighted = replace(history, rows=history.rows.reweighted(1 / chances))
+                return Labels(LabelKind.SAMPLE, weighted[is_chosen | _is_complete(history, 1)])
             history = history[~is_sampled | newest]  # a sample's labels are biased unless weighted
         if declared == "audit" and audit is None:
             remark = f"The champion marks no row for audit. {_NO_AUDIT}"
@@ -233,8 +233,12 @@ def _in_samples(history: History) -> tuple[Array, Array]:
     inclusion = np.zeros(len(history)) if history.rows.inclusion is None else history.rows.inclusion
     sampled = np.isin(history.period, history.period[inclusion > 0]) & ~_is_complete(history, 1)
     chosen = sampled & history.is_labelled & (inclusion > 0)
+    weights = history.sampling_weight * (
+        1 if history.rows.weights is None else history.rows.weights
+    )
     for number in np.unique(history.period[chosen]):
-        inside, weights = history.period == number, history.sampling_weight
-        if not covers(inclusion[chosen & inside] / weights[chosen & inside], weights[inside].sum()):
+        inside = history.period == number
+        drawn = weights[chosen & inside] / inclusion[chosen & inside]
+        if not covers(drawn, weights[inside].sum(), _AUDIT_COMPLETE):
             chosen &= ~inside
     return sampled, chosen

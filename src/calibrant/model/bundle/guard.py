@@ -20,18 +20,22 @@ from ..promises.evidence import Calibrated, Labelled
 from .bundle import Bundle
 from .prediction import Prediction
 
-FEWEST_LABELS = 200
-"""To show that drift is harmless."""
 UNGUARDED = (
     f"Rows marked `guarded` are {UNLIKE}, so it may not hold on them. The guard would hold them "
     "back, but it is off."
+)
+
+_FEWEST_LABELS, _FEWEST_EFFECTIVE = 200, 30  # to show that drift is harmless
+_HARMFUL = "These labels show that the drift is harmful. Fit a new bundle on such rows."
+_UNPROVEN = (
+    f"These labels cannot show that the drift is harmless. That takes at least {_FEWEST_LABELS}, "
+    "and more for a tight limit or for rows in groups."
 )
 
 _LIMIT = 45.0
 """The evidence at which it trips. For scores like Exp(1) - 1 and a tolerance of 0.25, Lorden's
 bound puts a false trip at under one in `exp(0.37 * 45)` rows, which is 17 million."""
 _RUN = 100  # rows, among which a group counts once
-_FEWEST_EFFECTIVE = 30  # of the labels that show drift to be harmless
 
 
 def require_baseline(bundle: Bundle) -> Baseline:
@@ -86,7 +90,18 @@ class Cusum:
                 return np.full(len(scores), self._step(excess.sum(axis=0).tolist()))
             totals = np.zeros((steps.max(initial=-1) + 1, *excess.shape[1:]))
             np.add.at(totals, steps, excess)
+            if self._stays_low(totals):
+                return np.zeros(len(scores), bool)
             return np.array([self._step(step.tolist()) for step in totals], bool)[steps]
+
+    def _stays_low(self, totals: Array) -> bool:
+        """Take many steps at once, if no sum is tripped before or during them."""
+        walk = np.array(self._sums) + np.cumsum(totals, axis=0)
+        sums = walk - np.minimum(np.minimum.accumulate(walk), 0)
+        if not len(sums) or np.any(self._flags) or sums.max() >= _LIMIT:
+            return False
+        self._sums = sums[-1].tolist()
+        return True
 
     def _step(self, excess: list[list[float]]) -> bool:
         for sums, flags, own in zip(self._sums, self._flags, excess, strict=True):
@@ -118,13 +133,11 @@ class Cusum:
         return counts
 
 
-def show_no_harm(bundle: Bundle, found: Labelled) -> bool:
-    """Whether enough representative labels show that the promises which the guard protects hold.
+def state_on(bundle: Bundle, found: Labelled) -> State:
+    """What representative labels show of the promises that the guard protects, taken together.
 
     Those are about accepting and acting, or else coverage if the bundle can keep none of them.
     """
-    if len(found.labels) < FEWEST_LABELS or found.size() < _FEWEST_EFFECTIVE:
-        return False
     tests, everyone = list[PromiseTest](), np.ones(len(found.labels), bool)
     for promise, decided in bundle.decisions(found.rows):
         rule = next(rule for kind, rule in bundle.rules.items() if isinstance(promise, kind))
@@ -132,7 +145,11 @@ def show_no_harm(bundle: Bundle, found: Labelled) -> bool:
             tally = promise.tally(decided, found.rows, found.labels)
             tests.append(PromiseTest.of(promise, tally, everyone, sampling=found.sampling))
     protected = [test for test in tests if test.promise.rule_name != "sets"]
-    return all(test.state is State.KEPT for test in protected or tests)
+    states = {test.state for test in protected or tests}
+    if State.BROKEN in states:
+        return State.BROKEN
+    are_enough = len(found.labels) >= _FEWEST_LABELS and found.size() >= _FEWEST_EFFECTIVE
+    return State.KEPT if are_enough and states == {State.KEPT} else State.UNKNOWN
 
 
 def decide_guarded(
@@ -152,8 +169,8 @@ def decide_guarded(
 class Guard:
     """Predicts as a bundle does, but accepts nothing while recent rows are unlike its usual ones.
 
-    It needs no labels, and resumes by itself when the rows recover. A change in the class priors
-    alone (label shift) does not trip it. It is a safeguard and no guarantee, since it sees only
+    It needs no labels, and resumes by itself when the rows recover. It allows for a change in the
+    class priors (label shift). It is a safeguard and no guarantee, since it sees only
     drift that moves the scores or features. Keep one for each stream of rows. It is thread-safe.
 
     Args:
@@ -256,12 +273,14 @@ class Guard:
         truth = match_labels(labels, bundle.schema.label_names, count := len(rows.raw))
         if (truth == NO_LABEL).any():
             raise InputError("Some rows have no label. Give a random sample, and label all of it.")
-        if count < FEWEST_LABELS:
-            warn(f"It takes {FEWEST_LABELS} labels to show that drift is harmless, not {count}.")
         units = None if groups is None else hash_text(as_names(groups, "groups", count))
         baseline, views = require_baseline(bundle), bundle.views(rows, features)
         found = Labelled(rows, truth, Sampling(groups=units))
-        if not (baseline.have_drifted(baseline.scores(views)) and show_no_harm(bundle, found)):
+        if not baseline.have_drifted(baseline.scores(views)):
+            warn("These rows do not trip the guard, so it has nothing to learn from them.")
+            return False
+        if (state := state_on(bundle, found)) is not State.KEPT:
+            warn(_HARMFUL if state is State.BROKEN else _UNPROVEN)
             return False
         regime = Regime.of_halves(views, found.sampling)
         self.bundle = replace(bundle, baseline=baseline.with_regime(regime))

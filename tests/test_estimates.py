@@ -164,6 +164,20 @@ def test_rows_of_no_weight_are_neither_drawn_nor_counted(bundle):
         assert result.reliable and holds(result["accuracy"], accuracy)
 
 
+def test_a_figure_on_which_the_sample_has_no_row_is_unknown(bundle):
+    is_accepted = bundle.predict(LOGITS).accept
+    rows = np.append(np.flatnonzero(~is_accepted), np.flatnonzero(is_accepted)[0])
+    sample = {"id": np.arange(0, len(rows) - 1, 4), "inclusion": 0.25}
+    sample = pd.DataFrame(sample).assign(label=lambda one: LABELS[rows[one["id"]]])
+    result = calibrant.estimate(bundle, LOGITS[rows], sample)
+    assert result["accuracy"] and result["accepted_error"] is None
+
+
+def test_labels_that_seem_to_be_other_rows_are_warned_of(bundle):
+    with pytest.warns(calibrant.CalibrantWarning, match="beside its own row's id"):
+        calibrant.estimate(bundle, LOGITS, labelled(bundle, LOGITS, (LABELS + 1) % 3))
+
+
 def test_harder_rows_get_figures_that_are_marked_unreliable(bundle):
     logits, labels = overconfident(4000, 3, spread=1, seed=1)
     result = calibrant.estimate(bundle, logits)

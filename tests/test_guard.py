@@ -265,3 +265,27 @@ def test_predict_follows_a_files_times_and_not_its_order(run, bundle):
     run("predict", "new.csv", "-o", "out.csv", "--model", "on", "--time", "at")
     guarded = pd.read_csv("out.csv").set_index("id")["guarded"][table["id"]].to_numpy()
     assert guarded[1010:1100].all() and not guarded[:1000].any() and not guarded[1500:].any()
+
+
+def test_the_fits_features_and_times_are_watched_wherever_a_table_has_them(run):
+    def table(rows, seed):
+        days = pd.date_range("2025-01-01", periods=rows, freq="h").astype(str)
+        age, spend = np.random.default_rng(seed).normal(40, 10, (2, rows))
+        return predictions_table(rows, seed).assign(age=age, spend=spend, day=days)
+
+    table(3000, 0).to_csv("fit.csv", index=False)
+    settings = "--method", "temperature", "--max-error", "0.15", "--guard", "--time", "day"
+    run("fit", "fit.csv", "-o", "bundle", "--features", "age,spend", *settings)
+    new, bundle = table(3000, 1), calibrant.load("bundle")
+    new.loc[2950:, "age"] *= 12
+    new.to_csv("new.csv", index=False)
+    predict = "predict", "new.csv", "-o", "out.csv", "--model", "bundle"
+    assert 40 <= run(*predict, "--json")["guarded"] <= 50
+    assert 40 <= Guard(bundle).predict(new, times="day").guarded.sum() <= 50
+    new.assign(age=12 * new["age"]).to_csv("broken.csv", index=False)
+    assert run("monitor", "broken.csv", "--model", "bundle", "--json")["trips_guard"]
+    assert calibrant.monitor(bundle, pd.read_csv("broken.csv")).trips_guard
+    (renamed := new.rename(columns={"age": "years"})).to_csv("new.csv", index=False)
+    assert "lacks 'age'" in run(*predict)
+    with pytest.warns(CalibrantWarning, match="lacks 'age'"):
+        Guard(bundle).predict(renamed)

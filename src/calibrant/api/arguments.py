@@ -115,8 +115,13 @@ class Arguments:
         reader = RowReader(matcher, extra, keyed=True)
         return with_labels_only(self._read(reader, schema, logits, features, self._segments()))
 
-    def to_apply(self, contract: Contract, kind: Kind | None, extra: Sequence[str] = ()) -> Rows:
-        """The rows, labelled or not, as a bundle with this contract needs them."""
+    def to_apply(
+        self, contract: Contract, kind: Kind | None, extra: Sequence[str] = (), watch: bool = False
+    ) -> Rows:
+        """The rows, labelled or not, as a bundle with this contract needs them.
+
+        To `watch` for drift, it takes a table's features even if the bundle does not need them.
+        """
         logits = contract.logits(self.scores, kind, contract.kind)
         schema = contract.schema.with_other_classes(self.other_classes)
         schema = schema.with_setting(LABEL_BIAS, None)  # which was about the fit's rows
@@ -129,7 +134,7 @@ class Arguments:
                 self.labels = self._as_correctness(frame, schema.reading.predicted, len(logits))
             order = contract.find_scores(self.scores, kind, "logits").order(schema.classes)
         features = None
-        has_some = self.features is not None or schema.reading.members
+        has_some = watch or self.features is not None or schema.reading.members
         if contract.needs_features or (contract.feature_count and has_some):
             features = contract.features(
                 self.features, self.scores, len(logits), kind or contract.kind

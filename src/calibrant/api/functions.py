@@ -194,7 +194,7 @@ def evaluate(
     given = Arguments(
         scores, labels, features, segments, sample_weight, groups, other_classes=other_classes
     )
-    rows = rows_for(bundle, given, kind, model_version)
+    rows = rows_for(bundle, given, kind, model_version, watch=False)
     rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
     return Evaluation(summary.evaluate(bundle, [with_labels_only(rows)], bins), bundle.settings)
 
@@ -300,7 +300,9 @@ def load(path: str | os.PathLike[str], model_version: str | None = None) -> Any:
     return registered_bundle(os.fspath(path), project_params(), model_version)
 
 
-def rows_for(bundle: Any, given: Arguments, kind: str | None, model_version: str | None) -> Rows:
+def rows_for(
+    bundle: Any, given: Arguments, kind: str | None, model_version: str | None, watch: bool = True
+) -> Rows:
     """A caller's arguments, as rows that meet a bundle's contract."""
     if not isinstance(bundle, Bundle):
         raise InputError(
@@ -309,4 +311,5 @@ def rows_for(bundle: Any, given: Arguments, kind: str | None, model_version: str
         )
     contract = bundle.contract
     contract.check_model(contract.declared_model(model_version, given.scores))
-    return given.to_apply(contract, None if kind is None else as_kind(kind))
+    declared = None if kind is None else as_kind(kind)
+    return given.to_apply(contract, declared, watch=watch and bundle.baseline is not None)

@@ -106,11 +106,15 @@ def read_for(
     out: Output,
     unused: Collection[str] = (),
     needs_labels: bool = False,
+    watched: Collection[str] = ("features",),
 ) -> Iterator[Rows]:
-    """Stream the file as a bundle needs it. The `unused` columns of its fit are not required."""
-    path = Path(params.data.path)
+    """Stream the file as a bundle needs it. The `unused` columns of its fit are not required.
+
+    Those that are `watched` for drift are read too, if the file has them.
+    """
+    path, also = Path(params.data.path), watched if bundle.baseline else ()
     return with_progress(
-        rows_for(bundle.contract, path, params.data, unused, needs_labels, out.tell),
+        rows_for(bundle.contract, path, params.data, unused, needs_labels, out.tell, also=also),
         f"Reading {path.name}",
     )
 

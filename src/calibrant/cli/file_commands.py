@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import typer
 
 from ..adapters.files.params import project_params
+from ..adapters.files.predictions.production import where_present
 from ..adapters.files.rows import stream_rows, write_rows
 from ..adapters.late_labels import read_labelled_sample
 from ..adapters.reports.text import describe_backtest, describe_figures, describe_model
@@ -89,7 +89,7 @@ def evaluate(
         facts = {"positive": positive, "unlabelled": rows.unlabelled, "label_bias": rows.bias}
         out.show({**figures, **facts}, describe_model(figures, positive))
         return
-    rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True), file)
+    rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True, watched=()), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
     allow_for_label_bias(evaluation, rows.bias)
     caveat = "rows, which give optimistic results if the bundle was fitted on them"
@@ -152,9 +152,9 @@ def fit(
         conformal={"alpha": alpha or None, "per": per},
         decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate, guard),
     )
+    batches = [_sampled(params, out, sample)] if sample else read(params, out, keyed=True)
+    rows = LabelledBatches(batches, file)
     with advising_on(file, params.data):
-        batches = _sampled(params, out, sample) if sample else read(params, out, keyed=True)
-        rows = LabelledBatches(batches, file)
         evaluation = fit_to_folder(rows, lambda: rows.bias, output, params)
     places = {"bundle": str(output), "report": str(output / REPORT)}
     facts = {"method": evaluation["bundle"]["method"], "unlabelled": rows.unlabelled}
@@ -162,11 +162,14 @@ def fit(
     out.show({**_evaluation_json(evaluation), **facts, **places}, lines)
 
 
-def _sampled(params: Params, out: Output, sample: Path) -> Iterator[Rows]:
+def _sampled(params: Params, out: Output, sample: Path) -> Rows:
     """The rows of the command's file that are in a labelled sample, with sampling weights."""
+    data = params.data
+    if data.label and not where_present(Path(data.path), data).label:  # it names the sample's
+        params = params.model_copy(update={"data": data.model_copy(update={"label": None})})
     first = next(batches := read(params, out, keyed=True, needs_labels=False))
-    others = first.schema.with_other_classes(params.data.other_classes)
-    yield read_labelled_sample(sample, params.data, others).weighted_rows(chain([first], batches))
+    labelled = read_labelled_sample(sample, data, first.schema)
+    return labelled.weighted_rows(chain([first], batches))
 
 
 @with_reading_options
@@ -190,9 +193,10 @@ def predict(
     bundle = require_bundle(model, params, base_model_of(params))
     if guard := bundle.is_guarded if guard is None else guard:
         require_baseline(bundle)
-    unused = ["weight"] if guard else ["weight", "group"]
-    rows, prefix = with_id_prefix(bundle, read_for(bundle, params, out, unused), params)
-    again = partial(read_for, bundle, params, Output(as_json=True), unused)
+    unused, watched = (["weight"], ["features", "time"]) if guard else (["weight", "group"], [])
+    stream = partial(read_for, bundle, params, unused=unused, watched=watched)
+    rows, prefix = with_id_prefix(bundle, stream(out), params)
+    again = partial(stream, Output(as_json=True))
     scorer = Scorer(bundle, alpha, bool(guard), prefix)
     counts = scorer.write(rows, again, output, params.compute.scheduler)
     if counts["guarded"] and guard:

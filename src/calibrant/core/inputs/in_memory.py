@@ -1,6 +1,7 @@
 """Arrays and tables in memory as a source: their scores, and their other columns."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,9 @@ class ArrayColumn(Column):
 
     def times(self) -> Array:
         times = np.asarray(self._values)
+        if times.dtype.kind in "UO" and times.size and "-" in str(times.flat[0])[1:]:
+            with suppress(ValueError, TypeError):  # anything but ISO dates is refused below
+                times = times.astype("datetime64[us]")
         if times.dtype.kind == "M":
             times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
         times = as_numbers(times, self.name).astype(np.float64)

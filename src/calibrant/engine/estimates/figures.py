@@ -143,10 +143,8 @@ class Estimate(Mapping[str, Any]):
         """The same in one line."""
         if not self.figures:
             return f"No estimate of performance can be given. {self.reason}"
-        line = f"without labels: {'; '.join(self._in_words())}."
-        return (
-            f"Estimated {line}" if self.reliable else f"Unreliable estimates {line} {self.reason}"
-        )
+        kind = "Estimated" if self.reliable else "Unreliable estimates"
+        return f"{kind} without labels: {'; '.join(self._in_words())}. {self.reason}"
 
     def _in_words(self) -> Iterator[str]:
         for name in filter(self.figures.__contains__, NAMES):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...core.errors import InputError, listed
+from ...core.errors import InputError, listed, warn
 from ...core.hashing import hash_text, uniform
 from ...core.numerics import Array, at_labels, row_sum
 from ...core.rows import NO_LABEL, Rows, joined
@@ -107,10 +107,11 @@ class LabelledSample:
     @classmethod
     def of(cls, ids: Array, inclusion: Array, labels: Array, source: object) -> Self:
         """Check a sample as it was given."""
-        if inclusion.dtype.kind != "f" or not ((inclusion > 0) & (inclusion <= 1)).all():
+        is_valid = inclusion.dtype.kind == "f" and (inclusion > 0) & (inclusion <= 1)
+        if not np.all(is_valid):
             raise InputError(
-                f"{source}: Each `{INCLUSION}` must be a number above 0 and at most 1. Keep those "
-                "that `calibrant sample` gave."
+                f"{source}: The `{INCLUSION}` of id {str(ids[np.argmin(is_valid)])!r} must be a "
+                "number above 0 and at most 1. Keep those that `calibrant sample` gave."
             )
         if len(np.unique(ids)) < len(ids):
             raise InputError(f"{source} has an id twice. Keep one row for each.")
@@ -133,7 +134,8 @@ class LabelledSample:
         if len(absent := np.setdiff1d(self.ids, np.concatenate([own.ids for own in found]))):
             raise InputError(
                 f"{self.source} has ids that the scores lack: {listed(absent.tolist(), 3)}. Give "
-                "the rows that it was drawn from, and keep its ids as they were written."
+                "the rows that it was drawn from, and name their column of ids if it is not `id`. "
+                "Keep the ids as they were written, with any leading zeros."
             )
         if not covers(weights := _weights(joined(found)), total):
             raise InputError(
@@ -169,6 +171,12 @@ def estimate_with(
     reason = "They hold under any shift."
     if missing := int((rows.labels == NO_LABEL).sum()):
         reason += f" The intervals allow for the worst in the {missing:,} row(s) with no label."
+    expected = population.shares @ population.calibrated.confidence
+    if figures["accuracy"].high < expected / 2 and not population.trips_guard:
+        warn(
+            f"The labels of {sample.source} give under half of the usual accuracy, though the "
+            "scores have not drifted. Check that each label is beside its own row's id."
+        )
     return population.estimate(True, reason, figures, len(rows) - missing)
 
 
@@ -207,6 +215,8 @@ class _Drawn(NamedTuple):
         chances = population.calibrated.probabilities
         expected = [row_sum(chances * part[:, :-1]) for part in everyone[:2]]
         if (means := [population.shares @ part for part in expected])[1] <= 0:
+            return None
+        if not own.denominator.any():  # as when no accepted row was drawn
             return None
         noise = population.subsampling_variance(expected[0] - means[0] / means[1] * expected[1])
 

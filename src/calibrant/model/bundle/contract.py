@@ -34,6 +34,8 @@ from ...core.numerics import Array
 from ...core.rows import Rows, Schema
 from ..calibrators.segments import SegmentCorrection
 
+NO_FEATURES = "which the fit had, so no feature is checked for drift."
+
 _NONE_WAS_MISSING = (
     "None was missing in the fit. Fill it in, or fit with `feature_kind` set to columns."
 )
@@ -451,9 +453,12 @@ def _feature_columns(
     if names and all(found):
         return list(map(str, found))
     must_have_all = is_own_table or (are_needed and not frame.find("features"))
-    if must_have_all and any(found):
+    if any(found):
         absent = listed(name for name, at in zip(names, found, strict=True) if not at)
-        raise InputError(f"features lack {absent}, which the bundle was fitted on.")
+        if must_have_all:
+            raise InputError(f"features lack {absent}, which the bundle was fitted on.")
+        if not frame.find("features"):
+            warn(f"The table lacks {absent}, {NO_FEATURES}")
     if is_own_table and names and not frame.is_numbered and not frame.find("features"):
         return [frame.columns[at] for at in column_order(frame.columns, names, "features")]
     return [column] if (column := frame.find("features")) else None

@@ -1,6 +1,7 @@
 """The guard, which stops accepting while recent rows are unlike those that certified the limit."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ...core.errors import InputError, warn
 from ...core.hashing import hash_text, uniform
-from ...core.inputs.arrays import as_names
+from ...core.inputs.arrays import Frame, as_names
 from ...core.inputs.in_memory import ArrayColumn
 from ...core.inputs.labels import match_labels
 from ...core.numerics import Array
@@ -149,7 +150,8 @@ def state_on(bundle: Bundle, found: Labelled) -> State:
     if State.BROKEN in states:
         return State.BROKEN
     are_enough = len(found.labels) >= _FEWEST_LABELS and found.size() >= _FEWEST_EFFECTIVE
-    return State.KEPT if are_enough and states == {State.KEPT} else State.UNKNOWN
+    are_within = all(one.failures <= one.promise.limit * one.at_risk for one in protected or tests)
+    return State.KEPT if are_enough and are_within and states == {State.KEPT} else State.UNKNOWN
 
 
 def decide_guarded(
@@ -172,6 +174,7 @@ class Guard:
     It needs no labels, and resumes by itself when the rows recover. It allows for a change in the
     class priors (label shift). It is a safeguard and no guarantee, since it sees only
     drift that moves the scores or features. Keep one for each stream of rows. It is thread-safe.
+    Where the scores are a table, `groups`, `times` and `labels` may name its columns.
 
     Args:
         bundle: What `fit` or `load` returned.
@@ -238,6 +241,7 @@ class Guard:
             scores, kind, features, segments if segment is None else segment
         )
         count = len(rows.raw)
+        groups, times = _column(groups, scores), _column(times, scores)
         guarded = self._cusum.update(
             require_baseline(bundle),
             drift_scores(bundle, rows, features),
@@ -255,6 +259,7 @@ class Guard:
         features: Any = None,
         segments: Any = None,
         groups: Any = None,
+        other_classes: Sequence[Any] = (),
     ) -> bool:
         """If labels show that drift is harmless, accept such rows again, and return True.
 
@@ -267,10 +272,13 @@ class Guard:
             features: Shape (n, D), if the fit had them.
             segments: A table or mapping of the segments that the bundle needs.
             groups: Rows with the same value count as one.
+            other_classes: Real classes that the model has no score for, which count as errors.
         """
         bundle, kind = self.bundle, self.bundle.contract.kind
         rows, features = self._read(scores, None if kind == "logits" else kind, features, segments)
-        truth = match_labels(labels, bundle.schema.label_names, count := len(rows.raw))
+        labels, groups = _column(labels, scores), _column(groups, scores)
+        names = bundle.schema.with_other_classes(map(str, other_classes)).label_names
+        truth = match_labels(labels, names, count := len(rows.raw))
         if (truth == NO_LABEL).any():
             raise InputError("Some rows have no label. Give a random sample, and label all of it.")
         units = None if groups is None else hash_text(as_names(groups, "groups", count))
@@ -295,3 +303,9 @@ class Guard:
         features = contract.features(features, scores, len(raw), kind) if has_features else None
         segments = contract.segments(segments, scores, len(raw))
         return self.bundle.calibrate(raw, features, segments), features
+
+
+def _column(given: Any, scores: Any) -> Any:
+    """An argument's values, which may be given as the name of a column of the scores' table."""
+    frame = Frame.of(scores) if isinstance(given, str) else None
+    return given if frame is None else frame.column(given)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ....core.errors import InputError, warn
+from ....core.errors import InputError, listed, warn
 from ....core.inputs.columns import best_usual_layout, layout_of
 from ....core.numerics import Array
 from ....core.rows import Rows, Schema
 from ....engine.config.data import DataSettings, option
-from ....model.bundle.contract import Contract
+from ....model.bundle.contract import NO_FEATURES, Contract
 from ..cells import as_members
 from ..rows import is_rows_file
 from ..service_logs import is_labels_file
@@ -35,11 +35,15 @@ def rows_for(
     needs_labels: bool = False,
     tell: Listener | None = None,
     extra: Sequence[str] = (),
+    also: Collection[str] = (),
 ) -> Iterator[Rows]:
     """Stream a file with its classes and features in the bundle's order.
 
-    Settings that are not given default to the fit's, except for the `unused` columns.
+    Settings that are not given default to the fit's, except for the `unused` columns. Its `time`,
+    and any `features` that the bundle does not need, are read only if `also` names them.
     """
+    optional = {"time"} if contract.needs_features else {"time", "features"}
+    unused = {*unused, *optional.difference(also)}
     settings = _settings_for(contract, path, settings, unused)
     for rows in stream_predictions(
         path,
@@ -159,8 +163,11 @@ def _other_columns(
     named = ("id", *_OPTIONAL_COLUMNS)
     found = {key: fitted[key] for key in named if key in fitted and table.glob(fitted[key])}
     found["segments"] = [name for name in fitted.get("segments", ()) if table.find(name)]
-    if contract.needs_features and "features" in fitted:
+    absent = [name for name in fitted.get("features", ()) if not table.glob(name)]
+    if "features" in fitted and (contract.needs_features or not absent):
         found["features"] = fitted["features"]
+    elif absent and absent != fitted["features"] and "features" not in values:
+        warn(f"{table.path} lacks {listed(absent)}, {NO_FEATURES}")
     if "decimal" in fitted and table.decimal is None:
         found["decimal"] = fitted["decimal"]
     has_label_setting = "label" in found or "label" in values or "ignore_labels" in values

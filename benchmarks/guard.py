@@ -21,9 +21,9 @@ from .shift import WINDOW, backtest
 
 TEST_ROWS, BATCH, DRAWS, SPLITS, ROUNDS = 3000, 10, 20, 4, 7
 TASKS = {
-    "10 classes": corruptions.ten_classes,
-    "100 classes": corruptions.hundred_classes,
-    "2 classes": corruptions.two_classes,
+    "10 classes": (corruptions.ten_classes, 0.02),
+    "100 classes": (corruptions.hundred_classes, 0.1),
+    "2 classes": (corruptions.two_classes, 0.02),
 }
 
 
@@ -54,8 +54,8 @@ def share_lost(
 
 
 def on_images() -> Iterator[list[object]]:
-    """Each network's bundle, with a 2% limit, on every corruption at every strength."""
-    for name, make in TASKS.items():
+    """Each network's bundle, with its error limit, on every corruption at every strength."""
+    for name, (make, limit) in TASKS.items():
         task = make()
         images, labels = task.images[-TEST_ROWS:], task.labels[-TEST_ROWS:]
         logits, hidden = task.outputs(task.images[:-TEST_ROWS])
@@ -69,6 +69,7 @@ def on_images() -> Iterator[list[object]]:
             figures = []
             for seed in range(SPLITS):
                 fit = {"features": used(hidden), "logits_only": True, "seed": seed}
+                fit["max_error"] = limit
                 bundle = calibrant.fit(logits, task.labels[:-TEST_ROWS], **fit)
                 runs = [served(bundle, one, used(features)) for one, features in shifted]
                 predicted, *accepted = map(np.array, zip(*runs, strict=True))

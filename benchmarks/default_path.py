@@ -21,7 +21,7 @@ from calibrant.adapters.files.rows import read_rows
 from .common import data_folder, print_table
 from .scale import simulate
 
-RELEASE, TURNS = "b9ed2f2", 3
+RELEASE, TURNS = "b9ed2f2", 7
 ROOT, SCORES = Path(__file__).parents[1], "../../scores.parquet"
 
 # Each of these runs in both trees, so it uses public names alone.

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -114,7 +114,7 @@ def throughput(task: corruptions.Task) -> Iterator[list[object]]:
     logits = task.outputs(task.images)[0]
     bundle = calibrant.fit(logits, task.labels, guard=True)
     bodies = [json.dumps({"logits": [row]}).encode() for row in logits[:2000].tolist()]
-    with TemporaryDirectory() as name, ExitStack() as servers:
+    with TemporaryDirectory() as name, chdir(name), ExitStack() as servers:
         ports = []
         for at, one in enumerate([replace(bundle, baseline=None), bundle]):
             one.save(folder := f"{name}/{at}")

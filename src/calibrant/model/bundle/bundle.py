@@ -47,6 +47,7 @@ SNAP_TOLERANCE = 1e-3
 """Logits this near to one of a bundle's `common_scores` count as equal to it."""
 
 _LEAST_SHARE, _FEWEST_ROWS = 0.01, 5  # for a row of logits to count as common
+_ALL = slice(None)
 _SPOT_CHECK = 100, 500  # the fewest rows that `predict` checks for drift, and about the most
 _SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
 
@@ -321,7 +322,7 @@ class Bundle:
         rows = self._calibrate(raw, features, segments, contract)
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
         if len(raw) >= _SPOT_CHECK[0] and self.baseline and self.baseline.guard:
-            some = self.views(rows, features).where(slice(0, None, len(raw) // _SPOT_CHECK[1] + 1))
+            some = self.views(rows, features, slice(0, None, len(raw) // _SPOT_CHECK[1] + 1))
             if self.baseline.have_drifted(self.baseline.scores(some)):
                 warn(f"These rows are {UNLIKE}. To hold them back, use calibrant.Guard(bundle).")
         return self.decide(rows, alpha, ids)
@@ -334,12 +335,16 @@ class Bundle:
         self, raw: Array, features: Array | None, segments: Any, contract: Contract
     ) -> Calibrated:
         # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
-        raw = raw.astype(np.float32, copy=False)
+        raw = np.ascontiguousarray(raw, np.float32)
         if self.common_scores is not None:
             raw = _snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
-        first = self.calibrator.predict_logits(raw, features)
+        if contract.needs_features:
+            first = self.calibrator.predict_logits(raw, features)
+        else:  # the logits have been checked, and doing so again would slow one row
+            self.calibrator.check_fitted()
+            first = self.calibrator.transform(raw, None)
         logits = self._corrected(first, features, segments)
         probabilities = softmax(logits)
         predicted = predicted_labels(probabilities, self.schema)
@@ -353,12 +358,13 @@ class Bundle:
         columns = raw, logits, probabilities, predicted, confidence, own
         return Calibrated(*columns, self.classes, groups, blank, None if first is logits else first)
 
-    def views(self, rows: Calibrated, features: Array | None) -> Views:
+    def views(self, rows: Calibrated, features: Array | None, which: slice = _ALL) -> Views:
         """Calibrated rows as the baseline sees them, with their features if those are given."""
         if features is not None:
-            features = self.clustering.reduce(features) if self.clustering else None
-        own = rows.probabilities if rows.uncorrected is None else softmax(rows.uncorrected)
-        return Views.of(rows.raw, self.novelty.has_energy_, features, own)
+            features = self.clustering.reduce(features[which]) if self.clustering else None
+        first = rows.uncorrected
+        own = rows.probabilities[which] if first is None else softmax(first[which])
+        return Views.of(rows.raw[which], self.novelty.has_energy_, features, own)
 
     def decide(
         self, rows: Calibrated, alpha: float | None = None, ids: Array | None = None

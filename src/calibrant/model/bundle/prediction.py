@@ -53,9 +53,10 @@ class Prediction:
 
     def __post_init__(self) -> None:
         own = vars(self)  # which, unlike attributes, a frozen dataclass may set
-        for name in ("audit", "guarded"):
-            if own[name] is None:
-                own[name] = np.zeros(len(self.label), bool)
+        if self.audit is None:
+            own["audit"] = np.zeros(len(self.label), bool)
+        if self.guarded is None:
+            own["guarded"] = np.zeros(len(self.label), bool)
         if self.action is None:
             chosen = np.where(self.accept, self.label, -1)
             own["action"] = _actions(tuple(self.classes)).take(chosen)

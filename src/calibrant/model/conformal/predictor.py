@@ -220,12 +220,18 @@ class SetPredictor(Estimator):
             groups: Each row's group, (n,). Give it just when `per` names a kind of group.
             raw_logits: The model's own logits, (n, K), if `logits` have been calibrated.
         """
+        self._require_thresholds()
+        return self._sets(*self._checked(logits, raw_logits), alpha, groups)
+
+    def _require_thresholds(self) -> None:
         if not getattr(self, "thresholds_", None):
             raise NotFittedError("This set predictor has no thresholds yet. Call fit first.")
         self.check_unchanged()
+
+    def _sets(self, logits: Array, raw: Array, alpha: float | None, groups: Any) -> Array:
+        """`predict_set` for logits that have been checked."""
         level = self._level(alpha)
         recipe = _recipe_of(**self.recipes_[level])
-        logits, raw = self._checked(logits, raw_logits)
         overall, own = self.thresholds_[level], self.group_thresholds_[level]
         if self.by is None and groups is None and not recipe.needs_ranks:
             return recipe.lac_sets(logits, raw, overall)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...core.errors import captured_warnings
+from ...core.inputs.arrays import as_logits
 from ...core.numerics import Array, at_own_labels
 from ..conformal.predictor import SetPredictor
 from ..conformal.scores import Cases
@@ -59,7 +60,8 @@ class Coverage(Promise):
 
     @classmethod
     def decide(cls, rule: SetPredictor, rows: Calibrated, limit: float | None = None) -> Array:
-        return rule.predict_set(rows.logits, limit, _groups(rule, rows), rows.raw)
+        rule._require_thresholds()
+        return rule._sets(as_logits(rows.logits), rows.raw, limit, _groups(rule, rows))
 
     @classmethod
     def made_by(cls, rule: SetPredictor, classes: Sequence[str]) -> Iterator[Self]:

@@ -10,7 +10,7 @@ from ...core.numerics import Array
 from ...core.statistics.sampling import Sampling
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # and not frozen, which is slow to make for one row
 class Calibrated:
     """Rows after the calibrator, which is all that a rule sees."""
 

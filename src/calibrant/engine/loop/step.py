@@ -256,10 +256,8 @@ class Decision:
         is_fixed = refit or (update and is_automatic and self.is_fixed)
         is_cleared = refit or (update and is_automatic and update.batch.is_harmless.any())
         if check.trips_guard and not is_cleared:
-            text = (
-                "The data has shifted, so the guard holds rows back until a new champion clears it."
-            )
-            return Alert("shift", text)
+            text = "The guard holds rows back until they recover, or labels bring a new champion."
+            return Alert("shift", f"The data has shifted. {text}")
         if (check.broken or self.action is Action.ALERT) and not is_fixed:
             return Alert("shift", "The data has shifted, and no new champion has fixed it.")
         return None

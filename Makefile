@@ -4,7 +4,7 @@ export DO_NOT_TRACK ?= true
 unexport PYTHONDONTWRITEBYTECODE  # or each of the many processes would compile the library
 
 UV := $(or $(shell command -v uv),.venv/bin/uv)
-EXTRAS := torch,trees,text,dask,onnx
+EXTRAS := torch,trees,text,dask,onnx,postgres
 LOWEST := .venv/lowest
 # Two workers fill two cores, and any further threads would only spin against each other.
 PYTEST := OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder

@@ -77,6 +77,7 @@ registry:
   name: fashion-mnist
   approval: auto             # with manual, a version waits for `calibrant promote`
   switch: manual             # a new model.version waits for `calibrant switch` to be the default
+  share_code: true           # an online update stores no copy of the code that predicts
 
 # For `python -m flows.recalibrate`.
 monitor:

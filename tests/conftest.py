@@ -9,14 +9,17 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from calibrant import cli
-from calibrant.adapters.system.privacy import TOKEN, WEBHOOK, switch_off_telemetry
+from calibrant.adapters.system.privacy import STORE_URL, TOKEN, WEBHOOK, switch_off_telemetry
+from tests import postgres as postgresql
 from tests.pipeline.projects import Project, free_port
 
 switch_off_telemetry()
 # Tests must never reach a developer's own servers.
 for name in (
     "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
     "PREFECT_API_URL",
+    STORE_URL,
     "PREFECT_PROFILE",
     "DVC_ROOT",
     TOKEN,
@@ -37,6 +40,28 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would scan torch, MLflow and the rest
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not postgresql.programs():
+        terminalreporter.write_line(postgresql.MISSING, yellow=True)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgresql.running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_url(request, tmp_path_factory, monkeypatch):
+    """An empty shared store of each kind, which the environment names."""
+    if request.param == "sqlite":
+        url = f"sqlite:///{tmp_path_factory.mktemp('store')}/shared.db"
+    else:
+        url = request.getfixturevalue("postgres").new_database()
+    monkeypatch.setenv(STORE_URL, url)
+    return url
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +108,7 @@ def runner(request, monkeypatch):
 
     if request.param == "in process":
         request.getfixturevalue("undrawn")
-        monkeypatch.setattr("calibrant.adapters.project.intake._QUIET_SECONDS", 0)
+        monkeypatch.setattr("calibrant.adapters.project.incoming._QUIET_SECONDS", 0)
         return InProcess
 
     def with_server(folder):
@@ -101,6 +126,8 @@ def run(unrendered, monkeypatch, capsys, tmp_path):
 
     def run(*arguments, exit_code=0):
         monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])
+        if "--json" in arguments:
+            capsys.readouterr()
         with pytest.raises(SystemExit) as end:
             cli.main()
         out, err = capsys.readouterr()

@@ -21,7 +21,7 @@ from calibrant.core.inputs.features import are_codes, as_features, codes_of
 from calibrant.engine.config.data import DataSettings
 from calibrant.engine.gate.gate import Champion, why_incomparable
 from calibrant.serving import Service
-from calibrant.serving.routes import PredictRequest, parsed
+from calibrant.serving.schemas import PredictRequest, parsed
 from tests.synthetic import ROOT, customers
 
 COLUMNS = ["age", "plan", "zone", "spend"]

@@ -17,7 +17,7 @@ from calibrant.api.arguments import Arguments
 from calibrant.core.rows import RowKeys, Rows, Schema, concatenate
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
-from calibrant.serving.answering import request_rows
+from calibrant.serving.request_rows import request_rows
 
 EXTRA = {"amount": np.array([12.5, np.nan, 3.0]), "label": np.array(["card", "", "chèque"])}
 PLAIN = Rows(

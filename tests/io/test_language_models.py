@@ -19,7 +19,7 @@ from calibrant.adapters.onnx.model import write_onnx
 from calibrant.core.inputs.answers import Vocabulary
 from calibrant.core.inputs.score_kinds import uncensored
 from calibrant.model.bundle.contract import Contract
-from calibrant.serving.routes import PredictRequest, parsed
+from calibrant.serving.schemas import PredictRequest, parsed
 
 pytest_plugins = ["tests.no_report"]
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -24,7 +24,7 @@ from calibrant.adapters.files.predictions.reader import read_predictions
 from calibrant.adapters.late_labels import read_labels
 from calibrant.engine.config.data import DataSettings
 from calibrant.model.bundle.contract import Contract
-from calibrant.serving.answering import label_positions
+from calibrant.serving.request_rows import label_positions
 
 pytest_plugins = ["tests.no_report"]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from calibrant.adapters.project import intake
+from calibrant.adapters.project import incoming
 from calibrant.adapters.registry.connection import open_mlflow
 from tests.pipeline.in_process import submit
 
@@ -23,7 +23,7 @@ def first_project(tmp_path_factory):
 def folder(first_project, undrawn, tmp_path, monkeypatch):
     """Each test has a copy of a project whose original is gone, which is to say a moved one."""
     monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
-    monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
     with open_mlflow():
         return folder

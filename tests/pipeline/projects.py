@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import urllib.request
 from contextlib import chdir, contextmanager, suppress
 from unittest.mock import patch
 
+from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
@@ -58,7 +60,7 @@ class Project:
 
     def start(self, command, output=subprocess.PIPE):
         return subprocess.Popen(
-            command.split(),
+            shlex.split(command),
             cwd=self.folder,
             env=self.environment,
             stdout=output,
@@ -139,6 +141,20 @@ def call(url, body=None, **headers):
             return answer.status, json.load(answer)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)
+
+
+def samples(metrics):
+    """Each value, by its name and its labels' values in the order of their names."""
+    return {
+        (one.name, *(value for _, value in sorted(one.labels.items()))): one.value
+        for family in text_string_to_metric_families(metrics)
+        for one in family.samples
+    }
+
+
+def scrape(url, **headers):
+    with urllib.request.urlopen(urllib.request.Request(f"{url}/metrics", None, headers)) as answer:
+        return samples(answer.read().decode())
 
 
 def eventually(find, seconds=180):

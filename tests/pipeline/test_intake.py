@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibrant.adapters.project.intake import rejected_files
+from calibrant.adapters.project.incoming import IncomingFolder
+from calibrant.adapters.project.pruning import drop_rows
 from calibrant.adapters.store.database import StoreError
 from calibrant.adapters.store.local import open_store
 from calibrant.adapters.store.uploads import Uploader
@@ -268,7 +269,7 @@ def test_every_id_is_found_among_many_files(production):
 @pytest.mark.parametrize("name", ["a" * 240 + ".csv", "é" * 125 + ".csv", "\udcff.csv"])
 def test_a_file_with_an_awkward_name_is_set_aside_or_read(production, name):
     assert production.deliver(name, b"id,label\nrow0,toast\n")[1]
-    [reason] = rejected_files(production.incoming).values()
+    [reason] = IncomingFolder(production.incoming).rejected().values()
     assert "toast" in reason
     assert not production.deliver(name, TABLE)[1] and len(production.rows()) == 100
     assert production.take_in() == ([], [])
@@ -289,13 +290,13 @@ def test_retention_drops_only_what_is_old_and_checked_and_it_does_not_come_back(
     production, monkeypatch
 ):
     production.deliver("log.csv", TABLE[:40])
-    assert production.intake().drop_older_than(0) == 0
+    assert drop_rows(production.store(), production.incoming, time.time()) == 0
     production.check()
     later = time.time() + 1000
     monkeypatch.setattr(time, "time", lambda: later)
     production.deliver("b.csv", TABLE[80:])
     production.check()
-    assert production.intake().drop_older_than(500) == 40
+    assert drop_rows(production.store(), production.incoming, time.time() - 500) == 40
     assert len(production.snapshot().batches) == 1
     production.deliver("log.csv", TABLE[:50])
     assert sorted(production.rows().ids) == sorted([*TABLE["id"][40:50], *TABLE["id"][80:]])

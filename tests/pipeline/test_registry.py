@@ -22,7 +22,7 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import InputError
-from calibrant.adapters.project.publishing import reproduces
+from calibrant.adapters.project.refitting import reproduces
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.lookup import registered_bundle
@@ -162,7 +162,7 @@ def test_approval_rollback_and_their_trail():
         assert versions.roll_back("too wide").number == 1
         with pytest.raises(InputError, match="no earlier champion"):
             versions.roll_back("")
-        with pytest.raises(InputError, match="Its versions are: 1, 2"):
+        with pytest.raises(InputError, match="Its latest are: 1, 2"):
             versions.get(7)
         trail = [(entry["action"], entry["from"], entry["to"]) for entry in versions.history()]
     assert trail == [("gate", None, 1), ("promote", 1, 2), ("rollback", 2, 1)]
@@ -434,5 +434,7 @@ def test_a_version_that_a_person_promotes_takes_over_the_controller():
     controllers = registered_bundle(None, Params()).steering.controllers
     assert controllers["coverage 0.1 all rows"].at_risk == 1000
     with open_registry(Params()) as versions:
-        assert reproduces(versions, versions.get(4))
-        assert not reproduces(versions, versions.update(versions.get(4), controller_from=3))
+        assert reproduces(versions, versions.get(4), make_params())
+        assert not reproduces(
+            versions, versions.update(versions.get(4), controller_from=3), make_params()
+        )

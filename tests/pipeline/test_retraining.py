@@ -14,7 +14,7 @@ import pytest
 
 import calibrant
 from calibrant import InputError
-from calibrant.adapters.project import intake
+from calibrant.adapters.project import incoming
 from calibrant.adapters.registry.base_models import BaseModels
 from calibrant.adapters.registry.registry import open_registry
 from calibrant.adapters.registry.versions import Version
@@ -49,7 +49,7 @@ def templates(tmp_path_factory):
 
 @pytest.fixture
 def project(templates, undrawn, unrendered, tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)
     monkeypatch.chdir((project := templates[1].copy(tmp_path / "project")).folder)
     return project
 
@@ -393,7 +393,7 @@ def test_a_service_starts_with_every_model_while_the_registry_is_down(project):
 def test_a_model_with_no_name_answers_to_the_first_that_its_rows_give(
     first_run, undrawn, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(intake, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)
     project = InProcess(first_run.copy(tmp_path / "project").folder)
     for seed, name in enumerate(["v3", "v3", "v4"], 1):
         drop(

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from calibrant.serving.routes import PredictAnswer
-from tests.pipeline.projects import Project, call, eventually, free_port
+from calibrant.serving.schemas import PredictAnswer
+from tests.pipeline.projects import Project, call, eventually, free_port, scrape
 from tests.synthetic import CLASSES, make_bundle, overconfident
 
 ROW, TOKEN = [[9.0, 0, 0]], {"Authorization": "Bearer a-long-token"}
@@ -23,9 +24,9 @@ def server(tmp_path_factory):
     project, port = Project(tmp_path_factory.mktemp("serve") / "folder"), free_port()
     make_bundle().save(project.folder / "bundle")
     url = f"http://127.0.0.1:{port}"
-    with project.serving(
-        f"calibrant serve --model bundle --port {port} --max-mb 1", f"{url}/health"
-    ):
+    settings = {"MODEL": "bundle", "HTTP_PORT": port, "MAX_MB": 1, "ALLOWED_HOSTS": "proxy:80, b"}
+    project.environment |= {f"CALIBRANT_{key}": str(value) for key, value in settings.items()}
+    with project.serving("calibrant serve", f"{url}/health"):
         yield url
 
 
@@ -58,6 +59,9 @@ def test_it_gives_the_bundles_answer_as_its_schema_says(server, rows):
         ("predict", {"logits": ROW * 2, "ids": ["a", "a"]}, "ids, row 1: the id 'a' is already at"),
         ("predict", {"logits": ROW, "ids": [" "]}, "ids, row 0"),
         ("predict", {"logits": ROW, "ids": ["a" * 999]}, "ids[0]: "),
+        ("predict", {"logits": ROW, "ids": [10**4000]}, "ids, row 0: It is over 200"),
+        ("predict", {"logits": ROW, "times": ["soon"]}, "times, row 0: Give ISO 8601"),
+        ("labels", {"ids": ["a"], "labels": [""]}, "or null to withdraw"),
         ("predict", {"logits": ROW, "alpha": 0.3}, "alpha 0.3 was not fitted"),
         ("labels", {"ids": ["a"], "labels": ["hm"]}, "labels, row 0: Unknown label 'hm'"),
         ("labels", {"ids": ["a"], "labels": []}, "labels must have one value per row"),
@@ -86,9 +90,55 @@ def test_another_sites_page_cannot_post_through_the_users_browser(server):
     assert call(f"{server}/labels", labels, Origin=server) == (200, {"labels": 1})
 
 
+def test_with_no_token_it_answers_only_to_its_own_names(server):
+    assert call(f"{server}/health", Host="rebound.example")[0] == 403
+    assert call(f"{server}/predict", {"logits": ROW}, Host="[")[0] == 403
+    assert call(f"{server}/predict", {"logits": ROW}, Host="Proxy:8080")[0] == 200
+    assert call(f"{server}/predict", {"logits": ROW}, Origin="http://[")[0] == 401
+
+
+@pytest.mark.parametrize("route", ["health", "ready"])
+def test_a_balancer_may_probe_with_head(server, route):
+    with urllib.request.urlopen(urllib.request.Request(f"{server}/{route}", method="HEAD")) as got:
+        assert (got.status, got.read()) == (200, b"")
+
+
+def test_the_metrics_count_requests_and_decisions(server):
+    before, logits = scrape(server), overconfident(50, 3)[0]
+    accepted = sum(call(f"{server}/predict", {"logits": logits.tolist()})[1]["accept"])
+    call(f"{server}/predict", {})
+    call(f"{server}/no/such/route")
+    gained = {key: value - before.get(key, 0) for key, value in scrape(server).items()}
+    assert 0 < accepted < 50
+    assert gained["calibrant_decisions_total", "accept", ""] == accepted
+    assert gained["calibrant_decisions_total", "review", ""] == 50 - accepted
+    for labels in (("/predict", "200"), ("/predict", "400"), ("other", "404")):
+        assert gained["calibrant_requests_total", *labels] == 1
+    assert gained["calibrant_request_duration_seconds_count", "/predict"] == 2
+
+
+@pytest.mark.slow
+def test_after_sigterm_it_is_not_ready_but_answers_while_it_drains(tmp_path):
+    project, url = Project(tmp_path / "folder"), f"http://127.0.0.1:{(port := free_port())}"
+    make_bundle().save(project.folder / "bundle")
+    project.environment["CALIBRANT_TOKEN"] = "a-long-token"
+    command = f"calibrant serve --model bundle --port {port} --drain 600 --keep-alive 1"
+    with project.serving(command, f"{url}/ready") as server:
+        assert call(f"{url}/metrics")[0] == 401
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as idle:
+            idle.sendall(b"HEAD /health HTTP/1.1\r\nHost: any\r\n\r\n")
+            assert b"200 OK" in b"".join(iter(lambda: idle.recv(999), b""))  # until it is closed
+        server.terminate()
+        eventually(lambda: call(f"{url}/ready")[0] == 503)
+        assert call(f"{url}/predict", {"logits": ROW}, **TOKEN)[0] == 200
+        server.terminate()
+        assert server.wait() == 0
+    assert len(pd.read_parquet(project.folder / "data/incoming")) == 1
+
+
 def test_the_routes_are_described_on_a_page_that_works_offline(server):
     schema = call(f"{server}/openapi.json")[1]
-    assert schema["paths"].keys() == {"/predict", "/labels", "/health"}
+    assert schema["paths"].keys() == {"/predict", "/labels", "/health", "/ready", "/metrics"}
     with urllib.request.urlopen(f"{server}/docs") as answer:
         page = answer.read().decode()
     assert "raw logits of spam, ham, eggs" in page and "<script" not in page

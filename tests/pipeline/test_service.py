@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import calibrant
 from calibrant import CalibrantError, InputError
+from calibrant.adapters.project.pruning import drop_rows
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.lookup import registered_bundle
 from calibrant.adapters.registry.registry import Registry
@@ -21,9 +24,10 @@ from calibrant.adapters.store.local import open_store
 from calibrant.adapters.system.privacy import WEBHOOK
 from calibrant.config import Params
 from calibrant.engine.config.data import DataSettings
-from calibrant.serving import Service, background, logger
+from calibrant.model.bundle.saving import content_hash
+from calibrant.serving import Service, background, destinations, logger
 from calibrant.serving import service as service_module
-from calibrant.serving.answering import label_positions
+from calibrant.serving.request_rows import label_positions
 from tests.pipeline.in_process import SHIFTED, run_watch, submit
 from tests.pipeline.projects import eventually
 from tests.synthetic import CLASSES, intake_for, make_bundle, overconfident, stored_rows, unchecked
@@ -50,7 +54,7 @@ def taken_in(bundle="bundle", model="model", **options):
 
 
 def test_threads_lose_no_row_and_each_is_logged_with_its_scores_id_and_version(monkeypatch):
-    monkeypatch.setattr(logger, "_MOST_ROWS", 250)
+    monkeypatch.setattr(destinations, "MOST_ROWS", 250)
     with Service() as service, ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(lambda n: service.predict(LOGITS[[n]], ids=[IDS[n]]), range(600)))
         eventually(lambda: service.health()["rows_logged"] == 600)
@@ -101,13 +105,13 @@ def test_the_logs_of_another_base_model_wait_for_it_and_old_logs_are_dropped():
     with Service() as service:
         service.predict(LOGITS, ids=IDS)
         service.label(IDS, NAMES)
-    store, intake = taken_in(model="another", versions={1})
+    store, intake = taken_in(model="another", versions={1: content_hash(Path("bundle"))})
     assert (
-        "waits until its base model" in "".join(intake.taken)
+        "until its base model has a champion" in "".join(intake.taken)
         and unchecked(store, "another")[0] == 0
     )
     assert stored_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
-    intake.drop_older_than(0)
+    drop_rows(store, Path("data/incoming"), np.inf)
     assert not list(Path("data/incoming").iterdir())
 
 
@@ -190,7 +194,7 @@ def test_it_keeps_serving_and_starts_again_while_the_registry_is_gone(webhook, m
 
 
 def test_rows_wait_while_the_folder_fails_and_too_many_are_counted(monkeypatch):
-    monkeypatch.setattr(logger, "_MOST_WAITING_CELLS", 2000)
+    monkeypatch.setattr(logger, "_MOST_WAITING_BYTES", 2000)
     with Service() as service:
         shutil.rmtree("data/incoming")
         Path("data/incoming").touch()
@@ -200,6 +204,76 @@ def test_rows_wait_while_the_folder_fails_and_too_many_are_counted(monkeypatch):
         Path("data/incoming").unlink()
         eventually(lambda: service.health()["rows_logged"] == 600)
         assert service.health()["rows_dropped"] == 5
+
+
+def test_the_cap_on_waiting_rows_counts_their_ids_and_answers(monkeypatch):
+    monkeypatch.setattr(logger, "_MOST_WAITING_BYTES", cap := 20_000_000)
+    with Service("bundle") as service:
+        shutil.rmtree("data/incoming")
+        Path("data/incoming").touch()
+        tracemalloc.start()
+        for _ in range(25):
+            service.predict(np.zeros((10_000, 3)))
+        for task in service._tasks:
+            task.stop()
+        with service._rows._write_lock:
+            held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        health = service.health()
+        Path("data/incoming").unlink()
+    assert cap / 2 < held < 1.2 * cap
+    assert health["rows_waiting"] + health["rows_dropped"] == 250_000
+    assert unchecked(taken_in()[0])[0] == health["rows_waiting"]
+
+
+@pytest.mark.parametrize("long", [10**4000, 10**5000, "x" * 4000, "a\0b"], ids=range(4))
+def test_one_long_id_is_refused_before_it_widens_the_rest(long):
+    with Service("bundle") as service:
+        tracemalloc.start()
+        with pytest.raises(InputError, match="ids, row 20000: "):
+            service.predict(np.zeros((20_001, 3)), ids=[*range(20_000), long])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 20_000_000
+
+
+def test_no_label_is_lost_if_the_folder_is_emptied_after_a_run():
+    with Service() as service:
+        service.predict(LOGITS, ids=IDS)
+        service.label(IDS[:200], NAMES[:200])
+        eventually(lambda: service.health()["rows_logged"])
+        taken_in()
+        service.label(IDS[200:400], NAMES[200:400])  # into the log that has just been read
+        shutil.rmtree("data/incoming")
+        service.label(IDS[400:], NAMES[400:])
+    assert stored_rows(taken_in()[0]).labels.tolist() == LABELS.tolist()
+    assert taken_in()[1].taken == []
+
+
+def test_a_log_of_labels_stays_small_however_many_have_come():
+    with Service() as service:
+        for start in range(0, 6000, 600):
+            service.label([f"{start}-{one}" for one in IDS], NAMES)
+    assert [len(pd.read_parquet(file)) for file in Path("data/incoming").iterdir()] == [600] * 10
+
+
+def test_ids_that_pandas_wrote_as_floats_find_their_rows():
+    with Service() as service:
+        service.predict(LOGITS[:3], ids=[400, "7.0", 7])
+    Path("data/incoming/late.csv").write_text("customer,outcome\n400.0,ham\n7.0,eggs\n8.0,ham\n")
+    store, intake = taken_in()
+    assert stored_rows(store).labels.tolist() == [1, 2, -1] and intake.unmatched == 1
+
+
+def test_a_request_may_say_when_its_events_happened():
+    given = ["2026-01-31T01:00:00+01:00", "2026-01-31", 1_769_817_600]
+    with Service() as service:
+        service.predict(LOGITS[:3], ids=IDS[:3], times=given)
+        assert "in the future" in service.predict(LOGITS[:1], times=[time.time() + 9e5]).warnings[0]
+        for bad in (1_769_817_600_000, "31/01/2026", 5, None):
+            with pytest.raises(InputError, match="times"):
+                service.predict(LOGITS[:1], times=[bad])
+    assert stored_rows(taken_in()[0]).times[:3].tolist() == [1_769_817_600] * 3
 
 
 def test_segments_features_and_the_audit_reach_the_store():

@@ -1,8 +1,6 @@
-"""The store's own rules. `test_intake.py` tests it through files."""
+"""The store's own rules, on SQLite and PostgreSQL. `test_intake.py` tests it through files."""
 
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
@@ -13,13 +11,15 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from hypothesis import given
 from hypothesis import strategies as st
-from sqlalchemy import create_engine
+from sqlalchemy import text
 
 from calibrant import CalibrantWarning, InputError
 from calibrant.adapters.files.service_logs import LateLabels
 from calibrant.adapters.store import rows as row_tables
+from calibrant.adapters.store.copying import copy_store
 from calibrant.adapters.store.database import MIGRATIONS, REVISION, StoreError
-from calibrant.adapters.store.local import FOLDER, open_store
+from calibrant.adapters.store.local import open_store
+from calibrant.adapters.store.opening import open_shared, shared_projects
 from calibrant.adapters.store.tables import metadata
 from calibrant.adapters.store.uploads import Upload
 from calibrant.core.rows import Rows, Schema
@@ -30,8 +30,8 @@ NUMBERS = count()
 
 
 @pytest.fixture
-def store(tmp_path):
-    return open_store(tmp_path)
+def store(store_url):
+    return open_shared("project")
 
 
 def upload():
@@ -56,21 +56,64 @@ def labels(store, model):
     }
 
 
-def sql(folder, statement):
-    with closing(sqlite3.connect(folder / FOLDER / "store.db")) as database, database:
-        return database.execute(statement).fetchall()
+def sql(store, statement):
+    with store.database.appending() as connection:
+        return (result := connection.execute(text(statement))).returns_rows and result.all()
 
 
-def test_the_revisions_make_the_tables_that_the_code_uses(store, tmp_path):
-    with create_engine(f"sqlite:///{tmp_path / FOLDER / 'store.db'}").connect() as connection:
+def test_the_revisions_make_the_tables_that_the_code_uses(store):
+    with store.database.reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
     assert ScriptDirectory(MIGRATIONS).get_current_head() == REVISION
 
 
-def test_a_later_releases_store_is_refused(store, tmp_path):
-    sql(tmp_path, "UPDATE alembic_version SET version_num = 'later'")
+def test_a_later_releases_store_is_refused(store):
+    sql(store, "UPDATE alembic_version SET version_num = 'later'")
     with pytest.raises(StoreError, match="Upgrade Calibrant"):
-        open_store(tmp_path)
+        open_shared("project")
+
+
+def test_projects_share_a_store_and_see_nothing_of_each_other(store):
+    names = ["project", "Project", "fraud (EU)", "ü" * 100]
+    for number, name in enumerate(names):
+        predict(open_shared(name), "model", FIRST, "abcd"[: number + 1])
+    label(store, FIRST, {"a": "ham"})
+    counts = [open_shared(name).counts()["model"][:2] for name in names]
+    assert counts == [(1, 1), (2, 0), (3, 0), (4, 0)] and shared_projects() == sorted(names)
+
+
+def test_a_withdrawn_label_is_gone_whether_or_not_its_row_has_come(store):
+    def log(names, at):
+        positions = np.array([CLASSES.index(name) if name else -1 for name in names.values()])
+        late = LateLabels(np.array(list(names)), positions, CLASSES, np.full(len(names), at))
+        return store.add_labels(upload(), late)
+
+    predict(store, "first", FIRST, "a")
+    log({"a": "ham", "b": "ham"}, 1.0)
+    assert log({"a": None, "b": None}, 2.0).withdrawn == 2 and store.unmatched_labels() == 0
+    predict(store, "first", FIRST, "b")
+    log({"a": "ham", "b": "ham"}, 1.0)  # the first log again, as when it has grown
+    assert labels(store, "first") == {} and store.counts()["first"].labelled == 0
+    log({"b": "eggs"}, 3.0)
+    assert labels(store, "first") == {"b": "eggs"} and store.counts()["first"].labelled == 1
+
+
+def test_a_copy_of_a_projects_own_store_is_whole_and_goes_on(store, tmp_path):
+    own = open_store(tmp_path)
+    predict(own, "first", FIRST, "abc")
+    label(own, FIRST, {"a": "ham", "early": "eggs"})
+    own.add_check("first", {"checked": 1, "champion": 1}, 5)
+    own.add_event(5, "shift", "It moved.", None)
+    own.set_run_state(cron="@daily")
+    copy_store(own, store)
+    for table in set(metadata.tables) - {"state", "checks"}:
+        assert sql(store, f"SELECT * FROM {table}") == sql(own, f"SELECT * FROM {table}")
+    assert store.identity()[:2] == (own.identity().identity, "project")
+    predict(store, "first", FIRST, ["early"])
+    store.add_check("first", {"checked": 1, "champion": 2}, 6)
+    assert store.add_event(6, "shift", "Again.", None) == 2 and store.run_state().cron == "@daily"
+    assert [check["champion"] for check in store.checks(9)] == [1, 2]
+    assert labels(store, "first") == {"a": "ham", "early": "eggs"}
 
 
 def test_a_label_keeps_its_class_for_a_model_whose_classes_are_in_another_order(store):
@@ -108,16 +151,16 @@ def test_a_label_of_a_class_that_a_model_lacks_is_left_out_with_a_warning(store)
         assert labels(store, "second") == {"b": "ham"}
 
 
-def test_a_correction_is_appended_and_leaves_the_scores_as_they_are(store, tmp_path):
+def test_a_correction_is_appended_and_leaves_the_scores_as_they_are(store):
     predict(store, "first", FIRST, "ab")
-    before = sql(tmp_path, "SELECT * FROM scores")
+    before = sql(store, "SELECT * FROM scores")
     label(store, FIRST, {"a": "ham"})
     assert label(store, FIRST, {"a": "eggs"})[:3] == (0, 1, 1)
-    assert sql(tmp_path, "SELECT name FROM labels ORDER BY batch") == [("ham",), ("eggs",)]
-    assert sql(tmp_path, "SELECT * FROM scores") == before
+    assert sql(store, "SELECT name FROM labels ORDER BY batch") == [("ham",), ("eggs",)]
+    assert sql(store, "SELECT * FROM scores") == before
 
 
-def test_retention_keeps_the_early_label_of_a_row_that_stays_and_no_dropped_rows(store, tmp_path):
+def test_retention_keeps_the_early_label_of_a_row_that_stays_and_no_dropped_rows(store):
     predict(store, "first", FIRST, "a")
     label(store, FIRST, {"b": "ham", "never": "ham"})
     store.add_check("first", {"checked": 1, "champion": 1}, 0)
@@ -126,7 +169,7 @@ def test_retention_keeps_the_early_label_of_a_row_that_stays_and_no_dropped_rows
     assert store.drop_before(np.inf) == 1
     predict(store, "first", FIRST, "a")  # the id is used again, for another row
     assert labels(store, "first") == {"b": "ham"}
-    assert sql(tmp_path, "SELECT count(*) FROM labels") == [(1,)]
+    assert sql(store, "SELECT count(*) FROM labels") == [(1,)]
 
 
 def test_a_batch_of_many_parts_and_statements_keeps_every_column(store, monkeypatch):
@@ -140,13 +183,13 @@ def test_a_batch_of_many_parts_and_statements_keeps_every_column(store, monkeypa
         np.testing.assert_equal(getattr(found, column), getattr(rows, column))
 
 
-def test_writers_take_turns_and_lose_nothing(tmp_path):
+def test_writers_take_turns_and_lose_nothing(store_url):
     def write(number):
-        return predict(open_store(tmp_path), "model", FIRST, ["shared", f"own {number}"]).rows
+        return predict(open_shared("new"), "model", FIRST, ["shared", f"own {number}"]).rows
 
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(write, range(12))) == 13
-    assert [one.number for one in open_store(tmp_path).snapshot("model").batches] == [*range(1, 13)]
+    assert [one.number for one in open_shared("new").snapshot("model").batches] == [*range(1, 13)]
 
 
 MODELS = {"first": FIRST, "second": REORDERED}
@@ -158,8 +201,8 @@ STEPS = st.tuples(
 
 
 @given(st.lists(STEPS, max_size=12))
-def test_each_batchs_counts_agree_with_a_plain_record_of_the_labels(tmp_path_factory, steps):
-    store, current, scored = open_store(tmp_path_factory.mktemp("counts")), {}, set()
+def test_each_batchs_counts_agree_with_a_plain_record_of_the_labels(store_url, steps):
+    store, current, scored = open_shared(f"project {next(NUMBERS)}"), {}, set()
     changed = {model: set() for model in MODELS}  # since each model's last check
     for kind, model, names in steps:
         if kind == "check":

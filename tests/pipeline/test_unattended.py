@@ -104,6 +104,40 @@ def test_a_webhook_that_misbehaves_is_retried_then_told_and_later_caught_up(answ
     assert "not been posted" not in run("status")
 
 
+def test_an_alert_that_is_refused_for_good_is_set_aside_and_the_rest_are_sent(webhook, run):
+    webhook.answers += [b"HTTP/1.0 429 Later\r\n\r\n"] * 6
+    with pytest.warns(CalibrantWarning, match="The next run tries again"):
+        for text in ("first", "second"):
+            Webhook.here().post("shift", [text])
+    webhook.answers.append(b"HTTP/1.0 400 Never\r\n\r\n")
+    for _ in range(2):
+        Webhook.here().post_backlog()
+    assert [post["text"] for post in webhook.posts] == ["second"]
+    assert "answered 400. The 1 that it refused are set aside" in run("status")
+
+
+def test_labels_that_match_no_row_are_posted(webhook, run):
+    table = predictions_table(400, seed=1)
+    run_watch("rows", table[:100].drop(columns="label"))
+    run_watch("labels", table[["id", "label"]])
+    assert [post["event"] for post in webhook.posts] == ["unmatched labels"]
+    assert "300 of 400 new labels match no row" in webhook.posts[0]["text"]
+    assert "Warning: 300 labels match no row" in run("status")
+    run_watch("rest", table[100:].drop(columns="label"))
+    assert "match no row." not in run("status")
+
+
+def test_rows_dated_in_the_future_are_told_and_hide_no_later_harm(webhook):
+    def dated(name, table, days):
+        table = table.assign(at=time.time() + days * DAY)
+        return run_watch(name, table, data={"time": "at"})
+
+    dated("ahead", predictions_table(600, seed=1, prefix="a"), days=10)
+    assert "600 row(s) of ahead.csv are dated in the future" in webhook.posts[0]["text"]
+    shifted = predictions_table(3000, seed=2, prefix="b")
+    assert dated("today", shifted.assign(label=shifted["label"][::-1].to_numpy()), 0)[0] == "refit"
+
+
 @pytest.mark.slow
 def test_no_password_is_printed_posted_or_kept(webhook, folder, monkeypatch):
     project = Project.small(folder.with_name("other"))
@@ -198,6 +232,9 @@ def test_a_run_drops_rows_past_their_retention_which_must_outlast_their_labels(m
         (None, None, None, 49),
         ("0 2 * * *", None, None, 3),
         ("@daily", None, None, 25),
+        ("@monthly", None, None, 31 * 24 + 1),
+        ("0 2 ? * MON", None, None, 4 * 24 + 3),
+        ("0 2 * * * 0", None, None, 3),
         ("*/15 * * * *", None, None, 1.5),
         ("0 2 * * *", "5h", None, 6),
         ("0 2 * * *", None, 7200, 8),

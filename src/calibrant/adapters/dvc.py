@@ -138,5 +138,11 @@ def track(path: Path) -> None:
     dvc("add", str(path))
 
 
+def push(*targets: str) -> None:
+    """Upload some outputs to the default remote, if there is one."""
+    if "core.remote=" in dvc("config", "--list"):
+        dvc("push", *targets)
+
+
 def _without_boilerplate(output: str) -> list[str]:
     return [line for line in output.splitlines() if not _BOILERPLATE.match(line)]

@@ -30,6 +30,7 @@ from .project_commands import (
     switch,
     upgrade,
 )
+from .store_commands import explain, migrate, prune
 
 app = typer.Typer(
     help="Calibrate a classifier's confidence, add prediction sets, and keep both true.",
@@ -52,8 +53,9 @@ for _command in (evaluate, fit, predict, monitor, estimate, sample, replay):
     app.command(rich_help_panel="On a predictions file")(_command)
 for _command in (init, upgrade, status, promote, rollback, switch, retire, reproduce, servers):
     app.command(rich_help_panel="For a project")(_needing_full_install(_command))
-for _command in (_needing_full_install(serve), export):
-    app.command(rich_help_panel="In production")(_command)
+for _command in (serve, explain, prune, migrate):
+    app.command(rich_help_panel="In production")(_needing_full_install(_command))
+app.command(rich_help_panel="In production")(export)
 
 
 def main() -> None:

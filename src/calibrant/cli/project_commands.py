@@ -4,7 +4,7 @@ import shlex
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +19,7 @@ from ..adapters.reports.status import (
 from ..adapters.reports.text import describe_figures
 from ..adapters.system.console import say
 from ..adapters.system.packages import require
+from ..adapters.system.privacy import STORE_URL
 from ..core.errors import CalibrantError, ConfigError, listed, warn
 from ..core.persistence import read_json
 from ..engine.config.validation import checked_params
@@ -36,8 +37,18 @@ OfModel = Annotated[str | None, typer.Option(help="The base model, if not the de
 _SET_ASIDE = (
     "The labels that have come so far are set aside, so the loop learns only from new ones."
 )
-_SET_BY_NEW_PROJECTS = ("recalibrate", "steer"), ("monitor", "retention"), ("registry", "switch")
+_SET_BY_NEW_PROJECTS = (
+    ("recalibrate", "steer"),
+    ("monitor", "retention"),
+    ("registry", "switch"),
+    ("registry", "share_code"),
+)
 _EVALUATION, _STATUS = Path("reports/evaluation.json"), Path("build/standing.json")
+
+
+def _setting(variable: str, description: str, **limits: Any) -> Any:
+    """An option that the environment can set too."""
+    return typer.Option(envvar=f"CALIBRANT_{variable}", help=description, **limits)
 
 
 @with_reading_options
@@ -77,8 +88,20 @@ def upgrade(
     show(as_json, asdict(done), lines)
 
 
-def status(as_json: Json = False) -> None:
+def status(
+    every: Annotated[
+        bool, typer.Option("--all", help="Say which of the shared store's projects need attention.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show what is serving, when the monitor last ran, what needs a person, and the versions."""
+    if every:
+        from ..adapters.project.fleet import describe_projects, summaries
+
+        if not (projects := summaries()):
+            raise ConfigError(f"There is no project here, or in a store that {STORE_URL} names.")
+        show(as_json, {"projects": projects}, describe_projects(projects))
+        return
     state = _refreshed()
     from ..adapters.project.status import MONITOR_PAGE, REPORT
 
@@ -147,14 +170,14 @@ def retire(name: ModelName, reason: Reason = "", as_json: Json = False) -> None:
 
 
 def reproduce(
-    version: Annotated[int, typer.Argument(help="An online update's version number.")],
+    version: Annotated[int, typer.Argument(help="The number of an online update or a refit.")],
     as_json: Json = False,
 ) -> None:
-    """Recompute an online update from the files in its run, and compare the bytes."""
-    from ..adapters.project.publishing import reproduces
+    """Recompute an online update or a refit from the files in its run, and compare the bytes."""
+    from ..adapters.project.refitting import reproduces
 
     with _registry() as registry:
-        is_same = reproduces(registry, registry.get(version))
+        is_same = reproduces(registry, registry.get(version), load_params())
     other = "comes out differently. Use the software that its `software` tag names."
     line = f"Version {version} " + ("is reproduced to the byte." if is_same else other)
     show(as_json, {"version": version, "reproduced": is_same}, [line])
@@ -166,31 +189,52 @@ def servers(
     mlflow_port: Annotated[int, typer.Option(help="MLflow's port.", min=1, max=65535)] = 5000,
 ) -> None:
     """Run a Prefect server and MLflow's UI on 127.0.0.1, until interrupted."""
-    from ..adapters.registry.connection import open_mlflow, tracking_uri
+    from ..adapters.registry.connection import Location, open_mlflow
     from ..adapters.registry.tracking import ui_pages
     from ..orchestration.servers import run_servers
 
     name = load_params().registry.name
     with open_mlflow() as mlflow:  # creates the database, which the UI's processes would race to do
         pages = ui_pages(mlflow, name)
-    run_servers(prefect_port, mlflow_port, tracking_uri(), pages)
+    run_servers(prefect_port, mlflow_port, Location.here().tracking, pages)
 
 
 def serve(
-    model: Model = None,
-    host: Annotated[
-        str, typer.Option(help="A non-loopback host needs CALIBRANT_TOKEN.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="The port.", min=0, max=65535)] = 8000,
-    incoming: Annotated[
-        Path | None, typer.Option(help="The folder to log to: monitor.incoming.")
+    model: Annotated[
+        str | None,
+        _setting("MODEL", "A bundle's folder or a models:/ URI. In a project, the champion."),
     ] = None,
-    max_mb: Annotated[float, typer.Option(help="The largest body, in megabytes.", min=0.001)] = 8,
+    host: Annotated[
+        str, _setting("HTTP_HOST", "A non-loopback host needs CALIBRANT_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, _setting("HTTP_PORT", "The port.", min=0, max=65535)] = 8000,
+    incoming: Annotated[
+        Path | None, _setting("INCOMING", "The folder to log to, unless the store is shared.")
+    ] = None,
+    max_mb: Annotated[float, _setting("MAX_MB", "The largest body, in megabytes.", min=0.001)] = 8,
+    project: Annotated[
+        str | None, _setting("PROJECT", "The project's registry.name, outside its folder.")
+    ] = None,
+    allowed_hosts: Annotated[
+        str, _setting("ALLOWED_HOSTS", "With no token, other names that callers use, with commas.")
+    ] = "",
+    keep_alive: Annotated[
+        int,
+        _setting("KEEP_ALIVE", "Seconds to keep an idle connection: more than a balancer.", min=1),
+    ] = 75,
+    drain: Annotated[
+        float, _setting("DRAIN", "Seconds to go on after SIGTERM, with /ready failing.", min=0)
+    ] = 0,
 ) -> None:
     """Answer over HTTP with each base model's champion, and log rows and labels for the monitor."""
-    from ..serving.routes import run_server
+    from ..serving.routes import Access
+    from ..serving.server import Listening, run_server
+    from ..serving.service import Service
 
-    run_server(model, incoming, host, port, max_mb)
+    access = Access.of(host, allowed_hosts, max_mb)
+    run_server(
+        lambda: Service(model, incoming, project), access, Listening(host, port, keep_alive, drain)
+    )
 
 
 def export(
@@ -222,9 +266,9 @@ def export(
 
 def _registry() -> AbstractContextManager["Registry"]:
     params = load_params()
-    from ..adapters.registry.registry import open_registry
+    from ..adapters.project.sharing import locked_registry
 
-    return open_registry(params)
+    return locked_registry(params, by_hand=True)
 
 
 def _refreshed() -> "ProjectState":

@@ -12,7 +12,7 @@ from typing import Any
 from ..adapters.dvc import StageError
 from ..adapters.files.params import load_params
 from ..adapters.project.runs import deadline, flow_lock, report_if_killed, run_state
-from ..adapters.store.local import try_store
+from ..adapters.store.opening import try_store
 from ..adapters.system.console import plain_errors, say
 from ..adapters.system.privacy import switch_off_telemetry, without_secrets
 from ..adapters.webhook import Webhook
@@ -54,7 +54,7 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
 
     Args:
         flow: A Prefect flow that needs no arguments.
-        unrecorded_if_idle: If no file has come in since the monitor last finished, and no Prefect
+        unrecorded_if_idle: If nothing has come in since the monitor last finished, and no Prefect
             server is set, call the flow's plain function. Starting a server is most of such a run.
 
     Example:
@@ -77,13 +77,15 @@ def run_flow(flow: Any, *, unrecorded_if_idle: bool = False) -> None:
 
 
 def _is_idle(incoming: Path) -> bool:
-    """Whether no server is set, the last run succeeded, and no file has arrived since."""
+    """Whether no server is set, the last run succeeded, and nothing has arrived since."""
     from prefect.settings import get_current_settings
 
     run = run_state()
     if get_current_settings().api.url or run.failure or not Path("dvc.lock").exists():
         return False
-    last = run.finished or 0
+    if not run.finished or not try_store(lambda store: store.inbox.is_empty()):
+        return False
+    last = run.finished
     try:  # a file that is moved in keeps its mtime, but not its ctime
         return all(path.stat().st_ctime < last for path in incoming.rglob("*"))
     except OSError:

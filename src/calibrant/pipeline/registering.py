@@ -55,7 +55,8 @@ def register(
         ... )
     """
     require_full_install("Registering a bundle")
-    from_here = not (params.plugins or is_experiment() or "MLFLOW_TRACKING_URI" in os.environ)
+    is_external = os.environ.keys() & {"MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"}
+    from_here = not (params.plugins or is_experiment() or is_external)
     model = model_id(params)
     given = [__version__, content_hash(bundle), model, params.model_dump_json(), evaluation]
     if from_here and Path("mlflow.db").exists():

@@ -2,17 +2,12 @@
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..adapters.registry.connection import (
-    connect_read_only,
-    database_at,
-    open_mlflow,
-    registry_exists,
-    tracking_uri,
-)
+from ..adapters.registry.connection import Location, connect_read_only, open_mlflow, registry_exists
+from ..adapters.registry.database_file import database_at
 from ..adapters.registry.lookup import Address, warn_of_other_plugins
 from ..adapters.registry.packaging import plugins_tag
 from ..adapters.registry.registry import Registry
@@ -21,8 +16,9 @@ from ..core.errors import CalibrantError, InputError, RegistryError, thread_warn
 from ..core.persistence import read_json, write_json
 from ..engine.config.params import Params
 from ..model.bundle.bundle import load_bundle
-from .answering import ServedModels, ServedVersion
+from ..model.bundle.saving import content_hash
 from .background import log
+from .served import ServedModels, ServedVersion
 
 _HANG_TIMEOUT = 15  # seconds
 
@@ -30,18 +26,19 @@ _HANG_TIMEOUT = 15  # seconds
 class Follower:
     """Follows a `models:/` URI. `current` is swapped atomically, so a request sees one state."""
 
-    def __init__(self, uri: str | None, params: Params, cache: Path | None) -> None:
+    def __init__(self, uri: str, params: Params, cache: Path | None) -> None:
         self.current: ServedModels | None = None
-        self._revision: object = None
+        self._loaded_for: Version | None = None
         self._polling_since: float | None = None
-        self._address, self._uri = Address.of(uri, params), tracking_uri()
+        self._address, self._location = Address.of(uri, params), Location.here()
+        self.name = self._address.name
         self._plugins = plugins_tag(params.plugins)
         self._cache = cache and cache / self._address.name / str(self._address.alias)
 
     def start(self) -> RegistryError | None:
         """Load the first bundle. If the registry is down, use the cache and return the error."""
         try:
-            if (database := database_at(self._uri)) and database.exists():
+            if (database := database_at(self._location.tracking)) and database.exists():
                 with open_mlflow(reading=True):  # repairs the paths of a project that has moved
                     pass
             self.refresh()
@@ -52,13 +49,7 @@ class Follower:
                 if not registry_exists():
                     raise InputError(self._not_registered()) from None
                 raise
-            kept = read_json(self._cache / "version.json")
-            self.current = ServedModels(
-                [
-                    ServedVersion(load_bundle(self._cache / str(number)), number, str(number), name)
-                    for name, number in kept.get("models") or [(None, kept["version"])]
-                ]
-            )
+            self.current = ServedModels(list(_from_cache(self._cache)))
             return error
         return None
 
@@ -76,12 +67,11 @@ class Follower:
             raise RegistryError("The registry does not answer.")
 
     def _refresh(self) -> None:
-        with connect_read_only(self._uri) as connection:
+        with connect_read_only(self._location) as connection:
             registry = Registry(connection, self._address.name)
-            revision = registry.revision()  # first, so that a change meanwhile is seen next time
             if (version := self._address.find(registry)) is None:
                 raise InputError(self._not_registered())
-            if self.current and (revision, version.source) == self._revision:
+            if version == self._loaded_for:  # its `last_change` moves with any model's champion
                 return
             models = registry.base_models(reading=True)
             wanted, retired = {models.name_of(version): version}, []
@@ -104,7 +94,7 @@ class Follower:
                 self._save_to_cache(served)
             if failures:
                 raise RegistryError(" ".join(failures))
-            self._revision = revision, version.source
+            self._loaded_for = version
 
     @property
     def _loaded(self) -> Sequence[ServedVersion]:
@@ -112,13 +102,20 @@ class Follower:
 
     def _served(self, registry: Registry, version: Version, name: str) -> ServedVersion:
         for loaded in self._loaded:
-            if (loaded.identity, loaded.model_version) == (version.source, name):
+            # A number is not enough, since a rebuilt registry reuses those.
+            if (loaded.bundle_hash, loaded.version, loaded.model_version) == (
+                version.bundle,
+                version.number,
+                name,
+            ):
                 return loaded
         with thread_warnings() as warnings:
             warn_of_other_plugins(version, self._plugins)
         bundle = registry.bundle(version)
         log.info(f"Serving version {version.number} of {self._address.name}, for {name}.")
-        return ServedVersion(bundle, version.number, version.source, name, tuple(warnings))
+        return ServedVersion(
+            bundle, version.bundle, version.number, name, version.model, tuple(warnings)
+        )
 
     def _save_to_cache(self, served: list[ServedVersion]) -> None:
         if self._cache and self._address.alias:
@@ -126,7 +123,7 @@ class Follower:
                 kept = {self._cache / str(one.version): one.bundle for one in served}
                 for folder, bundle in kept.items():
                     bundle.save(folder)
-                models = [(one.model_version, one.version) for one in served]
+                models = [(one.model_version, one.version, one.bundle_hash) for one in served]
                 state = {"version": served[0].version, "models": models}
                 write_json(self._cache / "version.json", state)
                 for older in set(self._cache.glob("[0-9]*")) - kept.keys():
@@ -136,4 +133,14 @@ class Follower:
         return (
             f"{self._address} is not registered. Run `dvc repro` in its project, or set "
             "MLFLOW_TRACKING_URI, or give the folder of a bundle as the model."
+        )
+
+
+def _from_cache(cache: Path) -> Iterator[ServedVersion]:
+    """An earlier release kept one version, and not its hash."""
+    kept = read_json(cache / "version.json")
+    for name, number, *known in kept.get("models") or [(None, kept["version"])]:
+        folder = cache / str(number)
+        yield ServedVersion(
+            load_bundle(folder), known[0] if known else content_hash(folder), number, name
         )

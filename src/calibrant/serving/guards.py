@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..adapters.files.params import in_project
+from ..adapters.store.opening import is_shared
 from ..adapters.webhook import GUARD_RESUMED, GUARD_TRIPPED, Webhook, about_model
 from ..core.numerics import Array
 from ..core.rows import Rows
@@ -51,7 +52,7 @@ class Guards:
 
     def __init__(self, webhook: Webhook) -> None:
         self._guards, self._announcing = defaultdict[str | None, _Guard](_Guard), threading.Lock()
-        self._webhook = webhook if webhook.url or in_project() else None
+        self._webhook = webhook if webhook.url or in_project() or is_shared() else None
 
     def update(
         self, model: str | None, bundle: Bundle, rows: Rows, calibrated: Calibrated

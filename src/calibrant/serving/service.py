@@ -2,12 +2,17 @@
 
 import atexit
 import os
+import threading
+import time
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
+from prometheus_client import generate_latest
 
 from ..adapters.files.params import in_project, project_params
+from ..adapters.files.service_logs import LateLabels, labels_table
+from ..adapters.store.opening import is_shared
 from ..adapters.webhook import Webhook, about_model
 from ..core.errors import CalibrantError, InputError
 from ..core.inputs.labels import (
@@ -17,31 +22,19 @@ from ..core.inputs.labels import (
     valid_readings,
 )
 from ..core.inputs.model_versions import declared_model
+from ..engine.config.validation import checked_params
 from ..model.bundle.bundle import Bundle, load_bundle
-from .answering import Answer, Answerer, ServedModels, ServedVersion, label_positions, names_in
+from ..model.bundle.saving import content_hash
+from .answering import Answer, Answerer
 from .background import BackgroundTask
+from .destinations import Destination, LogFolder, SharedStore
 from .guards import TRIPPED, Guards
-from .logger import LabelLog, RowLog, delete_stale_temporaries
+from .logger import RowLog
+from .metrics import Metrics
+from .request_rows import label_positions, names_in
+from .served import Health, ServedModels, ServedVersion
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
-
-
-class Health(TypedDict):
-    """A service's health. While it is `degraded` it still answers, and lists its `problems`."""
-
-    status: str
-    version: int | None
-    model_version: str | None
-    models: dict[str, int | None]
-    classes: list[str]
-    takes: str
-    guard: str
-    """The default's: `off`, `on` or `tripped`."""
-    problems: list[str]
-    rows_logged: int
-    rows_waiting: int
-    rows_dropped: int
-    labels_logged: int
 
 
 class Service:
@@ -52,7 +45,9 @@ class Service:
     Args:
         model: A `models:/` URI or a bundle's folder. The default is `@champion` of the project in
             the working folder, which serves every live base model.
-        incoming: The folder to log to. The default is that project's `monitor.incoming`.
+        incoming: The folder to log to. The default is that project's `monitor.incoming`. If
+            `CALIBRANT_STORE_URL` is set, it logs to that store and to no folder.
+        project: The project's `registry.name`, if neither the working folder nor `model` gives it.
 
     Example:
         >>> import calibrant
@@ -68,36 +63,55 @@ class Service:
         self,
         model: str | os.PathLike[str] | None = None,
         incoming: str | os.PathLike[str] | None = None,
+        project: str | None = None,
     ) -> None:
         params, uri = project_params(), None if model is None else os.fspath(model)
-        webhook, self._data, self._is_closed = Webhook.of(params), params.data, False
-        self.incoming = Path(incoming or params.monitor.incoming).resolve()
-        self._rows, self._labels = RowLog(self.incoming), LabelLog(self.incoming)
-        self._guards, unposted = Guards(webhook), "The guard's trips are not being posted."
-        self._tasks = [
-            BackgroundTask(self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook),
-            BackgroundTask(self._guards.announce, _WRITE_EVERY, unposted, webhook),
-        ]
-        self.answerer = Answerer(self._serving, self._data, self._rows, self._guards)
-        self._follower = None
+        name = checked_params(
+            {"registry": {"name": project or params.registry.name}}, "project"
+        ).registry.name
+        self._follower, self._data, self._is_closed = None, params.data, False
         if uri is None or uri.startswith("models:/"):
             from .follower import Follower  # imports MLflow, which a folder does not need
 
             cache = Path(".calibrant/serving").resolve() if in_project() else None
-            self._follower = Follower(uri, params, cache)
-            impact = "A new champion would not be served."
-            polling = BackgroundTask(self._follower.refresh, _ASK_EVERY, impact, webhook)
-            self._tasks += [
-                polling,
-                BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, impact, webhook),
-            ]
-            if error := self._follower.start():
-                polling.fail(error)
+            self._follower = Follower(uri or f"models:/{name}@champion", params, cache)
+            name, outage = project or self._follower.name, self._follower.start()
         else:
             bundle = load_bundle(uri)
-            self._fixed = ServedModels([ServedVersion(bundle, model_version=bundle.model_version)])
-        self.incoming.mkdir(parents=True, exist_ok=True)
-        delete_stale_temporaries(self.incoming)
+            served = ServedVersion(bundle, content_hash(Path(uri)), None, bundle.model_version)
+            self._fixed = ServedModels([served])
+
+        self.incoming = Path(incoming or params.monitor.incoming).resolve()
+        self.destination: Destination = (
+            SharedStore(name)
+            if is_shared()
+            else LogFolder(self.incoming, Path.cwd() if in_project() else None)
+        )
+        webhook = Webhook.of(params)._replace(model=name)
+        self._rows, self._guards = RowLog(self.destination), Guards(webhook)
+        self._labels_logged, self._counting = 0, threading.Lock()
+        metrics = Metrics(name, self.destination, self._serving, self.health, self._guard_state)
+        self.answerer = Answerer(self._serving, self._data, self._rows, self._guards, metrics)
+
+        unposted = "The guard's trips are not being posted."
+        writing = BackgroundTask(
+            self._rows.flush, _WRITE_EVERY, "Rows are not being logged.", webhook
+        )
+        self._tasks = [
+            writing,
+            BackgroundTask(self._guards.announce, _WRITE_EVERY, unposted, webhook),
+        ]
+        if self._follower:
+            impact = "A new champion would not be served."
+            polling = BackgroundTask(self._follower.refresh, _ASK_EVERY, impact, webhook)
+            hanging = BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, impact, webhook)
+            self._tasks += [polling, hanging]
+            if outage:
+                polling.fail(outage)
+        try:
+            self.destination.check()
+        except OSError as error:
+            writing.fail(error)
         self._serving()
         atexit.register(self.close)
 
@@ -119,6 +133,7 @@ class Service:
         groups: Any = None,
         alpha: float | None = None,
         model_version: str | None = None,
+        times: Any = None,
     ) -> Answer:
         """Answer as `Bundle.predict` does, and log the rows. Rows that are refused are not logged.
 
@@ -135,21 +150,22 @@ class Service:
             groups: Each row's group, such as its patient, if the project has `data.group`.
             alpha: One of the fitted miscoverage levels; the default is the first.
             model_version: The base model that made the scores. Without it, the default answers.
+            times: When each row's event happened, as dates or seconds since 1970, if not now.
         """
         given = {"logits": logits, "probabilities": probabilities, "logprobs": logprobs}
-        given |= {"votes": votes, "ids": ids, "features": features}
+        given |= {"votes": votes, "ids": ids, "features": features, "times": times}
         given |= {"segments": segments, "groups": groups, "model_version": model_version}
         return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
 
     def label(self, ids: Any, labels: Any, model_version: str | None = None) -> int:
-        """Log true labels, and return their number once they are on disk.
+        """Log true labels, and return their number once they are stored durably.
 
         A label serves every base model that scores its id. If an id is labelled more than once,
-        the last label counts.
+        the last label counts. If they cannot be stored, this raises `OSError`: send them again.
 
         Args:
             ids: The rows' ids, as in their answers.
-            labels: The name of each row's class.
+            labels: The name of each row's class, or None to withdraw its label.
             model_version: Where labels are `right` or `wrong`, the base model that they are about.
         """
         models, name = self._serving(), declared_model(model_version, None)
@@ -164,21 +180,24 @@ class Service:
             dict.fromkeys(schema.label_names for schema in own),
             lambda classes: label_positions(schemas[classes], self._data, labels, count),
         )
-        require_agreement([np.array(classes)[at] for classes, at in readings], "labels")
+        require_agreement([np.array([*classes, ""])[at] for classes, at in readings], "labels")
         classes, positions = readings[0]
         require_owner(classes, len(served), "labels")
         is_of_one = classes == CONFIDENCE_CLASSES and served[0].version is not None
-        self._labels.add(names, positions, classes, served[0].model_version if is_of_one else None)
+        about = served[0].model_version if is_of_one else None
+        table = labels_table(
+            LateLabels(names, positions, classes, np.full(count, time.time())), about
+        )
+        self.destination.append(None, (classes, about), table)
+        with self._counting:
+            self._labels_logged += count
         return count
 
     def health(self) -> Health:
         """The versions being served, the default's input, any `problems`, and counts of rows."""
         serving = (models := self._serving()).default
         problems = [*serving.warnings, *(task.problem for task in self._tasks if task.problem)]
-        guards = {
-            one.model_version: self._guards.state(one.model_version, one.bundle)
-            for one in models.versions
-        }
+        guards = {one.model_version: self._guard_state(one) for one in models.versions}
         problems += (about_model(name) + TRIPPED for name in guards if guards[name] == "tripped")
         return Health(
             status="degraded" if problems else "ok",
@@ -192,8 +211,12 @@ class Service:
             rows_logged=self._rows.written,
             rows_waiting=self._rows.waiting,
             rows_dropped=self._rows.dropped,
-            labels_logged=self._labels.written,
+            labels_logged=self._labels_logged,
         )
+
+    def metrics(self) -> str:
+        """Counts of decisions and the monitor's findings, as `GET /metrics` gives them."""
+        return generate_latest(self.answerer.metrics.registry).decode()
 
     def close(self) -> None:
         """Write the remaining rows, and stop polling the registry. Later calls raise an error."""
@@ -212,6 +235,9 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _guard_state(self, served: ServedVersion) -> str:
+        return self._guards.state(served.model_version, served.bundle)
 
     def _serving(self) -> ServedModels:
         if self._is_closed:

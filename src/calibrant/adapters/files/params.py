@@ -1,11 +1,13 @@
 """Reading `params.yaml`."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import ConfigError
+from ...core.errors import CalibrantError, ConfigError
 from ...engine.config.data import DataSettings
-from ...engine.config.params import Params
+from ...engine.config.params import Params, RegistrySettings
 from ...engine.config.validation import checked_params
 
 PARAMS_FILE = "params.yaml"
@@ -64,6 +66,24 @@ def in_project() -> bool:
 def project_params() -> Params:
     """The settings of the project in the working folder, or else the defaults."""
     return load_params() if in_project() else Params()
+
+
+def project_name() -> str:
+    """The `registry.name` in the working folder, even if the other settings are invalid."""
+    return raw_setting("registry", "name") or RegistrySettings().name
+
+
+def raw_setting(section: str, key: str) -> str | None:
+    """Read one setting without validation, even from a file that is not valid YAML."""
+    with suppress(CalibrantError, OSError, ValueError, TypeError, LookupError):
+        value = read_yaml(Path(PARAMS_FILE))[section][key]
+        return None if value is None else str(value)
+    with suppress(OSError):
+        text = Path(PARAMS_FILE).read_text(encoding="utf-8", errors="replace")
+        pattern = rf"^{section}:.*\n(?:[ #].*\n|\n)*? +{key}: *[\"']?(?!null\b)([^\s\"']+)"
+        if found := re.search(pattern, text, re.MULTILINE):
+            return found[1]
+    return None
 
 
 def production_settings(params: Params) -> DataSettings:

@@ -19,9 +19,11 @@ from . import cells
 
 ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}, dict])
 """Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`. In
-version 3, a label may be of a class that the model lacks."""
+version 3, a label may be of a class that the model lacks, and a log has its answers."""
 
-_KEY = b"calibrant"
+SCHEMA_KEY = b"calibrant"
+ANSWER_PREFIX = "answer:"
+"""What the columns start with in which a service logs its answers. `Rows` leave them out."""
 _STORED_NAMES = {
     name: name if name in ("logits", "features") else name.removesuffix("s") for name in COLUMNS
 }
@@ -66,7 +68,7 @@ class RowWriter:
             self._write(rest, _MOST_GROUP_ROWS)
 
     def _write(self, rows: Rows, group_size: int) -> None:
-        table = _to_table(rows)
+        table = to_table(rows)
         if self._writer is None:
             writer = pq.ParquetWriter(
                 self._path, table.schema, use_dictionary=False, write_statistics=False
@@ -111,7 +113,7 @@ def write_rows(path: Path, batches: Iterable[Rows]) -> int:
 
 def is_rows_file(path: Path) -> bool:
     """Whether this is a readable Parquet file of rows that Calibrant wrote."""
-    return has_metadata(path, _KEY)
+    return has_metadata(path, SCHEMA_KEY)
 
 
 def has_metadata(path: Path, key: bytes) -> bool:
@@ -146,7 +148,11 @@ def stream_rows(path: Path, features: bool = True) -> Iterator[Rows]:
     try:
         with pq.ParquetFile(path) as file:
             schema = _read_schema(path, file.schema_arrow)
-            columns = [name for name in file.schema_arrow.names if features or name != "features"]
+            columns = [
+                name
+                for name in file.schema_arrow.names
+                if (features or name != "features") and not name.startswith(ANSWER_PREFIX)
+            ]
             if not file.num_row_groups:
                 yield _from_table(file.schema_arrow.empty_table().select(columns), schema)
             for group in range(file.num_row_groups):
@@ -163,7 +169,7 @@ def read_rows(path: Path, features: bool = True) -> Rows:
 def to_parquet(rows: Rows) -> bytes:
     """One batch as the bytes of a file, for a database to hold."""
     sink = pa.BufferOutputStream()
-    pq.write_table(_to_table(rows), sink, use_dictionary=False, write_statistics=False)
+    pq.write_table(to_table(rows), sink, use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue().to_pybytes())
 
 
@@ -178,7 +184,7 @@ def from_parquet(content: bytes, source: str) -> Rows:
 
 def _read_schema(path: Path | str, arrow_schema: Any) -> Schema:
     try:
-        stored = json.loads((arrow_schema.metadata or {})[_KEY])
+        stored = json.loads((arrow_schema.metadata or {})[SCHEMA_KEY])
         stored = ROWS_FORMAT.upgraded(stored, stored.pop("format_version"), path)
         names: dict[str, Any] = {key: tuple(stored[key]) for key in ("classes", "feature_names")}
         names["categories"] = {name: tuple(v) for name, v in stored.get("categories", {}).items()}
@@ -199,27 +205,33 @@ def to_arrow(values: Array, missing: Array | None = None) -> Any:
         return cells.string_array(values.tolist())
     if values.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(to_arrow(values.ravel()), values.shape[1])
+    if values.dtype.kind == "b":
+        return to_arrow(values.view(np.uint8)).cast(pa.bool_())
     valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
     buffers = [valid, pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def _to_table(rows: Rows) -> Any:
+def to_table(rows: Rows) -> Any:
+    """The rows as they are stored."""
     columns = {_STORED_NAMES[name]: to_arrow(getattr(rows, name)) for name in rows.present()}
     columns["label"] = to_arrow(rows.labels.astype(np.int32), rows.labels == NO_LABEL)
     for family, prefix in _PREFIXES.items():
         columns |= {prefix + name: to_arrow(v) for name, v in getattr(rows, family).items()}
     described = json.dumps({"format_version": ROWS_FORMAT.version, **asdict(rows.schema)})
-    return pa.Table.from_arrays(list(columns.values()), list(columns), metadata={_KEY: described})
+    return pa.Table.from_arrays(
+        list(columns.values()), list(columns), metadata={SCHEMA_KEY: described}
+    )
 
 
-def _to_numpy(column: Any) -> Array:
+def to_numpy(column: Any) -> Array:
+    """A stored column, as `to_arrow` was given it."""
     array = column.combine_chunks() if column.num_chunks != 1 else column.chunk(0)
     if hasattr(array, "value_lengths"):  # of fixed size, or plain as pandas rewrites it
-        values = _to_numpy(pa.chunked_array([array.flatten()]))
+        values = to_numpy(pa.chunked_array([array.flatten()]))
         width = getattr(array.type, "list_size", None) or len(values) // max(len(array), 1)
         return values.reshape(len(array), width)
-    if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+    if pa.types.is_floating(kind := array.type) or pa.types.is_integer(kind) or kind == pa.bool_():
         return cells.to_numpy(array) if len(array) else np.empty(0, array.type.to_pandas_dtype())
     return cells.as_text(array) if len(array) else np.empty(0, np.str_)
 
@@ -227,10 +239,10 @@ def _to_numpy(column: Any) -> Array:
 def _from_table(table: Any, schema: Schema) -> Rows:
     names = table.column_names
     columns: dict[str, Any] = {
-        field: _to_numpy(table[name]) for field, name in _STORED_NAMES.items() if name in names
+        field: to_numpy(table[name]) for field, name in _STORED_NAMES.items() if name in names
     }
     columns["labels"] = np.nan_to_num(columns["labels"], nan=NO_LABEL).astype(np.int64)
     for family, prefix in _PREFIXES.items():
         own = (name for name in names if name.startswith(prefix))
-        columns[family] = {name.removeprefix(prefix): _to_numpy(table[name]) for name in own}
+        columns[family] = {name.removeprefix(prefix): to_numpy(table[name]) for name in own}
     return Rows(schema, **columns)

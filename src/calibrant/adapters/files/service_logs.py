@@ -2,12 +2,13 @@
 
 import json
 import re
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,16 +22,30 @@ from ...core.rows import MODEL_VERSION
 from . import cells
 from .rows import has_metadata, to_arrow
 
-LABELS_FORMAT = StoredFormat()
+LABELS_FORMAT = StoredFormat([dict])
+"""In version 2, a blank withdraws an id's label."""
+MAX_AGE, MOST_ROWS, MOST_BYTES = 3600, 20_000, 8_000_000
+"""How long a log may grow, in seconds, and how large."""
 
 _NAME = re.compile(r"(?:served-v(?P<version>\d+)|labels)-\d{8}T\d{6}-[0-9a-f]{8}\.parquet")
 _KEY = b"calibrant labels"
+_CLOCK_SLACK = 1  # seconds by which a file's time may lag behind the clock's
 
 
-def log_name(version: int | None) -> str:
+def log_name(version: int | None, at: float | None = None, number: int | None = None) -> str:
     """A unique file name for a log of a version's rows, or of labels if `version` is None."""
     kind = "labels" if version is None else f"served-v{version}"
-    return f"{kind}-{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
+    when = datetime.now(UTC) if at is None else datetime.fromtimestamp(at, UTC)
+    suffix = uuid.uuid4().hex[:8] if number is None else f"{number % 2**32:08x}"
+    return f"{kind}-{when:%Y%m%dT%H%M%S}-{suffix}.parquet"
+
+
+def spare_folder(incoming: Path) -> Path:
+    """Where a service keeps a copy of each log, once the flow has made this folder.
+
+    The incoming folder may be emptied after a run, with a log that has grown since it was read.
+    """
+    return (incoming := incoming.resolve()).parent / f".{incoming.name}-unread"
 
 
 def is_log(path: Path) -> bool:
@@ -56,7 +71,7 @@ class LateLabels(NamedTuple):
     """Positions among the classes."""
     classes: tuple[str, ...]
     times: Array | None = None
-    """When each was given, if that is known. An id may then occur more than once."""
+    """When a service was given each. An id may then recur, and `NO_LABEL` withdraws its label."""
     inclusion: Array | None = None
     """Each row's chance of being chosen, if they are a sample."""
 
@@ -66,33 +81,53 @@ class LateLabels(NamedTuple):
         return np.array([*self.classes, ""])[self.labels]
 
 
-def write_labels(path: Path, late: LateLabels, model_version: str | None = None) -> None:
-    """Write timestamped labels, as class names, with any base model that they were sent for."""
+def labels_table(late: LateLabels, model_version: str | None = None) -> Any:
+    """Timestamped labels, as class names, with any base model that they were sent for."""
     about = {"format_version": LABELS_FORMAT.version, MODEL_VERSION: model_version}
-    columns = late.ids, late.names, np.asarray(late.times)
-    table = pa.Table.from_arrays(
-        list(map(to_arrow, columns)),
-        ["id", "label", "time"],
-        metadata={_KEY: json.dumps(about)},
+    columns = map(to_arrow, (late.ids, late.names, np.asarray(late.times)))
+    return pa.Table.from_arrays(
+        list(columns), ["id", "label", "time"], metadata={_KEY: json.dumps(about)}
     )
-    with replacing(path, durable=True) as temporary:
-        pq.write_table(table, temporary)
+
+
+def write_log(path: Path, table: Any, durable: bool = False) -> None:
+    """Write a log of rows or of labels."""
+    with replacing(path, durable) as temporary:
+        pq.write_table(table, temporary, use_dictionary=False, write_statistics=False)
+
+
+def times_given(times: Array, written: float) -> Array:
+    """The times of a log's labels, whose sender's clock may have been fast.
+
+    None was given after the log was written, nor after one that follows it in the log.
+
+    >>> times_given(np.array([10.0, 905, 907, 12]), written=20).tolist()
+    [10.0, 12.0, 12.0, 12.0]
+    """
+    ahead = times.max(initial=written) - written
+    shifted = np.where(times > written + _CLOCK_SLACK, times - ahead, times)
+    return np.minimum.accumulate(shifted[::-1])[::-1]
 
 
 def is_labels_file(path: Path) -> bool:
-    """Whether `write_labels` wrote this file."""
+    """Whether this is a log of labels."""
     return has_metadata(path, _KEY)
 
 
 def model_of_labels(path: Path) -> str:
     """The base model that such a file's labels were sent for, or else a blank."""
+    return model_in(pq.read_schema(path))
+
+
+def model_in(schema: Any) -> str:
+    """The same, from the schema of such a log."""
     with suppress(json.JSONDecodeError):  # which reading the labels reports
-        return json.loads(pq.read_schema(path).metadata[_KEY]).get(MODEL_VERSION) or ""
+        return json.loads(schema.metadata[_KEY]).get(MODEL_VERSION) or ""
     return ""
 
 
 def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
-    """Read what `write_labels` wrote, as positions among these classes."""
+    """Read a log of labels, as positions among these classes."""
     try:
         with pq.ParquetFile(path) as file:
             LABELS_FORMAT.check(
@@ -104,7 +139,7 @@ def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
             cells.as_text(ids),
             match_labels(cells.as_text(names), classes, len(table), positions=False),
             tuple(classes),
-            cells.to_numpy(times),
+            times_given(cells.to_numpy(times), min(path.stat().st_ctime, time.time())),
         )
     except (pa.ArrowException, OSError, KeyError, json.JSONDecodeError) as error:
         raise InputError(f"{path} cannot be read as a log of labels: {error}") from error

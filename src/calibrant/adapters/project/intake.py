@@ -1,24 +1,22 @@
-"""Taking production's files into the store, setting bad ones aside, and dropping old ones."""
+"""Taking production's files and the services' logs into the store, each for its base model."""
 
-import os
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import sha256
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...core.errors import InputError, listed, nearest_name
 from ...core.inputs.labels import require_agreement, require_owner, valid_readings
-from ...core.persistence import digest, shortened, write_text
-from ...core.rows import Rows
+from ...core.numerics import Array
+from ...core.rows import NO_LABEL, Rows
 from ...engine.config.data import DataSettings
 from ...model.bundle.contract import Contract
+from ..files.answers import Answers, logged_bundle
 from ..files.predictions.model_versions import model_of_file, model_versions_in, stored_model
 from ..files.predictions.production import (
     ROWS_IN_A_PREFIX,
@@ -32,27 +30,13 @@ from ..files.tables.parquet_format import LOG
 from ..late_labels import holds_labels, read_labels
 from ..store.database import StoreError
 from ..store.store import Store
-from ..store.uploads import Upload, source_name
+from ..store.uploads import Upload
+from .incoming import IncomingFile, IncomingFolder
+from .shared_logs import SharedLog, shared_logs
 
-REJECTED = "rejected"
-
-_REASON = ".reason.txt"
-_UNFINISHED = (".tmp", ".part", ".partial", ".crdownload")
-_QUIET_SECONDS = 2.0
 _MOST_LINES = 10
 _SEPARATOR = "\t"  # in a source's name before its file's, and in a revision before the waiting
-
-
-class _Stamp(NamedTuple):
-    """What changes when a file does, so that an unchanged one need not be read."""
-
-    written: float
-    revision: str
-
-    @classmethod
-    def of(cls, path: Path | os.DirEntry[str]) -> Self:
-        found = path.stat()
-        return cls(found.st_mtime_ns / 1e9, f"{found.st_size}:{found.st_mtime_ns}")
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 
 
 @dataclass(frozen=True)
@@ -70,95 +54,147 @@ class Recipient:
 
 @dataclass
 class Intake:
-    """One pass over the incoming folder."""
+    """One pass over the incoming folder and the store's inbox."""
 
     folder: Path
     store: Store
     models: Sequence[Recipient]
     """The default first."""
-    versions: Collection[int] = ()
-    """All that are registered, with those whose base model has no champion."""
+    versions: Mapping[int, str] = field(default_factory=dict)
+    """The hash of every registered version's bundle, even if its base model has no champion."""
     taken: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
-    """What was left out, and why."""
-    _label_ids: list[str] = field(default_factory=list)
+    """What was left out or could not be taken as it was, and why."""
+    labels: int = 0
+    """How many new labels came apart from their rows."""
+    unmatched: int = 0
+    """How many of those match no row yet."""
+    _titles: dict[Path, str] = field(default_factory=dict)
+    """What to call a temporary file."""
+    _label_ids: set[str] = field(default_factory=set)
 
     def run(self) -> None:
-        """Read each new or changed file, the oldest first.
+        """Read each new or changed file and each log in the inbox, the oldest first.
 
         A good file stays where it is, so one that was still growing is simply read again. So is
         one with rows that wait for their base model, once there is a new model.
         """
-        self.folder.mkdir(parents=True, exist_ok=True)
-        present, seen = dict(_files_in(self.folder, but=REJECTED)), self.store.revisions()
-        files = set(map(source_name, present))
-        if gone := [n for n in seen if files.isdisjoint([n, n.partition(_SEPARATOR)[2]])]:
+        (folder := IncomingFolder(self.folder)).prepare()
+        present, seen = folder.files(), self.store.revisions()
+        sources = {file.source for file in present}
+        if gone := [n for n in seen if sources.isdisjoint([n, n.partition(_SEPARATOR)[2]])]:
             self.store.forget_sources(gone)
-        new = sorted(
-            (stamp.written, name)
-            for name, stamp in present.items()
-            if seen.get(source_name(name), "").removesuffix(self._waiting) != stamp.revision
+        new = self._without_delta_tables(
+            [f for f in present if seen.get(f.source, "").removesuffix(self._waiting) != f.revision]
         )
-        for path in self._without_delta_tables([Path(name) for _, name in new]):
-            try:
-                if (upload := _once_quiet(path)) is None:
-                    self.taken.append(
-                        f"{path.name} is still being written, and waits for the next run."
-                    )
-                else:
-                    self._take_file(path, upload)
-            except (InputError, FileNotFoundError, PermissionError) as error:
-                if not _is_fault_of(path, error):
-                    raise
-                if path.exists():
-                    place = _set_aside(path, self.folder, error)
-                    self.refused.append(f"Set {path.name} aside in {place}: {error}")
-        if unknown := len(self._unscored(self._label_ids)):
-            self.taken.append(f"{unknown:,} of the new labels' ids match no row yet.")
+        logs = shared_logs(self.store.inbox.entries(), [file.written for file in new])
+        # Logged rows come first, so that labels find them. The order matters only among labels.
+        steps = [
+            (logged_version(f.path) is None, f.written, partial(self._read_file, f)) for f in new
+        ]
+        steps += [(log.is_labels, at, partial(self._read_shared_log, log)) for at, log in logs]
+        for *_, step in sorted(steps, key=lambda one: one[:2]):
+            step()
+        folder.drop_spare_copies(seen)
+        self.unmatched = int(self._is_unscored(np.array([*self._label_ids], np.str_)).sum())
+        if self.unmatched:
+            self.taken.append(f"{self.unmatched:,} of the new labels' ids match no row yet.")
 
     def summary(self) -> list[str]:
         """What was taken: a line a file, unless there were many."""
         more = len(self.taken) - _MOST_LINES
         return [f"Read {more:,} files, and then these:"] * (more > 0) + self.taken[-_MOST_LINES:]
 
-    def drop_older_than(self, seconds: float) -> int:
-        """After `run`, drop older batches and the services' logs of them. Counts the rows."""
-        moment = time.time() - seconds
-        for name, stamp in _files_in(self.folder, but=REJECTED):
-            if stamp.written < moment and is_log(Path(name)):
-                Path(name).unlink()
-        return self.store.drop_before(moment)
-
     @cached_property
     def _waiting(self) -> str:
         """What follows the revision of a file whose rows were for none of the present models."""
         return _SEPARATOR + _hash_of(sorted(model.name for model in self.models))
 
-    def _unscored(self, ids: Sequence[str]) -> list[str]:
-        left = np.asarray(ids, np.str_)
-        for model in self.models:
-            left = left[~self.store.has_scored(model.key, left)] if len(left) else left
-        return list(left.tolist())
+    def _read_file(self, file: IncomingFile) -> None:
+        path = file.path
+        try:
+            if upload := file.once_quiet():
+                self._take_file(path, upload)
+            else:
+                self.taken.append(
+                    f"{path.name} is still being written, and waits for the next run."
+                )
+        except (InputError, FileNotFoundError, PermissionError) as error:
+            if not _is_fault_of(path, error):
+                raise
+            if path.exists():
+                place = IncomingFolder(self.folder).set_aside(path, error)
+                self.refused.append(f"Set {path.name} aside in {place}: {error}")
 
-    def _without_delta_tables(self, paths: list[Path]) -> list[Path]:
+    def _read_shared_log(self, log: SharedLog) -> None:
+        """Its entries are removed last. After a kill they are read again, which adds nothing."""
+        inbox = self.store.inbox
+        with log.as_file(inbox) as (path, upload):
+            self._titles = {path: str(log)}
+            try:
+                if self._take_file(path, upload):
+                    inbox.remove(log.entries)
+                return
+            except InputError as error:
+                if not _is_fault_of(path, error):
+                    raise
+                problem = str(error).replace(str(path), "A service's log")
+        if log.is_labels and log.entries[1:]:  # so that one caller's fault costs no other's labels
+            for half in log.halves():
+                self._read_shared_log(half)
+            return
+        inbox.reject(log.entries, problem)
+        if (
+            not log.entries[0].problem
+            and (line := f"Left in the store's inbox: {problem}") not in self.refused
+        ):
+            self.refused.append(line)
+
+    def _is_unscored(self, ids: Array) -> Array:
+        is_left = np.ones(len(ids), bool)
+        for model in self.models if len(ids) else ():
+            is_left[is_left] = ~self.store.has_scored(model.key, ids[is_left])
+        return is_left
+
+    def _with_ids_of_rows(self, late: LateLabels) -> LateLabels:
+        """pandas writes the id 400 as `400.0` in a column with a blank. Either may be a row's."""
+        ids = late.ids.astype(object)
+        whole = {at: m[1] for at, one in enumerate(ids) if (m := _WHOLE_FLOAT.fullmatch(one))}
+        places, plain = np.array([*whole], int), np.array([*whole.values()], np.str_)
+        is_meant = self._is_unscored(late.ids[places]) & ~self._is_unscored(plain)
+        ids[places[is_meant]] = plain[is_meant]
+        return late._replace(ids=ids.astype(np.str_)) if is_meant.any() else late
+
+    def _without_delta_tables(self, files: list[IncomingFile]) -> list[IncomingFile]:
         """Their files are left where they are, since some may hold overwritten rows."""
-        folders = {folder for path in paths for folder in path.parents}
+        folders = {folder for file in files for folder in file.path.parents}
         tables = {folder for folder in folders if (folder / LOG).is_dir()}
         self.refused += [
             f"{table} is a Delta table, and is not read. Write its new rows as plain files."
             for table in sorted(tables)
         ]
-        return [path for path in paths if tables.isdisjoint(path.parents)]
+        return [file for file in files if tables.isdisjoint(file.path.parents)]
 
-    def _take_file(self, path: Path, upload: Upload) -> None:
-        """Each base model's rows are one upload. The file's own revision is noted last of all."""
+    def _version_of(self, path: Path) -> int | None:
+        """The registered version that answered a log's rows, by any hash of its bundle."""
+        version, bundle = logged_version(path), logged_bundle(path) if is_log(path) else None
+        if version and version in self.versions and bundle in (None, self.versions[version]):
+            return version
+        return next((number for number, own in self.versions.items() if own == bundle), None)
+
+    def _take_file(self, path: Path, upload: Upload) -> bool:
+        """Each base model's rows are one upload. Returns whether none waits for its model.
+
+        The file's own revision is noted last of all.
+        """
         names = model_versions_in(path, where_present(path, self.models[0].load()[1]))
         waiting, unfinished = list[str](), upload._replace(revision=upload.revision + self._waiting)
         for name in sorted(names, key=lambda name: (not name, name)):
             own = unfinished if waiting else upload
             if name:
                 source = _SEPARATOR.join([_hash_of(name), upload.source])
-                own = Upload(source, "", f"{upload.digest} {name}", upload.received, name)
+                digest = f"{upload.digest} {name}"
+                own = upload._replace(source=source, revision="", digest=digest, declared=name)
             if model := self._recipient(path, name, is_alone=len(names) == 1):
                 self._take(path, own, model)
             else:
@@ -166,9 +202,12 @@ class Intake:
         if waiting or "" not in names:
             self.store.skip(unfinished if waiting else upload)
         if waiting and logged_version(path):
-            self.taken.append(f"{path.name} waits until its base model has a champion.")
+            self.taken.append(
+                f"Left {self._titles.get(path, path.name)} until its base model has a champion."
+            )
         elif waiting:
             self.refused.append(self._why_waiting(path, [name for name in waiting if name]))
+        return not waiting
 
     def _why_waiting(self, path: Path, names: list[str]) -> str:
         unnamed = [model.name for model in self.models if model.is_live and not model.has_own_name]
@@ -186,7 +225,7 @@ class Intake:
     def _recipient(self, path: Path, name: str, is_alone: bool) -> Recipient | None:
         """The model whose version wrote a log, or that the rows name, or else the default."""
         default = self.models[0]
-        if (version := logged_version(path)) in self.versions:
+        if version := self._version_of(path):
             return next((model for model in self.models if version in model.versions), None)
         if not (name := name or stored_model(path)):
             return default
@@ -202,7 +241,7 @@ class Intake:
 
     def _take(self, path: Path, upload: Upload, model: Recipient) -> None:
         name, copies = upload.declared or "", self.store.times_received(upload.digest)
-        what = path.name + f" ({name})" * bool(name)
+        what = self._titles.get(path, path.name) + f" ({name})" * bool(name)
         is_labels = holds_labels(path, _reading(path, model.load()[1], name))
         # The same labels may come again to undo a correction, unless the file was only renamed.
         if copies and (not is_labels or upload.received in copies):
@@ -211,19 +250,31 @@ class Intake:
             return
         if is_labels:
             late = _labels_in(path, model, name) if name else self._unnamed_labels(path)
-            added = self.store.add_labels(upload, late, model.key)
-            self._label_ids += self._unscored(late.ids.tolist())
+            added = self.store.add_labels(upload, late := self._with_ids_of_rows(late), model.key)
+            given = late.ids[late.labels != NO_LABEL] if added.labels else late.ids[:0]
+            self._label_ids.update(given[self._is_unscored(given)].tolist())
+            self.labels += added.labels
         else:
             rows = self._with_lasting_ids(path, model, name)
-            added = self.store.add_predictions(model.key, upload, rows)
+            answers = Answers.in_file(path) if is_log(path) else None
+            if answers:
+                version = self._version_of(path) or 0
+                rows = (replace(one, versions=np.full(len(one), version, "i4")) for one in rows)
+            added = self.store.add_predictions(model.key, upload, rows, answers)
         if added.reused_ids:
             self.refused.append(
                 f"{added.reused_ids:,} row(s) of {what} reuse an id for other scores. They are "
                 "left out, and those ids take no label. Give each prediction an id of its own."
             )
         remark = f", of which {added.replaced:,} replace earlier ones" if added.replaced else ""
+        remark += f", and {added.withdrawn:,} withdrawn" if added.withdrawn else ""
         counts = f"{added.rows:,} new rows and {added.labels:,} new labels"
         self.taken.append(f"Took in {what}: {counts}{remark}.")
+        if added.future_rows:
+            self.refused.append(
+                f"{added.future_rows:,} row(s) of {what} are dated in the future, so they count as "
+                "today's. Check their times, and the sender's clock."
+            )
 
     def _unnamed_labels(self, path: Path) -> LateLabels:
         """A position's class depends on the model, so those that scored the ids must agree.
@@ -281,49 +332,8 @@ def _reading(path: Path, settings: DataSettings, name: str) -> DataSettings:
     return where_present(path, settings).model_copy(update={"model_version": name})
 
 
-def rejected_files(folder: Path) -> dict[Path, str]:
-    """The files that are still set aside, with their reasons, the newest first."""
-    reasons = sorted(
-        (folder / REJECTED).glob(f"*{_REASON}"), key=lambda path: -path.stat().st_mtime_ns
-    )
-    files = {path.with_name(path.name.removesuffix(_REASON)): path for path in reasons}
-    return {file: path.read_text("utf-8").strip() for file, path in files.items() if file.exists()}
-
-
-def _files_in(folder: Path, but: str = "") -> Iterator[tuple[str, _Stamp]]:
-    for entry in list(os.scandir(folder)):
-        if entry.name == but or entry.name.startswith((".", "_", "~$")):
-            continue
-        with suppress(FileNotFoundError):  # its writer has just moved it
-            if entry.is_dir(follow_symlinks=False):
-                yield from _files_in(Path(entry.path))
-            elif entry.is_file() and not entry.name.endswith(_UNFINISHED):
-                yield entry.path.replace(os.sep, "/"), _Stamp.of(entry)
-
-
-def _once_quiet(path: Path) -> Upload | None:
-    """The file, unless it is still changing. A service's log is whole at every moment."""
-    stamp = _Stamp.of(path)
-    wait = min(stamp.written + _QUIET_SECONDS - time.time(), _QUIET_SECONDS)
-    if wait > 0 and not is_log(path):
-        time.sleep(wait)
-        if _Stamp.of(path) != stamp:
-            return None
-    received = min(stamp.written, time.time())
-    return Upload(source_name(path.as_posix()), stamp.revision, digest(path), received)
-
-
 def _is_fault_of(path: Path, error: Exception) -> bool:
     """A fault of the store's own must not cost a good file its place."""
     if isinstance(error, OSError):
         return str(error.filename) == str(path)
     return not isinstance(error, StoreError)
-
-
-def _set_aside(path: Path, folder: Path, error: Exception) -> Path:
-    name = shortened(path.name)
-    targets = (folder / REJECTED / (f"{n}-{name}" if n > 1 else name) for n in count(1))
-    target = next(target for target in targets if not target.exists())
-    write_text(target.with_name(f"{target.name}{_REASON}"), f"{error}\n")
-    path.rename(target)
-    return target.parent

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from ..dvc import track
 from ..files.params import production_settings
 from ..files.rows import write_rows
 from ..registry.base_models import BaseModels, BaseModelState
-from ..registry.registry import Registry, open_registry
+from ..registry.registry import Registry
 from ..registry.versions import Version
 from ..reports.status import describe_status
 from ..store.store import Store
@@ -38,6 +38,7 @@ from .fingerprints import WINDOWS, window_file
 from .intake import Recipient
 from .publishing import publish_prior_correction, publish_update, published_settings
 from .refitting import guarantees_in, note_window, refit, settings_from
+from .sharing import locked_registry
 
 _MOST_RETESTED = 3  # of the versions that wait for approval
 
@@ -120,12 +121,14 @@ class ModelWatch:
     def uses_stages(self) -> bool:
         """Whether this checkout's stages may refit it.
 
-        Where a registry is shared, other guarantees than the champion's may only be out of date.
+        Where a registry is shared, other guarantees than the champion's may only be out of date,
+        and a fresh checkout may lack the data, which the stages need even to refit on a window.
         """
         if not (self.is_checked_out and self._is_shared):
             return self.is_checked_out
         published = settings_from(self._published, self._params)
-        return guarantees_in(published) == guarantees_in(self._params)
+        has_data = Path(self._params.data.path).exists()
+        return has_data and guarantees_in(published) == guarantees_in(self._params)
 
     def write_window(self) -> None:
         """Put the recent labelled rows where `extract` finds them, and under DVC."""
@@ -167,7 +170,7 @@ class ModelWatch:
         if (check := self._check or (Check(0, 0, 0, (), ()) if self._mixups else None)) is None:
             return None
         checked = self._champion
-        with open_registry(self._params) as registry:
+        with locked_registry(self._params) as registry:
             champion, is_refit, alert = self._carry_out(registry)
         if self._mixups:
             alert = Alert("unnamed rows", " ".join([*self._mixups, *(alert[1:] if alert else ())]))
@@ -208,9 +211,9 @@ class ModelWatch:
     def _published(self) -> str | None:
         """The `params.yaml` of the champion's fit."""
         fit = self._champion
-        while parent := self._versions.get(fit.updated_from or fit.corrects or 0):
+        while parent := self._versions.get(fit.parent or 0):
             fit = parent
-        with open_registry(self._params) as registry:
+        with locked_registry(self._params) as registry:
             return published_settings(registry, fit)
 
     @cached_property
@@ -275,7 +278,7 @@ class ModelWatch:
 
     def _offer(self, corrected: Bundle) -> Version:
         """An earlier offer stands if its priors are much the same."""
-        with open_registry(self._params) as registry:
+        with locked_registry(self._params) as registry:
             for offer in self._registered(registry)[-1:]:
                 if offer.corrects == self._champion.number:
                     prior = registry.bundle(offer).class_prior
@@ -356,7 +359,7 @@ def _lineage(registry: Registry, champion: Version, versions: Mapping[int, Versi
         return registry.bundle(versions[number]) if number in versions else fetch(champion.number)
 
     same_fit, version = set[int](), champion
-    while (parent := versions.get(version.updated_from or 0)) is not None:
+    while version.updated_from and (parent := versions.get(version.parent or 0)):
         same_fit.add((version := parent).number)
     undone = {one.number: one.rolled_back_at for one in versions.values() if one.rolled_back}
     last = max(filter(None, undone.values()), default=-math.inf)

@@ -10,7 +10,6 @@ import subprocess
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,6 @@ from ...engine.online import UpdateBatch, steer
 from ...model.bundle.bundle import Bundle, load_bundle
 from ...model.bundle.evaluation import EvaluationRecord
 from ...model.bundle.online_state import ServedRows
-from ...model.bundle.saving import content_hash, save
 from ..dvc import is_experiment
 from ..files.params import PARAMS_FILE
 from ..files.rows import read_rows, stream_rows, write_rows
@@ -40,7 +38,7 @@ from .fingerprints import WINDOWS
 UPDATE_BATCH_FORMAT = StoredFormat([lambda facts: facts | {"recalibrates": True}])
 """Version 2 may move the guard's baseline, and may do only that."""
 _UPDATE_BATCH = "lesson"  # its folder in a run
-_PROJECT = "project"
+_PROJECT, WINDOW = "project", "window.parquet"
 _PROJECT_FILES = (PARAMS_FILE, "dvc.yaml", "dvc.lock", f"{WINDOWS}.dvc")
 
 
@@ -73,8 +71,8 @@ def publish_fit(registry: Registry, fit: Fit, params: Params) -> Version:
     def attach(run: Run, folder: Path) -> None:
         shutil.copytree(figures, folder / "plots")
         _copy_project_files(fit.project, folder / _PROJECT, params.recalibrate.webhook)
-        if fit.window and not fit.window.is_relative_to(WINDOWS):  # so DVC does not have it
-            shutil.copyfile(fit.window, folder / "window.parquet")
+        if fit.window:
+            shutil.copyfile(fit.window, folder / WINDOW)
         settings = params.model_dump(exclude={"compute", "monitor", "recalibrate"})
         run.log(settings | {"method": method}, headline(evaluation))
         if selection := evaluation["bundle"]["selection"]:
@@ -115,6 +113,7 @@ def publish_update(
         title=f"updated online from v{parent.number} by {labels} labels",
         learned=partial(registry.learned, parent),
         attach=lambda _, folder: write_update_batch(update.batch, folder / _UPDATE_BATCH),
+        shares_code=params.registry.share_code,
     )
     for other in registry.versions():
         is_earlier = other.model == version.model and other.number < version.number
@@ -141,19 +140,14 @@ def publish_prior_correction(registry: Registry, champion: Version, corrected: B
     )
 
 
-def reproduces(registry: Registry, version: Version) -> bool:
-    """Whether an online update's stored batch gives its bundle again, to the byte."""
-    if not (version.updated_from and version.controller_from):
-        raise InputError(
-            f"Version {version.number} is not an online update. To rebuild it, check out its "
-            "git_commit, copy in the files under `project/` in its MLflow run, and run `dvc repro`."
-        )
+def updated_again(registry: Registry, version: Version) -> Bundle:
+    """An online update's bundle, recomputed from its stored batch."""
     parent, earlier = (
-        registry.bundle(registry.get(n)) for n in (version.updated_from, version.controller_from)
+        registry.bundle(registry.get(n or 0))
+        for n in (version.updated_from, version.controller_from)
     )
-    with registry.artifact(version, _UPDATE_BATCH) as stored, TemporaryDirectory() as scratch:
-        save(steer(parent, read_update_batch(stored), earlier.steering), scratch)
-        return content_hash(Path(scratch)) == version.bundle
+    with registry.artifact(version, _UPDATE_BATCH) as stored:
+        return steer(parent, read_update_batch(stored), earlier.steering)
 
 
 def write_update_batch(batch: UpdateBatch, folder: Path) -> None:

@@ -18,10 +18,11 @@ from ...model.bundle.bundle import Bundle, load_bundle
 from ..dvc import is_experiment
 from ..files.rows import stream_rows
 from ..registry.base_models import BaseModelState
-from ..registry.registry import Registry, open_registry
+from ..registry.registry import Registry
 from ..registry.versions import Gate, Version
 from .publishing import Fit, guarantees_hash, publish_fit
 from .reports import fit_report
+from .sharing import locked_registry
 from .status import refresh_monitor_page
 
 
@@ -29,7 +30,7 @@ def register_and_judge(
     fit: Fit, params: Params, on_status: Callable[[VersionStatus], None] | None = None
 ) -> VersionStatus:
     """All that `register` does in the registry. `on_status` is called while that is locked."""
-    with open_registry(params) as registry:
+    with locked_registry(params) as registry:
         version = publish_fit(registry, fit, params)
         if not is_experiment():
             version = _judge(registry, version, fit, params)

@@ -31,11 +31,13 @@ from ..registry.registry import open_registry
 from ..registry.versions import Gate
 from ..reports.pages import digest_of, monitor_page, with_status
 from ..reports.status import describe_change, describe_check
-from ..store.local import has_store, open_store
+from ..store.opening import has_store, is_shared, project_store
 from ..store.store import Counts, Event, RunState, Store
 from ..webhook import GUARD_RESUMED, GUARD_TRIPPED, Webhook, about_model
-from .intake import rejected_files, waiting_files
+from .incoming import IncomingFolder
+from .intake import waiting_files
 from .runs import deadline, unreported_kill
+from .sharing import mismatch
 
 RECALIBRATE, STATUS = "python -m flows.recalibrate", "calibrant status"
 
@@ -46,11 +48,27 @@ _AFTER_A_TRIP = (
     "Check the model's inputs. If the change is real, label the rows that `calibrant sample` picks."
 )
 
+UNMATCHED_ADVICE = (
+    "Unless their rows are yet to come, see that the ids are those of the answers, and that every "
+    "replica logs to this store."
+)
+_FEWEST_UNMATCHED, _USUAL_UNMATCHED = 20, 0.05  # a few labels always overtake their rows
+
 MONITOR_PAGE, REPORT = Path("reports/monitor.html"), Path("reports/report.html")
 
 
 _IDLE = 7 * 86_400
 """With runs but no new rows for this long, production has likely stopped logging."""
+
+
+def are_many_unmatched(unmatched: int, labels: int) -> bool:
+    """Whether more of some labels match no row than timing would explain."""
+    return unmatched >= max(_FEWEST_UNMATCHED, _USUAL_UNMATCHED * labels)
+
+
+def where_rows_arrive(params: Params) -> str:
+    """In words."""
+    return "the shared store or " * is_shared() + params.monitor.incoming
 
 
 class _Monitored(NamedTuple):
@@ -84,11 +102,19 @@ class ProjectState:
     _store: Store | None = None
     last_check: float | None = None
     faults: list[str] = field(default_factory=list)
+    mismatch: str | None = None
+    """Why the store and the registry are not each other's, if they are not."""
+    rejected: dict[Path, str] = field(default_factory=dict)
+    rejected_in_inbox: tuple[int, str | None] = 0, None
 
     @classmethod
-    def read(cls, params: Params, known_fault: str | None = None) -> Self:
-        """Read them all. A `known_fault` of the registry saves waiting for it again."""
-        state = cls(params)
+    def read(cls, params: Params, known_fault: str | None = None, is_here: bool = True) -> Self:
+        """Read them all. A `known_fault` of the registry saves waiting for it again.
+
+        Unless the project `is_here`, the working folder's files say nothing of it.
+        """
+        folder = IncomingFolder(Path(params.monitor.incoming))
+        state = cls(params, rejected=folder.rejected() if is_here else {})
         readers = [state._read_store, state._read_registry]
         if known_fault:
             state.faults.append(known_fault)
@@ -135,7 +161,8 @@ class ProjectState:
         elif self.last_check and (last_run or 0) - self.last_check > _IDLE:
             text = (
                 f"No rows or labels have come since {as_date(self.last_check)}, so nothing is "
-                f"being checked. See that production still logs to {self.params.monitor.incoming}."
+                "being checked. See that production still logs to "
+                f"{where_rows_arrive(self.params)}."
             )
             notices.append(Notice(kind="idle", text=text, command=RECALIBRATE))
         promises, as_of = self._promises()
@@ -161,19 +188,22 @@ class ProjectState:
         )
 
     def _read_store(self) -> None:
-        if not has_store():
+        if not has_store(name := self.params.registry.name):
             return
-        store = open_store()
+        store = project_store(name)
+        self.rejected_in_inbox = store.inbox.rejected()
         self.run, self.events = store.run_state(), store.events()
         self.comparisons, self.unmatched_labels = store.comparisons(), store.unmatched_labels()
         self._store, self.waiting_files = store, waiting_files(store)
         self.checks, self.last_check = store.checks(_MOST_SHOWN), store.last_check()
-        if self.run.running and (death := unreported_kill()):  # which the next run posts
+        if self.run.running and (death := unreported_kill(name)):  # which the next run posts
             self.run = self.run._replace(running=None, failure=death)
 
     def _read_registry(self) -> None:
-        with open_registry(self.params) as registry:
+        with open_registry(self.params, reading=True) as registry:
             self.overview = registry.overview(models := registry.base_models())
+            if not self.faults:
+                self.mismatch = mismatch(registry, self._store)
             if models.default:
                 self.promises = list(describe_promises(registry.bundle(models.default.champion)))
         store, counts = self._store, self._store.counts() if self._store else {}
@@ -218,6 +248,8 @@ class ProjectState:
         failure = self.run.failure
         if failure:
             yield Notice(kind="failure", text=failure, command=RECALIBRATE)
+        if self.mismatch and self.mismatch not in (failure or ""):
+            yield Notice(kind="store", text=self.mismatch, command=RECALIBRATE)
         for fault in self.faults:
             if fault not in (failure or ""):
                 yield Notice(kind="fault", text=fault, command=STATUS)
@@ -274,17 +306,31 @@ class ProjectState:
                 f"{listed(one.model.name for one in self.models)}."
             )
             yield Notice(kind="waiting rows", text=text, command=RECALIBRATE)
-        if rejected := rejected_files(Path(self.params.monitor.incoming)):
+        if rejected := self.rejected:
             first, reason = next(iter(rejected.items()))
             text = (
                 f"Rejected, and now in {first.parent}: {listed([p.name for p in rejected], 3)}. "
                 f"{reason} Fix each and move it back, or delete it."
             )
             yield Notice(kind="rejected file", text=text, command=RECALIBRATE)
-        if undelivered := [one.undelivered for one in self.events if one.undelivered]:
+        if (in_inbox := self.rejected_in_inbox)[0]:
             text = (
-                f"{len(undelivered)} alert(s) have not been posted: the webhook {undelivered[-1]}."
+                f"{in_inbox[0]:,} logged rows or labels cannot be taken in, and each run tries "
+                f"them again. {in_inbox[1]}"
             )
+            yield Notice(kind="rejected file", text=text, command=RECALIBRATE)
+        matched = max((one.counts.labelled for one in self.models), default=0)
+        if self.models and are_many_unmatched(
+            self.unmatched_labels, matched + self.unmatched_labels
+        ):
+            text = f"{self.unmatched_labels:,} labels match no row. {UNMATCHED_ADVICE}"
+            yield Notice(kind="unmatched labels", text=text, command=RECALIBRATE)
+        recent = (e for e in self.events if not e.is_refused or e.at > time.time() - _IDLE)
+        if unposted := [event for event in recent if event.undelivered]:
+            refused = sum(bool(event.is_refused) for event in unposted)
+            answer = unposted[-1].undelivered
+            text = f"{len(unposted)} alert(s) have not been posted: the webhook {answer}."
+            text += f" The {refused} that it refused are set aside." * bool(refused)
             yield Notice(kind="webhook", text=text, command=RECALIBRATE)
 
     def _promises(self) -> tuple[list[PromiseState], str]:

@@ -12,15 +12,25 @@ from ...engine.config.params import Params
 from ...engine.loop.records import RunRecord
 from ...engine.loop.step import Action
 from ...engine.monitor.comparison import Comparison, compare
-from ..registry.registry import open_registry
+from ..dvc import StageError, push
 from ..reports.status import describe_check
-from ..store.local import open_store
+from ..store.opening import project_store
 from ..system.console import say
 from ..webhook import Webhook, posted
-from .fingerprints import model_id
+from .fingerprints import WINDOWS, model_id
 from .intake import Intake
 from .model_watch import ModelWatch
-from .status import MONITOR_PAGE, ProjectState, refresh_pages, showing_failure
+from .pruning import drop_rows
+from .sharing import locked_registry, require_match
+from .status import (
+    MONITOR_PAGE,
+    UNMATCHED_ADVICE,
+    ProjectState,
+    are_many_unmatched,
+    refresh_pages,
+    showing_failure,
+    where_rows_arrive,
+)
 
 
 def has_champion(params: Params) -> bool:
@@ -37,7 +47,8 @@ def has_champion(params: Params) -> bool:
         >>> has_champion(load_params())  # doctest: +SKIP
         True
     """
-    with showing_failure(params), open_registry(params) as registry:
+    with showing_failure(params), locked_registry(params) as registry:
+        require_match(registry, project_store(params.registry.name))
         models = registry.base_models().by_key
     return bool(models) and (registry.is_shared or model_id(params) in models)
 
@@ -67,8 +78,10 @@ class Watch:
     def __init__(self, params: Params) -> None:
         self._params, self._lines, self._faults = params, list[str](), list[str]()
         with showing_failure(params):
-            self._store = open_store()
-            with open_registry(params) as registry:
+            self._store = project_store(params.registry.name)
+            with locked_registry(params) as registry:
+                require_match(registry, self._store)
+                self._is_paired = registry.store() is not None
                 models = registry.base_models()
         if models.default is None:
             problem = (
@@ -77,7 +90,8 @@ class Watch:
             )
             Webhook.of(params).post("approval", [problem])
             raise posted(ConfigError(problem))
-        here, self._versions = model_id(params), models.versions.keys()
+        here, self._has_window = model_id(params), False
+        self._versions = {number: one.bundle for number, one in models.versions.items()}
         self._all = [
             ModelWatch(model, models, registry, self._store, params, model.key == here)
             for model in models.by_key.values()
@@ -89,18 +103,30 @@ class Watch:
         self._actions = dict[ModelWatch, Action]()
 
     def take_in(self) -> None:
-        """Read the incoming folder's new files."""
+        """Read the incoming folder's new files, and what services have logged to a shared store."""
         folder, models = self._params.monitor.incoming, [one.as_recipient() for one in self._all]
-        intake = Intake(Path(folder), self._store, models, self._versions)
+        intake, webhook = (
+            Intake(Path(folder), self._store, models, self._versions),
+            Webhook.of(self._params),
+        )
         try:
             intake.run()
         finally:  # a file is set aside just once, so this is the only chance to say so
             self._tell(*intake.summary(), *intake.refused)
             if intake.refused:
-                Webhook.of(self._params).post("rejected file", intake.refused)
-        retention = self._params.monitor.retention
-        if retention and (dropped := intake.drop_older_than(seconds_in(retention))):
-            self._tell(f"Dropped {dropped:,} rows that came over {retention} ago.")
+                webhook.post("rejected file", intake.refused)
+        if not self._is_paired and self._store.last_batch():
+            with locked_registry(self._params) as registry:
+                registry.set_store(self._store.identity().identity)
+        if are_many_unmatched(intake.unmatched, intake.labels):
+            counts = f"{intake.unmatched:,} of {intake.labels:,} new labels match no row."
+            self._tell(text := f"{counts} {UNMATCHED_ADVICE}")
+            webhook.post("unmatched labels", [text])
+        if retention := self._params.monitor.retention:
+            dropped = drop_rows(self._store, Path(folder), time.time() - seconds_in(retention))
+            self._tell(
+                *[f"Dropped {dropped:,} rows that came over {retention} ago."] * bool(dropped)
+            )
 
     def check(self) -> Action:
         """Compare each base model's recent rows with its reference, and say what the flow is to do.
@@ -113,7 +139,7 @@ class Watch:
             else:
                 self._actions[watch] = watch.check([one for one in self._live if one is not watch])
         if not any(watch.lines for watch in self._live):
-            self._tell(f"There are no new rows in {self._params.monitor.incoming}.")
+            self._tell(f"There are no new rows in {where_rows_arrive(self._params)}.")
         action = self._actions.get(self._own, Action.WAIT)
         return Action.KEEP if action is Action.REFIT and not self._own.uses_stages else action
 
@@ -122,6 +148,7 @@ class Watch:
         if not self._own.is_checked_out:
             raise ConfigError("This checkout's base model is not live, so it has no window.")
         self._own.write_window()
+        self._has_window = True
 
     def offer_for_new_mix(self) -> None:
         """If only the class priors have moved, register a challenger that is corrected for that."""
@@ -145,14 +172,25 @@ class Watch:
                 watch.offer_for_new_mix()
             if record := watch.conclude(self._lines):
                 records[watch.model.name] = record
+        if self._has_window:
+            self._push()
+        self._store.set_identity(settings=self._params.monitor.model_dump())
         self._store.set_run_state(finished=time.time(), failure=None)
         refresh_pages(state := ProjectState.read(self._params), create=True)
         self._post_if_idle(state)
         for record in records.values():
-            with open_registry(self._params) as registry:
+            with locked_registry(self._params) as registry:
                 page = MONITOR_PAGE.read_text(encoding="utf-8")
                 registry.log_check(describe_check(record), record, page)
         return " ".join([*self._faults, *self._alerts(state, records)]) or None
+
+    def _push(self) -> None:
+        """So that another clone can pull the window, and what the stages made of it."""
+        try:
+            push(f"{WINDOWS}.dvc", "dvc.yaml")
+        except StageError as error:
+            self._tell(text := f"The refit's files were not pushed, so run `dvc push`. {error}")
+            Webhook.of(self._params).post("failure", [text])
 
     def _alerts(self, state: ProjectState, records: Mapping[str, RunRecord]) -> Iterator[str]:
         for name, check in (state.standing_alerts() | dict(records)).items():

@@ -4,29 +4,22 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import mlflow
 from filelock import FileLock
 from mlflow.exceptions import MlflowException
-from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from ...core.errors import RegistryError
-from ...core.persistence import replacing
 from ..system.privacy import without_secrets
+from .database_file import ARTIFACTS, database_at, prepare, sqlite_uri, with_current_schema
 
-DATABASE, ARTIFACTS = "mlflow.db", "mlruns"
-
-_LOCATIONS = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("model_versions", "source"),
-    ("model_versions", "storage_location"),
-)
+DATABASE = "mlflow.db"
+TRACKING_URI, REGISTRY_URI = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 
 if "MLFLOW_LOGGING_LEVEL" not in os.environ:
     logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -60,70 +53,94 @@ def project_root() -> Path:
     return Path(os.environ.get("DVC_ROOT", top), here.relative_to(top)).resolve()
 
 
-def tracking_uri() -> str:
-    """`MLFLOW_TRACKING_URI`, or else the project's SQLite file."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(project_root() / DATABASE)
+class Location(NamedTuple):
+    """Where the runs are, and where the registered models are, which is usually the same."""
+
+    tracking: str
+    registry: str
+
+    @classmethod
+    def here(cls) -> Self:
+        """As MLflow's own variables say, or else the project's SQLite file."""
+        tracking = os.environ.get(TRACKING_URI) or sqlite_uri(project_root() / DATABASE)
+        registry = os.environ.get(REGISTRY_URI) or tracking
+        if registry.startswith(("databricks", "uc:")):
+            raise RegistryError(
+                "Databricks and Unity Catalog are not supported as the registry, since Calibrant "
+                f"needs both aliases and versions' tags. Set {REGISTRY_URI} to an MLflow server."
+            )
+        return cls(tracking, registry)
+
+    def client(self, may_migrate: bool) -> mlflow.MlflowClient:
+        """See `with_current_schema`."""
+        usable = {uri: with_current_schema(uri, may_migrate) for uri in dict.fromkeys(self)}
+        return mlflow.MlflowClient(usable[self.tracking], usable[self.registry])
 
 
-def _sqlite_uri(database: Path) -> str:
-    """Escape the path, since SQLAlchemy decodes it, and reads a `?` as the start of options."""
-    return URL.create("sqlite", database=str(database)).render_as_string()
-
-
-def database_at(uri: str) -> Path | None:
-    """The file that a SQLite URI names, or None for any other URI."""
-    return Path(make_url(uri).database or "") if uri.startswith("sqlite:") else None
+def is_external() -> bool:
+    """Whether the environment says where the registry is."""
+    return bool(os.environ.get(TRACKING_URI) or os.environ.get(REGISTRY_URI))
 
 
 def registry_exists() -> bool:
     """Whether there is a registry to read. It creates none."""
-    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (project_root() / DATABASE).exists()
+    return is_external() or (project_root() / DATABASE).exists()
 
 
 @contextmanager
-def open_mlflow(reading: bool = False) -> Iterator[Mlflow]:
+def open_mlflow(reading: bool = False, location: Location | None = None) -> Iterator[Mlflow]:
     """Connect to the registry, holding the project's lock on it.
 
     MLflow cannot compare and set an alias, nor create one database from several processes.
     `reading` an external registry takes no lock, so that a service needs no writable folder.
     """
-    root, uri = project_root(), tracking_uri()
-    is_own = database_at(uri) == root / DATABASE
-    named_by_user = "MLFLOW_TRACKING_URI" in os.environ
-    with nullcontext() if reading and not is_own else _lock(root), registry_errors(uri):
+    root, location, is_shared = project_root(), location or Location.here(), is_external()
+    is_own, named = database_at(location.tracking) == root / DATABASE, os.environ.get(TRACKING_URI)
+    with nullcontext() if reading and not is_own else _lock(root), registry_errors(*location):
         try:
-            mlflow.set_tracking_uri(uri)
             artifacts = (root / ARTIFACTS).as_uri() if is_own else None
             if artifacts:
-                _prepare(root / DATABASE, artifacts)
-            yield Mlflow(mlflow.MlflowClient(uri), artifacts, is_shared=named_by_user)
+                prepare(root / DATABASE, artifacts)
+            client = location.client(may_migrate=not reading)
+            mlflow.set_tracking_uri(client.tracking_uri)
+            yield Mlflow(client, artifacts, is_shared)
         finally:
-            if not named_by_user:  # or the caller's own MLflow runs would come here too
-                mlflow.set_tracking_uri(None)
-                os.environ.pop("MLFLOW_TRACKING_URI", None)
+            mlflow.set_tracking_uri(named)  # or the caller's own MLflow runs would come here too
+            if named is None:
+                os.environ.pop(TRACKING_URI, None)
 
 
 @contextmanager
-def connect_read_only(uri: str) -> Iterator[Mlflow]:
+def connect_read_only(location: Location) -> Iterator[Mlflow]:
     """Connect for reading, from any thread. It takes no lock, and creates or sets nothing."""
-    if (database := database_at(uri)) and not (database.exists() and database.stat().st_size):
+    if database := _missing_file(location.registry):
         raise RegistryError(f"The MLflow store at {database} is missing or empty.")
-    with registry_errors(uri):
-        yield Mlflow(mlflow.MlflowClient(uri, uri), None)
+    if _missing_file(location.tracking):
+        location = location._replace(tracking=location.registry)
+    with registry_errors(*location):
+        yield Mlflow(location.client(may_migrate=False), None)
+
+
+def _missing_file(uri: str) -> Path | None:
+    database = database_at(uri)
+    return None if database and database.exists() and database.stat().st_size else database
 
 
 @contextmanager
-def registry_errors(uri: str) -> Iterator[None]:
+def registry_errors(*uris: str) -> Iterator[None]:
     """Convert errors to `RegistryError`. MLflow's own contain the whole URI, with its password."""
     try:
         yield
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
-        place = database_at(uri) or uri.split("://")[-1].rpartition("@")[2].partition("?")[0]
+        place = " or ".join(
+            str(database_at(uri) or uri.split("://")[-1].rpartition("@")[2].partition("?")[0])
+            for uri in dict.fromkeys(uris)
+        )
         why = " ".join(without_secrets(str(error)).split("\n[SQL:")[0].split())[:600].rstrip(".")
         raise RegistryError(
             without_secrets(
                 f"The MLflow store at {place} failed: {why}. "
-                "Check it and MLFLOW_TRACKING_URI, then run this again."
+                f"Check it and {TRACKING_URI}, then run this again."
             )
         ) from None
 
@@ -131,24 +148,3 @@ def registry_errors(uri: str) -> Iterator[None]:
 def _lock(root: Path) -> Any:
     (root / ".calibrant").mkdir(exist_ok=True)
     return FileLock(root / ".calibrant" / "registry.lock")
-
-
-def _prepare(database: Path, artifacts: str) -> None:
-    """Create the database atomically, or update its artifact paths if the project has moved."""
-    if not database.exists():
-        _create(database)
-        return
-    with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
-        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
-        for (old,) in connection.execute(query, (f"file:%/{ARTIFACTS}",)).fetchall():
-            for table, column in _LOCATIONS if old != artifacts else ():
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
-                    {"old": old, "new": artifacts},
-                )
-
-
-def _create(database: Path) -> None:
-    with replacing(database) as temporary:
-        mlflow.MlflowClient(_sqlite_uri(temporary)).search_experiments()

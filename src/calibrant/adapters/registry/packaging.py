@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,15 +22,21 @@ from ..system.packages import LIBRARY
 _BUNDLE = "artifacts/bundle"
 
 
-def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
+def save_model(
+    bundle: Path, plugins: Sequence[str], destination: Path, holders: Mapping[str, str]
+) -> str:
     """Write the pyfunc model. It has no input signature, since those are strict about dtype.
 
-    A plugin imports `calibrant` itself, so a model with plugins needs Calibrant installed.
+    A plugin imports `calibrant` itself, so a model with plugins needs Calibrant installed. Any
+    other has a copy of the code that predicts, unless `holders` gives a URI for that package's
+    name. Returns the name.
     """
     alpha = ParamSpec("alpha", "double", load_bundle(bundle).sets.alphas[0])
     with TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example was not provided")
         runtime = None if plugins else _copy_runtime(Path(scratch))
+        package = runtime.name if runtime else "calibrant"
+        borrowed = {"code_from": holders[package]} if runtime and package in holders else {}
         mlflow.pyfunc.save_model(
             str(destination),
             python_model=str(Path(__file__).with_name("served_model.py")),
@@ -38,11 +44,12 @@ def save_model(bundle: Path, plugins: Sequence[str], destination: Path) -> None:
                 "bundle": str(shutil.copytree(bundle, Path(scratch, "bundle"))),
                 **{f"plugin_{Path(plugin).stem}": plugin for plugin in plugins},
             },
-            code_paths=[str(runtime)] if runtime else None,
-            model_config={"package": runtime.name if runtime else "calibrant"},
+            code_paths=[str(runtime)] if runtime and not borrowed else None,
+            model_config={"package": package, **borrowed},
             signature=ModelSignature(params=ParamSchema([alpha])),
             pip_requirements=[f"mlflow=={mlflow.__version__}", f"numpy=={np.__version__}"],
         )
+    return package
 
 
 def fetch_bundle(model_uri: str, tracking_uri: str | None = None) -> Bundle:

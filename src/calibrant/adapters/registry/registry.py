@@ -29,19 +29,23 @@ _ABOUT = (
     "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
     "alias `champion` names the version that serves the default base model."
 )
-_LEARNED = "learned_ids.npy"
+_LEARNED, _STORE = "learned_ids.npy", "store"
+_PAGE, _MOST_LISTED = 1000, 20
 
 
 @contextmanager
-def open_registry(params: Params) -> Iterator["Registry"]:
-    """A project's registered model, with the project's lock on MLflow held."""
-    with open_mlflow() as connection:
+def open_registry(params: Params, reading: bool = False) -> Iterator["Registry"]:
+    """A project's registered model. See `open_mlflow`."""
+    with open_mlflow(reading) as connection:
         settings = params.registry
         yield Registry(connection, settings.name, params.plugins, settings.switch == "auto")
 
 
 class Registry:
-    """One registered model. Any call may be repeated, so a rerun finishes what a kill cut short."""
+    """One registered model. Any call may be repeated, so a rerun finishes what a kill cut short.
+
+    It lists the versions once and then follows its own changes, so keep it only while locked.
+    """
 
     def __init__(
         self, connection: Mlflow, name: str, plugins: Sequence[str] = (), switches: bool = True
@@ -49,25 +53,39 @@ class Registry:
         self.name, self._plugins, self._switches = name, plugins, switches
         self._mlflow, self._client = connection, connection.client
         self.is_shared = connection.is_shared
+        self._listed: dict[int, Version] | None = None
 
     # Reading
 
     def versions(self) -> list[Version]:
         """Every version, the oldest first."""
-        found, token = list[Version](), None
-        while True:
-            page = self._client.search_model_versions(f"name = '{self.name}'", page_token=token)
-            found += map(_version, page)
-            if not (token := page.token):
-                return sorted(found, key=lambda version: version.number)
+        if self._listed is None:
+            search = partial(self._client.search_model_versions, f"name = '{self.name}'", _PAGE)
+            found = (_version(item) for item in tracking.pages(search))
+            self._listed = {version.number: version for version in found}
+        return sorted(self._listed.values(), key=lambda version: version.number)
 
     def get(self, number: int) -> Version:
         """One version, by its number."""
-        versions = {version.number: version for version in self.versions()}
-        if number not in versions:
-            known = ", ".join(map(str, versions)) or "none"
-            raise InputError(f"{self.name} has no version {number}. Its versions are: {known}.")
-        return versions[number]
+        if version := self.find(number):
+            return version
+        known = ", ".join(str(version.number) for version in self.versions()[-_MOST_LISTED:])
+        raise InputError(f"{self.name} has no version {number}. Its latest are: {known or 'none'}.")
+
+    def find(self, number: int) -> Version | None:
+        """The same, or None."""
+        try:
+            return _version(self._client.get_model_version(self.name, str(number)))
+        except MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                return None
+            raise
+
+    def with_bundle(self, bundle: str) -> list[Version]:
+        """The versions whose bundle has this hash."""
+        query = f"name = '{self.name}' AND tags.bundle = '{bundle}'"
+        found = self._client.search_model_versions(query) if bundle.isalnum() else ()
+        return list(map(_version, found))
 
     def aliased(self, alias: str) -> Version | None:
         """The version that an alias names, if any."""
@@ -96,7 +114,7 @@ class Registry:
             noticed = "This is when it was noticed."
             history.append(promotions.entry(promotions.OUTSIDE, before, champion.number, noticed))
         key, entry = promotions.as_tag(len(history), history[-1])
-        if model.tags.get(key) == entry:
+        if model.tags.get(key) == entry and champion.last_change in ("", key):
             return champion
         return self._complete(champion, key, entry)
 
@@ -108,10 +126,22 @@ class Registry:
             return BaseModels({})
         return self._base_models(promotions.read(model), int(model.aliases.get(CHAMPION, 0)))
 
-    def revision(self) -> object:
-        """A value that is quick to get, and changes whenever what serves does."""
+    def aliases(self) -> dict[str, int]:
+        """Every alias, a user's own among them."""
         model = self._model()
-        return model and (model.creation_timestamp, model.aliases, model.tags)
+        return {alias: int(number) for alias, number in (model.aliases if model else {}).items()}
+
+    def store(self) -> str | None:
+        """The identity of the store that has this model's rows and labels, if one has any."""
+        return model.tags.get(_STORE) if (model := self._model()) else None
+
+    def set_store(self, identity: str) -> None:
+        """Record that."""
+        self._client.set_registered_model_tag(self.name, _STORE, identity)
+
+    def check_runs(self) -> Iterator[Any]:
+        """The runs of the monitor's checks, the newest first."""
+        return tracking.check_runs(self._mlflow, self.name)
 
     def declared_name(self, key: str, versions: Iterable[Version]) -> str:
         """A base model's `model.version`. Before versions had it as a tag, their runs logged it."""
@@ -182,6 +212,7 @@ class Registry:
         title: str,
         learned: Callable[[], Array],
         attach: Callable[[tracking.Run, Path], None] | None = None,
+        shares_code: bool = False,
     ) -> Version:
         """Register a bundle as the next version, unless its base model has that bundle already.
 
@@ -192,6 +223,7 @@ class Registry:
             title: The name of its run.
             learned: Gives the hashes of the rows that it learned from, which must never test it.
             attach: Logs anything else to the run, and writes any files into a folder.
+            shares_code: Whether it may use an earlier version's copy of the code that predicts.
         """
         with TemporaryDirectory() as scratch:
             folder, files = Path(scratch, "bundle"), Path(scratch, "files")
@@ -202,13 +234,17 @@ class Registry:
             identity = {"bundle": content_hash(folder), "model": draft.model}
             identity |= {"plugins": plugins_tag(self._plugins)} if self._plugins else {}
             for version in (versions := self.versions()):
-                if identity.items() <= version.tags().items():
+                if all(getattr(version, key) == value for key, value in identity.items()):
                     return version
 
             promises = " ".join(describe_promises(bundle))[: promotions.LONGEST_TEXT]
             name = draft.model_version or self.declared_name(draft.model, versions)
             tags = draft.tags() | identity | {"model_version": name}
-            save_model(folder, self._plugins, files / "model")
+            own_code = (one for one in versions if one.served and not one.code_from)
+            holders = {one.runtime: one.number for one in own_code if shares_code}
+            uris = {package: f"models:/{self.name}/{n}" for package, n in holders.items()}
+            tags["runtime"] = package = save_model(folder, self._plugins, files / "model", uris)
+            tags |= {"code_from": str(holders[package])} if package in holders else {}
             np.save(files / _LEARNED, learned())
             with tracking.start_run(self._mlflow, self.name, title, tags | {"kind": kind}) as run:
                 if attach:
@@ -240,7 +276,20 @@ class Registry:
         version, written = _version(item), item.description or "Method: "
         if written.startswith("Method: ") and written != version.description:
             self._client.update_model_version(self.name, str(version.number), version.description)
+        if self._listed is not None:
+            self._listed[version.number] = version
         return version
+
+    def delete(self, version: Version) -> None:
+        """Delete a version with its run. That goes first, so that a kill leaves no orphan."""
+        with suppress(MlflowException):  # a person may have deleted it
+            self.delete_run(self._client.get_run(version.run_id))
+        self._client.delete_model_version(self.name, str(version.number))
+        self._listed = None
+
+    def delete_run(self, run: Any) -> None:
+        """Delete a run, with its files and its nested runs."""
+        tracking.delete_run(self._mlflow, run)
 
     # Choosing what serves
 
@@ -366,7 +415,9 @@ class Registry:
     def _complete(self, champion: Version, key: str, entry: str) -> Version:
         champion = self.update(champion, served=True, rolled_back=False)
         self._client.set_registered_model_tag(self.name, key, entry)
-        return champion
+        if default := self.aliased(CHAMPION):
+            default = self.update(default, last_change=key)
+        return default if default and default.number == champion.number else champion
 
     def _base_models(self, history: list[ChampionChange], default: int | None) -> BaseModels:
         versions = {version.number: version for version in self.versions()}

@@ -3,9 +3,11 @@
 import difflib
 import importlib
 import runpy
+import sys
 from typing import Any
 
 import numpy as np
+from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
@@ -22,6 +24,9 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
         for name, path in context.artifacts.items():
             if name.startswith("plugin"):
                 runpy.run_path(path, run_name=f"calibrant_{name}")
+        holder = context.model_config.get("code_from")
+        if holder and context.model_config["package"] not in sys.modules:
+            sys.path.append(f"{download_artifacts(holder)}/code")
         runtime = importlib.import_module(context.model_config["package"])
         self.bundle = runtime.load(context.artifacts["bundle"])
         self.package, self.predictor = runtime.__name__, self.bundle

@@ -3,14 +3,16 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from mlflow.entities import Metric, Param
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from ...engine.loop.records import RunRecord
 from ...model.calibrators.selection import Selection
@@ -100,9 +102,37 @@ def log_check(mlflow: Mlflow, model: str, name: str, check: RunRecord, page: str
         one["name"]: {"current": one["current"], "effect": one["effect"], "p_value": one["p_value"]}
         for one in check["signals"]
     }
-    with start_run(mlflow, f"{model} monitor", name, tags) as run:
+    with start_run(mlflow, _monitoring(model), name, tags) as run:
         run.log({}, {**counts, **signals})
         mlflow.client.log_text(run.id, page, "monitor.html")
+
+
+def check_runs(mlflow: Mlflow, model: str) -> Iterator[Any]:
+    """The runs that `log_check` made, the newest first."""
+    if experiment := mlflow.client.get_experiment_by_name(_monitoring(model)):
+        search = partial(mlflow.client.search_runs, [experiment.experiment_id], max_results=200)
+        yield from pages(partial(search, filter_string="tags.kind = 'check'"))
+
+
+def delete_run(mlflow: Mlflow, run: Any) -> None:
+    """Delete a run's files, and then it and its nested runs, whose records MLflow keeps."""
+    client, info = mlflow.client, run.info
+    get_artifact_repository(info.artifact_uri, client.tracking_uri).delete_artifacts()
+    nested = client.search_runs([info.experiment_id], f"tags.mlflow.parentRunId = '{info.run_id}'")
+    for one in (*nested, run):
+        if one.info.lifecycle_stage == "active":
+            client.delete_run(one.info.run_id)
+
+
+def pages(search: Callable[..., Any]) -> Iterator[Any]:
+    """Every result of one of MLflow's searches."""
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
+
+
+def _monitoring(model: str) -> str:
+    return f"{model} monitor"
 
 
 def ui_pages(mlflow: Mlflow, model: str) -> dict[str, str]:
@@ -110,7 +140,7 @@ def ui_pages(mlflow: Mlflow, model: str) -> dict[str, str]:
     runs = "/#/experiments/{}/runs?workflowType=machine_learning".format
     return {
         "Runs": runs(mlflow.experiment(model)),
-        "Checks": runs(mlflow.experiment(f"{model} monitor")),
+        "Checks": runs(mlflow.experiment(_monitoring(model))),
         "Versions": f"/#/models/{quote(model)}?workflowType=machine_learning",
     }
 

@@ -55,11 +55,17 @@ class Version(BaseModel):
     promises: str = ""
     git_commit: str = ""
     software: str = ""
+    runtime: str = ""
+    """The name of the package with the code that predicts."""
+    code_from: int | None = None
+    """The version that holds that code, if this one has no copy."""
 
     updated_from: int | None = Field(default=None, alias="steers")
     """The version of which it is an online update."""
     controller_from: int | None = Field(default=None, alias="accounts_of")
     """The version whose controller state that update started from."""
+    ancestor: int | None = None
+    """The nearest version on the way back to its fit that is left, if its parent was pruned."""
     corrects: int | None = None
     """The version that it corrects for label shift."""
     experiment: str = ""
@@ -78,6 +84,8 @@ class Version(BaseModel):
     window: str = ""
     """The hash of the window that was written for a refit to replace it."""
     window_at: float | None = None
+    last_change: str = ""
+    """The history's last entry while it was the default's champion. Services poll this."""
 
     @field_validator("reasons", "warnings", mode="before")
     @classmethod
@@ -103,6 +111,11 @@ class Version(BaseModel):
         """The fields that have been set, as tags."""
         values = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
         return {key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()}
+
+    @property
+    def parent(self) -> int | None:
+        """The version that it was derived from. A fit has none."""
+        return self.ancestor or self.updated_from or self.corrects
 
     @property
     def awaits_approval(self) -> bool:

@@ -1,20 +1,17 @@
 """A project's own store, which is a SQLite file that needs no server or setting."""
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock
 from sqlalchemy import URL
 
-from ...core.errors import CalibrantError, InputError, warn
+from ...core.errors import InputError, warn
 from ...core.persistence import StoredFormat, read_json, replacing, write_bytes
 from . import legacy
 from .database import Database, damaged
 from .store import Store
-
-Result = TypeVar("Result")
 
 FOLDER, BACKUP = Path(".calibrant/monitor"), Path(".calibrant/monitor-before-upgrade")
 _DATABASE, _STATE, _JOURNAL = "store.db", "state.json", "journal.json"
@@ -28,21 +25,17 @@ def open_store(project: Path = Path()) -> Store:
     """The store of the project in a folder, which is made or migrated if need be."""
     for note in migrate_store(project := project.absolute()):
         warn(note)
-    return Store(_url(project / FOLDER / _DATABASE))
+    return Store(database_in(project))
+
+
+def database_in(project: Path, patience: float | None = None) -> Database:
+    """Where that store is, or would be."""
+    return Database(_url(project / FOLDER / _DATABASE), patience=patience)
 
 
 def has_store() -> bool:
     """Whether the working folder's project has any state to open."""
     return FOLDER.exists() or FOLDER.with_name(_JOURNAL).exists()
-
-
-def try_store(action: Callable[[Store], Result]) -> Result | None:
-    """Use the store for what must go on without it, such as an alert about the store itself."""
-    try:
-        return action(open_store())
-    except (CalibrantError, OSError) as error:
-        warn(f"Runs and alerts are not being recorded: {error}")
-        return None
 
 
 def pending_migration() -> list[str]:
@@ -90,7 +83,7 @@ def _create(folder: Path, state: Any, journal: Path) -> list[str]:
         old = legacy.OldState()
     with (
         replacing(folder / _DATABASE, durable=True) as temporary,
-        Database(_url(temporary), create=True).writing() as connection,
+        Database(_url(temporary)).upgraded(create=True).writing() as connection,
     ):
         (importer := legacy.Importer(connection, folder, old, cache(_registered_classes))).run()
         if journal.exists():

@@ -7,13 +7,25 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sqlalchemy import Connection, Table, delete, func, insert, literal, select, update
+from sqlalchemy import (
+    ARRAY,
+    Connection,
+    Table,
+    any_,
+    cast,
+    delete,
+    func,
+    insert,
+    literal,
+    select,
+    update,
+)
 
 from ...core.hashing import find_hashes, hash_rows, hash_text
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
 from ..files.rows import from_parquet, to_parquet
-from .tables import batches, labels, predictions, samples, scores
+from .tables import answers, batches, labels, predictions, repeats, samples, scores
 
 UNMATCHED = 0
 """The `target` of a label whose row has yet to come. One for a single base model's is lower."""
@@ -71,6 +83,7 @@ class RowTables:
 
     def __init__(self, connection: Connection, shared: bool = True) -> None:
         self._connection, self._shared = connection, shared
+        self._has_arrays = connection.dialect.name == "postgresql"  # one parameter for many rows
 
     def add_scores(self, batch: int, part: int, model: str, rows: Rows) -> None:
         """Store rows that are new to a base model, and give them their ids' labels."""
@@ -85,13 +98,21 @@ class RowTables:
             is_waiting = labels.c.target == waiting
             if self._connection.scalar(select(labels.c.key).where(is_waiting).limit(1)) is not None:
                 early = self.labels_of(waiting, keys)
-                keys, earlier = keys[~early.is_known], earlier[~early.is_known]
-                for some in _chunks((early := early.where(early.is_known)).keys):
-                    taken = update(labels).where(is_waiting, labels.c.key.in_(some))
+                has_come = early.labelled_at > -np.inf  # though it may have been withdrawn
+                keys, earlier = keys[~has_come], earlier[~has_come]
+                for chosen in self._among(labels, (early := early.where(has_come)).keys):
+                    taken = update(labels).where(is_waiting, chosen)
                     self._connection.execute(taken.values(target=batch))
-                self._count(batch, batch, len(early.keys), early)
+                self._count(batch, batch, int(early.is_known.sum()), early)
         for source in np.unique(earlier[earlier > 0]).tolist():
             self._copy_labels(source, batch, keys[earlier == source])
+
+    def add_answers(self, batch: int, bundle: str, parquet: bytes, repeated: Array) -> None:
+        """Store a service's answers, and index those whose rows are not among this batch's."""
+        self._connection.execute(
+            insert(answers).values(batch=batch, bundle=bundle, parquet=parquet)
+        )
+        self._insert(repeats, {"key": repeated}, batch=batch)
 
     def has_other_models(self, model: str) -> bool:
         """Whether any rows are stored for another base model."""
@@ -122,23 +143,23 @@ class RowTables:
         """The current label of some of a batch's ids. If they `are_most`, a scan is quicker."""
         query = select(*labels.c["key", "name", "labelled_at", "first_batch"])
         query = query.where(labels.c.target == target).order_by(labels.c.key, labels.c.batch)
-        queries = [query] if are_most else [query.where(labels.c.key.in_(k)) for k in _chunks(keys)]
+        queries = [query] if are_most else list(map(query.where, self._among(labels, keys)))
         types = np.int64, object, np.float64, np.int64
         found = [np.array(*pair) for pair in zip(self._columns(queries, 4), types, strict=True)]
         return NamedLabels(keys, *_aligned(keys, found, (0, None, -np.inf, 0))[1:])
 
     def add_labels(
         self, batch: int, model: str, new: NamedLabels, only_later: bool = False
-    ) -> tuple[int, int]:
-        """Append labels. Returns how many are new, and how many of those replace another class.
+    ) -> tuple[int, int, int]:
+        """Append labels. Returns how many are new, replace another class, and withdraw one.
 
-        Of an id's labels the last counts. With `only_later`, it must also be later than the stored
-        one. A label is new if it changes its id's class, or is that of a new row of this batch, as
-        its `first_batch` says.
+        Of an id's labels the last counts, and one with no name withdraws the others. With
+        `only_later`, it must also be later than the stored one. A label is new if it changes its
+        id's class, or is that of a new row of this batch, as its `first_batch` says.
         """
         new = new.where(np.argsort(new.labelled_at, kind="stable"))
         new = new.where(last_of_each(new.keys))
-        added, replaced = np.zeros((2, len(new.keys)), bool)
+        added, replaced, withdrawn = np.zeros((3, len(new.keys)), bool)
         for target, places in self._targets(model, new.keys):
             old = self.labels_of(target, (own := new.where(places)).keys)
             applies = old.labelled_at < (own.labelled_at if only_later else _NEVER)
@@ -150,9 +171,10 @@ class RowTables:
                 first_batch=np.where(is_new, batch, old.first_batch),
             )
             self.append_labels(target, batch, own, had=int(old.is_known.sum()))
-            added[places] |= is_new
-            replaced[places] |= is_changed & old.is_known
-        return int(added.sum()), int(replaced.sum())
+            added[places] |= is_new & own.is_known
+            replaced[places] |= is_changed & old.is_known & own.is_known
+            withdrawn[places] |= old.is_known & ~own.is_known
+        return int(added.sum()), int(replaced.sum()), int(withdrawn.sum())
 
     def append_labels(self, target: int, batch: int, new: NamedLabels, had: int = 0) -> None:
         """Write labels as they are, for rows of which so many `had` one."""
@@ -170,9 +192,7 @@ class RowTables:
         if self._connection.scalar(select(samples.c.key).limit(1)) is None:
             return None
         query = select(samples.c.key, samples.c.inclusion).order_by(samples.c.key, samples.c.batch)
-        drawn, chances = self._columns(
-            [query.where(samples.c.key.in_(k)) for k in _chunks(keys)], 2
-        )
+        drawn, chances = self._columns(map(query.where, self._among(samples, keys)), 2)
         return _aligned(keys, [np.array(drawn), np.array(chances)], (0, 0))[1] if drawn else None
 
     def block_labels(self, batch: int, model: str, keys: Array) -> None:
@@ -203,6 +223,8 @@ class RowTables:
             delete(labels).where(labels.c.target <= UNMATCHED, labels.c.batch <= last_batch),
             delete(samples).where(samples.c.batch <= last_batch),
             delete(predictions).where(predictions.c.batch <= last_batch),
+            delete(repeats).where(repeats.c.batch <= last_batch),
+            delete(answers).where(answers.c.batch <= last_batch),
             delete(scores).where(scores.c.batch <= last_batch),
             delete(batches).where(batches.c.number <= last_batch),
         ):
@@ -212,7 +234,7 @@ class RowTables:
         """The key, batch and scores' hash of these ids' rows, each id's latest last."""
         query = select(predictions).where(predictions.c.batch == batches.c.number, *conditions)
         query = query.order_by(predictions.c.key, predictions.c.batch)
-        queries = [query.where(predictions.c.key.in_(some)) for some in _chunks(keys)]
+        queries = map(query.where, self._among(predictions, keys))
         return [np.array(column, np.int64) for column in self._columns(queries, 3)]
 
     def _targets(self, model: str, keys: Array) -> Iterator[tuple[int, Array]]:
@@ -229,8 +251,7 @@ class RowTables:
 
     def _copy_labels(self, source: int, target: int, keys: Array) -> None:
         copies = select(literal(target), *labels.c[1:]).where(labels.c.target == source)
-        for some in _chunks(keys):
-            chosen = copies.where(labels.c.key.in_(some))
+        for chosen in map(copies.where, self._among(labels, keys)):
             self._connection.execute(insert(labels).from_select(list(labels.c), chosen))
         copied = self.labels_of(target, keys)
         self._count(target, target, int(copied.is_known.sum()), copied)
@@ -247,27 +268,44 @@ class RowTables:
             )
         )
 
-    def _columns(self, queries: list[Any], width: int) -> list[tuple[Any, ...]]:
+    def _columns(self, queries: Iterable[Any], width: int) -> list[tuple[Any, ...]]:
         rows = [row for query in queries for row in self._connection.execute(query).all()]
         return list(zip(*rows, strict=True)) or [()] * width
 
-    def _insert(self, table: Table, columns: dict[str, Array], **constants: Any) -> None:
-        order, statement = np.argsort(columns["key"]), insert(table).values(constants)
+    def _among(self, table: Table, keys: Array) -> Iterator[Any]:
+        """Conditions that together select these keys. Sorted, they read each index page once."""
+        distinct, column = np.unique(keys).tolist(), table.c.key
+        for start in range(0, len(distinct), _AT_A_TIME):
+            some = distinct[start : start + _AT_A_TIME]
+            yield column == any_(_array(column, some)) if self._has_arrays else column.in_(some)
+
+    def _insert(self, table: Table, columns: dict[str, Array], **constants: int) -> None:
+        columns = columns | {name: np.full(len(columns["key"]), v) for name, v in constants.items()}
+        order = np.argsort(columns["key"])
         for start in range(0, len(order), _AT_A_TIME):
-            values = [one[order[start : start + _AT_A_TIME]].tolist() for one in columns.values()]
-            rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-            self._connection.execute(statement, rows)
+            some = order[start : start + _AT_A_TIME]
+            insert_columns(
+                self._connection, table, [columns[c.name][some].tolist() for c in table.c]
+            )
+
+
+def insert_columns(connection: Connection, table: Table, columns: list[list[Any]]) -> None:
+    """Insert rows of plain values, given by column. It is several times faster than `insert`."""
+    if connection.dialect.name == "postgresql":
+        arrays = (func.unnest(_array(*pair)) for pair in zip(table.c, columns, strict=True))
+        connection.execute(insert(table).from_select(list(table.c), select(*arrays)))
+    else:
+        statement = str(insert(table).compile(connection))
+        connection.exec_driver_sql(statement, list(zip(*columns, strict=True)))
+
+
+def _array(column: Any, values: list[Any]) -> Any:
+    return cast(values, ARRAY(column.type))
 
 
 def _waiting_for(model: str) -> int:
     """The `target` of a label that waits for one base model's row."""
     return UNMATCHED - 1 - zlib.crc32(model.encode()) // 2
-
-
-def _chunks(keys: Array) -> Iterator[list[int]]:
-    """Enough for one statement. In sorted order, they touch each page of an index once."""
-    distinct = np.unique(keys).tolist()
-    return (distinct[at : at + _AT_A_TIME] for at in range(0, len(distinct), _AT_A_TIME))
 
 
 def _aligned(keys: Array, columns: list[Array], missing: tuple[Any, ...]) -> list[Array]:

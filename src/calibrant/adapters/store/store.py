@@ -1,4 +1,4 @@
-"""The one interface to what the loop remembers, on any database that SQLAlchemy reaches."""
+"""The one interface to what the loop remembers, on SQLite or PostgreSQL."""
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import URL, Executable, Row, case, delete, func, insert, select, update
+from sqlalchemy import Executable, Row, case, delete, func, insert, select, union, update
 
 from ...core.errors import InputError, listed, warn
 from ...core.names import NameIndex, class_key
@@ -16,11 +16,24 @@ from ...core.rows import NO_LABEL, Rows
 from ...engine.loop.periods import Checkpoint, PredictionBatch, Resemblances, Snapshot
 from ...engine.loop.records import RunRecord
 from ...engine.monitor.comparison import Comparison
+from ..files.answers import Answers
 from ..files.rows import from_parquet
 from ..files.service_logs import LateLabels
 from .database import Database, damaged
+from .inbox import Inbox
 from .rows import UNMATCHED, RowTables, keys_of
-from .tables import batches, checks, events, labels, scores, sources, state
+from .tables import (
+    answers,
+    batches,
+    checks,
+    events,
+    labels,
+    predictions,
+    repeats,
+    scores,
+    sources,
+    state,
+)
 from .uploads import Receipt, Upload, Uploader
 
 _MOST_EVENTS = 200
@@ -50,6 +63,29 @@ class Event(NamedTuple):
     text: str
     undelivered: str | None
     """Why the webhook has yet to take it."""
+    is_refused: bool | None = None
+    """Whether that is for good, so that it is not sent again."""
+
+
+class Identity(NamedTuple):
+    """Which store this is."""
+
+    identity: str
+    project: str | None
+    settings: dict[str, Any] | None
+    """The project's `monitor` section, for a reader that lacks its checkout."""
+
+
+class StoredRow(NamedTuple):
+    """What one batch has of one id."""
+
+    received: float
+    row: Rows | None
+    """Its scores, if they came with this batch."""
+    answers: Answers | None
+    label: str | None
+    labelled_at: float
+    """When that was given or withdrawn, or -inf."""
 
 
 class Counts(NamedTuple):
@@ -71,32 +107,83 @@ class Store:
     - Predictions belong to one base model, which scores an id once. They are never rewritten.
     - A label is a class's name. It serves every base model's row with its id, whichever comes
       first, unless it only says whether one model was right. A later upload's label replaces an
-      earlier one's, unless a service timed it earlier.
+      earlier one's, unless it comes from a service's file and was given earlier.
+    - Services append to the `inbox`, and only the flow turns that into batches.
     """
 
-    def __init__(self, url: URL, create: bool = False) -> None:
-        self._database = Database(url, create)
+    def __init__(self, database: Database, create: bool = False) -> None:
+        self.database = database.upgraded(create)
+        self.inbox = Inbox(database)
+
+    def identity(self) -> Identity:
+        """Which store this is."""
+        return Identity(*self._select(select(*state.c[Identity._fields]))[0])
+
+    def set_identity(self, **changes: Any) -> None:
+        """Change some of its fields."""
+        self._write(update(state).values(changes))
+
+    def last_batch(self) -> int:
+        """How many batches it has ever stored."""
+        return int(self._select(select(state.c.last_batch))[0][0])
 
     # Predictions and labels
 
-    def add_predictions(self, model: str, upload: Upload, parts: Iterable[Rows]) -> Receipt:
+    def add_predictions(
+        self, model: str, upload: Upload, parts: Iterable[Rows], answered: Answers | None = None
+    ) -> Receipt:
         """Store the rows whose ids are new to a base model. Of the others, take only the labels."""
-        with self._database.writing() as connection:
-            return Uploader(connection, model, upload).add_predictions(parts)
+        with self.database.writing() as connection:
+            return Uploader(connection, model, upload).add_predictions(parts, answered)
 
     def add_labels(self, upload: Upload, late: LateLabels, model: str = "") -> Receipt:
         """Store labels. Those that say whether a `model` was right are for its rows alone."""
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             return Uploader(connection, model, upload).add_labels(late)
 
     def batches_of(self, model: str, ids: Array) -> Array:
         """The batch that holds a base model's prediction for each id, or 0."""
-        with self._database.reading() as connection:
+        with self.database.reading() as connection:
             return RowTables(connection).find(model, keys_of(ids))[0]
 
     def has_scored(self, model: str, ids: Array) -> Array:
         """Which of these ids a base model has a prediction for."""
         return self.batches_of(model, ids) != 0
+
+    def find(self, row_id: str) -> Iterator[StoredRow]:
+        """Every batch with a prediction or an answer for an id, the earliest first."""
+        key = int((keys := keys_of(np.array([row_id])))[0])
+        having = union(*(select(t.c.batch).where(t.c.key == key) for t in (predictions, repeats)))
+        query = select(batches.c.number, batches.c.model, batches.c.received, answers.c.parquet)
+        query = query.outerjoin(answers, answers.c.batch == batches.c.number)
+        query = query.where(batches.c.number.in_(having)).order_by(batches.c.number)
+        for number, model, received, parquet in self._select(query):
+            with self.database.reading() as connection:
+                tables = RowTables(connection)
+                first = int(tables.find(model, keys)[0][0])
+                label = tables.labels_of(first, keys)
+            row, answered = None, parquet and Answers.from_parquet(parquet).of_id(row_id)
+            if first == number and not answered:
+                found = (rows[rows.ids == row_id] for _, rows in self._parts(number))
+                row = next(filter(len, found), None)
+            if row or answered:
+                yield StoredRow(
+                    received, row, answered or None, label.names[0], label.labelled_at[0]
+                )
+
+    def early_label(self, row_id: str) -> tuple[str | None, float]:
+        """The label that waits for an id's row, and when it was given; or None and -inf."""
+        with self.database.reading() as connection:
+            found = RowTables(connection).labels_of(UNMATCHED, keys_of(np.array([row_id])))
+        return found.names[0], found.labelled_at[0]
+
+    def answered_by(self, after: int) -> tuple[set[str], set[str], set[int]]:
+        """For the batches after one: their sources, their bundles, and their checks' versions."""
+        return (
+            self._distinct(select(batches.c.source).where(batches.c.number > after)),
+            self._distinct(select(answers.c.bundle).where(answers.c.batch > after)),
+            self._distinct(select(checks.c.checked).where(checks.c.last_batch > after)),
+        )
 
     def declared_names(self) -> dict[str, str]:
         """The base model that each `model_version` in an upload of predictions was taken for."""
@@ -112,7 +199,10 @@ class Store:
 
     def unmatched_labels(self) -> int:
         """How many labels wait for a row with their id."""
-        query = select(func.count(labels.c.key.distinct())).where(labels.c.target <= UNMATCHED)
+        latest = func.max(labels.c.batch)
+        latest_named = func.max(case((labels.c.name.is_not(None), labels.c.batch)))
+        waiting = select(labels.c.key).where(labels.c.target <= UNMATCHED).group_by(labels.c.key)
+        query = select(func.count()).select_from(waiting.having(latest == latest_named).subquery())
         return int(self._select(query)[0][0])
 
     def snapshot(self, model: str, other_classes: Sequence[str] = ()) -> Snapshot:
@@ -123,7 +213,7 @@ class Store:
         marks = select(checks.c.last_batch, checks.c.at, checks.c.checked, checks.c.champion)
         marks = marks.where(checks.c.model == model).order_by(checks.c.number)
         own = select(batches).where(batches.c.model == model, _SCORED).order_by(batches.c.number)
-        with self._database.reading() as connection:
+        with self.database.reading() as connection:
             past = [Checkpoint(*row) for row in connection.execute(marks)]
             checked = past[-1].last_batch if past else 0
             stored = connection.execute(own).all()
@@ -138,16 +228,22 @@ class Store:
             checks=past,
         )
 
-    def drop_before(self, moment: float) -> int:
-        """Delete the checked batches that were stored before a moment, and count their rows."""
-        with self._database.writing() as connection:
+    def expired(self, moment: float) -> tuple[int, int]:
+        """The last of the checked batches that were stored before a moment, and all their rows."""
+        with self.database.reading() as connection:
             last = connection.scalar(select(func.max(checks.c.last_batch))) or 0
             recent = select(func.min(batches.c.number)).where(batches.c.stored >= moment)
             last = min(last, (connection.scalar(recent) or last + 1) - 1)
-            sizes = connection.scalars(select(batches.c.rows).where(batches.c.number <= last)).all()
-            if sizes:
+            rows = select(func.sum(batches.c.rows)).where(batches.c.number <= last)
+            return last, int(connection.scalar(rows) or 0)
+
+    def drop_before(self, moment: float) -> int:
+        """Delete those batches, and count their rows."""
+        last, rows = self.expired(moment)
+        with self.database.writing() as connection:
+            if connection.scalar(select(batches.c.number).where(batches.c.number <= last).limit(1)):
                 RowTables(connection).drop_through(last)
-            return sum(sizes)
+        return rows
 
     # Where uploads come from
 
@@ -162,12 +258,12 @@ class Store:
 
     def skip(self, upload: Upload) -> None:
         """Note the revision of an upload that adds nothing."""
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             Uploader(connection, "", upload).note_source()
 
     def forget_sources(self, names: Collection[str]) -> None:
         """Let later uploads from sources of these names count as unrelated to the earlier ones."""
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             for name in names:
                 connection.execute(delete(sources).where(sources.c.name == name))
 
@@ -179,11 +275,15 @@ class Store:
         """Add a check, which marks a model's batches so far as checked, and sets some aside."""
         values = {"checked": record["checked"], "champion": record["champion"], "record": record}
         last = select(state.c.last_batch).scalar_subquery()
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             connection.execute(insert(checks).values(model=model, last_batch=last, at=at, **values))
             for number, other in (resembles or {}).items():
                 chosen = update(batches).where(batches.c.number == number)
                 connection.execute(chosen.values(resembles=other))
+
+    def forget_checks(self) -> None:
+        """Delete them all, so that every batch is new."""
+        self._write(delete(checks))
 
     def checks(self, most: int, model: str | None = None) -> list[RunRecord]:
         """The latest checks, of one base model or of all, the oldest first."""
@@ -209,14 +309,15 @@ class Store:
     def add_event(self, at: float, kind: str, text: str, undelivered: str | None) -> int:
         """Add an alert, keep only the latest, and return its number."""
         values = {"at": at, "kind": kind, "text": text, "undelivered": undelivered}
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             number = connection.scalar(insert(events).values(values).returning(events.c.number))
             connection.execute(delete(events).where(events.c.number <= number - _MOST_EVENTS))
         return int(number)
 
-    def mark_delivery(self, event: int, undelivered: str | None) -> None:
+    def mark_delivery(self, event: Event) -> None:
         """Note that the webhook took an alert, or why it did not."""
-        self._write(update(events).where(events.c.number == event).values(undelivered=undelivered))
+        chosen = update(events).where(events.c.number == event.number)
+        self._write(chosen.values(undelivered=event.undelivered, is_refused=event.is_refused))
 
     def events(self) -> list[Event]:
         """The alerts, the oldest first."""
@@ -237,13 +338,7 @@ class Store:
         batch: PredictionBatch,
     ) -> Iterator[tuple[Rows, Array]]:
         """A batch's rows. The loop reads them several times, so labels are `joined` just once."""
-        own = scores.c.batch == batch.number
-        for (part,) in self._select(select(scores.c.part).where(own).order_by(scores.c.part)):
-            [(parquet,)] = self._select(select(scores.c.parquet).where(own, scores.c.part == part))
-            try:
-                rows = from_parquet(parquet, f"batch {batch.number}")
-            except InputError as error:
-                raise damaged(self._database.name, error) from None
+        for part, rows in self._parts(batch.number):
             if other_classes:
                 rows = replace(rows, schema=rows.schema.with_other_classes(other_classes))
             if batch.labelled and (batch.number, part) not in joined:
@@ -252,9 +347,19 @@ class Store:
             labels, times, inclusion = joined.get((batch.number, part), unlabelled)
             yield replace(rows, labels=labels, inclusion=inclusion), times
 
+    def _parts(self, batch: int) -> Iterator[tuple[int, Rows]]:
+        own = scores.c.batch == batch
+        for (part,) in self._select(select(scores.c.part).where(own).order_by(scores.c.part)):
+            [(parquet,)] = self._select(select(scores.c.parquet).where(own, scores.c.part == part))
+            try:
+                rows = from_parquet(parquet, f"batch {batch}")
+            except InputError as error:
+                raise damaged(self.database.name, error) from None
+            yield part, rows
+
     def _labels(self, batch: PredictionBatch, rows: Rows) -> tuple[Array, Array, Array | None]:
         """Each row's label among its own classes, when that was given, and any `inclusion`."""
-        with self._database.reading() as connection:
+        with self.database.reading() as connection:
             tables, keys = RowTables(connection), keys_of(rows.ids)
             found = tables.labels_of(batch.number, keys, are_most=2 * len(rows) > batch.rows)
             inclusion = tables.inclusion(keys)
@@ -270,16 +375,20 @@ class Store:
         return labels, found.labelled_at, inclusion
 
     def _select(self, query: Executable) -> list[Row[*tuple[Any, ...]]]:
-        with self._database.reading() as connection:
+        with self.database.reading() as connection:
             return list(connection.execute(query))
 
+    def _distinct(self, query: Any) -> set[Any]:
+        return {value for (value,) in self._select(query.distinct())}
+
     def _write(self, statement: Executable) -> None:
-        with self._database.writing() as connection:
+        with self.database.writing() as connection:
             connection.execute(statement)
 
 
 def _batch(row: Row[*tuple[Any, ...]], new_labels: int) -> PredictionBatch:
-    dates = None if row.first_date is None else (row.first_date, row.last_date)
+    """A date in the future would make every later batch seem a backfill."""
+    dates = row.first_date and (min(row.first_date, row.stored), min(row.last_date, row.stored))
     return PredictionBatch(
         row.number,
         row.rows,

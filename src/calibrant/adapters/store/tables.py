@@ -6,6 +6,7 @@ Times are in seconds since 1970. A `key` is a 64-bit hash of a row's id.
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     Integer,
@@ -30,6 +31,10 @@ state = Table(
     Column("finished", Double),
     Column("failure", Text),
     Column("comparisons", JSON),  # of base models, on the rows that both have scored
+    Column("identity", Text),  # random; the registry notes which store holds its history
+    Column("project", Text),  # its name, if the store is shared
+    Column("holder", Text),  # the fencing token of the last flow to take the lock
+    Column("settings", JSON),  # the `monitor` section, as the last flow had it
 )
 
 # What one upload added: predictions, labels or both.
@@ -72,6 +77,37 @@ predictions = Table(
     sqlite_with_rowid=False,
 )
 
+# What a service answered for a batch's rows, and for any that it had answered before.
+answers = Table(
+    "answers",
+    metadata,
+    Column("batch", Integer, primary_key=True, autoincrement=False),
+    Column("bundle", Text, nullable=False),  # the hash of the one that answered
+    Column("parquet", LargeBinary, nullable=False),
+)
+
+# The index to those further answers, whose rows `predictions` has under an earlier batch.
+repeats = Table(
+    "repeats",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("batch", Integer, primary_key=True, autoincrement=False),
+    sqlite_with_rowid=False,
+)
+
+# What services have logged, until the flow takes it in.
+inbox = Table(
+    "inbox",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("received", Double, nullable=False),  # by the database's clock
+    Column("version", Integer),  # that which answered its rows, or 0; null for labels
+    Column("kind", Text, nullable=False),  # entries that share this can be joined
+    Column("rows", Integer, nullable=False),
+    Column("arrow", LargeBinary, nullable=False),
+    Column("problem", Text),  # why the flow could not take it in
+)
+
 # A label is kept with each base model's row of its id. A correction is appended: of a row's
 # labels, that of the latest batch counts.
 labels = Table(
@@ -80,7 +116,7 @@ labels = Table(
     Column("target", Integer, primary_key=True, autoincrement=False),  # its row's batch, if > 0
     Column("key", BigInteger, primary_key=True, autoincrement=False),
     Column("batch", Integer, primary_key=True, autoincrement=False, index=True),
-    Column("name", Text),  # the class, or null for a row that can have no label
+    Column("name", Text),  # the class, or null if it was withdrawn or the row can have none
     Column("first_batch", Integer, nullable=False),  # that which first gave the row this class
     Column("labelled_at", Double, nullable=False),
     sqlite_with_rowid=False,
@@ -104,6 +140,7 @@ sources = Table(
     Column("revision", Text, nullable=False),
     Column("uploads", Integer, nullable=False),
     Column("contents", LargeBinary, nullable=False),
+    Column("answers", Integer),  # how many of a growing log's answers are stored
 )
 
 checks = Table(
@@ -126,4 +163,5 @@ events = Table(
     Column("kind", Text, nullable=False),
     Column("text", Text, nullable=False),
     Column("undelivered", Text),
+    Column("is_refused", Boolean),  # for good, so that it is not sent again
 )

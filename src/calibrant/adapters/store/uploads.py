@@ -18,7 +18,8 @@ from ...core.inputs.labels import CONFIDENCE_CLASSES
 from ...core.numerics import Array
 from ...core.rows import Rows
 from ...engine.monitor.comparison import are_unrelated
-from ...engine.monitor.history import are_dates
+from ...engine.monitor.history import TIME_ZONES, are_dates
+from ..files.answers import Answers
 from ..files.service_logs import LateLabels
 from .rows import NamedLabels, RowTables, keys_of, last_of_each, scores_hashes
 from .tables import batches, sources, state
@@ -40,6 +41,8 @@ class Upload(NamedTuple):
     """When they were first available, in seconds since 1970."""
     declared: str | None = None
     """The base model that the sender named, if it named one."""
+    is_latest: bool = False
+    """Whether its labels are known to have come after all that are stored, whatever their times."""
 
 
 class Receipt(NamedTuple):
@@ -49,8 +52,11 @@ class Receipt(NamedTuple):
     labels: int
     replaced: int = 0
     """Labels that replace earlier ones."""
+    withdrawn: int = 0
     reused_ids: int = 0
     """Rows that were left out because their ids had come with other scores."""
+    future_rows: int = 0
+    """New rows that are dated over a day ahead."""
 
 
 def source_name(name: str | bytes) -> str:
@@ -73,12 +79,12 @@ class Uploader:
 
     def __init__(self, connection: Connection, model: str, upload: Upload) -> None:
         self._connection, self._model, self._upload = connection, model, upload
-        query = select(sources.c.contents, sources.c.uploads).where(sources.c.name == upload.source)
-        last = connection.execute(query).first()
+        last = connection.execute(select(sources).where(sources.c.name == upload.source)).first()
         self._uploads: int = last.uploads if last else 0
+        self._answers: int = (last.answers if last else None) or 0
         self._before = np.frombuffer(last.contents if last else b"", CONTENTS)
 
-    def add_predictions(self, parts: Iterable[Rows]) -> Receipt:
+    def add_predictions(self, parts: Iterable[Rows], answers: Answers | None = None) -> Receipt:
         """An upload that reuses ids for other scores is refused.
 
         A service's log holds many callers' rows, so from that only those rows are left out.
@@ -112,10 +118,16 @@ class Uploader:
         labels = NamedLabels.of(contents["key"], positions, classes, self._upload.received)
         labels = labels._replace(first_batch=np.where(is_new, number, 0))
         labels = labels.where(labels.is_known & (is_new | ~self._is_repeat(contents, "label")))
-        added, _ = tables.add_labels(number, self._model, labels)
-        self._set(number, rows=int(is_new.sum()), labels=added, **_dates(times))
+        added, *_ = tables.add_labels(number, self._model, labels)
+        dates = _dates_among(np.concatenate(times))
+        self._set(number, rows=int(is_new.sum()), labels=added, **_span(dates))
+        if answers and len(unread := answers.after(self._answers)):
+            repeated = np.setdiff1d(keys_of(unread.ids), contents["key"][is_new])
+            tables.add_answers(number, unread.bundle, unread.to_parquet(), repeated)
+            self._answers = len(answers)
         self.note_source(contents)
-        return Receipt(int(is_new.sum()), added, reused_ids=len(reused))
+        future = int((dates > time.time() + TIME_ZONES).sum())
+        return Receipt(int(is_new.sum()), added, reused_ids=len(reused), future_rows=future)
 
     def add_labels(self, late: LateLabels) -> Receipt:
         """Labels with times need no memory of their source, since only a later one counts."""
@@ -123,24 +135,24 @@ class Uploader:
         contents = contents_of(keys, 0, late.labels, late.classes)
         at = self._upload.received if late.times is None else late.times
         labels = NamedLabels.of(keys, late.labels, late.classes, at)
-        labels = labels.where(labels.is_known & (has_times | ~self._is_repeat(contents, "label")))
-        tables = self._tables(late.classes)
-        added, replaced = tables.add_labels(number, self._model, labels, only_later=has_times)
+        if not has_times:  # so it is a file, in which a blank says nothing
+            labels = labels.where(labels.is_known & ~self._is_repeat(contents, "label"))
+        tables, only_later = self._tables(late.classes), has_times and not self._upload.is_latest
+        added, replaced, withdrawn = tables.add_labels(number, self._model, labels, only_later)
         if late.inclusion is not None:
             tables.add_sample(number, keys, late.inclusion)
         self._set(number, labels=added)
         self.note_source(None if has_times else contents)
-        return Receipt(0, added, replaced)
+        return Receipt(0, added, replaced, withdrawn)
 
     def note_source(self, contents: Array | None = None) -> None:
         """Remember the source's revision, and its contents if they are given."""
         kept = self._before if contents is None else contents[last_of_each(contents["key"])]
         name, revision = self._upload.source, self._upload.revision
+        counts = {"uploads": self._uploads + 1, "answers": self._answers}
         self._connection.execute(delete(sources).where(sources.c.name == name))
         self._connection.execute(
-            insert(sources).values(
-                name=name, revision=revision, uploads=self._uploads + 1, contents=kept.tobytes()
-            )
+            insert(sources).values(name=name, revision=revision, contents=kept.tobytes(), **counts)
         )
 
     def _tables(self, classes: tuple[str, ...]) -> RowTables:
@@ -182,7 +194,7 @@ class Uploader:
         following = update(state).values(last_batch=state.c.last_batch + 1)
         number = self._connection.execute(following.returning(state.c.last_batch)).scalar_one()
         origin = self._upload._asdict() | {"stored": time.time()}
-        del origin["revision"]
+        del origin["revision"], origin["is_latest"]
         counts = {"rows": 0, "labels": 0, "labelled": 0}
         self._connection.execute(
             insert(batches).values(number=number, model=self._model, **origin, **counts)
@@ -207,9 +219,13 @@ def _first_scores(contents: Array, stored: Array) -> tuple[Array, Array]:
     return np.where(stored == 0, contents["scores"][first[which]], stored), is_new
 
 
-def _dates(times: list[Array]) -> dict[str, float]:
+def _dates_among(times: Array) -> Array:
+    return times if are_dates(times, time.time()) else times[:0]
+
+
+def _span(dates: Array) -> dict[str, float]:
     """A few stray rows do not date a batch."""
-    if not len(joined := np.concatenate(times)) or not are_dates(joined, time.time()):
+    if not len(dates):
         return {}
-    first, last = np.quantile(joined, [0.05, 0.95]).tolist()
+    first, last = np.quantile(dates, [0.05, 0.95]).tolist()
     return {"first_date": first, "last_date": last}

@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import unquote
 
-WEBHOOK, TOKEN = "CALIBRANT_WEBHOOK", "CALIBRANT_TOKEN"
+WEBHOOK, TOKEN, STORE_URL = "CALIBRANT_WEBHOOK", "CALIBRANT_TOKEN", "CALIBRANT_STORE_URL"
 
 _MASK = "***"
 _SECRET_VARIABLES = (
@@ -15,8 +15,15 @@ _SECRET_VARIABLES = (
     "PREFECT_API_KEY",
     "PREFECT_API_AUTH_STRING",
     "AWS_SECRET_ACCESS_KEY",
+    "PGPASSWORD",
 )
-_URL_VARIABLES = ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", WEBHOOK)
+_URL_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+    "PREFECT_API_URL",
+    WEBHOOK,
+    STORE_URL,
+)
 _LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 _PASSWORD = re.compile(r"://[^/:]*:(.+)@|[?&]\w*(?:password|token|pwd|key|secret)=([^&]+)")
 _MIN_SECRET_LENGTH = 4  # masking a shorter one would garble ordinary words

@@ -115,6 +115,11 @@ class RegistrySettings(Settings):
         "With `manual`, a base model with a new name becomes the default only by `calibrant "
         "switch`. New projects set that.",
     )
+    share_code: bool = _field(
+        False,
+        "An online update's MLflow model has no copy of the code that predicts, and fetches an "
+        "earlier version's when it loads. New projects set that.",
+    )
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = _field(
         0.9, "The confidence with which a candidate must beat the champion."
     )

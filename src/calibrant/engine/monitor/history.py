@@ -18,6 +18,8 @@ _MAX_PERIODS = 1000
 _ENOUGH_WITHOUT_BACKFILL = 500  # labels
 _UNLABELLED_PER_LABEL, _MIN_UNLABELLED = 4, 200
 _EARLIEST_DATE, _YEAR = 1e8, 365 * 86_400
+TIME_ZONES = 86_400
+"""The seconds by which a local time that was read as UTC may be ahead."""
 
 
 class Arrival(NamedTuple):

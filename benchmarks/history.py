@@ -1,15 +1,17 @@
 """What a check, a label, a poll and `explain` cost as a project's history grows tenfold.
 
-It runs in a new project, on the store that CALIBRANT_STORE_URL names, if any. Each is timed within
-one process, since the start of a command would hide any growth.
+It runs in a new project, on the store that CALIBRANT_STORE_URL names, if any. All but `explain`,
+which is only a command, are timed within one process, since its start would hide any growth.
 """
 
+import gc
 import io
 import os
 import subprocess
 import time
 from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +20,6 @@ import numpy as np
 
 from benchmarks.common import print_table, simulate
 from calibrant.adapters.files.answers import Answers, log_table
-from calibrant.adapters.project.explaining import explanations
 from calibrant.adapters.project.sharing import locked_registry
 from calibrant.adapters.registry import promotions
 from calibrant.adapters.registry.connection import open_mlflow
@@ -112,12 +113,16 @@ def measure() -> list[float]:
         [row] = service.predict(simulate(1, 10)[0]).ids
         labelling = median_ms(lambda: service.label([row], ["0"]), 200)
     check()
+    explaining = partial(
+        subprocess.run, ["calibrant", "explain", row], check=True, capture_output=True
+    )
     polling = [median_ms(follower.refresh, 200) for follower in followers]
-    return [checking, labelling, *polling, median_ms(lambda: explanations(row, name), 21)]
+    return [checking, labelling, *polling, median_ms(explaining, 5)]
 
 
 def main() -> None:
     """Print the costs at each size, and their ratio."""
+    gc.set_threshold(20_000)  # as the flows do
     with TemporaryDirectory() as folder, chdir(folder):
         logits, labels = simulate(10_000, 10)
         np.savez("scores.npz", logits=logits, labels=labels)

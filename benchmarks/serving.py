@@ -1,6 +1,8 @@
-"""Single-row requests a second: `calibrant serve` beside `mlflow models serve`, in one project."""
+"""Single-row requests a second: `calibrant serve` beside the last release's and MLflow's.
 
-import argparse
+If CALIBRANT_STORE_URL is set, one more server logs to that store.
+"""
+
 import asyncio
 import json
 import os
@@ -8,8 +10,8 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,20 +19,23 @@ import numpy as np
 
 import calibrant
 from benchmarks.common import print_table
-from calibrant.adapters.system.privacy import switch_off_telemetry
+from benchmarks.default_path import RELEASE, released
+from calibrant.adapters.system.privacy import STORE_URL, switch_off_telemetry
 from calibrant.config import load_params
 
-_SECONDS, _ROUNDS = 3, 3
+_SECONDS, _ROUNDS = 3, 5
 
 
 @contextmanager
-def running(command: str) -> Iterator[int]:
+def running(command: str, **variables: str) -> Iterator[int]:
     """Start a server on a free port of loopback, and wait for it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     arguments = [*command.split(), "--host", "127.0.0.1", "--port", str(port)]
-    server = subprocess.Popen(arguments, start_new_session=True, **quiet)
+    server = subprocess.Popen(
+        arguments, start_new_session=True, env=os.environ | variables, **quiet
+    )
     try:
         while server.poll() is None:
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -65,34 +70,49 @@ async def rate(port: int, path: str, bodies: list[bytes], callers: int) -> float
 
 
 def main() -> None:
-    """Print the median of a few rounds, in which the two servers alternate."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("project", type=Path, help="whose champion takes logits alone")
-    os.chdir(parser.parse_args().project)
+    """Print the median of a few rounds, in which the servers take turns."""
     switch_off_telemetry()
-    uri = f"models:/{load_params().registry.name}@champion"
-    bundle = calibrant.load(uri)
-    rows = np.random.default_rng(0).normal(0, 5, (500, 1, len(bundle.classes))).round(4).tolist()
-    with (
-        TemporaryDirectory() as logs,
-        running(f"calibrant serve --incoming {logs}") as ours,
-        running(f"mlflow models serve -m {uri} --env-manager local") as theirs,
-    ):
-        sides = [
-            (port, path, [json.dumps({key: row}).encode() for row in rows])
-            for port, path, key in (
-                (ours, "/predict", "logits"),
-                (theirs, "/invocations", "inputs"),
-            )
+    store = os.environ.pop(STORE_URL, None)
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        then = released(Path(folder))
+        then.run("example", "-m", "calibrant", "init", ".")  # a project that both can serve
+        then.run("example", "-m", "dvc", "repro", "register")
+        stack.enter_context(chdir(then.folder / "example"))
+        bundle = calibrant.load(uri := f"models:/{load_params().registry.name}@champion")
+        rows = (
+            np.random.default_rng(0).normal(0, 5, (500, 1, len(bundle.classes))).round(4).tolist()
+        )
+        servers = {
+            "In a folder": running("calibrant serve"),
+            **(
+                {"In the shared store": running("calibrant serve", **{STORE_URL: store})}
+                if store
+                else {}
+            ),
+            f"At {RELEASE}": running("calibrant serve", PYTHONPATH=str(then.source / "src")),
+        }
+        ports = {name: stack.enter_context(server) for name, server in servers.items()}
+        predictions = [json.dumps({"logits": row}).encode() for row in rows]
+        sides = {name: (port, "/predict", predictions) for name, port in ports.items()}
+        sides["`mlflow models serve`"] = (
+            stack.enter_context(running(f"mlflow models serve -m {uri} --env-manager local")),
+            "/invocations",
+            [json.dumps({"inputs": row}).encode() for row in rows],
+        )
+        labels = [
+            json.dumps({"ids": [n], "labels": bundle.classes[:1]}).encode() for n in range(500)
         ]
+        for title, chosen in (
+            (f"Predictions a second, with {bundle.method}", sides),
+            ("Labels a second", {name: (port, "/labels", labels) for name, port in ports.items()}),
+        ):
+            lines = ([callers, *_rates(chosen.values(), callers)] for callers in (1, 4, 16))
+            print_table(title, ["Callers", *chosen], lines)
 
-        def line(callers: int) -> list[object]:
-            rounds = [[asyncio.run(rate(*side, callers)) for side in sides] for _ in range(_ROUNDS)]
-            own, other = np.median(rounds, axis=0)
-            return [callers, f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.1f}"]
 
-        header = ["Callers", "`calibrant serve`", "`mlflow models serve`", "Ratio"]
-        print_table(f"Requests a second, with {bundle.method}", header, map(line, (1, 4, 16)))
+def _rates(sides: Collection[tuple[int, str, list[bytes]]], callers: int) -> list[str]:
+    rounds = [[asyncio.run(rate(*side, callers)) for side in sides] for _ in range(_ROUNDS)]
+    return [f"{one:,.0f}" for one in np.median(rounds, axis=0)]
 
 
 if __name__ == "__main__":

@@ -316,7 +316,7 @@ def test_a_promotion_that_is_killed_just_after_the_move_is_completed(run, monkey
         versions = Registry(store, "calibrant")
         assert not versions.champion().rolled_back
         store.client.set_registered_model_alias("calibrant", "champion", "1")
-        actions = [entry["action"] for entry in versions.overview()["audit"]]
+        actions = [entry["action"] for entry in Registry(store, "calibrant").overview()["audit"]]
     assert actions[2:] == ["rollback", "promote", "outside"]
 
 

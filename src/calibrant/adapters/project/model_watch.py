@@ -28,7 +28,7 @@ from ..dvc import track
 from ..files.params import production_settings
 from ..files.rows import write_rows
 from ..registry.base_models import BaseModels, BaseModelState
-from ..registry.registry import Registry
+from ..registry.registry import Listing, Registry
 from ..registry.versions import Version
 from ..reports.status import describe_status
 from ..store.store import Store
@@ -165,12 +165,12 @@ class ModelWatch:
             needed = f"{self._params.recalibrate.min_labels:,} labels"
             self.tell(f"A refit needs {needed}, with new ones that show degradation.")
 
-    def conclude(self, intake: Sequence[str]) -> RunRecord | None:
+    def conclude(self, intake: Sequence[str], listing: Listing) -> RunRecord | None:
         """Publish any update, post any alert, and record the check, if anything was new."""
         if (check := self._check or (Check(0, 0, 0, (), ()) if self._mixups else None)) is None:
             return None
         checked = self._champion
-        with locked_registry(self._params) as registry:
+        with locked_registry(self._params, listing) as registry:
             champion, is_refit, alert = self._carry_out(registry)
         if self._mixups:
             alert = Alert("unnamed rows", " ".join([*self._mixups, *(alert[1:] if alert else ())]))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from ...core.errors import ConfigError, warn
 from ...engine.config.params import Params
-from ..registry.registry import Registry, open_registry
+from ..registry.registry import Listing, Registry, open_registry
 from ..store import local
 from ..store.opening import is_shared, open_shared
 from ..store.store import Store
@@ -13,7 +13,9 @@ from ..system.privacy import STORE_URL
 
 
 @contextmanager
-def locked_registry(params: Params, by_hand: bool = False) -> Iterator[Registry]:
+def locked_registry(
+    params: Params, listing: Listing | None = None, by_hand: bool = False
+) -> Iterator[Registry]:
     """The registry, with its lock held on every machine that shares the store.
 
     A change `by_hand` goes ahead while the store is down, since a rollback must not wait for it.
@@ -28,7 +30,7 @@ def locked_registry(params: Params, by_hand: bool = False) -> Iterator[Registry]
             if not by_hand:
                 raise
             warn(f"Other machines are not locked out of the registry meanwhile. {error}")
-        yield stack.enter_context(open_registry(params))
+        yield stack.enter_context(open_registry(params, listing=listing))
 
 
 def mismatch(registry: Registry, store: Store | None) -> str | None:

@@ -1,7 +1,7 @@
 """How a project stands, for `calibrant status` and the pages. Its records may be at fault."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +27,7 @@ from ...engine.monitor.comparison import Comparison
 from ...model.bundle.bundle import describe_promises
 from ..files.params import read_yaml
 from ..registry.base_models import BaseModelState
-from ..registry.registry import open_registry
+from ..registry.registry import Listing, open_registry
 from ..registry.versions import Gate
 from ..reports.pages import digest_of, monitor_page, with_status
 from ..reports.status import describe_change, describe_check
@@ -108,14 +108,23 @@ class ProjectState:
     rejected_in_inbox: tuple[int, str | None] = 0, None
 
     @classmethod
-    def read(cls, params: Params, known_fault: str | None = None, is_here: bool = True) -> Self:
+    def read(
+        cls,
+        params: Params,
+        known_fault: str | None = None,
+        is_here: bool = True,
+        listing: Listing | None = None,
+    ) -> Self:
         """Read them all. A `known_fault` of the registry saves waiting for it again.
 
         Unless the project `is_here`, the working folder's files say nothing of it.
         """
         folder = IncomingFolder(Path(params.monitor.incoming))
         state = cls(params, rejected=folder.rejected() if is_here else {})
-        readers = [state._read_store, state._read_registry]
+        readers: list[Callable[[], None]] = [
+            state._read_store,
+            partial(state._read_registry, listing),
+        ]
         if known_fault:
             state.faults.append(known_fault)
             readers.pop()
@@ -199,8 +208,8 @@ class ProjectState:
         if self.run.running and (death := unreported_kill(name)):  # which the next run posts
             self.run = self.run._replace(running=None, failure=death)
 
-    def _read_registry(self) -> None:
-        with open_registry(self.params, reading=True) as registry:
+    def _read_registry(self, listing: Listing | None) -> None:
+        with open_registry(self.params, reading=True, listing=listing) as registry:
             self.overview = registry.overview(models := registry.base_models())
             if not self.faults:
                 self.mismatch = mismatch(registry, self._store)

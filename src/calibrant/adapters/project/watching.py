@@ -13,6 +13,7 @@ from ...engine.loop.records import RunRecord
 from ...engine.loop.step import Action
 from ...engine.monitor.comparison import Comparison, compare
 from ..dvc import StageError, push
+from ..registry.registry import Listing
 from ..reports.status import describe_check
 from ..store.opening import project_store
 from ..system.console import say
@@ -49,8 +50,11 @@ def has_champion(params: Params) -> bool:
     """
     with showing_failure(params), locked_registry(params) as registry:
         require_match(registry, project_store(params.registry.name))
-        models = registry.base_models().by_key
-    return bool(models) and (registry.is_shared or model_id(params) in models)
+        if (default := registry.champion()) is None:
+            return False
+        if registry.is_shared or default.model == (here := model_id(params)):
+            return True
+        return here in registry.base_models().by_key
 
 
 class Watch:
@@ -79,7 +83,7 @@ class Watch:
         self._params, self._lines, self._faults = params, list[str](), list[str]()
         with showing_failure(params):
             self._store = project_store(params.registry.name)
-            with locked_registry(params) as registry:
+            with locked_registry(params, listing := Listing()) as registry:
                 require_match(registry, self._store)
                 self._is_paired = registry.store() is not None
                 models = registry.base_models()
@@ -90,7 +94,7 @@ class Watch:
             )
             Webhook.of(params).post("approval", [problem])
             raise posted(ConfigError(problem))
-        here, self._has_window = model_id(params), False
+        here, self._has_window, self._listing = model_id(params), False, listing
         self._versions = {number: one.bundle for number, one in models.versions.items()}
         self._all = [
             ModelWatch(model, models, registry, self._store, params, model.key == here)
@@ -170,13 +174,13 @@ class Watch:
                 watch.refit_from_store()
             elif action is Action.ALERT and watch is not self._own:
                 watch.offer_for_new_mix()
-            if record := watch.conclude(self._lines):
+            if record := watch.conclude(self._lines, self._listing):
                 records[watch.model.name] = record
         if self._has_window:
             self._push()
         self._store.set_identity(settings=self._params.monitor.model_dump())
         self._store.set_run_state(finished=time.time(), failure=None)
-        refresh_pages(state := ProjectState.read(self._params), create=True)
+        refresh_pages(state := ProjectState.read(self._params, listing=self._listing), create=True)
         self._post_if_idle(state)
         for record in records.values():
             with locked_registry(self._params) as registry:

@@ -17,9 +17,8 @@ LONGEST_TEXT = 2000
 
 def read(model: Any) -> list[ChampionChange]:
     """The entries of MLflow's registered model, without the last if a kill came before its move."""
-    entries = [
-        json.loads(model.tags[key]) for key in sorted(model.tags) if key.startswith("audit.")
-    ]
+    tags = (model.tags[key] for key in sorted(model.tags) if key.startswith("audit."))
+    entries = json.loads(f"[{','.join(tags)}]")
     champion = int(model.aliases.get(CHAMPION, 0))
     if entries and entries[-1].get("pending") and entries[-1]["to"] != champion:
         entries.pop()

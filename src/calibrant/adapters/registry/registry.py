@@ -1,12 +1,14 @@
 """The one interface to a registered model: publishing versions, and choosing which ones serve."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlflow
 import numpy as np
@@ -29,22 +31,35 @@ _ABOUT = (
     "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
     "alias `champion` names the version that serves the default base model."
 )
-_LEARNED, _STORE = "learned_ids.npy", "store"
+_LEARNED, _STORE, _REVISION = "learned_ids.npy", "store", "revision"
 _PAGE, _MOST_LISTED = 1000, 20
 
 
+@dataclass
+class Listing:
+    """A model's versions, which are slow to list, as they were at one value of its `revision` tag."""
+
+    versions: dict[int, Version] | None = None
+    revision: str | None = None
+
+
 @contextmanager
-def open_registry(params: Params, reading: bool = False) -> Iterator["Registry"]:
-    """A project's registered model. See `open_mlflow`."""
+def open_registry(
+    params: Params, reading: bool = False, listing: Listing | None = None
+) -> Iterator["Registry"]:
+    """A project's registered model. See `open_mlflow`. One run's openings may share a `listing`."""
     with open_mlflow(reading) as connection:
         settings = params.registry
-        yield Registry(connection, settings.name, params.plugins, settings.switch == "auto")
+        registry = Registry(connection, settings.name, params.plugins, settings.switch == "auto")
+        if listing:
+            registry.reuse(listing)
+        yield registry
 
 
 class Registry:
     """One registered model. Any call may be repeated, so a rerun finishes what a kill cut short.
 
-    It lists the versions once and then follows its own changes, so keep it only while locked.
+    It reads the model once and then follows its own changes, so keep it only while it is locked.
     """
 
     def __init__(
@@ -53,17 +68,24 @@ class Registry:
         self.name, self._plugins, self._switches = name, plugins, switches
         self._mlflow, self._client = connection, connection.client
         self.is_shared = connection.is_shared
-        self._listed: dict[int, Version] | None = None
+        self._listing = Listing()
+
+    def reuse(self, listing: Listing) -> None:
+        """Keep the versions there, starting from what it has if none has changed since."""
+        revision = model.tags.get(_REVISION) if (model := self._model) else None
+        if revision != listing.revision:
+            listing.versions, listing.revision = None, revision
+        self._listing = listing
 
     # Reading
 
     def versions(self) -> list[Version]:
         """Every version, the oldest first."""
-        if self._listed is None:
+        if self._listing.versions is None:
             search = partial(self._client.search_model_versions, f"name = '{self.name}'", _PAGE)
             found = (_version(item) for item in tracking.pages(search))
-            self._listed = {version.number: version for version in found}
-        return sorted(self._listed.values(), key=lambda version: version.number)
+            self._listing.versions = {version.number: version for version in found}
+        return sorted(self._listing.versions.values(), key=lambda version: version.number)
 
     def get(self, number: int) -> Version:
         """One version, by its number."""
@@ -102,10 +124,10 @@ class Registry:
 
         It may not if someone moved the alias in MLflow itself, or if a kill cut a promotion short.
         """
-        model = self._model()  # the alias and the history in one reading, as another may write
+        model = self._model
         if model is None or CHAMPION not in model.aliases:
             return None
-        champion = _version(self._client.get_model_version(self.name, model.aliases[CHAMPION]))
+        champion = self.get(model.aliases[CHAMPION])
         history = promotions.read(model)
         if (before := promotions.last_default(history)) != champion.number:
             models = self._base_models(history, before)
@@ -122,22 +144,21 @@ class Registry:
         """Each base model's champion. Unless it is only `reading`, it calls `champion` first."""
         if not reading:
             self.champion()
-        if (model := self._model()) is None:
+        if (model := self._model) is None:
             return BaseModels({})
-        return self._base_models(promotions.read(model), int(model.aliases.get(CHAMPION, 0)))
+        return self._base_models(promotions.read(model), model.aliases.get(CHAMPION))
 
     def aliases(self) -> dict[str, int]:
         """Every alias, a user's own among them."""
-        model = self._model()
-        return {alias: int(number) for alias, number in (model.aliases if model else {}).items()}
+        return dict(self._model.aliases) if self._model else {}
 
     def store(self) -> str | None:
         """The identity of the store that has this model's rows and labels, if one has any."""
-        return model.tags.get(_STORE) if (model := self._model()) else None
+        return model.tags.get(_STORE) if (model := self._model) else None
 
     def set_store(self, identity: str) -> None:
         """Record that."""
-        self._client.set_registered_model_tag(self.name, _STORE, identity)
+        self._set_tag(_STORE, identity)
 
     def check_runs(self) -> Iterator[Any]:
         """The runs of the monitor's checks, the newest first."""
@@ -155,7 +176,7 @@ class Registry:
 
     def history(self) -> list[ChampionChange]:
         """Every change of a champion or of the default, the oldest first."""
-        return [] if (model := self._model()) is None else promotions.read(model)
+        return [] if (model := self._model) is None else promotions.read(model)
 
     def status(self, version: Version) -> VersionStatus:
         """Whether a version serves, waits or was refused, and why."""
@@ -250,8 +271,9 @@ class Registry:
                 if attach:
                     attach(run, files)
                 run.attach(files)
-                if self._model() is None:
+                if self._model is None:
                     self._client.create_registered_model(self.name, description=_ABOUT)
+                    del self._model
                 created = self._client.create_model_version(
                     self.name, f"{run.artifacts}/model", run.id, tags | {"promises": promises}
                 )
@@ -276,8 +298,9 @@ class Registry:
         version, written = _version(item), item.description or "Method: "
         if written.startswith("Method: ") and written != version.description:
             self._client.update_model_version(self.name, str(version.number), version.description)
-        if self._listed is not None:
-            self._listed[version.number] = version
+        if self._listing.versions is not None:
+            self._listing.versions[version.number] = version
+        self._revise()
         return version
 
     def delete(self, version: Version) -> None:
@@ -285,7 +308,8 @@ class Registry:
         with suppress(MlflowException):  # a person may have deleted it
             self.delete_run(self._client.get_run(version.run_id))
         self._client.delete_model_version(self.name, str(version.number))
-        self._listed = None
+        self._listing.versions = None
+        self._revise()
 
     def delete_run(self, run: Any) -> None:
         """Delete a run, with its files and its nested runs."""
@@ -295,7 +319,7 @@ class Registry:
 
     def challenge(self, version: Version) -> None:
         """Make a version the challenger."""
-        self._client.set_registered_model_alias(self.name, CHALLENGER, str(version.number))
+        self._set_alias(CHALLENGER, version)
 
     def withdraw(self, version: Version, reason: str) -> None:
         """End a version's wait for approval. `promote` can still make it champion."""
@@ -408,13 +432,13 @@ class Registry:
         entry = promotions.entry(action, before, version.number, reason, is_default)
         if is_default:
             pending = promotions.as_tag(place, entry, pending=True)
-            self._client.set_registered_model_tag(self.name, *pending)
-            self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
+            self._set_tag(*pending)
+            self._set_alias(CHAMPION, version)
         self._complete(version, *promotions.as_tag(place, entry))
 
     def _complete(self, champion: Version, key: str, entry: str) -> Version:
         champion = self.update(champion, served=True, rolled_back=False)
-        self._client.set_registered_model_tag(self.name, key, entry)
+        self._set_tag(key, entry)
         if default := self.aliased(CHAMPION):
             default = self.update(default, last_change=key)
         return default if default and default.number == champion.number else champion
@@ -441,13 +465,35 @@ class Registry:
             status["default"] = models.default.name
         return status
 
-    def _model(self) -> Any:
+    def _revise(self) -> None:
+        self._listing.revision = uuid.uuid4().hex
+        self._set_tag(_REVISION, self._listing.revision)
+
+    def _set_tag(self, key: str, value: str) -> None:
+        self._client.set_registered_model_tag(self.name, key, value)
+        if self._model:
+            self._model.tags[key] = value
+
+    def _set_alias(self, alias: str, version: Version) -> None:
+        self._client.set_registered_model_alias(self.name, alias, str(version.number))
+        if self._model:
+            self._model.aliases[alias] = version.number
+
+    @cached_property
+    def _model(self) -> "_Model | None":
+        """The aliases and the history in one reading, since another process may be writing."""
         try:
-            return self._client.get_registered_model(self.name)
+            found = self._client.get_registered_model(self.name)
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
+        return _Model(dict(found.tags), {alias: int(n) for alias, n in found.aliases.items()})
+
+
+class _Model(NamedTuple):
+    tags: dict[str, str]
+    aliases: dict[str, int]
 
 
 def _version(item: Any) -> Version:

@@ -9,7 +9,7 @@ def test_the_shipped_params_are_the_defaults():
     own = {
         "data": True,
         "model": True,
-        "registry": {"name", "switch"},
+        "registry": {"name", "switch", "share_code"},
         "recalibrate": {"steer"},
         "decisions": {"guard"},
         "monitor": {"retention"},

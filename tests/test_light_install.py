@@ -23,7 +23,7 @@ FULL, CORE = (
 )
 FOR_PROJECTS_ONLY = {
     *packages.FULL_ONLY,
-    *"cronsim filelock httptools pandas psutil requests uvicorn uvloop".split(),
+    *"croniter filelock httptools pandas prometheus-client psutil requests uvicorn uvloop".split(),
 }
 
 ON_FILES = [

@@ -77,6 +77,7 @@ def test_every_answer_is_shown_as_it_was_given_before_and_after_a_run(any_store,
     told = run("explain", ids[1])
     assert f"{getpass.getuser()}, a login name that is not authenticated" in told
     assert "Reviewed. It is better at night." in told
+    assert calibrant.load("bundle").escalation.explain() in told
 
     with Service() as service:
         service.label(ids[1:], [None])

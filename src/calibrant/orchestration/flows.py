@@ -83,9 +83,9 @@ def _is_idle(incoming: Path) -> bool:
     run = run_state()
     if get_current_settings().api.url or run.failure or not Path("dvc.lock").exists():
         return False
-    if not run.finished or not try_store(lambda store: store.inbox.is_empty()):
+    if not try_store(lambda store: store.inbox.is_empty()):
         return False
-    last = run.finished
+    last = run.finished or 0
     try:  # a file that is moved in keeps its mtime, but not its ctime
         return all(path.stat().st_ctime < last for path in incoming.rglob("*"))
     except OSError:

@@ -38,6 +38,7 @@ class Metrics:
         self._project, self._destination = project, destination
         self._serving, self._health, self._guard = serving, health, guard
         self.registry = CollectorRegistry(auto_describe=False)
+        self.registry.register(self)  # first, since it adds series to the counters below
         own: dict[str, Any] = {"namespace": "calibrant", "registry": self.registry}
         requests = Counter("requests", "HTTP requests.", ["route", "status"], **own)
         seconds = Histogram(
@@ -48,7 +49,6 @@ class Metrics:
         self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
         self._decisions, self._flags = cache(decisions.labels), cache(flags.labels)
         ProcessCollector(registry=self.registry)
-        self.registry.register(self)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         """One that has been answered."""

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from ...core.errors import ConfigError, RegistryError, unknown_name, warn
+from ...core.errors import CalibrantError, ConfigError, RegistryError, unknown_name, warn
 from ...engine.loop.records import ChampionChange
 from ..files.answers import Answers, LoggedAnswer, rows_of_id
 from ..files.params import in_project, project_params
@@ -44,6 +44,8 @@ class Explanation(TypedDict):
     label: str | None
     promotion: ChampionChange | None
     """What made that version the champion."""
+    rules: list[str]
+    """That version's rules for accepting and acting, in words."""
     project: str
 
 
@@ -101,6 +103,7 @@ def describe_explanations(row_id: str, found: list[Explanation]) -> Iterator[str
         else:
             yield f"{row_id} came to {one['project']}{of_model} at {one['time']}."
         yield from _describe_answer(one["answer"]) if one["answer"] else [_NOT_LOGGED]
+        yield from (f"  Rule:       {rule}" for rule in one["rules"])
         yield f"  Label:      {one['label'] or 'none yet'}"
         if change := one["promotion"]:
             yield f"  Promotion:  {change['time']}: {describe_change(change | {'reason': ''})}"
@@ -167,6 +170,7 @@ class _RowRecord:
             answer=found.answer,
             label=max([*reversed(later), found.label], key=lambda label: label.given).name,
             promotion=_promotion(history, number, found.time),
+            rules=_rules(registry, version) if registry and version else [],
             project=project,
         )
 
@@ -189,6 +193,16 @@ def _registered(registry: Registry, found: _Found) -> Version | None:
     if version and found.bundle in (None, version.bundle):
         return version
     return next(iter(registry.with_bundle(found.bundle)), None) if found.bundle else None
+
+
+def _rules(registry: Registry, version: Version) -> list[str]:
+    try:
+        bundle = registry.bundle(version)
+    except (CalibrantError, OSError) as error:  # as for a plugin's, outside its project
+        warn(f"The rules of version {version.number} are unknown. {error}")
+        return []
+    by_cost = "The action follows its own costs and targets, and not the rule for accepting."
+    return [bundle.escalation.explain(), *[by_cost] * (bundle.actions is not None)]
 
 
 def _promotion(

@@ -37,7 +37,7 @@ _PAGE, _MOST_LISTED = 1000, 20
 
 @dataclass
 class Listing:
-    """A model's versions, which are slow to list, as they were at one value of its `revision` tag."""
+    """A model's versions, which are slow to list, at one value of its `revision` tag."""
 
     versions: dict[int, Version] | None = None
     revision: str | None = None

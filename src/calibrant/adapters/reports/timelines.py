@@ -54,7 +54,7 @@ def _signal(
         axes.axvline(at + 0.5, color=GREY, linestyle=":", label=None if order else "Refitted")
     axes.set(ylabel=quantity, xlim=(-0.5, len(times) - 0.3))
     if level.max() < 0.5:  # a failure rate, whose axis should start at zero
-        axes.set_ylim(0, 1.15 * max(value.max(), level.max()))
+        axes.set_ylim(0, 1.15 * max(value.max(), level.max()) or 1)
     ticks = np.unique(np.linspace(0, len(times) - 1, 4).round().astype(int))
     axes.set_xticks(ticks, [times[at].replace(" ", "\n", 1) for at in ticks], fontsize=8)
     axes.legend(

@@ -138,7 +138,9 @@ def test_the_two_distributions_differ_only_in_what_projects_need():
     assert CORE["dependencies"] == kept
     assert {Requirement(one).name for one in FULL["dependencies"]} > FOR_PROJECTS_ONLY
     extras = FULL["optional-dependencies"]
-    assert CORE["optional-dependencies"] == {k: v for k, v in extras.items() if k != "s3"}
+    assert CORE["optional-dependencies"] == {
+        k: v for k, v in extras.items() if k not in ("s3", "postgres")
+    }
     assert all(CORE[key] == FULL[key] for key in ("license", "requires-python", "scripts"))
     assert (ROOT / "packaging/core/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
 

@@ -139,7 +139,9 @@ def test_prune_keeps_what_serves_can_be_rolled_back_to_or_answered_a_kept_row(an
 
     plan = pruning.prune_project(make_params(), moment, rollbacks=1, dry_run=True)
     assert (plan.rows, plan.deleted, len(plan.check_runs)) == (1800, [4, 5], 6)
-    assert "Kept, as each answered rows that are kept: 2 to 3." in list(plan.describe(False))
+    assert "Keeping version(s) 2 to 3: each answered rows that are kept." in list(
+        plan.describe(False)
+    )
     assert run("prune", "--older-than", "1d", "--json")["versions"] == []
     assert run("prune", "--older-than", "0s", "--dry-run", "--json")["rows"] == 1801
     assert versions(run) == everything and set(Path("mlruns").rglob("*.*")) == files
@@ -155,6 +157,14 @@ def test_prune_keeps_what_serves_can_be_rolled_back_to_or_answered_a_kept_row(an
     assert run("rollback", "--json")["champion"] == 6
     a_day(9)
     assert run("status", "--json")["champion"] == 8
+
+
+def test_prune_leaves_the_logs_that_no_run_has_read(run):
+    with Service() as service:
+        service.label(service.predict(LOGITS).ids, np.array(CLASSES)[LABELS])
+    run("prune", "--older-than", "0s")
+    run_watch()
+    assert [counts[:2] for counts in project_store().counts().values()] == [(300, 300)]
 
 
 def test_prune_needs_an_age_that_outlasts_the_labels(run):

@@ -7,6 +7,7 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pytest
 
@@ -142,12 +143,15 @@ def test_a_flow_refuses_a_registry_whose_store_is_missing_until_told(run):
     assert run_watch() == ("keep", None)
 
 
-def test_a_flow_refuses_a_shared_store_that_is_another_registrys(store_url, tmp_path, monkeypatch):
+def test_a_flow_refuses_a_shared_store_that_is_another_registrys(
+    store_url, run, tmp_path, monkeypatch
+):
     run_watch("monday", predictions_table(500, seed=1))
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     (checkout := tmp_path / "checkout").mkdir()
     with chdir(checkout), pytest.raises(ConfigError, match="Set MLFLOW_TRACKING_URI as it is"):
         has_champion(make_params())
+    assert "Set MLFLOW_TRACKING_URI" in run("migrate", "--afresh", exit_code=2)
 
 
 def test_one_command_moves_a_project_to_shared_servers(store_url, run, tmp_path, monkeypatch):
@@ -159,6 +163,7 @@ def test_one_command_moves_a_project_to_shared_servers(store_url, run, tmp_path,
     run("rollback", "--reason", "complaints")
     with Service() as service:
         service.predict(LOGITS[:5], ids=IDS[:5])
+    mlflow.MlflowClient().delete_registered_model_tag("calibrant", "store")  # as b9ed2f2 left it
     before = run("status", "--json")
 
     monkeypatch.setenv(STORE_URL, store_url)
@@ -167,7 +172,8 @@ def test_one_command_moves_a_project_to_shared_servers(store_url, run, tmp_path,
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/team.db")
     told = run("migrate")
     assert "Copied 3 version(s)" in told and "900 rows, 900 of them labelled" in told
-    assert "already has calibrant" in run("migrate")
+    mlflow.MlflowClient().delete_registered_model_alias("calibrant", "champion")  # as by a kill
+    assert "The shared MLflow has calibrant" in run("migrate")
     for name in (".calibrant", "data"):
         shutil.rmtree(name)
     Path("mlflow.db").unlink()
@@ -178,10 +184,53 @@ def test_one_command_moves_a_project_to_shared_servers(store_url, run, tmp_path,
         (3, "champion"),
         (4, "rolled back"),
     ]
+    assert after["versions"] == before["versions"]
     assert after["audit"] == before["audit"] and len(stored()) == 905
     assert run("explain", IDS[0], "--json")[0]["promotion"]["reason"] == "complaints"
     run_watch("later", predictions_table(300, seed=9, prefix="later"), **STEER)
     assert run("status", "--json")["champion"] == 5
+    with Service() as service:
+        service.predict(LOGITS[5:9], ids=IDS[5:9])
+    monkeypatch.setenv(STORE_URL, f"sqlite:///{tmp_path}/next.db")
+    assert "1,205 rows" in run("migrate", "--from", store_url) and len(stored()) == 1209
+
+
+def test_a_registry_that_was_begun_again_elsewhere_is_not_taken_for_a_copy(
+    store_url, run, tmp_path, monkeypatch
+):
+    monkeypatch.delenv(STORE_URL)
+    shutil.copy("mlflow.db", tmp_path / "team.db")
+    run_watch("monday", predictions_table(300, seed=1), **STEER)
+    monkeypatch.setenv(STORE_URL, store_url)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/team.db")
+    assert "with other versions or promotions" in run("migrate", exit_code=1)
+    assert local.has_store()
+
+
+@pytest.mark.parametrize("wrong", ["", "sqlite:///other.db"])
+def test_a_replica_that_logs_where_no_flow_reads_refuses_labels(store_url, wrong, monkeypatch):
+    run_watch("monday", predictions_table(300, seed=1))
+    monkeypatch.setenv(STORE_URL, wrong)
+    with Service() as service:
+        service.predict(LOGITS[:1], ids=IDS[:1])
+        assert service.health()["status"] == "degraded"
+        with pytest.raises(OSError, match="reads another store"):
+            service.label(IDS[:1], NAMES[:1])
+
+
+def test_a_flow_in_another_checkout_does_not_make_a_file_new_again(store_url):
+    with Service() as service:
+        service.predict(LOGITS[:2], ids=IDS[:2])
+        Path("data/incoming").mkdir(parents=True)
+        (file := Path("data/incoming/labels.csv")).write_text(f"id,label\n{IDS[0]},spam\n")
+        run_watch()
+        service.label(IDS[:1], ["ham"])
+    run_watch(monitor={"incoming": "elsewhere"})
+    file.write_text(f"{file.read_text()}{IDS[1]},eggs\n")
+    run_watch()
+    assert list(stored().values()) == ["ham", "eggs"]
+    with pytest.raises(ConfigError, match="is not the project other's"):
+        Service("models:/calibrant@champion", project="other")
 
 
 def test_two_flows_in_different_folders_take_turns(store_url, monkeypatch):

@@ -34,7 +34,8 @@ def explain(
     if not found:
         raise InputError(
             f"No row of {listed(names)} has the id {row_id!r}. A service logs within a second or "
-            "two, a file is read by the next run, and rows go after monitor.retention."
+            "two, a file is read by the next run, and rows go after monitor.retention. "
+            "`calibrant status` tells if this is the wrong store."
         )
 
 
@@ -65,6 +66,10 @@ def prune(
 
 
 def migrate(
+    source: Annotated[
+        str | None,
+        typer.Option("--from", help="The URL of the store to move, if not this folder's."),
+    ] = None,
     afresh: Annotated[
         bool, typer.Option("--afresh", help="Move nothing, and go on without the lost history.")
     ] = False,
@@ -73,5 +78,5 @@ def migrate(
     params = load_params()
     from ..adapters.project import migrating
 
-    for line in [migrating.start_afresh(params)] if afresh else migrating.migrate(params):
+    for line in migrating.start_afresh(params) if afresh else migrating.migrate(params, source):
         say(line)

@@ -28,6 +28,9 @@ class Follower:
 
     def __init__(self, uri: str, params: Params, cache: Path | None) -> None:
         self.current: ServedModels | None = None
+        self.store: str | None = None
+        """The identity of the store that the flow reads, if the registry has recorded one."""
+        self.has_shared_store = False
         self._loaded_for: Version | None = None
         self._polling_since: float | None = None
         self._address, self._location = Address.of(uri, params), Location.here()
@@ -61,6 +64,10 @@ class Follower:
         finally:
             self._polling_since = None
 
+    def invalidate(self) -> None:
+        """Make the next poll read the registry in full, even if no version has changed."""
+        self._loaded_for = None
+
     def raise_if_hanging(self) -> None:
         """Raise if `refresh` hangs in another thread, as MLflow's client does for minutes."""
         if (since := self._polling_since) and time.monotonic() - since > _HANG_TIMEOUT:
@@ -73,6 +80,7 @@ class Follower:
                 raise InputError(self._not_registered())
             if version == self._loaded_for:  # its `last_change` moves with any model's champion
                 return
+            self.store, self.has_shared_store = registry.store(), registry.has_shared_store()
             models = registry.base_models(reading=True)
             wanted, retired = {models.name_of(version): version}, []
             if self._address.is_champion and models.default:
@@ -131,8 +139,8 @@ class Follower:
 
     def _not_registered(self) -> str:
         return (
-            f"{self._address} is not registered. Run `dvc repro` in its project, or set "
-            "MLFLOW_TRACKING_URI, or give the folder of a bundle as the model."
+            f"{self._address} is not registered. Check that name and MLFLOW_TRACKING_URI, or run "
+            "`dvc repro` in its project, or give the folder of a bundle as the model."
         )
 
 

@@ -46,7 +46,9 @@ class _RequestColumn(ArrayColumn):
         if cells.dtype.kind in "UO":
             self._values = [self._seconds(row, cell) for row, cell in enumerate(cells.tolist())]
         if not are_dates(times := super().times(), now := time.time()):
-            raise InputError(f"{self.name}: Give {_TIMES}, none over a year ahead.")
+            raise InputError(
+                f"{self.name}: Some are too early, or over a year ahead. Give {_TIMES}."
+            )
         if times.max() > now + TIME_ZONES:
             warn("Some `times` are in the future, so the monitor counts those rows as today's.")
         return times

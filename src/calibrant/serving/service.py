@@ -13,8 +13,9 @@ from prometheus_client import generate_latest
 from ..adapters.files.params import in_project, project_params
 from ..adapters.files.service_logs import LateLabels, labels_table
 from ..adapters.store.opening import is_shared
+from ..adapters.system.privacy import STORE_URL
 from ..adapters.webhook import Webhook, about_model
-from ..core.errors import CalibrantError, InputError
+from ..core.errors import CalibrantError, ConfigError, InputError, warn
 from ..core.inputs.labels import (
     CONFIDENCE_CLASSES,
     require_agreement,
@@ -75,11 +76,15 @@ class Service:
 
             cache = Path(".calibrant/serving").resolve() if in_project() else None
             self._follower = Follower(uri or f"models:/{name}@champion", params, cache)
-            name, outage = project or self._follower.name, self._follower.start()
+            if project not in (None, name := self._follower.name):
+                raise ConfigError(f"The model {uri} is not the project {project}'s. Give just one.")
+            outage = self._follower.start()
         else:
             bundle = load_bundle(uri)
             served = ServedVersion(bundle, content_hash(Path(uri)), None, bundle.model_version)
             self._fixed = ServedModels([served])
+            if is_shared() and not (project or in_project()):
+                warn(f"Rows go to the store's project {name!r}. Name yours with --project.")
 
         self.incoming = Path(incoming or params.monitor.incoming).resolve()
         self.destination: Destination = (
@@ -90,6 +95,7 @@ class Service:
         webhook = Webhook.of(params)._replace(model=name)
         self._rows, self._guards = RowLog(self.destination), Guards(webhook)
         self._labels_logged, self._counting = 0, threading.Lock()
+        self._checked_store: str | None = None
         metrics = Metrics(name, self.destination, self._serving, self.health, self._guard_state)
         self.answerer = Answerer(self._serving, self._data, self._rows, self._guards, metrics)
 
@@ -105,9 +111,14 @@ class Service:
             impact = "A new champion would not be served."
             polling = BackgroundTask(self._follower.refresh, _ASK_EVERY, impact, webhook)
             hanging = BackgroundTask(self._follower.raise_if_hanging, _ASK_EVERY, impact, webhook)
-            self._tasks += [polling, hanging]
+            pairing = BackgroundTask(self._check_store, _ASK_EVERY, "Labels are refused.", webhook)
+            self._tasks += [polling, hanging, pairing]
             if outage:
                 polling.fail(outage)
+            try:
+                self._check_store()
+            except OSError as error:
+                pairing.fail(error)
         try:
             self.destination.check()
         except OSError as error:
@@ -188,6 +199,7 @@ class Service:
         table = labels_table(
             LateLabels(names, positions, classes, np.full(count, time.time())), about
         )
+        self._check_store()
         self.destination.append(None, (classes, about), table)
         with self._counting:
             self._labels_logged += count
@@ -235,6 +247,21 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_store(self) -> None:
+        """Raise if the registry's flow reads another store, and so would never see these logs."""
+        if not (follower := self._follower) or follower.store in (None, self._checked_store):
+            return
+        if isinstance(self.destination, SharedStore):
+            self._checked_store = self.destination.read(lambda store: store.identity().identity)
+        elif not follower.has_shared_store:
+            return
+        if self._checked_store != follower.store:
+            follower.invalidate()
+            raise OSError(
+                f"This service logs to {self.destination}, but the flow of {follower.name} reads "
+                f"another store. Set {STORE_URL} as it is for the flow, or run `calibrant migrate`."
+            )
 
     def _guard_state(self, served: ServedVersion) -> str:
         return self._guards.state(served.model_version, served.bundle)

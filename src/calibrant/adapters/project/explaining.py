@@ -1,4 +1,4 @@
-"""The record of one row's decisions: what was answered, by which version, and on whose say."""
+"""The record of one row's decisions: what was answered, by which version, and who promoted it."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -104,7 +104,7 @@ def describe_explanations(row_id: str, found: list[Explanation]) -> Iterator[str
             yield f"{row_id} came to {one['project']}{of_model} at {one['time']}."
         yield from _describe_answer(one["answer"]) if one["answer"] else [_NOT_LOGGED]
         yield from (f"  Rule:       {rule}" for rule in one["rules"])
-        yield f"  Label:      {one['label'] or 'none yet'}"
+        yield f"  Label:      {one['label'] or 'none has come, or it was withdrawn'}"
         if change := one["promotion"]:
             yield f"  Promotion:  {change['time']}: {describe_change(change | {'reason': ''})}"
             yield f"  User:       {change['user']}, a login name that is not authenticated"

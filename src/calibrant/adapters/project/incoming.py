@@ -71,10 +71,14 @@ class IncomingFolder:
             if read.get(copy.source) == copy.revision and copy.written < time.time() - 2 * MAX_AGE:
                 copy.path.unlink(missing_ok=True)
 
-    def drop_logs(self, before: float) -> None:
-        """Delete the services' logs that were last written before a moment."""
+    def drop_logs(self, before: float, read: dict[str, str]) -> None:
+        """Delete the services' logs from before a moment, if their revisions have been `read`."""
         for file in (*self._spare_copies(), *_files_in(self.path)):
-            if file.written < before and is_log(file.path):
+            if (
+                file.written < before
+                and is_log(file.path)
+                and read.get(file.source) == file.revision
+            ):
                 file.path.unlink(missing_ok=True)
 
     def set_aside(self, path: Path, error: Exception) -> Path:

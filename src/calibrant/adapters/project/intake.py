@@ -81,9 +81,7 @@ class Intake:
         """
         (folder := IncomingFolder(self.folder)).prepare()
         present, seen = folder.files(), self.store.revisions()
-        sources = {file.source for file in present}
-        if gone := [n for n in seen if sources.isdisjoint([n, n.partition(_SEPARATOR)[2]])]:
-            self.store.forget_sources(gone)
+        self._forget_sources(seen, {file.source for file in present})
         new = self._without_delta_tables(
             [f for f in present if seen.get(f.source, "").removesuffix(self._waiting) != f.revision]
         )
@@ -109,6 +107,21 @@ class Intake:
     def _waiting(self) -> str:
         """What follows the revision of a file whose rows were for none of the present models."""
         return _SEPARATOR + _hash_of(sorted(model.name for model in self.models))
+
+    def _forget_sources(self, seen: Mapping[str, str], present: set[str]) -> None:
+        """Those that are gone. With a shared store, a file may just be in another checkout.
+
+        The inbox's logs, which have no folder, are gone for good.
+        """
+        is_shared = self.store.database.project is not None
+        gone = [
+            name
+            for name, revision in seen.items()
+            if present.isdisjoint([name, name.partition(_SEPARATOR)[2]])
+            and not (is_shared and "/" in name and _SEPARATOR not in revision)
+        ]
+        if gone:
+            self.store.forget_sources(gone)
 
     def _read_file(self, file: IncomingFile) -> None:
         path = file.path

@@ -28,7 +28,7 @@ from ..dvc import track
 from ..files.params import production_settings
 from ..files.rows import write_rows
 from ..registry.base_models import BaseModels, BaseModelState
-from ..registry.registry import Listing, Registry
+from ..registry.registry import Listing, Registry, open_registry
 from ..registry.versions import Version
 from ..reports.status import describe_status
 from ..store.store import Store
@@ -213,7 +213,7 @@ class ModelWatch:
         fit = self._champion
         while parent := self._versions.get(fit.parent or 0):
             fit = parent
-        with locked_registry(self._params) as registry:
+        with open_registry(self._params, reading=True) as registry:
             return published_settings(registry, fit)
 
     @cached_property

@@ -14,6 +14,7 @@ from ..registry.base_models import BaseModels
 from ..registry.promotions import timestamp
 from ..registry.registry import Registry, open_registry
 from ..registry.versions import Version
+from ..store.inbox import Entry
 from ..store.opening import project_store
 from ..store.store import Store
 from .incoming import IncomingFolder
@@ -26,6 +27,8 @@ class PruneRecord(TypedDict):
     """What is deleted, and why each old version that stays does."""
 
     rows: int
+    rejected: int
+    """Logged rows and labels that no run could take in."""
     versions: list[int]
     runs: int
     """Those of the versions, and of checks."""
@@ -33,10 +36,14 @@ class PruneRecord(TypedDict):
 
 
 def drop_rows(store: Store, incoming: Path, before: float) -> int:
-    """Delete the checked rows that came before a moment, with their labels. Counts them."""
-    IncomingFolder(incoming).drop_logs(before)
-    store.inbox.remove(e for e in store.inbox.entries() if e.problem and e.received < before)
-    return store.drop_before(before)
+    """Delete the rows from before a moment that were checked or rejected, and count them."""
+    IncomingFolder(incoming).drop_logs(before, store.revisions())
+    store.inbox.remove(rejected := _rejected(store, before))
+    return store.drop_before(before) + sum(entry.rows for entry in rejected)
+
+
+def _rejected(store: Store, before: float) -> list[Entry]:
+    return [entry for entry in store.inbox.entries() if entry.problem and entry.received < before]
 
 
 @dataclass(frozen=True)
@@ -45,9 +52,11 @@ class Pruning:
 
     before: float
     rows: int
+    rejected: int
     versions: Mapping[int, Version]
+    deleted: list[int]
     kept: Mapping[int, str]
-    """Why each version that must stay does."""
+    """Why each old version that stays does."""
     check_runs: list[Any]
 
     @classmethod
@@ -68,20 +77,22 @@ class Pruning:
             if holder := models.versions[number].code_from:
                 kept.setdefault(holder, "holds the code of a later version")
         runs = [run for run in registry.check_runs() if run.info.start_time < 1000 * before]
+        rejected = sum(entry.rows for entry in _rejected(store, before))
+        reasons = {number: kept[number] for number in sorted(old & kept.keys())}
         return cls(
-            before, rows, models.versions, {n: kept[n] for n in sorted(old & kept.keys())}, runs
+            before, rows, rejected, models.versions, sorted(old - kept.keys()), reasons, runs
         )
-
-    @property
-    def deleted(self) -> list[int]:
-        """The versions that go."""
-        old = (n for n, one in self.versions.items() if one.created <= timestamp(self.before))
-        return [number for number in old if number not in self.kept]
 
     def as_data(self) -> PruneRecord:
         """As JSON."""
         runs = len(self.deleted) + len(self.check_runs)
-        return PruneRecord(rows=self.rows, versions=self.deleted, runs=runs, kept=dict(self.kept))
+        return PruneRecord(
+            rows=self.rows,
+            rejected=self.rejected,
+            versions=self.deleted,
+            runs=runs,
+            kept=dict(self.kept),
+        )
 
     def describe(self, is_done: bool) -> Iterator[str]:
         """In words."""
@@ -91,11 +102,16 @@ class Pruning:
             f"{len(plan['versions']):,} version(s) and {plan['runs']:,} MLflow run(s) from before "
             f"{timestamp(self.before)}."
         )
+        if self.rejected:
+            yield f"That is besides {self.rejected:,} logged rows or labels that were rejected."
         if plan["versions"]:
             yield f"Versions that go: {_ranges(plan['versions'])}."
         for number, why in self.kept.items():
             reasons[why].append(number)
-        yield from (f"Kept, as each {why}: {_ranges(numbers)}." for why, numbers in reasons.items())
+        yield from (
+            f"Keeping version(s) {_ranges(numbers)}: each {why}."
+            for why, numbers in reasons.items()
+        )
 
     def carry_out(self, registry: Registry, store: Store, incoming: Path) -> None:
         """Each step can be repeated, and none leaves a decision without its version."""

@@ -33,6 +33,11 @@ def locked_registry(
         yield stack.enter_context(open_registry(params, listing=listing))
 
 
+def pair(registry: Registry, store: Store) -> None:
+    """Record in the registry that this store has its rows, labels and checks."""
+    registry.set_store(store.identity().identity, is_shared())
+
+
 def mismatch(registry: Registry, store: Store | None) -> str | None:
     """Why a store is not the one with this registry's rows, labels and checks, if it is not.
 
@@ -47,6 +52,8 @@ def mismatch(registry: Registry, store: Store | None) -> str | None:
             "MLFLOW_TRACKING_URI as it is for the other flows. If that registry is lost for good, "
             "run `calibrant migrate --afresh`."
         )
+    if recorded is None and is_shared() and local.has_store() and not registry.versions():
+        return f"This folder's {registry.name} has not been moved here. Run `calibrant migrate`."
     if recorded is None and (has_checks or next(registry.check_runs(), None) is None):
         return None
     if is_shared() and local.has_store():

@@ -11,7 +11,7 @@ from ...core.errors import CalibrantError, ConfigError
 from ...engine.config.params import Params
 from ...engine.loop.records import RunRecord
 from ...engine.loop.step import Action
-from ...engine.monitor.comparison import Comparison, compare
+from ...engine.monitor.comparison import WITHOUT_GUARD, Comparison, compare
 from ..dvc import StageError, push
 from ..registry.registry import Listing
 from ..reports.status import describe_check
@@ -22,7 +22,7 @@ from .fingerprints import WINDOWS, model_id
 from .intake import Intake
 from .model_watch import ModelWatch
 from .pruning import drop_rows
-from .sharing import locked_registry, require_match
+from .sharing import locked_registry, pair, require_match
 from .status import (
     MONITOR_PAGE,
     UNMATCHED_ADVICE,
@@ -121,7 +121,7 @@ class Watch:
                 webhook.post("rejected file", intake.refused)
         if not self._is_paired and self._store.last_batch():
             with locked_registry(self._params) as registry:
-                registry.set_store(self._store.identity().identity)
+                pair(registry, self._store)
         if are_many_unmatched(intake.unmatched, intake.labels):
             counts = f"{intake.unmatched:,} of {intake.labels:,} new labels match no row."
             self._tell(text := f"{counts} {UNMATCHED_ADVICE}")
@@ -224,9 +224,9 @@ class Watch:
             if rows is None or not (theirs := default.answers_to(rows.ids)):
                 continue
             if own := other.answers_to(rows.ids):
-                costs = [
-                    one.bundle.actions and one.bundle.actions.costs for one in (default, other)
-                ]
+                bundles = default.bundle, other.bundle
+                costs = [one.actions and one.actions.costs for one in bundles]
+                remarks = [*remarks, *[WITHOUT_GUARD] * any(one.is_guarded for one in bundles)]
                 answers = {default.model.name: theirs, other.model.name: own}
                 if found := compare(
                     rows, answers, (costs[0] or None) == (costs[1] or None), remarks

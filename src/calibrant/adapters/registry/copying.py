@@ -1,6 +1,5 @@
 """Copying a registered model into another MLflow, with its versions' numbers and its history."""
 
-from collections.abc import Iterator
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -9,29 +8,38 @@ from mlflow.entities import Metric, Param
 from ...core.errors import RegistryError
 from .connection import Mlflow
 from .registry import Registry
+from .versions import CHAMPION, CREATED
 
 _GAP = "gap"  # the `bundle` tag of a version that only uses up a deleted one's number
 
 
-def copy_registry(source: Mlflow, target: Mlflow, name: str) -> Iterator[int]:
-    """Yield each version's number as it is copied. After a kill, a rerun copies the rest.
+def copy_registry(source: Mlflow, target: Mlflow, name: str) -> int:
+    """Returns how many versions it copied. After a kill, a rerun copies the rest.
 
-    The aliases go last, so nothing serves from the target until it is whole.
+    The alias `champion` goes last, so nothing serves from the target until it is whole.
     """
-    model, theirs = source.client.get_registered_model(name), Registry(target, name)
-    versions = {one.number: one.bundle for one in Registry(source, name).versions()}
+    model = source.client.get_registered_model(name)
+    ours, theirs = Registry(source, name), Registry(target, name)
+    versions = {one.number: one for one in ours.versions()}
     there = {one.number: one.bundle for one in theirs.versions()}
-    if any(there[n] != versions.get(n, _GAP) for n in there):
+    is_whole = CHAMPION in theirs.aliases()  # so it may have gone on since, and been pruned
+    expected = {n: versions[n].bundle if n in versions else _GAP for n in there}
+    differs = any(there[n] != expected[n] for n in there if n in versions or not is_whole)
+    is_behind = max(there, default=0) < max(versions) or len(theirs.history()) < len(ours.history())
+    if differs or (is_whole and is_behind):
         raise RegistryError(
-            f"The shared MLflow has another model named {name}. Delete or rename it there, or "
-            "delete this project's own mlflow.db if that is out of date."
+            f"The shared MLflow has a model named {name}, with other versions or promotions. "
+            "Delete or rename it there, or delete this project's own mlflow.db if that is out of "
+            "date."
         )
+    if is_whole:
+        return 0
     if not target.client.search_registered_models(f"name = '{name}'"):
         target.client.create_registered_model(name, description=model.description)
     for number in range(max(there, default=0) + 1, max(versions, default=0) + 1):
         if number in versions:
-            _copy_version(source, target, source.client.get_model_version(name, str(number)))
-            yield number
+            item = source.client.get_model_version(name, str(number))
+            _copy_version(source, target, item, item.tags | {CREATED: versions[number].created})
         else:
             run = target.client.create_run(target.experiment(name)).info
             target.client.create_model_version(name, run.artifact_uri, run.run_id, {"bundle": _GAP})
@@ -41,11 +49,12 @@ def copy_registry(source: Mlflow, target: Mlflow, name: str) -> Iterator[int]:
             target.client.delete_model_version(name, str(version.number))
     for key, value in model.tags.items():
         target.client.set_registered_model_tag(name, key, value)
-    for alias, number in model.aliases.items():
-        target.client.set_registered_model_alias(name, alias, str(number))
+    for alias in sorted(model.aliases, key=lambda alias: alias == CHAMPION):
+        target.client.set_registered_model_alias(name, alias, str(model.aliases[alias]))
+    return len(versions.keys() - there.keys())
 
 
-def _copy_version(source: Mlflow, target: Mlflow, version: Any) -> None:
+def _copy_version(source: Mlflow, target: Mlflow, version: Any, tags: dict[str, str]) -> None:
     old, client = source.client.get_run(version.run_id), target.client
     new = client.create_run(
         target.experiment(version.name), old.info.start_time, old.data.tags
@@ -61,7 +70,7 @@ def _copy_version(source: Mlflow, target: Mlflow, version: Any) -> None:
         version.name,
         f"{new.artifact_uri}/model",
         new.run_id,
-        version.tags,
+        tags,
         None,
         version.description,
     )

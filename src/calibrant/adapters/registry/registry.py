@@ -25,13 +25,14 @@ from . import promotions, tracking
 from .base_models import RETIRE, BaseModels, BaseModelState
 from .connection import Mlflow, open_mlflow, registry_errors
 from .packaging import fetch_bundle, plugins_tag, save_model
-from .versions import CHALLENGER, CHAMPION, Gate, Version
+from .versions import CHALLENGER, CHAMPION, CREATED, Gate, Version
 
 _ABOUT = (
     "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
     "alias `champion` names the version that serves the default base model."
 )
-_LEARNED, _STORE, _REVISION = "learned_ids.npy", "store", "revision"
+_LEARNED, _REVISION = "learned_ids.npy", "revision"
+_STORE, _IS_SHARED = "store", "store_is_shared"
 _PAGE, _MOST_LISTED = 1000, 20
 
 
@@ -156,8 +157,13 @@ class Registry:
         """The identity of the store that has this model's rows and labels, if one has any."""
         return model.tags.get(_STORE) if (model := self._model) else None
 
-    def set_store(self, identity: str) -> None:
-        """Record that."""
+    def has_shared_store(self) -> bool:
+        """Whether that store is one that every service and flow reaches by its URL."""
+        return bool(self._model and self._model.tags.get(_IS_SHARED) == "True")
+
+    def set_store(self, identity: str, is_shared: bool) -> None:
+        """Record those two."""
+        self._set_tag(_IS_SHARED, str(is_shared))
         self._set_tag(_STORE, identity)
 
     def check_runs(self) -> Iterator[Any]:
@@ -305,8 +311,11 @@ class Registry:
 
     def delete(self, version: Version) -> None:
         """Delete a version with its run. That goes first, so that a kill leaves no orphan."""
-        with suppress(MlflowException):  # a person may have deleted it
+        try:
             self.delete_run(self._client.get_run(version.run_id))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # as after `mlflow gc`
+                raise
         self._client.delete_model_version(self.name, str(version.number))
         self._listing.versions = None
         self._revise()
@@ -497,7 +506,7 @@ class _Model(NamedTuple):
 
 
 def _version(item: Any) -> Version:
-    created = promotions.timestamp(item.creation_timestamp / 1000)
+    created = item.tags.get(CREATED) or promotions.timestamp(item.creation_timestamp / 1000)
     place = {"run_id": item.run_id or "", "source": item.source}
     return Version.of_tags(item.tags, number=item.version, created=created, **place)
 

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from ...core.errors import warn
 
 CHAMPION, CHALLENGER = "champion", "challenger"
+CREATED = "first_registered"
+"""The tag with a version's time in the registry that it was copied from."""
 _LONGEST_DESCRIPTION = 5000
 
 

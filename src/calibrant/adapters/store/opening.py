@@ -27,15 +27,20 @@ def is_shared() -> bool:
 
 
 def shared_url() -> URL:
-    """That store's URL. PostgreSQL is reached through psycopg, whatever driver the URL names."""
-    expected = f"{STORE_URL} must be like postgresql://USER:PASSWORD@HOST/DB or sqlite:////FILE"
+    """That store's URL."""
+    return store_url(os.environ[STORE_URL], STORE_URL)
+
+
+def store_url(text: str, setting: str) -> URL:
+    """Parse a store's URL. PostgreSQL is reached through psycopg, whatever driver it names."""
+    expected = f"{setting} must be like postgresql://USER:PASSWORD@HOST/DB or sqlite:////FILE"
     try:
-        url = make_url(os.environ[STORE_URL].strip())
+        url = make_url(text.strip())
     except (ArgumentError, ValueError):
         raise ConfigError(f"{expected}.") from None
     if url.get_backend_name() in ("postgresql", "postgres"):
         if "@" in (url.host or ""):
-            raise ConfigError(f"{STORE_URL} has an @ in its password. Write that as %40.")
+            raise ConfigError(f"{setting} has an @ in its password. Write that as %40.")
         require("postgres", "psycopg")
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):

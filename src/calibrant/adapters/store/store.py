@@ -281,9 +281,10 @@ class Store:
                 chosen = update(batches).where(batches.c.number == number)
                 connection.execute(chosen.values(resembles=other))
 
-    def forget_checks(self) -> None:
-        """Delete them all, so that every batch is new."""
-        self._write(delete(checks))
+    def forget_checks(self) -> int:
+        """Delete them all, so that every batch is new, and count them."""
+        with self.database.writing() as connection:
+            return connection.execute(delete(checks)).rowcount
 
     def checks(self, most: int, model: str | None = None) -> list[RunRecord]:
         """The latest checks, of one base model or of all, the oldest first."""

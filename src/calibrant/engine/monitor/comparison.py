@@ -17,6 +17,10 @@ from .history import Production, conforming
 LEVEL = 0.95
 """The confidence level of the intervals."""
 
+WITHOUT_GUARD = (
+    "These figures are without the guard. While it was tripped, fewer rows were automated."
+)
+
 _FEWEST_UNITS = 30
 _FEWEST_TO_RELATE, _RELATED_Z = 200, 3
 

@@ -226,7 +226,7 @@ class Watch:
             if own := other.answers_to(rows.ids):
                 bundles = default.bundle, other.bundle
                 costs = [one.actions and one.actions.costs for one in bundles]
-                remarks = [*remarks, *[WITHOUT_GUARD] * any(one.is_guarded for one in bundles)]
+                remarks += (WITHOUT_GUARD,) * any(one.is_guarded for one in bundles)
                 answers = {default.model.name: theirs, other.model.name: own}
                 if found := compare(
                     rows, answers, (costs[0] or None) == (costs[1] or None), remarks

@@ -85,6 +85,13 @@ def conformalized(name, rows, options=None, **conformal):
     return pipeline.conformalize(calibrator, clustering, fit, held, params)
 
 
+def test_a_batch_of_no_rows(tmp_path):
+    bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"], score="aps")
+    write_onnx(bundle, path := tmp_path / "model.onnx")
+    [sets] = onnxruntime.InferenceSession(path).run(["sets"], {"logits": np.zeros((0, 3), "f4")})
+    assert sets.shape == (0, 3)
+
+
 def awkward(logits):
     """With masks, ties, zeros, and gaps that saturate."""
     odd = logits[:50].copy()

@@ -3,15 +3,16 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_array_equal
+import sklearn
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, StackingClassifier, VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, TimeSeriesSplit
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -113,6 +114,82 @@ def test_a_class_with_one_row_and_scores_between_pairs_of_classes():
     assert CalibratedClassifier().fit(X[:300], labels).predict_proba(X[:2]).shape == (2, 4)
     with pytest.raises(ConfigError, match="one class against the rest"):
         CalibratedClassifier(SVC(decision_function_shape="ovo")).fit(X[:300], Y[:300])
+
+
+@pytest.mark.parametrize("shapes", [["ovo"], ["ovr"]])
+def test_a_search_that_picks_scores_between_pairs_is_refused(shapes):
+    model = CalibratedClassifier(GridSearchCV(SVC(), {"decision_function_shape": shapes}), **QUICK)
+    if shapes == ["ovo"]:
+        with pytest.raises(ConfigError, match=r"one class against the rest.*calibrant\.fit"):
+            model.fit(X[:300], Y[:300])
+    else:
+        own = SVC().fit(X[:300], Y[:300]).score(X[300:], Y[300:])
+        assert model.fit(X[:300], Y[:300]).score(X[300:], Y[300:]) == pytest.approx(own, abs=0.02)
+
+
+def test_random_states_survive_pickling():
+    folds = KFold(3, shuffle=True, random_state=np.random.RandomState(0))
+    model = CalibratedClassifier(cv=folds, random_state=np.random.RandomState(1), **QUICK)
+    expected = model.fit(X[:300], Y[:300]).predict_proba(X[:5])
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(X[:5]), expected)
+
+
+class Recording(GaussianNB):
+    def fit(self, X, y, sample_weight=None, first_column=None, eval_set=None):
+        assert_array_equal(first_column, X[:, 0])
+        self.saw_ = len(eval_set[0][1]), sample_weight is not None
+        return super().fit(X, y, sample_weight)
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_fit_parameters_reach_the_estimator_and_are_split_with_its_rows(is_routed):
+    given = {
+        "first_column": X[:300, 0],
+        "eval_set": [(X[-50:], Y[-50:])],
+        "sample_weight": 1 + Y[:300],
+    }
+    with sklearn.config_context(enable_metadata_routing=is_routed):
+        inner = (
+            Recording().set_fit_request(**dict.fromkeys(given, True)) if is_routed else Recording()
+        )
+        model = CalibratedClassifier(inner, cv=GroupKFold(3), **QUICK)
+        outer = make_pipeline(model.set_fit_request(sample_weight=True)) if is_routed else model
+        outer.fit(X[:300], Y[:300], groups=np.arange(300) % 30, **given)
+    assert model.estimator_.saw_ == (50, True)
+
+
+@pytest.mark.parametrize("ensemble", [VotingClassifier, StackingClassifier])
+def test_weights_reach_an_ensembles_members_if_they_take_them(ensemble):
+    weights, how = (
+        1 + 4.0 * (Y[:300] == 0),
+        {"voting": "soft"} if ensemble is VotingClassifier else {},
+    )
+    model = CalibratedClassifier(ensemble([("bayes", GaussianNB())], **how), **QUICK)
+    [member] = model.fit(X[:300], Y[:300], weights).estimator_.estimators_
+    assert_allclose(member.class_prior_, np.bincount(Y[:300], weights) / weights.sum())
+    model = CalibratedClassifier(ensemble([("near", KNeighborsClassifier())], **how), **QUICK)
+    with pytest.warns(calibrant.CalibrantWarning, match="only the calibrator is weighted"):
+        model.fit(X[:300], Y[:300], weights)
+
+
+def test_a_precomputed_kernel_gives_what_its_features_give():
+    rows, labels = X[:300] / 3, Y[:300]
+    kernel = CalibratedClassifier(SVC(kernel="precomputed"), **QUICK).fit(rows @ rows.T, labels)
+    plain = CalibratedClassifier(SVC(kernel="linear"), **QUICK).fit(rows, labels)
+    assert_allclose(
+        kernel.predict_proba(rows[:9] @ rows.T), plain.predict_proba(rows[:9]), atol=0.05
+    )
+
+
+@pytest.mark.parametrize("setting", [{"ood": "a.csv"}, {"bins": 5}, {"clusters": 3}])
+def test_a_setting_that_could_have_no_effect_is_refused(setting):
+    with pytest.raises(ConfigError, match="would have no effect"):
+        CalibratedClassifier(settings=setting).fit(X[:300], Y[:300])
+
+
+def test_a_model_that_cannot_be_wrapped_is_pointed_to_fit():
+    with pytest.raises(ConfigError, match=r"no scikit-learn estimator.*calibrant\.fit"):
+        CalibratedClassifier(object()).fit(X[:300], Y[:300])
 
 
 def test_a_search_finds_a_calibrators_best_option():

@@ -1,23 +1,33 @@
 """A scikit-learn classifier whose probabilities, sets and decisions come from a bundle."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags, indexable
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metaestimators import _safe_split
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
+from sklearn.utils.validation import (
+    _check_method_params,
+    _num_samples,
+    check_is_fitted,
+    column_or_1d,
+    has_fit_parameter,
+)
 
 from .api.arguments import Arguments, with_weight_kind
 from .core.errors import ConfigError, InputError, NotFittedError, captured_warnings, warn
 from .core.inputs.arrays import as_weights
 from .core.numerics import Array
+from .engine.config.params import ClusterSettings, EvaluateSettings
 from .engine.config.validation import FITTING, params_of
 from .engine.fit.bundling import fit_bundle
 from .engine.fit.cross_fitting import without_test
@@ -25,6 +35,11 @@ from .model.bundle.prediction import Prediction
 
 __all__ = ["CalibratedClassifier"]
 
+_ROWS_TO_CHECK = 1000
+_NO_SCORES = (
+    "gives no score for each class. It needs predict_proba, or a decision_function of one class "
+    "against the rest."
+)
 _APPROXIMATE = (
     "Its thresholds were set on cross-validated scores, and the final estimator's differ a little, "
     "so its promises are approximate. With a FrozenEstimator they are exact."
@@ -67,6 +82,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         (array([0]), array([[ True, False, False]]))
     """
 
+    __metadata_request__fit: ClassVar = {"groups": True}
+
     def __init__(
         self,
         estimator: Any = None,
@@ -78,7 +95,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         max_error: float | None = None,
         settings: dict[str, Any] | None = None,
         n_jobs: int | None = None,
-        random_state: int = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.estimator = estimator
         self.cv = cv
@@ -90,7 +107,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **fit_params: Any
+    ) -> Self:
         """Fit the estimator and its bundle.
 
         Args:
@@ -98,20 +117,37 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
             y: The labels, (n,).
             sample_weight: A weight of 2 counts as two rows, for the estimator and the calibrator.
             groups: Rows with the same value stay in one fold, and in one of the bundle's parts.
+            **fit_params: For the estimator's `fit`. Any with a value for each row are split with
+                the folds. With metadata routing, each goes where it is requested.
         """
         settings = self._settings()
+        if isinstance(self.random_state, np.random.RandomState):
+            settings["seed"] = int(self.random_state.randint(2**31))
         weight_kind = settings.pop("weight_kind", "counts")
-        params = params_of(settings, FITTING, ["seed"])
+        unused = [*ClusterSettings.model_fields, *EvaluateSettings.model_fields]
+        params = params_of(settings, FITTING, ["seed"], without=unused)
         y = _as_target(y)
         X, y, groups = indexable(X, y, groups)
         weights = None if sample_weight is None else as_weights(sample_weight, len(y))
-        self.estimator_ = _fit_clone(self._estimator, X, y, weights)
+        splitting = {"groups": groups}
+        if get_config()["enable_metadata_routing"]:
+            own = {"sample_weight": weights, "groups": groups}
+            own = {key: value for key, value in own.items() if value is not None}
+            routed = process_routing(self, "fit", **own, **fit_params)
+            fit_params, splitting = routed.estimator.fit, splitting | routed.splitter.split
+            self.estimator_ = _fit_clone(self._estimator, X, y, fit_params)
+        else:
+            self.estimator_, fit_params = _fit_weighted(self._estimator, X, y, weights, fit_params)
         self.classes_ = np.asarray(getattr(self.estimator_, "classes_", np.unique(y)))
         labels = _positions(y, self.classes_)
-        self.scorer_ = Scorer.for_estimator(self.estimator_, self.classes_, labels)
-        held, scores = self.scorer_.held_out(
-            self._estimator, X, y, weights, groups, self.cv, self.n_jobs
-        )
+        self.scorer_ = Scorer.for_estimator(self.estimator_, X, self.classes_, labels)
+        if isinstance(self.estimator, FrozenEstimator):
+            held, scores = np.arange(len(y)), self.scorer_.scores(self.estimator_, X)
+        else:
+            folds = list(_splitter(self.cv, y, groups).split(X, y, **splitting))
+            held, scores = self.scorer_.held_out(
+                self._estimator, X, y, fit_params, folds, self.n_jobs
+            )
         weights, groups = (None if v is None else np.asarray(v)[held] for v in (weights, groups))
         names = [str(name) for name in self.classes_]
         given = Arguments(
@@ -173,6 +209,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         """Their names, if it was fitted on a DataFrame."""
         return self.estimator_.feature_names_in_
 
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where scikit-learn's metadata routing sends the arguments of `fit`."""
+        fit, split = (MethodMapping().add(caller="fit", callee=name) for name in ("fit", "split"))
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(estimator=self._estimator, method_mapping=fit)
+        return router.add(splitter=self.cv, method_mapping=split)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags = get_tags(self._estimator).input_tags
@@ -180,7 +223,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
 
     @property
     def _estimator(self) -> Any:
-        return LogisticRegression() if self.estimator is None else self.estimator
+        if self.estimator is not None:
+            return self.estimator
+        if get_config()["enable_metadata_routing"]:
+            return LogisticRegression().set_fit_request(sample_weight=True)
+        return LogisticRegression()
 
     def _settings(self) -> dict[str, Any]:
         named = {key: getattr(self, key) for key in ("methods", "alpha", "per", "max_error")}
@@ -188,10 +235,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return {key: v for key, v in named.items() if v is not None} | (self.settings or {})
 
     def _fit_settings(self) -> dict[str, str]:
-        return {
-            key: repr(getattr(self, key))
-            for key in ("methods", "alpha", "per", "max_error", "settings", "cv", "random_state")
-        }
+        """Those that change what its predictions promise."""
+        keys = ("methods", "alpha", "per", "max_error", "settings")
+        return {key: repr(getattr(self, key)) for key in keys}
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,17 +248,14 @@ class Scorer:
     classes: Array
 
     @classmethod
-    def for_estimator(cls, estimator: Any, classes: Array, labels: Array) -> Self:
+    def for_estimator(cls, estimator: Any, X: Any, classes: Array, labels: Array) -> Self:
         """Prefer margins, which lose less to rounding, unless a fold may lack a class."""
         has_probabilities = hasattr(estimator, "predict_proba")
         may_be_absent = np.bincount(labels).min() < 2 and not isinstance(estimator, FrozenEstimator)
-        if _has_margins(estimator, len(classes)) and not (may_be_absent and has_probabilities):
+        if _has_margins(estimator, X, classes) and not (may_be_absent and has_probabilities):
             return cls("logits", classes)
         if not has_probabilities:
-            raise ConfigError(
-                f"{type(estimator).__name__} gives no score for each class. It needs "
-                "predict_proba, or a decision_function of one class against the rest."
-            )
+            raise _cannot_wrap(estimator, _NO_SCORES)
         return cls("probabilities", classes)
 
     def scores(self, model: Any, X: Any) -> Array:
@@ -235,49 +278,72 @@ class Scorer:
         estimator: Any,
         X: Any,
         y: Array,
-        weights: Array | None,
-        groups: Any,
-        cv: Any,
+        fit_params: dict[str, Any],
+        folds: list[tuple[Array, Array]],
         n_jobs: int | None,
     ) -> tuple[Array, Array]:
         """The indices of the rows that have an out-of-fold score, and those scores."""
-        if isinstance(estimator, FrozenEstimator):
-            return np.arange(len(y)), self.scores(estimator, X)
-        if get_tags(estimator).input_tags.pairwise:
-            raise ConfigError(
-                "A precomputed kernel cannot be split into folds. Fit the estimator on other rows, "
-                "and wrap it in sklearn.frozen.FrozenEstimator."
-            )
 
         def score_fold(train: Array, test: Array) -> Array:
-            own = None if weights is None else weights[train]
-            model = _fit_clone(estimator, _safe_indexing(X, train), y[train], own)
-            return self.scores(model, _safe_indexing(X, test))
+            own = _check_method_params(X, fit_params, train)
+            model = _fit_clone(estimator, _safe_split(estimator, X, y, train)[0], y[train], own)
+            scores = self.scores(model, rows := _safe_split(estimator, X, y, test, train)[0])
+            if self.kind == "logits" and not _has_margins(model, rows, self.classes):
+                raise _cannot_wrap(estimator, _NO_SCORES)  # as when a fold's search picks those
+            return scores
 
-        folds = list(_splitter(cv, y, groups).split(X, y, groups))
         scores = Parallel(n_jobs)(delayed(score_fold)(*fold) for fold in folds)
         # A repeated splitter tests a row several times, which is still one row's evidence.
         held, first = np.unique(np.concatenate([test for _, test in folds]), return_index=True)
         return held, np.concatenate(scores)[first]
 
 
-def _fit_clone(estimator: Any, X: Any, y: Array, weights: Array | None) -> Any:
-    """Fit a clone, with the weights if its `fit` takes them."""
-    if weights is None or isinstance(estimator, FrozenEstimator):
-        return clone(estimator).fit(X, y)
-    prefix, last = "", estimator
-    while isinstance(last, Pipeline):
-        prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
-    if not has_fit_parameter(last, "sample_weight"):
+def _cannot_wrap(estimator: Any, why: str) -> ConfigError:
+    return ConfigError(
+        f"{type(estimator).__name__} {why} Or give its scores for held-out rows to calibrant.fit."
+    )
+
+
+def _fit_clone(estimator: Any, X: Any, y: Array, fit_params: dict[str, Any]) -> Any:
+    try:
+        model = clone(estimator)
+    except (TypeError, RuntimeError) as error:
+        raise _cannot_wrap(estimator, f"is no scikit-learn estimator. {error}") from None
+    return model.fit(X, y, **fit_params)
+
+
+def _fit_weighted(
+    estimator: Any, X: Any, y: Array, weights: Array | None, fit_params: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """A fitted clone and its `fit_params`, which have the weights if it takes those."""
+    if weights is not None and not isinstance(estimator, FrozenEstimator):
+        prefix, last = "", estimator
+        while isinstance(last, Pipeline):
+            prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
+        weighted = {f"{prefix}sample_weight": weights, **fit_params}
+        try:  # an ensemble or a search takes them only if its own estimators do
+            return _fit_clone(estimator, X, y, weighted), weighted
+        except (TypeError, ValueError) as error:
+            if has_fit_parameter(last, "sample_weight") or "weight" not in str(error):
+                raise
         warn("The estimator's fit takes no sample_weight, so only the calibrator is weighted.")
-        return clone(estimator).fit(X, y)
-    return clone(estimator).fit(X, y, **{f"{prefix}sample_weight": weights})
+    return _fit_clone(estimator, X, y, fit_params), fit_params
 
 
-def _has_margins(estimator: Any, classes: int) -> bool:
-    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
-    shapes = (v for key, v in inner.get_params().items() if key.endswith("decision_function_shape"))
-    return hasattr(estimator, "decision_function") and not (classes > 2 and "ovo" in shapes)
+def _has_margins(model: Any, X: Any, classes: Array) -> bool:
+    """Whether `decision_function` has a column for each class, and not for each pair of them.
+
+    Three classes have three pairs, so it goes by whether the highest is the predicted class.
+    """
+    if len(classes) == 2 or not hasattr(model, "decision_function"):
+        return hasattr(model, "decision_function")
+    count = _num_samples(X)
+    rows = _safe_indexing(indexable(X)[0], np.arange(0, count, 1 + count // _ROWS_TO_CHECK))
+    margins, predicted = np.asarray(model.decision_function(rows)), np.ravel(model.predict(rows))
+    if margins.shape[1:] != classes.shape:
+        return False
+    agrees = classes[margins.argmax(axis=1)] == predicted
+    return all((~agrees[predicted == c]).sum() <= agrees[predicted == c].sum() + 2 for c in classes)
 
 
 def _splitter(cv: Any, y: Array, groups: Any) -> Any:

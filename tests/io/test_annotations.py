@@ -55,7 +55,7 @@ def test_ambiguous_labels(read, classes, labels, settings, message):
 
 def test_positions_that_are_never_zero_warn(read):
     with pytest.warns(CalibrantWarning, match="--first-label"):
-        read(labelled("a b c", ["1", "2"] * 30))
+        read("label,logit_a,logit_b,logit_c\n" + "1,0,1,0\n2,0,1,0\n" * 30)
 
 
 def test_other_columns_count_only_when_named(read):

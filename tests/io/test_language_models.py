@@ -16,8 +16,8 @@ from scipy.stats import entropy
 import calibrant
 from calibrant import CalibrantWarning, InputError, metrics
 from calibrant.adapters.onnx.model import write_onnx
-from calibrant.core.inputs.answers import Vocabulary
 from calibrant.core.inputs.score_kinds import uncensored
+from calibrant.core.inputs.wording import Vocabulary
 from calibrant.model.bundle.contract import Contract
 from calibrant.serving.schemas import PredictRequest, parsed
 
@@ -251,22 +251,23 @@ def test_a_refusal_is_never_a_confident_answer():
         *((text, None) for text in ("3.5", "-1", "Not **B**.", "Answer: B or C", "No idea")),
         ("It is neither B nor C.", None),
         ("I rate it 4 out of 5.", None),
-        ("B is wrong. The answer is C.", "C"),
+        ("B is wrong. The answer is C.", None),
         ("The answer is C because it beats B.", None),
         ("I think C++.", "C++"),
         ("Answer: B because of the first line", "B"),
         *((text, None) for text in ("No clue", "B and C.", "No, wait. Final answer: B")),
         *((text, None) for text in ("I don't think the answer is B.", "I would not say B.")),
         *((text, "B") for text in ("No doubt, B.", "No problem! The answer is B.")),
-        *((text, "B") for text in ("It is not C but B.", "I'm not sure, but I say B.")),
-        ("Answer: B. Reason: C covers too little", "B"),
+        *((text, None) for text in ("It is not C but B.", "Answer: B. Reason: C is narrow")),
+        ("I'm not sure, but I say B.", "B"),
+        ("No, that is not true.", "no"),
         *((text, "no") for text in ("No it is not", "The answer is no because of that")),
     ],
 )
 def test_a_text_gives_its_answer_or_none(text, answer):
-    classes = [*"12345BC", "C++", "no"]
-    found = Vocabulary(classes).answer_in(text)
-    assert (found and classes[found[1]]) == answer
+    classes = [*"12345BC", "C++", "no"] if "true" not in text else ["no", "yes"]
+    place = Vocabulary(classes).answer_in(text).place
+    assert (None if place is None else classes[place]) == answer
 
 
 def test_votes_in_sentences(read, write):

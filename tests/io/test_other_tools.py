@@ -149,22 +149,43 @@ AMBIGUOUS = {
         BINARY,
     ),
     "PyCaret 2": ({"churn": WORDS[Y], "Label": WORDS[GUESS], "Score": SURE}, CONFIDENT),
-    "PyCaret 3": (
-        {"sex": AGE % 2, "died": Y, "prediction_label": GUESS, "prediction_score": SURE},
-        CONFIDENT,
-    ),
-    "NannyML": ({"sex": AGE % 2, "repaid": Y, "y_pred": GUESS, "y_pred_proba": P}, BINARY),
     "H2O, by name": ({"predict": SAID3, **per_pet("{}"), "Species": TRUE3}, THREE),
     "caret": ({"obs": TRUE3, "pred": SAID3, **per_pet("{}"), "Resample": AGE % 3}, THREE),
-    "all at once": ({"kind": WORDS[Y], "age": AGE, "risk": 100 * P}, BINARY),
+    "all at once": ({"kind": WORDS[Y], "pred": WORDS[GUESS], "risk": 100 * P}, BINARY),
     "margins": ({"y_true": Y, "y_score": np.log(P / (1 - P))}, BINARY),
     "a percentage": ({"correct": GUESS == Y, "confidence": 100 * SURE}, CONFIDENT),
-    "answers by number": ({"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE}, CONFIDENT),
-    "numbered columns": ({**dict(zip("012", P3.T, strict=True)), "target": TRUE3}, THREE),
-    "a list": ({"pet": TRUE3, "scores": P3.tolist()}, THREE),
-    "a pipeline, by position": ({"label": (Y3 + 1) % 3, "output": list(map(by_label, P3))}, THREE),
     "from one": ({"label": Y3 + 1, "logits": np.log(P3).tolist()}, THREE),
 }
+OPEN = {
+    "two columns of 0 and 1": (
+        {"sex": AGE % 2, "died": Y, "prediction_label": GUESS, "prediction_score": SURE},
+        {"COLUMN": "died"},
+        CONFIDENT,
+    ),
+    "the same, for one class": (
+        {"sex": AGE % 2, "repaid": Y, "y_pred": GUESS, "y_pred_proba": P},
+        {"COLUMN": "repaid"},
+        BINARY,
+    ),
+    "no positive class": ({"kind": WORDS[Y], "risk": 100 * P}, {"CLASS": "spam"}, BINARY),
+    "answers by number": (
+        {"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE},
+        {"LABEL=CLASS": "ham=0 --label-map spam=1"},
+        CONFIDENT,
+    ),
+    "numbered columns": (
+        {**dict(zip("012", P3.T, strict=True)), "target": TRUE3},
+        {"LABEL=CLASS": "cat=0 --label-map dog=1 --label-map fox=2"},
+        THREE,
+    ),
+    "a list": ({"pet": TRUE3, "scores": P3.tolist()}, {"FIRST,SECOND,...": "cat,dog,fox"}, THREE),
+    "a pipeline, by position": (
+        {"label": (Y3 + 1) % 3, "output": list(map(by_label, P3))},
+        {"FIRST,SECOND,...": "fox,cat,dog"},
+        THREE,
+    ),
+}
+"""Files whose names and types leave something open, and what the user fills in."""
 
 
 def assert_figures(figures, expected):
@@ -193,8 +214,24 @@ def test_other_files_get_one_message_with_a_command_that_works(run, tool):
     assert_figures(run(*offered(run, "evaluate", saved(columns, "a b.csv"), "--json")), expected)
 
 
+@pytest.mark.parametrize("tool", OPEN)
+def test_what_only_the_scores_could_settle_is_left_to_fill_in(run, tool):
+    columns, blanks, expected = OPEN[tool]
+    *_, opening, line = run("evaluate", saved(columns, "a.csv"), exit_code=2).splitlines()
+    assert "Fill in the capitals" in opening and blanks.keys() <= set(shlex.split(line))
+    options = shlex.split(" ".join(blanks.get(word, word) for word in line.split()))
+    assert_figures(run("evaluate", "a.csv", "--json", *options), expected)
+
+
+@pytest.mark.parametrize("pattern", ["prob_{}", "{}_score", "{}_prob"])
+def test_no_command_pairs_one_labels_scores_with_anothers_truth(run, pattern):
+    marks = (RNG.random((N, 3)) < P3).astype(int)
+    saved(per_pet(pattern, P3**0.5) | per_pet("{}", marks), "a.csv")
+    assert "\n  calibrant evaluate" not in run("evaluate", "a.csv", exit_code=2)
+
+
 EVERY_TOOL = RECOGNISED | {f"+{tool}": case for tool, case in AMBIGUOUS.items()}
-QUICK_TOOLS = ("PyCaret 3", "+a pipeline, by position")
+QUICK_TOOLS = ("PyCaret 3", "+all at once")
 
 
 @pytest.mark.parametrize("tool", EVERY_TOOL)
@@ -249,7 +286,8 @@ def test_a_project_is_offered_settings(tmp_path):
         ({"label": (Y3 + 1) % 3, "probs": P3.tolist()}, "far worse than chance"),
         ({"label": P > 0.3, "prob": P}, "without one mistake"),
         ({"label": SAID3, **per_pet("prob_{}")}, "without one mistake"),
-        ({"label": Y, "prob": P, "probability": P**2}, "'probability' could be the scores too"),
+        ({"label": Y[::-1], "prob": P}, "no more of the labels than chance"),
+        ({"label": np.array([0, 2, 1])[Y3], "probs": P3.tolist()}, "Another order would raise"),
         ({"label": Y, "prob": P, "score": P[::-1]}, "'score' could be the scores too"),
         ({"y_true": Y, "y_pred": 1 - Y, "confidence": SURE}, "is wrong in all 300 rows"),
         ({"label": Y, "logits": np.log(P3).tolist()}, "labels are of 2 classes only"),
@@ -464,7 +502,7 @@ def test_labels_in_another_file_are_matched_by_an_id_that_both_files_have(read):
     ("columns", "settings"),
     [
         ({"Score": P, "Label": Y, "Class": AGE % 2}, {"score_kind": "probabilities"}),
-        ({"score": P, "label": Y, "true_label": AGE % 2}, {"score_kind": "probabilities"}),
+        ({"prob": P, "label": Y, "true_label": WORDS[Y], "target": AGE.astype(str) + "y"}, {}),
         ({"logprob": np.log(P), "token": "Yes", "label": Y}, {}),
         ({"prob": P, "label": np.array(["[0, 9]", "[10, 20]"])[Y]}, {"positive": "[10, 20]"}),
     ],

@@ -8,14 +8,22 @@ import numpy as np
 
 from ..core.errors import InputError, listed, unknown_name, warn
 from ..core.estimator import one_of
-from ..core.inputs.answers import NEEDS_CORRECTNESS, are_right_or_wrong, classes_among, correctness
+from ..core.inputs.answers import (
+    FREE_TEXT,
+    NEEDS_CORRECTNESS,
+    are_right_or_wrong,
+    classes_among,
+    correctness,
+)
 from ..core.inputs.arrays import Frame, as_names
 from ..core.inputs.columns import (
     FLAGS,
     Kind,
     Layout,
+    are_positions,
     best_usual_layout,
     classes_in,
+    in_number_order,
     layout_of,
     named_like,
 )
@@ -24,6 +32,7 @@ from ..core.inputs.in_memory import Scores, array_source, named_cells, table_of
 from ..core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher
 from ..core.inputs.reader import RowReader
 from ..core.inputs.score_kinds import DISAGREEMENT, stored_kind, to_logits, with_disagreement
+from ..core.inputs.wording import Wording
 from ..core.names import NameIndex, as_text, by_number, class_key
 from ..core.numerics import Array, softmax
 from ..core.rows import LABEL_BIAS, FeatureKind, Reading, Rows, Schema, WeightKind
@@ -60,6 +69,7 @@ class Arguments:
     """What to call `segments`, if they are one column with no name."""
     feature_kind: FeatureKind = "values"
     other_classes: Sequence[Any] = ()
+    wording: Wording = field(default_factory=Wording)
     _taken: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +107,10 @@ class Arguments:
         reading = _reading(scores, classes, order, positive)
         if self._label_column:
             reading.settings["label"] = self._label_column
+        for key, value in ((key, v) for key, v in self.wording._asdict().items() if v):
+            if scores.kind not in FREE_TEXT or scores.columns or not scores.names:
+                raise InputError(f"{key} is for a language model's tokens or answers. Drop it.")
+            reading.settings[key] = value
         logits = scores.logits(classes, reading.positive)
         if scores.look_like_probabilities() != "no":
             warn(
@@ -111,9 +125,12 @@ class Arguments:
             schema = replace(schema, feature_names=names if features is None or names[1:] else ())
             features = with_disagreement(features, scores.disagreement())
         has_an_order = declared is not None or bool(scores.columns) or not scores.names
-        matcher = _matcher(schema, positions=has_an_order and order == sorted(order))
+        matcher = _matcher(schema, positions=has_an_order and scores.is_in_order(classes))
         reader = RowReader(matcher, extra, keyed=True)
-        return with_labels_only(self._read(reader, schema, logits, features, self._segments()))
+        rows = self._read(reader, schema, logits, features, self._segments())
+        if len(scores.columns) > 1:
+            reader.require_order("", "Give the labels by name.")
+        return with_labels_only(rows)
 
     def to_apply(
         self, contract: Contract, kind: Kind | None, extra: Sequence[str] = (), watch: bool = False
@@ -128,11 +145,13 @@ class Arguments:
         frame, usual = Frame.of(self.scores), schema.reading.settings.get("label", "label")
         if self.labels is None and frame and frame.find(usual):
             self.labels, self._label_column = frame.column(usual), usual
-        order = list[int]()
+        is_in_order = True
         if self.labels is not None:
             if schema.reading.predicted:
                 self.labels = self._as_correctness(frame, schema.reading.predicted, len(logits))
-            order = contract.find_scores(self.scores, kind, "logits").order(schema.classes)
+            is_in_order = contract.find_scores(self.scores, kind, "logits").is_in_order(
+                schema.classes
+            )
         features = None
         has_some = watch or self.features is not None or schema.reading.members
         if contract.needs_features or (contract.feature_count and has_some):
@@ -140,7 +159,7 @@ class Arguments:
                 self.features, self.scores, len(logits), kind or contract.kind
             )
         needed = contract.segments(self.segments, self.scores, len(logits))
-        reader = RowReader(_matcher(schema, positions=order == sorted(order)), extra)
+        reader = RowReader(_matcher(schema, positions=is_in_order), extra)
         return self._read(reader, schema, logits, features, self._segments(not needed) | needed)
 
     def _read(
@@ -185,7 +204,8 @@ class Arguments:
             if kind is None:
                 raise InputError("The scores do not say what they are. Pass kind=.")
             labels = np.unique(as_names(self.labels, "labels", len(cells))).tolist()
-            return Scores.of_cells(cells, kind, classes or classes_among(cells, kind, labels))
+            names = classes or classes_among(cells, kind, labels, self.wording)
+            return Scores.of_cells(cells, kind, names, self.wording, needs_answers=True)
         if frame is None:
             return Scores.of_array(self.scores, kind or "logits")
         if layout is not None:
@@ -288,10 +308,31 @@ def with_labels_only(rows: Rows) -> Rows:
 
 
 def _as_classes(given: Any) -> tuple[str, ...]:
+    if isinstance(given, set | frozenset):
+        raise InputError("classes is a set, which has no order. Give a list, as the columns are.")
+    if isinstance(given, Mapping):
+        given = _by_position(given)
     classes = tuple(as_names(list(given), "classes", len(given)).tolist())
     if not 2 <= len(classes) == len(set(classes)):
         raise InputError(f"classes must be two or more names, each once, not {listed(classes)}.")
     return classes
+
+
+def _by_position(mapping: Mapping[Any, Any]) -> tuple[str, ...]:
+    """The names in a mapping from positions to names, or from names to positions."""
+    pairs = [(as_text(key), as_text(value)) for key, value in mapping.items()]
+    positions = list(map(str, range(len(pairs))))
+    orders = {
+        tuple(names[position] for position in positions)
+        for names in (dict(pairs), {value: key for key, value in pairs})
+        if names.keys() == set(positions)
+    }
+    if len(orders) != 1:
+        raise InputError(
+            f"classes is a mapping, so either its keys or its values must be the columns' "
+            f"positions, 0 to {len(pairs) - 1}. Or give a list, in the columns' order."
+        )
+    return orders.pop()
 
 
 def _infer_classes(scores: Scores, labels: Array, positive: str | None) -> tuple[str, ...]:
@@ -299,7 +340,8 @@ def _infer_classes(scores: Scores, labels: Array, positive: str | None) -> tuple
     if scores.kind == "confidence":
         return CONFIDENCE_CLASSES
     if scores.names and not scores.is_single:
-        return tuple(by_number(scores.names))
+        names = by_number(scores.names)
+        return tuple(in_number_order(names) if are_positions(np.unique(labels).tolist()) else names)
     logits, positive = to_logits(scores.values, scores.kind), next(iter(scores.names), positive)
     seen = by_number([name for name in np.unique(labels).tolist() if name])
     spelt = {class_key(name): name for name in seen}

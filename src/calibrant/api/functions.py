@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast, get_args
 
 import numpy as np
 
-from ..core.errors import InputError, warn
+from ..core.errors import InputError, listed, warn
 from ..core.estimator import one_of
 from ..core.inputs.model_versions import declared_model
 from ..core.inputs.score_kinds import as_kind
+from ..core.inputs.wording import Wording
 from ..core.numerics import Array
 from ..core.rows import MODEL_VERSION, FeatureKind, Rows
 from ..engine.evaluate import summary
@@ -23,6 +24,8 @@ from .arguments import Arguments, with_labels_only, with_weight_kind
 from .results import Evaluation
 
 REGISTERED = "models:/"
+
+_OF_A_PROJECT = ("incoming", "retention", "overdue_after", "rows")
 
 
 def example_scores(rows: int = 4000, classes: int = 3, seed: int = 0) -> tuple[Array, Array]:
@@ -51,7 +54,7 @@ def fit(
     scores: Any,
     labels: Any,
     kind: str = "logits",
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[Any] | Mapping[Any, Any] | None = None,
     features: Any = None,
     segments: Any = None,
     groups: Any = None,
@@ -64,6 +67,8 @@ def fit(
     feature_kind: str = "values",
     model_version: str | None = None,
     other_classes: Sequence[Any] = (),
+    answer_field: str | None = None,
+    answer_pattern: str | None = None,
     **settings: Any,
 ) -> Bundle:
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
@@ -82,7 +87,8 @@ def fit(
         kind: What the scores are: `logits`, `probabilities`, `logprobs` (NaN or -inf for a class
             outside the top k), `votes`, or `confidence` with labels that say whether the model was
             right. Columns that are named `prob_<class>` or `logprob_<class>` say so themselves.
-        classes: The class of each column. It is needed for an array whose labels are names.
+        classes: The class of each column, as a list or a mapping such as `id2label` or `label2id`.
+            It is needed for an array whose labels are names.
         features: Shape (n, D), or a table: what the model sees of each row, to find subgroups in.
             A table may have categories and missing values.
         segments: Values to report on and correct by, such as each row's country: one column, or a
@@ -102,6 +108,8 @@ def fit(
             another's. The default is a table's own `model_version` column.
         other_classes: Real classes that the model has no score for. A row with such a label
             counts as an error, and as a miss of its set.
+        answer_field: The field that holds the answer, where a language model replies in JSON.
+        answer_pattern: A regular expression that finds the answer in a language model's text.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
             `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
@@ -131,6 +139,7 @@ def fit(
         other_classes=other_classes,
     )
     given.feature_kind = cast(FeatureKind, feature_kind)
+    given.wording = Wording({}, answer_field, answer_pattern)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
     rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
@@ -140,6 +149,8 @@ def fit(
     rows = with_labels_only(with_weight_kind(rows, weight_kind)).of_model(name)
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
+    if rows.features is None and (unused := sorted(params.cluster.model_fields_set)):
+        warn(f"The setting(s) {listed(unused)} have no effect, since there are no features.")
     bundle = fit_and_test(rows, params, "The input")
     for finding in bundle.evaluation["findings"] if bundle.evaluation else ():
         if finding["severity"] == "harm":
@@ -268,7 +279,7 @@ def monitor(
     return check_once(
         bundle,
         lambda: [rows],
-        params_of(settings | {"labels": labelling}, ["monitor"]),
+        params_of(settings | {"labels": labelling}, ["monitor"], without=_OF_A_PROJECT),
         time.time(),
     )
 

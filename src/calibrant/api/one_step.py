@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
@@ -11,10 +12,16 @@ from ..adapters.system.console import with_progress
 from ..core.errors import InputError
 from ..core.persistence import write_text
 from ..core.rows import Rows
+from ..engine.config.data import DataSettings
 from ..engine.config.params import Params
 from ..engine.evaluate.summary import evaluate
 from ..engine.fit.bundling import fit_bundle
-from ..engine.fit.cross_fitting import MAX_CROSS_FIT_ROWS, cross_fit, needs_cross_fitting
+from ..engine.fit.cross_fitting import (
+    MAX_CROSS_FIT_ROWS,
+    Unfamiliar,
+    cross_fit,
+    needs_cross_fitting,
+)
 from ..engine.fit.splitting import sample_rows, split_rows
 from ..engine.fit.trials import Progress
 from ..model.bundle.bundle import Bundle
@@ -26,10 +33,19 @@ REPORT = "report.html"
 
 def fit_and_test(rows: Rows, params: Params, source: object) -> Bundle:
     """Fit a bundle on labelled rows in memory, and attach its evaluation."""
+    unfamiliar = partial(_out_of_distribution, params)
     if needs_cross_fitting(rows, params):
-        return _with_evaluation(*cross_fit(rows, params), params)
+        return _with_evaluation(*cross_fit(rows, params, unfamiliar), params)
     [parts] = split_rows(lambda: [rows], params, source)
-    return _fit_parts(lambda part: [parts[part]], params)
+    return _fit_parts(lambda part: [parts[part]], params, unfamiliar=unfamiliar)
+
+
+def _out_of_distribution(params: Params, bundle: Bundle) -> Iterable[Rows] | None:
+    if params.evaluate.ood is None:
+        return None
+    from ..adapters.files.predictions.production import rows_for
+
+    return rows_for(bundle.contract, Path(params.evaluate.ood), DataSettings(ignore_labels=True))
 
 
 def fit_to_folder(
@@ -74,13 +90,17 @@ def _fit_stream(batches: Iterable[Rows], bias: Callable[[], str | None], params:
 
 
 def _fit_parts(
-    read: Callable[[str], Iterable[Rows]], params: Params, progress: Progress = iter
+    read: Callable[[str], Iterable[Rows]],
+    params: Params,
+    progress: Progress = iter,
+    unfamiliar: Unfamiliar = lambda _: None,
 ) -> Bundle:
     fit, held = (
         sample_rows(read(p), params.fit.max_rows, params.seed) for p in ("fit", "conformal")
     )
     bundle = fit_bundle(fit, held, params, progress)
-    return _with_evaluation(bundle, evaluate(bundle, read("test"), params.evaluate.bins), params)
+    evaluation = evaluate(bundle, read("test"), params.evaluate.bins, unfamiliar(bundle))
+    return _with_evaluation(bundle, evaluation, params)
 
 
 def _with_evaluation(bundle: Bundle, evaluation: EvaluationRecord, params: Params) -> Bundle:

@@ -19,12 +19,13 @@ from ..adapters.reports.text import describe_backtest, describe_figures, describ
 from ..adapters.system.console import with_progress
 from ..api.one_step import REPORT, fit_to_folder
 from ..core.errors import InputError, warn
+from ..core.inputs.plausibility import Plausibility
 from ..core.persistence import write_bytes
 from ..core.rows import Rows, concatenate
 from ..engine.config.params import Params
 from ..engine.evaluate import summary
 from ..engine.evaluate.figures import probability_figures
-from ..engine.evaluate.findings import allow_for_label_bias
+from ..engine.evaluate.findings import allow_for_label_bias, amounts_as_weights
 from ..engine.evaluate.outcomes import Scored, score_raw
 from ..engine.loop import replay as backtest
 from ..engine.loop.step import check_once
@@ -81,13 +82,15 @@ def evaluate(
     if bundle is None:
         rows = LabelledBatches(read(params, out, answers_ok=True), file)
         with advising_on(file, params.data):
-            scored = Scored.join(map(score_raw, rows))
+            scored, doubts = _scored_as_given(rows)
+        for note in amounts_as_weights(scored):
+            warn(note)
         place = rows.schema.positive(np.bincount(scored.label, scored.weight, 2)[:2])
         is_event = place is not None and rows.schema.scores != "confidence"
         positive = rows.schema.classes[place] if place is not None and is_event else None
         figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
         facts = {"positive": positive, "unlabelled": rows.unlabelled, "label_bias": rows.bias}
-        out.show({**figures, **facts}, describe_model(figures, positive))
+        out.show({**figures, **facts, "doubts": doubts}, describe_model(figures, positive, doubts))
         return
     rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True, watched=()), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
@@ -98,6 +101,15 @@ def evaluate(
         {**evaluation["calibrated"], **_evaluation_json(evaluation), "unlabelled": rows.unlabelled},
         lines,
     )
+
+
+def _scored_as_given(batches: LabelledBatches) -> tuple[Scored, list[str]]:
+    """The rows by their own scores, and any reasons to think that they were misread."""
+    parts, plausibility = [], None
+    for rows in batches:
+        parts.append(score_raw(rows))
+        (plausibility := plausibility or Plausibility(rows.schema)).add(rows)
+    return Scored.join(parts), list(plausibility.problems()) if plausibility else []
 
 
 def _evaluation_json(evaluation: EvaluationRecord) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def as_text(value: Any) -> str:
     """A value as a file would spell it: blank if it is missing, and `3` for `3.0`."""
     if isinstance(value, str | bytes):
         return (value if isinstance(value, str) else value.decode(errors="replace")).strip()
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
+        value = value.item()  # an element of a tensor
     text = str(value)
     if text in ("None", "nan", "<NA>", "NaT"):
         return ""

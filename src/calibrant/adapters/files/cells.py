@@ -151,6 +151,12 @@ def _parse_formatted(written: Any, decimal: str | None) -> Array:
     return to_numpy(pc.replace_substring_regex(strings, r"^\+", "").cast(pa.float64()))
 
 
+def has_padded_numbers(column: Any) -> bool:
+    """Whether a column is text with a number such as 01234."""
+    is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+    return is_text and bool(pc.any(pc.match_substring_regex(column, r"^0\d+$")).as_py())
+
+
 def holds_lists(column: Any) -> bool:
     """Whether each cell is a list or an object, or text such as `[0.1, 0.9]`."""
     if pa.types.is_nested(column.type):
@@ -170,6 +176,19 @@ def as_objects(column: Any) -> list[Any]:
     if pa.types.is_nested(column.type):
         return column.to_pylist()
     return [_parse_object(text, row) for row, text in enumerate(as_strings(column).to_pylist())]
+
+
+def as_objects_or_none(column: Any) -> list[Any]:
+    """The same, with None for a cell of other text, such as a failed call's error message."""
+    try:
+        return as_objects(column)
+    except RowError:
+        half = len(column) // 2
+        return (
+            [*as_objects_or_none(column[:half]), *as_objects_or_none(column[half:])]
+            if half
+            else [None]
+        )
 
 
 def _parse_object(text: str, row: int) -> Any:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ...engine.evaluate.findings import is_above_noise, share
+from ...engine.evaluate.findings import MAY_BE_MISREAD, is_above_noise, share
 from ...model.bundle.evaluation import (
     Band,
     CostFigures,
@@ -75,8 +75,10 @@ def describe_counting(counting: Counting) -> Iterator[str]:
         yield f"Intervals and promises count the {counting['groups']:,} groups, not the rows."
 
 
-def describe_model(figures: ProbabilityFigures, positive: str | None) -> list[str]:
-    """A model's own metrics, with no bundle."""
+def describe_model(
+    figures: ProbabilityFigures, positive: str | None, doubts: Sequence[str] = ()
+) -> list[str]:
+    """A model's own metrics, with no bundle. Any `doubts` of the reading replace its verdict."""
     lines, verdict = [f"On {figures['rows']:,} rows:"], describe_calibration(figures)
     if "events" in figures:  # confidence can look right while a rare class's rate is far off
         lines.append(f"The model {describe_event(figures, positive)}")
@@ -85,7 +87,8 @@ def describe_model(figures: ProbabilityFigures, positive: str | None) -> list[st
                 f"is miscalibrated: its mean probability of “{positive}” is outside the interval "
                 "above."
             )
-    return [*lines, *_metrics_table({"": figures})[1:], f"The model {verdict}"]
+    ending = [MAY_BE_MISREAD, *doubts] if doubts else [f"The model {verdict}"]
+    return [*lines, *_metrics_table({"": figures})[1:], *ending]
 
 
 def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> list[str]:

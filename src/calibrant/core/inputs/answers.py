@@ -1,52 +1,30 @@
-"""Which class a language model's tokens or answers stand for, and whether an answer was right."""
+"""Totalling a language model's tokens or answers by class, and whether an answer was right."""
 
 import math
-import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, RowError, listed, warn
-from ..names import MISSING, NameIndex, by_number, class_key, whole_number
+from ..names import MISSING, by_number
 from ..numerics import Array
 from .arrays import ROUNDING, as_names
 from .columns import Kind
 from .labels import CONFIDENCE_CLASSES
-from .replies import Mentions, mentions_in
+from .replies import Mentions, first_mentions, mentions_in
 from .score_kinds import uncensored
+from .wording import PLACEHOLDER, SHORTEST_PREFIX, Answer, Vocabulary, Wording, answer_key
 
-_PLACEHOLDER = re.compile(r"LABEL_(\d+)")
-"""Hugging Face's name for a class that has none."""
-_SHORTEST_PREFIX = 2
-"""An API shows only the first token of a long word, which stands for it if it is this long."""
+FREE_TEXT = ("log_probabilities", "answers")
 
-_TRIMMINGS = re.compile(r"""^[\sĠĊ▁"'`*(\[:]+|[\sĊ"'`*)\].,;:!?]+$""")
-_WORD = re.compile(r"(?<!\w)[-−+]?\d+(?:[.,]\d+)*(?!\w)|\w+(?:['’]\w+)*[+#]*")
-_ENDS_A_CLAUSE = re.compile(r"""(?!["']:)[ \t]*(?:$|[^\w \t-]|-\s)""")
-_INTRODUCES = re.compile(r"(?:^|:)\W*$")
-_HEDGES = re.compile(
-    r"""(?:\b(?:not|never|neither|nor|or|and|of|than)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$""",
-    re.IGNORECASE,
-)
-_DENIES = re.compile(r"(?:\bnot|\bnever|\bcannot|n['’]t)(?: (?!but\b|so\b)[\w'’]+)+ \W*$", re.I)
-_OFFERS_ANOTHER = re.compile(r" (?:or|nor|and|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
-_NO_SOMETHING = re.compile(r"no (?!(?:because|since|as|it|th[aei]\w*|s?he|i|we)\b)\w", re.I)
-_CALLED_THE_ANSWER = re.compile(r"\banswer(?: is|\W*:)\W*$", re.IGNORECASE)
-_ORDINARY_WORDS = ("a", "i")
-_MOST_WORDS, _LOOK_BACK = 6, 60
-_WORDS_KEPT = 10_000  # tokens recur, but whole texts seldom do
-
-_SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as tokenizers print them
 _CLEAR_ANSWER, _NEGLIGIBLE = 1 / 3, 0.01
 _MANY_UNMATCHED_ROWS, _MANY_UNMATCHED_ANSWERS = 0.05, 0.25
 _FEWEST_ROWS, _ROWS_PER_CLASS = 10, 10
 _MOST_CLASSES = 100_000
-_FREE_TEXT = ("log_probabilities", "answers")
 
 Scored = tuple[int | None, str, float]
 """One entry of a row: its class if it has one, its text and its score."""
@@ -56,105 +34,29 @@ NEEDS_CORRECTNESS = (
 )
 
 
-def answer_key(text: str) -> str:
-    """The canonical spelling of a model's answer.
-
-    >>> [answer_key(text) for text in (" Yes", "**yes.**", "ĠSpam", "LABEL_2")]
-    ['1', '1', 'spam', '2']
-    """
-    return class_key(_PLACEHOLDER.sub(r"\1", _TRIMMINGS.sub("", text)) or text)
-
-
-class Vocabulary:
-    """The classes' names, and any other words that `renames` gives for them."""
-
-    def __init__(self, classes: Sequence[str], renames: Mapping[str, str] | None = None) -> None:
-        self._classes, self._index = classes, NameIndex(classes, answer_key)
-        self._renames = {answer_key(old): new for old, new in (renames or {}).items()}
-        self._keys = list(map(class_key, classes))
-        self.named = lru_cache(_WORDS_KEPT)(self._named)
-        self.started = lru_cache(_WORDS_KEPT)(self._started)
-
-    def _named(self, word: str) -> int | None:
-        """The renames also apply to labels, so they never rename a word that is a class."""
-        if (place := self._index.find(word) if word else None) is not None:
-            return place
-        if (position := _PLACEHOLDER.fullmatch(word)) and int(position[1]) < len(self._classes):
-            renamed = "0" in self._renames and self._renames.get(position[1])  # if they count alike
-            return self._index.find(renamed) if renamed else int(position[1])
-        renamed = self._renames.get(answer_key(word))
-        return self._index.find(renamed) if renamed else None
-
-    def _started(self, token: str) -> int | None:
-        """The class that a token names, or else the only one whose name it begins."""
-        key, place = answer_key(token), self.named(token)
-        if place is not None or len(key) < _SHORTEST_PREFIX or whole_number(key) is not None:
-            return place
-        starts = self._starting_with(key)
-        return starts[0] if len(starts) == 1 and key not in self._renames else None
-
-    def _starting_with(self, key: str) -> list[int]:
-        return [at for at, name in enumerate(self._keys) if name.startswith(key)]
-
-    def is_shared(self, text: str) -> bool:
-        """Whether several class names begin with this text, as `very good` and `very bad` do."""
-        return len(self._starting_with(answer_key(text))) > 1
-
-    def answer_in(self, text: str) -> tuple[int, int] | None:
-        """Where a text gives its answer, and the class, unless that is ambiguous.
-
-        >>> texts = ["B) is right", "It's a hard one. I'd say C.", "B or C.", "Not B."]
-        >>> list(map(Vocabulary("ABC").answer_in, texts))
-        [(0, 1), (25, 2), None, None]
-        """
-        if (place := self.named(text)) is not None:
-            return len(text) - len(text.lstrip(" \n\"'`*([:")), place
-        found = list(self._mentions(text))
-        leading, declared = (
-            [one for one in found if words.search(text, max(one[0] - _LOOK_BACK, 0), one[0])]
-            for words in (_INTRODUCES, _CALLED_THE_ANSWER)
-        )
-        candidates = leading[:1] + declared if leading else found
-        return candidates[0] if len({place for _, place in candidates}) == 1 else None
-
-    def _mentions(self, text: str) -> Iterator[tuple[int, int]]:
-        """A class's whole name counts if it opens an answer or ends a clause, and is not hedged."""
-        words, done = list(_WORD.finditer(text)), 0
-        for at, first in enumerate(words):
-            start = first.start()
-            for last in reversed(words[at : at + _MOST_WORDS]) if start >= done else ():
-                if (place := self.named(text[start : last.end()])) is None:
-                    continue
-                done, before = last.end(), (text, max(start - _LOOK_BACK, 0), start)
-                leads = _INTRODUCES.search(*before) or text[:start].endswith("answer is ")
-                opens = leads and text[done : done + 1] == " "
-                opens = opens and first[0].lower() not in _ORDINARY_WORDS
-                opens = opens and not (done == start + 2 and _NO_SOMETHING.match(text, start))
-                is_denied = _HEDGES.search(*before) or _DENIES.search(*before)
-                is_hedged = is_denied or _OFFERS_ANOTHER.match(text, done)
-                if (opens or _ENDS_A_CLAUSE.match(text, done)) and not is_hedged:
-                    yield start, place
-                break
-
-
-def classes_among(cells: Iterable[Any], kind: Kind, labels: Sequence[str]) -> list[str]:
+def classes_among(
+    cells: Iterable[Any], kind: Kind, labels: Sequence[str], wording: Wording
+) -> list[str]:
     """The names in the cells if those are classes, and the labels if they are a model's tokens."""
+    renamed = set(map(answer_key, wording.label_map))
     known = sorted(
         (a for a in labels if a == "none" or a.casefold() not in MISSING), key=lambda a: (len(a), a)
     )
     labels = sorted({answer_key(a): a for a in reversed(known)}.values())
     names: dict[str, None] = {}
-    is_free_text = kind in _FREE_TEXT
+    is_free_text = kind in FREE_TEXT
     for cell in cells if kind != "answers" else ():
-        own, _, own_kind, _ = next(mentions_in(cell), Mentions([], []))
-        are_tokens = is_free_text and (own_kind or (names and set(own) != names.keys()))
+        own, _, own_kind, _ = first_mentions([cell]) or Mentions([], [])
+        varies = own_kind or (names and own and set(own) != names.keys())
+        are_renamed = renamed and renamed & set(map(answer_key, own)) - set(map(answer_key, labels))
+        are_tokens = is_free_text and (varies or (are_renamed and labels))
         if are_tokens or len(names) > _MOST_CLASSES:
             return by_number(labels)
         names |= dict.fromkeys(own)
     distinct = {answer_key(name): name for name in reversed(names)}
     if is_free_text and (not names or len(distinct) < len(names) or any(map(_is_token, names))):
         return by_number(labels)
-    found = [_PLACEHOLDER.sub(r"\1", name.strip()) for name in distinct.values()]
+    found = [PLACEHOLDER.sub(r"\1", name.strip()) for name in distinct.values()]
     unseen = [a for a in labels if answer_key(a) not in distinct]
     if len(unseen) < len(labels):  # a class may never reach a top k
         found += unseen
@@ -168,19 +70,13 @@ def _is_token(name: str) -> bool:
 class ClassTotals:
     """Turns cells that name their scores into a score for each class."""
 
-    def __init__(
-        self,
-        classes: Sequence[str],
-        kind: Kind,
-        renames: Mapping[str, str] | None = None,
-        masks: bool = False,
-    ) -> None:
+    def __init__(self, classes: Sequence[str], kind: Kind, wording: Wording, masks: bool) -> None:
         self._classes, self._kind, self._masks = classes, kind, masks
-        self._words = Vocabulary(classes, renames)
-        self._is_free_text = kind in _FREE_TEXT
+        self._words = Vocabulary(classes, wording)
+        self._is_free_text = kind in FREE_TEXT
         self._seen: set[int | None] = set()
         self._unmatched: Counter[str] = Counter()
-        self._rows = self._failed = self._refused = 0
+        self._rows = self._failed = self._refused = self._ambiguous = 0
 
     def scores(self, cells: Sequence[Any]) -> Array:
         """Shape (n, K), of the same kind. Answers become votes, and no class is left missing."""
@@ -207,8 +103,15 @@ class ClassTotals:
         unmatched, among = self._unmatched.total(), f"of {self._rows:,} rows"
         if self._failed:
             yield (
-                f"In {self._failed:,} {among} there is no answer, as when a call fails. They "
-                "favour no class, and are never accepted."
+                f"In {self._failed:,} {among} there is no answer, as when a call fails or is "
+                "refused, or its reasoning never ends. They favour no class, and are never "
+                "accepted."
+            )
+        if self._ambiguous:
+            yield (
+                f"{self._ambiguous:,} text(s) name several classes, and so count as no answer. Say "
+                "which is meant with `answer_field` (--answer-field) for JSON, or `answer_pattern` "
+                "(--answer-pattern) for other text."
             )
         if self._refused or unmatched > _MANY_UNMATCHED_ROWS * self._rows:
             common = listed((name for name, _ in self._unmatched.most_common(5)), 5)
@@ -228,9 +131,9 @@ class ClassTotals:
     def _placed(self, cell: Any, row: int) -> list[Scored]:
         if self._kind == "answers" and isinstance(cell, list | tuple | np.ndarray):
             answers = Counter(as_names(list(cell), "answers", len(cell)).tolist())
-            said = ((self._words.answer_in(a), a, n) for a, n in answers.items() if a)
-            return [(found[1] if found else None, answer, n) for found, answer, n in said]
-        found = list(mentions_in(cell))
+            said = ((self._answer_in(text, n), text, n) for text, n in answers.items() if text)
+            return [(found.place, text, n) for found, text, n in said if found.start is not None]
+        found = mentions_in(cell)
         if not found and not self._is_free_text:
             raise RowError(row, "it holds no scores by name.")
         if any(math.isnan(value) for one in found for value in one.values):
@@ -241,18 +144,29 @@ class ClassTotals:
             return list(zip(map(self._words.named, found[0].names), *found[0][:2], strict=True))
         if any(max(one.values) > ROUNDING for one in found):
             raise RowError(row, "a log-probability cannot be above 0.")
-        start, place = self._answer_among(found)
-        return list(self._along(found[start:], place))
+        return list(self._along(*self._from_the_answer(found)))
 
-    def _answer_among(self, tokens: list[Mentions]) -> tuple[int, int | None]:
-        """The token at which a generated text gives its answer, and the class that it begins."""
-        pieces = [token.said.translate(_SPACES) for token in tokens]
-        first = next((at for at, text in enumerate(pieces) if any(map(str.isalnum, text))), 0)
-        if (answer := self._words.answer_in("".join(pieces))) is not None:
-            return bisect_right(list(accumulate(map(len, pieces))), answer[0]), answer[1]
-        if None not in map(self._words.named, pieces):  # several samples
-            return 0, self._words.named(pieces[0])
-        return first, self._words.started("".join(pieces[first:]))  # perhaps it was cut short
+    def _answer_in(self, text: str, count: int = 1) -> Answer:
+        found = self._words.answer_in(text)
+        self._ambiguous += count * found.is_ambiguous
+        return found
+
+    def _from_the_answer(self, tokens: list[Mentions]) -> tuple[list[Mentions], int | None]:
+        """A text's tokens from the one that begins its answer, and the class of that."""
+        gap = "\n" * any(self._words.are_ids(token.names) for token in tokens)
+        pieces = [token.text + gap for token in tokens]
+        start, place, _ = self._answer_in(text := "".join(pieces))
+        if start is None:
+            return [], None
+        ends = list(accumulate(map(len, pieces)))
+        if place is None:  # its first word may be of no class, or cut short
+            start = next((at for at in range(start, len(text)) if text[at].isalnum()), 0)
+            place = self._words.started(text[start:])
+        first, *rest = tokens[(at := min(bisect_right(ends, start), len(tokens) - 1)) :]
+        if (lead := first.said[: start - ends[at] + len(pieces[at])]).strip():  # as in `>Yes`
+            names = [name.removeprefix(lead) or name for name in first.names]
+            first = first._replace(names=names, chosen=first.said.removeprefix(lead))
+        return [first, *rest], place
 
     def _along(self, tokens: list[Mentions], place: int | None) -> Iterator[Scored]:
         """The answer and its alternatives. Later tokens split a prefix that classes share."""
@@ -272,7 +186,9 @@ class ClassTotals:
     def _is_answered(self, placed: list[Scored]) -> bool:
         """After "Sorry", the odds of an unlikely "Yes" against an unlikelier "No" mean nothing."""
         self._rows += 1
-        self._failed += not placed
+        self._failed += (
+            all(at is None for at, _, _ in placed) if self._kind == "answers" else not placed
+        )
         self._seen.update(place for place, _, _ in placed)
         place, name, number = max(placed, key=lambda one: one[2], default=(0, "", 0))
         if place is None:
@@ -314,7 +230,9 @@ def correctness(truths: Array, answers: Array, are_tokens: bool = False) -> Arra
     keys, said = _keys(truths), _keys(answers)
     is_right = keys == said
     if are_tokens:
-        is_word = (np.strings.str_len(said) >= _SHORTEST_PREFIX) & np.strings.isalpha(said)
+        is_word = (
+            np.strings.str_len(np.strings.encode(said)) >= SHORTEST_PREFIX
+        ) & np.strings.isalpha(said)
         is_right |= is_word & np.strings.startswith(keys, said)
     is_missing = np.isin(np.strings.lower(truths), sorted(MISSING))
     is_missing &= (truths == "") | ~(np.isin(keys, said) | (truths == "none"))  # it may be a class

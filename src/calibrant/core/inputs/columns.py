@@ -1,7 +1,7 @@
 """What column names say about the scores in them, by Calibrant's and other tools' conventions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any, Literal
@@ -221,6 +221,23 @@ def distinguishing_parts(columns: Sequence[str]) -> tuple[str, ...]:
     return parts if all(parts) else tuple(columns)
 
 
+def in_number_order(names: Sequence[str]) -> list[str]:
+    """Sort names that differ only by a count from 0 or 1, and leave any others in their order.
+
+    >>> in_number_order(["class_1", "class_0"]), in_number_order(["v3", "v1"])
+    (['class_0', 'class_1'], ['v3', 'v1'])
+    """
+    numbers = list(map(whole_number, distinguishing_parts(names))) if len(names) > 1 else []
+    if set(numbers) not in (set(range(len(names))), set(range(1, len(names) + 1))):
+        return list(names)
+    return [name for _, name in sorted(zip(numbers, names, strict=True))]
+
+
+def are_positions(labels: Iterable[str]) -> bool:
+    """Whether every label that is given is a whole number."""
+    return all(whole_number(one) is not None for one in labels if one.casefold() not in MISSING)
+
+
 def _shared_start(names: Sequence[str]) -> str:
     pairs = zip(min(names), max(names), strict=False)
     return "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -332,7 +349,8 @@ def label_positions(
         or (are_numbers and None in numbers)
         or not _are_unambiguous(numbers, distinct)
     ):
-        return as_labels(labels, *shape), positions
+        order = np.array(list(map(list(columns).index, in_number_order(columns))))
+        return order[as_labels(labels, *shape)], np.argsort(order).tolist()
     found = match_labels(texts, names, shape[0])
     if (found == NO_LABEL).any():
         raise InputError(f"labels have no value at row {found.argmin()}. Drop such rows.")

@@ -10,12 +10,12 @@ columns hold them.
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, RowError, warn
+from ..errors import InputError, RowError, listed, warn
 from ..hashing import hash_text
 from ..names import MISSING, group_key
 from ..numerics import Array
@@ -43,13 +43,14 @@ def codes_of(texts: Array) -> Array:
     distinct, which = np.unique(texts, return_inverse=True)
     keys = np.array([_key(text) for text in distinct.tolist()], np.str_)
     codes = (hash_text(keys) % _CODES + _FIRST_BITS).astype(np.uint32).view(np.float32)
-    codes[[key in MISSING for key in keys.tolist()]] = np.nan
+    codes[keys == ""] = np.nan
     return codes[which]
 
 
 def _key(text: str) -> str:
     """Spellings merge freely: merging two categories costs less than splitting one in two."""
-    return group_key(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'")
+    key = group_key(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'")
+    return "" if key in MISSING else key
 
 
 def name_of_each(texts: Sequence[str]) -> dict[float, str]:
@@ -72,19 +73,53 @@ def check_kind(values: Array, is_category: bool, column: int) -> None:
 
 
 def count_categories(texts: Array) -> Counter[str]:
-    """How often each text occurs, not counting missing values."""
-    pairs = zip(*(part.tolist() for part in np.unique(texts, return_counts=True)), strict=True)
-    return Counter({text: count for text, count in pairs if text.casefold() not in MISSING})
+    """How often each text occurs."""
+    distinct, counts = np.unique(texts, return_counts=True)
+    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+
+def _given(counts: Counter[str]) -> Counter[str]:
+    return Counter({text: n for text, n in counts.items() if text.casefold() not in MISSING})
+
+
+def merged_values(texts: Iterable[str], key: Callable[[str], str], column: str) -> Iterator[str]:
+    """Warnings of values that the source keeps apart, but that share a key and so count as one."""
+    alike = defaultdict[str, dict[str, str]](dict)
+    for text in sorted(texts):
+        alike[key(text)].setdefault(text.casefold().removesuffix(".0"), text)
+    missing = alike.pop("", {})
+    if len(missing) > 1 or "none" in missing:
+        yield (
+            f"In {column}, {listed(missing.values())} count(s) as missing. If one is a category, "
+            "rename it."
+        )
+    for same in [one for one in alike.values() if len(one) > 1 and min(one)[0].isdigit()][:1]:
+        yield (
+            f"In {column}, {listed(same.values())} count as one category or number. To keep them "
+            "apart, begin each with a letter."
+        )
+
+
+def warn_of_padded_numbers(texts: Array, column: str) -> None:
+    """Warn if codes such as 01234 and 1234 are read as one number."""
+    numbers = np.unique(texts[np.strings.isdigit(texts)]).tolist()
+    for problem in merged_values(
+        numbers, lambda text: text.lstrip("0") or "0", f"the feature {column!r}"
+    ):
+        warn(problem)
 
 
 def is_mostly_text(texts: Array) -> bool:
     """Whether a column holds categories. A few words among numbers are more likely mistakes."""
-    counts = count_categories(texts)
+    counts = _given(count_categories(texts))
     return 2 * sum(n for text, n in counts.items() if not _AMOUNT.fullmatch(text)) > counts.total()
 
 
 def category_names(counts: Counter[str], column: str) -> tuple[str, ...]:
     """A column's most common categories, for the report."""
+    for problem in merged_values(counts, _key, f"the feature {column!r}"):
+        warn(problem)
+    counts = _given(counts)
     names = sorted(text for text, _ in counts.most_common(MOST_CATEGORIES))
     if len(counts) > MOST_CATEGORIES or (
         len(names) > _FEW_CATEGORIES and all(map(_DATE.match, names))
@@ -94,12 +129,6 @@ def category_names(counts: Counter[str], column: str) -> tuple[str, ...]:
             "learned from it. If it holds amounts or dates, write them as plain numbers. If it "
             "holds ids, leave it out."
         )
-    spelt: dict[str, str] = {}
-    for text in names:
-        bare = text.casefold().removesuffix(".0")
-        if bare[:1].isdigit() and (other := spelt.setdefault(_key(text), bare)) != bare:
-            warn(f"In the feature {column!r}, {text!r} and {other!r} count as one category.")
-            break
     return tuple(names)
 
 
@@ -233,6 +262,8 @@ def _read_column(column: Any, name: str, is_category: bool | None) -> tuple[Arra
     texts = as_names(cells, name, len(cells))
     if is_category or (is_category is None and is_mostly_text(texts)):
         return codes_of(texts), texts
+    if is_category is None:
+        warn_of_padded_numbers(texts, name)
     try:
         return parse_numbers(texts), None
     except RowError as error:

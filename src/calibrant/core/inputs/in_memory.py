@@ -11,7 +11,7 @@ from ..names import NameIndex, class_key, class_order
 from ..numerics import Array
 from .answers import ClassTotals
 from .arrays import Frame, as_cells, as_names, as_numbers
-from .columns import Kind, Layout, column_order, layout_of, refuse_answers
+from .columns import Kind, Layout, column_order, in_number_order, layout_of, refuse_answers
 from .features import has_category_type, is_mostly_text, parse_numbers
 from .reader import Column, Source
 from .replies import FIRST_CELLS, in_cells, joined
@@ -22,6 +22,7 @@ from .score_kinds import (
     to_logits,
     warn_if_answers,
 )
+from .wording import Wording
 
 
 class ArrayColumn(Column):
@@ -183,12 +184,16 @@ class Scores(NamedTuple):
         cells: list[Any],
         kind: Kind,
         classes: Sequence[str],
-        renames: Mapping[str, str] | None = None,
+        wording: Wording,
         masks: bool = False,
+        needs_answers: bool = False,
     ) -> "Scores":
         """Rows that name their scores."""
-        values = (totals := ClassTotals(classes, kind, renames, masks)).scores(cells)
-        for problem in totals.problems("If those stand for classes, name the classes after them."):
+        values = (totals := ClassTotals(classes, kind, wording, masks)).scores(cells)
+        problems = list(totals.problems("If those stand for classes, name the classes after them."))
+        if needs_answers and problems and len(totals.unseen) == len(classes):
+            raise InputError(" ".join(problems))
+        for problem in problems:
             warn(problem)
         return cls(values, kind, tuple(classes), masks=masks)
 
@@ -234,6 +239,11 @@ class Scores(NamedTuple):
         if self.is_single or len(self.columns) < 2 or self.names == tuple(classes):
             return list(range(len(classes)))
         return class_order(self.names, classes) or column_order(self.columns, classes)
+
+    def is_in_order(self, classes: Sequence[str]) -> bool:
+        """Whether the columns' own order, or that of their numbers, is that of these classes."""
+        own = [classes[at] for at in np.argsort(self.order(classes))]
+        return list(classes) == (in_number_order(own) if len(self.columns) > 1 else own)
 
     def logits(self, classes: Sequence[str], positive: str | None) -> Array:
         """float32 logits, with their columns in the order of these classes."""

@@ -96,6 +96,11 @@ class LabelMatcher:
         return bool(self._positions_seen) and self.index.find(label) is not None
 
     @property
+    def has_read_positions(self) -> bool:
+        """Whether any label was taken for a position, though no setting said that it is one."""
+        return bool(self._positions_seen)
+
+    @property
     def may_count_from_one(self) -> bool:
         """Whether many labels were positions, and yet none was 0."""
         enough = self._count >= _ROWS_PER_CLASS * len(self.classes)

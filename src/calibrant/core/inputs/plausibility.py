@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from ..errors import listed, warn
-from ..numerics import Array
+from ..numerics import Array, softmax
 from ..rows import NO_LABEL, Rows, Schema
 from .features import categories_in
 
@@ -18,6 +18,9 @@ _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 50, 5
 _STANDARD_ERRORS = 4
 _ROWS_PER_CLASS = 10
 _FAR_BELOW = 0.8  # of chance
+_FAR_BETTER = 2  # times the recall of the classes that another order moves
+_RELATED_Z = 2.33  # which unrelated labels pass one time in a hundred
+_MOST_ORDERED, _CELLS_OF_A_BATCH = 1000, 200_000
 
 _MANY_UNSEEN = 0.1
 _ENOUGH_ROWS = 20
@@ -31,6 +34,9 @@ class Plausibility:
         self._labels, self._predicted = np.zeros((2, count), np.int64)
         self._right = 0
         self._odds = np.zeros((2, _BINS), np.int64)
+        self._confusion = np.zeros((count, count) if count <= _MOST_ORDERED else (0, 0), np.int64)
+        self._moments = np.zeros((5, count))
+        """For each class, over some rows: their number, and the sums of y, p, p² and yp."""
 
     def add(self, rows: Rows) -> None:
         """Count a batch's labelled rows."""
@@ -40,6 +46,12 @@ class Plausibility:
         self._labels += np.bincount(labels, minlength=count)
         self._predicted += np.bincount(predicted, minlength=count)
         self._right += int((labels == predicted).sum())
+        if self._confusion.size:
+            np.add.at(self._confusion, (labels, predicted), 1)
+        some = np.flatnonzero(known)[:: 1 + len(labels) * count // _CELLS_OF_A_BATCH]
+        p, y = softmax(rows.logits[some]), rows.labels[some]
+        own = (np.bincount(y, weights, count) for weights in (None, p[np.arange(len(y)), y]))
+        self._moments += [np.full(count, len(y)), next(own), p.sum(0), (p * p).sum(0), next(own)]
         if count == 2:
             odds = np.arcsinh(np.diff(rows.logits[known]).ravel()) / _RANGE
             bins = ((odds.clip(-1, 1) + 1) / 2 * (_BINS - 1)).astype(np.int64)
@@ -76,6 +88,8 @@ class Plausibility:
                 f"The scores do far worse than chance: {shortfall}. Check the order of the "
                 "classes, which one is positive, and that each row has its own label."
             )
+        elif other := self.other_order():
+            yield f"{other} Check the order of the classes."
         elif self._predicted[self._labels == 0].sum() > max(rows / 4, _FEWEST_ROWS) and (
             rows >= _ROWS_PER_CLASS * len(classes)
         ):
@@ -84,6 +98,44 @@ class Plausibility:
                 f"{np.count_nonzero(self._labels)} classes only. If the scores are an ensemble's, "
                 "give them the shape (rows, members, classes), or (rows, members, 1)."
             )
+        elif self._are_unrelated():
+            yield (
+                f"In {rows:,} rows, the scores tell no more of the labels than chance would. Check "
+                "that the labels are of this task, and that each row has its own."
+            )
+
+    def other_order(self) -> str | None:
+        """Which classes seem to be swapped, if another order of them does far better."""
+        classes, counts = self._schema.classes, self._confusion
+        if len(classes) == 2:
+            swapped = f"The scores of {classes[0]!r} and {classes[1]!r} seem to be swapped"
+            return (shortfall := self._ranking()) and f"{swapped}: {shortfall}."
+        if not (counts.max(axis=1, initial=0) > _FAR_BETTER * counts.diagonal() + 5).any():
+            return None
+        from scipy.optimize import linear_sum_assignment
+
+        recalls = counts / (counts.sum(axis=1, keepdims=True) + _ROWS_PER_CLASS)
+        own, best = linear_sum_assignment(recalls, maximize=True)
+        own, best = own[own != best], best[own != best]
+        ours, theirs = counts[own, own].sum(), counts[own, best].sum()
+        is_far = recalls[own, best].sum() > _FAR_BETTER * recalls[own, own].sum()
+        if not (is_far and theirs - ours > _STANDARD_ERRORS * math.sqrt(theirs + ours)):
+            return None
+        clearest = np.argmax(counts[own, best] - counts[own, own])
+        now, then = np.array([0, theirs - ours]) / counts.sum() + self._right / counts.sum()
+        return (
+            f"Another order would raise the accuracy from {now:.1%} to {then:.1%}: rows labelled "
+            f"{classes[own[clearest]]!r} are predicted as {classes[best[clearest]]!r}."
+        )
+
+    def _are_unrelated(self) -> bool:
+        """Whether the true class's probability is no higher than with the labels shuffled."""
+        rows, y, p, squares, both = self._moments
+        if rows[0] - y.max() < _FEWEST_ROWS:
+            return False
+        excess, variances = (both - y * p / rows).sum(), (squares / rows - (p / rows) ** 2).clip(0)
+        spread = (y * (1 - y / rows)) @ variances * len(y) / (len(y) - 1)
+        return bool(excess <= _RELATED_Z * math.sqrt(spread))
 
     def _ranking(self) -> str | None:
         negatives, positives = self._odds.astype(np.float64)

@@ -116,6 +116,15 @@ class RowReader:
         for problem in self._plausibility.problems() if self._plausibility else ():
             warn(prefix + problem)
 
+    def require_order(self, prefix: str, fix: str) -> None:
+        """Refuse labels that were read as positions, if they suit another order far better."""
+        checked = self._plausibility if self._labels.has_read_positions else None
+        if checked and (problem := checked.other_order()):
+            raise InputError(
+                f"{prefix}The labels are numbers, so they were taken for positions among the "
+                f"columns. {problem} {fix}"
+            )
+
     def _read_labels(self, column: Column) -> Array:
         with column.locating():
             return self._labels.match(*column.labels())

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ...core.inputs.columns import Kind
+from ...core.inputs.wording import checked_pattern
 from .base import Settings
 
 
@@ -84,10 +85,19 @@ class DataSettings(Settings):
     )
     score_columns: list[str] = Field(
         default_factory=list,
-        description="The scores: a list column, one binary score, or a column per class (`p_*`).",
+        description="The scores: a list column, one binary score, or a column per class (`p_*`). "
+        "A path such as `result.scores` names a field within a column.",
     )
     score_kind: Kind | None = Field(
         default=None, description="What the scores are, where their names do not say."
+    )
+    answer_field: str | None = Field(
+        default=None, description="The field that holds the answer, where a model replies in JSON."
+    )
+    answer_pattern: str | None = Field(
+        default=None,
+        description="A regular expression that finds the answer in a model's text. Its last match "
+        "counts, or that match's group.",
     )
     masks: bool = Field(
         default=False,
@@ -149,6 +159,11 @@ class DataSettings(Settings):
         if isinstance(value, dict):
             return {_as_text(old): _as_text(new) for old, new in value.items()}
         return [_as_text(name) for name in value] if isinstance(value, list) else _as_text(value)
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        return pattern and checked_pattern(pattern).pattern
 
     @field_validator("classes")
     @classmethod

@@ -21,10 +21,12 @@ def params_of(
     sections: Sequence[str],
     whole: Sequence[str] = (),
     data: Mapping[str, Any] | None = None,
+    without: Sequence[str] = (),
 ) -> Params:
     """Build settings from flat keywords, placing each in the one of `sections` that has it.
 
-    The keywords in `whole` are top-level keys, and are passed as they are.
+    The keywords in `whole` are top-level keys, and are passed as they are. Those of the sections
+    that would have no effect here are listed in `without`, and refused.
 
     >>> params_of({"alpha": 0.05, "seed": 3}, FITTING, ["seed"]).conformal.alpha
     0.05
@@ -35,6 +37,8 @@ def params_of(
     for key, value in settings.items():
         if key == "methods" and not isinstance(value, Mapping):
             value = dict.fromkeys([value] if isinstance(value, str) else value)
+        if key in without:
+            raise ConfigError(f"The setting {key!r} would have no effect here. Drop it.")
         if key in whole:
             values[key] = _as_builtin(value)
         elif key in section_of:
@@ -50,6 +54,8 @@ def _as_builtin(value: Any) -> Any:
         return {key: _as_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_as_builtin(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

@@ -1,6 +1,6 @@
 """An evaluation's findings, which a reader must know before relying on it, and its verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...model.bundle.evaluation import (
     ClassFigures,
@@ -13,6 +13,8 @@ from ...model.bundle.evaluation import (
 )
 from ...model.promises.base import State
 from .outcomes import Scored
+
+MAY_BE_MISREAD = "Whether it can be trusted is unknown, since the scores or labels may be misread."
 
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
@@ -79,6 +81,24 @@ def allow_for_label_bias(evaluation: EvaluationRecord, bias: str | None) -> None
         evaluation["findings"].insert(0, Finding(severity="doubt", text=bias))
         for test in (*evaluation["promises"], *evaluation["trade_offs"]):
             test["state"] = str(State.UNKNOWN)
+
+
+def allow_for_misreading(evaluation: EvaluationRecord, problems: Iterable[str]) -> None:
+    """If the scores and labels are implausible together, figures that look good prove nothing."""
+    for problem in problems:
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=problem))
+        if evaluation["verdict"]["trust"] != "no":
+            evaluation["verdict"] = Verdict(trust="unknown", text=MAY_BE_MISREAD)
+
+
+def amounts_as_weights(rows: Scored) -> Iterator[str]:
+    """How few rows the intervals rest on, if the weights cannot be taken for counts of rows."""
+    if rows.has_amounts:
+        yield (
+            "The weights look like amounts, and not counts of rows. So the intervals are those of "
+            f"{len(rows):,} rows, whose effective sample size is "
+            f"{rows.weighting.size(len(rows)):,.0f}."
+        )
 
 
 def other_classes(rows: Scored, classes: Sequence[str]) -> Iterator[str]:

@@ -37,6 +37,7 @@ NO_CLUSTER = -1
 
 _SEGMENT = "segment:"
 _MOST_CELLS = 4_000_000
+_LARGEST_MEAN_COUNT = 20
 _LOSS_OF_OTHER_CLASS = -np.log(1e-6)  # it is truly infinite, which would hide all the rest
 
 
@@ -69,7 +70,14 @@ class Scored:
     @cached_property
     def weighting(self) -> Sampling:
         """The sampling design for probability metrics, which use either kind of weights."""
-        return Sampling(self.weight.astype(np.float64), self.group, are_counts=not self.is_sampled)
+        are_counts = not (self.is_sampled or self.has_amounts)
+        return Sampling(self.weight.astype(np.float64), self.group, are_counts=are_counts)
+
+    @property
+    def has_amounts(self) -> bool:
+        """Whether weights that were given as counts are fractions, or too large to be believed."""
+        is_large = self.weight.sum() > _LARGEST_MEAN_COUNT * len(self)
+        return not self.is_sampled and bool(is_large or (self.weight % 1).any())
 
     @property
     def correct(self) -> Array:

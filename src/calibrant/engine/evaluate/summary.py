@@ -8,6 +8,7 @@ from typing import Self, cast
 
 import numpy as np
 
+from ...core.inputs.plausibility import Plausibility
 from ...core.numerics import Array, at_own_labels, softmax
 from ...core.rows import Rows
 from ...model.bundle.bundle import Bundle
@@ -59,22 +60,18 @@ def evaluate(
         >>> pipeline.evaluate(bundle, pipeline.stream_rows(path))["calibrated"]["rows"]
         500
     """
-    evaluation, after = _summarise(
-        bundle, ((bundle, rows) for rows in batches), bins, cross_fitted=False
-    )
-    if out_of_distribution is not None:
-        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
-        evaluation["out_of_distribution"] = figures.out_of_distribution_figures(
-            after, outcomes, bundle.novelty.has_energy_
-        )
-    return evaluation
+    scored = ((bundle, rows) for rows in batches)
+    return _summarise(bundle, scored, bins, out_of_distribution, cross_fitted=False)
 
 
 def evaluate_cross_fitted(
-    bundle: Bundle, folds: Iterable[tuple[Bundle, Rows]], bins: int
+    bundle: Bundle,
+    folds: Iterable[tuple[Bundle, Rows]],
+    bins: int,
+    out_of_distribution: Iterable[Rows] | None = None,
 ) -> EvaluationRecord:
     """Evaluate a bundle fitted on every row, from each fold's bundle and its held-out rows."""
-    return _summarise(bundle, folds, bins, cross_fitted=True)[0]
+    return _summarise(bundle, folds, bins, out_of_distribution, cross_fitted=True)
 
 
 def headline(evaluation: EvaluationRecord) -> Headline:
@@ -115,6 +112,7 @@ class _ScoringPass:
     first_rows: Rows
     alternatives: list[PromiseTest]
     """The promises at other targets, on the first batches."""
+    plausibility: Plausibility
 
     @classmethod
     def over(cls, batches: Iterable[tuple[Bundle, Rows]], positive: int | None) -> Self:
@@ -123,7 +121,9 @@ class _ScoringPass:
         names: dict[str, dict[str, int]] = defaultdict(dict)
         promises: dict[object, Promise] = {}
         described: dict[str, int] = {}
+        plausibility = None
         for bundle, rows in batches:
+            (plausibility := plausibility or Plausibility(rows.schema)).add(rows)
             first, calibrated = first or rows[:_DESCRIBED_ROWS], calibrate_rows(bundle, rows)
             true = at_own_labels(calibrated.probabilities, rows.labels, 0)[:, None]
             rule = bundle.actions
@@ -156,6 +156,7 @@ class _ScoringPass:
             subgroup_names=list(described),
             first_rows=first or rows,
             alternatives=tests,
+            plausibility=plausibility or Plausibility(rows.schema),
         )
 
 
@@ -187,8 +188,12 @@ def _alternatives(
 
 
 def _summarise(
-    bundle: Bundle, batches: Iterable[tuple[Bundle, Rows]], bins: int, cross_fitted: bool
-) -> tuple[EvaluationRecord, Outcomes]:
+    bundle: Bundle,
+    batches: Iterable[tuple[Bundle, Rows]],
+    bins: int,
+    out_of_distribution: Iterable[Rows] | None,
+    cross_fitted: bool,
+) -> EvaluationRecord:
     positive = bundle.schema.positive(bundle.class_prior)
     has_event = positive is not None and bundle.schema.scores != "confidence"
     has_bands = has_event or bundle.actions is not None
@@ -239,16 +244,21 @@ def _summarise(
         evaluation["costs"] = figures.costs(after, seen.raw_actions, bundle.actions, positive)
     overall = groups.gaps_by_group(np.zeros(len(after), np.int64), 1, after, has_event)
     effective_size: float = len(after)
-    if after.group is not None or after.is_sampled:
+    if not after.weighting.is_simple:
         effective_size = min(float(overall[-1].trials[0]), len(after))
     evaluation["verdict"], evaluation["findings"] = findings.judge(
         evaluation, groups.worst_gap(overall, 0), effective_size
     )
-    evaluation["findings"] += (
-        {"severity": "note", "text": text} for text in findings.other_classes(after, bundle.classes)
-    )
+    notes = (*findings.amounts_as_weights(after), *findings.other_classes(after, bundle.classes))
+    evaluation["findings"] += ({"severity": "note", "text": text} for text in notes)
+    findings.allow_for_misreading(evaluation, seen.plausibility.problems())
     findings.allow_for_label_bias(evaluation, first.schema.label_bias)
-    return evaluation, after
+    if out_of_distribution is not None:
+        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
+        evaluation["out_of_distribution"] = figures.out_of_distribution_figures(
+            after, outcomes, bundle.novelty.has_energy_
+        )
+    return evaluation
 
 
 def _counting(rows: Outcomes, first: Rows, cross_fitted: bool) -> Counting:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import ConfigError, captured_warnings, warn
+from ...core.inputs.features import merged_values
+from ...core.names import group_key
 from ...core.numerics import Array, class_log_odds
 from ...core.rows import Rows
 from ...core.statistics.sampling import Sampling
@@ -224,6 +226,9 @@ def _warn_about_sample(fit: Rows, held: Rows) -> None:
     """Warn about weights, groups or rounding that weaken the guarantees."""
     for text in (*_undeclared_weights(held), *_dominant_groups(fit, held), *_rounded_scores(fit)):
         warn(text)
+    for name, values in fit.segments.items():
+        for text in merged_values(np.unique(values).tolist(), group_key, f"the segment {name!r}"):
+            warn(text)
 
 
 def _undeclared_weights(rows: Rows) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Fitting with few labels: the bundle uses them all, and cross-fitting gives its figures."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,9 @@ from .splitting import sample_rows, spaced_ranks, units
 from .trials import fit_calibrator
 
 MAX_CROSS_FIT_ROWS = 50_000  # cross-fitting takes six fits
+
+Unfamiliar = Callable[[Bundle], Iterable[Rows] | None]
+"""Gives any out-of-distribution rows to test a bundle on."""
 
 _FOLDS = 5
 _MIN_UNITS, _MIN_EVENTS = 1000, 100
@@ -47,7 +50,9 @@ def without_test(rows: Rows, params: Params) -> tuple[Rows, Rows, Params]:
     return fit, held, params.model_copy(update={"split": split})
 
 
-def cross_fit(rows: Rows, params: Params) -> tuple[Bundle, EvaluationRecord]:
+def cross_fit(
+    rows: Rows, params: Params, unfamiliar: Unfamiliar = lambda _: None
+) -> tuple[Bundle, EvaluationRecord]:
     """Fit a bundle on all the rows, and evaluate five more that each leave out one fold.
 
     Those have fewer labels, so the figures are slightly pessimistic.
@@ -60,7 +65,7 @@ def cross_fit(rows: Rows, params: Params) -> tuple[Bundle, EvaluationRecord]:
             other = conformalize(fit_calibrator(fit, params), bundle.clustering, fit, held, shares)
             # Each would name slightly different subgroups, with a fifth of the evidence.
             scored.append((replace(other, subgroups=None), rows[folds == fold]))
-        evaluation = evaluate_cross_fitted(bundle, scored, params.evaluate.bins)
+        evaluation = evaluate_cross_fitted(bundle, scored, params.evaluate.bins, unfamiliar(bundle))
         evaluation["findings"] += _differences(bundle, rows, evaluation)
     return bundle, evaluation
 

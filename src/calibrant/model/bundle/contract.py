@@ -29,6 +29,7 @@ from ...core.inputs.score_kinds import (
     stored_kind,
     with_disagreement,
 )
+from ...core.inputs.wording import Wording
 from ...core.names import NameIndex, class_key, column_key
 from ...core.numerics import Array
 from ...core.rows import Rows, Schema
@@ -125,9 +126,8 @@ class ScoreContract:
         frame, schema = table_of(scores), self.schema
         layout = None if frame is None else self._layout_in(frame, declared)
         if found := named_cells(scores, frame, layout, declared):
-            renames = schema.reading.settings.get("label_map")
-            kind = found[1] or self.kind
-            return Scores.of_cells(found[0], kind, schema.classes, renames, self.masks)
+            kind, wording = found[1] or self.kind, Wording.of(schema.reading.settings)
+            return Scores.of_cells(found[0], kind, schema.classes, wording, self.masks)
         if frame is None or layout is None:
             given = Scores.of_array(scores, declared or usual)
         else:

@@ -1,8 +1,12 @@
-"""Suggesting, in an error, settings that would read a file. A guess is never applied silently."""
+"""Suggesting, in an error, settings that would read a file. A guess is never applied silently.
+
+It goes by the columns' names and types. How well the scores predict a column can rule a guess
+out, and never makes one.
+"""
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,37 +16,45 @@ from typing import Any
 
 import numpy as np
 
-from ....core.errors import InputError, thread_warnings
-from ....core.inputs.answers import answer_key
+from ....core.errors import InputError, listed, thread_warnings
 from ....core.inputs.arrays import ROUNDING, SUM_TOLERANCE
 from ....core.inputs.columns import (
     ANSWERS,
     FLAGS,
     TRUTHS,
     Kind,
+    are_positions,
     best_usual_layout,
     classes_in,
     layout_of,
     named_like,
 )
-from ....core.inputs.replies import first_mentions, mentions_in
-from ....core.names import MISSING, by_number, class_key
+from ....core.inputs.plausibility import Plausibility
+from ....core.inputs.replies import NOT_OF_THE_ANSWER, first_mentions
+from ....core.inputs.wording import answer_key
+from ....core.names import MISSING, class_key, column_key
 from ....core.numerics import Array
 from ....core.rows import NO_LABEL, Rows
 from ....engine.config.data import DataSettings
-from ..cells import as_objects
 from ..tables.table import Table, open_table
 from .annotations import distinct_labels
 from .layout import follows_a_threshold, peek
 from .reader import stream_predictions
 
 Guess = dict[str, Any]
-"""Some `data` settings."""
+"""Some `data` settings. A value of `...` is for the user to fill in."""
 
 _MOST_COLUMNS, _MOST_CLASSES, _MOST_BATCHES = 2000, 1000, 4
 _LIKE_A_SCORE = ".*(?:prob|score|logit|conf|pred|risk|margin).*|p|y_?hat"
 _LIKE_LABELS = ("*label*", "*target*", "*true*", "y*")
 _MOST_TRIES = 12
+_BLANKS = {
+    "score_columns": "COLUMNS",
+    "label": "COLUMN",
+    "positive": "CLASS",
+    "classes": "FIRST,SECOND,...",
+    "label_map": "LABEL=CLASS",
+}
 
 
 @contextmanager
@@ -51,32 +63,47 @@ def advising(path: Path, settings: DataSettings, command: Sequence[str] = ()) ->
     try:
         yield
     except InputError as error:
-        if not (guess := _working_guess(path, settings)):
+        if not (guess := _best_guess(path, settings)):
             raise
+        blanks = [key for key, value in guess.items() if value is ...]
+        guess |= {key: _BLANKS[key] for key in blanks}
+        lines = (f"\n  {key}: {json.dumps(v, ensure_ascii=False)}" for key, v in guess.items())
+        advice = f"add under `data` in params.yaml:{''.join(lines)}"
         if command:
-            advice = f"try:\n  {shlex.join([*command, *_as_options(guess)])}"
-        else:
-            lines = (f"\n  {key}: {json.dumps(v, ensure_ascii=False)}" for key, v in guess.items())
-            advice = f"add under `data` in params.yaml:{''.join(lines)}"
-        raise InputError(
-            f"{error}\nGoing by its values, which you should check, {advice}"
-        ) from None
+            words = shlex.join([*(() if blanks else command), *_as_options(guess)])
+            advice = f"{'add these options' if blanks else 'try'}:\n  {words}"
+        opening = "Going by its columns' names and types, which you should check,"
+        if blanks:
+            opening = f"Its columns leave {listed(blanks)} open. Fill in the capitals, and"
+        raise InputError(f"{error}\n{opening} {advice}") from None
 
 
-def _working_guess(path: Path, settings: DataSettings) -> Guess | None:
-    """The first guess that reads labelled rows, without the settings that make no difference."""
+def _best_guess(path: Path, settings: DataSettings) -> Guess | None:
+    """The first guess that reads plausible rows, less its needless settings, or one with blanks."""
     if settings.ignore_labels or _first_rows(path, settings, {}):
         return None
+    unfinished = list[Guess]()
     with suppress(InputError):
         for guess in islice(_guesses(open_table(path, settings), settings), _MOST_TRIES):
-            guess = {key: v for key, v in guess.items() if getattr(settings, key) != v}
-            if not (rows := _first_rows(path, settings, guess)):
-                continue
-            for key in list(guess):
-                rest = {other: value for other, value in guess.items() if other != key}
-                guess = rest if _are_alike(_first_rows(path, settings, rest), rows) else guess
-            return guess
-    return None
+            guess = {
+                key: value
+                for key, value in guess.items()
+                if (given := getattr(settings, key)) != value and not (given and value is ...)
+            }
+            if ... in guess.values():
+                unfinished.append(guess)
+            elif rows := _first_rows(path, settings, guess):
+                (plausibility := Plausibility(rows.schema)).add(rows)
+                if next(plausibility.problems(), None):
+                    unfinished.append(
+                        guess | {k: ... for k in ("label", "positive") if guess.get(k)}
+                    )
+                    continue
+                for key in list(guess):
+                    rest = {other: value for other, value in guess.items() if other != key}
+                    guess = rest if _are_alike(_first_rows(path, settings, rest), rows) else guess
+                return guess
+    return next((guess for guess in unfinished if ... in guess.values()), None)
 
 
 def _first_rows(path: Path, settings: DataSettings, guess: Guess) -> Rows | None:
@@ -101,6 +128,11 @@ class _Columns:
     numbers: dict[str, Array]
     categories: dict[str, Array]
 
+    @property
+    def fractions(self) -> list[str]:
+        """The columns that could be scores: those with fractions, or lists."""
+        return [name for name, v in self.numbers.items() if _has_fractions(v) or v.shape[1] > 1]
+
     @classmethod
     def of(cls, table: Table, settings: DataSettings) -> "_Columns":
         names = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
@@ -123,32 +155,35 @@ class _Columns:
 
 
 def _guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
-    """Settings that the values support, the likeliest first. They may leave out what is usual."""
+    """Settings that the names and types support, the likeliest first."""
     columns = _Columns.of(table, settings)
     for scores in _score_columns(table, settings, columns):
         guess: Guess = {"score_columns": scores}
+        labels = {name: v for name, v in columns.categories.items() if name not in scores}
+        labels = {name: v for name, v in labels.items() if settings.label in (None, name)} or labels
         if not all(name in columns.numbers for name in scores):
             found = first_mentions(peek(table, scores[0]))
             values = np.array([found.values if found else [1.0]])
             guess["score_kind"] = found.kind if found and found.kind else _kind_of(values)
-            for name in _by_name(columns, scores):
-                yield guess | {"label": name}
-                yield guess | {
-                    "label": name,
-                    "classes": _by_position(table, scores[0], columns.categories[name]),
-                }
+            keys = set(map(answer_key, found.names if found else ()))
+            named = [name for name, values in labels.items() if keys & _keys(values)]
+            yield guess | {"label": (label := _only_truth(labels, named))}
+            if label in labels and label not in named and are_positions(_classes(labels[label])):
+                yield guess | {"label": label, "classes": ...}
             continue
         values = np.hstack([columns.numbers[name] for name in scores])
         if len(scores) == 1 and _kind_of(values) == "votes" and np.ptp(values.sum(axis=1)):
             yield guess | {"score_kind": "answers"}
         guess["score_kind"] = settings.score_kind or _kind_of(values)
-        if values.shape[1] == 1:
-            yield from (guess | more for more in _for_one_score(columns, values[:, 0], scores))
-        else:
-            yield from (guess | more for more in _for_each_class(columns, values, scores))
+        if labels and values.shape[1] == 1:
+            yield from (guess | more for more in _for_one_score(labels, values[:, 0], scores[0]))
+        elif labels:
+            yield guess | _for_each_class(labels, values.shape[1], scores)
         for other in _files_like_labels(table.path, settings):
             turned = [{}, {"members_first": True}]
             yield from (guess | {"label": None, "label_file": other} | how for how in turned)
+    if columns.fractions and not best_usual_layout(table.columns, None):
+        yield {"score_columns": ..., "label": _only_truth(columns.categories, [])}
 
 
 def _score_columns(table: Table, settings: DataSettings, columns: _Columns) -> Iterator[list[str]]:
@@ -161,7 +196,7 @@ def _score_columns(table: Table, settings: DataSettings, columns: _Columns) -> I
         keys = set(map(class_key, _classes(values)))
         if len(named := [name for name in columns.numbers if class_key(name) in keys]) > 1:
             yield named
-    scores = [name for name, v in columns.numbers.items() if _has_fractions(v) or v.shape[1] > 1]
+    scores = columns.fractions
     for is_score, run in groupby(table.columns, scores.__contains__):
         yield from _summing_to_one(list(run) if is_score else [], columns)
     for _, alike in groupby(
@@ -172,11 +207,14 @@ def _score_columns(table: Table, settings: DataSettings, columns: _Columns) -> I
             classes_in(group, _classes(values)) for values in columns.categories.values()
         ):
             yield group
-    likely = named_like(_LIKE_A_SCORE, list(columns.numbers)) or (
-        scores if len(scores) == 1 else []
-    )
-    yield from ([name] for name in likely if name in scores or name not in columns.categories)
-    yield from ([name] for name in table.columns[:50] if first_mentions(peek(table, name)))
+    likely = named_like(_LIKE_A_SCORE, list(columns.numbers)) or scores
+    likely = [name for name in likely if name in scores or name not in columns.categories]
+    replies = [
+        name
+        for name in table.columns[:50]
+        if first_mentions(peek(table, name)) and not NOT_OF_THE_ANSWER.fullmatch(column_key(name))
+    ]
+    yield from (names for names in (likely, replies) if len(names) == 1)
 
 
 def _summing_to_one(run: list[str], columns: _Columns) -> Iterator[list[str]]:
@@ -200,104 +238,59 @@ def _kind_of(values: Array) -> Kind:
     return "logits" if is_single or _has_fractions(known) else "votes"
 
 
-def _for_one_score(columns: _Columns, score: Array, scores: list[str]) -> Iterator[Guess]:
-    names, categories = _by_name(columns, scores), columns.categories
-    cut = [name for name in names if follows_a_threshold(score, categories[name])]
-    answers = named_like(f"{ANSWERS}|label", names)
-    for flag in named_like(FLAGS, names):
+def _for_one_score(labels: dict[str, Array], score: Array, column: str) -> Iterator[Guess]:
+    for flag in named_like(FLAGS, list(labels)):
         is_a_share = _kind_of(score[:, None]) == "probabilities"
         yield {"label": flag} | (
             {"score_kind": "confidence"} if is_a_share else {"predicted": flag}
         )
-    for answer in sorted(answers, key=lambda name: name.lower() == "label") if not cut else ():
-        said = np.array(list(map(answer_key, categories[answer])))
-        shares = {
-            name: np.mean(said == np.array(list(map(answer_key, categories[name]))))
-            for name in names
-            if name != answer
-        }
-        for truth in (name for name in shares if not shares[name] and not _rank(name)):
-            given = _classes(categories[answer])
-            if len(given) == len(seen := _classes(categories[truth])):
-                marks = (categories[answer][:, None] == np.array(given)) * 1.0
-                renames = dict(
-                    zip(_in_best_order(marks, categories[truth], seen), given, strict=True)
-                )
-                yield {"label": truth, "predicted": answer, "label_map": renames}
-        for truth in sorted((n for n in shares if 0 < shares[n] < 1), key=lambda n: -shares[n])[:1]:
-            yield {"label": truth, "predicted": answer}
-    truths = [name for name in names if named_like(TRUTHS[0], [name])] or names
-    pairs = [name for name in truths if name not in cut and len(_classes(categories[name])) == 2]
-    gaps = {name: _gap(score, categories[name]) for name in pairs}
-    for name in sorted(pairs, key=lambda name: (_rank(name), -gaps[name][0])):
-        yield {"label": name, "positive": gaps[name][1]}
+    answers = [name for name in named_like(ANSWERS, list(labels)) if column_key(name) != "answer"]
+    if not answers and column.lower() == "score" and len(labels) > 1:  # as PyCaret names them
+        answers = named_like("(?-i:Label)", list(labels))
+    cut = [name for name, values in labels.items() if follows_a_threshold(score, values)]
+    rest = {name: values for name, values in labels.items() if name not in (*answers, *cut)}
+    if len(answers) == 1 and not cut:
+        alike = [name for name, values in rest.items() if _keys(values) & _keys(labels[answers[0]])]
+        label = _only_truth(rest, alike)
+        yield {"label": label, "predicted": answers[0]} | (
+            {} if label in (*alike, ...) else {"label_map": ...}
+        )
+    label = _only_truth(rest, [name for name, values in rest.items() if len(_classes(values)) == 2])
+    positives = [
+        *layout_of([column], [column]).names,
+        *(labels[name][score.argmax()] for name in cut),
+        "1",
+    ]
+    classes = {
+        class_key(name): name for name in (_classes(rest[label]) if label in rest else ["1"])
+    }
+    known = (classes[key] for name in positives if (key := class_key(str(name))) in classes)
+    is_flag = classes.keys() <= {"-1", "0", "1"}
+    yield {"label": label, "positive": next(known, ...) if is_flag or positives[1:] else ...}
 
 
-def _gap(score: Array, labels: Array) -> tuple[float, str]:
-    """How far apart two classes' scores are, and which class has the higher."""
-    ranks, classes = score.argsort().argsort(), _classes(labels)
-    means = [ranks[labels == name].mean() for name in classes]
-    return float(np.ptp(means)), classes[int(np.argmax(means))]
+def _for_each_class(labels: dict[str, Array], width: int, scores: list[str]) -> Guess:
+    answers = [name for name in named_like(ANSWERS, list(labels)) if column_key(name) != "answer"]
+    answers += named_like(layout_of(scores, [*scores, *labels]).convention.answer, list(labels))
+    seen = {name: _classes(values) for name, values in labels.items() if name not in answers}
+    named = [name for name in seen if classes_in(scores, seen[name])]
+    label = _only_truth(seen, named or [name for name in seen if len(seen[name]) == width])
+    if label not in seen or label in named:
+        return {"label": label}
+    if not are_positions(seen[label]):
+        return {"label": label, "label_map" if scores[1:] else "classes": ...}
+    return {"label": label} | ({"first_label": 1} if str(width) in _keys(labels[label]) else {})
 
 
-def _for_each_class(columns: _Columns, values: Array, scores: list[str]) -> Iterator[Guess]:
-    predicted = np.nan_to_num(values, nan=-np.inf).argmax(axis=1)
-    found: list[tuple[bool, int, float, int, Guess]] = []
-    for name in _by_name(columns, scores):
-        labels, seen = columns.categories[name], _classes(columns.categories[name])
-        classes: Sequence[str] | None = classes_in(scores, seen) if len(scores) > 1 else None
-        guess: Guess = {"label": name}
-        if classes is None and not all(map(str.isdigit, map(class_key, seen))):
-            if len(seen) != values.shape[1]:
-                continue
-            classes = _in_best_order(values, labels, seen)
-            renames = dict(zip(classes, layout_of(scores, scores).names, strict=False))
-            guess |= {"label_map": renames} if len(scores) > 1 else {"classes": classes}
-        elif classes is None and max(int(class_key(one)) for one in seen) == values.shape[1]:
-            classes, guess["first_label"] = [str(n + 1) for n in range(values.shape[1])], 1
-        keys = np.array([class_key(str(one)) for one in classes or range(values.shape[1])])
-        distinct, which = np.unique(labels, return_inverse=True)
-        right = np.mean(keys[predicted] == np.array(list(map(class_key, distinct)))[which])
-        found.append((right == 1, _rank(name), -right, len(found), guess))
-    yield from (guess for repeats, *_, guess in sorted(found) if not repeats or len(found) == 1)
+def _only_truth(columns: Iterable[str], fitting: list[str]) -> Any:
+    """The one column that is named like the truth, or else whose values fit. Otherwise `...`."""
+    named = named_like("|".join(["labels?", *TRUTHS]), list(columns))
+    found = [name for name in named if name in fitting] or named or fitting
+    return found[0] if len(found) == 1 else ...
 
 
-def _by_position(table: Table, column: str, labels: Array) -> list[str] | None:
-    """The names in a column's cells, in the order that suits labels that are their positions."""
-    with suppress(InputError):
-        batch = next(table.batches([column]))
-        tops = [
-            found.names[int(np.argmax(found.values))]
-            if (found := next(mentions_in(cell), None))
-            else ""
-            for cell in batch.convert(column, as_objects)
-        ]
-        names, positions = _classes(np.array(tops)), by_number(_classes(labels))
-        if positions == list(map(str, range(len(names)))):
-            marks = np.array(tops)[:, None] == np.array(names)
-            order = _in_best_order(marks * 1.0, labels[: len(tops)], positions)
-            return [names[order.index(position)] for position in positions]
-    return None
-
-
-def _in_best_order(values: Array, labels: Array, classes: list[str]) -> list[str]:
-    from scipy.optimize import linear_sum_assignment
-
-    means = np.array(
-        [np.nansum(values[labels == c], axis=0) / max((labels == c).sum(), 1) for c in classes]
-    )
-    return [classes[at] for at in linear_sum_assignment(np.nan_to_num(means.T), maximize=True)[1]]
-
-
-def _by_name(columns: _Columns, scores: list[str]) -> list[str]:
-    return sorted((name for name in columns.categories if name not in scores), key=_rank)
-
-
-def _rank(name: str) -> int:
-    """0 for a name that suggests the true class, 2 for one that suggests a prediction, else 1."""
-    if named_like(ANSWERS, [name]) and name.lower() != "answer":
-        return 2
-    return 0 if named_like("|".join(["labels?", *TRUTHS]), [name]) else 1
+def _keys(values: Array) -> set[str]:
+    return set(map(answer_key, _classes(values)))
 
 
 def _files_like_labels(path: Path, settings: DataSettings) -> list[str]:

@@ -210,7 +210,13 @@ def label_column(table: Table, settings: DataSettings, confidence: bool = False)
 def usual_id(table: Table) -> str | None:
     """The column of ids, if it has a usual name. In tidymodels' resamples, `id` is the fold."""
     is_resampled = (table.find(".config") or table.find(".pred_class")) and table.find(".row")
-    return is_resampled or table.find("id") or table.find("ids")
+    return is_resampled or batch_key(table) or table.find("id") or table.find("ids")
+
+
+def batch_key(table: Table) -> str | None:
+    """The caller's own key in a batch API's output, whose rows come in any order."""
+    key = table.find("custom_id") or (table.find("key") if not table.find("id") else None)
+    return key if table.find("response") else None
 
 
 def _extra_column(table: Table, name: str) -> str:

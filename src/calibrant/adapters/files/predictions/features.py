@@ -7,11 +7,17 @@ from collections.abc import Collection
 import numpy as np
 
 from ....core.errors import InputError, unknown_name
-from ....core.inputs.features import as_float32, category_names, codes_of, count_categories
+from ....core.inputs.features import (
+    as_float32,
+    category_names,
+    codes_of,
+    count_categories,
+    warn_of_padded_numbers,
+)
 from ....core.names import NameIndex, column_key
 from ....core.numerics import Array
 from ....engine.config.data import DataSettings, option
-from ..cells import holds_spark_vectors
+from ..cells import has_padded_numbers, holds_spark_vectors
 from ..tables.batch import Batch
 from ..tables.table import Table
 from .annotations import FileOrigin, holds_categories
@@ -85,6 +91,9 @@ class FeatureReader:
         found = (name for column, name in self._pairs() if holds_categories(first, column))
         counts = {name: Counter[str]() for name in {*self.categories, *found}}
         self.categories = dict.fromkeys(counts, ())
+        for column, name in self._pairs():
+            if name not in counts and has_padded_numbers(first.column(column)):
+                warn_of_padded_numbers(first.text(column).astype(np.str_), name)
         if counts:
             self.kind = "columns"
         needed = [pair for pair in self._pairs() if pair[1] in counts or self.kind == "values"]

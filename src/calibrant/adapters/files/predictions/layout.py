@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....core.errors import InputError, RowError, listed, warn
-from ....core.inputs.answers import ClassTotals, classes_among
+from ....core.inputs.answers import FREE_TEXT, ClassTotals, classes_among
 from ....core.inputs.columns import (
     ANSWERS,
     FLAGS,
@@ -23,13 +23,21 @@ from ....core.inputs.columns import (
 )
 from ....core.inputs.labels import CONFIDENCE_CLASSES
 from ....core.inputs.plausibility import Plausibility
-from ....core.inputs.replies import FIRST_CELLS, first_mentions, in_cells, joined
+from ....core.inputs.replies import FIRST_CELLS, NOT_OF_THE_ANSWER, first_mentions, in_cells, joined
 from ....core.inputs.score_kinds import to_logits
+from ....core.inputs.wording import Wording
 from ....core.names import column_key
 from ....core.numerics import Array, softmax
 from ....core.rows import Rows, Schema
 from ....engine.config.data import DataSettings, option
-from ..cells import as_matrix, as_members, as_objects, holds_lists
+from ..cells import (
+    as_matrix,
+    as_members,
+    as_objects,
+    as_objects_or_none,
+    holds_lists,
+    holds_spark_vectors,
+)
 from ..tables.batch import Batch
 from ..tables.table import Table
 from .annotations import distinct_labels, label_column
@@ -60,6 +68,13 @@ def find_layout(table: Table, settings: DataSettings, fitted: Schema | None = No
             f"{option('score_kind')} to logits, probabilities, log_probabilities, percentages, "
             "votes, answers, or confidence (the chance that the model's own answer is right)."
         )
+    has_text = layout.names_its_cells and layout.kind in FREE_TEXT
+    for setting in ("answer_field", "answer_pattern") if not (has_text or fitted) else ():
+        if getattr(settings, setting):
+            raise InputError(
+                f"{table.path}: {option(setting)} is for a model's tokens or sampled answers, and "
+                f"{layout.columns[-1]!r} holds neither. Drop it."
+            )
     if layout.names_its_cells:
         return layout
     width = len(layout.columns)
@@ -126,7 +141,8 @@ def _best_usual(table: Table, settings: DataSettings) -> Layout:
         raise InputError(
             f"{table.path} has no scores: no `logits` or `probabilities` list, no `logit_<class>` "
             f"or `prob_<class>` columns, and no `confidence`. Set {option('score_columns')} to "
-            f"some of its columns ({', '.join(map(repr, table.columns[:25]))}). If a CSV's "
+            f"some of its columns ({', '.join(map(repr, table.columns[:25]))}). In a reply of an "
+            "unknown format, set it to the scores' path, such as `result.top`. If a CSV's "
             f"names are others, set {option('header_line')} or {option('delimiter')}."
         )
     return best
@@ -142,24 +158,24 @@ def _named(table: Table, settings: DataSettings) -> Layout:
 
 def peek(table: Table, column: str, batch: Batch | None = None) -> list[Any]:
     """A column's first cells as Python objects, with None for any that is plain text."""
-    batch, cells = batch or next(table.batches([column])), []
-    for row in range(min(len(batch), FIRST_CELLS)):
-        try:
-            cells += as_objects(batch.column(column)[row : row + 1])
-        except InputError:
-            cells.append(None)
-    return cells
+    return as_objects_or_none((batch or next(table.batches([column]))).column(column)[:FIRST_CELLS])
 
 
 def nested_layout(table: Table) -> Layout | None:
-    """A column of any name whose cells say that they hold scores."""
+    """The column, of any name, whose cells say that they hold scores."""
     columns = [name for name in table.columns[:_MOST_COLUMNS] if table.columns.count(name) == 1]
+    columns = [name for name in columns if not NOT_OF_THE_ANSWER.fullmatch(column_key(name))]
     batch = next(table.batches(columns))
-    for column in columns:
-        found = first_mentions(peek(table, column, batch))
-        if found and found.kind not in (None, "answers"):
-            return Layout([column], found.kind)
-    return None
+    firsts = {column: first_mentions(peek(table, column, batch)) for column in columns}
+    found = {
+        column: one for column, one in firsts.items() if one and one.kind not in (None, "answers")
+    }
+    if len({frozenset(zip(one.names, one.values, strict=True)) for one in found.values()}) > 1:
+        raise InputError(
+            f"{table.path}: each of {listed(found)} could hold the scores. Choose with "
+            f"{option('score_columns')}."
+        )
+    return next((Layout([column], one.kind) for column, one in found.items()), None)
 
 
 class NamedCells:
@@ -169,6 +185,7 @@ class NamedCells:
         self, table: Table, columns: list[str], kind: Kind, settings: DataSettings
     ) -> None:
         self._path, self.columns, self._kind = table.path, columns, kind
+        self._wording = Wording.of(dict(settings))
         self.classes = tuple(settings.classes or self._infer_classes(table, settings))
         self._inferred_classes = not settings.classes
         if len(self.classes) < 2:
@@ -176,7 +193,7 @@ class NamedCells:
                 f"{table.path} shows fewer than two classes ({listed(self.classes)}). List them "
                 f"with {option('classes')}."
             )
-        self._totals = ClassTotals(self.classes, kind, settings.label_map, settings.masks)
+        self._totals = ClassTotals(self.classes, kind, self._wording, settings.masks)
 
     def read(self, batch: Batch) -> Array:
         """Shape (n, K)."""
@@ -205,8 +222,11 @@ class NamedCells:
 
     def _cells(self, batch: Batch) -> list[Any]:
         are_texts = self._kind == "answers" and len(self.columns) > 1
+        may_fail = self._kind == "log_probabilities"
         parts = [
-            batch.text(name).tolist() if are_texts else batch.convert(name, as_objects)
+            batch.text(name).tolist()
+            if are_texts
+            else batch.convert(name, as_objects_or_none if may_fail else as_objects)
             for name in self.columns
         ]
         return joined(self.columns, parts, self._kind)
@@ -218,7 +238,8 @@ class NamedCells:
 
         label = label_column(table, settings)
         cells = chain.from_iterable(map(self._cells, table.batches(self.columns)))
-        return classes_among(cells, self._kind, list(set(labels_in(label))) if label else [])
+        labels = list(set(labels_in(label))) if label else []
+        return classes_among(cells, self._kind, labels, self._wording)
 
 
 def list_width(table: Table, column: str) -> int | None:
@@ -226,6 +247,13 @@ def list_width(table: Table, column: str) -> int | None:
     batch = next(table.batches([column]))
     if not batch.convert(column, holds_lists):
         return None
+    first = as_objects_or_none(batch.column(column)[:1])[0]
+    if isinstance(first, dict) and not batch.convert(column, holds_spark_vectors):
+        raise InputError(
+            f"{table.path}, column {column!r}: its objects are of an unknown format, with the "
+            f"fields {listed(first)}. Set {option('score_columns')} to the path of the one that "
+            f"has the scores, as in `{column}.FIELD`."
+        )
     if (members := batch.convert(column, lambda lists: as_members(lists[:1]))) is not None:
         return members.shape[2]
     return batch.convert(column, lambda lists: as_matrix(lists[:1], None)).shape[1]
@@ -234,7 +262,14 @@ def list_width(table: Table, column: str) -> int | None:
 def check_layout(table: Table, layout: Layout, given: DataSettings, rows: Rows) -> None:
     """Check the layout on the first rows. Raise if it is clearly wrong and was not `given`."""
     if not (given.score_columns or layout.names_its_cells):
-        _warn_of_other_scores(table, layout, rows)
+        for other in _other_scores(table, layout, rows):
+            problem = (
+                f"{table.path}: {listed(other.columns, 3)} could be the scores too, and differs "
+                f"from {listed(layout.columns, 3)}. Choose with {option('score_columns')}."
+            )
+            if other.convention is layout.convention:  # only the columns' order would decide
+                raise InputError(problem)
+            warn(f"{problem} The second is read.")
     answers = answer_columns(table, layout)
     if layout.convention.answer and not given.label and not layout.is_confidence:
         (plausibility := Plausibility(rows.schema)).add(rows)
@@ -252,10 +287,10 @@ def check_layout(table: Table, layout: Layout, given: DataSettings, rows: Rows) 
             f"{table.path}: the labels are taken to say whether the model was right. If they are "
             f"classes, set {option('predicted')} to {answers[0]!r}."
         )
-    elif problem := _single_score_problem(table, layout, given, answers[0]):
+    elif doubt := _single_score_problem(table, layout, given, answers[0]):
         if not (given.score_kind or is_flag):
-            raise InputError(f"{table.path}: {problem}")
-        warn(f"{table.path}: {problem}")
+            raise InputError(f"{table.path}: {doubt}")
+        warn(f"{table.path}: {doubt}")
 
 
 def follows_a_threshold(scores: Array, answers: Array) -> bool:
@@ -292,8 +327,8 @@ def _single_score_problem(
     return None
 
 
-def _warn_of_other_scores(table: Table, layout: Layout, rows: Rows) -> None:
-    """Warn of other columns that could be the scores, unless they give the same probabilities."""
+def _other_scores(table: Table, layout: Layout, rows: Rows) -> Iterator[Layout]:
+    """Other columns that could be the scores, unless they give the same probabilities."""
     for other in usual_layouts(table.columns):
         is_alike = other.has_every_class == layout.has_every_class and not layout.is_confidence
         if layout.has_every_class:  # where the kinds differ, the order of preference is known
@@ -309,8 +344,4 @@ def _warn_of_other_scores(table: Table, layout: Layout, rows: Rows) -> None:
             found = np.sort(softmax(to_logits(scores, kind)))
             ours = np.sort(ours[: len(found)])
             if found.shape == ours.shape and not np.allclose(found, ours, atol=_TOLERANCE):
-                warn(
-                    f"{table.path}: {listed(other.columns, 3)} could be the scores too, and "
-                    f"differs from {listed(layout.columns, 3)}, which is read. Choose with "
-                    f"{option('score_columns')}."
-                )
+                yield other

@@ -25,6 +25,7 @@ ROWS_IN_A_PREFIX = 20
 _OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time")
 _SHAPE = ("columns", "header_line", "delimiter")
 _INHERITED = "encoding literal_quotes label_map first_label feature_kind members_first".split()
+_INHERITED += ["answer_field", "answer_pattern"]
 
 
 def rows_for(
@@ -112,6 +113,7 @@ def _settings_for(
     if (schema.reading.score_columns or schema.reading.positive) and not is_rows_file(path):
         fitted = {key: value for key, value in schema.reading.settings.items() if key not in unused}
         table, values = _open_as_fitted(contract, path, fitted, values)
+        table.add_fields(schema.reading.score_columns)
         values = _other_columns(contract, table, fitted, values) | values
         values = _score_columns(contract, table, values) | values
         if schema.reading.members and not given.members_first and path.suffix in (".npy", ".npz"):

@@ -95,6 +95,9 @@ def stream_predictions(
                 tell(_describe(table, scores, annotator, schema, left_out))
         yield rows
     scores.finish()
+    if fitted is None and len(layout.names) > 1:
+        fix = f"Give the labels by name, or set {option('classes')} and {option('first_label')}."
+        annotator.reader.require_order(f"{path}: ", fix)
     annotator.finish()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ....core.errors import InputError, listed, unknown_name, warn
-from ....core.inputs.columns import Kind, Layout, classes_in
+from ....core.inputs.columns import Kind, Layout, are_positions, classes_in, in_number_order
 from ....core.inputs.labels import CONFIDENCE_CLASSES
 from ....core.inputs.score_kinds import (
     NOT_SHOWN,
@@ -76,7 +76,10 @@ class ScoreReader:
     @property
     def reordered(self) -> bool:
         """Whether the file's own order of classes differs from `classes`, or is not known."""
-        return self._is_unordered or (self.layout.width > 1 and self._order != sorted(self._order))
+        if self._is_unordered or self.layout.width == 1:
+            return self._is_unordered
+        in_file = [self.classes[at] for at in np.argsort(self._order)]
+        return list(self.classes) != (in_number_order(in_file) if self.layout.names else in_file)
 
     def reading(self, settings: DataSettings) -> Reading:
         """How these scores were found, for a bundle to remember."""
@@ -204,7 +207,10 @@ def _arrange_classes(
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise InputError(f"{table.path} has two columns of scores for the class {repeated!r}.")
-    classes = tuple(settings.classes or by_number(names))
+    own = by_number(names)
+    if own != (numbered := in_number_order(own)) and not settings.classes:
+        own = numbered if are_positions(_first_labels(table, settings).values()) else own
+    classes = tuple(settings.classes or own)
     return classes, match_classes(table.path, names, classes)
 
 

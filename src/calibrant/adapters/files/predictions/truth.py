@@ -1,5 +1,6 @@
 """Finding each row's true class, however a table gives it, as one column of labels."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import pyarrow.compute as pc
 from ....core.errors import InputError, listed, warn
 from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
+from ....core.inputs.wording import answer_key
+from ....core.names import MISSING, column_key
 from ....core.numerics import Array
 from ....core.rows import Schema
 from ....engine.config.data import DataSettings, option
@@ -18,7 +21,7 @@ from ..cells import as_objects, as_strings, holds_lists, shown, string_array
 from ..rows import to_arrow
 from ..tables.batch import Batch
 from ..tables.table import Table, open_table
-from .annotations import distinct_labels
+from .annotations import batch_key, distinct_labels
 from .layout import answer_columns
 
 _AN_ID = ".*(?:_id|(?-i:Id|ID))"
@@ -41,6 +44,9 @@ def with_predicted(
     if settings.score_kind == "confidence" and not (classes or fitted_answers):
         return settings  # the label is declared to be a flag
     if answers:
+        others = [] if layout.convention.answer else answers[1:]
+        others = [name for name in others if column_key(name) not in ("answer", "token")]
+        _require_no_rival(table, settings, answers[0], others, "predicted")
         return settings.model_copy(update={"predicted": answers[0]})
     needs_labels = fitted is None or not layout.columns
     label = plain or next(iter(classes), None) or (needs_labels and _true_class_column(table, []))
@@ -178,6 +184,32 @@ def _true_class_column(table: Table, skip: list[str]) -> str | None:
     return None
 
 
+def _require_no_rival(
+    table: Table, settings: DataSettings, chosen: str, others: list[str], setting: str
+) -> None:
+    """Refuse a column that could be meant instead, unless it only spells the classes its own way.
+
+    A name such as `target` has other uses too, so its column must also have the same classes.
+    """
+    for other in (name for name in others if name != chosen):
+        batch, pairs = next(table.batches([chosen, other])), set[tuple[str, ...]]()
+        with suppress(InputError):  # it holds lists
+            spelt = [distinct_labels(batch.column(name), settings) for name in (chosen, other)]
+            keys = (
+                np.array(list(map(answer_key, names)))[which].tolist() for names, which in spelt
+            )
+            pairs = {pair for pair in zip(*keys, strict=True) if not MISSING.intersection(pair)}
+        ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
+        is_renaming = len(pairs) == len(ours) == len(theirs) and ours != theirs
+        are_alike = ours <= theirs or theirs <= ours or not named_like(TRUTHS[1], [other])
+        if are_alike and not is_renaming and any(one != two for one, two in pairs):
+            what = "labels" if setting == "label" else "model's answers"
+            raise InputError(
+                f"{table.path}: {chosen!r} and {other!r} could each hold the {what}, and they "
+                f"differ. Choose with {option(setting)}."
+            )
+
+
 def _label_columns(
     table: Table, settings: DataSettings, layout: Layout | None, guess: bool, is_known: bool = False
 ) -> list[str]:
@@ -187,6 +219,7 @@ def _label_columns(
         return table.expand([settings.label], "label", scores)
     flags = named_like(FLAGS if guess else "correct", table.columns)
     if layout and layout.is_confidence and flags:
+        _require_no_rival(table, settings, flags[0], flags[1:], "label")
         return flags[:1]
     positions = named_like(convention.positions, table.columns) if convention else []
     if positions and not settings.classes:
@@ -195,11 +228,20 @@ def _label_columns(
     answers = named_like(convention.answer, table.columns) if convention else []
     if len(scores) == 1 and settings.score_kind and not (is_known or settings.predicted):
         answers = []  # the setting overrules the convention
-    if plain and plain not in (*answers, *scores, settings.predicted):
-        return [plain]
+    taken = [*scores, *settings.segments, *settings.features]
+    is_plain = plain and plain not in (*answers, *scores, settings.predicted)
     if not (guess or plain):
         return []
-    if truth := _true_class_column(table, [*scores, *settings.segments, *settings.features]):
+    if truth := plain if is_plain else _true_class_column(table, taken):
+        others = [
+            name for name in named_like("|".join(TRUTHS[:2]), table.columns) if name not in taken
+        ]
+        try:
+            _require_no_rival(table, settings, truth, others, "label")
+        except InputError as error:
+            if guess:
+                raise
+            warn(f"{error} The first is read.")
         return [truth]
     if plain in answers and plain != settings.predicted and not is_known:
         return [str(plain)]  # the reader refuses it if it repeats the prediction
@@ -224,9 +266,13 @@ def _as_correctness(table: Table, label: str, answer: str, settings: DataSetting
 def _from_another_file(table: Table, settings: DataSettings) -> str:
     """Derive a column from `label_file`, whose labels are held in memory."""
     other = open_table(Path(str(settings.label_file)), DataSettings(encoding=settings.encoding))
-    ids = [one.find(settings.id or "id") for one in (table, other)]
+    key = settings.id or batch_key(table) or "id"
+    ids = [
+        table.find(key),
+        other.find(key) or (other.find("id") if key == batch_key(table) else None),
+    ]
     shared = [name for name in named_like(_AN_ID, other.columns) if table.find(name)]
-    if not all(ids) and shared:  # such as a batch API's `custom_id`
+    if not all(ids) and shared:
         ids = [table.find(shared[0]), shared[0]]
     rest = [name for name in other.columns if name != ids[1]]
     columns = _label_columns(other, settings, None, guess=True) or rest
@@ -243,6 +289,11 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
         _warn_of_unmatched_ids(_whole(table, own), known, table.path, other.path)
         return table.derive(
             title, [own], lambda b: labels.take(pc.index_in(b.convert(own, as_strings), known))
+        )
+    if key == batch_key(table):
+        raise InputError(
+            f"{table.path} is a batch's output, whose rows come in any order. Give {other.path} a "
+            f"column {key!r} to join them by."
         )
     if (count := table.rows or sum(map(len, table.all_batches([])))) != len(labels):
         raise InputError(

@@ -1,6 +1,7 @@
 """A table in any supported format, read in batches. docs/input-files.md describes the formats."""
 
 import csv
+import json
 import re
 import zipfile
 import zlib
@@ -19,7 +20,7 @@ import pyarrow as pa
 from ....core.errors import CalibrantError, InputError, unknown_name
 from ....core.names import NameIndex, column_key
 from ....engine.config.data import DataSettings, option
-from ..cells import string_array
+from ..cells import as_objects_or_none, string_array
 from ..rows import to_arrow
 from .batch import Batch, Format
 from .csv_format import CsvFormat
@@ -73,6 +74,13 @@ class Table:
         """Add a column computed from `sources`. It is found by its name, and not by patterns."""
         self._derived[name] = sources, make
         return name
+
+    def add_fields(self, paths: Iterable[str]) -> None:
+        """Make a column of each path that leads into a column's objects, such as `result.0.top`."""
+        for path in paths:
+            head, *keys = path.split(".")
+            if keys and not self.glob(path) and (column := self.find(head)):
+                self.columns.append(self.derive(path, [column], partial(_field, column, keys)))
 
     def keep(self, column: str, value: str) -> None:
         """From now on, give only the rows that have this text in a column."""
@@ -159,6 +167,7 @@ def open_table(path: Path, settings: DataSettings) -> Table:
     for key, value in partition_of(folders).items():
         if not table.find(key):
             table.derive(key, [], partial(_repeated, value))
+    table.add_fields(settings.score_columns)
     if source.pandas_index:
         table.pandas_index = _index_column(table, source.pandas_index)
     return table
@@ -166,6 +175,17 @@ def open_table(path: Path, settings: DataSettings) -> Table:
 
 def _repeated(value: str, batch: Batch) -> Any:
     return pa.repeat(string_array([value])[0], len(batch))
+
+
+def _field(column: str, keys: list[str], batch: Batch) -> Any:
+    cells = as_objects_or_none(batch.column(column))
+    for key in keys:
+        fields = (dict(enumerate(cell)) if isinstance(cell, list) else cell for cell in cells)
+        cells = [
+            {str(k): v for k, v in one.items()}.get(key) if isinstance(one, dict) else None
+            for one in fields
+        ]
+    return string_array(["" if cell is None else json.dumps(cell, default=str) for cell in cells])
 
 
 def _index_column(table: Table, index: str | dict[str, Any]) -> str | None:

@@ -138,8 +138,9 @@ def test_mistakes_are_named(arguments, error, message):
 
 def test_labels_with_the_scores_index_in_another_order_warn():
     table = predictions_table(500)
-    with pytest.warns(CalibrantWarning, match="matched by position"):
+    with pytest.warns(CalibrantWarning) as told:
         calibrant.monitor(make_bundle(), table.drop(columns="label"), table["label"][::-1])
+    assert "matched by position" in str(told[0].message)
 
 
 def test_an_evaluation_is_the_metrics_and_plain_data(bundle):

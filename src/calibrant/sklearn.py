@@ -24,7 +24,7 @@ from sklearn.utils.validation import (
 )
 
 from .api.arguments import Arguments, with_weight_kind
-from .core.errors import ConfigError, InputError, NotFittedError, captured_warnings, warn
+from .core.errors import ConfigError, InputError, NotFittedError, captured_warnings, listed, warn
 from .core.inputs.arrays import as_weights
 from .core.numerics import Array
 from .engine.config.params import ClusterSettings, EvaluateSettings
@@ -126,6 +126,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         weight_kind = settings.pop("weight_kind", "counts")
         unused = [*ClusterSettings.model_fields, *EvaluateSettings.model_fields]
         params = params_of(settings, FITTING, ["seed"], without=unused)
+        if fit_params and isinstance(self.estimator, FrozenEstimator):
+            warn(f"A FrozenEstimator is not fitted again, so it ignores {listed(fit_params)}.")
         y = _as_target(y)
         X, y, groups = indexable(X, y, groups)
         weights = None if sample_weight is None else as_weights(sample_weight, len(y))
@@ -330,13 +332,22 @@ def _fit_weighted(
     return _fit_clone(estimator, X, y, fit_params), fit_params
 
 
+def _scores_pairs(model: Any) -> bool:
+    """Whether the settings of a fitted model, or of the one that its search picked, say so."""
+    model = model.estimator if isinstance(model, FrozenEstimator) else model
+    settings = getattr(model, "best_estimator_", model).get_params().items()
+    return any(key.endswith("decision_function_shape") and v == "ovo" for key, v in settings)
+
+
 def _has_margins(model: Any, X: Any, classes: Array) -> bool:
     """Whether `decision_function` has a column for each class, and not for each pair of them.
 
-    Three classes have three pairs, so it goes by whether the highest is the predicted class.
+    Three classes have three pairs, so it also checks that the highest is the predicted class.
     """
     if len(classes) == 2 or not hasattr(model, "decision_function"):
         return hasattr(model, "decision_function")
+    if _scores_pairs(model):
+        return False
     count = _num_samples(X)
     rows = _safe_indexing(indexable(X)[0], np.arange(0, count, 1 + count // _ROWS_TO_CHECK))
     margins, predicted = np.asarray(model.decision_function(rows)), np.ravel(model.predict(rows))

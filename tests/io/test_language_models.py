@@ -250,7 +250,10 @@ def test_a_refusal_is_never_a_confident_answer():
     [
         *((text, None) for text in ("3.5", "-1", "Not **B**.", "Answer: B or C", "No idea")),
         ("It is neither B nor C.", None),
-        ("I rate it 4 out of 5.", None),
+        *((text, "4") for text in ("I rate it 4 out of 5.", "4/5", "Rating (1-5): 4")),
+        ('{"answer": "No, it is not", "confidence": 1}', "no"),
+        ('{"answer": "unsure", "errors": 2}', None),
+        ("nicht B", None),
         ("B is wrong. The answer is C.", None),
         ("The answer is C because it beats B.", None),
         ("I think C++.", "C++"),

@@ -167,7 +167,12 @@ OPEN = {
         {"COLUMN": "repaid"},
         BINARY,
     ),
-    "no positive class": ({"kind": WORDS[Y], "risk": 100 * P}, {"CLASS": "spam"}, BINARY),
+    "no positive class": ({"target": WORDS[Y], "risk": 100 * P}, {"CLASS": "spam"}, BINARY),
+    "a related column": (
+        {"risk": P, "smoker": Y},
+        {"COLUMN": "smoker"},
+        BINARY,
+    ),
     "answers by number": (
         {"y_true": WORDS[Y], "y_pred": GUESS, "confidence": SURE},
         {"LABEL=CLASS": "ham=0 --label-map spam=1"},

@@ -101,6 +101,13 @@ REPLIES = {
         *sure("no", "</think"), step(**{">Yes": 0.7, ">No": 0.2})
     ),
     "parsed reasoning": chat(*sure("No", "?", "▒"), STEP, reasoning_content="No?", content="Yes"),
+    "a stream": {
+        "chunks": [
+            {"choices": [{"delta": {}, "logprobs": {"content": steps}}]}
+            for steps in (sure("No"), sure(" doubt", ", "), [STEP])
+        ]
+    },
+    "an envelope": {"log": {"output": "Yes", "raw": chat(STEP)}},
     "JSON": chat(*sure('{"why":"', "no, not at all", '","answer":"'), STEP, *sure('"}')),
 }
 
@@ -112,9 +119,10 @@ def assert_read(rows):
 @pytest.mark.parametrize("is_whole_row", [True, False])
 @pytest.mark.parametrize("name", REPLIES)
 def test_each_format_gives_the_answers_own_alternatives(read, name, is_whole_row):
-    record = REPLIES[name] if is_whole_row else {"reply": REPLIES[name]}
+    reply = REPLIES[name].get("chunks", REPLIES[name])
+    record = REPLIES[name] if is_whole_row else {"reply": reply}
     assert_read(rows := read(lines(record), **NO_YES))
-    assert_allclose(Contract(rows.schema).logits([REPLIES[name]], None), rows.logits)
+    assert_allclose(Contract(rows.schema).logits([reply], None), rows.logits)
 
 
 def test_a_clients_own_object_and_an_echoed_prompt(read):
@@ -137,6 +145,13 @@ def test_a_clients_own_object_and_an_echoed_prompt(read):
         chat(*sure("<think>", "No", ".")),
         chat(*sure("No", "."), reasoning_content="No.", content=None),
         chat(*sure("I say", " no", " over", " yes", ".")),
+        {"message": {"thinking": "No, hmm", "content": ""}, "logprobs": sure("No", ", hmm")},
+        {
+            "choices": [
+                chat(*sure("I guess", " yes", ". But wait"))["choices"][0]
+                | {"finish_reason": "length"}
+            ]
+        },
         {"error": {"code": 429, "message": "No", "scores": [1]}},
         "Timeout: no reply",
         None,
@@ -196,6 +211,26 @@ def test_a_fit_in_python_keeps_its_pattern():
         calibrant.fit(texts, labels, answer_pattern="(", **settings)
     with pytest.raises(InputError, match="answer_field is for a language model"):
         calibrant.fit(logits, labels, answer_field="label")
+
+
+@pytest.mark.parametrize(
+    ("classes", "chances", "expected"),
+    [
+        (["safe", "toxic"], {"Safe": 0.55, "T": 0.4}, [0.55, 0.4]),
+        (["1", "-1"], {"1": 0.55, "-": 0.4}, [0.55, 0.4]),
+        (["good", "very good", "very bad"], {"good": 0.5, "very": 0.4}, [0.5, 0.2, 0.2]),
+    ],
+)
+def test_a_runner_up_that_only_begins_a_class_keeps_its_mass(read, classes, chances, expected):
+    rows = read(lines(chat(step(**chances))), classes=classes)
+    assert_allclose(np.exp(rows.logits[0]), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("field", "votes"), [("answer", [0, 1]), ("draft.answer", [1, 0])])
+def test_a_field_is_the_outermost_of_its_name_or_else_on_its_path(read, field, votes):
+    text = '{"draft": {"answer": "no"}, "answer": "yes"}'
+    rows = read(lines({"answers": [text]}), answer_field=field, **NO_YES)
+    assert_allclose(np.exp(rows.logits[0]), (np.array(votes) + 0.5) / 2)
 
 
 def test_one_character_begins_a_chinese_class(read):

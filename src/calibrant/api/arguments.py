@@ -310,6 +310,8 @@ def with_labels_only(rows: Rows) -> Rows:
 def _as_classes(given: Any) -> tuple[str, ...]:
     if isinstance(given, set | frozenset):
         raise InputError("classes is a set, which has no order. Give a list, as the columns are.")
+    if hasattr(given, "to_dict") and given.dtype.kind in "iu" and given.index.dtype.kind == "O":
+        given = given.to_dict()  # a Series of positions by name
     if isinstance(given, Mapping):
         given = _by_position(given)
     classes = tuple(as_names(list(given), "classes", len(given)).tolist())

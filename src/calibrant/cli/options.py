@@ -106,6 +106,8 @@ def _parse_option(name: str, value: Any) -> Any:
         return None if value in ([], ()) else value
     if _option_type(name) is list:
         return [item.strip() for item in value[0].split(",")] if len(value) == 1 else list(value)
+    if len(value) == 1 and all("=" in part for part in value[0].split(",")):
+        value = value[0].split(",")
     if bad := [item for item in value if "=" not in item]:
         raise ConfigError(f"--{name.replace('_', '-')} takes OLD=NEW, but got {bad[0]!r}.")
     return dict(map(_split_rename, value))

@@ -46,7 +46,7 @@ def classes_among(
     names: dict[str, None] = {}
     is_free_text = kind in FREE_TEXT
     for cell in cells if kind != "answers" else ():
-        own, _, own_kind, _ = first_mentions([cell]) or Mentions([], [])
+        own, _, own_kind, *_ = first_mentions([cell]) or Mentions([], [])
         varies = own_kind or (names and own and set(own) != names.keys())
         are_renamed = renamed and renamed & set(map(answer_key, own)) - set(map(answer_key, labels))
         are_tokens = is_free_text and (varies or (are_renamed and labels))
@@ -104,8 +104,8 @@ class ClassTotals:
         if self._failed:
             yield (
                 f"In {self._failed:,} {among} there is no answer, as when a call fails or is "
-                "refused, or its reasoning never ends. They favour no class, and are never "
-                "accepted."
+                "refused, its reasoning never ends, or it lacks the answer's field or pattern. "
+                "They favour no class, and are never accepted."
             )
         if self._ambiguous:
             yield (
@@ -146,8 +146,8 @@ class ClassTotals:
             raise RowError(row, "a log-probability cannot be above 0.")
         return list(self._along(*self._from_the_answer(found)))
 
-    def _answer_in(self, text: str, count: int = 1) -> Answer:
-        found = self._words.answer_in(text)
+    def _answer_in(self, text: str, count: int = 1, is_cut: bool = False) -> Answer:
+        found = self._words.answer_in(text, is_cut)
         self._ambiguous += count * found.is_ambiguous
         return found
 
@@ -155,7 +155,7 @@ class ClassTotals:
         """A text's tokens from the one that begins its answer, and the class of that."""
         gap = "\n" * any(self._words.are_ids(token.names) for token in tokens)
         pieces = [token.text + gap for token in tokens]
-        start, place, _ = self._answer_in(text := "".join(pieces))
+        start, place, _ = self._answer_in(text := "".join(pieces), is_cut=tokens[-1].is_cut)
         if start is None:
             return [], None
         ends = list(accumulate(map(len, pieces)))
@@ -175,13 +175,34 @@ class ClassTotals:
             said, logs = token.said, dict(zip(token.names, token.values, strict=True))
             goes_on = place is not None and token is not tokens[-1] and said in logs
             goes_on = goes_on and self._words.is_shared(before + said)
-            for name, log in zip(token.names, token.values, strict=True):
-                if name != said or not goes_on:
-                    own = place if name == said else self._words.started(before + name)
-                    yield own, before + name, level + log
+            entries = [
+                (
+                    place if name == said else self._words.started(before + name),
+                    before + name,
+                    level + log,
+                )
+                for name, log in zip(token.names, token.values, strict=True)
+                if name != said or not goes_on
+            ]
+            yield from self._with_prefixes(entries, before + said)
             if not goes_on:
                 return
             before, level = before + said, level + logs[said]
+
+    def _with_prefixes(self, entries: list[Scored], said: str) -> Iterator[Scored]:
+        """A runner-up such as `T` or `very` is shared among the classes that it could begin.
+
+        That is only if it outweighs their own tokens, so that a toss-up never seems a certainty.
+        """
+        for place, name, log in entries:
+            is_likely = place is None and name != said and math.exp(log) > _NEGLIGIBLE
+            begun = self._words.begun_by(name) if is_likely else []
+            if begun and math.exp(log) > sum(
+                math.exp(one[2]) for one in entries if one[0] in begun
+            ):
+                yield from ((at, name, log - math.log(len(begun))) for at in begun)
+            else:
+                yield place, name, log
 
     def _is_answered(self, placed: list[Scored]) -> bool:
         """After "Sorry", the odds of an unlikely "Yes" against an unlikelier "No" mean nothing."""

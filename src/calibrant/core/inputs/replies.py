@@ -39,6 +39,7 @@ _VALUES: dict[str, Kind] = {
 _LISTS: dict[str, Kind] = {f"{key}s": kind for key, kind in _VALUES.items()}
 _LISTS |= {"toplogprobs": "log_probabilities", "probabilities": "probabilities"}
 _SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as tokenizers print them
+_LAST_SPECIAL_TOKENS = re.compile(r"(?:<[^<>\s]+>\s*){1,4}$")
 _MOST_WRAPPERS = 4
 
 _key = lru_cache(10_000)(column_key)
@@ -52,6 +53,8 @@ class Mentions(NamedTuple):
     kind: Kind | None = None
     chosen: str | None = None
     """The token that was generated, if the cell says."""
+    is_cut: bool = False
+    """Whether the text ends here only because it reached its limit of tokens."""
 
     @property
     def said(self) -> str:
@@ -69,8 +72,8 @@ class Mentions(NamedTuple):
 def mentions_in(cell: Any) -> list[Mentions]:
     """Each set of alternatives in a cell: one for each generated token, and none for no answer.
 
-    >>> mentions_in({"content": [{"top_logprobs": [{"token": " Yes", "logprob": -0.1}]}]})
-    [Mentions(names=[' Yes'], values=[-0.1], kind='log_probabilities', chosen=None)]
+    >>> mentions_in({"content": [{"top_logprobs": [{"token": " Yes", "logprob": -0.1}]}]})[0][:3]
+    ([' Yes'], [-0.1], 'log_probabilities')
     """
     if _is_list(cell) and len(cell) and all(item is None or isinstance(item, str) for item in cell):
         return [Mentions([item or "" for item in cell], [1.0] * len(cell), "answers")]
@@ -99,14 +102,16 @@ def _read_list(items: Any) -> list[Mentions]:
         mass = np.exp(np.minimum(found.values, 0)).sum()
         is_text = found.kind == "log_probabilities" and mass > 1 + SUM_TOLERANCE
         return _tokens(items) if is_text else [found]
-    if any(_fields(item).keys() & _OF_A_REPLY for item in items):
+    is_stream = "delta" in _fields(_first(_fields(items[0]).get("choices")))
+    if not is_stream and any(_fields(item).keys() & _OF_A_REPLY for item in items):
         return next(filter(None, map(_read, items)), [])
     return _tokens(items)
 
 
 def _unwrapped(value: Any, depth: int = 0) -> list[Mentions]:
     """The one whole reply inside an envelope, such as a batch's or a log's."""
-    if (fields := _fields(value)).keys() & _WHOLE.keys():
+    fields = _fields(value)
+    if any(_has_items(fields.get(key)) for key in _WHOLE):
         return _read(value)
     inner = fields.values() if depth < _MOST_WRAPPERS else ()
     found = list(filter(None, (_unwrapped(one, depth + 1) for one in inner)))
@@ -137,11 +142,14 @@ def _choice(choice: Fields) -> list[Mentions]:
     message, tokens = _fields(choice["message"]), _as_logs(_read(choice.get("logprobs")))
     if message.get("refusal"):
         return []
-    if not (message.get("reasoningcontent") or message.get("reasoning")):
+    if tokens and "length" in (choice.get("finishreason"), choice.get("donereason")):
+        tokens[-1] = tokens[-1]._replace(is_cut=True)
+    if not any(map(message.get, ("reasoningcontent", "reasoning", "thinking"))):
         return tokens
     content, texts = str(message.get("content") or "").strip(), [one.text for one in tokens]
-    start, ends = "".join(texts).rfind(content), accumulate(map(len, texts))
-    return [one for one, end in zip(tokens, ends, strict=True) if content and end > start]
+    start = _LAST_SPECIAL_TOKENS.sub("", "".join(texts)).rfind(content) if content else -1
+    ends = accumulate(map(len, texts))
+    return [one for one, end in zip(tokens, ends, strict=True) if end > start >= 0]
 
 
 def _content(fields: Fields) -> list[Mentions]:
@@ -208,7 +216,7 @@ def _sglang(info: Fields) -> list[Mentions]:
         triples = (one for one in entries or () if _is_list(one) and len(one) == 3)
         return [{"token": at if text is None else text, "logprob": p} for p, at, text in triples]
 
-    own = named(info["outputtokenlogprobs"])
+    own = named(info.get("outputtokenlogprobs"))
     steps = list(map(named, info.get("outputtoplogprobs") or ())) or own
     return _with_chosen(_tokens(steps), [one["token"] for one in own])
 
@@ -222,7 +230,8 @@ _WHOLE = {
     "metainfo": _under("metainfo"),  # SGLang's /generate
     "completionprobabilities": _under("completionprobabilities"),  # llama.cpp
     "responsemetadata": _under("responsemetadata"),  # a LangChain message
-    "generationinfo": _under("generationinfo"),  # a LangChain generation
+    "generations": _under("generations"),  # a LangChain result
+    "generationinfo": _under("generationinfo"),
 }
 _FORMATS: dict[str, Callable[[Fields], list[Mentions]]] = {
     **_WHOLE,
@@ -230,6 +239,7 @@ _FORMATS: dict[str, Callable[[Fields], list[Mentions]]] = {
     "topcandidates": _gemini,
     "chosencandidates": _gemini,
     "outputtokenlogprobs": _sglang,
+    "outputtoplogprobs": _sglang,
     "message": _choice,  # Ollama's too
     "toplogprobs": _completion,
     "tokenlogprobs": _completion,
@@ -292,7 +302,8 @@ def _alternatives(value: Any) -> Mentions | None:
         return None
     if None in (pairs := list(map(_pair, value))):
         return None
-    names, values, kinds = map(list, zip(*dict.fromkeys(filter(None, pairs)), strict=True))
+    distinct = {(pair[0], round(pair[1], 4)): pair for pair in filter(None, pairs)}
+    names, values, kinds = map(list, zip(*distinct.values(), strict=True))
     return Mentions(names, values, kinds[0])
 
 
@@ -330,7 +341,7 @@ def _fields(value: Any) -> Fields:
 
 
 def _first(items: Any) -> Any:
-    return items[0] if _is_list(items) else None
+    return items[0] if _is_list(items) and len(items) else None
 
 
 def _is_list(value: Any) -> TypeGuard[Sequence[Any]]:

@@ -13,7 +13,8 @@ PLACEHOLDER = re.compile(r"LABEL_(\d+)")
 SHORTEST_PREFIX = 2
 """An API shows only the first token of a long word, which stands for it from this many bytes."""
 
-_TRIMMINGS = re.compile(r"""^(?:token_id)?[\sĠĊ▁"'`*(\[:]+|[\sĊ"'`*)\].,;:!?。！]+$""")
+_OPENING = re.compile(r"""^(?:token_id)?[\sĠĊ▁"'`*(\[:]+""")
+_CLOSING = " \t\r\n\xa0Ċ\"'`*)].,;:!?。！।۔"
 _THINKS = re.compile(r"<(?:\w+:)?(?:think|thinking|reasoning)>|\[THINK]|<\|channel\|>analysis")
 _HAS_THOUGHT = re.compile(
     r".*(?:</(?:\w+:)?(?:think|thinking|reasoning)>|\[/THINK]|<\|channel\|>final<\|message\|>)",
@@ -24,11 +25,14 @@ _FIELD = re.compile(
     r"""(?:"((?:[^"\\]|\\.)*)"?|'((?:[^'\\]|\\.)*)'?|([^\s,{}\[\]]+))"""
 )
 
+_USUAL_FIELDS = ("answer", "finalanswer", "label", "verdict")
+
+_SCALE = re.compile(r"(?<=\d)(?:/| out of )\d+|\([^()]{1,40}\)(?=:)")  # as in 4/5, or (yes/no):
 _WORD = re.compile(r"(?<!\w)[-−+]?\d+(?:[.,]\d+)*(?!\w)|\w+(?:['’]\w+)*[+#]*")
 _ENDS_A_CLAUSE = re.compile(r"[ \t]*(?:$|[^\w \t-]|-\s)")
 _INTRODUCES = re.compile(r"(?:^\W*|:\W*|answer is )$")
 _HEDGES = re.compile(
-    r"""(?:\b(?:not|never|neither|nor|or|and|of|than)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$"""
+    r"""(?:\b(?:not|never|neither|nor|or|and|of|than|nicht|kein|pas|non|no|não|не)|n['’]t|\bnon-|/)\s*(?:an?\s+)?[*"'`(\[]*$"""
     r"|(?:\bnot|\bnever|\bcannot|n['’]t)(?: (?!but\b|so\b)[\w'’]+)+ \W*$",
     re.IGNORECASE,
 )
@@ -50,7 +54,7 @@ def answer_key(text: str) -> str:
     >>> [answer_key(text) for text in (" Yes", "**yes.**", "ĠSpam", "LABEL_2")]
     ['1', '1', 'spam', '2']
     """
-    return class_key(PLACEHOLDER.sub(r"\1", _TRIMMINGS.sub("", text)) or text)
+    return class_key(PLACEHOLDER.sub(r"\1", _OPENING.sub("", text).rstrip(_CLOSING)) or text)
 
 
 def checked_pattern(pattern: str) -> re.Pattern[str]:
@@ -94,7 +98,7 @@ class Vocabulary:
         self._renames = {answer_key(old): new for old, new in wording.label_map.items()}
         self._keys = list(map(class_key, classes))
         self._spellings = set(map(column_key, [*classes, *wording.label_map]))
-        self._field = wording.answer_field and column_key(wording.answer_field)
+        self._path = wording.answer_field.split(".") if wording.answer_field else []
         self._pattern = checked_pattern(wording.answer_pattern) if wording.answer_pattern else None
         self.named = lru_cache(_WORDS_KEPT)(self._named)
         self.started = lru_cache(_WORDS_KEPT)(self._started)
@@ -121,6 +125,11 @@ class Vocabulary:
     def _starting_with(self, key: str) -> list[int]:
         return [at for at, name in enumerate(self._keys) if name.startswith(key)]
 
+    def begun_by(self, token: str) -> list[int]:
+        """Every class that a token could begin, however short it is, unless it is a word."""
+        key = answer_key(token)
+        return [] if key in ("", "a", "i", *self._renames) else self._starting_with(key)
+
     def is_shared(self, text: str) -> bool:
         """Whether several class names begin with this text, as `very good` and `very bad` do."""
         return len(self._starting_with(answer_key(text))) > 1
@@ -131,8 +140,10 @@ class Vocabulary:
         is_renamed = any(len(key) > 1 and key in self._renames for key in keys)
         return is_renamed and all(map(str.isdigit, keys))
 
-    def answer_in(self, text: str) -> Answer:
+    def answer_in(self, text: str, is_cut: bool = False) -> Answer:
         """A text's final answer: after any reasoning, in the named field, and by the pattern.
+
+        One that `is_cut` short may be reasoning, so a class that it goes on from is no answer.
 
         >>> texts = ["B) is right", "<think>B?</think>C.", "I prefer B over A.", "Not B."]
         >>> [Vocabulary("ABC").answer_in(text)[:2] for text in texts]
@@ -146,22 +157,38 @@ class Vocabulary:
             spans = [(at + m.start(group), at + m.end(group)) for at, ms in last for m in ms]
         if len(spans) != 1 or spans[0][0] >= spans[0][1]:
             return Answer(None, is_ambiguous=len(spans) > 1)
-        found = self._in_prose(text[slice(*spans[0])])
+        found = self._in_prose(text[slice(*spans[0])], is_cut)
         return found if found.start is None else found._replace(start=spans[0][0] + found.start)
 
     def _fields(self, text: str, start: int) -> list[tuple[int, int]]:
-        """The values of the named field, or else those that are a class, or else all the text."""
-        fields = [(m["key"], m.span(m.lastindex or 0)) for m in _FIELD.finditer(text, start)]
-        if self._field:
-            return [span for key, span in fields if column_key(key) == self._field]
-        spans = [span for _, span in fields if self.named(text[slice(*span)]) is not None]
+        """The values of the named field, or else of any that could be the answer, or else all."""
+        for parent in self._path[:-1]:
+            found = re.compile(rf"""["']{re.escape(parent)}["']\s*:""").search(text, start)
+            start = found.end() if found else len(text)
+        fields = [
+            (column_key(m["key"]), m.span(m.lastindex or 0)) for m in _FIELD.finditer(text, start)
+        ]
+        if self._path:
+            spans = [span for key, span in fields if key == column_key(self._path[-1])]
+            depths = [text.count("{", start, at) - text.count("}", start, at) for at, _ in spans]
+            if self._path[1:]:
+                return [span for span, depth in zip(spans, depths, strict=True) if depth == 1][:1]
+            return [span for span, depth in zip(spans, depths, strict=True) if depth == min(depths)]
+        values = [(key, span, text[slice(*span)]) for key, span in fields]
+        spans = [
+            span
+            for key, span, value in values
+            if key in _USUAL_FIELDS or (column_key(value) in self._spellings and value[0].isalpha())
+        ]
+        spans = spans or [span for _, span, value in values if self.named(value) is not None]
         return spans if spans and not self._pattern else [(start, len(text))]
 
-    def _in_prose(self, text: str) -> Answer:
+    def _in_prose(self, text: str, is_cut: bool) -> Answer:
         """It must name just one class, which opens an answer or ends a clause, with no hedge."""
         start = len(text) - len(text.lstrip(" \n\"'`*([:"))
         if (place := self.named(text)) is not None:
             return Answer(start, place)
+        text = _SCALE.sub(lambda scale: "." * len(scale[0]), text)
         answers, named, article = list[tuple[Answer, bool]](), set[int](), set[int]()
         for at, end, place in self._mentions(text):
             before = (text, max(at - _LOOK_BACK, 0), at)
@@ -178,6 +205,8 @@ class Vocabulary:
         introduced = [answer for answer, is_introduced in answers if is_introduced]
         if len(named if introduced else named | article) > 1:
             return Answer(None, is_ambiguous=True)
+        if is_cut and answers and not introduced and len(text[answers[0][0].start :].split()) > 2:
+            return Answer(None)
         return introduced[0] if introduced else answers[0][0] if answers else Answer(start)
 
     def _mentions(self, text: str) -> Iterator[tuple[int, int, int]]:

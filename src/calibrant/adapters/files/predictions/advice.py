@@ -31,6 +31,7 @@ from ....core.inputs.columns import (
 )
 from ....core.inputs.plausibility import Plausibility
 from ....core.inputs.replies import NOT_OF_THE_ANSWER, first_mentions
+from ....core.inputs.score_kinds import sums_differ_from_one
 from ....core.inputs.wording import answer_key
 from ....core.names import MISSING, class_key, column_key
 from ....core.numerics import Array
@@ -175,6 +176,12 @@ def _guesses(table: Table, settings: DataSettings) -> Iterator[Guess]:
         if len(scores) == 1 and _kind_of(values) == "votes" and np.ptp(values.sum(axis=1)):
             yield guess | {"score_kind": "answers"}
         guess["score_kind"] = settings.score_kind or _kind_of(values)
+        if (
+            guess["score_kind"] == "probabilities"
+            and scores[1:]
+            and sums_differ_from_one(values).any()
+        ):
+            return  # each is the score of its own label
         if labels and values.shape[1] == 1:
             yield from (guess | more for more in _for_one_score(labels, values[:, 0], scores[0]))
         elif labels:
@@ -244,7 +251,7 @@ def _for_one_score(labels: dict[str, Array], score: Array, column: str) -> Itera
         yield {"label": flag} | (
             {"score_kind": "confidence"} if is_a_share else {"predicted": flag}
         )
-    answers = [name for name in named_like(ANSWERS, list(labels)) if column_key(name) != "answer"]
+    answers = _predictions(labels)
     if not answers and column.lower() == "score" and len(labels) > 1:  # as PyCaret names them
         answers = named_like("(?-i:Label)", list(labels))
     cut = [name for name, values in labels.items() if follows_a_threshold(score, values)]
@@ -255,7 +262,12 @@ def _for_one_score(labels: dict[str, Array], score: Array, column: str) -> Itera
         yield {"label": label, "predicted": answers[0]} | (
             {} if label in (*alike, ...) else {"label_map": ...}
         )
-    label = _only_truth(rest, [name for name, values in rest.items() if len(_classes(values)) == 2])
+    pairs = [name for name, values in rest.items() if len(_classes(values)) == 2]
+    predicted = [_keys(labels[name]) for name in answers]
+    label = _only_truth(
+        rest,
+        [n for n in pairs if column_key(n) in column_key(column) or _keys(rest[n]) in predicted],
+    )
     positives = [
         *layout_of([column], [column]).names,
         *(labels[name][score.argmax()] for name in cut),
@@ -270,7 +282,7 @@ def _for_one_score(labels: dict[str, Array], score: Array, column: str) -> Itera
 
 
 def _for_each_class(labels: dict[str, Array], width: int, scores: list[str]) -> Guess:
-    answers = [name for name in named_like(ANSWERS, list(labels)) if column_key(name) != "answer"]
+    answers = _predictions(labels)
     answers += named_like(layout_of(scores, [*scores, *labels]).convention.answer, list(labels))
     seen = {name: _classes(values) for name, values in labels.items() if name not in answers}
     named = [name for name in seen if classes_in(scores, seen[name])]
@@ -280,6 +292,10 @@ def _for_each_class(labels: dict[str, Array], width: int, scores: list[str]) -> 
     if not are_positions(seen[label]):
         return {"label": label, "label_map" if scores[1:] else "classes": ...}
     return {"label": label} | ({"first_label": 1} if str(width) in _keys(labels[label]) else {})
+
+
+def _predictions(columns: Iterable[str]) -> list[str]:
+    return [name for name in named_like(ANSWERS, list(columns)) if column_key(name) != "answer"]
 
 
 def _only_truth(columns: Iterable[str], fitting: list[str]) -> Any:

@@ -189,7 +189,7 @@ def _require_no_rival(
 ) -> None:
     """Refuse a column that could be meant instead, unless it only spells the classes its own way.
 
-    A name such as `target` has other uses too, so its column must also have the same classes.
+    It must have the same classes, or as many if its name has no other use, as `target` has.
     """
     for other in (name for name in others if name != chosen):
         batch, pairs = next(table.batches([chosen, other])), set[tuple[str, ...]]()
@@ -201,7 +201,8 @@ def _require_no_rival(
             pairs = {pair for pair in zip(*keys, strict=True) if not MISSING.intersection(pair)}
         ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
         is_renaming = len(pairs) == len(ours) == len(theirs) and ours != theirs
-        are_alike = ours <= theirs or theirs <= ours or not named_like(TRUTHS[1], [other])
+        are_as_many = len(ours) == len(theirs) and not named_like("|".join(TRUTHS[1:]), [other])
+        are_alike = ours <= theirs or theirs <= ours or are_as_many
         if are_alike and not is_renaming and any(one != two for one, two in pairs):
             what = "labels" if setting == "label" else "model's answers"
             raise InputError(
@@ -234,7 +235,9 @@ def _label_columns(
         return []
     if truth := plain if is_plain else _true_class_column(table, taken):
         others = [
-            name for name in named_like("|".join(TRUTHS[:2]), table.columns) if name not in taken
+            name
+            for name in named_like("|".join([*TRUTHS[:2], "y"]), table.columns)
+            if name not in taken
         ]
         try:
             _require_no_rival(table, settings, truth, others, "label")

@@ -66,6 +66,8 @@ decisions:
   costs: null                # such as {miss: 20, false_alarm: 1, review: 0.4}, for each row's action
   min_recall: null           # the share of positives to flag or review, with that confidence
   min_precision: null        # the share of flagged rows to be right, likewise
+  review_capacity: null      # the largest share of rows to review
+  max_total_error: null      # the limit of a cascade, whose second model's answers are data.fallback
   false_alarm_rate: 0.01     # the share of ordinary rows flagged as unfamiliar
 
 evaluate:

@@ -44,6 +44,8 @@ FIT = {
     "costs": ({"miss": 9, "false_alarm": 1}, BINARY),
     "min_recall": (0.99, BINARY),
     "min_precision": (0.95, BINARY),
+    "review_capacity": (0.05, {}),
+    "max_total_error": (0.05, {"fallback": LABELS, "max_total_error": 0.1}),
     "max_error": (0.1, {}),
     "confidence": (0.6, {"max_error": 0.1}),
     "false_alarm_rate": (0.2, {}),

@@ -124,10 +124,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         if isinstance(self.random_state, np.random.RandomState):
             settings["seed"] = int(self.random_state.randint(2**31))
         weight_kind = settings.pop("weight_kind", "counts")
-        unused = [*ClusterSettings.model_fields, *EvaluateSettings.model_fields]
+        unused = [*ClusterSettings.model_fields, *EvaluateSettings.model_fields, "max_total_error"]
         params = params_of(settings, FITTING, ["seed"], without=unused)
         if fit_params and isinstance(self.estimator, FrozenEstimator):
             warn(f"A FrozenEstimator is not fitted again, so it ignores {listed(fit_params)}.")
+        if params.data.cost_columns:
+            raise _cannot_wrap(self, "has no columns of amounts, so give each cost as a number.")
         y = _as_target(y)
         X, y, groups = indexable(X, y, groups)
         weights = None if sample_weight is None else as_weights(sample_weight, len(y))

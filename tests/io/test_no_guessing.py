@@ -56,7 +56,7 @@ def scores_as(layout, names, order):
     return {layout + names[at]: np.log(P[:, at]) if "log" in layout else P[:, at] for at in order}
 
 
-@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     layout=st.sampled_from(["prob_", "logit_", "y_pred_proba_", "pipeline", "tokens"]),
     names=st.sampled_from(NAMINGS),

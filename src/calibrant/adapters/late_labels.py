@@ -39,6 +39,7 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
     table = open_table(path, settings)
     keep_one_model(table, settings)
     unread: dict[str, Any] = {"weight": None, "group": None, "time": None, "segments": []}
+    unread |= {"fallback": None, "cost_columns": []}
     bare = settings.model_copy(update=unread | {"other_classes": others})
     layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
     if fitted.reading.predicted and not _has_correctness_labels(table):

@@ -35,7 +35,7 @@ from ..core.inputs.score_kinds import DISAGREEMENT, stored_kind, to_logits, with
 from ..core.inputs.wording import Wording
 from ..core.names import NameIndex, as_text, by_number, class_key
 from ..core.numerics import Array, softmax
-from ..core.rows import LABEL_BIAS, FeatureKind, Reading, Rows, Schema, WeightKind
+from ..core.rows import FALLBACK, LABEL_BIAS, FeatureKind, Reading, Rows, Schema, WeightKind
 from ..model.bundle.contract import Contract
 
 _FEATURE = "feature_"
@@ -47,6 +47,7 @@ _COLUMN_ARGUMENTS = {
     "weights": "sample_weight",
     "groups": "groups",
     "times": "times",
+    FALLBACK: "fallback",
 }
 """The argument that gives each column of `Rows`."""
 
@@ -65,6 +66,7 @@ class Arguments:
     times: Any = None
     extra: Any = None
     """A table or mapping with the extra columns that are not in the table of scores."""
+    fallback: Any = None
     segment_name: str = "segment"
     """What to call `segments`, if they are one column with no name."""
     feature_kind: FeatureKind = "values"
@@ -76,6 +78,7 @@ class Arguments:
         others = [self.other_classes] if isinstance(self.other_classes, str) else self.other_classes
         self.other_classes = list(map(as_text, others))
         self._label_column = self.labels if isinstance(self.labels, str) else None
+        self._fallback_column = self.fallback if isinstance(self.fallback, str) else None
         for name in _COLUMN_ARGUMENTS.values():
             if isinstance(value := getattr(self, name), str):
                 setattr(self, name, self._column(value, name))
@@ -87,14 +90,19 @@ class Arguments:
         self._check_indexes()
 
     def to_fit(
-        self, kind: Kind | None, classes: Any, positive: Any, extra: Sequence[str] = ()
+        self,
+        kind: Kind | None,
+        classes: Any,
+        positive: Any,
+        extra: Sequence[str] = (),
+        amounts: Sequence[str] = (),
     ) -> Rows:
         """The labelled rows, with a schema that records how they were given."""
         if self.labels is None:
             raise InputError("A fit needs labels: a class's name or position for each row.")
         declared = None if classes is None else _as_classes(classes)
         positive = None if positive is None else as_text(positive)
-        scores = self._scores_to_fit(kind, declared, extra)
+        scores = self._scores_to_fit(kind, declared, [*extra, *amounts])
         if scores.members and len(self.labels) == scores.members != len(scores.values):
             raise InputError(
                 f"The scores have the shape {scores.values.shape}, with the members first. Pass "
@@ -107,6 +115,8 @@ class Arguments:
         reading = _reading(scores, classes, order, positive)
         if self._label_column:
             reading.settings["label"] = self._label_column
+        if self._fallback_column:
+            reading.settings["fallback"] = self._fallback_column
         for key, value in ((key, v) for key, v in self.wording._asdict().items() if v):
             if scores.kind not in FREE_TEXT or scores.columns or not scores.names:
                 raise InputError(f"{key} is for a language model's tokens or answers. Drop it.")
@@ -126,7 +136,7 @@ class Arguments:
             features = with_disagreement(features, scores.disagreement())
         has_an_order = declared is not None or bool(scores.columns) or not scores.names
         matcher = _matcher(schema, positions=has_an_order and scores.is_in_order(classes))
-        reader = RowReader(matcher, extra, keyed=True)
+        reader = RowReader(matcher, extra, keyed=True, amounts=amounts)
         rows = self._read(reader, schema, logits, features, self._segments())
         if len(scores.columns) > 1:
             reader.require_order("", "Give the labels by name.")
@@ -145,6 +155,11 @@ class Arguments:
         frame, usual = Frame.of(self.scores), schema.reading.settings.get("label", "label")
         if self.labels is None and frame and frame.find(usual):
             self.labels, self._label_column = frame.column(usual), usual
+        second = schema.reading.settings.get("fallback")
+        if self.fallback is None and second and frame and frame.find(second):
+            self.fallback = frame.column(second)
+        if schema.reading.predicted and self.fallback is not None:
+            self.fallback = self._fallback_as_correctness(len(logits))
         is_in_order = True
         if self.labels is not None:
             if schema.reading.predicted:
@@ -159,7 +174,9 @@ class Arguments:
                 self.features, self.scores, len(logits), kind or contract.kind
             )
         needed = contract.segments(self.segments, self.scores, len(logits))
-        reader = RowReader(_matcher(schema, positions=is_in_order), extra)
+        reader = RowReader(
+            _matcher(schema, positions=is_in_order), extra, amounts=contract.cost_columns
+        )
         return self._read(reader, schema, logits, features, self._segments(not needed) | needed)
 
     def _read(
@@ -190,6 +207,16 @@ class Arguments:
             )
         answers = as_names(frame.column(predicted), predicted, count)
         return correctness(labels, answers, are_tokens=bool(named_like("token", [predicted])))
+
+    def _fallback_as_correctness(self, count: int) -> Array | None:
+        """The same for a second model's answers, which is unknown without the true classes."""
+        answers = as_names(self.fallback, "fallback", count)
+        if are_right_or_wrong(answers) or np.asarray(self.fallback).dtype == bool:
+            return answers
+        labels = None if self.labels is None else as_names(self.labels, "labels", count)
+        return (
+            None if labels is None or are_right_or_wrong(labels) else correctness(labels, answers)
+        )
 
     def _scores_to_fit(
         self, kind: Kind | None, classes: tuple[str, ...] | None, extra: Sequence[str]

@@ -31,6 +31,7 @@ def sample(
     ids: Any = None,
     seed: int = 0,
     model_version: str | None = None,
+    extra: Any = None,
 ) -> dict[str, Array]:
     """Pick the rows that are most worth labelling, at random but favouring the doubtful ones.
 
@@ -45,6 +46,7 @@ def sample(
         ids: Each row's id. The default is a table's own id column, or else the row's position.
         seed: Another gives another draw.
         model_version: The base model that made the scores, which must be the bundle's.
+        extra: The columns that the bundle's costs name, if the table of scores lacks them.
 
     Returns:
         The columns `id` and `inclusion`, each row's chance of being picked. Add `label`, and give
@@ -63,7 +65,7 @@ def sample(
     from ..engine.estimates.sampling import INCLUSION, choose
 
     whole(1).check("n", n)
-    given = Arguments(scores, None, features, segments, sample_weight, ids=ids)
+    given = Arguments(scores, None, features, segments, sample_weight, ids=ids, extra=extra)
     rows, has_ids = _rows(bundle, given, kind, model_version)
     chosen = choose(bundle, [rows], n, seed)
     return {"id": chosen.ids if has_ids else chosen.positions, INCLUSION: chosen.inclusion}
@@ -82,6 +84,7 @@ def estimate(
     ids: Any = None,
     model_version: str | None = None,
     other_classes: Sequence[Any] = (),
+    extra: Any = None,
 ) -> Estimate:
     """Estimate a bundle's accuracy, errors and cost on rows that have no labels, or few.
 
@@ -102,6 +105,7 @@ def estimate(
         ids: Those that `sample` was given, if any.
         model_version: The base model that made the scores, which must be the bundle's.
         other_classes: Real classes that the model has no score for, which count as errors.
+        extra: The columns that the bundle's costs name, if the table of scores lacks them.
 
     Example:
         >>> import calibrant
@@ -116,7 +120,7 @@ def estimate(
     from ..engine.estimates.unlabelled import estimate_from
 
     columns = features, segments, sample_weight, groups, ids
-    given = Arguments(scores, None, *columns, other_classes=other_classes)
+    given = Arguments(scores, None, *columns, extra=extra, other_classes=other_classes)
     rows, _ = _rows(bundle, given, kind, model_version)
     if sample is None:
         return estimate_from(bundle, [rows])

@@ -8,7 +8,7 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from ..core.errors import InputError, listed, warn
+from ..core.errors import ConfigError, InputError, listed, warn
 from ..core.estimator import one_of
 from ..core.inputs.model_versions import declared_model
 from ..core.inputs.score_kinds import as_kind
@@ -69,6 +69,8 @@ def fit(
     other_classes: Sequence[Any] = (),
     answer_field: str | None = None,
     answer_pattern: str | None = None,
+    extra: Any = None,
+    fallback: Any = None,
     **settings: Any,
 ) -> Bundle:
     """Fit a bundle on a model's scores for labelled rows that it was not trained on.
@@ -110,6 +112,9 @@ def fit(
             counts as an error, and as a miss of its set.
         answer_field: The field that holds the answer, where a language model replies in JSON.
         answer_pattern: A regular expression that finds the answer in a language model's text.
+        extra: The columns that `costs` names, as in `{"amount": ...}`, if no table has them.
+        fallback: A second model's answer for each row, for `max_total_error`. With a
+            `confidence`, whether it was right.
         **settings: Keys of `params.yaml`, without their section: `alpha`, `per`, `max_error`,
             `costs`, `min_recall`, `methods`, `seed` and so on. `split` is given whole, as a dict.
 
@@ -136,18 +141,26 @@ def fit(
         groups,
         ids,
         times,
+        extra,
+        fallback,
         other_classes=other_classes,
     )
     given.feature_kind = cast(FeatureKind, feature_kind)
     given.wording = Wording({}, answer_field, answer_pattern)
     if settings.get("per") not in (None, PER_CLASS, PER_CLUSTER):
         given.segment_name = settings["per"]
-    rows = given.to_fit(None if kind == "logits" else as_kind(kind), classes, positive)
+    amounts = params_of({"costs": settings.get("costs")}, FITTING).data.cost_columns
+    if (fallback is None) != (settings.get("max_total_error") is None):
+        raise ConfigError("A cascade needs both fallback= and max_total_error=. Give the other.")
+    rows = given.to_fit(
+        None if kind == "logits" else as_kind(kind), classes, positive, amounts=amounts
+    )
     if MODEL_VERSION in rows.segments:  # so that `predict` too takes that column for a segment
         rows.schema.reading.settings["segments"] = list(rows.segments)
     name = declared_model(model_version, scores, {*rows.segments, *rows.schema.feature_names})
     rows = with_labels_only(with_weight_kind(rows, weight_kind)).of_model(name)
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
+    data["fallback"] = None if fallback is None else "fallback"
     params = params_of(settings, FITTING, ("seed", "split"), data)
     if rows.features is None and (unused := sorted(params.cluster.model_fields_set)):
         warn(f"The setting(s) {listed(unused)} have no effect, since there are no features.")
@@ -172,6 +185,8 @@ def evaluate(
     bins: int = 15,
     model_version: str | None = None,
     other_classes: Sequence[Any] = (),
+    extra: Any = None,
+    fallback: Any = None,
 ) -> Evaluation:
     """Score a bundle on labelled rows that it has not learned from, and test its promises.
 
@@ -189,6 +204,8 @@ def evaluate(
         model_version: The base model that made the scores, which must be the bundle's.
         other_classes: Real classes that the model has no score for. A row with such a label
             counts as an error, and as a miss of its set.
+        extra: The columns that the bundle's costs name, if the table of scores lacks them.
+        fallback: In a cascade, the second model's answers, if that table lacks them.
 
     Returns:
         The figures before and after calibration, and each promise's state.
@@ -203,7 +220,15 @@ def evaluate(
         ('coverage', 'kept')
     """
     given = Arguments(
-        scores, labels, features, segments, sample_weight, groups, other_classes=other_classes
+        scores,
+        labels,
+        features,
+        segments,
+        sample_weight,
+        groups,
+        extra=extra,
+        fallback=fallback,
+        other_classes=other_classes,
     )
     rows = rows_for(bundle, given, kind, model_version, watch=False)
     rows = with_weight_kind(rows, weight_kind or rows.schema.weight_kind)
@@ -225,6 +250,8 @@ def monitor(
     labelling: str | None = None,
     model_version: str | None = None,
     other_classes: Sequence[Any] = (),
+    extra: Any = None,
+    fallback: Any = None,
     **settings: Any,
 ) -> Check:
     """Check whether rows have drifted from a bundle's fit, and whether its quality has degraded.
@@ -246,6 +273,8 @@ def monitor(
         model_version: The base model that made the scores, which must be the bundle's.
         other_classes: Real classes that the model has no score for. A row with such a label
             counts as an error, and as a miss of its set.
+        extra: The columns that the bundle's costs name, if the table of scores lacks them.
+        fallback: In a cascade, the second model's answers, if that table lacks them.
         **settings: Keys of the `monitor` section of `params.yaml`, such as `min_shift`.
 
     Returns:
@@ -269,6 +298,8 @@ def monitor(
         groups,
         ids,
         times,
+        extra,
+        fallback,
         other_classes=other_classes,
     )
     rows = rows_for(bundle, given, kind, model_version)

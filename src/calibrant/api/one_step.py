@@ -45,7 +45,11 @@ def _out_of_distribution(params: Params, bundle: Bundle) -> Iterable[Rows] | Non
         return None
     from ..adapters.files.predictions.production import rows_for
 
-    return rows_for(bundle.contract, Path(params.evaluate.ood), DataSettings(ignore_labels=True))
+    return rows_for(
+        replace(bundle.contract, cost_columns=()),
+        Path(params.evaluate.ood),
+        DataSettings(ignore_labels=True),
+    )
 
 
 def fit_to_folder(

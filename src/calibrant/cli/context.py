@@ -36,6 +36,8 @@ def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Para
     if not in_project():
         return merged
     present = where_present(file, merged.data).model_dump() | reading
+    if "decisions" in sections:  # a fit needs them all
+        present["cost_columns"] = merged.data.cost_columns
     return merged.model_copy(update={"data": DataSettings(**present)})
 
 

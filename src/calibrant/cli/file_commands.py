@@ -18,7 +18,7 @@ from ..adapters.late_labels import read_labelled_sample
 from ..adapters.reports.text import describe_backtest, describe_figures, describe_model
 from ..adapters.system.console import with_progress
 from ..api.one_step import REPORT, fit_to_folder
-from ..core.errors import InputError, warn
+from ..core.errors import ConfigError, InputError, warn
 from ..core.inputs.plausibility import Plausibility
 from ..core.persistence import write_bytes
 from ..core.rows import Rows, concatenate
@@ -32,6 +32,7 @@ from ..engine.loop.step import check_once
 from ..model.baseline import UNLIKE
 from ..model.bundle.evaluation import EvaluationRecord
 from ..model.bundle.guard import UNGUARDED, require_baseline
+from ..model.promises.capacity import OVER_CAPACITY
 from .context import (
     LabelledBatches,
     advising_on,
@@ -53,12 +54,14 @@ from .options import (
     Labelling,
     MatureAfter,
     MaxError,
+    MaxTotalError,
     MinPrecision,
     MinRecall,
     Model,
     Output,
     Reading,
     ResultFile,
+    ReviewCapacity,
     Sample,
     decision_settings,
     with_reading_options,
@@ -147,6 +150,8 @@ def fit(
     min_precision: MinPrecision = None,
     audit_rate: AuditRate = None,
     guard: Guarding = None,
+    review_capacity: ReviewCapacity = None,
+    max_total_error: MaxTotalError = None,
     sample: Sample = None,
     as_json: Json = False,
 ) -> None:
@@ -162,8 +167,19 @@ def fit(
             "correct_segments": correct_segments,
         },
         conformal={"alpha": alpha or None, "per": per},
-        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate, guard),
+        decisions=decision_settings(
+            max_error,
+            costs,
+            min_recall,
+            min_precision,
+            audit_rate,
+            guard,
+            review_capacity,
+            max_total_error,
+        ),
     )
+    if "fallback" in reading and not params.decisions.max_total_error:
+        raise ConfigError("--fallback needs --max-total-error, the limit on the cascade's errors.")
     batches = [_sampled(params, out, sample)] if sample else read(params, out, keyed=True)
     rows = LabelledBatches(batches, file)
     with advising_on(file, params.data):
@@ -220,6 +236,8 @@ def predict(
             Webhook.of(params).post(GUARD_TRIPPED, [about_model(bundle.model_version) + text])
     elif counts["guarded"]:
         warn(f"{UNGUARDED} To switch it on, add --guard.")
+    if counts.get("denied"):
+        warn(f"{OVER_CAPACITY} That is {counts['denied']:,} row(s) of {file}.")
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
     line += ", {guarded:,} guarded" * bool(counts["guarded"])
     line += ", {audited:,} to audit." if bundle.audit_share else "."
@@ -264,6 +282,8 @@ def replay(
     min_precision: MinPrecision = None,
     audit_rate: AuditRate = None,
     guard: Guarding = None,
+    review_capacity: ReviewCapacity = None,
+    max_total_error: MaxTotalError = None,
     steer: Annotated[
         bool | None,
         typer.Option(help="Recalibrate online between refits. A project may switch it off."),
@@ -285,7 +305,16 @@ def replay(
         file,
         reading,
         conformal={"alpha": alpha or None},
-        decisions=decision_settings(max_error, costs, min_recall, min_precision, audit_rate, guard),
+        decisions=decision_settings(
+            max_error,
+            costs,
+            min_recall,
+            min_precision,
+            audit_rate,
+            guard,
+            review_capacity,
+            max_total_error,
+        ),
         monitor={"labels": labelling, "mature_after": mature_after},
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )

@@ -13,6 +13,7 @@ import typer
 from ..adapters.system.console import remark, say
 from ..core.errors import ConfigError
 from ..engine.config.data import DataSettings
+from ..model.promises.costs import parse_cost
 
 Command = Callable[..., None]
 Reading = dict[str, Any]
@@ -39,7 +40,16 @@ Alphas = Annotated[
 MaxError = Annotated[float | None, typer.Option(help="The most errors among accepted rows: 0.02.")]
 Costs = Annotated[
     list[str] | None,
-    typer.Option(help="What mistakes cost: miss=20,false_alarm=1,review=0.4, or TRUE:ACTION=COST."),
+    typer.Option(
+        help="What mistakes cost: miss=20,false_alarm=1,review=0.4, or TRUE:ACTION=COST. "
+        "A cost may be a column, as in 0.3*amount."
+    ),
+]
+ReviewCapacity = Annotated[
+    float | None, typer.Option(help="The largest share of rows to review: 0.05.")
+]
+MaxTotalError = Annotated[
+    float | None, typer.Option(help="The most errors of a cascade with --fallback: 0.2.")
 ]
 MinRecall = Annotated[
     list[str] | None,
@@ -63,7 +73,7 @@ AuditRate = Annotated[
 
 def with_reading_options(command: Command) -> Command:
     """Give a command an option for each `data` setting, gathered into its `reading` argument."""
-    names = [name for name in DataSettings.model_fields if name != "path"]
+    names = [name for name in DataSettings.model_fields if name not in ("path", "cost_columns")]
 
     @functools.wraps(command)
     def with_reading(**arguments: Any) -> None:
@@ -127,6 +137,8 @@ def decision_settings(
     precision: list[str] | None,
     audit_rate: float | None,
     guard: bool | None,
+    review_capacity: float | None,
+    max_total_error: float | None,
 ) -> dict[str, Any]:
     """The `decisions` section of the settings, from its options."""
     return {
@@ -136,6 +148,8 @@ def decision_settings(
         "min_precision": _parse_shares("--min-precision", precision),
         "audit_rate": audit_rate,
         "guard": guard,
+        "review_capacity": review_capacity,
+        "max_total_error": max_total_error,
     }
 
 
@@ -147,7 +161,8 @@ def _parse_shares(option: str, values: list[str] | None) -> float | dict[str, fl
     """
     if values and len(values) == 1 and "=" not in values[0]:
         return _number(option, values[0], "0.9, or CLASS=0.9")
-    return _pairs(option, values, "CLASS=0.9") if values else None
+    pairs = _pairs(values or []).items()
+    return {name: _number(option, share, "CLASS=0.9") for name, share in pairs} or None
 
 
 def _parse_costs(values: list[str] | None) -> dict[str, Any] | None:
@@ -157,19 +172,22 @@ def _parse_costs(values: list[str] | None) -> dict[str, Any] | None:
     {'cat': {'dog': 5.0}, 'review': 0.4}
     """
     costs: dict[str, Any] = {}
-    for name, cost in _pairs(
-        "--costs", values or [], "miss=20,false_alarm=1 or TRUE:ACTION=5"
-    ).items():
+    for name, text in _pairs(values or []).items():
+        if not (name and (parsed := parse_cost(text))):
+            raise ConfigError(
+                "--costs takes miss=20,false_alarm=1 or TRUE:ACTION=0.3*amount, but "
+                f"{text!r} is not a number, a column or their product, with a name before it."
+            )
+        cost = text if parsed.column else parsed.factor
         truth, is_mistake, action = name.partition(":")
         costs[truth] = {**costs.get(truth, {}), action: cost} if is_mistake else cost
     return costs or None
 
 
-def _pairs(option: str, values: list[str], example: str) -> dict[str, float]:
+def _pairs(values: list[str]) -> dict[str, str]:
     items = values[0].split(",") if len(values) == 1 else values
     return {
-        name.strip(): _number(option, number, example)
-        for name, _, number in (item.rpartition("=") for item in items)
+        name.strip(): value.strip() for name, _, value in (one.rpartition("=") for one in items)
     }
 
 

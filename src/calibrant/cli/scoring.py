@@ -1,9 +1,10 @@
-"""Writing a file's predictions, under the guard."""
+"""Writing a file's predictions, under the guard and the review capacity."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,30 @@ from ..core.rows import Rows
 from ..engine.evaluate.outcomes import calibrate_rows, join
 from ..model.bundle.bundle import Bundle
 from ..model.bundle.guard import Cusum, decide_guarded, drift_scores
+from ..model.promises.actions import queue_of
+from ..model.promises.capacity import Queue, ReviewBudget
 
 _COUNTED = {"accepted": "accept", "unfamiliar": "unfamiliar", "audited": "audit"}
-_Drift = tuple[Array, Array | None, Array | None]
-"""Some rows' drift scores, groups and times."""
 
 
-class _TrippedError(Exception):
-    """Abandons a file that was written as if the guard had not tripped."""
+class _Pending(NamedTuple):
+    """What is needed of a batch to judge the file as a whole."""
+
+    drift: tuple[Array, Array | None, Array | None] | None
+    """The rows' drift scores, groups and times."""
+    queue: Queue | None
+    rows: int
+
+
+class _Marks(NamedTuple):
+    """What that judgement made of a batch's rows."""
+
+    guarded: Array
+    denied: Array
+
+
+class _RewriteError(Exception):
+    """Abandons a file that was written as if no row were guarded, or denied a review."""
 
 
 @dataclass(frozen=True)
@@ -45,43 +62,63 @@ class Scorer:
     ) -> dict[str, int]:
         """Write each row's prediction, and count the rows by decision.
 
-        The guard takes the rows in the order of their times, or else all at once. So it can judge
-        them only at the end, and if it trips they are read `again`.
+        The guard takes the rows in the order of their times, or else all at once, as the capacity
+        does. So they are judged only at the end, and read `again` if that changes any answer.
         """
         try:
             return self._write(((rows, None) for rows in batches), output, scheduler)
-        except _TrippedError as tripped:
+        except _RewriteError as error:
+            [marks] = error.args
             with captured_warnings():  # the first reading gave them
-                return self._write(zip(again(), *tripped.args, strict=True), output, scheduler)
+                counts = self._write(zip(again(), marks, strict=True), output, scheduler)
+            denied = sum(int(one.denied.sum()) for one in marks)
+            return counts | ({"denied": denied} if denied else {})
 
-    def __call__(self, batch: tuple[Rows, Array | None]) -> tuple[Results, _Drift | None]:
-        """A batch's results, and what the guard needs if it has yet to say which are `guarded`."""
-        bundle, (rows, guarded) = self.bundle, batch
+    def __call__(self, batch: tuple[Rows, _Marks | None]) -> tuple[Results, _Pending | None]:
+        """A batch's results, and what is needed to judge it, if that has yet to be done."""
+        bundle, (rows, marks) = self.bundle, batch
         calibrated, ids = calibrate_rows(bundle, rows), rows.with_id_prefix(self.id_prefix).ids
-        if guarded is not None:
+        if marks:
+            calibrated.is_denied, guarded = marks.denied, marks.guarded
             answer = decide_guarded(bundle, calibrated, guarded, self.holds_back, self.alpha, ids)
             return results_of(rows, answer), None
+        drift = queue = None
+        if bundle.baseline:
+            drift = drift_scores(bundle, calibrated, rows.features), rows.groups, rows.times
+        if bundle.actions and bundle.review_capacity:
+            queue = queue_of(bundle.actions, calibrated)
         results = results_of(rows, bundle.decide(calibrated, self.alpha, ids))
-        if bundle.baseline is None:
-            return results, None
-        return results, (drift_scores(bundle, calibrated, rows.features), rows.groups, rows.times)
+        return results, _Pending(drift, queue, len(rows))
+
+    def _judge(self, seen: list[_Pending]) -> None:
+        ends = np.cumsum([one.rows for one in seen])
+        guarded = denied = np.zeros(ends[-1], bool)
+        if baseline := self.bundle.baseline:
+            drifts = zip(*filter(None, (one.drift for one in seen)), strict=True)
+            guarded = Cusum().update(baseline, *(join(list(column)) for column in drifts))
+        if capacity := self.bundle.review_capacity:
+            queues = zip(*filter(None, (one.queue for one in seen)), strict=True)
+            queue = Queue(*map(np.concatenate, queues))
+            asking = queue.is_asking | (guarded & self.holds_back)
+            denied = ReviewBudget().deny(capacity, queue._replace(is_asking=asking))
+        if guarded.any() or denied.any():
+            raise _RewriteError(
+                list(map(_Marks, *(np.split(v, ends[:-1]) for v in (guarded, denied))))
+            )
 
     def _write(
-        self, batches: Iterable[tuple[Rows, Array | None]], output: Path, scheduler: str | None
+        self, batches: Iterable[tuple[Rows, _Marks | None]], output: Path, scheduler: str | None
     ) -> dict[str, int]:
-        counts, seen = Counter[str](), list[_Drift]()
+        counts, seen = Counter[str](), list[_Pending]()
 
         def counted() -> Iterator[Results]:
-            for results, drift in map_ordered(self, batches, scheduler):
+            for results, pending in map_ordered(self, batches, scheduler):
                 counts.update(rows=len(results["id"]), guarded=int(results["guarded"].sum()))
                 counts.update({name: int(results[key].sum()) for name, key in _COUNTED.items()})
-                seen.extend(filter(None, [drift]))
+                seen.extend(filter(None, [pending]))
                 yield results
-            if seen and self.bundle.baseline:
-                scores, groups, times = (join(list(column)) for column in zip(*seen, strict=True))
-                if (guarded := Cusum().update(self.bundle.baseline, scores, groups, times)).any():
-                    ends = np.cumsum([len(part) for part, *_ in seen])
-                    raise _TrippedError(np.split(guarded, ends[:-1]))
+            if seen:
+                self._judge(seen)
 
         write_results(output, counted())
         return dict(counts)

@@ -71,9 +71,16 @@ INFINITE = Rule(lambda v: _is(Real, v) and v == math.inf, "infinity")
 FRACTION = Rule(lambda v: _is(Real, v) and 0 < v < 1, "a number between 0 and 1, such as 0.1")
 
 
-def setting(default: Value, rule: Rule, meaning: str | None = None) -> Value:
-    """Declare an estimator's setting. One with a `meaning` is a key of `params.yaml` as well."""
-    return field(default=default, metadata={"rule": rule, "meaning": meaning})
+def setting(
+    default: Value, rule: Rule, meaning: str | None = None, omit_none: bool = False
+) -> Value:
+    """Declare an estimator's setting. One with a `meaning` is a key of `params.yaml` as well.
+
+    With `omit_none` it is saved only if it is set, so that earlier bundles keep their checksums.
+    """
+    return field(
+        default=default, metadata={"rule": rule, "meaning": meaning, "omit_none": omit_none}
+    )
 
 
 @dataclass(eq=False, kw_only=True)

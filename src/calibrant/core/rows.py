@@ -21,6 +21,8 @@ DECLARED_WEIGHTS = "declared_weight_kind"
 """The key in `Reading.settings` that keeps the user's `weight_kind` once rows are reweighted."""
 OTHER_CLASSES = "other_classes"
 """The key in `Reading.settings` that names the real classes which the model has no score for."""
+FALLBACK = "fallback answer"
+"""The key in `Rows.extra` of a second model's answers, each a class's name or else a blank."""
 LABEL_BIAS = "label_bias"
 """The key in `Reading.settings` that says why the labelled rows are not representative."""
 
@@ -263,6 +265,10 @@ def joined(batches: list[Rows]) -> Rows:
         batches = [
             replace(r, segments={n: r.segments.get(n, np.full(len(r), NOT_LOGGED)) for n in names})
             for r in batches
+        ]
+    if any(FALLBACK in rows.extra for rows in batches):
+        batches = [
+            replace(r, extra={FALLBACK: np.full(len(r), NOT_LOGGED), **r.extra}) for r in batches
         ]
     return concatenate(batches)
 

@@ -75,8 +75,8 @@ def _extract_unlabelled(path: str, params: Params) -> Iterator[Rows]:
     is_table = Path(path).is_file() and params.data.segments
     present = where_present(Path(path), params.data).segments if is_table else []
     needed = [name for name in params.data.segments if name in (params.conformal.per, *present)]
-    unread = dict.fromkeys(("id", "label", "weight", "group", "time"))
-    changes = unread | {"segments": needed, "ignore_labels": True}
+    unread = dict.fromkeys(("id", "label", "weight", "group", "time", "fallback"))
+    changes = unread | {"cost_columns": [], "segments": needed, "ignore_labels": True}
     data = params.data.model_copy(update={**changes, "path": path})
     Path(".calibrant").mkdir(exist_ok=True)
     with TemporaryDirectory(dir=".calibrant") as folder:  # where Dask workers can reach it

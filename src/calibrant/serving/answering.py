@@ -4,7 +4,7 @@ import asyncio
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..core.rows import Rows, concatenate
 from ..engine.config.data import DataSettings
 from ..model.bundle.guard import UNGUARDED, decide_guarded
 from ..model.bundle.prediction import Prediction
+from ..model.promises.capacity import ReviewBudget
 from .guards import Guards
 from .logger import LogKind, RowLog
 from .metrics import Metrics
@@ -80,6 +81,10 @@ class Answerer:
     log: RowLog
     guards: Guards
     metrics: Metrics
+    budgets: dict[str | None, ReviewBudget] = field(
+        default_factory=lambda: defaultdict(ReviewBudget)
+    )
+    """Each base model's, which outlasts a change of its version."""
 
     def check(self, given: Mapping[str, Any]) -> CheckedRequest:
         """Validate one request."""
@@ -109,11 +114,13 @@ class Answerer:
         if warnings and len(requests) > 1:  # which may be about any of them
             return [self.answer([request])[0] for request in requests]
         guarded = self.guards.update(serving.model_version, bundle, rows, calibrated)
-        if guarded is not None:
+        if guarded is not None and not bundle.is_guarded:
+            warnings.append(f"{UNGUARDED} To switch it on, fit with decisions.guard.")
+        if guarded is not None or bundle.review_capacity:
+            marks = prediction.guarded if guarded is None else guarded
+            how = bundle.is_guarded, alpha, rows.ids, self.budgets[serving.model_version]
             with thread_warnings():  # the same again
-                is_on = bundle.is_guarded
-                prediction = decide_guarded(bundle, calibrated, guarded, is_on, alpha, rows.ids)
-            warnings += [f"{UNGUARDED} To switch it on, fit with decisions.guard."] * (not is_on)
+                prediction = decide_guarded(bundle, calibrated, marks, *how)
         warnings += serving.warnings
         self.metrics.count_decisions(serving.model_version, prediction)
         decided = {name: value for name, value in vars(prediction).items() if name != "classes"}

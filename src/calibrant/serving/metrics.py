@@ -13,8 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ..adapters.store.store import Store
 from ..core.errors import CalibrantError
 from ..model.bundle.prediction import Prediction
-from ..model.promises.actions import REVIEW
 from ..model.promises.base import State
+from ..model.promises.costs import REVIEW
 from .destinations import Destination
 from .served import Health, ServedModels, ServedVersion
 

@@ -15,7 +15,7 @@ from ..core.inputs.in_memory import ArrayColumn, array_source
 from ..core.inputs.labels import LabelMatcher, renamed
 from ..core.inputs.reader import RowReader, required_text
 from ..core.numerics import Array
-from ..core.rows import NO_LABEL, Rows, Schema
+from ..core.rows import FALLBACK, NO_LABEL, Rows, Schema
 from ..engine.config.data import DataSettings
 from ..engine.monitor.history import TIME_ZONES, are_dates
 from ..model.bundle.contract import Contract
@@ -92,6 +92,10 @@ def request_rows(
     columns = {name: given.get(name) for name in ("ids", "groups", "times")}
     if columns["ids"] is None:
         columns["ids"] = contract.ids(None, scores, count)
+    second = data.fallback or contract.schema.reading.settings.get("fallback")
+    if second and not contract.schema.reading.predicted:  # which would need the true class
+        tables = filter(None, map(Frame.of, (given.get("extra"), scores)))
+        columns[FALLBACK] = next((one.column(second) for one in tables if one.find(second)), None)
     if columns["groups"] is None and data.group:
         warn(
             f"The rows are in groups by {data.group}. Give `groups`, or the monitor may over-count."
@@ -102,7 +106,7 @@ def request_rows(
         known["model_versions"] = np.full(count, declared)
     if columns["ids"] is None:
         known["ids"] = _random_ids(count)
-    reader = RowReader(LabelMatcher(contract.schema.classes), extra)
+    reader = RowReader(LabelMatcher(contract.schema.classes), extra, amounts=contract.cost_columns)
     rows = reader.read(
         array_source(count, columns, segments, [given.get("extra"), scores], _RequestColumn),
         contract.schema,

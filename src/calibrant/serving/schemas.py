@@ -53,6 +53,9 @@ class PredictRequest(_Strict):
     times: List[Name | float] | None = _optional(
         "When each row's event happened, in ISO 8601 or seconds since 1970. The default is now."
     )
+    extra: dict[str, List[Value | None]] | None = _optional(
+        "The columns that the costs name, such as `amount`, each with a value for every row."
+    )
     alpha: float | None = _optional("Another of the fitted miscoverage levels α.")
     model_version: Name | None = _optional(
         "The base model that made the scores. Without it, the default answers."
@@ -74,9 +77,13 @@ class PredictAnswer(BaseModel):
     sets: list[list[str]] = Field(description="The prediction set, the likeliest class first.")
     accept: list[bool] = Field(description="Whether to act on it without a person.")
     unfamiliar: list[bool] = Field(description="Whether the row is out of distribution.")
-    action: list[str] = Field(description="A class, or review.")
+    action: list[str] = Field(description="A class, review, or an action that the costs add.")
     audit: list[bool] = Field(description="Whether the row is in the random sample to label.")
     guarded: list[bool] = Field(description="Whether the guard held the row back, or would have.")
+    priority: list[float] | None = _optional(
+        "With a capacity or amounts: what a review would save."
+    )
+    defer: list[bool] | None = _optional("In a cascade: whether the second model is to answer.")
     warnings: list[str] | None = _optional("Present only if there are warnings.")
 
 
@@ -145,4 +152,6 @@ def examples(contract: Contract) -> dict[str, Any]:
         body["segments"] = {
             name: known.get(name, ["a value"])[:1] for name in contract.segment_names
         }
+    if contract.cost_columns:
+        body["extra"] = dict.fromkeys(contract.cost_columns, (100,))
     return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}

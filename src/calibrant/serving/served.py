@@ -34,7 +34,7 @@ class ServedVersion:
     def calibrate(self, rows: Rows) -> Calibrated:
         """Calibrate rows that have already been validated against the contract."""
         features = rows.features if self.contract.needs_features else None
-        return self.bundle.calibrate(rows.logits, features, rows.segments)
+        return self.bundle.calibrate(rows.logits, features, rows.segments, rows.extra)
 
 
 @dataclass(frozen=True)

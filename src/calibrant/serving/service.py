@@ -145,6 +145,7 @@ class Service:
         alpha: float | None = None,
         model_version: str | None = None,
         times: Any = None,
+        extra: Any = None,
     ) -> Answer:
         """Answer as `Bundle.predict` does, and log the rows. Rows that are refused are not logged.
 
@@ -162,11 +163,14 @@ class Service:
             alpha: One of the fitted miscoverage levels; the default is the first.
             model_version: The base model that made the scores. Without it, the default answers.
             times: When each row's event happened, as dates or seconds since 1970, if not now.
+            extra: The columns that the costs name, as in `{"amount": ...}`.
         """
         given = {"logits": logits, "probabilities": probabilities, "logprobs": logprobs}
         given |= {"votes": votes, "ids": ids, "features": features, "times": times}
         given |= {"segments": segments, "groups": groups, "model_version": model_version}
-        return self.answerer.answer([self.answerer.check(given | {"alpha": alpha})])[0]
+        return self.answerer.answer(
+            [self.answerer.check(given | {"alpha": alpha, "extra": extra})]
+        )[0]
 
     def label(self, ids: Any, labels: Any, model_version: str | None = None) -> int:
         """Log true labels, and return their number once they are stored durably.

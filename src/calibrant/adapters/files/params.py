@@ -90,7 +90,9 @@ def production_settings(params: Params) -> DataSettings:
     """How to read production's files: as `data` is read, or only its ids, labels and the like."""
     if params.model.source is None:
         return params.data.model_copy(update={"label_file": None})
-    return DataSettings(**params.data.model_dump(include=_ANNOTATIONS | _SPELLINGS))
+    return DataSettings(
+        **params.data.model_dump(include=_ANNOTATIONS | _SPELLINGS | {"fallback", "cost_columns"})
+    )
 
 
 def read_yaml(path: Path) -> Any:

@@ -4,6 +4,7 @@ These mirror the NumPy rules and do not share their code, because whole blocks o
 exactly on a threshold, and another library's rounding must not push them across it.
 """
 
+from collections.abc import Mapping
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ...model.conformal.predictor import SetPredictor
 from ...model.conformal.scores import TINY, Recipe
 from ...model.promises.accepted_error import Escalation
 from ...model.promises.actions import Actions
+from ...model.promises.cascade import Cascade
 from ...model.promises.false_alarms import Novelty
 from .graph import Value, xp
 
@@ -99,8 +101,15 @@ def accept(rule: Escalation, rows: CalibratedValues) -> Value:
     """Whether each row may be accepted without a person."""
     if (own := getattr(rule, "model_threshold_", None)) is None:
         return _reaches(rows.confidence, rule.threshold_)
-    odds = xp.class_log_odds(rows.raw, rows.raw_predicted)
-    return _reaches(odds, own) & (rows.predicted == rows.raw_predicted)
+    logits = rule.own_logits(rows.raw)
+    predicted = rows.raw_predicted if logits is rows.raw else xp.argmax(logits)
+    return _reaches(xp.class_log_odds(logits, predicted), own) & (rows.predicted == predicted)
+
+
+def keeps(rule: Cascade, rows: CalibratedValues) -> Value:
+    """Whether the first model of a cascade answers each row."""
+    own = xp.class_log_odds(rows.raw, rows.raw_predicted)
+    return _reaches(own if rule.on_model_ else rows.confidence, rule.threshold_)
 
 
 def unfamiliar(rule: Novelty, rows: CalibratedValues) -> Value:
@@ -109,11 +118,27 @@ def unfamiliar(rule: Novelty, rows: CalibratedValues) -> Value:
     return xp.free_energy(rows.raw) > limit + _FLOAT32_SLACK * max(abs(limit), 1)
 
 
-def choose(rule: Actions, rows: CalibratedValues) -> Value:
-    """Each row's action, as `Actions.choose` numbers them."""
-    review, strict = rows.logits.shape[1], list(rule.precision_)
-    offered = np.isfinite(rule.matrix_).all(axis=0)
+def act(
+    rule: Actions, rows: CalibratedValues, amounts: Mapping[str, Value]
+) -> tuple[Value, Value | None]:
+    """Each row's action, as `Actions` numbers them, and its priority if the rule ranks rows."""
+    review, offered = rows.logits.shape[1], np.isfinite(rule.matrix_).all(axis=0)
     costs = rows.probabilities @ np.where(offered, rule.matrix_, 0) + np.where(offered, 0, np.inf)
+    for column, factors in rule.by_column.items():
+        costs += amounts[column][:, None] * (rows.probabilities @ factors)
+    actions = _choose(rule, rows, costs, avoids_review=False)
+    if not rule.has_priority:
+        return actions, None
+    automatic = costs + np.where(np.arange(costs.shape[1]) == review, np.inf, 0)
+    otherwise = _choose(rule, rows, automatic, avoids_review=True)
+    priority = xp.where(otherwise == review, xp.row_min(automatic), xp.at_labels(costs, otherwise))
+    priority -= costs[:, review]
+    is_too_low = priority <= getattr(rule, "least_priority_", -np.inf)
+    return xp.where((actions == review) & is_too_low, otherwise, actions), priority
+
+
+def _choose(rule: Actions, rows: CalibratedValues, costs: Value, avoids_review: bool) -> Value:
+    review, strict = rows.logits.shape[1], list(rule.precision_)
     actions = cheapest = xp.argmax(-costs)
     if strict and not rule.costs:
         actions = xp.take(np.array(strict), xp.argmax(rows.probabilities[:, strict]))
@@ -130,10 +155,10 @@ def choose(rule: Actions, rows: CalibratedValues) -> Value:
         actions = xp.where(is_unmet, xp.where(is_reviewed, review, k), actions)
 
     if strict:
-        is_strict = np.isin(np.arange(review + 1), strict)
+        is_strict = np.isin(np.arange(costs.shape[1]), strict)
         costs += np.where(is_strict, np.inf, 0)
         fallback = xp.where(xp.row_min(costs) == np.inf, review, xp.argmax(-costs))
-        if not rule.costs and review > 2:
+        if not (rule.costs or avoids_review) and review > 2:
             fallback = xp.where(xp.take(is_strict, cheapest), review, fallback)
         for k, at in rule.precision_thresholds_.items():
             falls_short = (actions == k) & ~reaches("precision", k, at)

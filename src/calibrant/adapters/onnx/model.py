@@ -26,7 +26,6 @@ from ...model.bundle.bundle import (
 )
 from ...model.bundle.contract import Contract
 from ...model.calibrators.base import plugins_in
-from ...model.promises.actions import REVIEW
 from ...version import __version__
 from . import decisions
 from .graph import IR_VERSION, OPSETS, Graph, Value, xp
@@ -86,7 +85,7 @@ def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -
             "ONNX. Fit without it, or serve the bundle with `calibrant serve`."
         )
     for name, rule in bundle.other_rules.items():
-        if rule is not bundle.actions:
+        if rule not in (bundle.actions, bundle.cascade):
             raise UnsuitableError(f"The rule {name!r} cannot be exported to ONNX. Fit without it.")
     if takes_probabilities and bundle.schema.scores not in ("probabilities", "confidence"):
         raise ConfigError("This bundle was not fitted on probabilities. Drop --probabilities.")
@@ -97,6 +96,11 @@ def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -
         warn(
             "The guard cannot be exported, since ONNX remembers no rows. The exported model goes "
             "on accepting under drift, so run the monitor on its log."
+        )
+    if bundle.review_capacity:
+        warn(
+            "The exported model has the threshold for a review, but cannot count reviews. To hold "
+            "the capacity under drift, take the rows of the highest `priority` first."
         )
     if bundle.audit_share:
         warn(
@@ -141,6 +145,11 @@ class _Inputs:
             for place, name in enumerate(contract.segment_names)
         }
         self.about["segments"] = {value.name: name for name, value in self.segments.items()}
+
+        given = {name: self._declare(name, np.float32, None) for name in contract.cost_columns}
+        self.amounts = {name: xp.float64(values) for name, values in given.items()}
+        for values in self.amounts.values():
+            self.valid &= abs(values) < np.inf
 
         self.features: Any = None
         if contract.needs_features:
@@ -248,11 +257,16 @@ def _outputs(bundle: Bundle, alpha: float, inputs: _Inputs) -> dict[str, Value]:
     if contract.may_be_blank:
         answered &= xp.any(inputs.logits != (0 if contract.masks else inputs.logits[:, :1]))
     accept = decisions.accept(bundle.escalation, rows) & answered
+    others, is_kept = dict[str, Value](), accept
+    if cascade := bundle.cascade:
+        others["defer"] = ~(is_kept := decisions.keeps(cascade, rows) & answered)
     if actions := bundle.actions:
-        is_decided = answered if actions.may_review else valid
-        action = xp.where(is_decided, decisions.choose(actions, rows), review)
+        action, priority = decisions.act(actions, rows, inputs.amounts)
+        action = xp.where(answered if actions.may_review else valid, action, review)
+        if priority is not None:
+            others["priority"] = xp.where(valid, priority, np.nan).astype(np.float32)
     else:
-        action = xp.where(accept, rows.predicted, review)
+        action = xp.where(is_kept, rows.predicted, review)
     outputs = {
         "probabilities": xp.where(valid[:, None], rows.probabilities, np.nan).astype(np.float32),
         "label": rows.predicted,
@@ -260,8 +274,9 @@ def _outputs(bundle: Bundle, alpha: float, inputs: _Inputs) -> dict[str, Value]:
         "sets": decisions.prediction_sets(bundle.sets, alpha, rows, group) | ~valid[:, None],
         "accept": accept,
         "unfamiliar": decisions.unfamiliar(bundle.novelty, rows) | ~valid,
-        "action": xp.take(np.array([*bundle.classes, REVIEW], object), action),
+        "action": xp.take(np.array(bundle.action_names, object), action),
         "valid": valid,
+        **others,
     }
     if found := [*places.values(), *([group] if bundle.segment and group is not None else [])]:
         outputs["known_segment"] = reduce(and_, (place >= 0 for place in found))

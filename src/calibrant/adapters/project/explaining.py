@@ -202,7 +202,7 @@ def _rules(registry: Registry, version: Version) -> list[str]:
         warn(f"The rules of version {version.number} are unknown. {error}")
         return []
     by_cost = "The action follows its own costs and targets, and not the rule for accepting."
-    return [bundle.escalation.explain(), *[by_cost] * (bundle.actions is not None)]
+    return [bundle.escalation.explain(), *[by_cost] * bool(bundle.actions or bundle.cascade)]
 
 
 def _promotion(

@@ -123,6 +123,7 @@ def fingerprints(params: Params) -> dict[str, str]:
         images = dependencies.referenced_files(ood, params.model)
         files["evaluate"] = [*plugins, Path(ood.path), *images]
     implied = {"calibrate": ["no correction"] * skips_segment_correction(params)}
+    implied["extract"] = params.data.cost_columns
     code_digest = cache(digest)  # the fingerprints share most of their code
     return {
         name: _combined(

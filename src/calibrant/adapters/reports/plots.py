@@ -11,6 +11,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from ...core.numerics import Array
 from ...model.bundle.evaluation import (
+    CascadePoint,
     DecisionFigures,
     EvaluationRecord,
     RangeFigures,
@@ -19,6 +20,7 @@ from ...model.bundle.evaluation import (
     TemperaturePoint,
 )
 from ...model.calibrators.selection import Selection
+from ...model.promises.base import PromiseRecord
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"  # Okabe and Ito's, for colour-blind readers
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
@@ -43,6 +45,9 @@ def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
     if "event_reliability" in evaluation:
         del plots["reliability_before"], plots["reliability_after"]
         plots["event_reliability"] = event_diagram(evaluation["event_reliability"])
+    if evaluation.get("cascade"):
+        tests = [test for test in evaluation["promises"] if test["name"] == "total_error"]
+        plots["cascade"] = cascade(evaluation["cascade"], tests)
     if bundle["selection"] and bundle["selection"]["scores"]:
         plots["methods"] = methods(bundle["selection"])
     if evaluation["temperature"]:
@@ -197,6 +202,21 @@ def risk_coverage(
         xlabel="Share of rows accepted", ylabel="Error rate among them", xlim=(0, 1), ylim=(0, None)
     )
     axes.legend(loc="upper left", frameon=False, fontsize=9)
+    in_percent(axes.xaxis, axes.yaxis)
+    return axes
+
+
+def cascade(points: Sequence[CascadePoint], tests: Sequence[PromiseRecord]) -> Axes:
+    """The total error against the share deferred, from the first model alone to the second."""
+    [axes] = canvas(3.2)
+    axes.plot(*columns(points, "deferred", "error"), color=BLUE, label="Test rows")
+    for test in (test for test in tests if test["observed"] is not None):
+        axes.axhline(test["target"], **GUIDE, label="Limit")
+        axes.plot(
+            *columns([test], "price", "observed"), "D", color=ORANGE, label="Chosen threshold"
+        )
+    axes.set(xlabel="Share of rows deferred", ylabel="Total error", xlim=(0, 1))
+    axes.legend(loc="best", frameon=False, fontsize=9)
     in_percent(axes.xaxis, axes.yaxis)
     return axes
 

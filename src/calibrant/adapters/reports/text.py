@@ -182,9 +182,10 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
         for one in (result.frozen, result.policy)
     ]
     names = ["NLL", *(n for one in result.promises for n in (one.name, one.price_name))]
+    names += ["cost"] * ("cost" in sides[0])
     for name in names + ["guarded"] * any(side["guarded"] for side in sides):
         cells = ("-" if (value := side.get(name)) is None else f"{value:.4f}" for side in sides)
-        yield f"{name.replace('_', ' '):<20}" + "".join(f"{cell:>9}" for cell in cells)
+        yield f"{name.replace('_', ' '):<20}" + "".join(f" {cell:>8}" for cell in cells)
     yield from (f"[broken] Under the policy: {finding}" for finding in result.policy.broken)
     held = f" {result.held} would have waited for approval." if result.held else ""
     yield (

@@ -4,21 +4,24 @@ A source finds its columns, converts their cells, and says where a row came from
 label or weight is, and what is checked across rows, is decided here.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, warn
+from ..errors import InputError, listed, warn
 from ..hashing import hash_text
 from ..numerics import Array
-from ..rows import NO_LABEL, RowKeys, Rows, Schema
+from ..rows import FALLBACK, NO_LABEL, RowKeys, Rows, Schema
 from .arrays import Origin
 from .labels import LabelMatcher
 from .plausibility import Plausibility
+from .wording import Vocabulary
 
 _GROWTH_BETWEEN_CHECKS = 4
+_FEW_ANSWERS = 10
 
 
 class Column(Origin, ABC):
@@ -68,12 +71,17 @@ class RowReader:
         labels: Matches labels to classes.
         extra: The names of the columns to read into `Rows.extra`.
         keyed: Whether rows without ids get keys from their contents, which splitting needs.
+        amounts: More extra columns, in which every row needs a finite number.
     """
 
     def __init__(
-        self, labels: LabelMatcher, extra: Sequence[str] = (), keyed: bool = False
+        self,
+        labels: LabelMatcher,
+        extra: Sequence[str] = (),
+        keyed: bool = False,
+        amounts: Sequence[str] = (),
     ) -> None:
-        self._labels, self._extra = labels, extra
+        self._labels, self._extra, self._amounts = labels, extra, amounts
         self._keys = RowKeys() if keyed else None
         self._ids, self._count = _UniqueIds(), 0
         self._is_text: dict[str, bool] = {}
@@ -97,6 +105,7 @@ class RowReader:
             "weights": _read_weights,
             "groups": required_text,
             "times": lambda column: column.times(),
+            FALLBACK: self._read_fallback,
         }
         found = known | {field: readers[field](column) for field, column in source.columns.items()}
         start, end = self._count, self._count + source.size
@@ -107,6 +116,8 @@ class RowReader:
             found["labels"] = np.full(source.size, NO_LABEL, np.int64)
         segments = {name: column.text() for name, column in source.segments.items()}
         extra = {name: self._read_extra(name, source.find(name)) for name in self._extra}
+        extra |= {name: read_amounts(source.find(name)) for name in self._amounts}
+        extra |= {FALLBACK: found.pop(FALLBACK)} if FALLBACK in found else {}
         return {**found, "segments": segments, "extra": extra}
 
     def finish(self, prefix: str = "") -> None:
@@ -129,6 +140,25 @@ class RowReader:
         with column.locating():
             return self._labels.match(*column.labels())
 
+    def _read_fallback(self, column: Column) -> Array:
+        """An answer is matched as a label is, or else as a language model's text is."""
+        (answers, which), classes = column.labels(), self._labels.classes
+        words, names = Vocabulary(classes), np.array([*classes, ""])
+        places = list(map(copy.deepcopy(self._labels).position, answers))
+        is_unknown = np.array([place is None for place in places])
+        for at in np.flatnonzero(is_unknown):
+            places[at] = words.answer_in(answers[at]).place
+            is_unknown[at] = places[at] is None
+        given = np.array(places, float)[which] != NO_LABEL
+        if is_unknown[which].sum() > max(given.sum() / 2, _FEW_ANSWERS):
+            row = int(is_unknown[which].argmax())
+            raise InputError(
+                f"{column.where(row)}: Most of the fallback's answers, such as "
+                f"{answers[which[row]][:60]!r}, are none of {listed(classes)}. Spell them as the "
+                "labels are."
+            )
+        return names[[-1 if at is None else min(at, len(classes)) for at in places]][which]
+
     def _read_extra(self, name: str, column: Column) -> Array:
         """The first batch decides between text and numbers, so that all batches agree."""
         if name not in self._is_text:
@@ -143,6 +173,17 @@ def required_text(column: Column) -> Array:
         row = int(is_blank.argmax())
         raise InputError(f"{column.where(row)}: the value is missing. Give one, or drop the row.")
     return texts
+
+
+def read_amounts(column: Column) -> Array:
+    """A column that costs refer to."""
+    amounts = column.numbers()
+    if (is_bad := ~np.isfinite(amounts)).any():
+        raise InputError(
+            f"{column.where(int(is_bad.argmax()))}: the costs need a finite number here. Fill it "
+            "in, or drop the row."
+        )
+    return amounts
 
 
 def _read_weights(column: Column) -> Array:

@@ -41,6 +41,10 @@ class DataSettings(Settings):
         description="The column of the model's own answers, if the one score is its confidence "
         "in them.",
     )
+    fallback: str | None = Field(
+        default=None,
+        description="The column of a second model's answers, for a cascade. See `max_total_error`.",
+    )
     id: str | None = Field(
         default=None, description="The column that identifies each row, if not `id`."
     )
@@ -82,6 +86,10 @@ class DataSettings(Settings):
     categorical: list[str] = Field(
         default_factory=list,
         description="Features that are categories, though most of their values look like numbers.",
+    )
+    cost_columns: list[str] = Field(
+        default_factory=list,
+        description="The columns of amounts to read. Those that `decisions.costs` names are added.",
     )
     score_columns: list[str] = Field(
         default_factory=list,

@@ -11,6 +11,7 @@ from ...model.baseline import Baseline
 from ...model.calibrators.auto import DEFAULT_METHODS, Auto
 from ...model.clustering import Clustering
 from ...model.promises import PROMISES
+from ...model.promises.costs import columns_in
 from .base import Settings, declared_by
 from .data import DataSettings
 from .model import ComputeSettings, ModelSettings
@@ -229,7 +230,20 @@ class Params(Settings):
     recalibrate: RecalibrateSettings = Field(default_factory=RecalibrateSettings)
 
     @model_validator(mode="after")
+    def _reads_cost_columns(self) -> Self:
+        """A user's copy of the `extract` stage passes on `data` alone."""
+        columns = list(dict.fromkeys([*self.data.cost_columns, *columns_in(self.decisions.costs)]))
+        if columns != self.data.cost_columns:
+            vars(self)["data"] = self.data.model_copy(update={"cost_columns": columns})
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.decisions.max_total_error and not self.data.fallback:
+            raise ValueError(
+                "decisions.max_total_error needs data.fallback (--fallback), the column of the "
+                "second model's answers."
+            )
         groupings = ["class", "cluster", *self.data.segments]
         if self.conformal.per not in (None, *groupings):
             problem = unknown_name("conformal.per", self.conformal.per, groupings)

@@ -45,15 +45,15 @@ def figures_of(bundle: Bundle, rows: Calibrated) -> Iterator[tuple[str, Terms]]:
 
     yield "accuracy", terms(is_right)
     yield "accepted_error", terms(accept & ~is_right, accept)
-    action = (action_numbers(answer) if rule else answer.label)[:, None]
+    action = (action_numbers(bundle, answer) if rule else answer.label)[:, None]
     if (subject := subject_of(bundle)) is not None:
         is_event, is_flagged = labels == subject, action == subject
         yield "event_rate", terms(is_event)
         yield "recall", terms(is_event & (is_flagged | (action == count)), is_event)
         yield "precision", terms(is_event & is_flagged, is_flagged)
     if rule and rule.costs:
-        costs = rule.cost_of(labels, action)
-        yield "cost", terms(costs)._replace(bounds=(0, float(costs.max())))
+        costs = rule.cost_of(labels, action, rows.extra)
+        yield "cost", terms(costs)._replace(bounds=(min(float(costs.min()), 0), float(costs.max())))
 
 
 def subject_of(bundle: Bundle) -> int | None:

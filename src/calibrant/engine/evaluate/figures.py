@@ -1,6 +1,6 @@
 """The metrics of some outcomes, and the points of each plot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ...core.statistics.metrics import (
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.evaluation import (
     Band,
+    CascadePoint,
     Change,
     CostFigures,
     DecisionFigures,
@@ -27,7 +28,8 @@ from ...model.bundle.evaluation import (
     SetFigures,
     TemperaturePoint,
 )
-from ...model.promises.actions import REVIEW, Actions
+from ...model.promises.actions import Actions
+from ...model.promises.costs import REVIEW
 from .outcomes import Outcomes, Scored
 
 _RANGE_ENDS = np.array([0, 1, 2, 3, 4, 5, 10, 20, 50, 100, 300, 1000])
@@ -135,13 +137,15 @@ def out_of_distribution_figures(
     return figures
 
 
-def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> list[Band]:
-    """Each action that some row gets. With two classes: negative, review, then positive."""
-    review, sampling, records = len(classes), outcomes.sampling, []
-    for action in range(review + 1) if positive is None else (1 - positive, review, positive):
+def bands(outcomes: Outcomes, actions: Sequence[str], positive: int | None) -> list[Band]:
+    """Each action that some row gets. With two classes, from the negative to the positive."""
+    review, sampling, records = actions.index(REVIEW), outcomes.sampling, []
+    numbers = range(len(actions))
+    for action in numbers if positive is None else (1 - positive, *numbers[review:], positive):
         if not (inside := np.asarray(outcomes.action == action)).any():
             continue
         events = outcomes.label == (action if positive is None else positive)
+        events &= positive is not None or action < review
         rate = (
             _rate(events[inside], sampling[inside])
             if positive is not None or action < review
@@ -149,7 +153,7 @@ def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> l
         )
         records.append(
             Band(
-                action=[*classes, REVIEW][action],
+                action=actions[action],
                 rows=int(inside.sum()),
                 share=sampling.mean(inside),
                 event_rate=rate.estimate if rate else None,
@@ -162,19 +166,39 @@ def bands(outcomes: Outcomes, classes: Sequence[str], positive: int | None) -> l
 
 
 def costs(
-    outcomes: Outcomes, raw_actions: Array, rule: Actions, positive: int | None
+    outcomes: Outcomes,
+    raw_actions: Array,
+    rule: Actions,
+    positive: int | None,
+    amounts: Mapping[str, Array],
 ) -> CostFigures:
     """The mean cost of the bundle's actions, of the model's own, and of doing nothing."""
-    weighting, label = outcomes.weighting, outcomes.label
-    mean, error = weighting.mean_and_error(rule.cost_of(label, outcomes.action))
-    shares = np.bincount(label, outcomes.weight) / outcomes.weight.sum()
-    always = shares @ rule.cost_of(np.arange(len(shares))[:, None], np.arange(len(rule.matrix_)))
+
+    def mean_cost(actions: Array | int) -> float:
+        return outcomes.weighting.mean(rule.cost_of(outcomes.label, actions, amounts))
+
+    mean, error = outcomes.weighting.mean_and_error(np.asarray(outcomes.cost))
+    constant = range(len(rule.matrix_)) if positive is None else [1 - positive]
     return CostFigures(
         bundle=mean,
         margin=1.96 * error,
-        uncalibrated=weighting.mean(rule.cost_of(label, raw_actions)),
-        nothing=float(always.min() if positive is None else always[1 - positive]),
+        uncalibrated=mean_cost(raw_actions),
+        nothing=min(map(mean_cost, constant)),
     )
+
+
+def cascade_curve(scored: Scored, fallback_errors: Array) -> list[CascadePoint]:
+    """The total error, as more and more of the least confident rows go to the second model."""
+    order, weights = np.argsort(scored.confidence), scored.sampling.weigh(np.ones(len(scored)))
+    weights, rising = weights / weights.sum(), scored.confidence[order]
+    change = weights * (1.0 * fallback_errors - ~scored.correct)
+    deferred, changes = (np.append(0, np.cumsum(values[order])) for values in (weights, change))
+    ends = np.searchsorted(rising, np.quantile(rising, np.linspace(0, 1, _RISK_POINTS)), "right")
+    alone = float(weights @ ~scored.correct)
+    return [
+        CascadePoint(deferred=float(deferred[end]), error=alone + float(changes[end]))
+        for end in np.unique([0, *ends])
+    ]
 
 
 def reliability(scored: Scored, bins: int) -> list[ReliabilityPoint]:

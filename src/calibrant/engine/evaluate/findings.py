@@ -1,7 +1,11 @@
 """An evaluation's findings, which a reader must know before relying on it, and its verdict."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
+from ...core.numerics import Array
+from ...core.statistics.sampling import Sampling
 from ...model.bundle.evaluation import (
     ClassFigures,
     EvaluationRecord,
@@ -12,6 +16,7 @@ from ...model.bundle.evaluation import (
     Verdict,
 )
 from ...model.promises.base import State
+from ...model.promises.costs import REVIEW
 from .outcomes import Scored
 
 MAY_BE_MISREAD = "Whether it can be trusted is unknown, since the scores or labels may be misread."
@@ -21,6 +26,8 @@ _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows m
 _LARGE_ECE = 0.03
 _LARGE_SLOPE = 1.3  # or its inverse; the slope must also differ significantly from 1
 _LARGE_RISE = 0.05  # of the model's own NLL
+_LARGE_GAP = 0.15  # of the rate
+_MANY_REVIEWS = 0.2
 _MOST_NAMED = 3
 
 
@@ -41,11 +48,11 @@ def is_above_noise(figures: ProbabilityFigures) -> bool:
 
 
 def judge(
-    evaluation: EvaluationRecord, overall: Gap, effective_size: float
+    evaluation: EvaluationRecord, overall: Gap, effective_size: float, by_amount: Iterable[str] = ()
 ) -> tuple[Verdict, list[Finding]]:
     """The verdict, and the findings with the worst first."""
     on_average = list(_miscalibrated(evaluation, overall))
-    in_groups = list(_failing_groups(evaluation))
+    in_groups = [*by_amount, *_failing_groups(evaluation)]
     in_decisions = list(_failing_decisions(evaluation))
     too_few = [*_small_sample(evaluation, effective_size), *_possibly_worse(evaluation)]
     notes = list(_neglected_classes(evaluation))
@@ -54,7 +61,7 @@ def judge(
     failures = [*in_decisions, *on_average, *in_groups]
     findings = [Finding(severity="harm", text=text) for text in failures]
     findings += [Finding(severity="doubt", text=text) for text in too_few]
-    notes += [*_corrected_subgroups(evaluation), *_remedies(evaluation)]
+    notes += [*_many_reviews(evaluation), *_corrected_subgroups(evaluation), *_remedies(evaluation)]
     findings += [Finding(severity="note", text=text) for text in notes]
     if on_average:
         verdict = Verdict(trust="no", text="Its probabilities cannot be trusted on these rows.")
@@ -89,6 +96,30 @@ def allow_for_misreading(evaluation: EvaluationRecord, problems: Iterable[str]) 
         evaluation["findings"].insert(0, Finding(severity="doubt", text=problem))
         if evaluation["verdict"]["trust"] != "no":
             evaluation["verdict"] = Verdict(trust="unknown", text=MAY_BE_MISREAD)
+
+
+def gaps_by_amount(rows: Scored, amounts: Mapping[str, Array]) -> Iterator[str]:
+    """Errors on large amounts cost most, so calibration is also tested with those as weights."""
+    for name, values in amounts.items():
+        weighting = Sampling(np.abs(values) * rows.weight, rows.group)
+        forecast, observed = weighting.mean(rows.forecast), weighting.mean(rows.happened)
+        if not (shares := weighting.weigh(np.ones(len(rows)))).any():
+            continue
+        noise = np.sqrt((shares / shares.sum()) ** 2 @ (rows.forecast * (1 - rows.forecast)))
+        noise = max(noise, weighting.mean_and_error(rows.happened - rows.forecast)[1])
+        if abs(observed - forecast) > max(3 * noise, _LARGE_GAP * min(forecast, 1 - forecast)):
+            yield (
+                f"Weighted by “{name}”, the mean probability is {share(forecast)} and the observed "
+                f"rate is {share(observed)}, so the costs are misjudged. Give it as a feature too."
+            )
+
+
+def _many_reviews(evaluation: EvaluationRecord) -> Iterator[str]:
+    names = {test["name"] for test in evaluation["promises"]}
+    if evaluation["bundle"].get("has_actions") and not names & {"review_share", "total_error"}:
+        for band in evaluation["bands"]:
+            if band["action"] == REVIEW and band["share"] > _MANY_REVIEWS:
+                yield f"It reviews {band['share']:.0%} of rows. To cap that, set review_capacity."
 
 
 def amounts_as_weights(rows: Scored) -> Iterator[str]:
@@ -151,7 +182,11 @@ def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
     for promise, name in (unmet := bundle.get("out_of_reach", [])):
         result = "every row is flagged or reviewed" if promise == "recall" else "no row is flagged"
         yield f"The target {promise} for “{name}” is out of reach, so {result}."
-    if bundle.get("has_actions") and len(bands) == 1 and not unmet:
+    if "cascade" in evaluation and all(
+        test["name"] != "total_error" for test in evaluation["promises"]
+    ):
+        yield "The limit on the cascade's total error is out of reach, so nothing bounds it."
+    if bundle.get("has_actions") and len(bands) == 1 and not (unmet or "cascade" in evaluation):
         yield (
             f"Every row gets the action “{bands[0]['action']}”. Check the costs and the promises, "
             "and whether many scores are tied."

@@ -29,7 +29,6 @@ from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle, predicted_labels
 from ...model.bundle.guard import drift_scores
 from ...model.bundle.prediction import Prediction
-from ...model.promises.actions import REVIEW
 from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
 from ...model.promises.evidence import Calibrated
 
@@ -132,7 +131,9 @@ class Outcomes(Scored):
     accept: Array
     unfamiliar: Array
     action: Array | None = None
-    """The class's position, or K for review."""
+    """The class's position, or K for review, or more for an action that the costs add."""
+    cost: Array | None = None
+    """What that action cost, if the bundle has costs."""
     drift: Array | None = None
     """The drift scores against the fit's regime, (n, views), if they were asked for."""
     tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
@@ -222,7 +223,7 @@ def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Pred
 
 def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
     """Apply a bundle's calibrator, passing it the rows' features and segments."""
-    return bundle.calibrate(rows.logits, rows.features, rows.segments)
+    return bundle.calibrate(rows.logits, rows.features, rows.segments, rows.extra)
 
 
 def observe(
@@ -243,6 +244,7 @@ def observe(
         scopes[PER_CLASS] = np.append(hash_text(np.array(bundle.classes)), np.uint64(0))[
             scored.label
         ]
+    action, rule = action_numbers(bundle, prediction), bundle.actions
     return Outcomes(
         **vars(scored),
         gap=logit_gap(rows.logits).astype(np.float32),
@@ -252,16 +254,17 @@ def observe(
         covered=at_own_labels(prediction.sets, rows.labels, False),
         accept=prediction.accept,
         unfamiliar=prediction.unfamiliar,
-        action=action_numbers(prediction),
+        action=action,
+        cost=rule.cost_of(scored.label, action, rows.extra) if rule and rule.costs else None,
         drift=drift,
         tallies=_tallies(bundle, calibrated, prediction, rows.labels),
         scopes=scopes,
     )
 
 
-def action_numbers(prediction: Prediction) -> Array:
-    """Each row's action as a class's position, or K for review."""
-    numbers = {name: place for place, name in enumerate([*prediction.classes, REVIEW])}
+def action_numbers(bundle: Bundle, prediction: Prediction) -> Array:
+    """Each row's action as its position among the bundle's."""
+    numbers = {name: place for place, name in enumerate(bundle.action_names)}
     return np.fromiter(map(numbers.get, prediction.action), np.int32, len(prediction.label))
 
 

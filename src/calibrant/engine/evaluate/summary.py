@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ from ...model.bundle.evaluation import (
 )
 from ...model.calibrators.auto import Auto
 from ...model.promises.base import Promise, PromiseTest, Tally
+from ...model.promises.cascade import fallback_errors, is_logged
 from ...model.promises.coverage import Coverage
 from ...model.promises.evidence import Calibrated
 from . import figures, findings, groups
@@ -101,6 +102,9 @@ class _ScoringPass:
     """The true label's rank among the calibrated probabilities."""
     raw_actions: Array | None
     """The cheapest action by the model's own probabilities, if there are costs."""
+    amounts: dict[str, Array]
+    fallback_errors: Array | None
+    has_fallback: Array
     segments: dict[str, Array]
     """Each row's index in the `segment_names` of each column."""
     segment_names: dict[str, dict[str, int]]
@@ -132,9 +136,12 @@ class _ScoringPass:
                     "before": score_raw(rows).about(positive),
                     "after": observe(bundle, rows, calibrated).about(positive),
                     "ranks": 1 + (calibrated.probabilities > true).sum(1, dtype=np.int32),
-                    "raw_actions": rule.cheapest(softmax(rows.logits))
+                    "raw_actions": rule.cheapest(softmax(rows.logits), rows.extra)
                     if rule and rule.costs
                     else None,
+                    "amounts": {name: rows.extra[name] for name in bundle.contract.cost_columns},
+                    "fallback_errors": fallback_errors(calibrated, rows.labels),
+                    "has_fallback": is_logged(calibrated),
                     "segments": {
                         c: _numbered(values, names[c]) for c, values in rows.segments.items()
                     },
@@ -196,7 +203,7 @@ def _summarise(
 ) -> EvaluationRecord:
     positive = bundle.schema.positive(bundle.class_prior)
     has_event = positive is not None and bundle.schema.scores != "confidence"
-    has_bands = has_event or bundle.actions is not None
+    has_bands = has_event or bool(bundle.actions or bundle.cascade)
     seen = _ScoringPass.over(batches, positive)
     before, after, first = seen.before, seen.after, seen.first_rows
     sides = {"uncalibrated": before, "calibrated": after}
@@ -210,7 +217,7 @@ def _summarise(
         "calibrated": figures.probability_figures(after, bins, has_event),
         "promises": [test.as_data() for test in after.audits(bundle.promises)],
         "trade_offs": [test.as_data() for test in seen.alternatives],
-        "bands": figures.bands(after, bundle.classes, positive) if has_bands else [],
+        "bands": figures.bands(after, bundle.action_names, positive) if has_bands else [],
         "conformal": sets[0],
         "decisions": figures.decision_figures(after),
         "changes": figures.changes(before, after),
@@ -241,20 +248,33 @@ def _summarise(
             name: figures.event_reliability(side) for name, side in sides.items()
         }
     if bundle.actions and seen.raw_actions is not None:
-        evaluation["costs"] = figures.costs(after, seen.raw_actions, bundle.actions, positive)
+        evaluation["costs"] = figures.costs(
+            after, seen.raw_actions, bundle.actions, positive, seen.amounts
+        )
+    if bundle.cascade:
+        second, known = seen.fallback_errors, seen.has_fallback
+        evaluation["cascade"] = (
+            []
+            if second is None or not known.any()
+            else figures.cascade_curve(after[known], second[known])
+        )
     overall = groups.gaps_by_group(np.zeros(len(after), np.int64), 1, after, has_event)
     effective_size: float = len(after)
     if not after.weighting.is_simple:
         effective_size = min(float(overall[-1].trials[0]), len(after))
     evaluation["verdict"], evaluation["findings"] = findings.judge(
-        evaluation, groups.worst_gap(overall, 0), effective_size
+        evaluation,
+        groups.worst_gap(overall, 0),
+        effective_size,
+        findings.gaps_by_amount(after, seen.amounts),
     )
     notes = (*findings.amounts_as_weights(after), *findings.other_classes(after, bundle.classes))
     evaluation["findings"] += ({"severity": "note", "text": text} for text in notes)
     findings.allow_for_misreading(evaluation, seen.plausibility.problems())
     findings.allow_for_label_bias(evaluation, first.schema.label_bias)
     if out_of_distribution is not None:
-        outcomes = Outcomes.join(observe(bundle, rows) for rows in out_of_distribution)
+        plain = replace(bundle, other_rules={})  # those rows need no amounts
+        outcomes = Outcomes.join(observe(plain, rows) for rows in out_of_distribution)
         evaluation["out_of_distribution"] = figures.out_of_distribution_figures(
             after, outcomes, bundle.novelty.has_energy_
         )
@@ -314,7 +334,7 @@ def _bundle_facts(bundle: Bundle) -> BundleFacts:
         "threshold": escalation.threshold_ if math.isfinite(escalation.threshold_) else None,
         "false_alarm_rate": bundle.novelty.false_alarm_rate if bundle.novelty.has_energy_ else None,
         "warnings": list(bundle.notes),
-        "has_actions": bundle.actions is not None,
+        "has_actions": bool(bundle.actions or bundle.cascade),
         "out_of_reach": [[name, bundle.classes[place]] for name, place in unmet],
         "weight_kind": bundle.schema.weight_kind,
     }

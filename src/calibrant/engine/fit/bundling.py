@@ -22,7 +22,8 @@ from ...model.calibrators.boosted import Subgroups
 from ...model.calibrators.sample import Sample
 from ...model.clustering import Clustering
 from ...model.promises import PROMISES
-from ...model.promises.base import PER_CLUSTER
+from ...model.promises.accepted_error import Escalation
+from ...model.promises.base import PER_CLUSTER, percent
 from ...model.promises.evidence import Evidence, Labelled
 from ..config.params import Params
 from ..evaluate.outcomes import calibrate_rows, observe
@@ -133,6 +134,7 @@ def conformalize(
     with captured_warnings() as messages:
         _certify(bundle, fit, held, params)
         _warn_about_sample(fit, held)
+        _warn_if_accepting_needs_more_reviews(bundle)
         baseline = _baseline(bundle, fit, held, params)
     for text in messages:
         warn(text)
@@ -229,6 +231,21 @@ def _warn_about_sample(fit: Rows, held: Rows) -> None:
     for name, values in fit.segments.items():
         for text in merged_values(np.unique(values).tolist(), group_key, f"the segment {name!r}"):
             warn(text)
+
+
+def _warn_if_accepting_needs_more_reviews(bundle: Bundle) -> None:
+    """`max_error` has a default, which is no target of the user's."""
+    rule, capacity = bundle.escalation, bundle.review_capacity
+    if (
+        capacity
+        and rule.max_error != Escalation().max_error
+        and 1 - rule.accepted_share_ > capacity
+    ):
+        warn(
+            f"To hold errors to {percent(rule.max_error)}, {1 - rule.accepted_share_:.1%} of rows "
+            f"would need a review, and the capacity is {percent(capacity)}. So `action` also "
+            "automates rows that `accept` does not, and the limit holds only for `accept`."
+        )
 
 
 def _undeclared_weights(rows: Rows) -> Iterator[str]:

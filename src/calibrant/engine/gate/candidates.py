@@ -14,6 +14,7 @@ from ...core.statistics.intervals import Interval
 from ...model.bundle.bundle import Bundle
 from ...model.promises import significance
 from ...model.promises.base import Promise, PromiseTest
+from ...model.promises.false_alarms import FalseAlarms
 from ..config.params import RegistrySettings
 from ..evaluate.outcomes import Outcomes, Scored, reference_of
 from ..fit.splitting import units
@@ -89,8 +90,8 @@ class Candidate:
 
     @cached_property
     def tests(self) -> list[PromiseTest]:
-        """A test of each promise that needs labels, at the gate's level."""
-        promises = (promise for promise in self.bundle.promises if promise.needs_labels)
+        """A test of each promise about its answers and actions, at the gate's level."""
+        promises = (one for one in self.bundle.promises if not isinstance(one, FalseAlarms))
         return [test.at_level(significance.GATE) for test in self.outcomes.audits(promises)]
 
     def broken(self) -> list[PromiseTest]:
@@ -101,12 +102,6 @@ class Candidate:
         """The promises whose limit is exceeded on these rows, even if by an unlucky threshold."""
         tests = (test.against_limit().at_level(significance.SHORTFALL) for test in self.tests)
         return [test for test in tests if test.is_broken]
-
-    def costs(self) -> Array | None:
-        """The cost of each row's action, if the bundle has costs."""
-        if (rule := self.bundle.actions) is None or not rule.costs:
-            return None
-        return rule.cost_of(self.outcomes.label, self.outcomes.action)
 
     def out_of_reach(self) -> set[Promise]:
         """The promises that it keeps only trivially, as by accepting no row."""
@@ -159,9 +154,9 @@ def cost_rise(
     saving: Interval | None, champion: Candidate, most: float, shortfalls: Sequence[PromiseTest]
 ) -> Iterator[Regression]:
     """A large rise in the actions' cost. It only warns if the champion violates a guarantee."""
-    if saving is not None and (costs := champion.costs()) is not None:
+    if saving is not None and (costs := champion.outcomes.cost) is not None:
         before = champion.outcomes.mean(costs)
-        if saving.high < 0 and -saving.estimate > most * before:
+        if saving.high < 0 and -saving.estimate > most * abs(before):
             text = f"Its actions cost {before - saving.estimate:.4g} a row, against {before:.4g}."
             yield Regression(text, waits=not shortfalls)
 

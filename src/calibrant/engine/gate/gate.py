@@ -213,12 +213,14 @@ class _Gate:
                 f"Its accuracy is {100 * drop.estimate:.1f} points lower. "
                 "Setting select.keep_prediction would prevent that."
             )
+        if (cascade := challenger.bundle.cascade) and not cascade.reachable_:
+            return "Its limit on the total error is out of reach."
         if broken := challenger.broken():
             return f"It breaks a promise. {broken[0].finding}"
         return None
 
     def _saving(self, challenger: Candidate, champion: Candidate) -> Interval | None:
-        ours, theirs = challenger.costs(), champion.costs()
+        ours, theirs = challenger.outcomes.cost, champion.outcomes.cost
         if ours is None or theirs is None:
             return None
         return self._difference(theirs - ours, challenger.outcomes)

@@ -13,6 +13,7 @@ from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.guard import Cusum, drift_scores, require_baseline
 from ...model.promises.base import Promise, PromiseTest, State
+from ...model.promises.capacity import ReviewBudget
 from ..config.params import Params
 from ..evaluate.outcomes import Outcomes, calibrate_rows, join, observe
 from ..fit.bundling import fit_bundle
@@ -49,15 +50,15 @@ class Served:
     """How many rows came while the guard was tripped."""
 
     @classmethod
-    def by(cls, bundle: Bundle, rows: Rows, guard: Cusum | None = None) -> Self:
-        """Apply a bundle to a window, under a guard if the bundle has that on."""
-        if not (guard and bundle.is_guarded):
-            return cls(bundle.promises, observe(bundle, rows))
-        scores = drift_scores(bundle, calibrated := calibrate_rows(bundle, rows), rows.features)
-        times = np.arange(len(rows)) if rows.times is None else rows.times
-        guarded = guard.update(require_baseline(bundle), scores, rows.groups, times)
-        outcomes = observe(bundle, rows, calibrated.withheld(guarded))
-        return cls(bundle.promises, outcomes, int(guarded.sum()))
+    def by(cls, bundle: Bundle, rows: Rows, guard: Cusum, budget: ReviewBudget) -> Self:
+        """Apply a bundle to a window, under any guard and review capacity that it has."""
+        calibrated, guarded = calibrate_rows(bundle, rows), np.zeros(len(rows), bool)
+        if bundle.is_guarded:
+            scores = drift_scores(bundle, calibrated, rows.features)
+            times = np.arange(len(rows)) if rows.times is None else rows.times
+            guarded = guard.update(require_baseline(bundle), scores, rows.groups, times)
+        calibrated = bundle.within_capacity(calibrated.withheld(guarded), budget)
+        return cls(bundle.promises, observe(bundle, rows, calibrated), int(guarded.sum()))
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,10 @@ def replay(
     rows = replace(rows, versions=None)  # a service's logged versions are not this replay's
     fitted, _ = _fit(rows[:initial], params)
     log, delays = _Log([fitted.bundle]), delays or labelling()
-    guard, frozen_guard = Cusum(), Cusum()
+    policy, frozen = ((Cusum(), ReviewBudget()) for _ in range(2))
     for start in range(initial, len(rows), window):
         new, champion = rows[start : start + window], log.versions[-1]
-        served = Served.by(champion, new, guard)
+        served = Served.by(champion, new, *policy)
         production = log.production(new, delays(new, served.outcomes, champion))
         decision, refit, outcome = decide(champion, production, params), None, None
         if decision.action is Action.REFIT:
@@ -112,7 +113,7 @@ def replay(
             log.promote(update.bundle, is_refit=False)
         labels = decision.findings.labels
         yield Iteration(
-            frozen=Served.by(log.versions[0], new, frozen_guard),
+            frozen=Served.by(log.versions[0], new, *frozen),
             policy=served,
             action=decision.action,
             promoted=refit is not None,
@@ -182,7 +183,7 @@ class Figures:
     observed: dict[str, float | None]
     """Each promise's figure by its name, or None if no row was at risk."""
     prices: dict[str, float]
-    """Each promise's efficiency, such as the mean set size or the acceptance rate."""
+    """Each promise's efficiency, such as the mean set size, and any `cost` of a row."""
     broken: list[str]
     """The finding for each promise that these rows break."""
     guarded: float
@@ -207,6 +208,8 @@ class Figures:
         weight, nll = (
             np.concatenate([getattr(w.outcomes, n) for w in labelled]) for n in ("weight", "nll")
         )
+        if (costs := join([one.outcomes.cost for one in labelled])) is not None:
+            prices["cost"] = float(np.average(costs, weights=weight))
         guarded = sum(one.guarded for one in windows) / sum(len(one.outcomes) for one in windows)
         loss = float(np.average(nll, weights=weight))
         return cls(len(nll), loss, observed, prices, broken, guarded)

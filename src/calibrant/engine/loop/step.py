@@ -145,6 +145,11 @@ class Findings:
         Each promise's controller makes up for its own failures. And if the correction with the
         shortest memory fixes the probabilities, the blend moves to it once the drift persists.
         """
+        if any(
+            t.is_broken and not t.promise.has_controller
+            for t in (self.check.audits if self.check else ())
+        ):
+            return False
         for bundle in (updated, with_shortest_half_life(updated)):
             monitor = Monitor(bundle, self.params.monitor)
             found = [s for s in monitor.degradation(self.labels).signals if s.is_of_calibration]

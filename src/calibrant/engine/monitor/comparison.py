@@ -71,7 +71,11 @@ def answers_to(ids: Array, champion: Bundle, production: Production) -> Answers 
     if not parts:
         return None
     keys, is_labelled, figures = zip(*parts, strict=True)
-    joined = {name: np.concatenate([one[name] for one in figures]) for name in figures[0]}
+    joined = {
+        name: np.concatenate([one[name] for one in figures])
+        for name in figures[0]
+        if all(name in one for one in figures)
+    }
     return Answers(np.concatenate(keys), np.concatenate(is_labelled), joined)
 
 
@@ -85,8 +89,8 @@ def _answers(bundle: Bundle, rows: Rows, champion: Bundle) -> Answers:
         "error": 1.0 * ~found.correct,
         "automated": 1.0 * (np.asarray(found.action) != len(bundle.classes)),
     }
-    if champion.actions and champion.actions.costs:
-        figures["cost"] = champion.actions.cost_of(found.label, found.action)
+    if champion.actions and champion.actions.costs and bundle.action_names == champion.action_names:
+        figures["cost"] = champion.actions.cost_of(found.label, found.action, rows.extra)
     return Answers(hash_text(rows.ids), rows.labels != NO_LABEL, figures)
 
 
@@ -105,7 +109,7 @@ def compare(
     if sampling.size(len(rows)) < _FEWEST_UNITS:
         return None
     first, second = (_in_order(one, keys) for one in answers.values())
-    names = [name for name in first if name != "cost" or same_costs]
+    names = [name for name in first if name in second and (name != "cost" or same_costs)]
     figures = {
         name: PairedFigure(
             values=[_estimate(first[name], sampling), _estimate(second[name], sampling)],

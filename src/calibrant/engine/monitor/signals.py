@@ -16,7 +16,6 @@ from ...core.statistics.calibration import Bins, equal_width
 from ...core.statistics.intervals import binomial_tail
 from ...model.bundle.bundle import Bundle
 from ...model.promises import significance
-from ...model.promises.actions import REVIEW
 from ...model.promises.base import PromiseTest
 from ..evaluate.findings import share
 from ..evaluate.outcomes import NO_CLUSTER, Outcomes
@@ -94,7 +93,7 @@ def without_labels(
     if bundle.positive and bundle.schema.scores != "confidence":
         yield _forecast_event_rate(bundle, old, new, min_shift)
     if old.action is not None and new.action is not None:
-        yield _action_shares([*bundle.classes, REVIEW], old.action, new.action, min_shift)
+        yield _action_shares(bundle.action_names, old.action, new.action, min_shift)
 
     before, now = float(old.confidence.mean()), float(new.confidence.mean())
     yield Signal(

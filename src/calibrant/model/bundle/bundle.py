@@ -30,8 +30,11 @@ from ..clustering import Clustering
 from ..conformal.predictor import SetPredictor
 from ..promises import PROMISES
 from ..promises.accepted_error import Escalation
-from ..promises.actions import Actions
+from ..promises.actions import Actions, action_names, queue_of
 from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
+from ..promises.capacity import OVER_CAPACITY, ReviewBudget
+from ..promises.cascade import Cascade
+from ..promises.costs import REVIEW, columns_in, is_about_positive
 from ..promises.evidence import Calibrated
 from ..promises.false_alarms import Novelty
 from .contract import Contract
@@ -189,8 +192,23 @@ class Bundle:
 
     @property
     def actions(self) -> Actions | None:
-        """The rule behind `action`, if it was given costs, a recall or a precision."""
+        """The rule behind `action`, if it was given costs, a recall, a precision or a capacity."""
         return cast(Actions | None, self.other_rules.get(Actions.name))
+
+    @property
+    def cascade(self) -> Cascade | None:
+        """The rule behind `defer`, if it was given a fallback model and `max_total_error`."""
+        return cast(Cascade | None, self.other_rules.get(Cascade.name))
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """Each action that a row can get: the classes, `review`, and any that the costs add."""
+        return *self.classes, REVIEW, *(self.actions.own_actions if self.actions else ())
+
+    @property
+    def review_capacity(self) -> float | None:
+        """The largest share of rows that it sends to review, if it was given one."""
+        return self.actions.review_capacity if self.actions else None
 
     @property
     def is_guarded(self) -> bool:
@@ -243,6 +261,7 @@ class Bundle:
                 segment=self.segment,
                 correction=correction,
                 profile=profile,
+                cost_columns=tuple(columns_in(self.actions.costs if self.actions else None)),
             )
             object.__setattr__(self, "_cached_contract", cached := (key, contract))
         return cached[1]
@@ -285,10 +304,12 @@ class Bundle:
         segments: Any = None,
         ids: Any = None,
         model_version: str | None = None,
+        extra: Any = None,
     ) -> Prediction:
         """Apply the bundle to a model's scores. Give them once, under the name of their kind.
 
-        Each row's answer depends on that row alone. To stop accepting under drift, use a `Guard`.
+        Each row's answer depends on that row alone, unless the rows exceed a `review_capacity`.
+        To stop accepting under drift, or to hold that capacity over many calls, use a `Guard`.
 
         Args:
             logits: Raw logits or log-probabilities, (n, K), in the order of `classes`. A DataFrame
@@ -305,6 +326,7 @@ class Bundle:
             ids: Each row's id, which decides its `audit`. The default is a table's own id column.
             model_version: The base model that made the scores. Another's than the bundle's are
                 refused. The default is a table's own `model_version` column.
+            extra: The columns that its costs name, as in `{"amount": ...}`, if no table has them.
 
         Example:
             >>> import calibrant
@@ -320,6 +342,10 @@ class Bundle:
         features = contract.features(features, scores, len(raw), kind) if needed else None
         segments = contract.segments(segments if segment is None else segment, scores, len(raw))
         rows = self._calibrate(raw, features, segments, contract)
+        if self.other_rules:
+            rows.extra = contract.amounts(extra, scores, len(raw))
+            if (rows := self.within_capacity(rows, ReviewBudget())).is_denied is not None:
+                warn(OVER_CAPACITY)
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
         if len(raw) >= _SPOT_CHECK[0] and self.baseline and self.baseline.guard:
             some = self.views(rows, features, slice(0, None, len(raw) // _SPOT_CHECK[1] + 1))
@@ -327,9 +353,24 @@ class Bundle:
                 warn(f"These rows are {UNLIKE}. To hold them back, use calibrant.Guard(bundle).")
         return self.decide(rows, alpha, ids)
 
-    def calibrate(self, raw: Array, features: Array | None, segments: Any) -> Calibrated:
+    def calibrate(
+        self,
+        raw: Array,
+        features: Array | None,
+        segments: Any,
+        extra: Mapping[str, Array] | None = None,
+    ) -> Calibrated:
         """The first half of `predict`, for rows that have met the contract."""
-        return self._calibrate(raw, features, segments, self.contract)
+        rows = self._calibrate(raw, features, segments, self.contract)
+        rows.extra = extra or {}
+        return rows
+
+    def within_capacity(self, rows: Calibrated, budget: ReviewBudget) -> Calibrated:
+        """The same rows, with any that a budget cannot afford to review marked as denied."""
+        if not (self.actions and (capacity := self.review_capacity)):
+            return rows
+        denied = budget.deny(capacity, queue_of(self.actions, rows))
+        return replace(rows, is_denied=denied) if denied.any() else rows
 
     def _calibrate(
         self, raw: Array, features: Array | None, segments: Any, contract: Contract
@@ -370,10 +411,13 @@ class Bundle:
         self, rows: Calibrated, alpha: float | None = None, ids: Array | None = None
     ) -> Prediction:
         """The second half of `predict`: apply every promise's rule."""
-        decided = {
-            kind.output: kind.decide(rule, rows, alpha if rule is self.sets else None)
-            for kind, rule in self.rules.items()
-        }
+        decided = dict[str, Array]()
+        for kind, rule in self.rules.items():
+            decided |= kind.outputs(rule, rows, alpha if rule is self.sets else None)
+        if "defer" in decided and not self.actions:
+            decided["action"] = action_names(self.classes)[
+                np.where(decided["defer"], -1, rows.predicted)
+            ]
         if share := self.audit_share:
             count = len(rows.predicted)
             decided["audit"] = share.marks_by_chance(count) if ids is None else share.marks(ids)
@@ -507,7 +551,7 @@ def _summary(bundle: Bundle) -> Iterator[str]:
     yield f"  Method: {bundle.method}"
     if bundle.actions and bundle.actions.costs:
         yield f"  Costs: {bundle.actions.costs}" + f", with {bundle.positive} as positive" * (
-            "miss" in bundle.actions.costs
+            is_about_positive(bundle.actions.costs)
         )
     if bundle.audit_share:
         yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"

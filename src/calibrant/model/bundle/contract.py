@@ -18,9 +18,10 @@ from ...core.inputs.columns import (
     usual_layouts,
 )
 from ...core.inputs.features import as_float32, read_features
-from ...core.inputs.in_memory import Scores, named_cells, refuse_calibrated, table_of
+from ...core.inputs.in_memory import Scores, array_source, named_cells, refuse_calibrated, table_of
 from ...core.inputs.model_versions import declared_model
 from ...core.inputs.plausibility import FeatureProfile
+from ...core.inputs.reader import read_amounts
 from ...core.inputs.score_kinds import (
     NOT_SHOWN,
     Certainty,
@@ -271,6 +272,7 @@ class Contract(ScoreContract):
         segment: The column whose value each row needs, if any.
         correction: How segments correct its probabilities, if any do.
         profile: What the fit's features were like, if they were a table's columns.
+        cost_columns: The columns of amounts that its costs need for each row.
 
     Example:
         >>> import calibrant
@@ -284,6 +286,7 @@ class Contract(ScoreContract):
     segment: str | None = None
     correction: SegmentCorrection | None = None
     profile: FeatureProfile | None = None
+    cost_columns: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         schema, reading = self.schema, self.schema.reading
@@ -295,8 +298,8 @@ class Contract(ScoreContract):
             parts.append(f"read from {listed(reading.score_columns, 3)}")
         if self.needs_features:
             parts.append(f"with {self.feature_count or 'its'} features")
-        if self.segment_names:
-            parts.append(f"with each row's {' and '.join(self.segment_names)}")
+        if needed := [*self.segment_names, *self.cost_columns]:
+            parts.append(f"with each row's {' and '.join(needed)}")
         return "; ".join(parts)
 
     @cached_property
@@ -380,6 +383,15 @@ class Contract(ScoreContract):
         self.warn_if_unlike_fit(None, found)
         return found
 
+    def amounts(self, extra: Any, scores: Any, rows: int) -> dict[str, Array]:
+        """The columns that the costs need, from `extra` or the table of scores."""
+        if not self.cost_columns:
+            return {}
+        if not rows:
+            return dict.fromkeys(self.cost_columns, np.empty(0))
+        source = array_source(rows, {}, {}, [extra, scores])
+        return {name: read_amounts(source.find(name)) for name in self.cost_columns}
+
     def _name_of(self, column: Any) -> str:
         own = str(getattr(column, "name", ""))
         if name := own if own in self.reported else self.sole_segment:
@@ -434,6 +446,8 @@ class Contract(ScoreContract):
             )
         if self.segment not in (None, *rows.segments):
             raise InputError(f"{source} has no column {self.segment!r}, which the bundle needs.")
+        for name in (name for name in self.cost_columns if name not in rows.extra):
+            raise InputError(f"{source} has no column {name!r}, which the bundle's costs need.")
         features = _matching_features(rows, self.schema, self.feature_count)
         if features is None and self.needs_features:
             raise InputError(

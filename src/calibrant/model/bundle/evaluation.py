@@ -101,6 +101,13 @@ class RiskPoint(TypedDict):
     threshold: float
 
 
+class CascadePoint(TypedDict):
+    """A cascade's total error when a share of the rows is deferred."""
+
+    deferred: float
+    error: float
+
+
 class TemperaturePoint(TypedDict):
     """The quartiles of the temperature at one logit gap."""
 
@@ -288,6 +295,7 @@ class EvaluationRecord(Headline):
     bundle: BundleFacts
     reliability: dict[str, list[ReliabilityPoint]]
     risk_coverage: list[RiskPoint]
+    cascade: NotRequired[list[CascadePoint]]
     temperature: list[TemperaturePoint]
     sizes: list[RangeFigures]
     ranks: list[RangeFigures]

@@ -17,6 +17,7 @@ from ...core.rows import NO_LABEL
 from ...core.statistics.sampling import Sampling
 from ..baseline import UNLIKE, Baseline, Regime
 from ..promises.base import PromiseTest, State
+from ..promises.capacity import ReviewBudget
 from ..promises.evidence import Calibrated, Labelled
 from .bundle import Bundle
 from .prediction import Prediction
@@ -161,9 +162,14 @@ def decide_guarded(
     holds_back: bool,
     alpha: float | None = None,
     ids: Array | None = None,
+    budget: ReviewBudget | None = None,
 ) -> Prediction:
-    """The bundle's answer, with some rows `guarded`, and sent to a person if it `holds_back`."""
-    answer = bundle.decide(rows.withheld(guarded) if holds_back else rows, alpha, ids)
+    """The bundle's answer, with some rows `guarded`, and sent to a person if it `holds_back`.
+
+    Those too are reviewed only as far as any `budget` allows.
+    """
+    rows = rows.withheld(guarded) if holds_back else rows
+    answer = bundle.decide(bundle.within_capacity(rows, budget) if budget else rows, alpha, ids)
     vars(answer)["guarded"] = guarded
     return answer
 
@@ -174,7 +180,8 @@ class Guard:
     It needs no labels, and resumes by itself when the rows recover. It allows for a change in the
     class priors (label shift). It is a safeguard and no guarantee, since it sees only
     drift that moves the scores or features. Keep one for each stream of rows. It is thread-safe.
-    Where the scores are a table, `groups`, `times` and `labels` may name its columns.
+    Where the scores are a table, `groups`, `times` and `labels` may name its columns. It also holds
+    a `review_capacity` over all its calls.
 
     Args:
         bundle: What `fit` or `load` returned.
@@ -193,7 +200,7 @@ class Guard:
         if not isinstance(bundle, Bundle):
             raise InputError("Guard takes a bundle, from calibrant.fit or calibrant.load.")
         require_baseline(bundle)
-        self.bundle, self._cusum = bundle, Cusum()
+        self.bundle, self._cusum, self._budget = bundle, Cusum(), ReviewBudget()
 
     @property
     def is_tripped(self) -> bool:
@@ -215,6 +222,7 @@ class Guard:
         model_version: str | None = None,
         groups: Any = None,
         times: Any = None,
+        extra: Any = None,
     ) -> Prediction:
         """Answer as `Bundle.predict` does. During a trip, rows are `guarded` and not accepted.
 
@@ -233,12 +241,13 @@ class Guard:
             model_version: The base model that made the scores, which must be the bundle's.
             groups: Each row's group, such as its customer. A run from one group counts once.
             times: Each row's date or number, by which to judge the rows in order.
+            extra: The columns that the costs name, if the table of scores lacks them.
         """
         bundle, contract = self.bundle, self.bundle.contract
         scores, kind = contract.one_kind(logits, probabilities, logprobs, votes)
         contract.check_model(contract.declared_model(model_version, scores))
         rows, features = self._read(
-            scores, kind, features, segments if segment is None else segment
+            scores, kind, features, segments if segment is None else segment, extra
         )
         count = len(rows.raw)
         groups, times = _column(groups, scores), _column(times, scores)
@@ -249,7 +258,7 @@ class Guard:
             None if times is None else ArrayColumn(times, "times", count).times(),
         )
         ids = contract.ids(ids, scores, count) if bundle.audit_share else None
-        return decide_guarded(bundle, rows, guarded, True, alpha, ids)
+        return decide_guarded(bundle, rows, guarded, True, alpha, ids, self._budget)
 
     def learn(
         self,
@@ -260,6 +269,7 @@ class Guard:
         segments: Any = None,
         groups: Any = None,
         other_classes: Sequence[Any] = (),
+        extra: Any = None,
     ) -> bool:
         """If labels show that drift is harmless, accept such rows again, and return True.
 
@@ -273,9 +283,12 @@ class Guard:
             segments: A table or mapping of the segments that the bundle needs.
             groups: Rows with the same value count as one.
             other_classes: Real classes that the model has no score for, which count as errors.
+            extra: The columns that the costs name, if the table of scores lacks them.
         """
         bundle, kind = self.bundle, self.bundle.contract.kind
-        rows, features = self._read(scores, None if kind == "logits" else kind, features, segments)
+        rows, features = self._read(
+            scores, None if kind == "logits" else kind, features, segments, extra
+        )
         labels, groups = _column(labels, scores), _column(groups, scores)
         names = bundle.schema.with_other_classes(map(str, other_classes)).label_names
         truth = match_labels(labels, names, count := len(rows.raw))
@@ -295,14 +308,16 @@ class Guard:
         return True
 
     def _read(
-        self, scores: Any, kind: Any, features: Any, segments: Any
+        self, scores: Any, kind: Any, features: Any, segments: Any, extra: Any
     ) -> tuple[Calibrated, Array | None]:
         contract = self.bundle.contract
         raw = contract.logits(scores, kind)
         has_features = contract.feature_count or contract.needs_features
         features = contract.features(features, scores, len(raw), kind) if has_features else None
         segments = contract.segments(segments, scores, len(raw))
-        return self.bundle.calibrate(raw, features, segments), features
+        return self.bundle.calibrate(
+            raw, features, segments, contract.amounts(extra, scores, len(raw))
+        ), features
 
 
 def _column(given: Any, scores: Any) -> Any:

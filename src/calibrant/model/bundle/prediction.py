@@ -10,13 +10,16 @@ import numpy as np
 from ...core.inputs.in_memory import mark_calibrated
 from ...core.names import NameArray
 from ...core.numerics import Array
-from ..promises.actions import REVIEW
+from ..promises.costs import REVIEW
 from ..promises.evidence import Calibrated
 
 
 @dataclass(frozen=True)
 class Prediction:
     """A bundle's answer for n rows.
+
+    Under a review capacity, or with a cost for each row, it also has `priority`: what a review of
+    the row is expected to save. In a cascade it has `defer`: whether the second model is to answer.
 
     Args:
         classes: The class of each column.
@@ -26,8 +29,9 @@ class Prediction:
         sets: Which classes are in the prediction set, (n, K).
         accept: Whether the confidence is high enough to act on without a person.
         unfamiliar: Whether the row is unlike those that the bundle was fitted on.
-        action: What to do with the row: a class's name, or `review`. Without costs, recall or
-            precision it is the predicted class where that is accepted.
+        action: What to do with the row: a class's name, `review`, or an action that the costs add.
+            Without costs or such targets, it is the predicted class where that is accepted, or in
+            a cascade where it is not deferred.
         audit: Whether to have the row labelled, whatever was decided. See `audit_rate`.
         guarded: Whether the guard was tripped, so that it held the row back or would have. Only a
             `Guard`, the service and the commands set it.

@@ -156,7 +156,7 @@ def _keep_masks(content: Any) -> Any:
 
 
 BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_add_row_counts(content)), dict])
-"""Version 3 may have a baseline, and labels of classes that the model lacks."""
+"""Version 3 may have a baseline, classes that the model lacks, and amounts and a cascade."""
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

@@ -11,8 +11,10 @@ from ...core.errors import warn
 from ...core.estimator import FRACTION, Estimator, setting, whole
 from ...core.inputs.arrays import as_probabilities
 from ...core.inputs.columns import column_names, label_positions
-from ...core.numerics import Array, class_log_odds, row_max, weighted_quantiles
+from ...core.namespace import namespace_of
+from ...core.numerics import Array, class_log_odds, log_softmax, row_max, weighted_quantiles
 from ...core.statistics.intervals import upper_bound
+from ..calibrators.solvers import lbfgs
 from .base import Promise, Tally, percent
 from .controller import UpdateInputs, threshold_taking
 from .evidence import Calibrated, Evidence
@@ -24,6 +26,8 @@ Record = tuple[Array, Array]
 _PLANNING_SHARE = 0.25
 _OTHER_LIMITS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 _MAX_CHANGED = 0.05  # if a calibrator changes more predictions, the model's own ranking is no use
+_CORRECTING_SHARE, _ENOUGH_PER_CLASS = 0.15, 50  # of the labels, to correct that ranking
+_CORRECTION_SD, _LEAST_LOG = 1.0, -50
 
 _RECORD_THRESHOLDS = 200
 _GROWTH = 0.1 / 250  # the most that the acceptance rate may rise for each new label
@@ -162,6 +166,17 @@ class Escalation(Estimator):
         self.check_fitted()
         return confidence.astype(np.float64) >= self.threshold_
 
+    def own_logits(self, raw: Any) -> Any:
+        """The logits that a bundle's threshold for few labels is on.
+
+        Args:
+            raw: The model's own, (n, K), in any array namespace.
+        """
+        if not hasattr(self, "model_correction_"):
+            return raw
+        scale, biases = self.model_correction_
+        return scale * namespace_of(raw).float64(raw) + biases
+
     def explain(self) -> str:
         """The outcome in plain words."""
         target = (
@@ -189,7 +204,8 @@ class Escalation(Estimator):
     def _threshold_in_words(self) -> str:
         if (own := self._model_threshold) is None:
             return f"a confidence of {self.threshold_:.4f}"
-        return f"an uncalibrated confidence of {np.exp(-np.logaddexp(0, -own)):.6g}"
+        kind = "a bias-corrected" if hasattr(self, "model_correction_") else "an uncalibrated"
+        return f"{kind} confidence of {np.exp(-np.logaddexp(0, -own)):.6g}"
 
 
 @dataclass(frozen=True)
@@ -209,7 +225,10 @@ class AcceptedError(Promise):
 
     @classmethod
     def certify(cls, rule: Escalation, evidence: Evidence) -> None:
-        """With few labels, rank rows by the model's own confidence, so that all can test it."""
+        """With few labels, rank rows by the model's own confidence, so that all can test it.
+
+        If that is biased, a small share of the labels corrects it first, and the rest test it.
+        """
         risk, labels = 1 - rule.confidence, evidence.labels_in_all
         planning, testing = (
             Ranked(part.rows.confidence, part.rows.predicted != part.labels, part.sampling)
@@ -220,11 +239,18 @@ class AcceptedError(Promise):
         changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted)
         is_scarce = are_few(evidence.held.size(), rule.max_error, rule.confidence)
         on_model = None
-        if is_scarce and evidence.sampling.mean(changed) <= _MAX_CHANGED:
-            own = evidence.both(lambda part: _own_confidence(part.rows))
-            wrong = evidence.both(lambda part: part.rows.raw_predicted != part.labels)
-            answered = evidence.both(lambda part: part.rows.answered)
-            on_model = Unplanned.of(Ranked(own, wrong, evidence.sampling)[answered], risk)
+        if is_scarce:
+            tests = np.ones(len(changed), bool)
+            if evidence.sampling.mean(changed) > _MAX_CHANGED:
+                rule.model_correction_, tests = _correction_from_few(evidence, rule.seed)
+            logits = evidence.both(lambda part: rule.own_logits(part.rows.raw))
+            predicted = evidence.both(lambda part: _own_prediction(rule, part.rows))
+            wrong = predicted != evidence.both(lambda part: part.labels)
+            tests &= evidence.both(lambda part: part.rows.answered)
+            ranked = Ranked(class_log_odds(logits, predicted), wrong, evidence.sampling)
+            if tests.any():
+                is_corrected = hasattr(rule, "model_correction_")
+                on_model = replace(Unplanned.of(ranked[tests], risk), is_calibrated=is_corrected)
         planning = planning[evidence.fit.rows.answered]
         testing = testing[evidence.held.rows.answered]
         rule.adopt(Planned.of(planning, testing, risk, floor=0), labels, on_model)
@@ -239,7 +265,9 @@ class AcceptedError(Promise):
         if own is None:
             clears = rows.confidence >= threshold
         else:
-            clears = (_own_confidence(rows) >= threshold) & (rows.predicted == rows.raw_predicted)
+            predicted = _own_prediction(rule, rows)
+            odds = class_log_odds(rule.own_logits(rows.raw), predicted)
+            clears = (odds >= threshold) & (rows.predicted == predicted)
         return clears if rows.is_blank is None else clears & rows.answered
 
     @classmethod
@@ -326,5 +354,33 @@ def _lowest_on_record(record: Ranked, rate: float, risk: float) -> float:
     return float(thresholds[upper_bound(events, trials, risk) <= rate].min(initial=math.inf))
 
 
-def _own_confidence(rows: Calibrated) -> Array:
-    return class_log_odds(rows.raw, rows.raw_predicted)
+def _own_prediction(rule: Escalation, rows: Calibrated) -> Array:
+    if not hasattr(rule, "model_correction_"):
+        return rows.raw_predicted
+    return rule.own_logits(rows.raw).argmax(axis=1)
+
+
+def _correction_from_few(evidence: Evidence, seed: int) -> tuple[tuple[float, Array], Array]:
+    """A scale and a bias for each class from a few of the rows, and which are left to test."""
+    sampling, labels = evidence.sampling, evidence.both(lambda part: part.labels)
+    units = np.arange(len(labels)) if sampling.groups is None else sampling.groups
+    distinct, which = np.unique(units, return_inverse=True)
+    ranks = np.random.default_rng(seed).permutation(len(distinct))[which]
+    learns = ranks < min(
+        _CORRECTING_SHARE * len(distinct), _ENOUGH_PER_CLASS * len(evidence.class_shares)
+    )
+    raw, weights = evidence.both(lambda part: part.rows.raw), sampling.weigh(np.ones(len(labels)))
+    used = learns & (labels < raw.shape[1]) & evidence.both(lambda part: part.rows.answered)
+    logs = log_softmax(raw).clip(_LEAST_LOG).astype(np.float64)
+    centre, weights = np.average(logs, axis=0, weights=weights), weights / weights.mean()
+    logs, truth, weights = logs[used] - centre, np.eye(raw.shape[1])[labels[used]], weights[used]
+
+    def objective(point: Array) -> tuple[float, Array]:
+        fitted, pull = log_softmax(np.exp(point[0]) * logs + point[1:]), point / _CORRECTION_SD**2
+        residuals = weights[:, None] * (np.exp(fitted) - truth)
+        gradient = np.append(np.exp(point[0]) * (residuals * logs).sum(), residuals.sum(axis=0))
+        return -weights @ (truth * fitted).sum(axis=1) + point @ pull / 2, gradient + pull
+
+    point = lbfgs(objective, np.zeros(1 + raw.shape[1]), 100, name=None)
+    scale = float(np.exp(point[0]))
+    return (scale, point[1:] - scale * centre), ~learns

@@ -79,6 +79,8 @@ class Promise:
     """Whether a failure is a wrong answer. If it is not, a violation is a sign of drift."""
     chooses_rows: ClassVar[bool] = False
     """Whether the rule selects the rows at risk. Efficiency is their share, so more is better."""
+    has_controller: ClassVar[bool] = True
+    """Whether online recalibration makes up for its failures. Otherwise only a refit can."""
     margin: ClassVar[float] = 1
     """The share of its limit that the online controller targets when it has no excess errors."""
     least_aim: ClassVar[float] = 0
@@ -104,6 +106,11 @@ class Promise:
     def decide(cls, rule: Any, rows: Calibrated, limit: float | None = None) -> Array:
         """The rule's decision for each row. `limit` picks among several that it was fitted for."""
         raise NotImplementedError
+
+    @classmethod
+    def outputs(cls, rule: Any, rows: Calibrated, limit: float | None = None) -> dict[str, Array]:
+        """Its decisions under the name `output`, and anything else that it tells of each row."""
+        return {cls.output: cls.decide(rule, rows, limit)}
 
     @classmethod
     def made_by(cls, rule: Any, classes: Sequence[str]) -> Iterator[Self]:

@@ -29,6 +29,10 @@ class Calibrated:
     """Which rows had no answer from a language model. Every rule sends those to a person."""
     uncorrected: Array | None = None
     """The calibrator's own logits, if a later transform changed them."""
+    extra: Mapping[str, Array] = field(default_factory=dict)
+    """The amounts that costs refer to, and any answers of a fallback model."""
+    is_denied: Array | None = None
+    """Which rows cannot be reviewed, since the capacity is used up."""
 
     @property
     def answered(self) -> Array:

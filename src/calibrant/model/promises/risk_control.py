@@ -17,8 +17,9 @@ from ...core.statistics.sampling import Sampling
 
 _PLANNED_THRESHOLDS = 100
 _MAX_THRESHOLDS = 400
-_MARGIN = 1e-6  # keeps a threshold clear of tied scores, which rounding may move
+MARGIN = 1e-6  # keeps a threshold clear of tied scores, which rounding may move
 _LATEST_START = 3  # the most failures that the first test may allow
+_SIMULATIONS = 1000
 _FEW = 10  # labels are few below this many times what a target needs with no failure
 
 
@@ -124,7 +125,7 @@ class Planned(FixedSequence):
             if planning.failed.mean() > 0.5:  # the few that pass are all in the top percents
                 successes = scores[~planning.failed] if not planning.failed.all() else scores
                 quantiles = np.quantile(successes.astype(np.float64), levels, method="lower")
-            thresholds = np.unique(np.append(quantiles - _MARGIN, floor))[::-1]
+            thresholds = np.unique(np.append(quantiles - MARGIN, floor))[::-1]
         events, trials, _ = planning.tally(thresholds)
         sizes = [rows.sampling.size(len(rows.scores)) for rows in (planning, testing)]
         # Half a failure is added, since a small sample without any says little.
@@ -153,6 +154,8 @@ class Unplanned(FixedSequence):
     model_rates: Array
     """The failure rate there that the model's own probabilities predict."""
     first_share: float
+    is_calibrated: bool = False
+    """Whether those rates can be believed, so that they choose where to start."""
 
     @classmethod
     def of(cls, rows: Ranked, risk: float, first_share: float = 0.0) -> Self:
@@ -161,7 +164,7 @@ class Unplanned(FixedSequence):
         spacings = (space(1, len(levels), _MAX_THRESHOLDS) for space in (np.linspace, np.geomspace))
         places = np.unique(np.concatenate([*spacings]).round().astype(int))
         below = np.append(levels, -np.inf)[places]
-        thresholds = np.minimum(below + _MARGIN, (below + levels[places - 1]) / 2)
+        thresholds = np.minimum(below + MARGIN, (below + levels[places - 1]) / 2)
         _, sizes, shares = replace(rows, failed=np.zeros(len(rows.scores), bool)).tally(thresholds)
         failure = np.exp(-np.logaddexp(0, rows.scores))
         mass = np.array([rows.sampling.mean(failure * (rows.scores >= one)) for one in thresholds])
@@ -174,11 +177,23 @@ class Unplanned(FixedSequence):
         trials = np.maximum(self.effective_trials, 1)
         allowed = np.floor(np.nan_to_num(bdtrik(self.risk, trials, target)))
         allowed[upper_bound(allowed, trials, self.risk) > target] -= 1
+        if self.is_calibrated:
+            return self._from_best_start(np.flatnonzero(np.diff(allowed, prepend=-1) > 0), allowed)
         is_confident = (self.model_rates < target / 20) & (self.shares <= 0.5)
         first = np.clip(allowed[is_confident].max(initial=1), 1, _LATEST_START)
         is_step = (np.diff(allowed, prepend=-1) > 0) & (allowed >= first)
         is_step[-1] = True
         return np.flatnonzero(is_step & (self.shares >= min(self.first_share, self.shares[-1])))
+
+    def _from_best_start(self, steps: Array, allowed: Array) -> Array:
+        """The start that takes most rows on average, if failures come at the predicted rates."""
+        steps = np.union1d(steps, [len(allowed) - 1])
+        expected = np.diff((self.model_rates * self.effective_trials)[steps], prepend=0).clip(0)
+        failures = np.random.default_rng(0).poisson(expected, (_SIMULATIONS, len(steps)))
+        passes, taken, means = failures.cumsum(axis=1) <= allowed[steps], np.zeros(_SIMULATIONS), []
+        for passed, share in zip(passes.T[::-1], self.shares[steps][::-1], strict=True):
+            means.append((taken := passed * np.maximum(taken, share)).mean())
+        return steps[np.argmax(means[::-1]) :]
 
 
 def highest_for_recall(scores: Array, sampling: Sampling, target: float, risk: float) -> float:
@@ -194,7 +209,7 @@ def highest_for_recall(scores: Array, sampling: Sampling, target: float, risk: f
         missed, trials = sampling.counts(np.ones(len(scores), bool), scores < score)
         if upper_bound(np.asarray(missed), np.asarray(trials), risk) > target:
             break
-        passed = float(score) - _MARGIN
+        passed = float(score) - MARGIN
     return passed
 
 

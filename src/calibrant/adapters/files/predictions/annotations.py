@@ -14,6 +14,7 @@ from ....core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher, renamed
 from ....core.inputs.reader import Column, RowReader, Source
 from ....core.names import whole_number
 from ....core.numerics import Array
+from ....core.rows import FALLBACK
 from ....engine.config.data import DataSettings, option
 from ..cells import LONGEST_SHOWN, as_strings, shown, to_numpy
 from ..tables.batch import Batch
@@ -71,15 +72,19 @@ class Annotator:
         self.id = named("id") or usual_id(table)
         self.label = label_column(table, settings, classes == CONFIDENCE_CLASSES)
         fields = {"ids": self.id, "labels": self.label, "weights": named("weight")}
-        fields |= {"groups": named("group"), "times": named("time")}
+        fields |= {"groups": named("group"), "times": named("time"), FALLBACK: named("fallback")}
         self._fields = {field: column for field, column in fields.items() if column}
         self._segments = {name: table.require(name, "segments") for name in settings.segments}
-        self._extra = {name: _extra_column(table, name) for name in extra}
+        self._extra = {
+            name: _extra_column(table, name) for name in [*extra, *settings.cost_columns]
+        }
         self.taken = [*self._fields.values(), *self._segments.values()]
         """The columns that a pattern of features skips. An extra column may also be a feature."""
         self.columns = list(dict.fromkeys([*self.taken, *self._extra.values()]))
         """The columns that a batch must have."""
-        self.reader = RowReader(LabelReader(classes, settings, positions), extra, keyed)
+        self.reader = RowReader(
+            LabelReader(classes, settings, positions), extra, keyed, settings.cost_columns
+        )
 
     @cached_property
     def times(self) -> TimeReader:
@@ -221,5 +226,7 @@ def batch_key(table: Table) -> str | None:
 
 def _extra_column(table: Table, name: str) -> str:
     if (found := table.find(name)) is None:
-        raise InputError(f"{table.path}: {unknown_name('column', name, table.columns)}")
+        raise InputError(
+            f"{table.path}: {unknown_name('column', name, table.columns)} The costs need it."
+        )
     return found

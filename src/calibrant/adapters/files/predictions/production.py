@@ -22,7 +22,7 @@ from .reader import Listener, stream_predictions
 
 ROWS_IN_A_PREFIX = 20
 
-_OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time")
+_OPTIONAL_COLUMNS = ("label", "predicted", "weight", "group", "time", "fallback")
 _SHAPE = ("columns", "header_line", "delimiter")
 _INHERITED = "encoding literal_quotes label_map first_label feature_kind members_first".split()
 _INHERITED += ["answer_field", "answer_pattern"]
@@ -90,7 +90,8 @@ def where_present(path: Path, settings: DataSettings) -> DataSettings:
         name: None for name in _OPTIONAL_COLUMNS if not table.glob(getattr(settings, name) or "")
     }
     segments = [name for name in settings.segments if table.find(name)]
-    return settings.model_copy(update=absent | {"segments": segments})
+    amounts = [name for name in settings.cost_columns if table.find(name)]
+    return settings.model_copy(update=absent | {"segments": segments, "cost_columns": amounts})
 
 
 def _settings_for(
@@ -105,6 +106,7 @@ def _settings_for(
         values["classes"] = list(schema.classes)
     values.setdefault("weight_kind", schema.weight_kind)
     values.setdefault("masks", contract.masks)
+    values["cost_columns"] = list(dict.fromkeys([*contract.cost_columns, *given.cost_columns]))
     values["other_classes"] = other_classes(schema, given)
     if contract.needs_features and schema.feature_names:
         values.setdefault("features", list(schema.feature_names))

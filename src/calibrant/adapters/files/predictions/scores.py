@@ -38,7 +38,9 @@ from .layout import NamedCells
 
 _ROWS_TO_JUDGE_MARGINS = 50
 _LOW_PERCENT, _MANY_LOW = 10, 0.2
-_NOT_REMEMBERED = "path classes score_columns positive ignore_labels label_file".split()
+_NOT_REMEMBERED = (
+    "path classes score_columns positive ignore_labels label_file cost_columns".split()
+)
 
 
 class ScoreReader:

@@ -85,7 +85,20 @@ def with_labels(
         is_known = bool(fitted and fitted.reading.score_columns)
         columns = _label_columns(table, settings, layout, guess, is_known)
         label = _as_one_column(table, columns, layout, settings)
-    if label and settings.predicted and not named_like(FLAGS, [label]):
+    has_classes = label and settings.predicted and not named_like(FLAGS, [label])
+    if (
+        settings.predicted
+        and (second := settings.fallback)
+        and not named_like(f".*{FLAGS}", [second])
+    ):
+        second = table.require(
+            second, "fallback"
+        )  # with no labels, whether it was right is unknown
+        second = label and (
+            _as_correctness(table, label, second, settings) if has_classes else second
+        )
+        settings = settings.model_copy(update={"fallback": second})
+    if label and settings.predicted and has_classes:
         label = _as_correctness(
             table, label, table.require(settings.predicted, "predicted"), settings
         )
@@ -189,7 +202,7 @@ def _require_no_rival(
 ) -> None:
     """Refuse a column that could be meant instead, unless it only spells the classes its own way.
 
-    It must have the same classes, or as many if its name has no other use, as `target` has.
+    It must have the same classes, or as many, since a name such as `target` has other uses too.
     """
     for other in (name for name in others if name != chosen):
         batch, pairs = next(table.batches([chosen, other])), set[tuple[str, ...]]()
@@ -201,8 +214,7 @@ def _require_no_rival(
             pairs = {pair for pair in zip(*keys, strict=True) if not MISSING.intersection(pair)}
         ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
         is_renaming = len(pairs) == len(ours) == len(theirs) and ours != theirs
-        are_as_many = len(ours) == len(theirs) and not named_like("|".join(TRUTHS[1:]), [other])
-        are_alike = ours <= theirs or theirs <= ours or are_as_many
+        are_alike = ours <= theirs or theirs <= ours or len(ours) == len(theirs)
         if are_alike and not is_renaming and any(one != two for one, two in pairs):
             what = "labels" if setting == "label" else "model's answers"
             raise InputError(

@@ -90,7 +90,7 @@ def test_no_cost_or_other_promise_overrides_a_threshold(seed, recall, precision,
     rule.precision_thresholds_ = {k: random.random() for k in precision}
     probabilities = random.dirichlet(np.ones(3), 200)
     scores = dict(enumerate(probabilities.T))
-    actions = rule.choose(probabilities, scores, scores)
+    actions = rule.choose(rule.expected_costs(probabilities, {}), probabilities, scores, scores)
     for k, threshold in rule.recall_thresholds_.items():
         assert set(actions[scores[k] >= threshold]) <= {k, 3}
     for k, threshold in rule.precision_thresholds_.items():
@@ -122,7 +122,7 @@ def test_recall_out_of_reach_flags_every_row_and_says_what_it_would_take():
     [
         ({"costs": COSTS}, "suit two classes"),
         ({"costs": {"spam": {"hma": 2}}}, "hma.*ham"),
-        ({"costs": {"miss": -1, "false_alarm": 1}}, "no cost below 0"),
+        ({"costs": {name: {"approve": 2} for name in CLASSES}}, "each class is an action too"),
         ({"min_recall": 0.9}, "must name its class"),
         ({"min_precision": 90}, "min_precision"),
     ],

@@ -1,6 +1,7 @@
 """Costs from columns, actions of the user's own, and a review capacity, by every path."""
 
 import json
+import warnings
 
 import numpy as np
 import onnxruntime
@@ -74,7 +75,7 @@ def test_each_row_takes_its_own_cheapest_action():
 @pytest.mark.parametrize("cost", ["a*b", "2*", "", "inf", "nan*a", True, None, [1]])
 def test_nothing_else_is_a_cost(cost):
     assert parse_cost(cost) is None
-    with pytest.raises(ConfigError, match="a number, a column or a product"):
+    with pytest.raises(ConfigError, match="a number times a column"):
         fit(costs=COSTS | {"miss": cost})
 
 
@@ -132,7 +133,9 @@ def test_the_capacity_holds_under_drift_in_a_batch_a_file_and_a_service(run, cap
     assert reviewed(batch) == 0.05
     capped.save("bundle")
     DRIFTED.to_parquet("a.parquet")
-    assert "capacity allows" in run("predict", "a.parquet", "-o", "b.parquet", "--model", "bundle")
+    with warnings.catch_warnings(action="always"):
+        said = run("predict", "a.parquet", "-o", "b.parquet", "--model", "bundle")
+    assert "than the capacity allows" in said
     assert pd.read_parquet("b.parquet")["action"].tolist() == batch.action.tolist()
     with Service("bundle") as service:
         singly = [
@@ -141,6 +144,50 @@ def test_the_capacity_holds_under_drift_in_a_batch_a_file_and_a_service(run, cap
         ]
     is_reviewed, best = np.array(singly) == "review", batch.priority[batch.action == "review"]
     assert is_reviewed.mean() <= 0.053 and batch.priority[is_reviewed].sum() > 0.85 * best.sum()
+
+
+def test_reported_costs_are_those_of_the_actions_taken(capped):
+    table = payments(6000, 3, size=9)
+    action, is_fraud = capped.predict(table).action, table["label"] == 1
+    costs = np.select(
+        [action == "review", (action == "0") & is_fraud, (action == "1") & ~is_fraud],
+        [5, 0.3 * table["amount"], 20],
+    )
+    found = calibrant.evaluate(capped, table, "label")
+    assert found["costs"]["bundle"] == pytest.approx(costs.mean(), rel=1e-5)
+    assert [one["state"] for one in found.promises if "review" in one["name"]] == ["broken"]
+    estimated = calibrant.estimate(capped, table.drop(columns="label"))["cost"]
+    assert estimated["value"] == pytest.approx(costs.mean(), rel=0.1)
+
+
+def test_a_guard_that_holds_nothing_back_still_holds_the_capacity(capped):
+    guard = calibrant.Guard(capped, holds_back=False)
+    shares = [reviewed(guard.predict(DRIFTED[at : at + 20])) for at in range(0, 4000, 20)]
+    assert 0.04 < np.mean(shares) <= 0.053
+
+
+def test_a_negative_amount_is_told(capped):
+    with pytest.warns(CalibrantWarning, match="negative 'amount'"):
+        capped.predict(NEW.assign(amount=-NEW["amount"]))
+
+
+def test_reviews_that_cannot_be_denied_are_told_and_leave_no_long_debt():
+    budget, everyone = ReviewBudget(), np.ones(1000, bool)
+    with pytest.warns(CalibrantWarning, match="capacity is exceeded"):
+        assert not budget.deny(0.05, Queue(everyone, everyone, np.zeros(1000))).any()
+    assert 30 < (~budget.deny(0.05, Queue(everyone, ~everyone, np.zeros(1000)))).sum() <= 50
+
+
+def test_rows_with_no_answer_are_never_denied_a_review():
+    logits, labels = calibrant.example_scores()
+    names = np.array(["cat", "dog", "fox"])
+    said = names[logits.argsort(axis=1)[:, [2, 2, 1]]].tolist()
+    some_blank = [row if at % 8 else ["", "", ""] for at, row in enumerate(said)]
+    settings = {"kind": "answers", "review_capacity": 0.05, "methods": ["temperature"]}
+    with pytest.raises(ConfigError, match="have no answer, and so need a review"):
+        calibrant.fit(some_blank, names[labels], **settings)
+    answer = calibrant.fit(said, names[labels], **settings).predict(votes=some_blank)
+    assert set(answer.action[::8]) == {"review"}
 
 
 @given(

@@ -1,5 +1,6 @@
 """A second model answers the deferred rows, and the whole cascade's error stays under a limit."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +132,36 @@ def test_a_biased_model_with_few_labels_still_accepts_rows(bias, tmp_path):
     logits = np.column_stack([0 * odds, odds]).astype("f4")
     [accept] = onnxruntime.InferenceSession(path).run(["accept"], {"logits": logits})
     assert_array_equal(accept, answer.accept)
+
+
+def test_a_cascade_takes_no_second_rule_for_its_actions():
+    with pytest.raises(ConfigError, match="review_capacity would each decide"):
+        fit(answers(2000), review_capacity=0.05)
+
+
+def test_blank_and_unlogged_answers_of_the_fallback_are_told():
+    table = answers(4000)
+    with pytest.warns(CalibrantWarning, match=r"no usable answer for (49|50|51)\.\d%"):
+        fit(table.assign(large=table["large"].where(table.index % 2 == 0, "")))
+    with pytest.warns(CalibrantWarning, match="total error is unknown"):
+        calibrant.monitor(fit(table), NEW.drop(columns="large"), "label")
+
+
+def test_a_confidence_with_no_answer_is_told(run):
+    table = as_confidence(answers(2000))
+    table.to_csv("a.csv", index=False)
+    run("fit", "a.csv", "-o", "bundle", "--method", "platt")
+    table.assign(predicted=table["predicted"][3:]).drop(columns="label").to_csv("b.csv")
+    with warnings.catch_warnings(action="always"):
+        said = run("predict", "b.csv", "-o", "c.csv", "--model", "bundle")
+    assert "3 row(s) have no answer" in said
+
+
+def test_reversed_scores_with_few_labels_still_accept_rows():
+    odds = np.random.default_rng(0).normal(0, 5, 6000)
+    labels = 1 * (np.random.default_rng(1).random(6000) < expit(odds))
+    bundles = (
+        calibrant.fit(-odds[at::4], labels[at::4], max_error=0.04, methods=["platt"], score="lac")
+        for at in range(4)
+    )
+    assert np.mean([bundle.predict(-odds).accept.mean() for bundle in bundles]) > 0.25

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax, softmax
 from sklearn.metrics import log_loss
@@ -70,6 +70,7 @@ def scores_as(layout, names, order):
 def test_no_order_name_or_other_column_gives_another_number(
     read, layout, names, order, truth, by_name, extra, lists_classes, random
 ):
+    assume(truth != "label" or extra != {"score", "y_true"})  # those three are Hugging Face's own
     columns = scores_as(layout, names, order) | {name: UNRELATED[name] for name in sorted(extra)}
     columns[truth] = np.array(names)[Y] if by_name else Y
     content = pd.DataFrame(columns)[random.sample(list(columns), len(columns))].to_csv(index=False)
@@ -103,6 +104,12 @@ def test_two_columns_that_could_be_the_truth_are_both_named(read, truth):
     with pytest.raises(InputError, match=f"'label' and '{truth}' could each hold.*--label"):
         read(content)
     assert read(content, label=truth).labels.tolist() == Y.tolist()
+
+
+def test_a_target_that_holds_something_else_is_only_told(read):
+    with pytest.warns(match="'label' and 'target' could each hold.*The first is read"):
+        rows = read("logit,label,target\n1,1,eu\n-1,0,eu\n2,1,us\n")
+    assert rows.labels.tolist() == [1, 0, 1]
 
 
 def test_two_scores_that_only_their_order_would_choose_between_are_refused(read):

@@ -35,7 +35,8 @@ def test_it_gives_the_bundles_answer_as_its_schema_says(server, rows):
     logits = overconfident(rows, 3)[0]
     status, answer = call(f"{server}/predict", {"logits": logits.tolist(), "ids": [*range(rows)]})
     expected = make_bundle().predict(logits)
-    assert status == 200 and answer.keys() == PredictAnswer.model_fields.keys() - {"warnings"}
+    optional = {"warnings", "priority", "defer"}
+    assert status == 200 and answer.keys() == PredictAnswer.model_fields.keys() - optional
     assert PredictAnswer(**answer).ids[:2] == ["0", "1"] and answer["classes"] == list(CLASSES)
     assert_allclose(answer["probabilities"], expected.probabilities)
     assert (answer["label"], answer["sets"]) == (expected.label_names, expected.set_names)

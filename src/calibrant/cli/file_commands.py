@@ -32,7 +32,6 @@ from ..engine.loop.step import check_once
 from ..model.baseline import UNLIKE
 from ..model.bundle.evaluation import EvaluationRecord
 from ..model.bundle.guard import UNGUARDED, require_baseline
-from ..model.promises.capacity import OVER_CAPACITY
 from .context import (
     LabelledBatches,
     advising_on,
@@ -236,8 +235,6 @@ def predict(
             Webhook.of(params).post(GUARD_TRIPPED, [about_model(bundle.model_version) + text])
     elif counts["guarded"]:
         warn(f"{UNGUARDED} To switch it on, add --guard.")
-    if counts.get("denied"):
-        warn(f"{OVER_CAPACITY} That is {counts['denied']:,} row(s) of {file}.")
     line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
     line += ", {guarded:,} guarded" * bool(counts["guarded"])
     line += ", {audited:,} to audit." if bundle.audit_share else "."

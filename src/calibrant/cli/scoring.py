@@ -70,9 +70,7 @@ class Scorer:
         except _RewriteError as error:
             [marks] = error.args
             with captured_warnings():  # the first reading gave them
-                counts = self._write(zip(again(), marks, strict=True), output, scheduler)
-            denied = sum(int(one.denied.sum()) for one in marks)
-            return counts | ({"denied": denied} if denied else {})
+                return self._write(zip(again(), marks, strict=True), output, scheduler)
 
     def __call__(self, batch: tuple[Rows, _Marks | None]) -> tuple[Results, _Pending | None]:
         """A batch's results, and what is needed to judge it, if that has yet to be done."""

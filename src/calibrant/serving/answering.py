@@ -119,8 +119,9 @@ class Answerer:
         if guarded is not None or bundle.review_capacity:
             marks = prediction.guarded if guarded is None else guarded
             how = bundle.is_guarded, alpha, rows.ids, self.budgets[serving.model_version]
-            with thread_warnings():  # the same again
+            with thread_warnings() as again:
                 prediction = decide_guarded(bundle, calibrated, marks, *how)
+            warnings += [text for text in again if text not in warnings]
         warnings += serving.warnings
         self.metrics.count_decisions(serving.model_version, prediction)
         decided = {name: value for name, value in vars(prediction).items() if name != "classes"}

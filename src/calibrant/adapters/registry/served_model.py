@@ -30,9 +30,9 @@ class ServedBundle(PythonModel):  # type: ignore[misc]
         runtime = importlib.import_module(context.model_config["package"])
         self.bundle = runtime.load(context.artifacts["bundle"])
         self.package, self.predictor = runtime.__name__, self.bundle
-        if self.bundle.is_guarded:
+        if self.bundle.is_guarded or self.bundle.review_capacity:
             guard = importlib.import_module(f"{self.package}.model.bundle.guard")
-            self.predictor = guard.Guard(self.bundle)
+            self.predictor = guard.Guard(self.bundle, holds_back=self.bundle.is_guarded)
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         alpha = (params or {}).get("alpha")

@@ -244,6 +244,12 @@ class Params(Settings):
                 "decisions.max_total_error needs data.fallback (--fallback), the column of the "
                 "second model's answers."
             )
+        for name in ("costs", "min_recall", "min_precision", "review_capacity"):
+            if self.decisions.max_total_error and getattr(self.decisions, name):
+                raise ValueError(
+                    f"decisions.max_total_error and decisions.{name} would each decide which rows "
+                    "the model answers, and neither would hold. Set one."
+                )
         groupings = ["class", "cluster", *self.data.segments]
         if self.conformal.per not in (None, *groupings):
             problem = unknown_name("conformal.per", self.conformal.per, groupings)

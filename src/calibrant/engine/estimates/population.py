@@ -1,7 +1,7 @@
 """The rows that an estimate is about, as a sample that fits in memory."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,6 +13,8 @@ from ...core.statistics.intervals import Interval
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.guard import Cusum, drift_scores, require_baseline
+from ...model.promises.actions import queue_of
+from ...model.promises.capacity import ReviewBudget
 from ...model.promises.evidence import Calibrated
 from ..evaluate.outcomes import calibrate_rows
 from ..fit.splitting import sample_rows
@@ -48,6 +50,14 @@ class Population:
     def calibrated(self) -> Calibrated:
         """The rows after the calibrator."""
         return calibrate_rows(self.bundle, self.rows)
+
+    def capped(self, rows: Calibrated) -> Calibrated:
+        """Some of its rows, without the reviews that it leaves no capacity for."""
+        denied = self.bundle.within_capacity(self.calibrated, ReviewBudget(), self.shares).is_denied
+        if denied is None or not (rule := self.bundle.actions):
+            return rows
+        highest = queue_of(rule, self.calibrated).priority[denied].max()
+        return replace(rows, is_denied=queue_of(rule, rows).priority <= highest)
 
     @cached_property
     def shares(self) -> Array:

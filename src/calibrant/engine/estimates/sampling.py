@@ -160,12 +160,12 @@ def estimate_with(
     calibrated, inclusion = calibrate_rows(bundle, rows), np.asarray(rows.inclusion)
     weights = _weights(rows)
     _refuse_another_files(sample, weights, calibrated.confidence, population)
-    shares, own = weights / weights.sum(), dict(figures_of(bundle, calibrated))
+    shares, own = weights / weights.sum(), dict(figures_of(bundle, population.capped(calibrated)))
     labels = np.minimum(rows.labels, len(bundle.classes))
     drawn = _Drawn(calibrated.probabilities, labels, shares, inclusion)
     figures = {
         name: interval
-        for name, terms in figures_of(bundle, population.calibrated)
+        for name, terms in figures_of(bundle, population.capped(population.calibrated))
         if (interval := drawn.interval(population, terms, own[name]))
     }
     reason = "They hold under any shift."

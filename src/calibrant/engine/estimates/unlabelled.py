@@ -54,7 +54,7 @@ def estimate_from(bundle: Bundle, batches: Iterable[Rows], seed: int = 0) -> Est
         chances = chances * ratios / (chances @ ratios)[:, None]
     figures = {
         name: interval
-        for name, terms in figures_of(bundle, population.calibrated)
+        for name, terms in figures_of(bundle, population.capped(population.calibrated))
         if (interval := _interval(population, chances, terms, ratios, baseline.labels_))
     }
     return population.estimate(reliable, reason, figures)

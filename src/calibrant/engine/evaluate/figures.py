@@ -145,7 +145,6 @@ def bands(outcomes: Outcomes, actions: Sequence[str], positive: int | None) -> l
         if not (inside := np.asarray(outcomes.action == action)).any():
             continue
         events = outcomes.label == (action if positive is None else positive)
-        events &= positive is not None or action < review
         rate = (
             _rate(events[inside], sampling[inside])
             if positive is not None or action < review

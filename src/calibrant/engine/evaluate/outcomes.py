@@ -30,6 +30,7 @@ from ...model.bundle.bundle import Bundle, predicted_labels
 from ...model.bundle.guard import drift_scores
 from ...model.bundle.prediction import Prediction
 from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
+from ...model.promises.capacity import ReviewBudget
 from ...model.promises.evidence import Calibrated
 
 NO_CLUSTER = -1
@@ -227,10 +228,20 @@ def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
 
 
 def observe(
-    bundle: Bundle, rows: Rows, calibrated: Calibrated | None = None, with_drift: bool = False
+    bundle: Bundle,
+    rows: Rows,
+    calibrated: Calibrated | None = None,
+    with_drift: bool = False,
+    is_capped: bool = False,
 ) -> Outcomes:
-    """Apply a bundle to rows, and record the outcomes. Pass `calibrated` if it is computed."""
-    calibrated = calibrated or calibrate_rows(bundle, rows)
+    """Apply a bundle to rows, and record the outcomes. Pass `calibrated` if it is computed.
+
+    If it `is_capped`, the rows share any review capacity, as they would in `predict`. The
+    capacity's own tally still counts those that qualify, which shows when it binds.
+    """
+    calibrated = uncapped = calibrated or calibrate_rows(bundle, rows)
+    if is_capped:
+        calibrated = bundle.within_capacity(uncapped, ReviewBudget(), rows.weights)
     prediction, cluster = bundle.decide(calibrated, ids=rows.ids), np.full(len(rows), NO_CLUSTER)
     if bundle.clustering is not None and rows.features is not None:
         cluster = bundle.clustering.predict(rows.features)
@@ -245,6 +256,13 @@ def observe(
             scored.label
         ]
     action, rule = action_numbers(bundle, prediction), bundle.actions
+    tallies = _tallies(bundle, calibrated, prediction, rows.labels)
+    if calibrated is not uncapped:
+        tallies |= {
+            promise.key: promise.tally(decided, uncapped, rows.labels)
+            for promise, decided in bundle.decisions(uncapped)
+            if not promise.needs_labels
+        }
     return Outcomes(
         **vars(scored),
         gap=logit_gap(rows.logits).astype(np.float32),
@@ -257,7 +275,7 @@ def observe(
         action=action,
         cost=rule.cost_of(scored.label, action, rows.extra) if rule and rule.costs else None,
         drift=drift,
-        tallies=_tallies(bundle, calibrated, prediction, rows.labels),
+        tallies=tallies,
         scopes=scopes,
     )
 

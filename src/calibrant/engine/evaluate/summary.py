@@ -134,7 +134,7 @@ class _ScoringPass:
             kept.append(
                 {
                     "before": score_raw(rows).about(positive),
-                    "after": observe(bundle, rows, calibrated).about(positive),
+                    "after": observe(bundle, rows, calibrated, is_capped=True).about(positive),
                     "ranks": 1 + (calibrated.probabilities > true).sum(1, dtype=np.int32),
                     "raw_actions": rule.cheapest(softmax(rows.logits), rows.extra)
                     if rule and rule.costs

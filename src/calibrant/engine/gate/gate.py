@@ -99,7 +99,9 @@ def judge(
             batches = (rows[~was_learned(rows, baseline.learned)] for rows in batches)
         if not bundle.needs_features:  # it may have been fitted on other ones
             batches = (replace(rows, features=None) for rows in batches)
-        return Candidate(bundle, Outcomes.join(observe(bundle, rows) for rows in batches))
+        return Candidate(
+            bundle, Outcomes.join(observe(bundle, rows, is_capped=True) for rows in batches)
+        )
 
     ours = candidate(challenger, test())
     count, unit = len(ours.outcomes), "rows"

@@ -32,7 +32,7 @@ from ..promises import PROMISES
 from ..promises.accepted_error import Escalation
 from ..promises.actions import Actions, action_names, queue_of
 from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
-from ..promises.capacity import OVER_CAPACITY, ReviewBudget
+from ..promises.capacity import ReviewBudget
 from ..promises.cascade import Cascade
 from ..promises.costs import REVIEW, columns_in, is_about_positive
 from ..promises.evidence import Calibrated
@@ -344,8 +344,7 @@ class Bundle:
         rows = self._calibrate(raw, features, segments, contract)
         if self.other_rules:
             rows.extra = contract.amounts(extra, scores, len(raw))
-            if (rows := self.within_capacity(rows, ReviewBudget())).is_denied is not None:
-                warn(OVER_CAPACITY)
+            rows = self.within_capacity(rows, ReviewBudget())
         ids = contract.ids(ids, scores, len(raw)) if self.audit_share else None
         if len(raw) >= _SPOT_CHECK[0] and self.baseline and self.baseline.guard:
             some = self.views(rows, features, slice(0, None, len(raw) // _SPOT_CHECK[1] + 1))
@@ -365,11 +364,13 @@ class Bundle:
         rows.extra = extra or {}
         return rows
 
-    def within_capacity(self, rows: Calibrated, budget: ReviewBudget) -> Calibrated:
+    def within_capacity(
+        self, rows: Calibrated, budget: ReviewBudget, weights: Array | None = None
+    ) -> Calibrated:
         """The same rows, with any that a budget cannot afford to review marked as denied."""
         if not (self.actions and (capacity := self.review_capacity)):
             return rows
-        denied = budget.deny(capacity, queue_of(self.actions, rows))
+        denied = budget.deny(capacity, queue_of(self.actions, rows), weights)
         return replace(rows, is_denied=denied) if denied.any() else rows
 
     def _calibrate(
@@ -414,7 +415,7 @@ class Bundle:
         decided = dict[str, Array]()
         for kind, rule in self.rules.items():
             decided |= kind.outputs(rule, rows, alpha if rule is self.sets else None)
-        if "defer" in decided and not self.actions:
+        if "defer" in decided:
             decided["action"] = action_names(self.classes)[
                 np.where(decided["defer"], -1, rows.predicted)
             ]
@@ -591,7 +592,9 @@ def describe_promises(bundle: Bundle) -> Iterator[str]:
                 for (*key, per), count in counts.items()
                 if per and tuple(key) == promise.key
             )
-            yield f"{promise}{''.join(narrower)}"
+            is_left = bundle.steering and not promise.has_controller
+            left = " Online updates do not hold this one: it needs a refit." * bool(is_left)
+            yield f"{promise}{''.join(narrower)}{left}"
 
 
 def describe_online_results(bundle: Bundle) -> Iterator[str]:

@@ -185,6 +185,7 @@ class Guard:
 
     Args:
         bundle: What `fit` or `load` returned.
+        holds_back: If False, it only marks rows as `guarded`, and holds the capacity.
 
     Example:
         >>> import calibrant
@@ -196,11 +197,12 @@ class Guard:
         (False, False)
     """
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, *, holds_back: bool = True) -> None:
         if not isinstance(bundle, Bundle):
             raise InputError("Guard takes a bundle, from calibrant.fit or calibrant.load.")
         require_baseline(bundle)
         self.bundle, self._cusum, self._budget = bundle, Cusum(), ReviewBudget()
+        self._holds_back = holds_back
 
     @property
     def is_tripped(self) -> bool:
@@ -258,7 +260,7 @@ class Guard:
             None if times is None else ArrayColumn(times, "times", count).times(),
         )
         ids = contract.ids(ids, scores, count) if bundle.audit_share else None
-        return decide_guarded(bundle, rows, guarded, True, alpha, ids, self._budget)
+        return decide_guarded(bundle, rows, guarded, self._holds_back, alpha, ids, self._budget)
 
     def learn(
         self,

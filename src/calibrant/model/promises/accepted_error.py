@@ -238,10 +238,10 @@ class AcceptedError(Promise):
             planning = replace(planning, predicted_failure=1 - evidence.fit.rows.confidence)
         changed = evidence.both(lambda part: part.rows.predicted != part.rows.raw_predicted)
         is_scarce = are_few(evidence.held.size(), rule.max_error, rule.confidence)
-        on_model = None
-        if is_scarce:
+        is_biased, on_model = evidence.sampling.mean(changed) > _MAX_CHANGED, None
+        if is_scarce and (not is_biased or _can_be_corrected(evidence)):
             tests = np.ones(len(changed), bool)
-            if evidence.sampling.mean(changed) > _MAX_CHANGED:
+            if is_biased:
                 rule.model_correction_, tests = _correction_from_few(evidence, rule.seed)
             logits = evidence.both(lambda part: rule.own_logits(part.rows.raw))
             predicted = evidence.both(lambda part: _own_prediction(rule, part.rows))
@@ -358,6 +358,14 @@ def _own_prediction(rule: Escalation, rows: Calibrated) -> Array:
     if not hasattr(rule, "model_correction_"):
         return rows.raw_predicted
     return rule.own_logits(rows.raw).argmax(axis=1)
+
+
+def _can_be_corrected(evidence: Evidence) -> bool:
+    """A scale and biases cannot stand in for features, nor reverse the model's ranking."""
+    rows = evidence.fit.rows
+    logs = log_softmax(rows.raw).clip(_LEAST_LOG)
+    agreement = ((logs - logs.mean(axis=0)) * rows.probabilities).sum()
+    return bool(agreement > 0) and not evidence.uses_features
 
 
 def _correction_from_few(evidence: Evidence, seed: int) -> tuple[tuple[float, Array], Array]:

@@ -256,6 +256,13 @@ class Actions(Estimator):
                 raise InputError(
                     f"The costs need each row's {column!r}, and these rows have no such column."
                 )
+            if (amounts[column] < 0).any() and factors[:, : len(factors)][
+                ~np.eye(len(factors), dtype=bool)
+            ].any():
+                warn(
+                    f"Some rows have a negative {column!r}, which reverses the cost of a mistake. "
+                    "If the sign only marks a refund or a debit, give the amount without it."
+                )
             costs += amounts[column][:, None] * (probabilities @ factors)
         costs[:, is_unavailable] = np.inf
         return costs
@@ -470,10 +477,14 @@ def _choose(rule: Actions, rows: Calibrated) -> tuple[Array, Queue | None]:
         actions[rows.is_blank] = review
     if not rule.has_priority:
         return actions, None
+    if rows.is_blank is not None:  # with no answer, any other action would be a guess
+        otherwise[
+            rows.is_blank if rows.is_withheld is None else rows.is_blank & ~rows.is_withheld
+        ] = review
     queue = Queue(actions == review, otherwise == review, priority)
-    return actions if rows.is_denied is None else np.where(
-        rows.is_denied, otherwise, actions
-    ), queue
+    if rows.is_denied is not None:
+        actions = np.where(rows.is_denied, otherwise, actions)
+    return actions, queue
 
 
 def queue_of(rule: Actions, rows: Calibrated) -> Queue:
@@ -499,7 +510,7 @@ def _ranks_for_review(rule: Actions, rows: Calibrated) -> Array:
     """The priority of each row that asks for a review. One that must have it ranks above all."""
     rule.least_priority_ = -math.inf
     asks, is_forced, priority = queue_of(rule, rows)
-    return np.where(asks, np.where(is_forced | ~rows.answered, _ALWAYS, priority), -_ALWAYS)
+    return np.where(asks, np.where(is_forced, _ALWAYS, priority), -_ALWAYS)
 
 
 def _least_priority(rank: float) -> float:
@@ -525,6 +536,12 @@ def _forced_share(rule: Actions, evidence: Evidence) -> float:
 def _lower_recall_to_fit(rule: Actions, evidence: Evidence) -> None:
     """Reviewers cannot do more than their capacity, so it is the recall that gives way."""
     capacity, needed = rule.review_capacity or 0, _forced_share(rule, evidence)
+    blank = evidence.sampling.mean(evidence.both(lambda part: ~part.rows.answered))
+    if blank > capacity:
+        raise ConfigError(
+            f"{blank:.1%} of rows have no answer, and so need a review, and the capacity is "
+            f"{percent(capacity)}. Raise review_capacity."
+        )
     with captured_warnings():  # the first attempt has raised them
         while (
             _forced_share(rule, evidence) > capacity

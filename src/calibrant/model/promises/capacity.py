@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.errors import warn
 from ...core.numerics import Array
 
-OVER_CAPACITY = (
+_DENIED = (
     "More rows qualify for review than the capacity allows, so those of the lowest priority get "
     "their best other action."
+)
+_EXCEEDED = (
+    "The review capacity is exceeded. More rows than it allows have no answer, or must be reviewed "
+    "to keep recall and precision together, and those are never denied."
 )
 
 _BURST = 12  # the most reviews that a quiet spell saves up
@@ -24,7 +29,7 @@ class Queue(NamedTuple):
 
     is_asking: Array
     is_forced: Array
-    """Those for which the promises of recall and precision allow no other action."""
+    """Those with no answer, or to which recall and precision allow no other action."""
     priority: Array
 
 
@@ -39,26 +44,29 @@ class ReviewBudget:
         self._credit, self._lock = float(_BURST), threading.Lock()
         self._recent = deque[float](maxlen=_RECENT)
 
-    def deny(self, capacity: float, queue: Queue) -> Array:
-        """Which of the next rows ask for a review that they cannot have."""
+    def deny(self, capacity: float, queue: Queue, weights: Array | None = None) -> Array:
+        """Which of the next rows ask for a review that they cannot have. It warns if any do."""
         earned = capacity * len(queue.priority)
+        sizes = np.ones(len(queue.priority)) if weights is None else weights / weights.mean()
         optional = np.flatnonzero(queue.is_asking & ~queue.is_forced)
         optional = optional[np.argsort(-queue.priority[optional], kind="stable")]
-        forced, priorities = (
-            int((queue.is_asking & queue.is_forced).sum()),
-            queue.priority[optional],
-        )
+        forced, priorities = sizes @ (queue.is_asking & queue.is_forced), queue.priority[optional]
+        spent = forced + np.append(0, sizes[optional].cumsum())
         chance = max(2 * math.sqrt(earned), _TOLERANCE * earned, _BURST) - _BURST
         with self._lock:
-            granted = len(optional)
+            granted, available = len(optional), earned + self._credit + chance
             if granted and self._recent and earned < 1 and self._credit < _BURST / 2:
                 level = min(1 - 2 * self._credit / _BURST, 1)
                 granted = int((priorities >= np.quantile(self._recent, level)).sum())
-            if forced + granted > earned + self._credit + chance:
+            if spent[granted] > available:
                 spare = self._credit if earned < 1 else min(self._credit, 0)
-                granted = max(math.floor(earned + spare) - forced, 0)
-            self._credit = min(self._credit + earned - forced - granted, _BURST)
+                granted = int((spent[1:] <= earned + spare).sum())
+            # A debt beyond this is written off, so that reviews resume when the overload ends.
+            overrun = min(max(forced - available - _BURST, 0), forced)
+            self._credit = min(self._credit + earned - spent[granted] + overrun, _BURST)
             self._recent.extend(priorities[:: 1 + len(priorities) // _RECENT].tolist())
+        if overrun or granted < len(optional):
+            warn(_EXCEEDED if overrun else _DENIED)
         denied = np.zeros(len(queue.priority), bool)
         denied[optional[granted:]] = True
         return denied

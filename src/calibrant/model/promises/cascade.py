@@ -106,11 +106,15 @@ class TotalError(Promise):
         passed = int(np.cumprod(bounds <= limit).sum())
         rule.adopt(float(thresholds[max(passed - 1, 0)]), on_model, reachable=passed > 0)
         if not passed:
+            blank = sampling.mean(evidence.both(lambda part: part.rows.extra[FALLBACK] == ""))
+            counted = f" It has no usable answer for {blank:.1%} of rows, which count as errors."
             deferred = evidence.held.sampling.mean(cls.decide(rule, evidence.held.rows))
             warn(
                 f"A total error of {percent(limit)} is out of reach, so it is not guaranteed. The "
                 f"best that these rows support is {bounds[0]:.1%}, with {deferred:.0%} of them "
                 "deferred. Raise max_total_error, or give more labels or a better fallback."
+                + counted
+                * bool(blank)
             )
 
     @classmethod
@@ -127,6 +131,13 @@ class TotalError(Promise):
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
         """Without the second model's answers nothing is known, so no row is at risk."""
         first, second = rows.predicted != labels, fallback_errors(rows, labels)
+        if (labels >= 0).any() and not is_logged(rows)[labels >= 0].any():
+            is_bare = tuple(rows.classes) == CONFIDENCE_CLASSES
+            warn(
+                "The cascade's total error is unknown, since these rows lack the fallback's "
+                "answers. Log its column with them"
+                + (", in a file that has their labels too." if is_bare else ".")
+            )
         failed = first if second is None else np.where(decided, second, first)
         return Tally(is_logged(rows), failed, decided)
 

@@ -59,8 +59,8 @@ def _are_costs(value: Any) -> bool:
 COSTS = Rule(
     _are_costs,
     "{miss: 20, false_alarm: 1} for two classes, or {TRUE_CLASS: {ACTION: cost}} for any number, "
-    "with an optional cost of `review`, where a cost is a number, a column or a product such as "
-    "0.3*amount",
+    "with an optional cost of `review`, where a cost is a number, a column, or a number times "
+    "a column, such as 0.3*amount",
 )
 
 
@@ -111,6 +111,12 @@ def cost_table(
                 place = beyond.setdefault(str(action), count + len(beyond))
             listed[find_class(truth, classes, "costs"), place] = cost
     _require_every_class(listed, beyond, classes)
+    if len(beyond) > 1 and not any(truth != place < count for truth, place in listed):
+        raise ConfigError(
+            f"costs: each class is an action too, beside {tuple(beyond)[1]!r}, and no mistake of "
+            "that kind has a cost. Name an action by the class that it treats a row as: approving "
+            "a fraud is {fraud: {good: 50}}. Keep your own names for any further actions."
+        )
 
     fixed = 1 - np.eye(count, count + len(beyond))
     fixed[:, count] = review

@@ -33,6 +33,8 @@ class Calibrated:
     """The amounts that costs refer to, and any answers of a fallback model."""
     is_denied: Array | None = None
     """Which rows cannot be reviewed, since the capacity is used up."""
+    is_withheld: Array | None = None
+    """Which of the blank rows do have an answer, which a guard holds back."""
 
     @property
     def answered(self) -> Array:
@@ -41,7 +43,9 @@ class Calibrated:
 
     def withheld(self, rows: Array) -> Self:
         """The same rows, with some more to be sent to a person as if they had no answer."""
-        return replace(self, is_blank=rows | ~self.answered) if rows.any() else self
+        if not rows.any():
+            return self
+        return replace(self, is_blank=rows | ~self.answered, is_withheld=rows & self.answered)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def with_predicted(
     table: Table, layout: Layout, settings: DataSettings, fitted: Schema | None = None
 ) -> DataSettings:
     """For a confidence with no flag, set `predicted` to the column of the model's answers."""
+    if fitted and fitted.reading.predicted and (own := table.find(fitted.reading.predicted)):
+        _warn_of_blank_answers(table, own)
     if not layout.is_confidence or settings.predicted or settings.ignore_labels:
         return settings
     candidates = [settings.label] if settings.label else table.columns
@@ -65,6 +67,17 @@ def with_predicted(
     return settings
 
 
+def _warn_of_blank_answers(table: Table, column: str) -> None:
+    answers = (batch.convert(column, as_strings) for batch in table.batches([column]))
+    if count := sum(
+        pc.sum(pc.equal(one.fill_null(""), ""), min_count=0).as_py() for one in answers
+    ):
+        warn(
+            f"{table.path}: {count:,} row(s) have no answer in {column!r}. Only their confidence "
+            "is judged, so they may be accepted: send them to a person or the fallback yourself."
+        )
+
+
 def with_labels(
     table: Table,
     settings: DataSettings,
@@ -91,9 +104,8 @@ def with_labels(
         and (second := settings.fallback)
         and not named_like(f".*{FLAGS}", [second])
     ):
-        second = table.require(
-            second, "fallback"
-        )  # with no labels, whether it was right is unknown
+        second = table.require(second, "fallback")
+        # With no labels, whether it was right is unknown.
         second = label and (
             _as_correctness(table, label, second, settings) if has_classes else second
         )
@@ -202,7 +214,8 @@ def _require_no_rival(
 ) -> None:
     """Refuse a column that could be meant instead, unless it only spells the classes its own way.
 
-    It must have the same classes, or as many, since a name such as `target` has other uses too.
+    It must have the same classes, or as many. A `target` with other values than the labels' only
+    draws a warning, since that name has other uses too.
     """
     for other in (name for name in others if name != chosen):
         batch, pairs = next(table.batches([chosen, other])), set[tuple[str, ...]]()
@@ -214,13 +227,17 @@ def _require_no_rival(
             pairs = {pair for pair in zip(*keys, strict=True) if not MISSING.intersection(pair)}
         ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
         is_renaming = len(pairs) == len(ours) == len(theirs) and ours != theirs
-        are_alike = ours <= theirs or theirs <= ours or len(ours) == len(theirs)
+        are_same = ours <= theirs or theirs <= ours
+        are_alike = are_same or len(ours) == len(theirs)
         if are_alike and not is_renaming and any(one != two for one, two in pairs):
             what = "labels" if setting == "label" else "model's answers"
-            raise InputError(
+            problem = (
                 f"{table.path}: {chosen!r} and {other!r} could each hold the {what}, and they "
                 f"differ. Choose with {option(setting)}."
             )
+            if are_same or column_key(other) != "target":
+                raise InputError(problem)
+            warn(f"{problem} The first is read.")
 
 
 def _label_columns(

@@ -112,6 +112,11 @@ def test_a_target_that_holds_something_else_is_only_told(read):
     assert rows.labels.tolist() == [1, 0, 1]
 
 
+def test_a_negative_in_brackets_is_not_read_as_positive(read):
+    with pytest.raises(InputError, match=r"line 2, column 'logit': '\(2.5\)' is not a number"):
+        read("logit,label\n(2.5),0\n1.5,1\n")
+
+
 def test_two_scores_that_only_their_order_would_choose_between_are_refused(read):
     with pytest.raises(InputError, match=r"'probability' could be the scores too.*'prob'"):
         read("label,prob,probability\n1,0.9,0.2\n0,0.1,0.3\n")

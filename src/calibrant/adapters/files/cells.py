@@ -32,6 +32,8 @@ _NOTATIONS = (
 )
 _WIDEST_FIXED_TEXT = 256  # beyond it, one long cell would set the size of every cell
 
+# One number in round brackets is no tuple: an accountant writes a negative so.
+_LIST = r"^([\[{]|\(\s*[^\s,)]+(,|\s+[^\s)])|(Dense|Sparse)Vector\()"
 _SPARSE = r"^(SparseVector)?\(\d+, ?[\[{]|^\{\s*.type.: ?[01],"
 _BETWEEN_LISTS = r"\]\s*,?\s*\["
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
@@ -161,7 +163,7 @@ def holds_lists(column: Any) -> bool:
     """Whether each cell is a list or an object, or text such as `[0.1, 0.9]`."""
     if pa.types.is_nested(column.type):
         return True
-    return bool(matches(as_strings(column.slice(0, 1)), r"^([\[({]|(Dense|Sparse)Vector\()").any())
+    return bool(matches(as_strings(column.slice(0, 1)), _LIST).any())
 
 
 def holds_spark_vectors(column: Any) -> bool:

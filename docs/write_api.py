@@ -19,6 +19,7 @@ MODULES = {
     "calibrant": "Fit, evaluate and monitor a bundle, or use its estimators one at a time.",
     "calibrant.metrics": "Measure probabilities and prediction sets.",
     "calibrant.sklearn": "Calibrate any scikit-learn classifier.",
+    "calibrant.torch": "Calibrate a PyTorch module.",
     "calibrant.serving": "Serve the champion from your own service, and log for the monitor.",
     "calibrant.config": "Read and check a project's settings.",
     "calibrant.pipeline": "Write or change a stage in `stages/`.",

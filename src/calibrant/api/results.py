@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class BundleDisplay:
-    """A bundle's plot and report, which import matplotlib only when they are asked for."""
+    """A bundle's plot, report and export, whose libraries are imported only when needed."""
 
     def reliability(self, bundle: Bundle, path: str | os.PathLike[str] | None) -> "Figure":
         from ..adapters.reports.display import bundle_reliability
@@ -25,6 +25,11 @@ class BundleDisplay:
         from ..adapters.reports.display import write_bundle_report
 
         return write_bundle_report(bundle, path)
+
+    def onnx(self, bundle: Bundle, path: Path) -> None:
+        from ..adapters.onnx.model import write_onnx
+
+        write_onnx(bundle, path)
 
 
 Bundle._display = BundleDisplay()

@@ -15,14 +15,12 @@ from ...core.inputs.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
 from ...core.inputs.features import codes_of
 from ...core.inputs.score_kinds import LEAST_MASS, NOT_SHOWN, SHARE_OF_THE_BOUND
 from ...core.names import MISSING, group_key, whole_number
-from ...core.numerics import Array
 from ...core.persistence import write_bytes
 from ...model.bundle.bundle import (
-    SNAP_TOLERANCE,
     Bundle,
     Covariates,
     describe_promises,
-    nearest_common,
+    snapped,
 )
 from ...model.bundle.contract import Contract
 from ...model.calibrators.base import plugins_in
@@ -43,7 +41,16 @@ _MAKING_LOGITS = {
 def write_onnx(
     bundle: Bundle, path: Path, alpha: float | None = None, takes_probabilities: bool = False
 ) -> ModelProto:
-    """Write the model, and return it. Its `doc_string` says what it takes."""
+    """Write the model, and return it."""
+    model = onnx_model(bundle, alpha, takes_probabilities)
+    write_bytes(path, model.SerializeToString())
+    return model
+
+
+def onnx_model(
+    bundle: Bundle, alpha: float | None = None, takes_probabilities: bool = False
+) -> ModelProto:
+    """Its `doc_string` says what it takes."""
     _refuse_what_cannot_be_exported(bundle, takes_probabilities)
     bundle.sets.recipe(alpha)  # which refuses one that was not fitted
     alpha, graph = alpha or bundle.sets.alphas[0], Graph()
@@ -74,7 +81,6 @@ def write_onnx(
     about |= {key: names for key, names in inputs.about.items() if names}
     helper.set_model_props(model, {f"calibrant.{key}": json.dumps(v) for key, v in about.items()})
     checker.check_model(model, full_check=True)
-    write_bytes(path, model.SerializeToString())
     return model
 
 
@@ -301,7 +307,7 @@ def _group(bundle: Bundle, inputs: _Inputs) -> Value | None:
 def _calibrate(bundle: Bundle, raw: Any, covariates: Covariates) -> decisions.CalibratedValues:
     """`Bundle.calibrate`."""
     if bundle.common_scores is not None:
-        raw = _snapped(raw, bundle.common_scores)
+        raw = snapped(raw, bundle.common_scores)
     logits = raw
     for transform in bundle.transforms:
         logits = transform(logits, covariates)
@@ -311,9 +317,3 @@ def _calibrate(bundle: Bundle, raw: Any, covariates: Covariates) -> decisions.Ca
         predicted = own = xp.full(raw, 1)
     confidence = xp.at_labels(probabilities, predicted)
     return decisions.CalibratedValues(raw, logits, probabilities, predicted, own, confidence)
-
-
-def _snapped(logits: Any, common: Array) -> Value:
-    nearest = nearest_common(logits, common)
-    is_near = (logits == nearest) | (abs(logits - nearest) <= SNAP_TOLERANCE)
-    return xp.where(xp.any(~is_near)[:, None], logits, nearest)

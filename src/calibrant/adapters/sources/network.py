@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -193,35 +194,50 @@ class FeatureHook:
 
     def __init__(self, network: nn.Module, layer: str) -> None:
         self._layer = layer
-        self._captured: Any = None
+        self._captured: dict[int, Tensor | None] = {}  # by thread, since they may share a network
         modules = dict(network.named_modules())
         if layer == AUTO:
-            for module in modules.values():
-                if isinstance(module, nn.Linear | nn.Conv2d):  # a head may be a 1 x 1 convolution
-                    module.register_forward_pre_hook(self._capture_input)
+            self._handles = [
+                module.register_forward_pre_hook(self._capture_input)
+                for module in modules.values()
+                if isinstance(module, nn.Linear | nn.Conv2d)  # a head may be a 1 x 1 convolution
+            ]
         elif layer in modules:
-            modules[layer].register_forward_hook(self._capture_output)
+            self._handles = [modules[layer].register_forward_hook(self._capture_output)]
         else:
             shallow_first = sorted(filter(None, modules), key=lambda name: name.count("."))
             raise ConfigError(f"model.layer: {unknown_name('layer', layer, shallow_first)}")
 
     def take(self, rows: int, mask: Tensor | None) -> Tensor:
         """The pooled features of the latest forward pass."""
-        captured, self._captured = self._captured, None
-        if not isinstance(captured, Tensor) or captured.shape[:1] != (rows,):
+        return _pool(self._latest((rows,)), mask)
+
+    def take_tokens(self, shape: tuple[int, ...]) -> Tensor:
+        """Or those of each token, a row for each."""
+        captured = self._latest(shape)
+        return captured.flatten(0, 1)
+
+    def remove(self) -> None:
+        """Leave the network as it was."""
+        for handle in self._handles:
+            handle.remove()
+
+    def _latest(self, shape: tuple[int, ...]) -> Tensor:
+        captured = self._captured.pop(get_ident(), None)
+        if captured is None or captured.shape[: len(shape)] != shape:
             raise ConfigError(
                 f"model.layer is {self._layer!r}, which gave no activations with one row for each "
                 "input. Name another layer that the model runs, or null for no features."
             )
-        return _pool(captured.float(), mask)
+        return captured.float()
 
     def _capture_input(self, _module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self._captured = first_tensor(arguments)
+        self._captured[get_ident()] = first_tensor(arguments)
 
     def _capture_output(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
         tensor = first_tensor(output)
         # The next layer may work in place.
-        self._captured = None if tensor is None else tensor.clone()
+        self._captured[get_ident()] = None if tensor is None else tensor.clone()
 
 
 def first_tensor(output: Any) -> Tensor | None:
@@ -236,7 +252,7 @@ def first_tensor(output: Any) -> Tensor | None:
 def _pool(activations: Tensor, mask: Tensor | None = None) -> Tensor:
     """Average maps (n, C, H, W) over space, and sequences (n, T, D) over their unmasked tokens."""
     if activations.ndim <= 2:
-        return activations.reshape(len(activations), -1)
+        return activations.reshape(activations.shape[0], -1)
     if activations.ndim > 3:
         return activations.flatten(2).mean(dim=2)
     if mask is None or mask.shape != activations.shape[:2]:

@@ -68,11 +68,13 @@ Transform = Callable[[Array, Covariates], Array]
 
 
 class Display(Protocol):
-    """Draws and reports on a bundle. A higher layer implements it, in `api/results.py`."""
+    """Draws, reports on and exports a bundle. A higher layer implements it, in `api/results.py`."""
 
     def reliability(self, bundle: "Bundle", path: str | os.PathLike[str] | None) -> "Figure": ...
 
     def report(self, bundle: "Bundle", path: Path) -> Path: ...
+
+    def onnx(self, bundle: "Bundle", path: Path) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -379,7 +381,7 @@ class Bundle:
         # Thresholds were set on float32 rows, and whole blocks of tied rows may sit exactly on one.
         raw = np.ascontiguousarray(raw, np.float32)
         if self.common_scores is not None:
-            raw = _snapped(raw, self.common_scores)
+            raw = snapped(raw, self.common_scores)
         if features is not None:
             features = features.astype(np.float32, copy=False)
         if contract.needs_features:
@@ -481,6 +483,14 @@ class Bundle:
         """
         return self._display.report(self, Path(path))
 
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write it as an ONNX model, as `calibrant export` does.
+
+        Args:
+            path: The file to write.
+        """
+        self._display.onnx(self, Path(path))
+
     def __repr__(self) -> str:
         return "\n".join(_summary(self))
 
@@ -528,16 +538,17 @@ def nearest_common(logits: Array, common: Array) -> Array:
     return xp.take(common, xp.searchsorted((keys[1:] + keys[:-1]) / 2, sort_key(logits)))
 
 
-def _snapped(logits: Array, common: Array) -> Array:
+def snapped(logits: Array, common: Array) -> Array:
     """The logits, with each row that almost equals a common one replaced by it.
 
-    >>> _snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
+    >>> snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
     array([[0. , 2. ],
            [0. , 2.1]])
     """
-    nearest = nearest_common(logits, common)
-    is_same = np.isclose(logits, nearest, rtol=0, atol=SNAP_TOLERANCE).all(axis=1, keepdims=True)
-    return np.where(is_same, nearest, logits)
+    xp, nearest = namespace_of(logits), nearest_common(logits, common)
+    with np.errstate(invalid="ignore"):  # both may mask a class
+        is_near = (logits == nearest) | (abs(logits - nearest) <= SNAP_TOLERANCE)
+    return xp.where((xp.sum(xp.where(is_near, 0.0, 1.0)) > 0)[:, None], logits, nearest)
 
 
 def _summary(bundle: Bundle) -> Iterator[str]:

@@ -52,6 +52,16 @@ class CalibratedModule(nn.Module):
         model: The classifier, which is shared and not copied.
         bundle: Fitted on its logits. Omit it only to call `load_state_dict` next.
         layer: The layer whose features the bundle was fitted with, if any.
+
+    Example:
+        >>> import calibrant, torch
+        >>> from calibrant.torch import CalibratedModule
+        >>> bundle = calibrant.fit(*calibrant.example_scores(), methods=["temperature"])
+        >>> saved = CalibratedModule(torch.nn.Linear(8, 3), bundle).state_dict()
+        >>> module = CalibratedModule(torch.nn.Linear(8, 3))
+        >>> _ = module.load_state_dict(saved)
+        >>> module(torch.ones(5, 8)).shape
+        torch.Size([5, 3])
     """
 
     def __init__(
@@ -183,6 +193,14 @@ def calibrate(
 
     Returns:
         A module around the same model, on its device.
+
+    Example:
+        >>> import calibrant, torch
+        >>> from calibrant.torch import calibrate
+        >>> inputs, labels = map(torch.as_tensor, calibrant.example_scores())
+        >>> module = calibrate(torch.nn.Identity(), [(inputs, labels)], methods=["temperature"])
+        >>> module.predict(torch.tensor([[0.0, 9.0, 0.0]])).label_names
+        ['1']
     """
     if refused := sorted(_FOR_ARRAYS & settings.keys()):
         raise ConfigError(

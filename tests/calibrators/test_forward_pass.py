@@ -11,74 +11,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax, logsumexp, softmax
 
 import calibrant
+import calibrant.torch
 from calibrant import make_calibrator
 from calibrant.core import numerics
-from calibrant.core.hashing import hashed_projection
 from calibrant.core.inputs.features import as_features
-from calibrant.core.namespace import NUMPY, Namespace, back_end
+from calibrant.core.namespace import NUMPY, namespace_of
 from calibrant.model.bundle.bundle import Covariates
 from calibrant.model.bundle.online_state import OnlineState
 from calibrant.model.calibrators import CALIBRATORS
 from tests.synthetic import customers, overconfident
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
-
-
-def elementwise(function):
-    """Torch's binary functions take no Python numbers."""
-
-    def apply(self, *operands):
-        like = next(one for one in operands if torch.is_tensor(one))
-        return function(
-            *(one if torch.is_tensor(one) else like.new_tensor(one) for one in operands)
-        )
-
-    return apply
-
-
-class Torch(Namespace):
-    exp, log, arcsinh, isnan = torch.exp, torch.log, torch.arcsinh, torch.isnan
-    logaddexp, maximum, minimum = map(elementwise, (torch.logaddexp, torch.maximum, torch.minimum))
-    where, column_stack = torch.where, torch.column_stack
-
-    def __init__(self, like):
-        self.device = like.device
-
-    def asarray(self, array):
-        return torch.tensor(np.ascontiguousarray(array), device=self.device)
-
-    def take(self, table, positions):
-        return self.asarray(table)[positions.long()]
-
-    def searchsorted(self, edges, values):
-        return torch.searchsorted(self.asarray(edges), values.double().contiguous())
-
-    def float64(self, values):
-        return values.double()
-
-    def full(self, like, value):
-        return self.asarray(np.array([value])).repeat(len(like))
-
-    def sum(self, values):
-        return values.sum(dim=-1)
-
-    def row_max(self, values):
-        return values.amax(dim=1)
-
-    def argmax(self, values):
-        return values.argmax(dim=1)
-
-    def at_labels(self, values, columns):
-        return values.gather(1, columns[:, None])[:, 0]
-
-    def descending(self, values, count):
-        return values.topk(min(count, values.shape[1])).values
-
-    def hashed_projection(self, categories):
-        return self.asarray(hashed_projection(categories.numpy(force=True)))
-
-
-back_end.register(torch.Tensor, Torch)
 
 
 def tensor(array):
@@ -168,7 +111,7 @@ def test_both_versions_of_each_derived_function_match_scipy(seed, classes):
     logits, labels = overconfident(40, classes, seed=seed)
     others = np.where(np.eye(classes)[labels], -np.inf, logits)
     knots, heights = np.sort(logits[0]), logits[1]
-    for xp, convert in ((NUMPY, np.array), (Torch(torch.ones(1)), torch.tensor)):
+    for xp, convert in ((NUMPY, np.array), (namespace_of(torch.ones(1)), torch.tensor)):
         given = convert(logits)
         assert_allclose(xp.softmax(given, 2.0), softmax(logits / 2, axis=1))
         assert_allclose(xp.log_softmax(given, 2.0), log_softmax(logits / 2, axis=1), atol=1e-12)

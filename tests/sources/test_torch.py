@@ -7,13 +7,11 @@ import safetensors.torch
 import torch
 import transformers
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import softmax
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import calibrant
 from calibrant import ConfigError, InputError
-from calibrant.model.calibrators.names import CALIBRATORS
 from calibrant.torch import CalibratedModule, calibrate
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
@@ -51,18 +49,6 @@ def run_onnx(path, **inputs):
     session = onnxruntime.InferenceSession(path)
     values = session.run(None, {name: one.numpy() for name, one in inputs.items()})
     return dict(zip((one.name for one in session.get_outputs()), values, strict=True))
-
-
-@pytest.mark.parametrize("name", sorted(CALIBRATORS))
-def test_every_calibrator_gives_the_same_in_torch(name):
-    classes = 2 if name in ("platt", "beta", "quadratic") else 3
-    model = network(classes)
-    with torch.no_grad():
-        logits, features = model(X), model[:-1](X)
-    calibrator = CALIBRATORS[name]().fit(logits.numpy(), uneven(model).numpy(), features.numpy())
-    found = calibrator.transform(logits.double(), features.double())
-    expected = calibrator.predict_proba(logits.numpy(), features.numpy())
-    assert_allclose(softmax(found.numpy(), axis=1), expected, atol=1e-5)
 
 
 def test_the_module_the_bundle_and_every_export_agree(tmp_path):

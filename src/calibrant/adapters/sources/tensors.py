@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.hashing import hashed_projection
 from ...core.namespace import Namespace, back_end
 from ...core.numerics import Array
 
@@ -67,6 +68,9 @@ class _Torch(Namespace):
 
     def descending(self, values: Tensor, count: int) -> Tensor:
         return values.topk(min(count, values.shape[1]), dim=1).values
+
+    def hashed_projection(self, categories: Tensor) -> Tensor:
+        return self.asarray(hashed_projection(categories.numpy(force=True)))
 
 
 @back_end.register

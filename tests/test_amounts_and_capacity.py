@@ -171,7 +171,7 @@ def test_a_negative_amount_is_told(capped):
         capped.predict(NEW.assign(amount=-NEW["amount"]))
 
 
-def test_reviews_that_cannot_be_denied_are_told_and_leave_no_long_debt():
+def test_reviews_that_cannot_be_denied_are_told_and_do_not_block_later_ones():
     budget, everyone = ReviewBudget(), np.ones(1000, bool)
     with pytest.warns(CalibrantWarning, match="capacity is exceeded"):
         assert not budget.deny(0.05, Queue(everyone, everyone, np.zeros(1000))).any()

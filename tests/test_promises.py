@@ -13,7 +13,7 @@ import calibrant
 from calibrant.engine.gate.gate import Champion, judge
 from calibrant.model.promises import significance
 from calibrant.model.promises.accepted_error import AcceptedError
-from calibrant.model.promises.actions import Recall
+from calibrant.model.promises.action_promises import Recall
 from calibrant.model.promises.base import PromiseTest, Scope, State, Tally
 from calibrant.model.promises.controller import ControllerState
 from calibrant.model.promises.coverage import Coverage

@@ -16,7 +16,7 @@ from ..core.rows import Rows
 from ..engine.evaluate.outcomes import calibrate_rows, join
 from ..model.bundle.bundle import Bundle
 from ..model.bundle.guard import Cusum, decide_guarded, drift_scores
-from ..model.promises.actions import queue_of
+from ..model.promises.action_promises import queue_of
 from ..model.promises.capacity import Queue, ReviewBudget
 
 _COUNTED = {"accepted": "accept", "unfamiliar": "unfamiliar", "audited": "audit"}

@@ -13,7 +13,7 @@ from ...core.statistics.intervals import Interval
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.guard import Cusum, drift_scores, require_baseline
-from ...model.promises.actions import queue_of
+from ...model.promises.action_promises import queue_of
 from ...model.promises.capacity import ReviewBudget
 from ...model.promises.evidence import Calibrated
 from ..evaluate.outcomes import calibrate_rows
@@ -53,11 +53,19 @@ class Population:
 
     def capped(self, rows: Calibrated) -> Calibrated:
         """Some of its rows, without the reviews that it leaves no capacity for."""
-        denied = self.bundle.within_capacity(self.calibrated, ReviewBudget(), self.shares).is_denied
-        if denied is None or not (rule := self.bundle.actions):
+        if (highest := self._highest_denied) is None or not (rule := self.bundle.actions):
             return rows
-        highest = queue_of(rule, self.calibrated).priority[denied].max()
         return replace(rows, is_denied=queue_of(rule, rows).priority <= highest)
+
+    @cached_property
+    def _highest_denied(self) -> float | None:
+        """The highest priority that gets no review, if the capacity binds."""
+        rule, capacity = self.bundle.actions, self.bundle.review_capacity
+        if not (rule and capacity):
+            return None
+        queue = queue_of(rule, self.calibrated)
+        denied = ReviewBudget().deny(capacity, queue, self.shares)
+        return queue.priority[denied].max() if denied.any() else None
 
     @cached_property
     def shares(self) -> Array:

@@ -30,7 +30,8 @@ from ..clustering import Clustering
 from ..conformal.predictor import SetPredictor
 from ..promises import PROMISES
 from ..promises.accepted_error import Escalation
-from ..promises.actions import Actions, action_names, queue_of
+from ..promises.action_promises import queue_of
+from ..promises.actions import Actions, action_names
 from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
 from ..promises.capacity import ReviewBudget
 from ..promises.cascade import Cascade

@@ -7,7 +7,7 @@ promise with its rule, and `actions` has its `costs` and `capacity` beside it. T
 """
 
 from .accepted_error import AcceptedError
-from .actions import ActionPromise
+from .action_promises import ActionPromise
 from .base import Promise, PromiseTest, Scope, State, Tally
 from .cascade import TotalError
 from .controller import UpdateInputs

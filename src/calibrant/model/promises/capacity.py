@@ -61,7 +61,7 @@ class ReviewBudget:
             if spent[granted] > available:
                 spare = self._credit if earned < 1 else min(self._credit, 0)
                 granted = int((spent[1:] <= earned + spare).sum())
-            # A debt beyond this is written off, so that reviews resume when the overload ends.
+            # This excess is not carried forward, so that reviews resume when the overload ends.
             overrun = min(max(forced - available - _BURST, 0), forced)
             self._credit = min(self._credit + earned - spent[granted] + overrun, _BURST)
             self._recent.extend(priorities[:: 1 + len(priorities) // _RECENT].tolist())

@@ -69,9 +69,7 @@ def with_predicted(
 
 def _warn_of_blank_answers(table: Table, column: str) -> None:
     answers = (batch.convert(column, as_strings) for batch in table.batches([column]))
-    if count := sum(
-        pc.sum(pc.equal(one.fill_null(""), ""), min_count=0).as_py() for one in answers
-    ):
+    if count := sum(pc.sum(pc.equal(one, ""), min_count=0).as_py() for one in answers):
         warn(
             f"{table.path}: {count:,} row(s) have no answer in {column!r}. Only their confidence "
             "is judged, so they may be accepted: send them to a person or the fallback yourself."

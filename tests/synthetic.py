@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from calibrant.adapters.project.intake import Intake, Recipient
 from calibrant.core.rows import Rows, Schema, concatenate
@@ -140,3 +140,23 @@ def two_models(rows, seed, prefix=None, drift=1.0):
         .assign(id=ids, label=labels)
         for logits, order in ((first, [0, 1, 2]), (second, [2, 0, 1]))
     ]
+
+
+TAGS = ("toxic", "spam", "insult", "threat", "ad")  # not in sorted order
+
+
+def tagged(rows, labels=5, seed=0, scale=2.0, bias=0.0):
+    """Multi-label logits, 0 or 1 for each, and its true probability. Later labels are rarer."""
+    random = np.random.default_rng(seed)
+    true = random.normal(np.linspace(-1, -4, labels), 2, (rows, labels))
+    true += random.normal(0, 0.7, (rows, 1))
+    chances = expit(true)
+    return scale * true + 1 + bias, (random.random(true.shape) < chances).astype(int), chances
+
+
+def tagged_table(rows, prefix="row", **how):
+    """The same with ids, a `logit_` column for each tag, and each row's tags as text."""
+    logits, marks, _ = tagged(rows, **how)
+    table = pd.DataFrame(logits, columns=[f"logit_{tag}" for tag in TAGS])
+    lists = ["|".join(np.array(TAGS)[row == 1]) or "[]" for row in marks]
+    return table.assign(id=[f"{prefix}{number}" for number in range(rows)], labels=lists)

@@ -24,7 +24,7 @@ from .engine.estimates.figures import Estimate
 from .engine.monitor.check import Check
 from .model.bundle.bundle import Bundle
 from .model.bundle.guard import Guard
-from .model.bundle.prediction import Prediction
+from .model.bundle.prediction import MultilabelPrediction, Prediction
 from .model.bundle.saving import save
 from .model.calibrators import make_calibrator, register_calibrator
 from .model.calibrators.base import Calibrator
@@ -47,6 +47,7 @@ __all__ = [
     "Evaluation",
     "Guard",
     "InputError",
+    "MultilabelPrediction",
     "NotFittedError",
     "Novelty",
     "Prediction",

@@ -17,12 +17,15 @@ from .adapters.sources.batches import (
     NO_LABEL,
     Call,
     as_rows,
+    label_indicators,
     label_positions,
     scores_of,
     split_batch,
 )
+from .adapters.sources.network import has_sigmoid_head
 from .api.functions import fit
 from .core.errors import ConfigError, InputError, listed
+from .core.rows import MULTILABEL
 from .model.bundle.bundle import Bundle, Covariates, load_bundle, snapped
 from .model.bundle.prediction import Prediction
 
@@ -80,7 +83,7 @@ class CalibratedModule(nn.Module):
         return self._bundle
 
     def forward(self, *inputs: Any, **named: Any) -> Tensor:
-        """The calibrated logits, as float32. Their softmax, or a margin's sigmoid, is calibrated.
+        """The calibrated logits, as float32. A margin's or a label's goes through a sigmoid.
 
         Args:
             *inputs: The model's own arguments.
@@ -187,9 +190,10 @@ def calibrate(
             have the shape (rows, classes), (rows, tokens, classes), or (rows,) for one margin.
         loader: Batches that it was not trained on, as `(inputs..., labels)` or a mapping with
             `labels`. A label is a position, one-hot, or -100 for none. The tokens of one sequence
-            form a group.
+            form a group. For `task="multilabel"`, each logit has a 0, a 1 or -100.
         layer: A layer whose output gives features, or `auto` for the last linear layer's input.
-        **settings: As `calibrant.fit` takes, such as `classes`, `alpha` or `max_error`.
+        **settings: As `calibrant.fit` takes, such as `classes`, `alpha` or `max_error`. A
+            Hugging Face model's `problem_type` gives the default `task`.
 
     Returns:
         A module around the same model, on its device.
@@ -207,14 +211,19 @@ def calibrate(
             f"A module takes no {listed(refused)}. Collect its logits, and use calibrant.fit."
         )
     columns: dict[str, list[Tensor]] = {"scores": [], "labels": [], "features": [], "groups": []}
-    device, sequences = _device_of(model), 0
+    settings = ({"task": MULTILABEL} if has_sigmoid_head(model) else {}) | settings
+    device, sequences, is_multilabel = _device_of(model), 0, settings.get("task") == MULTILABEL
     for batch in loader:
         call, labels = split_batch(model, batch)
         with torch.no_grad():
             logits, features = scores_of(model, layer, call.to(device))
         if logits.ndim < 2 and len(labels) == 1:  # the model used `squeeze`
             logits = logits.reshape(1, -1)
-        labels, groups = label_positions(labels, logits, call), None
+        if is_multilabel:
+            is_labelled = ~(labels := label_indicators(labels, logits, call)).isnan().all(dim=1)
+        else:
+            is_labelled = (labels := label_positions(labels, logits, call)) != NO_LABEL
+        groups = None
         if logits.ndim == 3:
             groups = (sequences + torch.arange(len(logits))).repeat_interleave(logits.shape[1])
             sequences += len(logits)
@@ -222,7 +231,7 @@ def calibrate(
             columns, (_by_class(logits), labels, features, groups), strict=True
         ):
             if values is not None:
-                columns[name].append(values.cpu()[labels != NO_LABEL])
+                columns[name].append(values.cpu()[is_labelled])
     if not sum(map(len, columns["labels"])):
         raise InputError("The loader gave no labelled row. If it is an iterator, it may be spent.")
     given: dict[str, Any] = {

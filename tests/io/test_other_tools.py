@@ -318,18 +318,6 @@ def test_a_positive_class_probability_is_not_taken_for_a_confidence(run):
     assert_figures(run(*offered(run, "evaluate", "a.csv", "--json")), BINARY)
 
 
-def test_a_multi_label_file_is_told_how_to_go_a_label_at_a_time(run):
-    marks = (RNG.random((N, 3)) < P3).astype(int)
-    saved(per_pet("prob_{}") | per_pet("label_{}", marks), "a.csv")
-    message = run("evaluate", "a.csv", exit_code=2).splitlines()[0]
-    assert "multi-label" in message
-    figures = run("evaluate", "a.csv", "--json", *message[message.index("--") :].split())
-    assert figures["nll"] == pytest.approx(log_loss(marks[:, 0], P3[:, 0]), abs=1e-5)
-    for labels in (marks.tolist(), [PETS[row == 1].tolist() for row in marks]):
-        saved({"logits": P3.tolist(), "labels": labels}, "b.jsonl")
-        assert "multi-label" in run("evaluate", "b.jsonl", exit_code=2)
-
-
 def test_class_names_are_kept_whole(read):
     both = {"score_columns": ["Class*"], "score_kind": "probabilities"}
     assert read("label,Class1,Class2\nClass2,.2,.8\n", **both).schema.classes == (

@@ -46,10 +46,14 @@ def test_a_model_with_no_trained_head_is_refused(extract, reviews):
         extract(reviews, MODEL)
 
 
-def test_a_multi_label_model_is_refused(extract, reviews):
-    save(problem_type="multi_label_classification")
-    with pytest.raises(ConfigError, match="picks one class"):
+def test_a_multi_label_model_needs_its_task_and_then_gives_a_logit_for_each_label(extract, reviews):
+    network = save(problem_type="multi_label_classification", id2label={0: "spam", 1: "ham"})
+    with pytest.raises(ConfigError, match=r"data\.task"):
         extract(reviews, MODEL)
+    rows = extract(reviews | {"task": "multilabel"}, MODEL)
+    assert rows.schema.is_multilabel and rows.indicators.tolist() == [[0, 1]] * 4
+    ids = torch.tensor([[2, *map(WORDS.index, TEXTS[0].split()[:10]), 3]])
+    assert_allclose(rows.probabilities[0], network(ids).logits[0].sigmoid(), atol=1e-4)
 
 
 def test_a_folder_with_no_tokenizer_is_refused(extract, reviews):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import calibrant
 from calibrant import ConfigError, InputError
 from calibrant.torch import CalibratedModule, calibrate
+from tests.synthetic import tagged
 
 pytestmark = pytest.mark.filterwarnings("ignore::calibrant.CalibrantWarning")
 
@@ -165,3 +166,20 @@ def test_a_bundle_exports_itself(tmp_path):
     assert_array_equal(
         run_onnx(tmp_path / "a.onnx", logits=logits)["sets"], bundle.predict(logits).sets
     )
+
+
+def test_a_sigmoid_head_agrees_with_its_bundle_and_its_onnx_file(tmp_path):
+    logits, marks, chances = map(torch.as_tensor, tagged(3000))
+    marks[::3, 1] = -100
+    loader = DataLoader(TensorDataset(logits.float(), marks.float()), 500)
+    with pytest.raises(calibrant.InputError, match="task="):
+        calibrate(nn.Identity(), loader)
+    module = calibrate(nn.Identity(), loader, task="multilabel", min_recall={0: 0.9})
+    answer = module.predict(some := logits[:200].float())
+    assert np.abs(answer.probabilities - chances[:200].numpy()).mean() < 0.02
+    assert_allclose(module(some).sigmoid(), answer.probabilities, atol=1e-5)
+    module.export_onnx(path := tmp_path / "model.onnx", some[:2])
+    session = onnxruntime.InferenceSession(path)
+    probabilities, label = session.run(["probabilities", "label"], {"input": some.numpy()})
+    assert_allclose(probabilities, answer.probabilities, atol=1e-5)
+    assert (label == answer.label).all()

@@ -9,7 +9,8 @@ from ..core.errors import InputError, listed
 from ..core.inputs.answers import are_right_or_wrong
 from ..core.inputs.columns import Layout
 from ..core.inputs.labels import CONFIDENCE_CLASSES
-from ..core.rows import Schema
+from ..core.inputs.multilabel import label_texts
+from ..core.rows import MULTILABEL, Schema
 from ..engine.config.data import DataSettings, option
 from ..engine.estimates.sampling import INCLUSION, LabelledSample
 from .files.predictions.annotations import Annotator
@@ -35,11 +36,13 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
     classes, others = fitted.classes, other_classes(fitted, settings)
     names = classes if classes == CONFIDENCE_CLASSES else (*classes, *others)
     if is_labels_file(path):
-        return read_stored_labels(path, names)
+        return read_stored_labels(path, None if fitted.is_multilabel else names)
     table = open_table(path, settings)
     keep_one_model(table, settings)
     unread: dict[str, Any] = {"weight": None, "group": None, "time": None, "segments": []}
     unread |= {"fallback": None, "cost_columns": []}
+    if fitted.is_multilabel:
+        unread |= {"task": MULTILABEL, "classes": list(classes)}
     bare = settings.model_copy(update=unread | {"other_classes": others})
     layout = Layout([], None, is_confidence=classes == CONFIDENCE_CLASSES)
     if fitted.reading.predicted and not _has_correctness_labels(table):
@@ -56,6 +59,8 @@ def read_labels(path: Path, settings: DataSettings, fitted: Schema) -> LateLabel
     parts = [annotator.read(batch) for batch in table.batches(annotator.columns)]
     annotator.finish()
     ids, labels = (np.concatenate([part[key] for part in parts]) for key in ("ids", "labels"))
+    if fitted.is_multilabel:
+        labels, names = label_texts(np.concatenate([one["indicators"] for one in parts]), classes)
     if not is_sample:
         return LateLabels(ids, labels, names)
     inclusion = np.concatenate([part["extra"][INCLUSION] for part in parts])

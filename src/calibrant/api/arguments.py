@@ -1,7 +1,8 @@
 """The arrays and tables that a Python caller gives, as a source of rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..core.inputs.columns import (
     are_positions,
     best_usual_layout,
     classes_in,
+    distinguishing_parts,
     in_number_order,
     layout_of,
     named_like,
@@ -30,15 +32,27 @@ from ..core.inputs.columns import (
 from ..core.inputs.features import as_float32, read_features
 from ..core.inputs.in_memory import Scores, array_source, named_cells, table_of
 from ..core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher
+from ..core.inputs.multilabel import MultilabelMatcher
 from ..core.inputs.reader import RowReader
 from ..core.inputs.score_kinds import DISAGREEMENT, stored_kind, to_logits, with_disagreement
 from ..core.inputs.wording import Wording
 from ..core.names import NameIndex, as_text, by_number, class_key
 from ..core.numerics import Array, softmax
-from ..core.rows import FALLBACK, LABEL_BIAS, FeatureKind, Reading, Rows, Schema, WeightKind
+from ..core.rows import (
+    FALLBACK,
+    LABEL_BIAS,
+    MULTILABEL,
+    FeatureKind,
+    Reading,
+    Rows,
+    Schema,
+    WeightKind,
+)
+from ..engine.config.multilabel import refuse_for_multilabel
 from ..model.bundle.contract import Contract
 
 _FEATURE = "feature_"
+_PEEKED_LABELS = 1000
 _WIDEST_BARE_TABLE = 64  # a wider matrix with no names is an embedding, where NaN is an error
 _FILL_IN = 'Fill it in, or if these are a table\'s columns pass feature_kind="columns".'
 _COLUMN_ARGUMENTS = {
@@ -72,11 +86,21 @@ class Arguments:
     feature_kind: FeatureKind = "values"
     other_classes: Sequence[Any] = ()
     wording: Wording = field(default_factory=Wording)
+    is_multilabel: bool = False
+    """Whether a fit is. A bundle's contract says so itself."""
     _taken: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         others = [self.other_classes] if isinstance(self.other_classes, str) else self.other_classes
         self.other_classes = list(map(as_text, others))
+        frame = Frame.of(self.scores)
+        if (
+            self._names_columns(self.labels)
+            and frame
+            and len(self.labels) < len(frame.column(frame.columns[0]))
+            and all(map(frame.find, self.labels))
+        ):
+            self.labels = {column: self._column(column, "labels") for column in self.labels}
         self._label_column = self.labels if isinstance(self.labels, str) else None
         self._fallback_column = self.fallback if isinstance(self.fallback, str) else None
         for name in _COLUMN_ARGUMENTS.values():
@@ -102,6 +126,9 @@ class Arguments:
             raise InputError("A fit needs labels: a class's name or position for each row.")
         declared = None if classes is None else _as_classes(classes)
         positive = None if positive is None else as_text(positive)
+        if self.is_multilabel:
+            return self._multilabel_rows(kind, declared)
+        self._refuse_several_labels()
         scores = self._scores_to_fit(kind, declared, [*extra, *amounts])
         if scores.members and len(self.labels) == scores.members != len(scores.values):
             raise InputError(
@@ -122,11 +149,7 @@ class Arguments:
                 raise InputError(f"{key} is for a language model's tokens or answers. Drop it.")
             reading.settings[key] = value
         logits = scores.logits(classes, reading.positive)
-        if scores.look_like_probabilities() != "no":
-            warn(
-                f"These {scores.kind} look like probabilities. If they are, pass "
-                'kind="probabilities".'
-            )
+        _warn_if_probabilities(scores)
         schema = Schema(classes, stored_kind(scores.kind), reading=reading)
         schema = schema.with_other_classes(self.other_classes)
         features, schema = self._features_to_fit(len(logits), schema)
@@ -142,6 +165,43 @@ class Arguments:
             reader.require_order("", "Give the labels by name.")
         return with_labels_only(rows)
 
+    def _multilabel_rows(self, kind: Kind | None, classes: tuple[str, ...] | None) -> Rows:
+        scores = self._scores_to_fit(kind, classes, ())._replace(is_multilabel=True)
+        named = Frame.of(self.labels)
+        if not (classes or scores.names) and named and not named.is_numbered:
+            classes = distinguishing_parts(named.columns)
+            warn(
+                "The scores' columns have no names, so they are taken to be in the order of the "
+                "labels' columns. To confirm that, pass classes=."
+            )
+        numbers = map(str, range(scores.values.shape[-1] if scores.values.ndim else 0))
+        classes = classes or tuple(by_number(scores.names)) or tuple(numbers)
+        logits = scores.logits(classes, None)
+        _warn_if_probabilities(scores)
+        reading = _reading(scores, classes, scores.order(classes), None)
+        reading.settings.update(task=MULTILABEL)
+        reading.settings.update({"label": self._label_column} if self._label_column else {})
+        schema = Schema(classes, stored_kind(scores.kind), reading=reading)
+        features, schema = self._features_to_fit(len(logits), schema)
+        reader = RowReader(_matcher(schema, scores.is_in_order(classes)), keyed=True)
+        return with_labels_only(self._read(reader, schema, logits, features, self._segments()))
+
+    def _refuse_several_labels(self) -> None:
+        shape, frame = getattr(self.labels, "shape", None), Frame.of(self.labels)
+        if frame or (shape is not None and len(shape) > 1):
+            has_several = (len(frame.columns) if frame else shape[-1]) > 1  # type: ignore[index]
+        else:
+            cells = islice(self.labels, _PEEKED_LABELS) if isinstance(self.labels, Iterable) else ()
+            has_several = any(
+                isinstance(cell, list | tuple | set | np.ndarray) and len(cell) != 1
+                for cell in cells
+            )
+        if has_several:
+            raise InputError(
+                "labels must have one value per row: a class's name or position. If a row can have "
+                'several labels, pass task="multilabel".'
+            )
+
     def to_apply(
         self, contract: Contract, kind: Kind | None, extra: Sequence[str] = (), watch: bool = False
     ) -> Rows:
@@ -150,6 +210,9 @@ class Arguments:
         To `watch` for drift, it takes a table's features even if the bundle does not need them.
         """
         logits = contract.logits(self.scores, kind, contract.kind)
+        if contract.schema.is_multilabel:
+            given = {"other_classes": self.other_classes, "fallback": self.fallback is not None}
+            refuse_for_multilabel({"data": (name for name, is_set in given.items() if is_set)})
         schema = contract.schema.with_other_classes(self.other_classes)
         schema = schema.with_setting(LABEL_BIAS, None)  # which was about the fit's rows
         frame, usual = Frame.of(self.scores), schema.reading.settings.get("label", "label")
@@ -230,7 +293,7 @@ class Arguments:
             cells, kind = found
             if kind is None:
                 raise InputError("The scores do not say what they are. Pass kind=.")
-            labels = np.unique(as_names(self.labels, "labels", len(cells))).tolist()
+            labels = self._distinct_labels(len(cells))
             names = classes or classes_among(cells, kind, labels, self.wording)
             return Scores.of_cells(cells, kind, names, self.wording, needs_answers=True)
         if frame is None:
@@ -242,15 +305,21 @@ class Arguments:
         if classes is not None:
             others = {column: frame.column(column) for column in rest}
             return Contract(Schema(classes)).find_scores(others, kind, "logits")
-        labels = np.unique(as_names(self.labels, "labels", len(frame.column(rest[0])))).tolist()
+        labels = self._distinct_labels(len(frame.column(rest[0])))
         names = classes_in(rest, labels) or layout_of(rest, rest).names
-        seen = NameIndex(labels, class_key)
+        seen = NameIndex(names if self.is_multilabel else labels, class_key)
         if unnamed := [c for c, name in zip(rest, names, strict=False) if seen.find(name) is None]:
             warn(
                 f"No label names the column(s) {listed(unnamed)}, yet each is taken for the scores "
                 "of a class. If one is not, drop it or pass classes=."
             )
         return Scores.of_table(frame, Layout(rest, None, names), kind, "logits")
+
+    def _distinct_labels(self, count: int) -> list[str]:
+        """Those that may name the classes. Multi-label scores name their own."""
+        if self.is_multilabel:
+            return []
+        return np.unique(as_names(self.labels, "labels", count)).tolist()
 
     def _features_to_fit(self, count: int, schema: Schema) -> tuple[Array | None, Schema]:
         values, columns = self.features, list[str]()
@@ -310,7 +379,17 @@ class Arguments:
                 )
 
 
+def _warn_if_probabilities(scores: Scores) -> None:
+    if scores.look_like_probabilities() != "no":
+        warn(
+            f'These {scores.kind} look like probabilities. If they are, pass kind="probabilities".'
+        )
+
+
 def _matcher(schema: Schema, positions: bool) -> LabelMatcher:
+    if schema.is_multilabel:
+        renames = schema.reading.settings.get("label_map")
+        return MultilabelMatcher(schema.classes, None, positions, renames)
     return LabelMatcher(schema.classes, None, positions, schema.label_names[len(schema.classes) :])
 
 

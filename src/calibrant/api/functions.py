@@ -14,7 +14,8 @@ from ..core.inputs.model_versions import declared_model
 from ..core.inputs.score_kinds import as_kind
 from ..core.inputs.wording import Wording
 from ..core.numerics import Array
-from ..core.rows import MODEL_VERSION, FeatureKind, Rows
+from ..core.rows import MODEL_VERSION, MULTILABEL, FeatureKind, Rows
+from ..engine.config.multilabel import refuse_for_multilabel
 from ..engine.evaluate import summary
 from ..engine.monitor.check import Check
 from ..model.bundle import saving
@@ -60,6 +61,7 @@ def fit(
     groups: Any = None,
     sample_weight: Any = None,
     *,
+    task: str = "multiclass",
     weight_kind: str = "counts",
     positive: Any = None,
     ids: Any = None,
@@ -85,7 +87,8 @@ def fit(
             such as `logit_<class>`, `prob_<class>` or plain `<class>` name their classes. An
             ensemble's have the shape (n, members, K). A row may also name its scores, as a Hugging
             Face pipeline or an API's `top_logprobs` does, or be a list of sampled answers.
-        labels: Each row's class, by name or by position. None or NaN leaves a row out.
+        labels: Each row's class, by name or by position. None or NaN leaves a row out. For
+            `multilabel`, an (n, K) matrix of 0, 1 and NaN for unknown, or a list of names per row.
         kind: What the scores are: `logits`, `probabilities`, `logprobs` (NaN or -inf for a class
             outside the top k), `votes`, or `confidence` with labels that say whether the model was
             right. Columns that are named `prob_<class>` or `logprob_<class>` say so themselves.
@@ -98,6 +101,8 @@ def fit(
         groups: Rows with the same value, such as a patient's, are not independent. They stay in one
             split and fold, and the promises count groups.
         sample_weight: Shape (n,).
+        task: With `multilabel`, a row may have any number of labels, and each score is the logit
+            or probability of one label. The bundle's `predict` gives a `MultilabelPrediction`.
         weight_kind: With `counts`, a weight of 2 is two rows. With `sampling`, the weights say how
             much of the population each row stands for, and the promises are about that population.
         positive: The positive one of two classes, which a single score stands for. The default is
@@ -132,6 +137,12 @@ def fit(
     from .one_step import fit_and_test
 
     one_of(*get_args(FeatureKind)).check("feature_kind", feature_kind)
+    one_of("multiclass", MULTILABEL).check("task", task)
+    if task == MULTILABEL:
+        params_of(settings, FITTING, ("seed", "split"), {"task": task})  # which may refuse one
+        for_classes = {"positive": positive, "fallback": fallback, "answer_field": answer_field}
+        for_classes |= {"answer_pattern": answer_pattern, "other_classes": other_classes or None}
+        refuse_for_multilabel({"data": (k for k, v in for_classes.items() if v is not None)})
     given = Arguments(
         scores,
         labels,
@@ -144,6 +155,7 @@ def fit(
         extra,
         fallback,
         other_classes=other_classes,
+        is_multilabel=task == MULTILABEL,
     )
     given.feature_kind = cast(FeatureKind, feature_kind)
     given.wording = Wording({}, answer_field, answer_pattern)
@@ -160,7 +172,7 @@ def fit(
     name = declared_model(model_version, scores, {*rows.segments, *rows.schema.feature_names})
     rows = with_labels_only(with_weight_kind(rows, weight_kind)).of_model(name)
     data = {"segments": list(rows.segments), "time": None if times is None else "times"}
-    data["fallback"] = None if fallback is None else "fallback"
+    data |= {"task": task, "fallback": None if fallback is None else "fallback"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
     if rows.features is None and (unused := sorted(params.cluster.model_fields_set)):
         warn(f"The setting(s) {listed(unused)} have no effect, since there are no features.")

@@ -16,8 +16,9 @@ from ..adapters.system.console import with_progress
 from ..adapters.system.packages import require_full_install
 from ..api.functions import REGISTERED
 from ..core.errors import ConfigError, InputError, warn
-from ..core.rows import Rows
+from ..core.rows import MULTILABEL, Rows
 from ..engine.config.data import DataSettings
+from ..engine.config.multilabel import refuse_for_multilabel
 from ..engine.config.params import Params
 from ..engine.config.validation import checked_params
 from ..engine.fit.splitting import BiasCheck
@@ -31,7 +32,9 @@ def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Para
     values = params.model_dump(exclude={"model"})
     values["data"] = production_settings(params).model_dump() | reading | {"path": str(file)}
     for section, changes in sections.items():
-        values[section] |= {key: value for key, value in changes.items() if value is not None}
+        values[section] |= (given := {k: v for k, v in changes.items() if v is not None})
+        if values["data"]["task"] == MULTILABEL:
+            refuse_for_multilabel({section: given})
     merged = checked_params(values, "option")
     if not in_project():
         return merged

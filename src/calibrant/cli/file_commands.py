@@ -15,11 +15,16 @@ from ..adapters.files.params import project_params
 from ..adapters.files.predictions.production import where_present
 from ..adapters.files.rows import stream_rows, write_rows
 from ..adapters.late_labels import read_labelled_sample
-from ..adapters.reports.text import describe_backtest, describe_figures, describe_model
+from ..adapters.reports.text import (
+    OF_TOP_LABEL,
+    describe_backtest,
+    describe_figures,
+    describe_model,
+)
 from ..adapters.system.console import with_progress
 from ..api.one_step import REPORT, fit_to_folder
 from ..core.errors import ConfigError, InputError, warn
-from ..core.inputs.plausibility import Plausibility
+from ..core.inputs.plausibility import plausibility_of
 from ..core.persistence import write_bytes
 from ..core.rows import Rows, concatenate
 from ..engine.config.params import Params
@@ -92,7 +97,11 @@ def evaluate(
         positive = rows.schema.classes[place] if place is not None and is_event else None
         figures = probability_figures(scored.about(place), params.evaluate.bins, is_event)
         facts = {"positive": positive, "unlabelled": rows.unlabelled, "label_bias": rows.bias}
-        out.show({**figures, **facts, "doubts": doubts}, describe_model(figures, positive, doubts))
+        lines = [
+            *describe_model(figures, positive, doubts),
+            *[OF_TOP_LABEL] * params.data.is_multilabel,
+        ]
+        out.show({**figures, **facts, "doubts": doubts}, lines)
         return
     rows = LabelledBatches(read_for(bundle, params, out, needs_labels=True, watched=()), file)
     evaluation = summary.evaluate(bundle, rows, params.evaluate.bins)
@@ -109,8 +118,10 @@ def _scored_as_given(batches: LabelledBatches) -> tuple[Scored, list[str]]:
     """The rows by their own scores, and any reasons to think that they were misread."""
     parts, plausibility = [], None
     for rows in batches:
-        parts.append(score_raw(rows))
-        (plausibility := plausibility or Plausibility(rows.schema)).add(rows)
+        parts.append(
+            score_raw(rows).of_known_labels() if rows.schema.is_multilabel else score_raw(rows)
+        )
+        (plausibility := plausibility or plausibility_of(rows.schema)).add(rows)
     return Scored.join(parts), list(plausibility.problems()) if plausibility else []
 
 
@@ -226,17 +237,21 @@ def predict(
     again = partial(stream, Output(as_json=True))
     scorer = Scorer(bundle, alpha, bool(guard), prefix)
     counts = scorer.write(rows, again, output, params.compute.scheduler)
-    if counts["guarded"] and guard:
+    if counts.get("guarded") and guard:
         text = f"The guard held back {counts['guarded']:,} row(s) of {file}: they are {UNLIKE}."
         warn(text)
         if model is None:
             from ..adapters.webhook import GUARD_TRIPPED, Webhook, about_model
 
             Webhook.of(params).post(GUARD_TRIPPED, [about_model(bundle.model_version) + text])
-    elif counts["guarded"]:
+    elif counts.get("guarded"):
         warn(f"{UNGUARDED} To switch it on, add --guard.")
-    line = "Wrote {rows:,} row(s) to {output}: {accepted:,} accepted, {unfamiliar:,} unfamiliar"
-    line += ", {guarded:,} guarded" * bool(counts["guarded"])
+    line = "Wrote {rows:,} row(s) to {output}: "
+    if bundle.schema.is_multilabel:
+        line += "{reviewed:,} with a label to review"
+    else:
+        line += "{accepted:,} accepted, {unfamiliar:,} unfamiliar"
+    line += ", {guarded:,} guarded" * bool(counts.get("guarded"))
     line += ", {audited:,} to audit." if bundle.audit_share else "."
     out.show(counts | {"output": str(output)}, [line.format(output=output, **counts)])
 
@@ -315,6 +330,8 @@ def replay(
         monitor={"labels": labelling, "mature_after": mature_after},
         recalibrate={"steer": _steers_by_default() if steer is None else steer},
     )
+    if steer and params.data.is_multilabel:
+        raise ConfigError("--steer does not apply when task is multilabel: the loop only refits.")
     with advising_on(file, params.data):
         rows = concatenate(read(params, out, keyed=True))
     delays = backtest.labelling(math.ceil(delay / max(window, 1)), only_escalated)

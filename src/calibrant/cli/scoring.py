@@ -19,7 +19,8 @@ from ..model.bundle.guard import Cusum, decide_guarded, drift_scores
 from ..model.promises.action_promises import queue_of
 from ..model.promises.capacity import Queue, ReviewBudget
 
-_COUNTED = {"accepted": "accept", "unfamiliar": "unfamiliar", "audited": "audit"}
+_COUNTED = {"guarded": "guarded", "accepted": "accept", "unfamiliar": "unfamiliar"}
+_COUNTED |= {"audited": "audit", "reviewed": "review"}
 
 
 class _Pending(NamedTuple):
@@ -111,8 +112,16 @@ class Scorer:
 
         def counted() -> Iterator[Results]:
             for results, pending in map_ordered(self, batches, scheduler):
-                counts.update(rows=len(results["id"]), guarded=int(results["guarded"].sum()))
-                counts.update({name: int(results[key].sum()) for name, key in _COUNTED.items()})
+                counts.update(rows=len(results["id"]))
+                counts.update(
+                    {
+                        n: sum(map(bool, results[k]))
+                        if isinstance(results[k], list)
+                        else int(results[k].sum())
+                        for n, k in _COUNTED.items()
+                        if k in results
+                    }
+                )
                 seen.extend(filter(None, [pending]))
                 yield results
             if seen:

@@ -131,6 +131,9 @@ class Namespace:
     def softmax(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
         return self.normalised(self.below_top(logits) / temperature)
 
+    def sigmoid(self, logits: Tensor) -> Tensor:
+        return self.exp(-self.logaddexp(-logits, 0 * logits))
+
     def log_softmax(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
         shifted = self.below_top(logits) / temperature
         return shifted - self.log(self.row_sum(self.exp(shifted)))[:, None]
@@ -197,6 +200,7 @@ class _NumPy(Namespace):
     below_top = staticmethod(numerics.below_top)
     normalised = staticmethod(numerics.normalised)
     softmax = staticmethod(numerics.softmax)
+    sigmoid = staticmethod(numerics.sigmoid)
     log_softmax = staticmethod(numerics.log_softmax)
     largest = staticmethod(numerics.largest)
     logit_gap = staticmethod(numerics.logit_gap)

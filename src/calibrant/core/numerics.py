@@ -29,16 +29,18 @@ _NARROW = 12  # NumPy reduces rows this short faster a column at a time
 _ARRAYS_AT_ONCE = 2
 
 
+def row_blocks(shape: tuple[int, ...]) -> list[slice]:
+    """One or more consecutive slices of rows, each small enough for its work to stay in cache."""
+    step = max(1, _BLOCK_CELLS // shape[1])
+    return [slice(start, start + step) for start in range(0, max(shape[0], 1), step)]
+
+
 def map_blocks(work: Callable[[slice], Result], shape: tuple[int, ...]) -> list[Result]:
     """Call `work` on consecutive slices of rows, on several threads when there are many.
 
     The slices depend on the shape alone, so results do not depend on the number of cores.
     """
-    step = max(1, _BLOCK_CELLS // shape[1])
-    if shape[0] <= step:
-        return [work(slice(0, step))]
-    blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
-    if len(blocks) < 4:
+    if len(blocks := row_blocks(shape)) < 4:
         return [work(block) for block in blocks]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ThreadPoolExecutor(min(cores or 1, 8)) as pool:
@@ -153,6 +155,14 @@ def softmax(logits: Array, temperature: float | Array = 1.0) -> Array:
         return by_narrow_blocks(lambda _, block: normalised(below_top(block)), logits)
     divisors = np.broadcast_to(temperature, len(logits))[:, None]
     return by_narrow_blocks(lambda at, block: normalised(below_top(block) / divisors[at]), logits)
+
+
+def sigmoid(logits: Array) -> Array:
+    """The probability of each log-odds, as float64."""
+    odds_against = np.negative(logits, dtype=np.float64)
+    np.exp(np.minimum(odds_against, 700, out=odds_against), out=odds_against)
+    odds_against += 1
+    return np.reciprocal(odds_against, out=odds_against)
 
 
 def normalised(shifted: Array) -> Array:

@@ -8,13 +8,15 @@ import numpy as np
 
 from .hashing import find_hashes, hash_rows, hash_text, scramble
 from .names import NOT_LOGGED, as_text, class_key
-from .numerics import Array
+from .numerics import Array, sigmoid, softmax
 
 FeatureKind = Literal["values", "columns", "shap", "leaves"]
 ScoreKind = Literal["logits", "probabilities", "log_probabilities", "confidence", "votes"]
 WeightKind = Literal["counts", "sampling"]
 
 NO_LABEL = -1
+MULTILABEL = "multilabel"
+"""The `task` in `Reading.settings` of rows that may each have any number of labels."""
 MODEL_VERSION = "model_version"
 """The column that names each row's base model, and the key in `Reading.settings` that does."""
 DECLARED_WEIGHTS = "declared_weight_kind"
@@ -71,6 +73,16 @@ class Schema:
     """The features that hold categories, each with its most common ones."""
 
     @property
+    def is_multilabel(self) -> bool:
+        """Whether each column is the log-odds of a label of its own."""
+        return self.reading.settings.get("task") == MULTILABEL
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether each row is of one of two classes."""
+        return len(self.classes) == 2 and not self.is_multilabel
+
+    @property
     def model_version(self) -> str | None:
         """The name of the base model that made the scores, if it was declared."""
         return self.reading.settings.get(MODEL_VERSION)
@@ -116,7 +128,7 @@ class Schema:
     @property
     def named_positive(self) -> int | None:
         """Of two classes, the one that was named as positive, or else `1`."""
-        if len(self.classes) != 2:
+        if not self.is_binary:
             return None
         if self.scores == "confidence" or self.reading.positive is not None:
             return self.classes.index(self.reading.positive or "right")
@@ -125,7 +137,7 @@ class Schema:
 
     def positive(self, class_shares: Array) -> int | None:
         """`named_positive`, or else the rarer of the two classes."""
-        if len(self.classes) != 2 or self.named_positive is not None:
+        if not self.is_binary or self.named_positive is not None:
             return self.named_positive
         return int(class_shares[1] <= class_shares[0])
 
@@ -140,7 +152,8 @@ class Rows:
     logits: Array
     """float32, (n, K), whatever kind of score the source gave."""
     labels: Array
-    """int64 column numbers, or NO_LABEL. From K up, a label is a class that the model lacks."""
+    """int64 column numbers, or NO_LABEL. From K up, a label is a class that the model lacks.
+    A multi-label row has K here if any of its `indicators` is known."""
     features: Array | None = None
     """float32, (n, D). `core/inputs/features.py` says how it holds categories."""
     weights: Array | None = None
@@ -163,6 +176,18 @@ class Rows:
     """float64. For a row that `calibrant sample` chose, its chance of that; for any other, 0."""
     extra: Mapping[str, Array] = field(default_factory=dict)
     """Any other columns by name: float64 with NaN for a missing value, or strings."""
+    indicators: Array | None = None
+    """int8, (n, K). In multi-label rows, whether each label applies: 1, 0 or NO_LABEL."""
+
+    @property
+    def truth(self) -> Array:
+        """The `labels`, or the `indicators` of multi-label rows."""
+        return self.labels if self.indicators is None else self.indicators
+
+    @property
+    def probabilities(self) -> Array:
+        """The model's own."""
+        return sigmoid(self.logits) if self.schema.is_multilabel else softmax(self.logits)
 
     @property
     def identities(self) -> Array:
@@ -210,6 +235,17 @@ class Rows:
         """The rows with any bias noted in their schema, from where it reaches a fit's verdict."""
         return replace(self, schema=self.schema.with_setting(LABEL_BIAS, bias)) if bias else self
 
+    def with_indicators(self, indicators: Array) -> Self:
+        """The same multi-label rows, with these labels."""
+        return replace(self, **multilabel_columns(indicators))
+
+    def without_labels(self, which: Array | bool = True) -> Self:
+        """The same rows, with the labels of all or some of them unknown."""
+        is_hidden = np.broadcast_to(which, len(self))
+        if self.indicators is None:
+            return replace(self, labels=np.where(is_hidden, NO_LABEL, self.labels))
+        return self.with_indicators(np.where(is_hidden[:, None], NO_LABEL, self.indicators))
+
     def labelled(self) -> Self:
         """The rows that have a label, except any whose sampling weight is 0."""
         known = self.labels != NO_LABEL
@@ -229,6 +265,12 @@ class Rows:
         """All rows but those of a class that the model lacks, which has no probability."""
         is_own = self.labels < self.logits.shape[1]
         return self if is_own.all() else self[is_own]
+
+
+def multilabel_columns(indicators: Array) -> dict[str, Any]:
+    """The two fields of `Rows` that hold these labels."""
+    labels = np.where((indicators != NO_LABEL).any(axis=1), indicators.shape[1], NO_LABEL)
+    return {"labels": labels, "indicators": indicators.astype(np.int8, copy=False)}
 
 
 NAMED_COLUMNS = ("segments", "extra")
@@ -304,7 +346,7 @@ class RowKeys:
             inputs = _combine_hashes([hash_rows(values) for values in outputs])
         texts = [hash_text(rows.segments[name]) for name in sorted(rows.segments)]
         times = [] if rows.times is None else [(rows.times + 0.0).view(np.uint64)]
-        contents = _combine_hashes([inputs, rows.labels, *texts, *times])
+        contents = _combine_hashes([inputs, _label_hashes(rows), *texts, *times])
         return replace(rows, keys=_combine_hashes([contents, self._earlier_copies(contents)]))
 
     def _earlier_copies(self, contents: Array) -> Array:
@@ -333,4 +375,8 @@ def _combine_hashes(columns: Sequence[Array]) -> Array:
 
 def outcome_hashes(rows: Rows) -> Array:
     """A hash of each row's scores and label, which no other column affects."""
-    return _combine_hashes([hash_rows(rows.logits), rows.labels])
+    return _combine_hashes([hash_rows(rows.logits), _label_hashes(rows)])
+
+
+def _label_hashes(rows: Rows) -> Array:
+    return rows.labels if rows.indicators is None else hash_rows(rows.indicators)

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..adapters.store.store import Store
 from ..core.errors import CalibrantError
-from ..model.bundle.prediction import Prediction
+from ..model.bundle.prediction import MultilabelPrediction, Prediction
 from ..model.promises.base import State
 from ..model.promises.costs import REVIEW
 from .destinations import Destination
@@ -55,14 +55,19 @@ class Metrics:
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)
 
-    def count_decisions(self, model: str | None, prediction: Prediction) -> None:
+    def count_decisions(
+        self, model: str | None, prediction: Prediction | MultilabelPrediction
+    ) -> None:
         """Those of some rows. One that needs no person counts as accepted."""
-        reviews = prediction.action.tolist().count(REVIEW)
+        if isinstance(prediction, MultilabelPrediction):
+            reviews = int(prediction.review.any(axis=1).sum())
+        else:
+            reviews = prediction.action.tolist().count(REVIEW)
         for kind, rows in (("accept", len(prediction.label) - reviews), (REVIEW, reviews)):
             if rows:
                 self._decisions(model or "", kind).inc(rows)
         for flag in _FLAGS:
-            if rows := int(np.count_nonzero(getattr(prediction, flag))):
+            if rows := int(np.count_nonzero(getattr(prediction, flag, False))):
                 self._flags(model or "", flag).inc(rows)
 
     def collect(self) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from ..core.inputs.answers import NEEDS_CORRECTNESS, are_right_or_wrong
 from ..core.inputs.arrays import Frame, as_cells
 from ..core.inputs.in_memory import ArrayColumn, array_source
 from ..core.inputs.labels import LabelMatcher, renamed
+from ..core.inputs.multilabel import MultilabelMatcher, label_texts
 from ..core.inputs.reader import RowReader, required_text
 from ..core.numerics import Array
 from ..core.rows import FALLBACK, NO_LABEL, Rows, Schema
@@ -106,7 +107,8 @@ def request_rows(
         known["model_versions"] = np.full(count, declared)
     if columns["ids"] is None:
         known["ids"] = _random_ids(count)
-    reader = RowReader(LabelMatcher(contract.schema.classes), extra, amounts=contract.cost_columns)
+    matcher = MultilabelMatcher if contract.schema.is_multilabel else LabelMatcher
+    reader = RowReader(matcher(contract.schema.classes), extra, amounts=contract.cost_columns)
     rows = reader.read(
         array_source(count, columns, segments, [given.get("extra"), scores], _RequestColumn),
         contract.schema,
@@ -179,7 +181,34 @@ class _PostedLabels(LabelMatcher):
         )
 
 
-def label_positions(schema: Schema, data: DataSettings, labels: Any, count: int) -> Array:
+def posted_labels(
+    schema: Schema, data: DataSettings, labels: Any, count: int
+) -> tuple[Array, tuple[str, ...]]:
+    """Each label's position among the names under which they are stored, and those names."""
+    if not schema.is_multilabel:
+        return _label_positions(schema, data, labels, count), schema.label_names
+    renames = data.label_map or schema.reading.settings.get("label_map")
+    column, matcher = (
+        _RequestColumn(labels, "labels", count),
+        _PostedLists(schema.classes, renames=renames),
+    )
+    with column.locating():
+        return label_texts(matcher.indicators(column.cells()), schema.classes)
+
+
+class _PostedLists(MultilabelMatcher):
+    """Takes no position, and no blank in place of a list."""
+
+    def position(self, label: str) -> int | None:
+        return self.index.find(label) if label else NO_LABEL
+
+    def is_missing(self, text: str) -> bool:
+        if super().is_missing(text):
+            raise InputError("labels: A blank is unclear. Send [] for none, or null to withdraw.")
+        return False
+
+
+def _label_positions(schema: Schema, data: DataSettings, labels: Any, count: int) -> Array:
     """Match labels by class name, or as the project's data spells them if that is unambiguous.
 
     None, and nothing else, withdraws a label, and gives `NO_LABEL`.

@@ -30,6 +30,7 @@ from .metrics import Metrics
 from .schemas import (
     LabelsAnswer,
     LabelsRequest,
+    MultilabelAnswer,
     PredictAnswer,
     PredictRequest,
     Refusal,
@@ -133,7 +134,11 @@ def make_app(service: Service, access: Access, is_ready: Callable[[], bool]) -> 
     def answer_unbatched(body: bytes) -> Response:
         return _json(service.predict(**vars(parsed(PredictRequest, body))).as_data())
 
-    @app.post("/predict", **_openapi(PredictRequest, PredictAnswer))
+    is_multilabel = service.answerer.serving().default.bundle.schema.is_multilabel
+
+    @app.post(
+        "/predict", **_openapi(PredictRequest, MultilabelAnswer if is_multilabel else PredictAnswer)
+    )
     async def predict(request: Request) -> Response:
         """Calibrate a model's scores with its champion, and log them for the monitor."""
         if len(body := await body_of(request)) > _SMALL_BODY:

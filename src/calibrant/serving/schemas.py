@@ -62,9 +62,7 @@ class PredictRequest(_Strict):
     )
 
 
-class PredictAnswer(BaseModel):
-    """The bundle's answer. After classes, each list has an item for each row."""
-
+class _Answer(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
     version: int | None = Field(description="The registered version that answered.")
@@ -72,27 +70,40 @@ class PredictAnswer(BaseModel):
     classes: list[str] = Field(description="The order of each row's probabilities.")
     ids: list[str] = Field(description="The ids under which to post the rows' labels.")
     probabilities: list[list[float]] = Field(description="The calibrated probabilities.")
+    sets: list[list[str]] = Field(description="The prediction set, the likeliest class first.")
+    audit: list[bool] = Field(description="Whether the row is in the random sample to label.")
+    warnings: list[str] | None = _optional("Present only if there are warnings.")
+
+
+class PredictAnswer(_Answer):
+    """The bundle's answer. After classes, each list has an item for each row."""
+
     label: list[str] = Field(description="The predicted class.")
     confidence: list[float] = Field(description="Its probability.")
-    sets: list[list[str]] = Field(description="The prediction set, the likeliest class first.")
     accept: list[bool] = Field(description="Whether to act on it without a person.")
     unfamiliar: list[bool] = Field(description="Whether the row is out of distribution.")
     action: list[str] = Field(description="A class, review, or an action that the costs add.")
-    audit: list[bool] = Field(description="Whether the row is in the random sample to label.")
     guarded: list[bool] = Field(description="Whether the guard held the row back, or would have.")
     priority: list[float] | None = _optional(
         "With a capacity or amounts: what a review would save."
     )
     defer: list[bool] | None = _optional("In a cascade: whether the second model is to answer.")
-    warnings: list[str] | None = _optional("Present only if there are warnings.")
+
+
+class MultilabelAnswer(_Answer):
+    """A multi-label bundle's answer. After classes, each list has an item for each row."""
+
+    label: list[list[str]] = Field(description="The labels that are assigned.")
+    review: list[list[str]] = Field(description="The labels that a person must decide.")
 
 
 class LabelsRequest(_Strict):
     """True labels. They may arrive at any time, and an id's last label counts."""
 
     ids: List[Name] = Field(description="The rows' ids, as in their answers.")
-    labels: List[Value | None] = Field(
-        description="The class of each, by its name in the answers. A null withdraws its label."
+    labels: List[Value | List[Value | None] | dict[str, bool | int | None] | None] = Field(
+        description="The class of each, by its name in the answers. A null withdraws its label. "
+        "For a multi-label model, the list of those that apply, or some labels with a flag each."
     )
     model_version: Name | None = _optional("The base model that was `right` or `wrong`.")
 
@@ -154,4 +165,5 @@ def examples(contract: Contract) -> dict[str, Any]:
         }
     if contract.cost_columns:
         body["extra"] = dict.fromkeys(contract.cost_columns, (100,))
-    return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [classes[0]]}}
+    label = list(classes[:2]) if contract.schema.is_multilabel else classes[0]
+    return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [label]}}

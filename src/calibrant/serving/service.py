@@ -32,7 +32,7 @@ from .destinations import Destination, LogFolder, SharedStore
 from .guards import TRIPPED, Guards
 from .logger import RowLog
 from .metrics import Metrics
-from .request_rows import label_positions, names_in
+from .request_rows import names_in, posted_labels
 from .served import Health, ServedModels, ServedVersion
 
 _ASK_EVERY, _WRITE_EVERY = 2, 1  # seconds
@@ -180,7 +180,8 @@ class Service:
 
         Args:
             ids: The rows' ids, as in their answers.
-            labels: The name of each row's class, or None to withdraw its label.
+            labels: The name of each row's class, or None to withdraw its label. For a
+                multi-label model, the list of those that apply, or a mapping from some to a flag.
             model_version: Where labels are `right` or `wrong`, the base model that they are about.
         """
         models, name = self._serving(), declared_model(model_version, None)
@@ -193,15 +194,15 @@ class Service:
         schemas = {schema.label_names: schema for schema in reversed(own)}
         readings = valid_readings(
             dict.fromkeys(schema.label_names for schema in own),
-            lambda classes: label_positions(schemas[classes], self._data, labels, count),
+            lambda classes: posted_labels(schemas[classes], self._data, labels, count),
         )
-        require_agreement([np.array([*classes, ""])[at] for classes, at in readings], "labels")
-        classes, positions = readings[0]
+        require_agreement([np.array([*texts, ""])[at] for _, (at, texts) in readings], "labels")
+        classes, (positions, texts) = readings[0]
         require_owner(classes, len(served), "labels")
         is_of_one = classes == CONFIDENCE_CLASSES and served[0].version is not None
         about = served[0].model_version if is_of_one else None
         table = labels_table(
-            LateLabels(names, positions, classes, np.full(count, time.time())), about
+            LateLabels(names, positions, texts, np.full(count, time.time())), about
         )
         self._check_store()
         self.destination.append(None, (classes, about), table)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ...core.errors import InputError
 from ...core.numerics import Array
 from ...core.rows import MODEL_VERSION, Rows
-from ...model.bundle.prediction import Prediction
+from ...model.bundle.prediction import MultilabelPrediction, Prediction
 from . import cells
 from .rows import ANSWER_PREFIX, SCHEMA_KEY, is_rows_file, to_arrow, to_numpy, to_table
 
@@ -90,8 +90,9 @@ class Answers:
                 for name in row.column_names
                 if name not in (*_IDENTIFYING, _BUNDLE, _TIME)
             }
-            own = {k: v for k, v in decided.items() if k in Prediction.__dataclass_fields__}
-            fields = decided | Prediction(classes, **own).by_name()
+            kind = MultilabelPrediction if "review" in decided else Prediction
+            own = {k: v for k, v in decided.items() if k in kind.__dataclass_fields__}
+            fields = decided | kind(classes, **own).by_name()
             answer = {k: np.asarray(v, object)[0] for k, v in fields.items() if k != "classes"}
             [facts] = row.to_pylist()
             yield LoggedAnswer(

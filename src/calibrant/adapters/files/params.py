@@ -91,7 +91,9 @@ def production_settings(params: Params) -> DataSettings:
     if params.model.source is None:
         return params.data.model_copy(update={"label_file": None})
     return DataSettings(
-        **params.data.model_dump(include=_ANNOTATIONS | _SPELLINGS | {"fallback", "cost_columns"})
+        **params.data.model_dump(
+            include=_ANNOTATIONS | _SPELLINGS | {"task", "fallback", "cost_columns"}
+        )
     )
 
 

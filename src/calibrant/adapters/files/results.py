@@ -13,9 +13,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ...core.errors import ConfigError
+from ...core.inputs.multilabel import named_labels
 from ...core.numerics import Array
 from ...core.persistence import replacing
-from ...core.rows import MODEL_VERSION, NO_LABEL, Rows
+from ...core.rows import MODEL_VERSION, Rows
 from ...model.bundle.prediction import Prediction
 
 Results = dict[str, Any]
@@ -26,21 +27,14 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*$)")
 
 def results_of(rows: Rows, prediction: Prediction) -> Results:
     """The columns for one batch."""
-    names = np.array([*rows.schema.label_names, None], dtype=object)
-    probabilities = np.ascontiguousarray(prediction.probabilities.T)
+    positions, texts = named_labels(rows)
+    columns = list(prediction.columns().items())
+    first = next(at for at, (name, _) in enumerate(columns) if name.startswith("prob_"))
     return {
         "id": rows.ids.tolist(),
-        "predicted": names[prediction.label].tolist(),
-        "confidence": prediction.confidence,
-        "set": prediction.set_names,
-        "accept": prediction.accept,
-        "unfamiliar": prediction.unfamiliar,
-        "label": names[np.where(rows.labels == NO_LABEL, -1, rows.labels)].tolist(),
-        **{f"prob_{name}": p for name, p in zip(prediction.classes, probabilities, strict=True)},
-        "action": prediction.action.tolist(),
-        "audit": prediction.audit,
-        "guarded": prediction.guarded,
-        **prediction.others,
+        **dict(columns[:first]),
+        "label": np.array([*texts, None], dtype=object)[positions].tolist(),
+        **dict(columns[first:]),
         **({MODEL_VERSION: [name] * len(rows)} if (name := rows.schema.model_version) else {}),
     }
 
@@ -53,8 +47,14 @@ def write_results(path: Path, batches: Iterable[Results]) -> None:
         _WRITERS[path.suffix.lower()](temporary, iter(batches))
 
 
-def _table(results: Results, set_type: Any) -> Any:
-    types = {"id": pa.string(), "predicted": pa.string(), "label": pa.string(), "set": set_type}
+def _lists_in(results: Results) -> tuple[str, ...]:
+    """The columns that hold lists of names. Only multi-label results have `review`."""
+    return ("set", "predicted", "review") if "review" in results else ("set",)
+
+
+def _table(results: Results, list_type: Any) -> Any:
+    types = dict.fromkeys(("id", "predicted", "label"), pa.string())
+    types |= dict.fromkeys(_lists_in(results), list_type)
     return pa.table({name: pa.array(column, types.get(name)) for name, column in results.items()})
 
 
@@ -81,13 +81,13 @@ def _write_csv(path: Path, batches: Iterator[Results]) -> None:
 
 def _as_cells(results: Results) -> Results:
     """Sets become JSON, and an apostrophe goes before text that would run as a formula."""
+    lists = results.keys() & _lists_in(results)
     texts = {
         name: [f"'{text}" if text and _FORMULA.match(text) else text for text in results[name]]
-        for name in results.keys() & {"id", "predicted", "label", "action", MODEL_VERSION}
+        for name in results.keys() & {"id", "predicted", "label", "action", MODEL_VERSION} - lists
     }
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    sets = {"set": list(map(encode, results["set"]))} if "set" in results else {}
-    return results | texts | sets
+    return results | texts | {name: list(map(encode, results[name])) for name in lists}
 
 
 def unescaped(texts: Array) -> Array:

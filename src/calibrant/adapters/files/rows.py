@@ -19,13 +19,15 @@ from . import cells
 
 ROWS_FORMAT = StoredFormat([lambda schema: schema | {"reading": {}}, dict])
 """Version 2 adds the reading, the categories, and the columns `key`, `later` and `version`. In
-version 3, a label may be of a class that the model lacks, and a log has its answers."""
+version 3, a label may be of a class that the model lacks, a log has its answers, and
+multi-label rows have `indicators`."""
 
 SCHEMA_KEY = b"calibrant"
 ANSWER_PREFIX = "answer:"
 """What the columns start with in which a service logs its answers. `Rows` leave them out."""
 _STORED_NAMES = {
-    name: name if name in ("logits", "features") else name.removesuffix("s") for name in COLUMNS
+    name: name if name in ("logits", "features", "indicators") else name.removesuffix("s")
+    for name in COLUMNS
 }
 """A column of single values is stored under its field's name in the singular."""
 _PREFIXES = {family: f"{family.removesuffix('s')}:" for family in NAMED_COLUMNS}

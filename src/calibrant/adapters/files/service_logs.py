@@ -70,6 +70,7 @@ class LateLabels(NamedTuple):
     labels: Array
     """Positions among the classes."""
     classes: tuple[str, ...]
+    """For multi-label rows, their distinct `label_texts`."""
     times: Array | None = None
     """When a service was given each. An id may then recur, and `NO_LABEL` withdraws its label."""
     inclusion: Array | None = None
@@ -126,8 +127,8 @@ def model_in(schema: Any) -> str:
     return ""
 
 
-def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
-    """Read a log of labels, as positions among these classes."""
+def read_stored_labels(path: Path, classes: Sequence[str] | None) -> LateLabels:
+    """Read a log of labels, as positions among these classes, or else among its own texts."""
     try:
         with pq.ParquetFile(path) as file:
             LABELS_FORMAT.check(
@@ -135,6 +136,7 @@ def read_stored_labels(path: Path, classes: Sequence[str]) -> LateLabels:
             )
             table = file.read()
         ids, names, times = (table[name].combine_chunks() for name in ("id", "label", "time"))
+        classes = classes or sorted(set(names.to_pylist()) - {""})
         return LateLabels(
             cells.as_text(ids),
             match_labels(cells.as_text(names), classes, len(table), positions=False),

@@ -11,8 +11,9 @@ import numpy as np
 from onnx import ModelProto, checker, helper
 
 from ...core.errors import ConfigError, UnsuitableError, warn
-from ...core.inputs.arrays import LARGEST_LOGIT, SUM_TOLERANCE, ZERO_PROBABILITY
+from ...core.inputs.arrays import LARGEST_LOGIT, ROUNDING, SUM_TOLERANCE, ZERO_PROBABILITY
 from ...core.inputs.features import codes_of
+from ...core.inputs.multilabel import SURE
 from ...core.inputs.score_kinds import LEAST_MASS, NOT_SHOWN, SHARE_OF_THE_BOUND
 from ...core.names import MISSING, group_key, whole_number
 from ...core.persistence import write_bytes
@@ -23,6 +24,7 @@ from ...model.bundle.bundle import (
     snapped,
 )
 from ...model.bundle.contract import Contract
+from ...model.bundle.multilabel import MultilabelBundle
 from ...model.calibrators.base import plugins_in
 from ...version import __version__
 from . import decisions
@@ -65,8 +67,11 @@ def onnx_model(
     given = [helper.make_value_info(value.name, value.type) for value in inputs.declared]
     constants = list(graph.constants.values())
     takes = (
-        "the model's probabilities" if takes_probabilities else _MAKING_LOGITS[bundle.schema.scores]
+        "each label's log-odds"
+        if bundle.schema.is_multilabel
+        else _MAKING_LOGITS[bundle.schema.scores]
     )
+    takes = "the model's probabilities" if takes_probabilities else takes
     model = helper.make_model(
         helper.make_graph(graph.nodes, "calibrant", given, outputs, constants),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items() if opset[0] in used],
@@ -91,7 +96,7 @@ def _refuse_what_cannot_be_exported(bundle: Bundle, takes_probabilities: bool) -
             "ONNX. Fit without it, or serve the bundle with `calibrant serve`."
         )
     for name, rule in bundle.other_rules.items():
-        if rule not in (bundle.actions, bundle.cascade):
+        if rule not in (bundle.actions, bundle.cascade) and not bundle.schema.is_multilabel:
             raise UnsuitableError(f"The rule {name!r} cannot be exported to ONNX. Fit without it.")
     if takes_probabilities and bundle.schema.scores not in ("probabilities", "confidence"):
         raise ConfigError("This bundle was not fitted on probabilities. Drop --probabilities.")
@@ -141,9 +146,12 @@ class _Inputs:
         scores = xp.float64(self._declare(name, np.float32, len(contract.schema.classes)))
         if contract.schema.scores == "log_probabilities" and not contract.masks:
             scores = _uncensored(scores)
-        logits, self.valid = (
-            _from_probabilities(scores) if takes_probabilities else _checked(scores)
-        )
+        if contract.schema.is_multilabel:
+            logits, self.valid = _label_logits(scores, takes_probabilities)
+        elif takes_probabilities:
+            logits, self.valid = _from_probabilities(scores)
+        else:
+            logits, self.valid = _checked(scores)
         self.logits = xp.where(self.valid[:, None], logits, 0)
 
         self.segments = {
@@ -229,6 +237,17 @@ def _from_probabilities(scores: Value) -> tuple[Value, Value]:
     return xp.float64(xp.log(xp.maximum(scores, floor[:, None])).astype(np.float32)), valid
 
 
+def _label_logits(scores: Value, are_probabilities: bool) -> tuple[Value, Value]:
+    """`label_logits`, and which rows it would accept."""
+    if not are_probabilities:
+        bounded = xp.where(abs(scores) == np.inf, xp.clip(scores, -SURE, SURE), scores)
+        return bounded, ~xp.any(xp.isnan(scores))
+    shares = xp.maximum(scores, ZERO_PROBABILITY)
+    logits = xp.log(shares / xp.maximum(1 - shares, ZERO_PROBABILITY))
+    is_inside = (scores >= -ROUNDING) & (scores <= 1 + ROUNDING)
+    return xp.float64(logits.astype(np.float32)), ~xp.any(~is_inside)
+
+
 def _checked(scores: Value) -> tuple[Value, Value]:
     """`as_logits`, and which rows it would accept."""
     logits = xp.where(scores < -2 * LARGEST_LOGIT, -np.inf, scores)
@@ -257,6 +276,8 @@ def _spellings(texts: Iterable[str]) -> list[str]:
 
 def _outputs(bundle: Bundle, alpha: float, inputs: _Inputs) -> dict[str, Value]:
     """A row that is not `valid` has no probabilities and a full set, and goes to review."""
+    if isinstance(bundle, MultilabelBundle):
+        return _label_outputs(bundle, alpha, inputs.logits, inputs.valid)
     places, group, valid = inputs.places(), _group(bundle, inputs), inputs.valid
     rows = _calibrate(bundle, inputs.logits, Covariates(inputs.features, places))
     answered, contract, review = valid, bundle.contract, len(bundle.classes)
@@ -289,6 +310,20 @@ def _outputs(bundle: Bundle, alpha: float, inputs: _Inputs) -> dict[str, Value]:
     if inputs.known_categories is not None:
         outputs["known_categories"] = inputs.known_categories
     return outputs
+
+
+def _label_outputs(
+    bundle: MultilabelBundle, alpha: float, raw: Any, valid: Value
+) -> dict[str, Any]:
+    logits, is_valid = bundle.calibrator.transform(raw, None), valid[:, None]
+    assigned, reviewed = bundle.thresholds.decide(raw, logits)
+    return {
+        "probabilities": xp.where(is_valid, xp.sigmoid(logits), np.nan).astype(np.float32),
+        "label": is_valid & assigned,
+        "sets": ~is_valid | (logits >= bundle.label_sets.threshold(alpha)),
+        "review": ~is_valid | reviewed,
+        "valid": valid,
+    }
 
 
 def _group(bundle: Bundle, inputs: _Inputs) -> Value | None:

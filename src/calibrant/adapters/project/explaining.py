@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from ...core.errors import CalibrantError, ConfigError, RegistryError, unknown_name, warn
 from ...engine.loop.records import ChampionChange
+from ...model.bundle.bundle import describe_promises
 from ..files.answers import Answers, LoggedAnswer, rows_of_id
 from ..files.params import in_project, project_params
 from ..files.service_logs import model_in
@@ -201,6 +202,8 @@ def _rules(registry: Registry, version: Version) -> list[str]:
     except (CalibrantError, OSError) as error:  # as for a plugin's, outside its project
         warn(f"The rules of version {version.number} are unknown. {error}")
         return []
+    if bundle.schema.is_multilabel:
+        return list(describe_promises(bundle))
     by_cost = "The action follows its own costs and targets, and not the rule for accepting."
     return [bundle.escalation.explain(), *[by_cost] * bool(bundle.actions or bundle.cascade)]
 

@@ -16,7 +16,9 @@ from ...core.errors import InputError, MissingDependencyError, listed
 from ...core.persistence import read_json, replacing, write_bytes, write_text
 from ...core.rows import NO_LABEL
 from ...engine.config.data import DataSettings
+from ...engine.config.multilabel import SINGLE_LABEL
 from ...engine.config.params import MonitorSettings, Params
+from ...model.calibrators.multilabel import METHOD
 from ..files.params import PARAMS_FILE, read_yaml
 from ..files.predictions.model_versions import model_of_file
 from ..files.predictions.reader import stream_predictions
@@ -156,8 +158,22 @@ def _for_predictions(params: str, data: DataSettings, folder: Path) -> str:
     for section, body in (("data", lines), ("model", model)):
         start, end = re.search(rf"^{section}:\n((?:  .*\n)+)", params, re.MULTILINE).span(1)  # type: ignore[union-attr]
         params = params[:start] + body + params[end:]
+    params = _for_multilabel(params) if data.is_multilabel else params
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-") or "calibrant"
     return params.replace("name: fashion-mnist", f"name: {json.dumps(name, ensure_ascii=False)}")
+
+
+def _for_multilabel(params: str) -> str:
+    """Keep only the settings that apply."""
+    unused = "|".join(key for keys in SINGLE_LABEL.values() for key in keys)
+    params = re.sub(rf"^  ({unused}|correct_segments):.*\n", "", params, flags=re.MULTILINE)
+    methods = f"  methods:\n    {METHOD}: {{}}           # the one that has a multi-label form\n"
+    params = re.sub(r"(?m)^(  #.*\n)*  methods:\n(    .*\n)+", methods, params)
+    return re.sub(
+        r"  steer: .*",
+        "  steer: false               # a multi-label bundle is only refitted",
+        params,
+    )
 
 
 def _join_repository(folder: Path, source: Path) -> list[str]:

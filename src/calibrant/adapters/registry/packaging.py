@@ -20,6 +20,9 @@ from ...model.bundle.saving import MANIFEST
 from ..system.packages import LIBRARY
 
 _BUNDLE = "artifacts/bundle"
+_RUNTIME = """from .model.bundle import multilabel
+from .model.bundle.bundle import load_bundle as load
+"""
 
 
 def save_model(
@@ -78,5 +81,5 @@ def _copy_runtime(scratch: Path) -> Path:
     copy = scratch / "runtime"
     for layer in ("core", "model"):
         shutil.copytree(LIBRARY / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__"))
-    write_text(copy / "__init__.py", "from .model.bundle.bundle import load_bundle as load\n")
+    write_text(copy / "__init__.py", _RUNTIME)
     return copy.rename(scratch / f"_calibrant_{digest(copy)[:12]}")

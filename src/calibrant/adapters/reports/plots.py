@@ -38,10 +38,11 @@ def calibration_plots(evaluation: EvaluationRecord) -> dict[str, bytes]:
         "reliability_before": reliability(diagrams["uncalibrated"], lowest, ORANGE, "s"),
         "reliability_after": reliability(diagrams["calibrated"], lowest, BLUE, "o"),
         "set_sizes": set_sizes(evaluation["sizes"]),
-        "risk_coverage": risk_coverage(
-            evaluation["risk_coverage"], evaluation["decisions"], bundle["max_error"]
-        ),
     }
+    if "max_error" in bundle:
+        plots["risk_coverage"] = risk_coverage(
+            evaluation["risk_coverage"], evaluation["decisions"], bundle["max_error"]
+        )
     if "event_reliability" in evaluation:
         del plots["reliability_before"], plots["reliability_after"]
         plots["event_reliability"] = event_diagram(evaluation["event_reliability"])

@@ -25,6 +25,9 @@ _BINARY_METRICS = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
+OF_TOP_LABEL = (
+    "Accuracy and ECE are of a row's top label. NLL and Brier are summed over its labels."
+)
 _MANY_EMPTY_SETS = 0.02
 _MOST_BANDS = 12
 
@@ -126,6 +129,7 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
         ]
     lines += [
         *_metrics_table({"before": before, "after": after}),
+        *[OF_TOP_LABEL] * ("labels" in evaluation),
         f"Method: {evaluation['bundle']['method']}",
     ]
     if evaluation["bundle"].get("has_actions") and len(evaluation["bands"]) <= _MOST_BANDS:

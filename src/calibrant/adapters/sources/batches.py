@@ -116,7 +116,7 @@ def label_positions(labels: Tensor, logits: Tensor, call: Call) -> Tensor:
         if not (is_one_hot | is_missing).all():
             raise InputError(
                 "The labels have a column for each class, but are not one-hot. Give one class for "
-                "each row: soft labels and multi-label models are not supported."
+                'each row or, if a row can have several labels, pass task="multilabel".'
             )
         labels = torch.where(is_missing, NO_LABEL, labels.float().argmax(dim=-1))
     if labels.shape not in (rows, (*rows, 1)):
@@ -138,3 +138,19 @@ def label_positions(labels: Tensor, logits: Tensor, call: Call) -> Tensor:
                 f"token. Shift the labels left by one, and end each row with {NO_LABEL}."
             )
     return labels.reshape(-1)
+
+
+def label_indicators(labels: Tensor, logits: Tensor, call: Call) -> Tensor:
+    """For each of `as_rows`, whether each label applies, with NaN for `NO_LABEL` and padding."""
+    if labels.shape != logits.shape or logits.ndim < 2:
+        raise InputError(
+            f"The labels have shape {tuple(labels.shape)}, and the logits {tuple(logits.shape)}. "
+            f"Give a 0 or 1 for each logit, or {NO_LABEL} where that is unknown."
+        )
+    is_unknown = labels.float() == NO_LABEL
+    if (
+        isinstance(mask := call.named.get("attention_mask"), Tensor)
+        and mask.shape == labels.shape[:-1]
+    ):
+        is_unknown |= ~mask.cpu().bool()[..., None]
+    return as_rows(torch.where(is_unknown, torch.nan, labels.float()))

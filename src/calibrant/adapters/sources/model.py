@@ -33,6 +33,8 @@ class Traits:
     namings: tuple[tuple[str, ...], ...] = ()
     """The model's own names for its classes, in each form that labels may take."""
     columns: tuple[InputColumn, ...] = ()
+    is_multilabel: bool = False
+    """Whether the model itself says so."""
 
 
 @dataclass(frozen=True)

@@ -285,3 +285,10 @@ def _mc_dropout(inputs: Iterable[Tensor], seed: int, device: torch.device) -> It
     with torch.random.fork_rng(devices=[device] * on_gpu), _DropoutOn() as mode:
         (torch.cuda if on_gpu else torch.default_generator).manual_seed(own_seed)
         yield mode
+
+
+def has_sigmoid_head(model: nn.Module) -> bool:
+    """Whether a Hugging Face model says that it is multi-label."""
+    config: Any = getattr(model, "config", None)
+    is_declared = getattr(config, "problem_type", None) == "multi_label_classification"
+    return bool(is_declared and config.num_labels > 1)

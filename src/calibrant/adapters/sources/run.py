@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.errors import ConfigError, InputError, RowError, listed, warn
-from ...core.inputs.score_kinds import DISAGREEMENT
+from ...core.inputs.score_kinds import DISAGREEMENT, look_like_probabilities
 from ...core.names import class_order
-from ...core.rows import Reading, RowKeys, Rows, Schema, ScoreKind
+from ...core.numerics import Array
+from ...core.rows import MULTILABEL, Reading, RowKeys, Rows, Schema, ScoreKind
 from ...engine.config.data import DataSettings
 from ...engine.config.model import ComputeSettings, ModelSettings
 from ..files.predictions.annotations import Annotator, distinct_labels, label_column
@@ -45,6 +46,10 @@ class ModelRun:
     def __init__(self, data: DataSettings, job: shards.Job) -> None:
         self._job = job
         [self._traits] = map_ordered(shards.describe, [job], job.compute.scheduler)
+        if self._traits.is_multilabel and not data.is_multilabel:
+            raise ConfigError(
+                f"The model {job.model.name} is multi-label. Set data.task to multilabel."
+            )
         self._examples = examples = open_examples(data, job.model, self._traits, job.folder)
         self.device = self._traits.device
         self.total = examples.table.rows or sum(map(len, examples.table.batches([])))
@@ -103,7 +108,9 @@ class ModelRun:
 
     def _schema(self, shard: Shard, outputs: Outputs) -> Schema:
         examples = self._examples
-        column = label_column(examples.table, examples.data)
+        if is_multilabel := examples.data.is_multilabel:
+            _check_sigmoid_head(outputs.logits)
+        column = None if is_multilabel else label_column(examples.table, examples.data)
         read_labels = partial(distinct_labels, settings=examples.data)
         labels = shard.batch.convert(column, read_labels)[0] if column else []
         classes = _choose_classes(examples.data, self._traits, outputs.logits.shape[1], labels)
@@ -113,7 +120,8 @@ class ModelRun:
         schema = _output_schema(self._job.model, examples.columns, self._traits, classes, width)
         positive, passes = named_positive(examples.data, classes), self._job.model.passes
         reading = Reading(positive=positive, members=passes if passes > 1 else 0)
-        return replace(schema, reading=reading, weight_kind=examples.data.weight_kind)
+        schema = replace(schema, reading=reading, weight_kind=examples.data.weight_kind)
+        return schema.with_setting("task", is_multilabel and MULTILABEL)
 
 
 @contextmanager
@@ -131,6 +139,13 @@ def model_run(
     shutil.rmtree(job.folder, ignore_errors=True)
     with suppress(OSError):
         scratch.rmdir()
+
+
+def _check_sigmoid_head(logits: Array) -> None:
+    if logits.shape[1] == 2 and not logits[:, 0].any():
+        raise ConfigError("The model gives one margin, which is two classes. Drop data.task.")
+    if look_like_probabilities(logits.ravel()) == "surely":
+        raise ConfigError("The model's outputs all lie between 0 and 1. Remove its last sigmoid.")
 
 
 def _choose_classes(

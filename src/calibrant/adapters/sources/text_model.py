@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core.errors import ConfigError
 from ...engine.config.model import ComputeSettings, ModelSettings
 from .model import Outputs, Traits
-from .network import Batch, Runner, choose_device, weights_digest
+from .network import Batch, Runner, choose_device, has_sigmoid_head, weights_digest
 
 BATCH_SIZES = {"cpu": 16, "cuda": 128}
 
@@ -26,15 +26,19 @@ class TextModel:
         device, loader = choose_device(compute), transformers.AutoModelForSequenceClassification
         network, self._tokenizer = load(str(settings.name), loader, "classifier")
         config = network.config
-        if config.problem_type in ("regression", "multi_label_classification"):
+        if config.problem_type == "regression":
             raise ConfigError(
-                f"model.name: {settings.name} was trained for {config.problem_type}. "
-                "Calibrant needs a classifier that picks one class for each text."
+                f"model.name: {settings.name} was trained for regression. Name a classifier."
             )
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = self._tokenizer.pad_token_id
         self._max_length = settings.max_length or token_limit(network, self._tokenizer)
-        self.traits = Traits(device.type, weights_digest(network), _namings(config))
+        self.traits = Traits(
+            device.type,
+            weights_digest(network),
+            _namings(config),
+            is_multilabel=has_sigmoid_head(network),
+        )
         pads = self._choose_padding(network)
         batch_size = (compute.batch_size or BATCH_SIZES[device.type]) if pads else 1
         self._runner = Runner(network, settings, device, batch_size)

@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -87,7 +86,7 @@ class RowTables:
 
     def add_scores(self, batch: int, part: int, model: str, rows: Rows) -> None:
         """Store rows that are new to a base model, and give them their ids' labels."""
-        keys, unlabelled = keys_of(rows.ids), replace(rows, labels=np.full(len(rows), NO_LABEL))
+        keys, unlabelled = keys_of(rows.ids), rows.without_labels()
         parquet, earlier = to_parquet(unlabelled), np.zeros(len(keys), np.int64)
         if self.has_other_models(model):
             earlier = _aligned(keys, self._predictions(keys, *self._sharing(model)), (0, 0, 0))[1]

@@ -10,6 +10,7 @@ import numpy as np
 from sqlalchemy import Executable, Row, case, delete, func, insert, select, union, update
 
 from ...core.errors import InputError, listed, warn
+from ...core.inputs.multilabel import from_texts
 from ...core.names import NameIndex, class_key
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
@@ -105,9 +106,10 @@ class Store:
     - Uploads are numbered in the order in which they are stored. A base model's check covers all
       before it.
     - Predictions belong to one base model, which scores an id once. They are never rewritten.
-    - A label is a class's name. It serves every base model's row with its id, whichever comes
-      first, unless it only says whether one model was right. A later upload's label replaces an
-      earlier one's, unless it comes from a service's file and was given earlier.
+    - A label is a class's name, or a multi-label row's JSON. It serves every base model's row with
+      its id, whichever comes first, unless it only says whether one model was right. A later
+      upload's label replaces an earlier one's, unless it comes from a service's file and was given
+      earlier.
     - Services append to the `inbox`, and only the flow turns that into batches.
     """
 
@@ -344,9 +346,10 @@ class Store:
                 rows = replace(rows, schema=rows.schema.with_other_classes(other_classes))
             if batch.labelled and (batch.number, part) not in joined:
                 joined[batch.number, part] = self._labels(batch, rows)
-            unlabelled = rows.labels, np.zeros(len(rows)), None
-            labels, times, inclusion = joined.get((batch.number, part), unlabelled)
-            yield replace(rows, labels=labels, inclusion=inclusion), times
+            unlabelled = rows.truth, np.zeros(len(rows)), None
+            truth, times, inclusion = joined.get((batch.number, part), unlabelled)
+            rows = rows.with_indicators(truth) if truth.ndim > 1 else replace(rows, labels=truth)
+            yield replace(rows, inclusion=inclusion), times
 
     def _parts(self, batch: int) -> Iterator[tuple[int, Rows]]:
         own = scores.c.batch == batch
@@ -364,6 +367,12 @@ class Store:
             tables, keys = RowTables(connection), keys_of(rows.ids)
             found = tables.labels_of(batch.number, keys, are_most=2 * len(rows) > batch.rows)
             inclusion = tables.inclusion(keys)
+        if rows.schema.is_multilabel:
+            return (
+                from_texts(found.names.tolist(), rows.schema.classes),
+                found.labelled_at,
+                inclusion,
+            )
         classes = NameIndex(rows.schema.label_names, class_key)  # models may spell them differently
         names = set(found.names) - {None}
         positions = {name: at for name in names if (at := classes.find(name)) is not None}

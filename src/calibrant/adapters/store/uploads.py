@@ -15,8 +15,9 @@ from sqlalchemy import Connection, delete, insert, select, update
 from ...core.errors import InputError
 from ...core.hashing import find_hashes
 from ...core.inputs.labels import CONFIDENCE_CLASSES
+from ...core.inputs.multilabel import named_labels
 from ...core.numerics import Array
-from ...core.rows import Rows
+from ...core.rows import NO_LABEL, Rows
 from ...engine.monitor.comparison import are_unrelated
 from ...engine.monitor.history import TIME_ZONES, are_dates
 from ..files.answers import Answers
@@ -89,10 +90,12 @@ class Uploader:
 
         A service's log holds many callers' rows, so from that only those rows are left out.
         """
-        number, seen, times = self._open_batch(), [], [np.empty(0)]
+        number, seen, times, classes = self._open_batch(), [], [np.empty(0)], list[str]()
         for part, rows in enumerate(parts):
-            keys, classes = keys_of(rows.ids), rows.schema.label_names
-            contents = contents_of(keys, scores_hashes(rows), rows.labels, classes)
+            keys, (positions, names) = keys_of(rows.ids), named_labels(rows)
+            contents = contents_of(keys, scores_hashes(rows), positions, names)
+            positions = np.where(positions == NO_LABEL, NO_LABEL, positions + len(classes))
+            classes += names
             tables = self._tables(rows.schema.classes)
             first, is_new = _first_scores(contents, self._stored_scores(tables, contents))
             is_repeat = self._is_repeat(contents, "scores")  # even if retention has dropped it
@@ -101,7 +104,7 @@ class Uploader:
                 self._refuse_recycled_ids(tables, rows[is_new])
                 tables.add_scores(number, part, self._model, rows[is_new])
                 times += [] if rows.times is None else [rows.times[is_new]]
-            seen.append((contents, rows.labels, is_new, (first != contents["scores"]) & ~is_repeat))
+            seen.append((contents, positions, is_new, (first != contents["scores"]) & ~is_repeat))
         contents, positions, is_new, differs = map(np.concatenate, zip(*seen, strict=True))
 
         # Each earlier upload of a growing file may have cut one row's last number short.

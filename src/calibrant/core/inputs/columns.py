@@ -28,7 +28,7 @@ Kind = Literal[
     "logits", "probabilities", "log_probabilities", "percentages", "confidence", "votes", "answers"
 ]
 
-_ANSWER_COLUMNS = {"predicted", "set", "sets", "accept"}
+_ANSWER_COLUMNS = {"predicted", "set", "sets", "accept", "review"}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from ..errors import InputError, warn
 from ..names import NameIndex, class_key, class_order
 from ..numerics import Array
 from .answers import ClassTotals
-from .arrays import Frame, as_cells, as_names, as_numbers
+from .arrays import Frame, Origin, as_cells, as_names, as_numbers
 from .columns import Kind, Layout, column_order, in_number_order, layout_of, refuse_answers
 from .features import has_category_type, is_mostly_text, parse_numbers
+from .multilabel import label_logits
 from .reader import Column, Source
 from .replies import FIRST_CELLS, in_cells, joined
 from .score_kinds import (
@@ -56,6 +57,17 @@ class ArrayColumn(Column):
                 f"{self.name} must be {self._rows} numbers or dates with no zone, none missing."
             )
         return times
+
+    def cells(self) -> Any:
+        values = self._values
+        if hasattr(values, "detach"):
+            values = as_numbers(values, self.name)
+        elif hasattr(values, "toarray"):  # a sparse matrix, as `MultiLabelBinarizer` can give
+            values = values.toarray()
+        frame = Frame.of(values)
+        if (count := len(frame.column(frame.columns[0]) if frame else values)) != self._rows:
+            raise InputError(f"{self.name} have {count:,} rows, and the scores {self._rows:,}.")
+        return values
 
     def holds_text(self) -> bool:
         is_numeric = as_cells(self._values, self.name, self._rows).dtype.kind in "biuf"
@@ -177,6 +189,7 @@ class Scores(NamedTuple):
     columns: tuple[str, ...] = ()
     masks: bool = False
     """Whether a log-probability of -inf rules its class out."""
+    is_multilabel: bool = False
 
     @classmethod
     def of_cells(
@@ -215,7 +228,7 @@ class Scores(NamedTuple):
         values = frame.numbers(layout.columns)
         scores = cls(values, declared or layout.kind or usual, layout.names, tuple(layout.columns))
         # `np.log(table)` keeps the names of the probabilities that it was taken of.
-        is_logged = scores.kind == "probabilities" and values.max(initial=0) <= 0
+        is_logged = scores.kind == "probabilities" and values.max(initial=0) <= 0 and values.any()
         if is_logged and declared is None and usual == "logits" and not scores.is_single:
             return scores._replace(kind="logits")
         return scores
@@ -248,7 +261,10 @@ class Scores(NamedTuple):
     def logits(self, classes: Sequence[str], positive: str | None) -> Array:
         """float32 logits, with their columns in the order of these classes."""
         is_masked = self.masks and self.kind == "log_probabilities"
-        logits = to_logits(self.values, "logits" if is_masked else self.kind)
+        if self.is_multilabel:
+            logits = label_logits(self.values, self.kind, Origin("scores"))
+        else:
+            logits = to_logits(self.values, "logits" if is_masked else self.kind)
         if self.kind == "votes":
             warn_if_answers(self.values.reshape(-1, self.values.shape[-1]))
         order = self.order(classes)
@@ -272,4 +288,5 @@ class Scores(NamedTuple):
         if self.kind not in ("logits", "percentages"):
             return "no"
         rows = self.values.reshape(-1, self.values.shape[-1])
-        return look_like_probabilities(self.values.ravel() if self.is_single else rows)
+        are_separate = self.is_single or self.is_multilabel
+        return look_like_probabilities(self.values.ravel() if are_separate else rows)

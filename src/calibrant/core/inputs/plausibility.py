@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from ..errors import listed, warn
-from ..numerics import Array, softmax
+from ..numerics import Array, row_blocks, softmax
 from ..rows import NO_LABEL, Rows, Schema
 from .features import categories_in
 
@@ -20,10 +20,16 @@ _ROWS_PER_CLASS = 10
 _FAR_BELOW = 0.8  # of chance
 _FAR_BETTER = 2  # times the recall of the classes that another order moves
 _RELATED_Z = 2.33  # which unrelated labels pass one time in a hundred
+_CLEAR_Z = 5  # which none of a thousand labels passes by chance
 _MOST_ORDERED, _CELLS_OF_A_BATCH = 1000, 200_000
 
 _MANY_UNSEEN = 0.1
 _ENOUGH_ROWS = 20
+
+
+def plausibility_of(schema: Schema) -> "Plausibility":
+    """An empty check for rows of this schema."""
+    return (MultilabelPlausibility if schema.is_multilabel else Plausibility)(schema)
 
 
 class Plausibility:
@@ -157,6 +163,75 @@ class Plausibility:
 
 def _is_far_below(found: float, chance: float, error: float) -> bool:
     return bool(found < min(_FAR_BELOW * chance, chance - _STANDARD_ERRORS * error))
+
+
+class MultilabelPlausibility(Plausibility):
+    """Correlates each label's score with whether it applies, and with whether that is known."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._applies, self._is_known = np.zeros((2, 5, len(schema.classes)))
+
+    def add(self, rows: Rows) -> None:
+        for block in row_blocks(rows.logits.shape):
+            some = rows[block].labelled()
+            scores, is_known = np.arcsinh(some.logits.astype(np.float64)), some.truth != NO_LABEL
+            self._applies += _moments(is_known, some.truth == 1, scores)
+            self._is_known += _moments(np.ones_like(is_known), is_known, scores)
+
+    @property
+    def repeats_the_prediction(self) -> bool:
+        return False
+
+    def other_order(self) -> str | None:
+        return None
+
+    def problems(self) -> Iterator[str]:
+        yield from self.misreadings()
+        yield from filter(None, [self.bias()])
+
+    def misreadings(self) -> Iterator[str]:
+        """Any sign that the scores and the labels do not belong together."""
+        z, (rows, events, *_) = _z_scores(self._applies), self._applies
+        is_tested = np.minimum(events, rows - events) >= _ENOUGH_ROWS
+        if is_tested.any() and z[is_tested].sum() < _RELATED_Z * np.sqrt(is_tested.sum()):
+            yield (
+                "The scores tell no more of the labels than chance would. Check that both have "
+                "their columns in the same order, and that each row has its own labels."
+            )
+        elif reversed_ := self._named(is_tested & (z < -_CLEAR_Z)):
+            yield (
+                f"The scores of {reversed_} are lower where the label applies. Check that the "
+                "labels' columns are in the order of the scores'."
+            )
+
+    def bias(self) -> str | None:
+        """Why the known labels are not representative of those that are unknown, if so."""
+        z = np.abs(_z_scores(self._is_known))
+        if names := self._named((z > _CLEAR_Z) & (z**2 > self._is_known[0] / 100)):
+            return (
+                f"For {names}, whether the label is known depends on its score. So the known ones "
+                "are not representative, and no promise from them holds for all. Have every label "
+                "checked on a random share of the rows."
+            )
+        return None
+
+    def _named(self, which: Array) -> str:
+        names = [self._schema.classes[at] for at in np.flatnonzero(which)]
+        return listed(names, 3) if names else ""
+
+
+def _moments(counted: Array, y: Array, scores: Array) -> Array:
+    """For each column: the count, and the sums of y, the scores, their squares and the products."""
+    scores = scores * counted
+    return np.array([part.sum(axis=0) for part in (counted, y, scores, scores**2, scores * y)])
+
+
+def _z_scores(moments: Array) -> Array:
+    """Each column's correlation, in standard errors."""
+    n, y, total, squares, products = moments
+    spread = y * (n - y) * np.maximum(n * squares - total**2, 0) / np.maximum(n, 1)
+    return np.where(spread > 1e-6, n * products - y * total, 0) / np.sqrt(spread + 1e-6)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,10 +14,11 @@ import numpy as np
 from ..errors import InputError, listed, warn
 from ..hashing import hash_text
 from ..numerics import Array
-from ..rows import FALLBACK, NO_LABEL, RowKeys, Rows, Schema
+from ..rows import FALLBACK, NO_LABEL, RowKeys, Rows, Schema, multilabel_columns
 from .arrays import Origin
 from .labels import LabelMatcher
-from .plausibility import Plausibility
+from .multilabel import MultilabelMatcher
+from .plausibility import Plausibility, plausibility_of
 from .wording import Vocabulary
 
 _GROWTH_BETWEEN_CHECKS = 4
@@ -47,6 +48,10 @@ class Column(Origin, ABC):
         """The distinct labels, and each row's position among them."""
         labels, which = np.unique(self.text(), return_inverse=True)
         return labels.tolist(), which
+
+    @abstractmethod
+    def cells(self) -> Any:
+        """Its multi-label labels, in any form that `MultilabelMatcher.indicators` takes."""
 
     def from_start(self) -> Iterable["Column"]:
         """The whole column again, a batch at a time."""
@@ -93,7 +98,7 @@ class RowReader:
         """The rows of one batch. `known` are fields that the caller made, which need no check."""
         rows = Rows(schema, logits=logits, features=features, **self.annotations(source, **known))
         if "labels" in source.columns:
-            self._plausibility = self._plausibility or Plausibility(schema)
+            self._plausibility = self._plausibility or plausibility_of(schema)
             self._plausibility.add(rows)
         return self._keys.add_to(rows) if self._keys and "ids" not in source.columns else rows
 
@@ -101,17 +106,22 @@ class RowReader:
         """Every field of `Rows` but the model's outputs. With no ids, rows are numbered from 0."""
         readers: dict[str, Callable[[Column], Array]] = {
             "ids": self._ids.read,
-            "labels": self._read_labels,
             "weights": _read_weights,
             "groups": required_text,
             "times": lambda column: column.times(),
             FALLBACK: self._read_fallback,
         }
-        found = known | {field: readers[field](column) for field, column in source.columns.items()}
+        found = dict(known)
+        for field, column in source.columns.items():
+            found |= (
+                self._read_labels(column) if field == "labels" else {field: readers[field](column)}
+            )
         start, end = self._count, self._count + source.size
         self._count = end
         if "ids" not in found:
             found["ids"] = np.arange(start, end).astype(f"U{len(str(end))}")
+        if "labels" not in found and isinstance(self._labels, MultilabelMatcher):
+            found["indicators"] = np.full((source.size, len(self._labels.classes)), NO_LABEL, "i1")
         if "labels" not in found:
             found["labels"] = np.full(source.size, NO_LABEL, np.int64)
         segments = {name: column.text() for name, column in source.segments.items()}
@@ -136,9 +146,11 @@ class RowReader:
                 f"columns. {problem} {fix}"
             )
 
-    def _read_labels(self, column: Column) -> Array:
+    def _read_labels(self, column: Column) -> dict[str, Array]:
         with column.locating():
-            return self._labels.match(*column.labels())
+            if isinstance(self._labels, MultilabelMatcher):
+                return multilabel_columns(self._labels.indicators(column.cells()))
+            return {"labels": self._labels.match(*column.labels())}
 
     def _read_fallback(self, column: Column) -> Array:
         """An answer is matched as a label is, or else as a language model's text is."""

@@ -18,6 +18,7 @@ from .arrays import (
     logits_from_probabilities,
 )
 from .columns import Kind
+from .multilabel import SET_TASK
 
 SHARE_OF_THE_BOUND = 0.25  # the rest of the mass may belong to tokens of no class
 NOT_SHOWN = -9999  # what APIs write for a token outside the top k, as JSON has no -inf
@@ -130,8 +131,7 @@ def _from_probabilities(scores: Array, kind: Kind, origin: Origin) -> Array:
         raise InputError(
             f"{origin.where(row)}: the probabilities sum to {scores[row].sum():.4g}, not {whole}. "
             "Give one for every class, with more decimals if they are rounded. "
-            f"{origin.kind_advice} If a row can have several labels, the data is multi-label: "
-            "calibrate one label at a time, with its own score and label."
+            f"{origin.kind_advice} {SET_TASK}"
         )
     return floored_log(shares)
 

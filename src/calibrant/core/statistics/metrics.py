@@ -183,6 +183,12 @@ def log_losses(probabilities: Array, labels: Array) -> Array:
     return -np.log(np.maximum(at_labels(probabilities, labels).astype(np.float64), _SMALLEST))
 
 
+def label_losses(logits: Array, indicators: Array) -> Array:
+    """Each multi-label row's log loss, summed over its known labels."""
+    against = np.where(indicators == 1, -logits, logits).astype(np.float64)
+    return np.logaddexp(0, against).sum(axis=1, where=indicators >= 0)
+
+
 def squared_errors(probabilities: Array, labels: Array) -> Array:
     """`Σ_k (p[k] - [k = label])²` for each row."""
     squares = np.einsum("ij,ij->i", probabilities, probabilities, dtype=np.float64)

@@ -103,7 +103,7 @@ class Sampling:
         seen = float(self.unit_totals(among).max(initial=0))
         if self.weights is None or not seen:
             return seen
-        lightest = self.weights[among & (self.weights > 0)].min()
+        lightest = self.weights[self.weigh(among) > 0].min()
         return max(seen, min(float(lightest) * self.max_ratio, self.max_weight))
 
     def mean_and_error(self, values: Array) -> tuple[float, float]:
@@ -120,10 +120,11 @@ class Sampling:
     ) -> tuple[float, float]:
         """The effective events and trials, for the rate of failure among the rows at risk.
 
-        `could_fail` marks any other rows that might as easily have been at risk.
+        `could_fail` marks any other rows that might as easily have been at risk. A row of several
+        trials has their number as `at_risk`, and the share of them that `failed`.
         """
-        failed = failed & at_risk
-        if self.is_simple:
+        failed = failed * at_risk
+        if self.is_simple and failed.dtype == bool:
             return float(self.weigh(failed).sum()), float(self.weigh(at_risk).sum())
         sizes, events = self.unit_totals(at_risk), self.unit_totals(failed)
         heaviest = self.heaviest(at_risk if could_fail is None else could_fail)

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from ...core.inputs.columns import Kind
 from ...core.inputs.wording import checked_pattern
+from ...core.rows import MULTILABEL
 from .base import Settings
 
 
@@ -22,6 +23,11 @@ class DataSettings(Settings):
     """How to read the input. The commands take the same settings as options."""
 
     path: str = Field(default="", description="The input file, or a folder of Parquet files.")
+    task: Literal["multiclass", "multilabel"] = Field(
+        default="multiclass",
+        description="With `multilabel`, a row may have any number of labels, and each score is the "
+        "logit or probability of one label. Otherwise a row has one of two or more classes.",
+    )
     model_version: str | None = Field(
         default=None,
         description="The base model that made the scores. If a `model_version` column names "
@@ -30,7 +36,7 @@ class DataSettings(Settings):
     label: str | None = Field(
         default=None,
         description="The column of true classes, if it has no usual name such as `label`. A "
-        "pattern such as `is_*` names one-hot columns.",
+        "pattern such as `is_*` names one-hot columns, or a column for each label.",
     )
     label_file: str | None = Field(
         default=None,
@@ -160,6 +166,11 @@ class DataSettings(Settings):
         default=None,
         description="A text file's encoding, if not UTF-8, UTF-16, UTF-32 or Windows-1252.",
     )
+
+    @property
+    def is_multilabel(self) -> bool:
+        """Whether `task` is `multilabel`."""
+        return self.task == MULTILABEL
 
     @field_validator("classes", "other_classes", "positive", "label_map", mode="before")
     @classmethod

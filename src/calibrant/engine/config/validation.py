@@ -10,7 +10,9 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from ...core.errors import ConfigError, unknown_name
+from ...core.rows import MULTILABEL
 from ...model.calibrators.names import make_each
+from .multilabel import refuse_for_multilabel
 from .params import Params
 
 FITTING = ("fit", "select", "conformal", "decisions", "cluster", "evaluate")
@@ -45,6 +47,8 @@ def params_of(
             values.setdefault(section_of[key], {})[key] = _as_builtin(value)
         else:
             raise ConfigError(unknown_name("setting", key, [*section_of, *whole]))
+    if values["data"].get("task") == MULTILABEL:
+        refuse_for_multilabel({name: values.get(name, ()) for name in sections})
     return checked_params(values, "setting")
 
 

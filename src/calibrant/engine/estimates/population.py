@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from ...core.errors import InputError
 from ...core.numerics import Array
 from ...core.rows import Rows, joined
 from ...core.statistics.intervals import Interval
@@ -39,6 +40,11 @@ class Population:
     @classmethod
     def of(cls, bundle: Bundle, batches: Iterable[Rows], seed: int = 0) -> Self:
         """Read one or more batches, which may differ in their columns."""
+        if bundle.schema.is_multilabel:
+            raise InputError(
+                "`estimate` and `sample` do not take a multi-label bundle. Label a random share of "
+                "the rows, and use `evaluate`."
+            )
         most, kept, size = min(_MOST_ROWS, _MOST_CELLS // len(bundle.classes)), list[Rows](), 0
         for rows in (one if one.weights is None else one[one.weights > 0] for one in batches):
             kept, size = [*kept, rows], size + len(rows)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...core.numerics import Array, at_labels
+from ...core.rows import Rows
 from ...core.statistics.calibration import Bins, equal_mass_edges, equal_width, fit_line
 from ...core.statistics.intervals import Interval, binomial_interval
 from ...core.statistics.metrics import (
@@ -14,11 +15,14 @@ from ...core.statistics.metrics import (
     worst_gap_by_size,
 )
 from ...core.statistics.sampling import Sampling
+from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import (
     Band,
+    BundleFacts,
     CascadePoint,
     Change,
     CostFigures,
+    Counting,
     DecisionFigures,
     OutOfDistributionFigures,
     ProbabilityFigures,
@@ -286,6 +290,39 @@ def temperature_by_gap(logits: Array, calibrated: Array) -> list[TemperaturePoin
             gap = float(np.median(gaps[rows]))
             points.append(TemperaturePoint(gap=gap, low=low, temperature=middle, high=high))
     return points
+
+
+def counting(outcomes: Scored, some: Rows, cross_fitted: bool) -> Counting:
+    """How the outcomes were weighted, grouped and held out, given some of their rows."""
+    return Counting(
+        weights=None if some.weights is None else some.schema.weight_kind,
+        groups=None if outcomes.group is None else len(np.unique(outcomes.group)),
+        cross_fitted=cross_fitted,
+    )
+
+
+def bundle_facts(bundle: Bundle) -> BundleFacts:
+    """What the report says of a bundle, whatever its task."""
+    calibrator, sets = bundle.calibrator, bundle.sets
+    has_biases = bundle.correction and not bundle.correction.keep_prediction
+    return {
+        "classes": len(bundle.classes),
+        "positive": bundle.positive,
+        "scores": bundle.schema.scores,
+        "precision": bundle.schema.precision,
+        "method": bundle.method,
+        "selection": getattr(calibrator, "selection_", None),
+        "keeps_prediction": calibrator.keeps_prediction and not has_biases,
+        "needs_features": bundle.needs_features,
+        "segments": bundle.contract.segment_names,
+        "corrects_segments": bool(calibrator.get_params().get("correct_segments", True)),
+        "recipes": [str(sets.recipe(alpha)) for alpha in sets.alphas],
+        "per": bundle.per,
+        "conformal_rows": sets.rows_,
+        "set_notes": sets.notes_,
+        "warnings": list(bundle.notes),
+        "weight_kind": bundle.schema.weight_kind,
+    }
 
 
 def rate_bounds(events: float, trials: float) -> tuple[float, float]:

@@ -68,9 +68,8 @@ def judge(
     elif in_decisions:
         verdict = Verdict(trust="in part", text="Do not act on its decisions as they stand.")
     elif in_groups:
-        verdict = Verdict(
-            trust="in part", text="It is calibrated on average, but not in every group."
-        )
+        part = "for every label or group" if "labels" in evaluation else "in every group"
+        verdict = Verdict(trust="in part", text=f"It is calibrated on average, but not {part}.")
     elif too_few:
         verdict = Verdict(
             trust="unknown", text="There is too little data to say whether it can be trusted."
@@ -144,6 +143,8 @@ def other_classes(rows: Scored, classes: Sequence[str]) -> Iterator[str]:
 def _describe_gap(gap: Gap, positive: str | None) -> str:
     predicted, observed = share(gap["forecast"]), share(gap["observed"])
     interval = f"95% interval {share(gap['low'])} to {share(gap['high'])}"
+    if gap["of"] == "labels":
+        return f"of the labels with a probability near {predicted}, {observed} apply ({interval})"
     if gap["of"] == "event":
         return (
             f"the mean probability is {predicted} for “{positive}” and the observed rate is "
@@ -179,9 +180,12 @@ def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
     bundle, bands = evaluation["bundle"], evaluation["bands"]
     if broken and bundle.get("weight_kind") == "sampling" and not evaluation["counting"]["weights"]:
         yield "It was fitted with sampling weights. If these rows were sampled too, give theirs."
-    for promise, name in (unmet := bundle.get("out_of_reach", [])):
-        result = "every row is flagged or reviewed" if promise == "recall" else "no row is flagged"
-        yield f"The target {promise} for “{name}” is out of reach, so {result}."
+    unmet = bundle.get("out_of_reach", [])
+    results = {"recall": "every row is flagged or reviewed", "precision": "no row is flagged"}
+    yield from _first_few(
+        [f"The target {p} for “{name}” is out of reach, so {results[p]}." for p, name in unmet],
+        "targets",
+    )
     if "cascade" in evaluation and all(
         test["name"] != "total_error" for test in evaluation["promises"]
     ):
@@ -245,6 +249,14 @@ def _failing_groups(evaluation: EvaluationRecord) -> Iterator[str]:
     positive = evaluation["bundle"]["positive"]
     yield from _first_few(
         [f"{place}, {_describe_gap(gap, positive)}." for place, gap in off], "groups"
+    )
+    labels = [one for one in evaluation.get("labels", ()) if one["calibration"]["is_off"]]
+    yield from _first_few(
+        [
+            f"On {one['rows']:,} rows, {_describe_gap(one['calibration'], one['name'])}."
+            for one in labels
+        ],
+        "labels",
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,14 @@ from ...core.numerics import Array
 from ...core.rows import Schema
 from ...core.statistics.calibration import Bins
 from ...core.statistics.intervals import binomial_tail
-from ...model.bundle.evaluation import ClassFigures, ForecastAndRate, Gap, GroupFigures, GroupTable
+from ...model.bundle.evaluation import (
+    ClassFigures,
+    ForecastAndRate,
+    Gap,
+    GapKind,
+    GroupFigures,
+    GroupTable,
+)
 from ...model.clustering import Scaling
 from .figures import rate_bounds
 from .outcomes import Outcomes, Scored
@@ -28,7 +35,7 @@ _OTHER = "(another class)"
 class Gaps:
     """Each numbered group's mean predicted probability, against its observed rate."""
 
-    of: Literal["confidence", "event"]
+    of: GapKind
     forecast: Array
     observed: Array
     trials: Array
@@ -36,9 +43,7 @@ class Gaps:
     is_off: Array
 
     @classmethod
-    def among(
-        cls, groups: Array, count: int, scored: Scored, of: Literal["confidence", "event"]
-    ) -> Self:
+    def among(cls, groups: Array, count: int, scored: Scored, of: GapKind) -> Self:
         """Test each group with a binomial at its mean prediction, which is conservative."""
         predicted, outcomes = (
             (scored.forecast, scored.happened)
@@ -52,15 +57,29 @@ class Gaps:
             for values in (predicted, outcomes)
         )
         events, trials = scored.weighting.counts_by(groups, outcomes, count)
+        return cls.of_rates(of, forecast, observed, trials, events)
+
+    @classmethod
+    def of_rates(
+        cls,
+        of: GapKind,
+        forecast: Array,
+        observed: Array,
+        trials: Array,
+        events: Array | None = None,
+    ) -> Self:
+        """The same, from each group's rates and effective sample size."""
+        observed = observed.clip(0, 1)
+        events = observed * trials if events is None else events
         tails = (
             binomial_tail(events, trials, forecast),
             binomial_tail(trials - events, trials, 1 - forecast),
         )
-        p_value = np.minimum(2 * np.minimum(*tails) * max(np.count_nonzero(weight), 1), 1)
+        p_value = np.minimum(2 * np.minimum(*tails) * max(np.count_nonzero(trials), 1), 1)
         is_large = (np.abs(observed - forecast) >= _LARGE_GAP) | (
             1 - observed >= _LARGE_RATIO * (1 - forecast)
         )
-        if of == "event":
+        if of != "confidence":
             is_large |= (observed >= _LARGE_RATIO * forecast) | (
                 _LARGE_RATIO * observed <= forecast
             )

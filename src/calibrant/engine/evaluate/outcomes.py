@@ -21,17 +21,19 @@ from ...core.numerics import (
     class_log_odds,
     free_energy,
     logit_gap,
-    softmax,
+    row_blocks,
 )
 from ...core.rows import NO_LABEL, Rows
-from ...core.statistics.metrics import log_losses, squared_errors
+from ...core.statistics.metrics import label_losses, log_losses, squared_errors
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.bundle import Bundle, predicted_labels
 from ...model.bundle.guard import drift_scores
-from ...model.bundle.prediction import Prediction
+from ...model.bundle.multilabel import LabelRates
+from ...model.bundle.prediction import MultilabelPrediction, Prediction
 from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
 from ...model.promises.capacity import ReviewBudget
 from ...model.promises.evidence import Calibrated
+from ...model.promises.multilabel import missed_shares
 
 NO_CLUSTER = -1
 
@@ -43,7 +45,11 @@ _LOSS_OF_OTHER_CLASS = -np.log(1e-6)  # it is truly infinite, which would hide a
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
-    """Each row's prediction and losses. The losses of an unlabelled row are meaningless."""
+    """Each row's prediction and losses. The losses of an unlabelled row are meaningless.
+
+    A multi-label row's prediction is its top label, and its `label` is that if it applies, or else
+    K. Its losses are summed over its known labels.
+    """
 
     label: Array
     """K stands for any class that the model lacks."""
@@ -51,7 +57,8 @@ class Scored:
     predicted: Array
     confidence: Array
     forecast: Array
-    """The probability of class 1 when there are two classes, and otherwise the confidence."""
+    """The probability of class 1 when there are two classes, and otherwise the confidence. In a
+    labelled multi-label row, that of the top label among those that are known."""
     happened: Array
     """Whether the class that `forecast` refers to is the label."""
     nll: Array
@@ -106,6 +113,10 @@ class Scored:
         odds = None if self.odds is None else -self.odds
         return replace(self, forecast=1 - self.forecast, happened=self.label == 0, odds=odds)
 
+    def of_known_labels(self) -> Self:
+        """The same multi-label rows, with the confidence in the top label that is known."""
+        return replace(self, confidence=self.forecast)
+
     def as_representative(self) -> Self:
         """Subsample grouped or weighted rows, to get independent and representative ones."""
         if self.sampling.is_simple or not len(self):
@@ -129,7 +140,9 @@ class Outcomes(Scored):
     cluster: Array
     size: Array
     covered: Array
+    """Whether the set holds the label, or the share of a multi-label row's that it holds."""
     accept: Array
+    """For a multi-label row, whether no label goes to review."""
     unfamiliar: Array
     action: Array | None = None
     """The class's position, or K for review, or more for an action that the costs add."""
@@ -154,12 +167,17 @@ class Outcomes(Scored):
         sample = self.as_representative()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
         segments = {_SEGMENT + name: values for name, values in sample.segments.items()}
-        names = *(item.name for item in stored), "action", *["drift"] * (self.drift is not None)
+        optional = (name for name in ("action", "drift") if getattr(self, name) is not None)
+        names = *(item.name for item in stored), *optional
         return {name: getattr(sample, name) for name in names} | segments
 
     def tally(self, promise: Promise) -> Tally:
         """Each row's result under a promise, whether or not the row is in its scope."""
-        return self.tallies[promise.key]
+        return promise.own_part(self.tallies[promise.key])
+
+    def automated(self, bundle: Bundle) -> Array:
+        """Which of a bundle's rows need no person."""
+        return self.accept if self.action is None else self.action != len(bundle.classes)
 
     def audits(self, promises: Iterable[Promise]) -> list[PromiseTest]:
         """Test some of the bundle's promises, each on the rows in its scope."""
@@ -168,7 +186,9 @@ class Outcomes(Scored):
         labelled, everyone = self.label != NO_LABEL, np.ones(len(self), bool)
         for promise in promises:
             inside, scope = labelled if promise.needs_labels else everyone, promise.scope
-            if scope.per:  # rows without that column are in none of its scopes
+            if (
+                scope.per and not promise.is_per_label
+            ):  # rows without that column are in none of its scopes
                 inside = inside & (
                     self.scopes.get(scope.per) == hash_text(np.array([scope.name]))[0]
                 )
@@ -190,7 +210,9 @@ def reference_of(bundle: Bundle) -> Outcomes:
 
 
 def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
-    """Score some logits, and their softmax, against the rows' labels."""
+    """Score some logits, and their probabilities, against the rows' labels."""
+    if rows.indicators is not None:
+        return _score_labels(logits, probabilities, rows)
     predicted = predicted_labels(probabilities, rows.schema)
     event = np.ones_like(predicted) if probabilities.shape[1] == 2 else predicted
     count = probabilities.shape[1]
@@ -199,7 +221,6 @@ def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
     brier = squared_errors(probabilities, own) + 2 * probabilities[:, 0] * ~is_own
     return Scored(
         label=np.minimum(rows.labels, count).astype(np.int32),
-        weight=np.ones(len(rows), np.float32) if rows.weights is None else rows.weights,
         predicted=predicted.astype(np.int32),
         confidence=at_labels(probabilities, predicted),
         forecast=at_labels(probabilities, event),
@@ -207,14 +228,39 @@ def score(logits: Array, probabilities: Array, rows: Rows) -> Scored:
         nll=np.where(is_own, log_losses(probabilities, own), _LOSS_OF_OTHER_CLASS),
         brier=brier,
         odds=class_log_odds(logits, event).astype(np.float32),
-        group=None if rows.groups is None else hash_text(rows.groups),
-        is_sampled=rows.weights is not None and rows.schema.weight_kind == "sampling",
+        **_design(rows),
     )
+
+
+def _score_labels(logits: Array, probabilities: Array, rows: Rows) -> Scored:
+    truth, predicted = rows.truth, logits.argmax(axis=1)
+    is_known = truth != NO_LABEL
+    event = np.where(is_known | (rows.labels == NO_LABEL)[:, None], logits, -np.inf).argmax(axis=1)
+    happened = at_labels(truth, event) == 1
+    return Scored(
+        label=np.where(happened, predicted, rows.labels).astype(np.int32),
+        predicted=predicted.astype(np.int32),
+        confidence=at_labels(probabilities, predicted),
+        forecast=at_labels(probabilities, event),
+        happened=happened,
+        nll=label_losses(logits, truth),
+        brier=np.square(probabilities - truth).sum(axis=1, where=is_known),
+        odds=at_labels(logits, event).astype(np.float32),
+        **_design(rows),
+    )
+
+
+def _design(rows: Rows) -> dict[str, Any]:
+    return {
+        "weight": np.ones(len(rows), np.float32) if rows.weights is None else rows.weights,
+        "group": None if rows.groups is None else hash_text(rows.groups),
+        "is_sampled": rows.weights is not None and rows.schema.weight_kind == "sampling",
+    }
 
 
 def score_raw(rows: Rows) -> Scored:
     """Score the model's own probabilities."""
-    return score(rows.logits, softmax(rows.logits), rows)
+    return score(rows.logits, rows.probabilities, rows)
 
 
 def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
@@ -255,8 +301,7 @@ def observe(
         scopes[PER_CLASS] = np.append(hash_text(np.array(bundle.classes)), np.uint64(0))[
             scored.label
         ]
-    action, rule = action_numbers(bundle, prediction), bundle.actions
-    tallies = _tallies(bundle, calibrated, prediction, rows.labels)
+    tallies = _tallies(bundle, calibrated, prediction, rows.truth)
     if calibrated is not uncapped:
         tallies |= {
             promise.key: promise.tally(decided, uncapped, rows.labels)
@@ -269,15 +314,37 @@ def observe(
         energy=free_energy(rows.logits).astype(np.float32),
         cluster=cluster.astype(np.int32),
         size=prediction.sets.sum(axis=1, dtype=np.int32),
-        covered=at_own_labels(prediction.sets, rows.labels, False),
-        accept=prediction.accept,
-        unfamiliar=prediction.unfamiliar,
-        action=action,
-        cost=rule.cost_of(scored.label, action, rows.extra) if rule and rule.costs else None,
         drift=drift,
         tallies=tallies,
         scopes=scopes,
+        **_decisions(bundle, prediction, rows, scored),
     )
+
+
+def _decisions(
+    bundle: Bundle, prediction: Prediction | MultilabelPrediction, rows: Rows, scored: Scored
+) -> dict[str, Any]:
+    if isinstance(prediction, MultilabelPrediction):
+        return {
+            "covered": 1 - missed_shares(prediction.sets, rows.truth),
+            "accept": ~prediction.review.any(axis=1),
+            "unfamiliar": np.zeros(len(rows), bool),
+        }
+    action, rule = action_numbers(bundle, prediction), bundle.actions
+    return {
+        "covered": at_own_labels(prediction.sets, rows.labels, False),
+        "accept": prediction.accept,
+        "unfamiliar": prediction.unfamiliar,
+        "action": action,
+        "cost": rule.cost_of(scored.label, action, rows.extra) if rule and rule.costs else None,
+    }
+
+
+def label_rates(bundle: Bundle, rows: Rows) -> LabelRates:
+    """Each label's mean calibrated probability on some multi-label rows, and its observed rate."""
+    parts = (rows[block] for block in row_blocks(rows.logits.shape))
+    blocks = ((calibrate_rows(bundle, part).probabilities, part.truth) for part in parts)
+    return LabelRates.of(blocks, Sampling.of(rows))
 
 
 def action_numbers(bundle: Bundle, prediction: Prediction) -> Array:
@@ -300,7 +367,8 @@ def _tallies(
     for kind, rule in bundle.rules.items():
         distinct = {promise.key: promise for promise in kind.made_by(rule, bundle.classes)}
         for place, promise in enumerate(distinct.values()):
-            decided = kind.decide(rule, rows, promise.limit) if place else outputs[kind.output]
+            decided = None if place else outputs.get(kind.output)
+            decided = kind.decide(rule, rows, promise.limit) if decided is None else decided
             tallies[promise.key] = promise.tally(decided, rows, labels)
     return tallies
 

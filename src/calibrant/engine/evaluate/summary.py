@@ -15,18 +15,16 @@ from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import (
     EVALUATION_FORMAT,
     BundleFacts,
-    Counting,
     EvaluationRecord,
     GroupTable,
     Headline,
     SetFigures,
 )
-from ...model.calibrators.auto import Auto
 from ...model.promises.base import Promise, PromiseTest, Tally
 from ...model.promises.cascade import fallback_errors, is_logged
 from ...model.promises.coverage import Coverage
 from ...model.promises.evidence import Calibrated
-from . import figures, findings, groups
+from . import figures, findings, groups, multilabel
 from .outcomes import NO_CLUSTER, Outcomes, Scored, calibrate_rows, join, observe, score, score_raw
 
 _DESCRIBED_ROWS = 20_000
@@ -201,6 +199,8 @@ def _summarise(
     out_of_distribution: Iterable[Rows] | None,
     cross_fitted: bool,
 ) -> EvaluationRecord:
+    if bundle.schema.is_multilabel:
+        return multilabel.summarise(bundle, batches, bins, cross_fitted)
     positive = bundle.schema.positive(bundle.class_prior)
     has_event = positive is not None and bundle.schema.scores != "confidence"
     has_bands = has_event or bool(bundle.actions or bundle.cascade)
@@ -212,7 +212,7 @@ def _summarise(
         "format_version": EVALUATION_FORMAT.version,
         "verdict": {"trust": "unknown", "text": ""},
         "findings": [],
-        "counting": _counting(after, first, cross_fitted),
+        "counting": figures.counting(after, first, cross_fitted),
         "uncalibrated": figures.probability_figures(before, bins, has_event),
         "calibrated": figures.probability_figures(after, bins, has_event),
         "promises": [test.as_data() for test in after.audits(bundle.promises)],
@@ -281,14 +281,6 @@ def _summarise(
     return evaluation
 
 
-def _counting(rows: Outcomes, first: Rows, cross_fitted: bool) -> Counting:
-    return Counting(
-        weights=None if first.weights is None else first.schema.weight_kind,
-        groups=None if rows.group is None else len(np.unique(rows.group)),
-        cross_fitted=cross_fitted,
-    )
-
-
 def _set_figures(outcomes: Outcomes, alpha: float) -> SetFigures:
     tally = outcomes.tally(Coverage(alpha))
     return figures.set_figures(tally.price, ~tally.failed, outcomes, alpha)
@@ -311,30 +303,13 @@ def _clusters(bundle: Bundle, seen: _ScoringPass) -> GroupTable | None:
 
 
 def _bundle_facts(bundle: Bundle) -> BundleFacts:
-    calibrator, escalation = bundle.calibrator, bundle.escalation
-    has_biases = bundle.correction and not bundle.correction.keep_prediction
+    escalation, novelty = bundle.escalation, bundle.novelty
     unmet = bundle.actions.out_of_reach() if bundle.actions else []
-    return {
-        "classes": len(bundle.classes),
-        "positive": bundle.positive,
-        "scores": bundle.schema.scores,
-        "precision": bundle.schema.precision,
-        "method": bundle.method,
-        "selection": calibrator.selection_ if isinstance(calibrator, Auto) else None,
-        "keeps_prediction": calibrator.keeps_prediction and not has_biases,
-        "needs_features": bundle.needs_features,
-        "segments": bundle.contract.segment_names,
-        "corrects_segments": bool(calibrator.get_params().get("correct_segments", True)),
-        "recipes": [str(bundle.sets.recipe(alpha)) for alpha in bundle.sets.alphas],
-        "per": bundle.per,
-        "conformal_rows": bundle.sets.rows_,
-        "set_notes": bundle.sets.notes_,
+    return figures.bundle_facts(bundle) | {
         "escalation": escalation.explain(),
         "max_error": escalation.max_error,
         "threshold": escalation.threshold_ if math.isfinite(escalation.threshold_) else None,
-        "false_alarm_rate": bundle.novelty.false_alarm_rate if bundle.novelty.has_energy_ else None,
-        "warnings": list(bundle.notes),
+        "false_alarm_rate": novelty.false_alarm_rate if novelty.has_energy_ else None,
         "has_actions": bool(bundle.actions or bundle.cascade),
         "out_of_reach": [[name, bundle.classes[place]] for name, place in unmet],
-        "weight_kind": bundle.schema.weight_kind,
     }

@@ -1,6 +1,6 @@
 """From a calibrator to a bundle, by certifying each promise on rows that it has not seen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from ...core.errors import ConfigError, captured_warnings, warn
 from ...core.inputs.features import merged_values
 from ...core.names import group_key
 from ...core.numerics import Array, class_log_odds
-from ...core.rows import Rows
+from ...core.rows import Rows, concatenate
 from ...core.statistics.sampling import Sampling
 from ...model.audit_sample import AuditShare
 from ...model.baseline import Baseline, Regime
 from ...model.bundle.bundle import Bundle, common_scores
+from ...model.bundle.multilabel import MultilabelBundle
 from ...model.bundle.saving import MANIFEST, load
 from ...model.calibrators.base import Calibrator
 from ...model.calibrators.boosted import Subgroups
@@ -23,16 +24,18 @@ from ...model.calibrators.sample import Sample
 from ...model.clustering import Clustering
 from ...model.promises import PROMISES
 from ...model.promises.accepted_error import Escalation
-from ...model.promises.base import PER_CLUSTER, percent
+from ...model.promises.base import PER_CLUSTER, Promise, percent
 from ...model.promises.evidence import Evidence, Labelled
+from ...model.promises.multilabel import MULTILABEL_PROMISES
 from ..config.params import Params
-from ..evaluate.outcomes import calibrate_rows, observe
+from ..evaluate.outcomes import calibrate_rows, label_rates, observe
 from .splitting import sample_rows
 from .trials import Progress, fit_calibrator
 
 REFERENCE_ROWS = 10_000
 """The most rows that a bundle keeps as the monitor's reference."""
 
+_REFERENCE_CELLS = 4_000_000  # of multi-label rows, whose outcomes take several arrays each
 _BASELINE_ROWS = 5000  # the most in each of its two parts
 _RARE_CLASS_SHARE = 0.3
 _MAX_SHARE_AT_ZERO = 0.05
@@ -119,6 +122,8 @@ def conformalize(
         Sets hold the true label in at least 90% of rows.
     """
     rate = params.decisions.audit_rate
+    if fit.schema.is_multilabel:
+        return _conformalize_labels(calibrator, clustering, fit, held, params)
     bundle = Bundle.of_rules(
         new_rules(params),
         schema=fit.schema,
@@ -136,21 +141,48 @@ def conformalize(
         _warn_about_sample(fit, held)
         _warn_if_accepting_needs_more_reviews(bundle)
         baseline = _baseline(bundle, fit, held, params)
+    return _finished(replace(bundle, baseline=baseline), messages, held, params)
+
+
+def _conformalize_labels(
+    calibrator: Calibrator, clustering: Clustering | None, fit: Rows, held: Rows, params: Params
+) -> Bundle:
+    rate, (positives, negatives) = params.decisions.audit_rate, (fit.truth == v for v in (1, 0))
+    bundle = MultilabelBundle.of_rules(
+        new_rules(params, MULTILABEL_PROMISES),
+        schema=fit.schema,
+        calibrator=calibrator,
+        clustering=clustering,
+        class_prior=(positives.sum(axis=0) + 0.5) / ((positives | negatives).sum(axis=0) + 1),
+        audit_share=rate and AuditShare(audit_rate=rate, seed=params.seed),
+    )
+    with captured_warnings() as messages:
+        bundle.label_sets.conformalize(
+            calibrator.transform(held.logits, None), held.truth, Sampling.of(held)
+        )
+        bundle.thresholds.certify(concatenate([fit, held]))
+        _warn_about_sample(fit, held)
+    rates = np.array(label_rates(bundle, held))
+    some = sample_rows([held], _REFERENCE_CELLS // len(bundle.classes), params.seed)
+    return _finished(replace(bundle, label_rates=rates), messages, some, params)
+
+
+def _finished(bundle: Bundle, messages: list[str], held: Rows, params: Params) -> Bundle:
     for text in messages:
         warn(text)
-    bias = filter(None, [fit.schema.label_bias])
-    notes = (*bias, *getattr(calibrator, "cautions_", ()), *messages)
+    bias = filter(None, [bundle.schema.label_bias])
+    notes = (*bias, *getattr(bundle.calibrator, "cautions_", ()), *messages)
     sample = sample_rows([held], REFERENCE_ROWS, params.seed)
-    return with_reference(replace(bundle, notes=notes, baseline=baseline), sample)
+    return with_reference(replace(bundle, notes=notes), sample)
 
 
-def new_rules(params: Params) -> dict[str, Any]:
+def new_rules(params: Params, kinds: Sequence[type[Promise]] = ()) -> dict[str, Any]:
     """The unfitted rule behind each promise that the settings ask for, by its name."""
     rules = {
         kind.rule_name: kind.new_rule(
             getattr(params, kind.section).model_dump() | {"seed": params.seed}
         )
-        for kind in PROMISES
+        for kind in kinds or PROMISES
     }
     return {name: rule for name, rule in rules.items() if rule is not None}
 
@@ -272,7 +304,7 @@ def _dominant_groups(fit: Rows, held: Rows) -> Iterator[str]:
 
 
 def _rounded_scores(rows: Rows) -> Iterator[str]:
-    for place, name in enumerate(rows.schema.classes if len(rows.schema.classes) == 2 else ()):
+    for place, name in enumerate(rows.schema.classes if rows.schema.is_binary else ()):
         odds = class_log_odds(rows.logits, place)
         at_zero = odds <= min(odds.min(), _ZERO_LOG_ODDS)
         if at_zero.mean() > _MAX_SHARE_AT_ZERO and (

@@ -32,7 +32,7 @@ def needs_cross_fitting(rows: Rows, params: Params) -> bool:
     if len(rows) > MAX_CROSS_FIT_ROWS:
         return False
     count, events = len(np.unique(units(rows))), np.bincount(rows.labels, minlength=2)[:2]
-    is_rare = len(rows.schema.classes) == 2 and events.min() < _MIN_EVENTS
+    is_rare = rows.schema.is_binary and events.min() < _MIN_EVENTS
     return params.split.by == "id" and count >= 2 * _FOLDS and (count < _MIN_UNITS or is_rare)
 
 

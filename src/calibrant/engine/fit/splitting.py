@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.errors import InputError, warn
 from ...core.hashing import hash_text, uniform
-from ...core.numerics import Array, softmax
+from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows, concatenate
 from ...core.statistics.selection import BIAS_LEVEL, Selection
 
@@ -193,9 +193,7 @@ class BiasCheck:
             return None
         rows = concatenate(self._samples.values())
         selection = Selection(rows.labels != NO_LABEL, np.zeros(len(rows), int), rows.groups)
-        found = selection.difference(
-            softmax(rows.logits), rows.segments, [np.full(len(rows), True)]
-        )
+        found = selection.difference(rows.probabilities, rows.segments, [np.full(len(rows), True)])
         if found.p_value >= BIAS_LEVEL / 10:
             return None
         warn(

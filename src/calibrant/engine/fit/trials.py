@@ -11,7 +11,9 @@ from ...core.errors import captured_warnings
 from ...core.persistence import read_json, replacing, write_json
 from ...core.rows import Rows
 from ...model.bundle.saving import load, save
+from ...model.calibrators import multilabel
 from ...model.calibrators.auto import Auto, MethodTrial
+from ...model.calibrators.multilabel import MultilabelScaling
 from ...model.calibrators.sample import Sample
 from ...model.calibrators.selection import HeldOut
 from ..config.params import Params
@@ -45,8 +47,9 @@ class Trial(MethodTrial):
 
     def save(self, folder: Path) -> None:
         """Write it to a folder."""
-        if self.calibrator and self.held_out:
+        if self.calibrator:
             save(self.calibrator, folder)
+        if self.held_out:
             with replacing(folder / _HELD_OUT) as temporary, temporary.open("wb") as file:
                 arrays = {name: v for name, v in vars(self.held_out).items() if v is not None}
                 np.savez(file, *arrays.pop("segments").values(), allow_pickle=False, **arrays)
@@ -60,11 +63,13 @@ class Trial(MethodTrial):
         record = read_json(folder / _RECORD)
         if record["skipped"]:
             return cls(record["method"], record["skipped"])
+        if isinstance(calibrator := load(folder), MultilabelScaling):
+            return cls(record["method"], calibrator=calibrator)
         with np.load(folder / _HELD_OUT, allow_pickle=False) as file:
             arrays = dict(file)
         segments = {c: arrays.pop(f"arr_{at}") for at, c in enumerate(record.get("segments", ()))}
         held_out = HeldOut(**arrays, segments=segments)
-        return cls(record["method"], None, tuple(record["cautions"]), load(folder), held_out)
+        return cls(record["method"], None, tuple(record["cautions"]), calibrator, held_out)
 
 
 def run_trial(method: str, rows: Rows, params: Params) -> Trial:
@@ -90,13 +95,20 @@ def run_trial(method: str, rows: Rows, params: Params) -> Trial:
         >>> trial.method, trial.skipped
         ('temperature', None)
     """
+    if rows.indicators is not None:
+        if method != multilabel.METHOD:
+            return Trial(method, f"{method} has no multi-label form. Use {multilabel.METHOD}.")
+        scaling = MultilabelScaling(seed=params.seed)
+        return Trial(
+            method, None, (), scaling.learn_labels(rows.logits, rows.indicators, rows.counts)
+        )
     # Nothing is ruled out yet, so that a change to `select` refits no method.
     auto = _auto(params).set_params(keep_prediction=False, logits_only=False)
     sample, messages = _sample(rows)
     return Trial(**vars(_try(auto, method, rows, sample, messages).fitted(sample)))
 
 
-def choose(trials: Iterable[Trial], params: Params) -> Auto:
+def choose(trials: Iterable[Trial], params: Params) -> Auto | MultilabelScaling:
     """Choose among the trials, and return the fitted `auto` calibrator.
 
     Args:
@@ -119,11 +131,19 @@ def choose(trials: Iterable[Trial], params: Params) -> Auto:
         >>> pipeline.choose(trials, params).chosen
         'temperature'
     """
+    trials = list(trials)
+    for trial in trials:
+        if isinstance(trial.calibrator, MultilabelScaling):
+            return trial.calibrator
     return _auto(params).choose(trials)
 
 
-def fit_calibrator(rows: Rows, params: Params, progress: Progress = iter) -> Auto:
+def fit_calibrator(
+    rows: Rows, params: Params, progress: Progress = iter
+) -> Auto | MultilabelScaling:
     """Run the trials and choose in one step. Only the chosen methods are fitted on all the rows."""
+    if rows.schema.is_multilabel:
+        return choose((run_trial(method, rows, params) for method in params.fit.methods), params)
     auto, methods, (sample, messages) = _auto(params), params.fit.methods, _sample(rows)
     trials = (_try(auto, method, rows, sample, messages) for method in progress(methods))
     return auto.choose(trials, sample)

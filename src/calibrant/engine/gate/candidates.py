@@ -173,7 +173,10 @@ def regressions_from_reference(
     if set(champion.classes).isdisjoint(challenger.bundle.classes):  # another task altogether
         return
     ours = challenger.outcomes
-    now, before = (rows.nll / _entropy(rows) for rows in (ours, theirs))
+    now, before = (
+        ours.nll / _entropy(challenger.bundle, ours),
+        theirs.nll / _entropy(champion, theirs),
+    )
     if _is_significantly_above((now, ours), (before * (1 + settings.tolerance), theirs)):
         yield Regression(
             f"It is clearly worse than the champion was: its NLL is {ours.mean(now):.0%} of that "
@@ -200,8 +203,10 @@ def _efficiency_loss(test: PromiseTest, before: float | None, most: float) -> st
     return f"Efficiency drops for {name}: {measure} goes from {before:.2f} to {test.price:.2f}."
 
 
-def _entropy(rows: Scored) -> float:
+def _entropy(bundle: Bundle, rows: Scored) -> float:
     shares = np.bincount(rows.label, rows.weight) / rows.weight.sum()
+    if bundle.schema.is_multilabel:  # the sum of the labels' own entropies
+        shares = np.append(bundle.class_prior, 1 - bundle.class_prior)
     return max(float(-shares @ np.log(np.maximum(shares, 1e-300))), 1e-6)
 
 

@@ -210,7 +210,8 @@ class _Gate:
     def _objection(self, challenger: Candidate, baseline: Scored) -> str | None:
         """What refuses a challenger whatever its NLL: lower accuracy, or a broken promise."""
         drop = self._difference(1.0 * baseline.correct - challenger.outcomes.correct, baseline)
-        if drop.low > 0 and drop.estimate > self.settings.max_accuracy_drop:
+        is_by_class = not challenger.bundle.schema.is_multilabel
+        if is_by_class and drop.low > 0 and drop.estimate > self.settings.max_accuracy_drop:
             return (
                 f"Its accuracy is {100 * drop.estimate:.1f} points lower. "
                 "Setting select.keep_prediction would prevent that."

@@ -109,7 +109,7 @@ def _share(ours: _Origin, theirs: _Origin, least: float) -> float:
         top = rows.logits.argmax(axis=1) % _CLASS_POOLS
         own = ours.top_shares(ours.calibrated.predicted, top)
         traits.append(_Trait(top, own, theirs.top_shares(theirs.calibrated.predicted, top)))
-        if (known := rows.labels != NO_LABEL).any():
+        if (known := rows.labels != NO_LABEL).any() and not rows.schema.is_multilabel:
             logs, count = bounded(ours.calibrated.logits[known]), int(known.sum())
             refit = Observed(logs, rows.labels[known], np.ones(count), np.zeros(count))
             as_ours = ours.label_likelihoods(logs)

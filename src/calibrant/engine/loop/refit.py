@@ -44,7 +44,8 @@ def _later(window: History, params: Params) -> Array | None:
 
     It can spare the newest labels only because an online update then learns from them.
     """
-    if not params.recalibrate.steer or window.rows.groups is not None:
+    rows = window.rows
+    if not params.recalibrate.steer or rows.groups is not None or rows.schema.is_multilabel:
         return None
     is_later = window.newest(max(params.monitor.min_rows, len(window) // 10))
     return is_later.astype(np.uint8) if is_later.mean() <= _MOST_LATER else None
@@ -72,7 +73,7 @@ def corrected_for_priors(bundle: Bundle, rows: Rows, params: Params) -> Bundle |
 
     One that sees features or segments already follows a change in those, and would count it twice.
     """
-    if bundle.calibrator.needs_features or bundle.correction:
+    if bundle.calibrator.needs_features or bundle.correction or bundle.schema.is_multilabel:
         return None
     bundle = bundle.as_fitted()  # whose class priors are known
     calibrated = calibrate_rows(bundle, rows)

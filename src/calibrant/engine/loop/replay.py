@@ -32,7 +32,7 @@ def labelling(late: int = 0, only_escalated: bool = False) -> Labelling:
     """Labels that are some windows late, for all rows or for those reviewed or audited."""
 
     def delays(rows: Rows, outcomes: Outcomes, bundle: Bundle) -> Array:
-        is_labelled = (outcomes.action == len(bundle.classes)) | (not only_escalated)
+        is_labelled = ~outcomes.automated(bundle) | (not only_escalated)
         if bundle.audit_share:
             is_labelled |= bundle.audit_share.marks(rows.ids)
         return np.where(is_labelled, late, np.inf)
@@ -152,7 +152,7 @@ class _Log:
 
         def read(batch: PredictionBatch) -> list[tuple[Rows, Array]]:
             rows, due = self.windows[batch.number - 1]
-            return [(replace(rows, labels=np.where(due <= latest, rows.labels, NO_LABEL)), due)]
+            return [(rows.without_labels(due > latest), due)]
 
         snapshot = Snapshot(batches=batches, read=read, now=now, checks=self.checks.copy())
         self.checks.append(Checkpoint(latest + 1, now, champion, champion))
@@ -194,13 +194,17 @@ class Figures:
         """Pool the windows, of which at least one has a label."""
         labelled = [Served(one.promises, one.outcomes.labelled()) for one in windows]
         observed, prices, broken = {}, {}, []
-        for promise in _default_promises(windows):
+        per_label = list(dict.fromkeys(p for w in windows for p in w.promises if p.is_per_label))
+        for promise in (*_default_promises(windows), *per_label):
             tallied = [one.outcomes for one in labelled if promise.key in one.outcomes.tallies]
             tally = join([outcomes.tally(promise) for outcomes in tallied])
             sampling = Sampling.join([outcomes.sampling for outcomes in tallied])
             test = PromiseTest.of(
                 promise, tally, np.ones(len(tally.price), bool), sampling=sampling
             )
+            if promise.is_per_label:  # which are too many for a figure each
+                broken += [test.finding] * replace(test, scopes=len(per_label)).is_broken
+                continue
             observed[promise.name] = test.as_data()["observed"]
             broken += [test.finding] * (test.state is State.BROKEN)
             if test.price is not None:
@@ -291,7 +295,8 @@ def _default_promises(windows: Sequence[Served]) -> list[Promise]:
     """Each kind of promise at its default limit, for all rows."""
     first: dict[str, Promise] = {}
     for promise in (promise for window in windows for promise in window.promises):
-        first.setdefault(promise.name, promise)
+        if not promise.is_per_label:
+            first.setdefault(promise.name, promise)
     return list(first.values())
 
 

@@ -34,6 +34,9 @@ from .refit import choose_window, corrected_for_priors
 
 _FEWEST_TO_UPDATE = 100  # new labels; fewer wait for the next step, unless they show degradation
 _THRESHOLD_ROWS = 2000  # the fewest recent rows on which an update places its thresholds
+_NO_UPDATES = (
+    "A multi-label bundle is refitted, and never updated online. Set recalibrate.steer to false."
+)
 
 
 class Action(StrEnum):
@@ -106,9 +109,12 @@ class Findings:
             return None
         if not self._outcomes:
             return None
-        new_rows = self.production.new_rows
-        estimate = estimate_from(self.champion, self._recent(), self.params.seed)
-        return self._monitor.check(self._outcomes, self.labels, new_rows, estimate)
+        labels, estimate = self.labels, None
+        if not self.champion.schema.is_multilabel:
+            estimate = estimate_from(self.champion, self._recent(), self.params.seed)
+        elif self.params.recalibrate.steer:
+            labels = replace(labels, remarks=(*labels.remarks, _NO_UPDATES))
+        return self._monitor.check(self._outcomes, labels, self.production.new_rows, estimate)
 
     @cached_property
     def window(self) -> Rows:
@@ -120,7 +126,7 @@ class Findings:
 
         Without online recalibration, an update only tells the guard of drift that is harmless.
         """
-        if not (self.check and self.labels.are_representative):
+        if not (self.check and self.labels.are_representative) or bundle.schema.is_multilabel:
             return None
         recalibrates = self.params.recalibrate.steer
         if not (

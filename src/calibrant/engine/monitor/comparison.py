@@ -87,7 +87,7 @@ def _answers(bundle: Bundle, rows: Rows, champion: Bundle) -> Answers:
     figures: dict[str, Array] = {
         "nll": found.nll,
         "error": 1.0 * ~found.correct,
-        "automated": 1.0 * (np.asarray(found.action) != len(bundle.classes)),
+        "automated": 1.0 * found.automated(bundle),
     }
     if champion.actions and champion.actions.costs and bundle.action_names == champion.action_names:
         figures["cost"] = champion.actions.cost_of(found.label, found.action, rows.extra)

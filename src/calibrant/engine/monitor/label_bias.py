@@ -1,6 +1,6 @@
 """Whether the labelled rows of a period are representative, and weights for when they are not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ from ...core.numerics import Array
 from ...core.statistics.intervals import binomial_tail
 from ...core.statistics.sampling import Sampling
 from ...core.statistics.selection import BIAS_LEVEL, Difference, Selection
+from ...model.bundle.multilabel import LabelRates
 from ...model.promises.evidence import Calibrated
 from .history import History
 
@@ -39,6 +40,8 @@ class BiasTests:
         Weak scores can hide that bias. So if the labels' class frequencies differ from the
         predicted ones, a likelihood ratio must show that the scores would have revealed it.
         """
+        if self.history.rows.schema.is_multilabel:
+            return self._favoured_label()
         everything = self._spans[0]
         for span in self._spans:
             if (rates := self._skewed_rates(span)) is not None:
@@ -66,6 +69,27 @@ class BiasTests:
         fits = [np.log(np.where(self._known, p, 1 - p) + 1e-9).sum() for p in (by_band, by_outcome)]
         is_proved = fits[0] - fits[1] > _STRONG * len(np.unique(bands))
         return None if is_proved else int(rates.argmax())
+
+    def _favoured_label(self) -> int | None:
+        """The same test, as of two classes, on the label whose rate is furthest from predicted."""
+        rows, chances = self.history.rows, self.calibrated.probabilities
+        known = self._spans[-1] & self._known
+        forecast, rate, trials = LabelRates.of(
+            [(chances[known], rows.truth[known])], Sampling.of(rows)[known]
+        )
+        p_values = np.minimum(
+            binomial_tail(rate * trials, trials, forecast),
+            binomial_tail((1 - rate) * trials, trials, 1 - forecast),
+        )
+        if 2 * len(p_values) * p_values[at := int(p_values.argmin())] >= BIAS_LEVEL:
+            return None
+        schema = rows.schema.with_setting("task", None)
+        binary = replace(rows, schema=schema, labels=rows.truth[:, at].astype(int), indicators=None)
+        sides = np.column_stack([1 - chances[:, at], chances[:, at]])
+        tests = BiasTests(
+            replace(self.history, rows=binary), replace(self.calibrated, probabilities=sides)
+        )
+        return None if tests.favoured_class() is None else at
 
     def _skewed_rates(self, span: Array) -> Array | None:
         """Each class's labelling rate if the probabilities are right, where the rates differ."""

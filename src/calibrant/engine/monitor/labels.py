@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from ...core.durations import in_words, seconds_in
+from ...core.errors import ConfigError
+from ...core.inputs.plausibility import MultilabelPlausibility
 from ...core.numerics import Array
 from ...core.statistics.selection import BIAS_LEVEL, Difference
 from ...model.bundle.bundle import Bundle
@@ -101,6 +103,10 @@ class LabelValidation:
             return self._audited() or self._none("marked `audit` ")
         if history is None:
             return self._none("")
+        if declared == "by_score" and self.champion.schema.is_multilabel:
+            raise ConfigError(
+                f"monitor.labels: by_score does not apply when task is multilabel. {_NO_AUDIT}"
+            )
         if declared == "by_score":
             return self._by_score(history)
         labels = self._tested(history, LabelKind.FAIR)
@@ -142,6 +148,10 @@ class LabelValidation:
 
     def _tested(self, history: History, kind: LabelKind) -> Labels:
         labelled, recent = history[history.is_labelled], history.latest(lookback(self.champion))
+        if recent.rows.schema.is_multilabel:
+            (plausibility := MultilabelPlausibility(recent.rows.schema)).add(recent.rows)
+            if bias := plausibility.bias():
+                return Labels(LabelKind.UNFAIR, labelled, (bias,), p_value=0)
         partial = recent[~_is_complete(recent, 1)]
         if not partial.is_labelled.any():
             return Labels(kind, labelled)
@@ -153,8 +163,9 @@ class LabelValidation:
         return self._unproven(labelled, favoured)
 
     def _unproven(self, labelled: History, favoured: int) -> Labels:
+        more = "more or less" if self.champion.schema.is_multilabel else "more"
         remark = (
-            f"The labels hold more “{self.champion.classes[favoured]}” than was predicted. "
+            f"The labels hold {more} “{self.champion.classes[favoured]}” than was predicted. "
             "That may be label shift, or that class may be reported first, and the scores cannot "
             "tell which. If labels are drawn at random, set monitor.labels: fair. If they take "
             "time to be complete, set monitor.mature_after, such as 60d."

@@ -10,6 +10,7 @@ import numpy as np
 from ...core.numerics import Array
 from ...core.rows import Rows
 from ...model.bundle.bundle import Bundle
+from ...model.bundle.multilabel import MultilabelBundle
 from ...model.promises import significance
 from ...model.promises.base import PromiseTest
 from ..config.params import MonitorSettings
@@ -56,7 +57,9 @@ class Monitor:
         """Whether any of some signals alarms."""
         return any(signal.alarms(self.level) for signal in found)
 
-    def check(self, recent: Outcomes, labels: Labels, new_rows: int, estimate: Estimate) -> Check:
+    def check(
+        self, recent: Outcomes, labels: Labels, new_rows: int, estimate: Estimate | None
+    ) -> Check:
         """Check `recent`, the outcomes of the new rows and then of older ones.
 
         Like the reference, they are those of the bundle as fitted, without online updates.
@@ -64,7 +67,7 @@ class Monitor:
         unlabelled = recent.audits(one for one in self.bundle.promises if not one.needs_labels)
         if drift := self._drift(self._reference, recent):
             drift += tuple(signals.of_promises(unlabelled, self.settings.min_harm))
-        if estimate.trips_guard:
+        if trips_guard := bool(estimate and estimate.trips_guard):
             drift = tuple(signal for signal in drift if signal.name != "estimated_accuracy")
         found = self.degradation(labels)
         has_degraded, has_drifted = self.alarm(found.signals), self.alarm(drift)
@@ -87,7 +90,7 @@ class Monitor:
             labels_are_at_fault=is_biased,
             independent_rows=None if recent.sampling.is_simple else round(_effective_size(recent)),
             estimate=estimate if drift else None,
-            trips_guard=self.bundle.is_guarded and estimate.trips_guard,
+            trips_guard=self.bundle.is_guarded and trips_guard,
         )
 
     def degradation(self, labels: Labels) -> Degradation:
@@ -149,12 +152,11 @@ class Monitor:
         ]
         if len(reference):
             found += signals.by_scope(self.bundle, reference, outcomes, rows.segments, min_harm)
-        return Degradation(
-            tuple(found),
-            tuple(tests),
-            len(rows),
-            tuple(other_classes(outcomes, self.bundle.classes)),
-        )
+        if isinstance(self.bundle, MultilabelBundle):
+            found.append(signals.by_label(self.bundle, rows, min_harm))
+            return Degradation(tuple(found), tuple(tests), len(rows))
+        remarks = other_classes(outcomes, self.bundle.classes)
+        return Degradation(tuple(found), tuple(tests), len(rows), tuple(remarks))
 
     def _for_every_promise(self, tests: Iterable[PromiseTest]) -> tuple[PromiseTest, ...]:
         """Each promise's test, or an empty one, at the monitor's level.

@@ -11,14 +11,16 @@ import numpy as np
 from ...core.hashing import find_hashes, hash_text
 from ...core.names import group_keys
 from ...core.numerics import Array
+from ...core.rows import Rows
 from ...core.statistics import two_sample
 from ...core.statistics.calibration import Bins, equal_width
 from ...core.statistics.intervals import binomial_tail
 from ...model.bundle.bundle import Bundle
+from ...model.bundle.multilabel import LabelRates, MultilabelBundle
 from ...model.promises import significance
 from ...model.promises.base import PromiseTest
 from ..evaluate.findings import share
-from ..evaluate.outcomes import NO_CLUSTER, Outcomes
+from ..evaluate.outcomes import NO_CLUSTER, Outcomes, label_rates
 
 FIXED_SIGNALS = 17
 """The most signals that a check has besides those of the promises, counting the label-bias test."""
@@ -80,7 +82,7 @@ def without_labels(
 ) -> Iterator[Signal]:
     """The signals of drift, which need only predictions."""
     columns = {"confidence": "confidence", "logit_gap": "gap", "set_size": "size"}
-    if bundle.novelty.has_energy_:
+    if bundle.contract.uses_energy:
         columns["energy"] = "energy"
     for name, column in columns.items():
         yield _distribution_drift(name, getattr(old, column), getattr(new, column), min_shift)
@@ -96,6 +98,7 @@ def without_labels(
         yield _action_shares(bundle.action_names, old.action, new.action, min_shift)
 
     before, now = float(old.confidence.mean()), float(new.confidence.mean())
+    accuracy = "The top label's accuracy" if bundle.schema.is_multilabel else "Accuracy"
     yield Signal(
         "estimated_accuracy",
         before,
@@ -103,7 +106,7 @@ def without_labels(
         abs(now - before),
         min_harm,
         two_sample.mean_difference_test(old.confidence, new.confidence),
-        f"Accuracy, as estimated from confidence, went from {before:.1%} to {now:.1%}.",
+        f"{accuracy}, as estimated from confidence, went from {before:.1%} to {now:.1%}.",
     )
 
 
@@ -257,9 +260,14 @@ def by_scope(
     if positive is not None:
         measures = f"probability of “{bundle.classes[positive]}”", "its observed rate"
     predicted = [f"rows predicted as “{name}”" for name in bundle.classes]
+    if bundle.schema.is_multilabel:
+        measures = "probability of the top label", "its observed rate"
+        predicted = [f"rows whose top label is “{name}”" for name in bundle.classes]
 
     def worst(name: str, cells: _Cells, tests: int = 1) -> Signal:
-        return _worst(name, old, new, cells, measures, min_harm, tests)
+        sides = ((old, cells.old), (new, cells.new))
+        before, now = (_rates(rows, numbers, len(cells.names)) for rows, numbers in sides)
+        return _worst(name, before, now, cells.names, measures, min_harm, tests, cells.is_new)
 
     def divided(cells: _Cells) -> _Cells:
         """With two classes, split each cell by prediction, or opposite errors would cancel."""
@@ -279,6 +287,13 @@ def by_scope(
     for name, values in segments.items():
         cells = _segment(name, values, old.segments.get(name), len(old))
         yield worst(f"calibration_in_segment:{name}", divided(cells), len(segments))
+
+
+def by_label(bundle: MultilabelBundle, rows: Rows, min_harm: float) -> Signal:
+    """The calibration of the worst label of some multi-label rows."""
+    before, now = LabelRates(*np.asarray(bundle.label_rates)), label_rates(bundle, rows)
+    names = [f"the label “{name}”" for name in bundle.classes]
+    return _worst("event_rate", before, now, names, ("probability", "its observed rate"), min_harm)
 
 
 def _segment(name: str, values: Array, reference: Array | None, rows: int) -> _Cells:
@@ -301,12 +316,13 @@ def _rates(rows: Outcomes, cells: Array, count: int) -> tuple[Array, Array, Arra
 
 def _worst(
     name: str,
-    old: Outcomes,
-    new: Outcomes,
-    cells: _Cells,
+    old: tuple[Array, Array, Array],
+    new: tuple[Array, Array, Array],
+    names: Sequence[str],
     measures: tuple[str, str],
     min_harm: float,
-    tests: int,
+    tests: int = 1,
+    is_new: Array | bool = False,
 ) -> Signal:
     """A cell counts if it is significantly miscalibrated, and more so than in the reference.
 
@@ -315,8 +331,7 @@ def _worst(
     """
     from scipy.special import ndtr
 
-    forecast, observed, trials = _rates(new, cells.new, len(cells.names))
-    was_forecast, was_observed, old_trials = _rates(old, cells.old, len(cells.names))
+    (forecast, observed, trials), (was_forecast, was_observed, old_trials) = new, old
     gap, tests = observed - forecast, tests * int(np.count_nonzero(trials))
     p_values = 2 * np.minimum(
         binomial_tail(observed * trials, trials, forecast),
@@ -328,12 +343,12 @@ def _worst(
     )
     least = np.minimum(min_harm, _MIN_RELATIVE_GAP * np.minimum(forecast, 1 - forecast))
     has_grown = ndtr(-growth / np.sqrt(variance)) * tests < _GROWTH_LEVEL / 2
-    has_grown = (has_grown & (growth >= least / 2)) | cells.is_new
+    has_grown = (has_grown & (growth >= least / 2)) | is_new
     p_values = np.where(has_grown, np.minimum(p_values * tests, 1), 1)
 
     at = np.lexsort((-trials, p_values, np.abs(gap) < least, trials == 0))[0]
     message = (
-        f"Mean {measures[0]} is {share(forecast[at])} on {cells.names[at]}, and {measures[1]} is "
+        f"Mean {measures[0]} is {share(forecast[at])} on {names[at]}, and {measures[1]} is "
         f"{share(observed[at])}."
     )
     return Signal(

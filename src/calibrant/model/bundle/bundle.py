@@ -120,6 +120,8 @@ class Bundle:
     # A slot keeps the cache out of `vars(bundle)`, which holds just the constructor's arguments.
     __slots__ = ("__dict__", "__weakref__", "_cached_contract")
     _display: ClassVar[Display]
+    kinds: ClassVar[tuple[type[Promise], ...]] = ()
+    """The kinds of promise that a subclass makes, in place of `PROMISES`."""
 
     schema: Schema
     calibrator: Calibrator
@@ -285,7 +287,8 @@ class Bundle:
     def rules(self) -> dict[type[Promise], Any]:
         """The rule behind each kind of promise that it makes."""
         named = vars(self) | self.other_rules
-        return {kind: named[kind.rule_name] for kind in PROMISES if kind.rule_name in named}
+        kinds = self.kinds or PROMISES
+        return {kind: named[kind.rule_name] for kind in kinds if kind.rule_name in named}
 
     @property
     def promises(self) -> list[Promise]:
@@ -425,6 +428,9 @@ class Bundle:
         if share := self.audit_share:
             count = len(rows.predicted)
             decided["audit"] = share.marks_by_chance(count) if ids is None else share.marks(ids)
+        return self._answer(rows, decided)
+
+    def _answer(self, rows: Calibrated, decided: dict[str, Array]) -> Prediction:
         return Prediction.of(self.classes, rows, decided)
 
     def decisions(self, rows: Calibrated) -> Iterator[tuple[Promise, Array]]:
@@ -554,7 +560,8 @@ def snapped(logits: Array, common: Array) -> Array:
 
 def _summary(bundle: Bundle) -> Iterator[str]:
     """What it takes, does and promises, how it tested, and what its fit warned of."""
-    yield f"Calibrant bundle of {len(bundle.classes):,} classes"
+    what = "labels" if bundle.schema.is_multilabel else "classes"
+    yield f"Calibrant bundle of {len(bundle.classes):,} {what}"
     if bundle.evaluation:
         yield f"  Verdict: {bundle.evaluation['verdict']['text']}"
         yield from (f"    {finding['text']}" for finding in bundle.evaluation["findings"])
@@ -607,6 +614,12 @@ def describe_promises(bundle: Bundle) -> Iterator[str]:
             is_left = bundle.steering and not promise.has_controller
             left = " Online updates do not hold this one: it needs a refit." * bool(is_left)
             yield f"{promise}{''.join(narrower)}{left}"
+        elif promise.is_per_label and (count := counts.pop(promise.family, 0)):
+            yield (
+                str(promise)
+                if count == 1
+                else f"For each of {count:,} labels: {promise.statement()}."
+            )
 
 
 def describe_online_results(bundle: Bundle) -> Iterator[str]:

@@ -119,11 +119,18 @@ class ScoreContract:
 
     @cached_property
     def _plain_row_shape(self) -> tuple[int] | None:
-        is_plain = self.schema.scores == "logits" and not self.schema.reading.members
-        return (len(self.schema.classes),) if is_plain else None
+        schema = self.schema
+        is_plain = schema.scores == "logits" and not (
+            schema.reading.members or schema.is_multilabel
+        )
+        return (len(schema.classes),) if is_plain else None
 
     def find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
         """An array as it is, or the columns of a table that hold the classes' scores."""
+        found = self._find_scores(scores, declared, usual)
+        return found._replace(is_multilabel=True) if self.schema.is_multilabel else found
+
+    def _find_scores(self, scores: Any, declared: Kind | None, usual: Kind) -> Scores:
         frame, schema = table_of(scores), self.schema
         layout = None if frame is None else self._layout_in(frame, declared)
         if found := named_cells(scores, frame, layout, declared):
@@ -292,6 +299,8 @@ class Contract(ScoreContract):
         schema, reading = self.schema, self.schema.reading
         more = f" and {len(schema.classes) - 6:,} more" * (len(schema.classes) > 6)
         parts = [f"{_in_words(schema.scores)} of {', '.join(schema.classes[:6])}{more}"]
+        if schema.is_multilabel:
+            parts.append("each for a label of its own")
         if reading.single and schema.scores != "confidence":
             parts.append(f"a single score stands for {reading.positive}")
         if reading.score_columns:
@@ -444,6 +453,8 @@ class Contract(ScoreContract):
             raise InputError(
                 f"{source} has other classes than the bundle: {listed(rows.schema.classes)}."
             )
+        if rows.schema.is_multilabel != self.schema.is_multilabel:
+            raise InputError(f"{source} and the bundle differ in `task`: only one is multi-label.")
         if self.segment not in (None, *rows.segments):
             raise InputError(f"{source} has no column {self.segment!r}, which the bundle needs.")
         for name in (name for name in self.cost_columns if name not in rows.extra):

@@ -20,6 +20,9 @@ def _add_verdict(evaluation: Any) -> Any:
 
 EVALUATION_FORMAT = StoredFormat([_add_verdict])
 
+GapKind = Literal["confidence", "event", "labels"]
+"""Whose probability a gap is in: the prediction's, one class's, or those of many labels."""
+
 
 class ProbabilityFigures(TypedDict):
     """The metrics of one set of probabilities."""
@@ -62,8 +65,8 @@ class SetFigures(TypedDict):
     mean_size: float
     empty_rate: float
     single_rate: float
-    class_coverage_gap: float
-    size_stratified_gap: float
+    class_coverage_gap: NotRequired[float]
+    size_stratified_gap: NotRequired[float]
 
 
 class DecisionFigures(TypedDict):
@@ -141,10 +144,25 @@ class ClassFigures(TypedDict):
     calibration: "Gap"
 
 
+class LabelFigures(TypedDict):
+    """One label of multi-label rows, on the rows where it is known."""
+
+    name: str
+    rows: int
+    before: float
+    """The model's own mean probability."""
+    calibration: "Gap"
+    coverage: float | None
+    """The share of the rows that have it whose sets hold it."""
+    recall: float | None
+    precision: float | None
+    """These two are of the labels that are assigned."""
+
+
 class Gap(TypedDict):
     """The mean predicted probability of some rows, against their observed rate."""
 
-    of: Literal["confidence", "event"]
+    of: GapKind
     forecast: float
     observed: float
     low: float
@@ -207,10 +225,12 @@ class BundleFacts(TypedDict):
     per: str | None
     conformal_rows: int
     set_notes: list[str]
-    escalation: str
-    max_error: float
-    threshold: float | None
-    false_alarm_rate: float | None
+    task: NotRequired[str]
+    """It is `multilabel` if it is there, and the next four are then absent."""
+    escalation: NotRequired[str]
+    max_error: NotRequired[float]
+    threshold: NotRequired[float | None]
+    false_alarm_rate: NotRequired[float | None]
     warnings: list[str]
     has_actions: NotRequired[bool]
     out_of_reach: NotRequired[list[list[str]]]
@@ -300,6 +320,8 @@ class EvaluationRecord(Headline):
     sizes: list[RangeFigures]
     ranks: list[RangeFigures]
     classes: list[ClassFigures]
+    labels: NotRequired[list[LabelFigures]]
+    """In place of `classes`, for multi-label rows."""
     clusters: GroupTable | None
     segments: dict[str, GroupTable]
     subgroups: NotRequired[GroupTable]

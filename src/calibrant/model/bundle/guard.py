@@ -42,6 +42,8 @@ _RUN = 100  # rows, among which a group counts once
 
 def require_baseline(bundle: Bundle) -> Baseline:
     """The bundle's baseline, which those of earlier releases lack."""
+    if bundle.schema.is_multilabel:
+        raise InputError("A multi-label bundle has no guard. Use the monitor to watch for drift.")
     if bundle.baseline is None:
         raise InputError(
             "An earlier Calibrant fitted this bundle, so it lacks what the guard compares rows "

@@ -96,11 +96,103 @@ class Prediction:
     @property
     def set_names(self) -> list[list[str]]:
         """Each prediction set by name, the most probable class first."""
-        rows, columns = np.nonzero(self.sets)
-        order = np.lexsort((-self.probabilities[rows, columns], rows))
-        names = np.array(self.classes, dtype=object)[columns[order]].tolist()
-        bounds = np.searchsorted(rows, np.arange(len(self.sets) + 1)).tolist()
-        return [names[bounds[row] : bounds[row + 1]] for row in range(len(self.sets))]
+        return _names(self, self.sets)
+
+    def columns(self) -> dict[str, Any]:
+        """The columns that `calibrant predict` writes, other than those of its input."""
+        return {
+            "predicted": np.array(self.classes, object)[self.label].tolist(),
+            "confidence": self.confidence,
+            "set": self.set_names,
+            "accept": self.accept,
+            "unfamiliar": self.unfamiliar,
+            **_probability_columns(self),
+            "action": self.action.tolist(),
+            "audit": self.audit,
+            "guarded": self.guarded,
+            **self.others,
+        }
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame of `columns`, with a row for each row."""
+        return _as_frame(self.columns())
+
+
+@dataclass(frozen=True)
+class MultilabelPrediction:
+    """A multi-label bundle's answer for n rows. Each matrix has a column for each label.
+
+    Args:
+        classes: The label of each column.
+        probabilities: Calibrated, (n, K). A row's need not sum to 1.
+        label: Which labels are assigned, (n, K): those that are more likely than not, or as
+            `min_recall` and `min_precision` have it.
+        sets: Which labels are in the prediction set, (n, K).
+        review: Which labels a person must decide, (n, K), for `min_recall` to hold.
+        audit: Whether to have the row labelled, whatever was decided. See `audit_rate`.
+
+    Example:
+        >>> import calibrant
+        >>> logits = calibrant.example_scores()[0]
+        >>> labels = logits + calibrant.example_scores(seed=1)[0] / 4 > 0
+        >>> bundle = calibrant.fit(logits, labels, task="multilabel", classes=["a", "b", "c"])
+        >>> bundle.predict([[20.0, -20.0, 10.0]]).label_names
+        [['a', 'c']]
+    """
+
+    classes: tuple[str, ...]
+    probabilities: Array
+    label: Array
+    sets: Array
+    review: Array
+    audit: Array
+
+    def __post_init__(self) -> None:
+        vars(self)["probabilities"] = mark_calibrated(self.probabilities)
+
+    @property
+    def label_names(self) -> list[list[str]]:
+        """Each row's assigned labels by name, the most probable first."""
+        return _names(self, self.label)
+
+    @property
+    def set_names(self) -> list[list[str]]:
+        """Each prediction set by name, the most probable label first."""
+        return _names(self, self.sets)
+
+    def by_name(self) -> dict[str, Any]:
+        """Every field, as a service answers: `label`, `sets` and `review` hold lists of names."""
+        named = {name: _names(self, getattr(self, name)) for name in ("label", "sets", "review")}
+        return vars(self) | named | {"classes": list(self.classes)}
+
+    def columns(self) -> dict[str, Any]:
+        """The columns that `calibrant predict` writes, other than those of its input."""
+        named = self.by_name()
+        lists = {"predicted": named["label"], "set": named["sets"], "review": named["review"]}
+        return lists | _probability_columns(self) | {"audit": self.audit}
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame of `columns`, with a row for each row."""
+        return _as_frame(self.columns())
+
+
+def _names(answer: Prediction | MultilabelPrediction, which: Array) -> list[list[str]]:
+    rows, columns = np.nonzero(which)
+    order = np.lexsort((-answer.probabilities[rows, columns], rows))
+    names = np.array(answer.classes, dtype=object)[columns[order]].tolist()
+    bounds = np.searchsorted(rows, np.arange(len(which) + 1)).tolist()
+    return [names[bounds[row] : bounds[row + 1]] for row in range(len(which))]
+
+
+def _probability_columns(answer: Prediction | MultilabelPrediction) -> dict[str, Any]:
+    columns = np.ascontiguousarray(answer.probabilities.T)
+    return {f"prob_{name}": p for name, p in zip(answer.classes, columns, strict=True)}
+
+
+def _as_frame(columns: dict[str, Any]) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(columns)
 
 
 @lru_cache(8)

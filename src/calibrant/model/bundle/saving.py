@@ -24,12 +24,14 @@ from ..calibrators import CALIBRATORS
 from ..calibrators.base import Calibrator
 from ..calibrators.boosted import Subgroups
 from ..calibrators.linear import Scale
+from ..calibrators.multilabel import MultilabelScaling
 from ..calibrators.names import Chain
 from ..calibrators.segments import SegmentCorrection
 from ..calibrators.trees import Cut, Forest
 from ..clustering import Clustering, Scaling
 from ..promises import PROMISES
 from ..promises.controller import ControllerState
+from ..promises.multilabel import MULTILABEL_PROMISES
 from .online_state import OnlineState, ServedRows
 
 MANIFEST = "calibrant.json"
@@ -51,7 +53,8 @@ def _types() -> dict[str, type]:
         Subgroups,
         AuditShare,
         Baseline,
-        *(kind.rule_type for kind in PROMISES),
+        MultilabelScaling,
+        *(kind.rule_type for kind in (*PROMISES, *MULTILABEL_PROMISES)),
     )
     records = {**_REGISTERED, "schema": Schema, "input reading": Reading}
     records |= {"steering": OnlineState, "account": ControllerState, "record": ServedRows}
@@ -156,7 +159,8 @@ def _keep_masks(content: Any) -> Any:
 
 
 BUNDLE_FORMAT = StoredFormat([lambda content: _keep_masks(_add_row_counts(content)), dict])
-"""Version 3 may have a baseline, classes that the model lacks, and amounts and a cascade."""
+"""Version 3 may have a baseline, classes that the model lacks, amounts, a cascade, or be
+multi-label."""
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

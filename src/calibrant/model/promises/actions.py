@@ -16,7 +16,7 @@ from .costs import COSTS, REVIEW, cost_table, find_class, is_about_positive
 _CLEAR_MAJORITY = 0.7  # a positive class with a larger share of rows is probably a mistake
 _NO_AMOUNTS: Mapping[str, Array] = {}
 
-_SHARES = FRACTION | Rule(
+SHARES = FRACTION | Rule(
     lambda value: (
         isinstance(value, dict) and bool(value) and all(map(FRACTION.allows, value.values()))
     ),
@@ -78,12 +78,12 @@ class Actions(Estimator):
     )
     min_recall: Any = setting(
         None,
-        _SHARES | NONE,
+        SHARES | NONE,
         "Of the positive class's rows, the share to flag or review; or `{CLASS: share}`.",
     )
     min_precision: Any = setting(
         None,
-        _SHARES | NONE,
+        SHARES | NONE,
         "Of the rows flagged as the positive class, the share to be right; or `{CLASS: share}`.",
     )
     confidence: float = setting(0.9, FRACTION)

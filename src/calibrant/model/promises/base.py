@@ -137,6 +137,10 @@ class Promise:
         """The outcome of each row, whatever its scope."""
         raise NotImplementedError
 
+    def own_part(self, tally: Tally) -> Tally:
+        """Its own outcomes, from a tally that all the promises with its `key` share."""
+        return tally
+
     def p_value(self, failures: float, at_risk: float, share: float) -> float:
         """The chance of this many failures if it holds. The scope has this `share` of all rows."""
         return float(binomial_tail(failures, at_risk, self.limit))
@@ -197,6 +201,11 @@ class Promise:
     def key(self) -> tuple[object, ...]:
         """What distinguishes it from the bundle's other promises, ignoring its scope."""
         return self.name, self.limit
+
+    @property
+    def is_per_label(self) -> bool:
+        """Whether it is about one label of multi-label rows, and so has no overall counterpart."""
+        return False
 
     @property
     def family(self) -> tuple[object, ...]:

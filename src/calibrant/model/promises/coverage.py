@@ -20,7 +20,7 @@ from .evidence import Calibrated, Evidence
 Cells = tuple[slice | Array, slice]
 
 _ALL = slice(None)
-_OTHER_ALPHAS = (0.01, 0.05, 0.1, 0.2)
+OTHER_ALPHAS = (0.01, 0.05, 0.1, 0.2)
 _BORROWED_ROWS = 10  # the total weight of other rows in a group's threshold, in case it has few
 _ONLINE_MISSES = 50  # an online threshold varies as much as one set on rows with this many misses
 
@@ -52,7 +52,7 @@ class Coverage(Promise):
         missed = held.labels >= len(held.rows.classes)
         testing = held.rows.logits, held.labels * ~missed, _groups(rule, held.rows), held.rows.raw
         rule.conformalize(*testing, held.sampling, missed)
-        if others := [alpha for alpha in _OTHER_ALPHAS if alpha not in rule.alphas]:
+        if others := [alpha for alpha in OTHER_ALPHAS if alpha not in rule.alphas]:
             with captured_warnings():  # the user did not ask for these levels
                 vars(rule)["others_"] = rule.prepared_for(others).conformalize(
                     *testing, held.sampling, missed

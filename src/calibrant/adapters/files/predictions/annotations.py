@@ -1,16 +1,18 @@
 """A file's batches as a source of rows: ids, labels, weights and other per-row columns."""
 
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ....core.errors import InputError, unknown_name, warn
 from ....core.inputs.arrays import Origin
 from ....core.inputs.features import is_mostly_text
 from ....core.inputs.labels import CONFIDENCE_CLASSES, LabelMatcher, renamed
+from ....core.inputs.multilabel import SEPARATOR, SET_TASK, MultilabelMatcher
 from ....core.inputs.reader import Column, RowReader, Source
 from ....core.names import whole_number
 from ....core.numerics import Array
@@ -82,9 +84,12 @@ class Annotator:
         """The columns that a pattern of features skips. An extra column may also be a feature."""
         self.columns = list(dict.fromkeys([*self.taken, *self._extra.values()]))
         """The columns that a batch must have."""
-        self.reader = RowReader(
-            LabelReader(classes, settings, positions), extra, keyed, settings.cost_columns
-        )
+        matcher: LabelMatcher = LabelReader(classes, settings, positions)
+        if settings.is_multilabel:
+            matcher = MultilabelMatcher(
+                classes, settings.first_label, positions, settings.label_map
+            )
+        self.reader = RowReader(matcher, extra, keyed, settings.cost_columns)
 
     @cached_property
     def times(self) -> TimeReader:
@@ -134,6 +139,20 @@ class _FileColumn(FileOrigin, Column):
     def labels(self) -> tuple[list[str], Array]:
         return distinct_labels(self._batch.column(self._column), self._file.settings)
 
+    def cells(self) -> Any:
+        column = self._batch.column(self._column)
+        if pa.types.is_struct(column.type):
+            fields = zip(column.type, column.flatten(), strict=True)
+            return {field.name: as_strings(values).to_pylist() for field, values in fields}
+        if pa.types.is_fixed_size_list(column.type) and not column.null_count:
+            with suppress(InputError):  # which is a matrix, unless the lists are of names
+                return self._batch.matrix([self._column], missing_ok=True)
+        if pa.types.is_nested(column.type):
+            return [
+                dict(c) if c and pa.types.is_map(column.type) else c for c in column.to_pylist()
+            ]
+        return as_strings(column).to_pylist()
+
     def from_start(self) -> Iterator[Column]:
         batches = self._file.table.batches([self._column])
         return (_FileColumn(self._file, batch, self._column) for batch in batches)
@@ -158,12 +177,9 @@ class LabelReader(LabelMatcher):
                 f"{shown(label)} is a class's name, but earlier labels are numbers. Set "
                 f"{option('first_label')} if those are the classes' positions."
             )
-        parts = re.split(r"\s*[|,;]\s*", label)
-        if len(parts) > 1 and None not in map(self.index.find, parts):
-            return (
-                f"{shown(label)} is several labels, so this is a multi-label file. Calibrate one "
-                "label at a time, with its own score and a column of 0 and 1."
-            )
+        parts = SEPARATOR.split(label)
+        if label.startswith("{") or (len(parts) > 1 and None not in map(self.index.find, parts)):
+            return f"{shown(label)} is several labels. {SET_TASK}"
         problem = unknown_name("label", label[:LONGEST_SHOWN], self.classes)
         whole, count = whole_number(label), len(self.classes)
         if_real = (

@@ -11,6 +11,7 @@ import numpy as np
 
 from ....core.errors import InputError, RowError, listed, warn
 from ....core.inputs.answers import FREE_TEXT, ClassTotals, classes_among
+from ....core.inputs.arrays import Origin
 from ....core.inputs.columns import (
     ANSWERS,
     FLAGS,
@@ -22,12 +23,13 @@ from ....core.inputs.columns import (
     usual_layouts,
 )
 from ....core.inputs.labels import CONFIDENCE_CLASSES
-from ....core.inputs.plausibility import Plausibility
+from ....core.inputs.multilabel import label_logits
+from ....core.inputs.plausibility import plausibility_of
 from ....core.inputs.replies import FIRST_CELLS, NOT_OF_THE_ANSWER, first_mentions, in_cells, joined
 from ....core.inputs.score_kinds import to_logits
 from ....core.inputs.wording import Wording
 from ....core.names import column_key
-from ....core.numerics import Array, softmax
+from ....core.numerics import Array, sigmoid, softmax
 from ....core.rows import Rows, Schema
 from ....engine.config.data import DataSettings, option
 from ..cells import (
@@ -236,7 +238,7 @@ class NamedCells:
             for batch in table.batches([column]):
                 yield from batch.convert(column, lambda cells: distinct_labels(cells, settings))[0]
 
-        label = label_column(table, settings)
+        label = None if settings.is_multilabel else label_column(table, settings)
         cells = chain.from_iterable(map(self._cells, table.batches(self.columns)))
         labels = list(set(labels_in(label))) if label else []
         return classes_among(cells, self._kind, labels, self._wording)
@@ -272,7 +274,7 @@ def check_layout(table: Table, layout: Layout, given: DataSettings, rows: Rows) 
             warn(f"{problem} The second is read.")
     answers = answer_columns(table, layout)
     if layout.convention.answer and not given.label and not layout.is_confidence:
-        (plausibility := Plausibility(rows.schema)).add(rows)
+        (plausibility := plausibility_of(rows.schema)).add(rows)
         if plausibility.repeats_the_prediction:
             raise InputError(
                 f"{table.path}: {answers[0]!r} is the model's prediction, as "
@@ -336,12 +338,15 @@ def _other_scores(table: Table, layout: Layout, rows: Rows) -> Iterator[Layout]:
         if other.columns == layout.columns or not is_alike or other.kind == "confidence":
             continue
         with suppress(InputError):
-            ours, theirs = softmax(rows.logits), next(table.batches(other.columns))
+            ours, theirs = rows.probabilities, next(table.batches(other.columns))
             scores = theirs.matrix(other.columns)[: len(ours)]
             kind = other.kind or (
                 "probabilities" if 0 <= scores.min() <= scores.max() <= 1 else "logits"
             )
-            found = np.sort(softmax(to_logits(scores, kind)))
+            if rows.schema.is_multilabel:
+                found = np.sort(sigmoid(label_logits(scores, kind, Origin(""))))
+            else:
+                found = np.sort(softmax(to_logits(scores, kind)))
             ours = np.sort(ours[: len(found)])
             if found.shape == ours.shape and not np.allclose(found, ours, atol=_TOLERANCE):
                 yield other

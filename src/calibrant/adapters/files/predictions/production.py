@@ -9,7 +9,7 @@ from typing import Any
 from ....core.errors import InputError, listed, warn
 from ....core.inputs.columns import best_usual_layout, layout_of
 from ....core.numerics import Array
-from ....core.rows import Rows, Schema
+from ....core.rows import MULTILABEL, Rows, Schema
 from ....engine.config.data import DataSettings, option
 from ....model.bundle.contract import NO_FEATURES, Contract
 from ..cells import as_members
@@ -104,6 +104,7 @@ def _settings_for(
                 f"The bundle's classes are {schema.classes}. Drop {option('classes')}."
             )
         values["classes"] = list(schema.classes)
+    values["task"] = MULTILABEL if schema.is_multilabel else given.task
     values.setdefault("weight_kind", schema.weight_kind)
     values.setdefault("masks", contract.masks)
     values["cost_columns"] = list(dict.fromkeys([*contract.cost_columns, *given.cost_columns]))

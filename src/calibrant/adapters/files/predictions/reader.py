@@ -166,6 +166,8 @@ def _stream_stored(path: Path, settings: DataSettings, extra: Sequence[str]) -> 
     for rows in stream_rows(path):
         if not len(rows):
             raise InputError(f"{path} is empty: it has no rows.")
+        if settings.is_multilabel and not rows.schema.is_multilabel:
+            raise InputError(f"{path} has one class for each row. Check {option('task')}.")
         if rows.model_versions is not None and settings.model_version is not None:
             rows = rows[rows.model_versions == settings.model_version]
         rows = replace(rows.of_model(model_version), model_versions=None)
@@ -190,6 +192,7 @@ def _with_classes(path: Path, rows: Rows, settings: DataSettings) -> Rows:
         schema=replace(rows.schema, classes=classes, reading=reading),
         logits=rows.logits.take(order, axis=1),
         labels=np.where(is_own, np.argsort(order)[rows.labels * is_own], rows.labels),
+        indicators=None if rows.indicators is None else rows.indicators.take(order, axis=1),
     )
 
 

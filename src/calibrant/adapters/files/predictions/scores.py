@@ -8,6 +8,7 @@ import numpy as np
 from ....core.errors import InputError, listed, unknown_name, warn
 from ....core.inputs.columns import Kind, Layout, are_positions, classes_in, in_number_order
 from ....core.inputs.labels import CONFIDENCE_CLASSES
+from ....core.inputs.multilabel import label_logits
 from ....core.inputs.score_kinds import (
     NOT_SHOWN,
     average_members,
@@ -51,7 +52,7 @@ class ScoreReader:
 
     def __init__(self, table: Table, layout: Layout, settings: DataSettings) -> None:
         self._table, self.layout, self._masks = table, layout, settings.masks
-        self.columns = layout.columns
+        self.columns, self._is_multilabel = layout.columns, settings.is_multilabel
         self._unit: Kind = layout.kind or "logits"
         self.kind: ScoreKind = "confidence" if layout.is_confidence else stored_kind(layout.kind)
         self._cells, self.members = None, 0
@@ -110,12 +111,15 @@ class ScoreReader:
         if scores is None:
             scores = batch.matrix(self.columns, self.layout.width, missing_ok=True)
         origin, disagreement = FileOrigin(self._table, batch, self.columns), None
-        scores, kind = self._prepare(scores, origin, is_first=not batch.start)
-        if scores.ndim == 3:
+        if self._is_multilabel:
+            self._like_probabilities &= bool(scores.min() >= 0 and scores.max() <= 1)
+            logits = label_logits(scores, self._unit, origin)
+        elif (prepared := self._prepare(scores, origin, is_first=not batch.start))[0].ndim == 3:
+            scores, kind = prepared
             precision = np.float64 if kind == "logits" else np.float32
             logits, disagreement = average_members(scores, kind, origin, precision)
         else:
-            logits = to_logits(scores, kind, origin)
+            logits = to_logits(*prepared, origin)
         if logits.shape[1] != len(self.classes):
             raise InputError(f"{batch.where(0, self.columns[0])}: the lists change their length.")
         if self._order != sorted(self._order):
@@ -124,7 +128,7 @@ class ScoreReader:
 
     def finish(self) -> None:
         """Warn of rows with no scores, and of scores that look like undeclared probabilities."""
-        path, single = self._table.path, self.is_single
+        path, single = self._table.path, self.is_single or self._is_multilabel
         if self._cells:
             self._cells.finish()
         if self._blank_rows:
@@ -186,6 +190,11 @@ def _arrange_classes(
 
     A single score counts as two: the negative class's, then the positive class's.
     """
+    if settings.is_multilabel and layout.width == 1:
+        raise InputError(
+            f"{table.path}: {layout.columns[0]!r} is one score, and multi-label rows have one for "
+            f"each label. Check {option('score_columns')} and {option('task')}."
+        )
     if layout.width == 1 and not layout.is_confidence:
         return _binary(table, layout, settings)
     if (
@@ -297,7 +306,7 @@ def _two_classes(table: Table, settings: DataSettings, positive: str | None) -> 
 def _first_labels(table: Table, settings: DataSettings) -> dict[str, str]:
     """The first two different labels, by their keys. A third is refused where it is read."""
     seen: dict[str, str] = {}
-    column = label_column(table, settings)
+    column = None if settings.is_multilabel else label_column(table, settings)
     for batch in table.batches([column]) if column else ():
         labels, _ = batch.convert(str(column), lambda values: distinct_labels(values, settings))
         for label in labels:

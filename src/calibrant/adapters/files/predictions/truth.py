@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ....core.errors import InputError, listed, warn
 from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
+from ....core.inputs.multilabel import SET_TASK
 from ....core.inputs.wording import answer_key
 from ....core.names import MISSING, column_key
 from ....core.numerics import Array
@@ -122,8 +123,10 @@ def _as_one_column(
     if not columns:
         return None
     if len(columns) > 1:
-        names, title = distinguishing_parts(columns), f"{columns[0]} to {columns[-1]}"
-        return table.derive(title, columns, partial(_from_one_hot, columns, names, layout))
+        combine = _side_by_side if settings.is_multilabel else _from_one_hot
+        return table.derive(f"{columns[0]} to {columns[-1]}", columns, partial(combine, columns))
+    if settings.is_multilabel:
+        return columns[0]
     first = next(table.batches(columns))
     names, column = layout.names if layout else (), first.column(columns[0])
     known = [*names, *(settings.classes or ()), *settings.label_map, settings.positive or ""]
@@ -149,9 +152,7 @@ def _from_lists(column: str, names: tuple[str, ...], batch: Batch) -> Any:
         marks = None
     if marks is not None and marks.shape[1] > 1 and np.isin(marks, (0, 1)).all():
         names = names if len(names) == marks.shape[1] else tuple(map(str, range(marks.shape[1])))
-        return _from_indicators(
-            batch, [column], marks, names, "calibrant.fit(scores[:, j], labels[:, j])"
-        )
+        return _from_indicators(batch, marks, names)
     cells = [cell or [""] for cell in batch.convert(column, as_objects)]
     for row, cell in enumerate(cells):
         if marks is not None and (marks % 1).any():
@@ -159,38 +160,30 @@ def _from_lists(column: str, names: tuple[str, ...], batch: Batch) -> Any:
                 f"{batch.where(row, column)}: {shown(cell)} is not a label, nor one-hot."
             )
         if len(cell) > 1:
-            advice = "make a column of 0 and 1 for it, and name that and its score with"
-            raise _multi_label(batch, row, len(cell), f"{advice} --label and --score-columns")
+            raise _multi_label(batch, row, len(cell))
     return string_array([str(cell[0]) for cell in cells])
 
 
-def _from_one_hot(
-    columns: list[str], names: tuple[str, ...], layout: Layout | None, batch: Batch
-) -> Any:
+def _side_by_side(columns: list[str], batch: Batch) -> Any:
+    return pa.StructArray.from_arrays(list(map(batch.column, columns)), columns)
+
+
+def _from_one_hot(columns: list[str], batch: Batch) -> Any:
     marks = batch.matrix(columns, missing_ok=True)
     batch.refuse(~np.isnan(marks) & ~np.isin(marks, (0, 1)), columns, "a one-hot label is 0 or 1.")
-    scores = dict(zip(layout.names, layout.columns, strict=False)) if layout else {}
-    score = scores.get(names[0], "ITS_SCORE")
-    return _from_indicators(
-        batch, columns, marks, names, f"--score-columns {score} --label {columns[0]} --positive 1"
-    )
+    return _from_indicators(batch, marks, distinguishing_parts(columns))
 
 
-def _from_indicators(
-    batch: Batch, columns: list[str], marks: Array, names: tuple[str, ...], advice: str
-) -> Any:
+def _from_indicators(batch: Batch, marks: Array, names: tuple[str, ...]) -> Any:
     counts = np.where(np.isnan(marks).all(axis=1), -1, np.nansum(marks, axis=1))
     if (odd := (counts > 1) if (counts > 1).any() else (counts == 0)).any():
-        raise _multi_label(batch, int(odd.argmax()), int(counts[odd.argmax()]), advice)
+        raise _multi_label(batch, int(odd.argmax()), int(counts[odd.argmax()]))
     places = np.where(counts < 0, len(names), np.nan_to_num(marks).argmax(axis=1))
     return string_array([*names, ""]).take(to_arrow(places))
 
 
-def _multi_label(batch: Batch, row: int, count: int, advice: str) -> InputError:
-    return InputError(
-        f"{batch.where(row)} has {count} labels, so this is a multi-label file. Calibrant takes "
-        f"one class for each row. Calibrate one label at a time, as two classes: {advice}"
-    )
+def _multi_label(batch: Batch, row: int, count: int) -> InputError:
+    return InputError(f"{batch.where(row)} has {count} labels. {SET_TASK}")
 
 
 def _true_class_column(table: Table, skip: list[str]) -> str | None:
@@ -258,6 +251,9 @@ def _label_columns(
         answers = []  # the setting overrules the convention
     taken = [*scores, *settings.segments, *settings.features]
     is_plain = plain and plain not in (*answers, *scores, settings.predicted)
+    one_hot = [name for name in named_like(_ONE_HOT, table.columns) if name not in scores]
+    if settings.is_multilabel and not is_plain and _are_one_each(one_hot, layout, settings):
+        return one_hot
     if not (guess or plain):
         return []
     if truth := plain if is_plain else _true_class_column(table, taken):
@@ -275,11 +271,14 @@ def _label_columns(
         return [truth]
     if plain in answers and plain != settings.predicted and not is_known:
         return [str(plain)]  # the reader refuses it if it repeats the prediction
-    one_hot = [name for name in named_like(_ONE_HOT, table.columns) if name not in scores]
-    is_one_each = (
-        layout and len(one_hot) > 1 and {*distinguishing_parts(one_hot)} == {*layout.names}
-    )
-    return one_hot if is_one_each else []
+    return one_hot if _are_one_each(one_hot, layout, settings) else []
+
+
+def _are_one_each(columns: list[str], layout: Layout | None, settings: DataSettings) -> bool:
+    """Whether there is a column for each class. Multi-label rows may have them for only some."""
+    classes = {*((layout and layout.names) or (settings.is_multilabel and settings.classes) or ())}
+    names = {*distinguishing_parts(columns)} if len(columns) > 1 else set()
+    return bool(names) and (names <= classes if settings.is_multilabel else names == classes)
 
 
 def _as_correctness(table: Table, label: str, answer: str, settings: DataSettings) -> str:
@@ -306,11 +305,11 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
         ids = [table.find(shared[0]), shared[0]]
     rest = [name for name in other.columns if name != ids[1]]
     columns = _label_columns(other, settings, None, guess=True) or rest
-    if len(columns) != 1 and not settings.label:
+    if len(columns) != 1 and not (settings.label or settings.is_multilabel):
         raise InputError(f"{other.path} has no usual column of labels. Set {option('label')}.")
     label = str(_as_one_column(other, columns, None, settings))
 
-    labels = _whole(other, label)
+    labels = _whole(other, label, as_text=not settings.is_multilabel)
     title = f"{other.path.name}: {label}, by {ids[1] if all(ids) else 'order'}"
     if ids[0] and ids[1]:
         own, known = ids[0], _whole(other, ids[1])
@@ -335,8 +334,11 @@ def _from_another_file(table: Table, settings: DataSettings) -> str:
     return table.derive(title, [], lambda batch: labels.slice(batch.start, len(batch)))
 
 
-def _whole(table: Table, column: str) -> Any:
-    return pa.concat_arrays([b.convert(column, as_strings) for b in table.batches([column])])
+def _whole(table: Table, column: str, as_text: bool = True) -> Any:
+    batches = table.batches([column])
+    return pa.concat_arrays(
+        [b.convert(column, as_strings) if as_text else b.column(column) for b in batches]
+    )
 
 
 def _warn_of_unmatched_ids(scored: Any, labelled: Any, scores: Path, labels: Path) -> None:

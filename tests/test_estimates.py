@@ -79,6 +79,39 @@ def test_without_labels_every_figure_is_right_even_after_label_shift(rare, rate)
     assert result["event_rate"]["value"] == pytest.approx(rate, rel=0.25)
 
 
+def weak(rows, mean, seed):
+    """Calibrated log-odds of classes that overlap widely, and the labels."""
+    random = np.random.default_rng(seed)
+    scores = random.normal(mean, 1, rows)
+    return scores, (random.logistic(size=rows) < scores).astype(int)
+
+
+@pytest.mark.parametrize("method", ["platt", "isotonic"])
+def test_scores_that_cannot_tell_covariate_from_label_shift_get_intervals_for_both(method):
+    fitted = calibrant.fit(*weak(8000, -1.5, 1), methods=[method])
+    scores, labels = weak(4000, -1, 2)
+    result = calibrant.estimate(fitted, scores)
+    assert result.reliable and "cannot tell covariate shift from label shift" in result.reason
+    assert result["event_rate"]["value"] == pytest.approx(labels.mean(), abs=0.03)
+    assert holds(result["event_rate"], labels.mean())
+    assert holds(result["accuracy"], (fitted.predict(scores).label == labels).mean())
+
+    scores, labels = weak(12_000, -1.5, 3)
+    kept = (labels == 1) | (np.arange(12_000) % 4 == 0)
+    result = calibrant.estimate(fitted, scores[kept])
+    assert result.reliable and holds(result["event_rate"], labels[kept].mean())
+
+    result = calibrant.estimate(fitted, scores)
+    assert result["event_rate"]["high"] - result["event_rate"]["low"] < 0.05
+
+
+def test_label_shift_between_balanced_classes_that_are_far_apart_is_corrected_for():
+    fitted = calibrant.fit(*fraud(20_000, 0.5, 0), methods=["platt"])
+    result = calibrant.estimate(fitted, fraud(10_000, 0.9, 1)[0])
+    assert result.reliable and "corrected for label shift" in result.reason
+    assert holds(result["event_rate"], 0.9) and result["event_rate"]["low"] > 0.88
+
+
 def test_a_tenfold_rise_in_a_rare_event_is_a_shift_that_names_its_rate(rare):
     assert calibrant.monitor(rare, fraud(20_000, 0.005, 1)[0]).shift is False
     check = calibrant.monitor(rare, fraud(20_000, 0.05, 1)[0])

@@ -9,9 +9,9 @@ import xgboost
 from numpy.testing import assert_array_equal
 
 from calibrant.adapters.system import compute
-from calibrant.adapters.system.compute import map_ordered
+from calibrant.adapters.system.compute import map_ordered, map_with_warnings, worker_number
 from calibrant.cli.scoring import Scorer
-from calibrant.core.errors import ConfigError, InputError
+from calibrant.core.errors import CalibrantWarning, ConfigError, InputError, warn
 from tests.synthetic import as_rows, make_bundle, overconfident
 
 
@@ -41,6 +41,32 @@ def test_results_come_in_order_with_few_items_taken_ahead(scheduler):
     assert list(itertools.islice(results, 20)) == [-n for n in range(20)]
     assert next(items) <= 24
     results.close()
+
+
+def test_a_workers_warnings_reach_the_user_once(scheduler):
+    with pytest.warns(CalibrantWarning) as caught:
+        list(map_with_warnings(warn, ["old driver", "long text", "old driver"], scheduler))
+    assert [str(one.message) for one in caught] == ["old driver", "long text"]
+
+
+def test_workers_keep_distinct_numbers_and_a_new_one_takes_that_of_a_lost_one():
+    with start_cluster(workers=2, threads=1) as cluster, distributed.Client(cluster) as client:
+
+        def numbers(group):
+            tasks = {
+                at: client.submit(worker_number, group, workers=[at], pure=False)
+                for at in client.nthreads()
+            }
+            return client.gather(tasks)
+
+        before = numbers("one machine")
+        assert sorted(before.values()) == [0, 1] and numbers("one machine") == before
+        lost, kept = sorted(before, key=before.get)
+        assert client.submit(worker_number, "another", workers=[kept]).result() == 0
+        client.restart_workers([lost])
+        client.wait_for_workers(2)
+        after = numbers("one machine")
+        assert lost not in after and after[kept] == 1 and sorted(after.values()) == [0, 1]
 
 
 def test_a_worker_loads_the_model_and_names_a_bad_row(extract, scheduler):

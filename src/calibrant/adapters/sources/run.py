@@ -21,14 +21,14 @@ from ...engine.config.model import ComputeSettings, ModelSettings
 from ..files.predictions.annotations import Annotator, distinct_labels, label_column
 from ..files.predictions.scores import named_positive
 from ..files.tables.batch import Batch
-from ..system.compute import map_ordered
+from ..system.compute import map_with_warnings
 from . import shards
 from .examples import open_examples
 from .image_inputs import check_subfolders
 from .model import Inputs, Outputs, Traits
 from .trees import column_features
 
-_SHARD_ROWS = {"cpu": 256, "cuda": 2048, "trees": 4096}
+_SHARD_ROWS = {"cpu": 256, "cuda": 2048, "mps": 1024, "trees": 4096}
 
 
 class Shard(NamedTuple):
@@ -44,7 +44,7 @@ class ModelRun:
 
     def __init__(self, data: DataSettings, job: shards.Job) -> None:
         self._job = job
-        [self._traits] = map_ordered(shards.describe, [job], job.compute.scheduler)
+        [self._traits] = map_with_warnings(shards.describe, [job], job.compute.scheduler)
         self._examples = examples = open_examples(data, job.model, self._traits, job.folder)
         self.device = self._traits.device
         self.total = examples.table.rows or sum(map(len, examples.table.batches([])))
@@ -83,7 +83,7 @@ class ModelRun:
 
         run = partial(shards.run_shard, self._job)
         try:
-            for outputs in map_ordered(run, send(), self._job.compute.scheduler):
+            for outputs in map_with_warnings(run, send(), self._job.compute.scheduler):
                 yield pending.popleft(), outputs
         except RowError as error:
             batch, rows, _ = pending[0]

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
-from ...core.errors import CalibrantError, ConfigError
+from ...core.errors import CalibrantError, ConfigError, thread_warnings, warn
 from .packages import require
 
 Item = TypeVar("Item")
@@ -37,6 +39,42 @@ def map_ordered(
                 yield in_flight.popleft().result()
         while in_flight:
             yield in_flight.popleft().result()
+
+
+def map_with_warnings(
+    function: Callable[[Item], Result], items: Iterable[Item], scheduler: str | None = None
+) -> Iterator[Result]:
+    """As `map_ordered`, but each warning is given once and here, not in a worker's log."""
+    given: set[str] = set()
+    for result, messages in map_ordered(partial(_with_warnings, function), items, scheduler):
+        for message in messages:
+            if message not in given:
+                given.add(message)
+                warn(message)
+        yield result
+
+
+def _with_warnings(function: Callable[[Item], Result], item: Item) -> tuple[Result, list[str]]:
+    with thread_warnings() as messages:
+        return function(item), messages
+
+
+def worker_number(group: str) -> int:
+    """The calling Dask worker's number, from 0, among the live workers that name this group.
+
+    The scheduler keeps the numbers. So a worker keeps its own while others come and go, and one
+    that replaces a lost worker takes the number that was freed.
+    """
+    import distributed
+
+    own, client = distributed.get_worker().address, distributed.get_client()
+    key = f"calibrant workers of {group}"
+    with distributed.Lock(key):
+        live = client.nthreads()
+        numbers = {at: number for at, number in client.get_metadata(key, {}).items() if at in live}
+        numbers.setdefault(own, next(free for free in count() if free not in numbers.values()))
+        client.set_metadata(key, numbers)
+    return int(numbers[own])
 
 
 def _capacity(client: Any) -> int:

@@ -66,6 +66,16 @@ def test_words_of_any_length_have_the_models_own_probabilities(extract, tokenize
     assert_allclose(named.features, rows.features, atol=1e-5)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_gives_nearly_the_same_outputs(extract, tokenizer, precision):
+    save(tokenizer)
+    model = MODEL | {"layer": "transformer.ln_f"}
+    exact, rows = extract(DATA, model), extract(DATA, model | {"precision": precision})
+    assert rows.logits.dtype == np.float32 and (rows.logits != exact.logits).any()
+    assert_allclose(rows.logits, exact.logits, rtol=0.03)
+    assert_allclose(rows.features, exact.features, atol=0.15)
+
+
 def test_chat_other_columns_and_a_text_that_spells_a_special_token(extract, tokenizer):
     network, encode = save(tokenizer), tokenizer.encode
     Path("reviews.csv").write_text("text,stars\ngood,3\na <end>,1\n")

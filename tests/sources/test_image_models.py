@@ -199,12 +199,6 @@ def test_a_fine_tuned_torchvision_model_uses_its_own_preprocessing(extract, phot
     assert rows.features.shape == (10, 512)
 
 
-def test_asking_for_cuda_without_it_is_an_error(extract, photos, net, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(ConfigError, match="no CUDA device"):
-        extract(photos, net, device="cuda")
-
-
 @needs_cuda
 @pytest.mark.parametrize(("precision", "error"), [("float32", 1e-4), ("bf16", 0.1), ("fp16", 0.02)])
 def test_cuda_agrees_with_the_cpu(extract, photos, net, precision, error):

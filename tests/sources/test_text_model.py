@@ -5,7 +5,9 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 
+from calibrant.adapters.sources.text_model import TextModel
 from calibrant.core.errors import ConfigError, InputError
+from calibrant.engine.config.model import ComputeSettings, ModelSettings
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
 TEXTS = ["good", "bad bad film film", "good film " * 20, "film bad"]
@@ -38,6 +40,28 @@ def test_padded_batches_match_each_text_run_alone(extract, reviews):
         assert_allclose(rows.logits[row], network(ids).logits[0], atol=1e-4)
         assert_allclose(rows.features[row], network.bert(ids).pooler_output[0], atol=1e-4)
         assert_allclose(tokens[row], network.bert(ids).last_hidden_state[0].mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "embeddings", "linear"),
+    [
+        ("float32", torch.float32, torch.float32),
+        ("bf16", torch.bfloat16, torch.bfloat16),
+        ("fp16", torch.float32, torch.float16),
+    ],
+)
+def test_weights_load_in_the_precision_and_texts_are_still_batched(precision, embeddings, linear):
+    torch.manual_seed(0)
+    save().bfloat16().save_pretrained("bert")
+    exact, model = (
+        TextModel(ModelSettings(**MODEL, precision=name), ComputeSettings(device="cpu"))
+        for name in ("float32", precision)
+    )
+    outputs, network = model.predict(TEXTS), model._runner._network
+    assert network.get_input_embeddings().weight.dtype == embeddings
+    assert network.classifier.weight.dtype == linear and model._runner._batch_size > 1
+    assert outputs.logits.dtype == outputs.features.dtype == "float32"
+    assert_allclose(outputs.logits, exact.predict(TEXTS).logits, atol=0.1)
 
 
 def test_a_model_with_no_trained_head_is_refused(extract, reviews):

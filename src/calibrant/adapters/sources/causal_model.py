@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ...core.errors import ConfigError, RowError, warn
 from ...engine.config.model import PLACEHOLDER, ComputeSettings, ModelSettings
+from .devices import choose_device
 from .model import Outputs, Traits
-from .network import AUTO, FeatureHook, Runner, choose_device, weights_digest
+from .network import AUTO, FeatureHook, Runner, weights_digest
 from .text_model import BATCH_SIZES, load, run_by_length, token_limit
 
 Tokens = tuple[int, ...]
@@ -28,7 +29,7 @@ class CausalModel:
 
     def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         device, loader = choose_device(compute), transformers.AutoModelForCausalLM
-        network, tokenizer = load(str(settings.name), loader, "language model")
+        network, tokenizer = load(settings, loader, "language model")
         _check_causal(network, settings)
         limit = settings.max_length or token_limit(network, tokenizer)
         self._prompts = _Prompts(settings, tokenizer, limit)
@@ -201,7 +202,8 @@ class _WordScorer(nn.Module):
 def _check_causal(network: Any, settings: ModelSettings) -> None:
     """An encoder such as BERT loads as a language model too, and its answers would be noise."""
     first, second = network(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
-    if not torch.allclose(first, second, rtol=1e-3, atol=1e-3):
+    rounding = max(1e-3, torch.finfo(network.dtype).eps)
+    if not torch.allclose(first, second, rtol=rounding, atol=rounding):
         raise ConfigError(
             f"model.name: {settings.name} attends to later tokens, so it is not a causal language "
             "model. Name one such as GPT-2, or for a classifier set model.kind: transformers."

@@ -23,7 +23,7 @@ class Extraction:
     rows: int
     unlabelled: int
     device: str | None
-    """Where the model ran, `cpu` or `cuda`; None for a predictions file."""
+    """Where the model ran, `cpu`, `cuda` or `mps`; None for a predictions file."""
 
 
 def extract(

@@ -19,14 +19,15 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from ...core.errors import ConfigError, InputError, RowError
 from ...core.numerics import Array
 from ...engine.config.model import ComputeSettings, ModelSettings
+from .devices import choose_device
 from .image_networks import build
 from .model import Image, Outputs, Traits
-from .network import Runner, choose_device, first_tensor, weights_digest
+from .network import Runner, first_tensor, weights_digest
 
 _TOLERANCE = 1e-3  # of the largest output; rounding moves it far less, a wrong rewrite far more
 
 # A CPU is fastest on batches whose activations stay in its cache.
-_PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "cuda": 128 * 224 * 224}
+_PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "cuda": 128 * 224 * 224, "mps": 32 * 224 * 224}
 _LARGEST_BATCH = 1024
 _PARTS_PER_THREAD = 2
 
@@ -37,10 +38,10 @@ class ImageModel:
     def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         self._settings, self._compute = settings, compute
         self._device = choose_device(compute)
-        self._built = build(settings)
+        built = build(settings)
+        self._network, self._transform = built.network, built.transform
         self._runner: Runner | None = None
-        digest = weights_digest(self._built.network)
-        self.traits = Traits(self._device.type, digest, self._built.namings)
+        self.traits = Traits(self._device.type, weights_digest(built.network), built.namings)
 
     def predict(self, inputs: Sequence[Image]) -> Outputs:
         first = self._tensor(inputs, 0)
@@ -61,17 +62,19 @@ class ImageModel:
     def _start(self, sample: Tensor) -> Runner:
         """Optimise the network and choose the batch size, once the images' shape is known."""
         pair = torch.stack([sample, sample])  # a `view` may work on one image and fail on a batch
-        network = accelerated(self._built.network.cpu().eval(), pair, self._settings.layer)
+        network = accelerated(self._network.cpu().eval(), pair, self._settings.layer)
         fitting = _PIXELS_PER_BATCH[self._device.type] // sample.shape[-2:].numel()
         batch_size = self._compute.batch_size or min(max(fitting, 1), _LARGEST_BATCH)
-        return Runner(network, self._settings, self._device, batch_size)
+        runner = Runner(network, self._settings, self._device, batch_size)
+        del self._network  # the runner may have a smaller copy
+        return runner
 
     def _tensor(self, images: Sequence[Image], row: int, shape: torch.Size | None = None) -> Tensor:
         try:
             picture = decode(images[row], self._settings.image_mode)
         except InputError as error:
             raise RowError(row, str(error)) from error
-        tensor: object = self._built.transform(picture)
+        tensor: object = self._transform(picture)
         if not isinstance(tensor, Tensor):
             raise ConfigError(
                 f"model.transform returned a {type(tensor).__name__}. "

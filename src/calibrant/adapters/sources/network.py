@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from ...core.errors import CalibrantError, ConfigError, unknown_name
 from ...core.inputs.score_kinds import averaged, with_disagreement
 from ...core.numerics import Array
-from ...engine.config.model import ComputeSettings, ModelSettings
+from ...engine.config.model import ModelSettings
 from .model import Outputs, as_logits
+from .precision import HALF_TYPES, with_half_weights
 
 AUTO = "auto"
 
@@ -32,25 +33,11 @@ _DROPOUTS = {
 Batch = Tensor | dict[str, Tensor]
 """A network's one argument, or its keyword arguments."""
 
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Only torch's own allocator raises OutOfMemoryError.
 _NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|out of memory|can't allocate memory")
-_GPU_FAULT = re.compile(r"CUDA error(?!: device-side assert)|CU(BLAS|DNN)_STATUS|cuDNN error")
-
-
-def choose_device(compute: ComputeSettings) -> torch.device:
-    """The device that the settings ask for."""
-    if compute.device == "cpu":
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only ten bits of mantissa
-        return torch.device("cuda")
-    if compute.device == "cuda":
-        raise ConfigError(
-            "compute.device is 'cuda', but torch finds no CUDA device on this machine. "
-            "Set it to 'auto' or 'cpu'."
-        )
-    return torch.device("cpu")
+_GPU_FAULT = re.compile(
+    r"CUDA error(?!: device-side assert)|CU(BLAS|DNN)_STATUS|cuDNN error|\bMPS\b"
+)
 
 
 def weights_digest(network: nn.Module) -> str:
@@ -71,16 +58,44 @@ class Runner:
     def __init__(
         self, network: nn.Module, settings: ModelSettings, device: torch.device, batch_size: int
     ) -> None:
-        self._network = network.to(device).eval()
         self._settings, self._device, self._batch_size = settings, device, batch_size
-        self._hook = None if settings.layer is None else FeatureHook(network, settings.layer)
-        self._copies = torch.cuda.Stream() if device.type == "cuda" else None
+        self._dtype = HALF_TYPES.get(settings.precision)
+        self._network = with_half_weights(network, self._dtype) if self._dtype else network
+        self._move_to_device()
+        self._hook = None if settings.layer is None else FeatureHook(self._network, settings.layer)
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def _move_to_device(self) -> None:
+        try:
+            self._network.to(self._device).eval()
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                raise self._gpu_fault(error) from error
+            size = sum(weight.nbytes for weight in self._network.parameters()) / 1e9
+            halve = "" if self._dtype else "Set model.precision: bf16 to halve them. "
+            raise CalibrantError(
+                f"The weights of {self._settings.name} take {size:.3g} GB, and do not fit in the "
+                f"free memory of {self._device}. {halve}Stop other programs that use it, or set "
+                "compute.device to a larger GPU or to cpu."
+            ) from error
+
+    def _gpu_fault(self, error: Exception) -> CalibrantError:
+        return CalibrantError(
+            f"The GPU failed to run {self._settings.name}: {error}\nThis build of torch may not "
+            "support the card or its driver. Install one that does, or set compute.device: cpu."
+        )
 
     @torch.inference_mode()
     def run(self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]) -> Outputs:
         """Run on the batches that `prepare` makes of these row numbers, in the order given."""
-        if self._settings.passes > 1:
-            return self._run_with_dropout(rows, prepare)
+        run = self._run_with_dropout if self._settings.passes > 1 else self._run_in_batches
+        # Each thread has its own current GPU, which streams and seeds follow.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            return run(rows, prepare)
+
+    def _run_in_batches(
+        self, rows: Sequence[int], prepare: Callable[[Sequence[int]], Batch]
+    ) -> Outputs:
         results = []
         done = 0
         while done < len(rows):
@@ -130,9 +145,8 @@ class Runner:
         self._batch_size = failed_size // 2
 
     def _forward(self, batch: Batch, rows: int) -> tuple[Tensor, ...]:
-        dtype = _AUTOCAST_TYPES.get(self._settings.precision)
         mask = None
-        with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None):
             if isinstance(batch, Tensor):
                 output = self._call(self._upload(batch))
             else:
@@ -144,7 +158,7 @@ class Runner:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         if self._copies is None:
-            return tensor
+            return tensor.to(self._device)
         with torch.cuda.stream(self._copies):
             uploaded = tensor.pin_memory().to(self._device, non_blocking=True)
         torch.cuda.current_stream().wait_stream(self._copies)
@@ -160,11 +174,7 @@ class Runner:
             if _NO_MEMORY.search(str(error)):
                 raise torch.OutOfMemoryError(str(error)) from error
             if _GPU_FAULT.search(str(error)):
-                raise CalibrantError(
-                    f"The GPU failed to run {self._settings.name}: {error}\nThis build of torch "
-                    "may not support the card or its driver. Install one that does, or set "
-                    "compute.device: cpu."
-                ) from error
+                raise self._gpu_fault(error) from error
             shape = tuple((*tensors, *named.values())[0].shape)
             suspects = "model.max_length" if named else "model.image_mode and the image size"
             raise ConfigError(
@@ -281,7 +291,8 @@ def _mc_dropout(inputs: Iterable[Tensor], seed: int, device: torch.device) -> It
     content = hashlib.sha256(b"%d" % seed)
     for tensor in inputs:
         content.update(tensor.contiguous().view(torch.uint8).numpy().data)
-    own_seed, on_gpu = int.from_bytes(content.digest()[:7]), device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] * on_gpu), _DropoutOn() as mode:
-        (torch.cuda if on_gpu else torch.default_generator).manual_seed(own_seed)
+    own_seed, on_gpu = int.from_bytes(content.digest()[:7]), device.type != "cpu"
+    generator = torch.get_device_module(device) if on_gpu else torch.default_generator
+    with torch.random.fork_rng([device] * on_gpu, device_type=device.type), _DropoutOn() as mode:
+        generator.manual_seed(own_seed)
         yield mode

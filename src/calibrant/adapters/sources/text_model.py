@@ -10,11 +10,14 @@ from torch import Tensor
 
 from ...core.errors import ConfigError
 from ...engine.config.model import ComputeSettings, ModelSettings
+from .devices import choose_device
 from .model import Outputs, Traits
-from .network import Batch, Runner, choose_device, weights_digest
+from .network import Batch, Runner, weights_digest
 
-BATCH_SIZES = {"cpu": 16, "cuda": 128}
+BATCH_SIZES = {"cpu": 16, "cuda": 128, "mps": 32}
 
+_VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+_DTYPE_KEYWORD = "dtype" if _VERSION >= (4, 56) else "torch_dtype"
 _NO_LIMIT = 1_000_000  # a tokenizer without a limit reports a huge one
 _SHORT_AND_LONG = ["a good film", "a good film, and then a bad one"]
 
@@ -24,7 +27,7 @@ class TextModel:
 
     def __init__(self, settings: ModelSettings, compute: ComputeSettings) -> None:
         device, loader = choose_device(compute), transformers.AutoModelForSequenceClassification
-        network, self._tokenizer = load(str(settings.name), loader, "classifier")
+        network, self._tokenizer = load(settings, loader, "classifier")
         config = network.config
         if config.problem_type in ("regression", "multi_label_classification"):
             raise ConfigError(
@@ -52,10 +55,11 @@ class TextModel:
         if self._tokenizer.pad_token_id is None:
             return False
         alone = network(**self._encode(_SHORT_AND_LONG[:1])).logits[0]
+        rounding = 4 * torch.finfo(network.dtype).eps  # which matters only in bf16
         for side in ("right", "left"):
             self._tokenizer.padding_side = side
             padded = network(**self._encode(_SHORT_AND_LONG)).logits[0]
-            if torch.allclose(padded, alone, rtol=1e-4, atol=1e-5):
+            if torch.allclose(padded, alone, rtol=max(1e-4, rounding), atol=max(1e-5, rounding)):
                 return True
         return False
 
@@ -66,13 +70,20 @@ def _namings(config: Any) -> tuple[tuple[str, ...], ...]:
     return () if placeholders or len(names) < 2 else (names,)
 
 
-def load(name: str, loader: Any, what: str) -> tuple[Any, Any]:
-    """The network in float32 and its tokenizer. Code that is stored with them is never run."""
+def load(settings: ModelSettings, loader: Any, what: str) -> tuple[Any, Any]:
+    """The network and its tokenizer. Code that is stored with them is never run.
+
+    fp16 loads as float32, and the runner casts only some layers: the others may overflow in it.
+    """
+    name, dtype = (
+        str(settings.name),
+        torch.bfloat16 if settings.precision == "bf16" else torch.float32,
+    )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         network, loading = loader.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False
+            name, output_loading_info=True, trust_remote_code=False, **{_DTYPE_KEYWORD: dtype}
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers and the hub's client share no base class
@@ -90,7 +101,7 @@ def load(name: str, loader: Any, what: str) -> tuple[Any, Any]:
             f"model.name: {name} has no vocabulary. Save the tokenizer beside the model, with "
             "tokenizer.save_pretrained(folder)."
         )
-    return network.to(torch.float32).eval(), tokenizer
+    return network.eval(), tokenizer
 
 
 def token_limit(network: Any, tokenizer: Any) -> int | None:

@@ -106,7 +106,8 @@ class ModelSettings(Settings):
     )
     precision: Literal["float32", "bf16", "fp16"] = Field(
         default="float32",
-        description="The arithmetic that a network runs in; logits are stored as float32.",
+        description="The arithmetic that a network runs in, and the type of most of its weights; "
+        "logits are stored as float32.",
     )
     passes: int = Field(
         default=1,
@@ -286,8 +287,10 @@ class ModelSettings(Settings):
 class ComputeSettings(Settings):
     """Where and how fast the model runs. None of this changes the result beyond rounding."""
 
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto", description="Where a network runs; `auto` takes CUDA when it is present."
+    device: str = Field(
+        default="auto",
+        description="Where a network runs: `cpu`, `cuda`, one GPU such as `cuda:1`, or Apple's "
+        "`mps`. `auto` takes CUDA when it works, and otherwise the CPU.",
     )
     batch_size: int | None = Field(
         default=None,
@@ -308,3 +311,11 @@ class ComputeSettings(Settings):
         description="A Dask scheduler's address, such as `tcp://10.0.0.5:8786`, to spread the "
         "work over its workers.",
     )
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device):
+            choices = ["auto", "cpu", "cuda", "cuda:0", "cuda:1", "mps"]
+            raise ValueError(unknown_name("value", device, choices))
+        return device

@@ -66,17 +66,26 @@ class _StoredArray:
         return np.frombuffer(content, self.dtype).reshape(shape)
 
 
+def array_names(path: Path, prefix: str = "") -> list[str]:
+    """The rest of each name, among an archive's arrays, that starts with a prefix."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
 class NpzFormat(Format):
     """Each array is a column, and a matrix is a column of lists.
 
-    The number of rows is unknown, since arrays that are not read may have any length.
+    The number of rows is unknown, since arrays that are not read may have any length. With a
+    `prefix`, the columns are the arrays whose names start with it, and are named without it.
     """
 
-    def __init__(self, path: Path, settings: DataSettings) -> None:
-        self._path, self._members_first = path, settings.members_first
+    def __init__(self, path: Path, settings: DataSettings, prefix: str = "") -> None:
+        self._path, self._prefix, self._members_first = path, prefix, settings.members_first
         self.decimal = settings.decimal
-        with zipfile.ZipFile(path) as archive:
-            self.names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+        self.names = array_names(path, prefix)
+        if prefix and not self.names:
+            raise InputError(f"{path} has no array whose name starts with {prefix!r}.")
         if not self.names:
             raise InputError(f"{path} is a workbook or archive. Save its table as a CSV file.")
         self._transposed = self._with_members_first()
@@ -87,7 +96,8 @@ class NpzFormat(Format):
         shapes = {}
         with zipfile.ZipFile(self._path) as archive:
             for name in self.names:
-                with suppress(InputError, ValueError), archive.open(f"{name}.npy") as file:
+                stored = f"{self._prefix}{name}.npy"
+                with suppress(InputError, ValueError), archive.open(stored) as file:
                     shapes[name] = _StoredArray(file, name).shape
         longest = max((shape[0] for shape in shapes.values() if len(shape) == 1), default=0)
         return {name for name, s in shapes.items() if len(s) == 3 and s[0] < s[1] == longest}
@@ -96,8 +106,8 @@ class NpzFormat(Format):
         with zipfile.ZipFile(self._path) as archive, ExitStack() as stack:
             arrays = {
                 name: _StoredArray(
-                    stack.enter_context(archive.open(f"{name}.npy")),
-                    f"{self._path}, array {name!r}",
+                    stack.enter_context(archive.open(f"{self._prefix}{name}.npy")),
+                    f"{self._path}, array {self._prefix + name!r}",
                     self._members_first or name in self._transposed,
                 )
                 for name in names or self.names[:1]

@@ -160,7 +160,10 @@ class Table:
 
 
 def open_table(path: Path, settings: DataSettings) -> Table:
-    """Open a file, or a folder of Parquet files. The first bytes identify the format."""
+    """Open a file, or a folder of Parquet files. The first bytes identify the format.
+
+    `scores.npz#test` stands for the arrays of `scores.npz` whose names start with `test_`.
+    """
     with _reading(path):
         table = Table(path, source := _open_format(path, settings))
     folders = takewhile(lambda folder: "=" in folder, reversed(path.parent.parts))
@@ -208,6 +211,9 @@ def _index_column(table: Table, index: str | dict[str, Any]) -> str | None:
 def _open_format(path: Path, settings: DataSettings) -> Format:
     if path.is_dir():
         return ParquetFormat(path, settings)
+    name, _, part = path.name.rpartition("#")
+    if name and not path.exists() and zipfile.is_zipfile(archive := path.parent / name):
+        return NpzFormat(archive, settings, f"{part}_")
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}.")

@@ -80,14 +80,19 @@ def _write_csv(path: Path, batches: Iterator[Results]) -> None:
 
 
 def _as_cells(results: Results) -> Results:
-    """Sets become JSON, and an apostrophe goes before text that would run as a formula."""
+    """Sets become JSON, and other text is escaped."""
     texts = {
-        name: [f"'{text}" if text and _FORMULA.match(text) else text for text in results[name]]
+        name: [text and escaped(text) for text in results[name]]
         for name in results.keys() & {"id", "predicted", "label", "action", MODEL_VERSION}
     }
     encode = json.JSONEncoder(ensure_ascii=False).encode
     sets = {"set": list(map(encode, results["set"]))} if "set" in results else {}
     return results | texts | sets
+
+
+def escaped(text: str) -> str:
+    """Text for a CSV file's cell, with an apostrophe before it if it would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def unescaped(texts: Array) -> Array:

@@ -98,11 +98,7 @@ def classwise_ece(
         >>> round(classwise_ece([0.3, 0.3, 0.7, 0.7], [0, 1, 1, 1], bins=2), 4)
         0.25
     """
-    matrix, truth, weights = check_inputs(probabilities, labels, sample_weight)
-    gaps = [
-        _equal_width_bins(p, truth == k, weights, bins).mean_gap() for k, p in enumerate(matrix.T)
-    ]
-    return float(np.mean(gaps))
+    return mean_class_gap(*check_inputs(probabilities, labels, sample_weight), bins)
 
 
 def adaptive_ece(
@@ -122,7 +118,7 @@ def adaptive_ece(
         >>> round(adaptive_ece([0.6, 0.6, 0.9, 0.9], [0, 1, 1, 1], bins=2), 4)
         0.1
     """
-    return _equal_mass_bins(*_top_label(probabilities, labels, sample_weight), bins).mean_gap()
+    return equal_mass_bins(*_top_label(probabilities, labels, sample_weight), bins).mean_gap()
 
 
 def debiased_ece(
@@ -145,7 +141,7 @@ def debiased_ece(
         >>> round(debiased_ece([0.9] * 100, [1] * 70 + [0] * 30), 4)
         0.1946
     """
-    table = _equal_mass_bins(*_top_label(probabilities, labels, sample_weight), bins)
+    table = equal_mass_bins(*_top_label(probabilities, labels, sample_weight), bins)
     noise = table.observed * (1 - table.observed) / np.maximum(table.weight - 1, 1)
     squares = np.where(table.weight > 1, table.gaps**2 - noise, 0)
     return float(np.sqrt(max(np.average(squares, weights=table.weight), 0)))
@@ -368,7 +364,16 @@ def _equal_width_bins(forecasts: Array, outcomes: Array, weights: Array, bins: i
     return Bins.of(equal_width(forecasts, bins), forecasts, outcomes, weights)
 
 
-def _equal_mass_bins(forecasts: Array, outcomes: Array, weights: Array, bins: int) -> Bins:
+def mean_class_gap(matrix: Array, truth: Array, weights: Array, bins: int) -> float:
+    """`classwise_ece` of checked arrays. A label may be a class that has no column."""
+    gaps = [
+        _equal_width_bins(p, truth == k, weights, bins).mean_gap() for k, p in enumerate(matrix.T)
+    ]
+    return float(np.mean(gaps))
+
+
+def equal_mass_bins(forecasts: Array, outcomes: Array, weights: Array, bins: int) -> Bins:
+    """Summarise rows in bins that hold equal weight."""
     groups = np.searchsorted(equal_mass_edges(forecasts, weights, bins), forecasts)
     return Bins.of(groups, forecasts, outcomes, weights)
 

@@ -164,8 +164,7 @@ class SetPredictor(Estimator):
         if not self.tunes:
             return self._prepare(cases, truth)._conformalize(cases, truth, names)
         order = np.random.default_rng(self.seed).permutation(len(truth))
-        spare = max(len(truth) - rows_needed(min(self.alphas)), 0)
-        tuning, rest = np.split(order, [min(int(_TUNING_SHARE * len(truth)), spare)])
+        tuning, rest = np.split(order, [tuning_rows(len(truth), min(self.alphas))])
         self._prepare(cases[tuning], truth[tuning])
         return self._conformalize(cases[rest], truth[rest], None if names is None else names[rest])
 
@@ -367,6 +366,11 @@ class SetPredictor(Estimator):
                 total = self.n_classes_ if self.by == "class" else len(members)
                 warn_if_shared(self.by, len(own), total, alpha, sampling)
         return self
+
+
+def tuning_rows(rows: int, alpha: float) -> int:
+    """How many of some rows may tune a score, leaving enough to set its threshold at α."""
+    return min(int(_TUNING_SHARE * rows), max(rows - rows_needed(alpha), 0))
 
 
 def make_conformal(score: str = "auto", alpha: Any = 0.1, **options: Any) -> SetPredictor:

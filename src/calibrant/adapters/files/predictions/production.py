@@ -37,6 +37,7 @@ def rows_for(
     tell: Listener | None = None,
     extra: Sequence[str] = (),
     also: Collection[str] = (),
+    keyed: bool = False,
 ) -> Iterator[Rows]:
     """Stream a file with its classes and features in the bundle's order.
 
@@ -49,6 +50,7 @@ def rows_for(
     for rows in stream_predictions(
         path,
         settings,
+        keyed=keyed,
         as_fitted=bool(contract.feature_count),
         fitted=contract.schema,
         needs_labels=needs_labels,

@@ -8,6 +8,7 @@
 """
 
 from . import metrics
+from .api.comparison import Comparison, compare
 from .api.estimates import estimate, sample
 from .api.functions import evaluate, example_scores, fit, load, monitor
 from .api.results import Evaluation
@@ -41,6 +42,7 @@ __all__ = [
     "CalibrantWarning",
     "Calibrator",
     "Check",
+    "Comparison",
     "ConfigError",
     "Escalation",
     "Estimate",
@@ -54,6 +56,7 @@ __all__ = [
     "SetPredictor",
     "UnsuitableError",
     "adapt_to_prior",
+    "compare",
     "estimate",
     "evaluate",
     "example_scores",

@@ -14,6 +14,7 @@ import typer
 from ..adapters.system.console import plain_errors
 from ..adapters.system.packages import require_full_install
 from ..adapters.system.privacy import switch_off_telemetry
+from .compare_command import compare
 from .file_commands import evaluate, fit, monitor, predict, replay
 from .label_commands import estimate, sample
 from .options import Command
@@ -49,7 +50,7 @@ def _needing_full_install(command: Command) -> Command:
     return checked
 
 
-for _command in (evaluate, fit, predict, monitor, estimate, sample, replay):
+for _command in (evaluate, fit, predict, monitor, estimate, sample, replay, compare):
     app.command(rich_help_panel="On a predictions file")(_command)
 for _command in (init, upgrade, status, promote, rollback, switch, retire, reproduce, servers):
     app.command(rich_help_panel="For a project")(_needing_full_install(_command))

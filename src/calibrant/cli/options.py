@@ -211,8 +211,8 @@ class Output:
     read: str | None = None
 
     def tell(self, line: str) -> None:
-        """Record the line that says how the file is read."""
-        self.read = line
+        """Record the line that says how a file is read, after those of any other files."""
+        self.read = f"{self.read}\n{line}" if self.read else line
         if not self.as_json:
             remark(line)
 

@@ -1,0 +1,1 @@
+"""Calibrators and conformal scores side by side, over several seeded splits."""

@@ -1,4 +1,4 @@
-"""Prediction sets: the energy paper's comparison, `auto` against LAC, and unfamiliar images."""
+"""Prediction sets and energy on unfamiliar images, which have no labels for `calibrant compare`."""
 
 import io
 import runpy
@@ -17,49 +17,7 @@ from calibrant import Novelty, make_calibrator, make_conformal, metrics
 from calibrant.config import load_params
 from calibrant.core.numerics import free_energy
 
-from .common import LogitSet, data_folder, geometric_mean, is_standard, logit_sets, print_table
-
-ALPHAS = [0.01, 0.025, 0.05, 0.1]
-WAYS: dict[str, dict[str, bool]] = {
-    "plain": {},
-    "energy": {"energy": True},
-    "entropy": {"entropy": True},
-}
-PAPERS = {"penalty": 0.2, "free_ranks": 2}
-
-
-def sizes_and_coverage(sets: list[LogitSet], score: str, **options: Any) -> list[str]:
-    """At each α, the geometric mean size and, in brackets, the mean coverage."""
-    sizes, coverages = [], []
-    for data in sets:
-        if options.get("tune") is False:  # on temperature-scaled probabilities
-            fitted = make_calibrator("temperature").fit(data.fit_logits, data.fit_labels)
-            options["temperature"] = fitted.temperature_
-        predictor = make_conformal(score, ALPHAS, **options).fit(data.fit_logits, data.fit_labels)
-        predicted = [predictor.predict_set(data.test_logits, alpha) for alpha in ALPHAS]
-        sizes.append([members.sum(axis=1).mean() for members in predicted])
-        coverages.append([metrics.coverage(members, data.test_labels) for members in predicted])
-    pairs = zip(geometric_mean(sizes), np.mean(coverages, axis=0), strict=True)
-    return [f"{size:.2f} ({coverage:.3f})" for size, coverage in pairs]
-
-
-def comparison(sets: list[LogitSet]) -> Iterator[list[str]]:
-    """The paper's scores at its λ with T, τ and β tuned; then with λ tuned too; then the rest."""
-    for score, (way, options) in product(("aps", "raps", "saps"), WAYS.items()):
-        yield [f"{score}, {way}", *sizes_and_coverage(sets, score, tune=True, **PAPERS, **options)]
-    for way in ("plain", "energy"):
-        yield [f"raps, {way}, λ tuned", *sizes_and_coverage(sets, "raps", tune=True, **WAYS[way])]
-    yield ["aps, energy, untuned", *sizes_and_coverage(sets, "aps", energy=True)]
-    yield ["lac", *sizes_and_coverage(sets, "lac", tune=False)]
-    yield ["auto", *sizes_and_coverage(sets, "auto")]
-
-
-def reshuffled(data: LogitSet) -> LogitSet:
-    """The test rows in halves, since a guarantee needs exchangeable fit and test rows."""
-    fit, test = np.array_split(np.random.default_rng(0).permutation(len(data.test_labels)), 2)
-    return LogitSet(
-        data.test_logits[fit], data.test_labels[fit], data.test_logits[test], data.test_labels[test]
-    )
+from .common import print_table
 
 
 def digits() -> Iterator[list[Any]]:
@@ -80,7 +38,7 @@ def digits() -> Iterator[list[Any]]:
             .fit(logits[:5000], labels[:5000])
             .temperature_
         }
-        predictor = make_conformal(score, 0.05, **options, **WAYS[way]).fit(
+        predictor = make_conformal(score, 0.05, **options, energy=way == "energy").fit(
             logits[:5000], labels[:5000]
         )
         yield [
@@ -95,13 +53,7 @@ def digits() -> Iterator[list[Any]]:
 
 
 def main() -> None:
-    """Print the three tables. Run it from the repository's root, where the example is."""
-    sets = logit_sets(data_folder(__doc__)).values()
-    wide = [data for data in sets if is_standard(data) and data.fit_logits.shape[1] >= 100]
-    tailed = [reshuffled(d) for d in sets if not is_standard(d) and d.fit_logits.shape[1] < 100]
-    header = ["Score", *(f"α = {alpha}" for alpha in ALPHAS)]
-    print_table("Balanced, 100 classes: size (coverage)", header, comparison(wide))
-    print_table("Trained on a long tail: size (coverage)", header, comparison(tailed))
+    """Print the table. Run it from the repository's root, where the example is."""
     print_table("Mean size at α = 0.05, untuned", ["Score", "Clothes", "Digits"], digits())
 
 

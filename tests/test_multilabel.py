@@ -236,3 +236,9 @@ def test_the_monitor_learns_nothing_from_rows_that_were_labelled_for_having_a_la
 def test_the_report_lists_each_label(bundle, tmp_path):
     page = bundle.write_report(tmp_path / "report.html").read_text()
     assert all(tag in page for tag in TAGS) and "of a row&#39;s true labels" in page
+
+
+def test_compare_refuses_it(tmp_path):
+    np.savez(path := tmp_path / "tags.npz", logits=LOGITS, labels=MARKS)
+    with pytest.raises(InputError, match="is multi-label"):
+        calibrant.compare(path, task="multilabel")

@@ -15,4 +15,4 @@ def test_they_keep_their_labels_and_their_answers():
     assert rows.indicators.tolist() == [[1, 0, 0, 1, 0], [-1, 1, -1, -1, -1], [-1] * 5]
     answer = bundle.predict([[3, -1, -4, -9, 0.5]])
     assert_allclose(answer.probabilities[0], [0.7025, 0.2832, 0.0687, 0.0053, 0.4722], atol=1e-4)
-    assert (answer.label_names, answer.set_names) == ([['toxic']], [['toxic', 'ad', 'spam']])
+    assert (answer.label_names, answer.set_names) == ([["toxic"]], [["toxic", "ad", "spam"]])

@@ -15,6 +15,12 @@ from sklearn.metrics import log_loss, precision_score, recall_score
 import calibrant
 from calibrant import CalibrantWarning, ConfigError, InputError
 from calibrant.adapters.onnx.model import write_onnx
+from calibrant.core.inputs.multilabel import (
+    MultilabelMatcher,
+    from_texts,
+    label_texts,
+    merged_texts,
+)
 from calibrant.core.statistics.sampling import Sampling
 from calibrant.model.calibrators import multilabel
 from calibrant.model.calibrators.multilabel import MultilabelScaling
@@ -137,6 +143,7 @@ def test_every_form_of_labels_gives_the_same_probabilities():
         [np.flatnonzero(row).tolist() for row in MARKS],
         MARKS.astype(bool).tolist(),
         sparse.csr_array(MARKS),
+        [str(np.array(row)) for row in names],
         table[sorted(TAGS)],
         table.to_dict("records"),
     )
@@ -153,7 +160,7 @@ def test_every_form_of_labels_gives_the_same_probabilities():
 
 def test_unknown_labels_are_left_out_and_a_bias_in_them_is_told():
     is_unknown = np.random.default_rng(0).random(MARKS.shape) < [0, 0.5, 0.5, 0.5, 0.5]
-    found = fit(labels=np.where(is_unknown, np.nan, MARKS))
+    found = fit(labels=np.ma.array(MARKS * ~is_unknown, mask=is_unknown))
     assert np.abs(found.predict(NEW_LOGITS).probabilities - NEW_CHANCES).mean() < 0.015
     assert found.evaluation["verdict"]["trust"] == "yes"
     only_flagged = np.where((LOGITS < -2) & (np.arange(5) > 0), np.nan, MARKS)
@@ -193,8 +200,19 @@ def test_bad_input_is_named(bundle):
     ):
         with pytest.raises(InputError, match=problem):
             fit(labels=labels)
-    with pytest.raises(calibrant.UnsuitableError, match="no multi-label form"):
-        fit(methods=["isotonic"])
+    for methods in (["isotonic", "structured"], {"structured": {"penalty": 9}}):
+        with pytest.raises(ConfigError, match="no multi-label form"):
+            fit(methods=methods)
+    with pytest.raises(InputError, match="order in `classes`"):
+        fit(
+            [
+                [{"label": t, "score": p} for t, p in zip(TAGS, row, strict=True)]
+                for row in expit(LOGITS)
+            ],
+            classes=None,
+        )
+    with pytest.warns(CalibrantWarning, match="'spam', 'insult' do not follow"):
+        fit(labels=MARKS[:, [0, 2, 1, 3, 4]])
     with pytest.warns(CalibrantWarning, match="same order"):
         assert fit(labels=MARKS[::-1]).evaluation["verdict"]["trust"] != "yes"
     for refused in (lambda: calibrant.Guard(bundle), lambda: calibrant.estimate(bundle, LOGITS)):
@@ -221,6 +239,7 @@ def test_a_saved_bundle_and_its_onnx_file_answer_alike(bundle, tmp_path):
 def test_the_monitor_is_quiet_on_like_rows_and_names_a_rare_label_that_has_changed(bundle):
     assert calibrant.monitor(bundle, NEW_LOGITS, NEW_MARKS).status == "no shift"
     assert calibrant.monitor(bundle, NEW_LOGITS + 3).shift
+    assert "assigned “ad”" in str(calibrant.monitor(bundle, NEW_LOGITS - [0, 0, 0, 0, 20]))
     marks = NEW_MARKS.copy()
     marks[::15, 4] = 1
     check = calibrant.monitor(bundle, NEW_LOGITS, marks)
@@ -242,3 +261,46 @@ def test_compare_refuses_it(tmp_path):
     np.savez(path := tmp_path / "tags.npz", logits=LOGITS, labels=MARKS)
     with pytest.raises(InputError, match="is multi-label"):
         calibrant.compare(path, task="multilabel")
+
+
+def test_sets_hold_all_true_labels_though_the_hard_ones_are_seldom_known():
+    logits, marks, _ = tagged(12_000)
+    is_unknown = np.random.default_rng(0).random(marks.shape) < [0, 0, 0.8, 0.8, 0.8]
+    found = fit(logits, np.where(is_unknown, np.nan, marks))
+    assert held_share(found.predict(NEW_LOGITS).sets, NEW_MARKS) == pytest.approx(0.9, abs=0.015)
+    only_rare = np.where(np.arange(5) < 3, np.nan, NEW_MARKS)
+    with pytest.warns(CalibrantWarning, match="No row says"):
+        assert not calibrant.monitor(found, NEW_LOGITS, only_rare).broken
+    with pytest.warns(CalibrantWarning, match="No row says whether 'ad'"):
+        found = fit(labels=np.where(np.arange(5) == 4, np.nan, MARKS))
+    assert found.evaluation["verdict"]["trust"] == "unknown"
+
+
+def test_a_case_control_sample_keeps_its_promises_in_the_population():
+    logits, marks, _ = tagged(40_000)
+    weights = np.where(marks.any(axis=1), 10, 100)
+    kept = np.random.default_rng(0).random(len(marks)) < 1 / weights
+    found = fit(logits[kept], marks[kept], sample_weight=weights[kept], weight_kind="sampling")
+    assert 0.88 < held_share(found.predict(NEW_LOGITS).sets, NEW_MARKS) < 0.93
+    assert found.evaluation["verdict"]["trust"] != "no"
+
+
+def test_a_stored_label_says_nothing_of_a_label_that_its_model_lacked():
+    [text] = label_texts(np.array([[1, 0]]), ["a", "b"])[1]
+    assert from_texts([text, None], ["b", "a"]).tolist() == [[0, 1], [-1, -1]]
+    with pytest.warns(CalibrantWarning, match="other labels"):
+        assert from_texts([text], ["a", "b", "c"]).tolist() == [[-1, -1, -1]]
+    [other] = label_texts(np.array([[1, 1]]), ["a", "c"])[1]
+    readings = [(["a", "b"], np.array([text])), (["a", "c"], np.array([other]))]
+    assert from_texts(merged_texts(readings, "")[1], ["a", "b", "c", "d"]).tolist() == [
+        [1, 0, 1, -1]
+    ]
+    with pytest.raises(InputError, match="differently"):
+        merged_texts([readings[0], (["a", "b"], np.array(['{"b": true}']))], "")
+
+
+def test_with_two_labels_a_pair_that_may_be_positions_is_refused():
+    assert MultilabelMatcher("ab").indicators([[0, 1], [0, 0]]).tolist() == [[0, 1], [0, 0]]
+    assert MultilabelMatcher("ab").indicators([[0, 1], [1]]).tolist() == [[1, 1], [0, 1]]
+    with pytest.raises(InputError, match="by name"):
+        MultilabelMatcher("ab").indicators([[0, 1]])

@@ -22,9 +22,11 @@ from .adapters.sources.batches import (
     scores_of,
     split_batch,
 )
-from .adapters.sources.network import has_sigmoid_head
+from .adapters.sources.model import check_sigmoid_head
+from .adapters.sources.network import class_names, has_sigmoid_head
 from .api.functions import fit
 from .core.errors import ConfigError, InputError, listed
+from .core.inputs.multilabel import SURE
 from .core.rows import MULTILABEL
 from .model.bundle.bundle import Bundle, Covariates, load_bundle, snapped
 from .model.bundle.prediction import Prediction
@@ -98,6 +100,8 @@ class CalibratedModule(nn.Module):
                 f"The model gives {logits.shape[1]} logits, and the bundle has "
                 f"{len(bundle.classes)} classes."
             )
+        if bundle.schema.is_multilabel:
+            logits = logits.nan_to_num(torch.nan, SURE, -SURE)
         if bundle.common_scores is not None:
             logits = snapped(logits, bundle.common_scores)
         given: Any = None if features is None else features.to(place).double()
@@ -193,7 +197,7 @@ def calibrate(
             form a group. For `task="multilabel"`, each logit has a 0, a 1 or -100.
         layer: A layer whose output gives features, or `auto` for the last linear layer's input.
         **settings: As `calibrant.fit` takes, such as `classes`, `alpha` or `max_error`. A
-            Hugging Face model's `problem_type` gives the default `task`.
+            Hugging Face model's configuration gives the default `task` and `classes`.
 
     Returns:
         A module around the same model, on its device.
@@ -211,7 +215,7 @@ def calibrate(
             f"A module takes no {listed(refused)}. Collect its logits, and use calibrant.fit."
         )
     columns: dict[str, list[Tensor]] = {"scores": [], "labels": [], "features": [], "groups": []}
-    settings = ({"task": MULTILABEL} if has_sigmoid_head(model) else {}) | settings
+    settings = _configured(model) | settings
     device, sequences, is_multilabel = _device_of(model), 0, settings.get("task") == MULTILABEL
     for batch in loader:
         call, labels = split_batch(model, batch)
@@ -237,7 +241,17 @@ def calibrate(
     given: dict[str, Any] = {
         name: torch.cat(parts).numpy() for name, parts in columns.items() if parts
     }
+    if is_multilabel:
+        check_sigmoid_head(given["scores"])
     return CalibratedModule(model, fit(**given, **settings), layer)
+
+
+def _configured(model: nn.Module) -> dict[str, Any]:
+    """The task and the classes that a Hugging Face model's configuration gives."""
+    names = class_names(getattr(model, "config", None))
+    return ({"task": MULTILABEL} if has_sigmoid_head(model) else {}) | (
+        {"classes": names} if names else {}
+    )
 
 
 def _by_class(logits: Tensor) -> Tensor:

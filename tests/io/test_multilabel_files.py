@@ -25,6 +25,7 @@ MULTILABEL = ("--task", "multilabel", "--json")
 TABLES = {
     "columns.csv": SCORES.join(COLUMNS.add_prefix("label_")),
     "flags.csv": PROBABILITIES.join(COLUMNS.astype(bool).add_prefix("is_")),
+    "bare.csv": SCORES.join(COLUMNS),
     "text.csv": tagged_table(300),
     "python.csv": SCORES.assign(labels=NAMES),
     "names.parquet": PROBABILITIES.assign(labels=NAMES),
@@ -89,3 +90,11 @@ def test_fit_then_predict_writes_lists_of_names(run, output):
     assert [("spam" in names) for names in lists] == (table["prob_spam"] >= 0.5).tolist()
     assert table["label"].map(json.loads).tolist() == list(map(sorted, NAMES))
     assert "calibrated" in run("fit", output, "-o", "c", *MULTILABEL, exit_code=2)
+
+
+def test_columns_can_be_listed_and_a_misspelt_one_is_named(run):
+    saved("a.csv", SCORES.join(COLUMNS.add_prefix("has_")))
+    listed = ",".join(f"has_{tag}" for tag in TAGS)
+    assert run("evaluate", "a.csv", "--label", listed, *MULTILABEL)["nll"] == pytest.approx(NLL)
+    saved("b.csv", TABLES["columns.csv"].rename(columns={"label_ad": "label_ads"}))
+    assert "Unknown label 'ads'" in run("evaluate", "b.csv", *MULTILABEL, exit_code=2)

@@ -29,7 +29,9 @@ def test_it_is_served_labelled_late_checked_and_refitted(project, monkeypatch):
     logits, marks, chances = tagged(3000, seed=1, bias=3)
     names = [np.array(TAGS)[row == 1].tolist() for row in marks]
     with chdir(project.folder), Service() as service:
-        client = TestClient(make_app(service, Access(), lambda: True), "http://127.0.0.1")
+        client = TestClient(
+            make_app(service, Access(None, ("127.0.0.1",), 10**8), lambda: True), "http://127.0.0.1"
+        )
         answer = client.post("/predict", json={"logits": logits.tolist()}).json()
         assert "accept" not in answer and any(answer["review"]) and client.get("/docs").is_success
         ids, labels = answer["ids"], [{"spam": True}, None, *names[2:1500]]
@@ -46,7 +48,9 @@ def test_it_is_served_labelled_late_checked_and_refitted(project, monkeypatch):
     assert (stored.indicators[2:] == marks[2:]).all()
     [explained] = json.loads(project.ask(f"explain {ids[5]} --json"))
     assert explained["answer"]["sets"] == answer["sets"][5]
-    assert json.loads(explained["label"]) == sorted(names[5])
+    assert explained["label"] == sorted(names[5]) and "Assigned:" in project.ask(
+        f"explain {ids[5]}"
+    )
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project.folder / 'mlflow.db'}")
     refit = mlflow.pyfunc.load_model("models:/project@champion").predict(logits)

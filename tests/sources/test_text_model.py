@@ -76,6 +76,8 @@ def test_a_multi_label_model_needs_its_task_and_then_gives_a_logit_for_each_labe
         extract(reviews, MODEL)
     rows = extract(reviews | {"task": "multilabel"}, MODEL)
     assert rows.schema.is_multilabel and rows.indicators.tolist() == [[0, 1]] * 4
+    Path("wide.csv").write_text("text,label_ham,label_spam\n" + f"{TEXTS[0]},,1\n")
+    assert extract({"path": "wide.csv", "task": "multilabel"}, MODEL).truth.tolist() == [[1, -1]]
     ids = torch.tensor([[2, *map(WORDS.index, TEXTS[0].split()[:10]), 3]])
     assert_allclose(rows.probabilities[0], network(ids).logits[0].sigmoid(), atol=1e-4)
 

@@ -167,7 +167,10 @@ class Arguments:
 
     def _multilabel_rows(self, kind: Kind | None, classes: tuple[str, ...] | None) -> Rows:
         scores = self._scores_to_fit(kind, classes, ())._replace(is_multilabel=True)
-        named = Frame.of(self.labels)
+        named, has_an_order = (
+            Frame.of(self.labels),
+            bool(classes or scores.columns or not scores.names),
+        )
         if not (classes or scores.names) and named and not named.is_numbered:
             classes = distinguishing_parts(named.columns)
             warn(
@@ -183,7 +186,9 @@ class Arguments:
         reading.settings.update({"label": self._label_column} if self._label_column else {})
         schema = Schema(classes, stored_kind(scores.kind), reading=reading)
         features, schema = self._features_to_fit(len(logits), schema)
-        reader = RowReader(_matcher(schema, scores.is_in_order(classes)), keyed=True)
+        reader = RowReader(
+            _matcher(schema, has_an_order and scores.is_in_order(classes)), keyed=True
+        )
         return with_labels_only(self._read(reader, schema, logits, features, self._segments()))
 
     def _refuse_several_labels(self) -> None:
@@ -193,8 +198,7 @@ class Arguments:
         else:
             cells = islice(self.labels, _PEEKED_LABELS) if isinstance(self.labels, Iterable) else ()
             has_several = any(
-                isinstance(cell, list | tuple | set | np.ndarray) and len(cell) != 1
-                for cell in cells
+                len(c) != 1 for c in cells if isinstance(c, list | tuple | set) or np.ndim(c)
             )
         if has_several:
             raise InputError(

@@ -140,6 +140,8 @@ def fit(
     one_of("multiclass", MULTILABEL).check("task", task)
     if task == MULTILABEL:
         params_of(settings, FITTING, ("seed", "split"), {"task": task})  # which may refuse one
+        if settings.get("correct_segments"):
+            raise ConfigError("correct_segments cannot be set when task is multilabel.")
         for_classes = {"positive": positive, "fallback": fallback, "answer_field": answer_field}
         for_classes |= {"answer_pattern": answer_pattern, "other_classes": other_classes or None}
         refuse_for_multilabel({"data": (k for k, v in for_classes.items() if v is not None)})

@@ -34,7 +34,7 @@ def params_for(file: Path, reading: Reading, **sections: dict[str, Any]) -> Para
     for section, changes in sections.items():
         values[section] |= (given := {k: v for k, v in changes.items() if v is not None})
         if values["data"]["task"] == MULTILABEL:
-            refuse_for_multilabel({section: given})
+            refuse_for_multilabel({section: filter(given.get, given)})
     merged = checked_params(values, "option")
     if not in_project():
         return merged

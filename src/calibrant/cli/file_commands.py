@@ -26,7 +26,7 @@ from ..api.one_step import REPORT, fit_to_folder
 from ..core.errors import ConfigError, InputError, warn
 from ..core.inputs.plausibility import plausibility_of
 from ..core.persistence import write_bytes
-from ..core.rows import Rows, concatenate
+from ..core.rows import MULTILABEL, Rows, concatenate
 from ..engine.config.params import Params
 from ..engine.evaluate import summary
 from ..engine.evaluate.figures import probability_figures
@@ -328,10 +328,8 @@ def replay(
             max_total_error,
         ),
         monitor={"labels": labelling, "mature_after": mature_after},
-        recalibrate={"steer": _steers_by_default() if steer is None else steer},
+        recalibrate={"steer": _steers_by_default(reading) if steer is None else steer},
     )
-    if steer and params.data.is_multilabel:
-        raise ConfigError("--steer does not apply when task is multilabel: the loop only refits.")
     with advising_on(file, params.data):
         rows = concatenate(read(params, out, keyed=True))
     delays = backtest.labelling(math.ceil(delay / max(window, 1)), only_escalated)
@@ -342,6 +340,8 @@ def replay(
     out.show(result.as_data(), [*describe_backtest(result), f"Plot: {plot}"])
 
 
-def _steers_by_default() -> bool:
-    settings = project_params().recalibrate
+def _steers_by_default(reading: Reading) -> bool:
+    settings = (params := project_params()).recalibrate
+    if reading.get("task", params.data.task) == MULTILABEL:
+        return False
     return settings.steer or "steer" not in settings.model_fields_set

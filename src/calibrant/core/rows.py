@@ -185,6 +185,11 @@ class Rows:
         return self.labels if self.indicators is None else self.indicators
 
     @property
+    def strata(self) -> Array:
+        """What sampling weights usually vary by: the class, or whether any label applies."""
+        return self.labels if self.indicators is None else (self.indicators == 1).any(axis=1)
+
+    @property
     def probabilities(self) -> Array:
         """The model's own."""
         return sigmoid(self.logits) if self.schema.is_multilabel else softmax(self.logits)

@@ -186,7 +186,7 @@ def posted_labels(
 ) -> tuple[Array, tuple[str, ...]]:
     """Each label's position among the names under which they are stored, and those names."""
     if not schema.is_multilabel:
-        return _label_positions(schema, data, labels, count), schema.label_names
+        return label_positions(schema, data, labels, count), schema.label_names
     renames = data.label_map or schema.reading.settings.get("label_map")
     column, matcher = (
         _RequestColumn(labels, "labels", count),
@@ -199,6 +199,8 @@ def posted_labels(
 class _PostedLists(MultilabelMatcher):
     """Takes no position, and no blank in place of a list."""
 
+    name_advice = "Leave out any that the model lacks."
+
     def position(self, label: str) -> int | None:
         return self.index.find(label) if label else NO_LABEL
 
@@ -208,7 +210,7 @@ class _PostedLists(MultilabelMatcher):
         return False
 
 
-def _label_positions(schema: Schema, data: DataSettings, labels: Any, count: int) -> Array:
+def label_positions(schema: Schema, data: DataSettings, labels: Any, count: int) -> Array:
     """Match labels by class name, or as the project's data spells them if that is unambiguous.
 
     None, and nothing else, withdraws a label, and gives `NO_LABEL`.

@@ -23,6 +23,7 @@ from ..core.inputs.labels import (
     valid_readings,
 )
 from ..core.inputs.model_versions import declared_model
+from ..core.inputs.multilabel import merged_texts
 from ..engine.config.validation import checked_params
 from ..model.bundle.bundle import Bundle, load_bundle
 from ..model.bundle.saving import content_hash
@@ -196,8 +197,12 @@ class Service:
             dict.fromkeys(schema.label_names for schema in own),
             lambda classes: posted_labels(schemas[classes], self._data, labels, count),
         )
-        require_agreement([np.array([*texts, ""])[at] for _, (at, texts) in readings], "labels")
+        named = [(classes, np.array([*texts, ""])[at]) for classes, (at, texts) in readings]
         classes, (positions, texts) = readings[0]
+        if all(schemas[classes].is_multilabel for classes, _ in named):
+            positions, texts = merged_texts(named, "labels")
+        else:
+            require_agreement([names for _, names in named], "labels")
         require_owner(classes, len(served), "labels")
         is_of_one = classes == CONFIDENCE_CLASSES and served[0].version is not None
         about = served[0].model_version if is_of_one else None

@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ...core.errors import ConfigError
-from ...core.inputs.multilabel import named_labels
+from ...core.inputs.multilabel import as_json, named_labels
 from ...core.numerics import Array
 from ...core.persistence import replacing
 from ...core.rows import MODEL_VERSION, Rows
@@ -28,7 +28,8 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?!\d*\.?\d*$)")
 def results_of(rows: Rows, prediction: Prediction) -> Results:
     """The columns for one batch."""
     positions, texts = named_labels(rows)
-    columns = list(prediction.columns().items())
+    texts = tuple(map(as_json, texts)) if rows.schema.is_multilabel else texts
+    columns = list(prediction.as_columns().items())
     first = next(at for at, (name, _) in enumerate(columns) if name.startswith("prob_"))
     return {
         "id": rows.ids.tolist(),

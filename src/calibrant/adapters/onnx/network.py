@@ -39,6 +39,7 @@ def write_with_network(
             dynamic_axes=axes | {name: {0: "answers"} for name in links},
             opset_version=OPSETS[""],
             training=torch.onnx.TrainingMode.PRESERVE,
+            do_constant_folding=False,  # which the runtime does
             dynamo=False,
         )
     first = onnx.load_from_string(content.getvalue())

@@ -1,11 +1,14 @@
 """The record of one row's decisions: what was answered, by which version, and who promoted it."""
 
+import json
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from ...core.errors import CalibrantError, ConfigError, RegistryError, unknown_name, warn
+from ...core.inputs.multilabel import as_json
 from ...engine.loop.records import ChampionChange
 from ...model.bundle.bundle import describe_promises
 from ..files.answers import Answers, LoggedAnswer, rows_of_id
@@ -23,6 +26,8 @@ from .fleet import params_of, project_names
 from .unread import unread_logs
 
 _NOT_LOGGED = "  Answer:     unknown, since only its scores were logged"
+_NO_LABEL = "none has come, or it was withdrawn"
+_STORED_LABELS = re.compile(r'\[.*\] [0-9a-f]{8}|\{".*": (true|false)\}')
 _FLAGS = {
     "guarded": "the guard had tripped",
     "unfamiliar": "flagged as out of distribution",
@@ -42,7 +47,8 @@ class Explanation(TypedDict):
     """The hash of the bundle that answered."""
     answer: dict[str, Any] | None
     """None if only the row's scores were logged."""
-    label: str | None
+    label: Any
+    """The class, or a multi-label row's list or mapping."""
     promotion: ChampionChange | None
     """What made that version the champion."""
     rules: list[str]
@@ -105,7 +111,7 @@ def describe_explanations(row_id: str, found: list[Explanation]) -> Iterator[str
             yield f"{row_id} came to {one['project']}{of_model} at {one['time']}."
         yield from _describe_answer(one["answer"]) if one["answer"] else [_NOT_LOGGED]
         yield from (f"  Rule:       {rule}" for rule in one["rules"])
-        yield f"  Label:      {one['label'] or 'none has come, or it was withdrawn'}"
+        yield f"  Label:      {_NO_LABEL if one['label'] is None else one['label']}"
         if change := one["promotion"]:
             yield f"  Promotion:  {change['time']}: {describe_change(change | {'reason': ''})}"
             yield f"  User:       {change['user']}, a login name that is not authenticated"
@@ -116,6 +122,10 @@ def describe_explanations(row_id: str, found: list[Explanation]) -> Iterator[str
 
 def _describe_answer(answer: dict[str, Any]) -> Iterator[str]:
     flags = [text for name, text in _FLAGS.items() if answer.get(name)]
+    if "accept" not in answer:  # it is multi-label
+        for title, key in (("Assigned:", "label"), ("Set:", "sets"), ("To review:", "review")):
+            yield f"  {title:<12}{', '.join(answer[key]) or 'none'}"
+        return
     verdict = "accepted" if answer["accept"] else "not accepted"
     yield f"  Predicted:  {answer['label']}, with confidence {answer['confidence']:.4f}"
     yield f"  Set:        {', '.join(answer['sets']) or 'empty'}"
@@ -162,6 +172,7 @@ class _RowRecord:
                 or short_hash(version.model)
             )
         later = [label for model, label in self._new_labels if model in (None, name)]
+        label = max([*reversed(later), found.label], key=lambda label: label.given).name
         number = version.number if version else None
         return Explanation(
             time=datetime.fromtimestamp(found.time, UTC).isoformat(timespec="milliseconds"),
@@ -169,7 +180,9 @@ class _RowRecord:
             version=number or found.version or None,
             bundle=found.bundle or (version.bundle if version else None),
             answer=found.answer,
-            label=max([*reversed(later), found.label], key=lambda label: label.given).name,
+            label=json.loads(as_json(label))
+            if label and _STORED_LABELS.fullmatch(label)
+            else label,
             promotion=_promotion(history, number, found.time),
             rules=_rules(registry, version) if registry and version else [],
             project=project,

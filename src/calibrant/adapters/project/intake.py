@@ -12,6 +12,7 @@ import numpy as np
 
 from ...core.errors import InputError, listed, nearest_name
 from ...core.inputs.labels import require_agreement, require_owner, valid_readings
+from ...core.inputs.multilabel import merged_texts
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
 from ...engine.config.data import DataSettings
@@ -300,6 +301,13 @@ class Intake:
         require_owner(first.classes, len(live), path)
         if len(self.models) == 1 or is_log(path):  # which holds names
             return first
+        schemas = [model.load()[0].schema for model, _ in readings]
+        if all(schema.is_multilabel for schema in schemas):
+            named = [
+                (s.classes, late.names) for s, (_, late) in zip(schemas, readings, strict=True)
+            ]
+            positions, texts = merged_texts(named, path)
+            return first._replace(labels=positions, classes=texts)
         if scorers := [m for m in self.models if self.store.has_scored(m.key, first.ids).any()]:
             readings = valid_readings(scorers, read)
         require_agreement([late.names for _, late in readings], path)

@@ -168,12 +168,7 @@ def _for_multilabel(params: str) -> str:
     unused = "|".join(key for keys in SINGLE_LABEL.values() for key in keys)
     params = re.sub(rf"^  ({unused}|correct_segments):.*\n", "", params, flags=re.MULTILINE)
     methods = f"  methods:\n    {METHOD}: {{}}           # the one that has a multi-label form\n"
-    params = re.sub(r"(?m)^(  #.*\n)*  methods:\n(    .*\n)+", methods, params)
-    return re.sub(
-        r"  steer: .*",
-        "  steer: false               # a multi-label bundle is only refitted",
-        params,
-    )
+    return re.sub(r"(?m)^(  #.*\n)*  methods:\n(    .*\n)+", methods, params)
 
 
 def _join_repository(folder: Path, source: Path) -> list[str]:

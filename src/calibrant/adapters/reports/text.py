@@ -165,7 +165,8 @@ def _describe_promises(tests: Sequence[PromiseRecord]) -> Iterator[str]:
     for (name, target, per), each in per_group.items():
         states = Counter(test["state"] for test in each)
         counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
-        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% in each {per}: {counts}."
+        where = f"for {len(each):,} label(s)" if per == "label" else f"in each {per}"
+        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% {where}: {counts}."
 
 
 def _describe_band(band: Band, positive: str | None) -> str:

@@ -65,7 +65,17 @@ def split_batch(model: nn.Module, batch: Any) -> tuple[Call, Tensor]:
             f"A batch's labels are a {type(labels).__name__}. Give a tensor of the classes' "
             "positions, last in a tuple, from a DataLoader that makes batches."
         )
-    return Call.of(model, inputs), labels.cpu()
+    call = Call.of(model, inputs)
+    try:
+        inspect.signature(model.forward).bind(*call.positional, **call.named)
+    except TypeError as error:
+        raise InputError(
+            f"The model does not take a batch's inputs: {error}. Give its arguments and then the "
+            "labels, with nothing after those."
+        ) from None
+    except ValueError:  # a traced module has no signature
+        pass
+    return call, labels.cpu()
 
 
 @contextmanager

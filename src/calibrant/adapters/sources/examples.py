@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 from ...core.errors import InputError, unknown_name
 from ...engine.config.data import DataSettings
 from ...engine.config.model import PLACEHOLDER, ModelSettings
+from ..files.predictions.truth import with_labels
 from ..files.tables.batch import Batch
 from ..files.tables.table import Table, open_table
 from .image_inputs import image_root, is_image_folder, read_images, write_listing
@@ -46,6 +47,13 @@ def open_examples(
     data: DataSettings, model: ModelSettings, traits: Traits, scratch: Path
 ) -> Examples:
     """Open the data in the way that this kind of model needs."""
+    examples = _open(data, model, traits, scratch)
+    if data.is_multilabel:  # whose labels may be in several columns
+        return replace(examples, data=with_labels(examples.table, examples.data, None))
+    return examples
+
+
+def _open(data: DataSettings, model: ModelSettings, traits: Traits, scratch: Path) -> Examples:
     if model.takes == "images":
         return _open_images(data, model, scratch)
     table = open_table(Path(data.path), data)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ...core.errors import ConfigError
+from ...core.inputs.score_kinds import look_like_probabilities
 from ...core.numerics import Array
 
 Image = bytes | Path
@@ -62,3 +64,11 @@ def as_logits(scores: Array) -> Array:
     """
     matrix = scores.reshape(len(scores), -1).astype(np.float32, copy=False)
     return np.hstack([np.zeros_like(matrix), matrix]) if matrix.shape[1] == 1 else matrix
+
+
+def check_sigmoid_head(logits: Array) -> None:
+    """Raise unless a model's outputs, after `as_logits`, are a logit for each of several labels."""
+    if logits.shape[1] == 2 and not logits[:, 0].any():
+        raise ConfigError("The model gives one margin, which is two classes. Drop `task`.")
+    if look_like_probabilities(logits.ravel()) == "surely":
+        raise ConfigError("The model's outputs all lie between 0 and 1. Remove its last sigmoid.")

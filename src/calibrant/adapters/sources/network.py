@@ -303,3 +303,11 @@ def has_sigmoid_head(model: nn.Module) -> bool:
     config: Any = getattr(model, "config", None)
     is_declared = getattr(config, "problem_type", None) == "multi_label_classification"
     return bool(is_declared and config.num_labels > 1)
+
+
+def class_names(config: Any) -> tuple[str, ...]:
+    """A Hugging Face configuration's names for its classes, unless they are placeholders."""
+    names = tuple(
+        str(name) for _, name in sorted((getattr(config, "id2label", None) or {}).items())
+    )
+    return () if len(names) < 2 or all(name.startswith("LABEL_") for name in names) else names

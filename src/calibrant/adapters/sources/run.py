@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.errors import ConfigError, InputError, RowError, listed, warn
-from ...core.inputs.score_kinds import DISAGREEMENT, look_like_probabilities
+from ...core.inputs.score_kinds import DISAGREEMENT
 from ...core.names import class_order
-from ...core.numerics import Array
 from ...core.rows import MULTILABEL, Reading, RowKeys, Rows, Schema, ScoreKind
 from ...engine.config.data import DataSettings
 from ...engine.config.model import ComputeSettings, ModelSettings
@@ -26,7 +25,7 @@ from ..system.compute import map_with_warnings
 from . import shards
 from .examples import open_examples
 from .image_inputs import check_subfolders
-from .model import Inputs, Outputs, Traits
+from .model import Inputs, Outputs, Traits, check_sigmoid_head
 from .trees import column_features
 
 _SHARD_ROWS = {"cpu": 256, "cuda": 2048, "mps": 1024, "trees": 4096}
@@ -109,7 +108,7 @@ class ModelRun:
     def _schema(self, shard: Shard, outputs: Outputs) -> Schema:
         examples = self._examples
         if is_multilabel := examples.data.is_multilabel:
-            _check_sigmoid_head(outputs.logits)
+            check_sigmoid_head(outputs.logits)
         column = None if is_multilabel else label_column(examples.table, examples.data)
         read_labels = partial(distinct_labels, settings=examples.data)
         labels = shard.batch.convert(column, read_labels)[0] if column else []
@@ -139,13 +138,6 @@ def model_run(
     shutil.rmtree(job.folder, ignore_errors=True)
     with suppress(OSError):
         scratch.rmdir()
-
-
-def _check_sigmoid_head(logits: Array) -> None:
-    if logits.shape[1] == 2 and not logits[:, 0].any():
-        raise ConfigError("The model gives one margin, which is two classes. Drop data.task.")
-    if look_like_probabilities(logits.ravel()) == "surely":
-        raise ConfigError("The model's outputs all lie between 0 and 1. Remove its last sigmoid.")
 
 
 def _choose_classes(

@@ -12,7 +12,7 @@ from ...core.errors import ConfigError
 from ...engine.config.model import ComputeSettings, ModelSettings
 from .devices import choose_device
 from .model import Outputs, Traits
-from .network import Batch, Runner, has_sigmoid_head, weights_digest
+from .network import Batch, Runner, class_names, has_sigmoid_head, weights_digest
 
 BATCH_SIZES = {"cpu": 16, "cuda": 128, "mps": 32}
 
@@ -39,7 +39,7 @@ class TextModel:
         self.traits = Traits(
             device.type,
             weights_digest(network),
-            _namings(config),
+            tuple(filter(None, [class_names(config)])),
             is_multilabel=has_sigmoid_head(network),
         )
         pads = self._choose_padding(network)
@@ -66,12 +66,6 @@ class TextModel:
             if torch.allclose(padded, alone, rtol=max(1e-4, rounding), atol=max(1e-5, rounding)):
                 return True
         return False
-
-
-def _namings(config: Any) -> tuple[tuple[str, ...], ...]:
-    names = tuple(str(config.id2label[index]) for index in range(config.num_labels))
-    placeholders = all(name.startswith("LABEL_") for name in names)
-    return () if placeholders or len(names) < 2 else (names,)
 
 
 def load(settings: ModelSettings, loader: Any, what: str) -> tuple[Any, Any]:

@@ -28,7 +28,7 @@ Kind = Literal[
     "logits", "probabilities", "log_probabilities", "percentages", "confidence", "votes", "answers"
 ]
 
-_ANSWER_COLUMNS = {"predicted", "set", "sets", "accept", "review"}
+_ANSWER_COLUMNS = {"predicted", "set", "sets", "accept"}
 
 
 @dataclass(frozen=True)
@@ -251,6 +251,7 @@ def refuse_answers(layout: Layout, columns: Sequence[str], source: object) -> No
     keys = set(map(column_key, columns))
     marks = sorted(keys & {*_ANSWER_COLUMNS, "unfamiliar"})
     is_marked = len(marks) >= (2 if "unfamiliar" in keys else 3)
+    is_marked |= {"predicted", "set", "review", "audit"} <= keys  # as a multi-label bundle's are
     named = layout_of(layout.columns, columns)
     answered = named.kind == "confidence" or (
         named.kind == "probabilities" and (named.has_every_class or bool(named.names))

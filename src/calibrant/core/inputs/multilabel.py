@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ SURE = -np.log(ZERO_PROBABILITY)
 SEPARATOR = re.compile(r"\s*[|,;]\s*")
 
 _INDICATORS = {"1": 1, "0": 0} | dict.fromkeys(MISSING, NO_LABEL)
+_NUMPY_GAP = re.compile(r"(?<=['\d.])\s+(?=['\d])(?=(?:[^']*'[^']*')*[^']*$)")  # as in ['a' 'b']
 _ENOUGH_ROWS = 20
 
 
@@ -64,6 +66,9 @@ class MultilabelMatcher(LabelMatcher):
         renames: A `label_map`. A name that becomes a blank is dropped from its list.
     """
 
+    name_advice = "If the scores' columns have no names, pass classes=."
+    blank_advice = "write [] in its place"
+
     def __init__(
         self,
         classes: Sequence[str],
@@ -72,8 +77,9 @@ class MultilabelMatcher(LabelMatcher):
         renames: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(classes, first_label, positions)
-        self._renames = renames or {}
+        self._renames, self._is_matrix = renames or {}, False
         self._rows = self._blank = self._empty = self._absent = self._unknown = 0
+        self._is_ever_known = np.zeros(len(classes), bool)
 
     def indicators(self, given: Any) -> Array:
         """From a matrix of 0, 1 and NaN, a table with a column for each label, or a list of cells.
@@ -84,6 +90,8 @@ class MultilabelMatcher(LabelMatcher):
         >>> MultilabelMatcher("abc").indicators([["a", "c"], "b", [], {"a": False}, None]).tolist()
         [[1, 0, 1], [0, 1, 0], [0, 0, 0], [0, -1, -1], [-1, -1, -1]]
         """
+        if np.ma.isMaskedArray(given):
+            given = np.ma.filled(given.astype(np.float32), np.nan)
         if (frame := Frame.of(given)) is not None and not frame.is_numbered:
             found = self._of_columns(frame)
         elif (matrix := np.asarray(given) if hasattr(given, "shape") else None) is None:
@@ -94,6 +102,7 @@ class MultilabelMatcher(LabelMatcher):
             found = self._of_cells(matrix.tolist())
         is_labelled = (found != NO_LABEL).any(axis=1)
         self._rows += int(is_labelled.sum())
+        self._is_ever_known |= (found != NO_LABEL).any(axis=0)
         self._empty += int((is_labelled & ~(found == 1).any(axis=1)).sum())
         self._absent += int(np.count_nonzero(found == 0))
         self._unknown += int((is_labelled & (found == NO_LABEL).any(axis=1)).sum())
@@ -102,7 +111,7 @@ class MultilabelMatcher(LabelMatcher):
     def explain(self, label: str) -> str:
         return (
             f"{unknown_name('label', label[:100], self.classes)} Give each label by the name of "
-            "its score. To drop one that the model lacks, rename it to a blank with `label_map`."
+            f"its score. {self.name_advice}"
         )
 
     def finish(self) -> None:
@@ -112,10 +121,13 @@ class MultilabelMatcher(LabelMatcher):
                 "No label is ever marked as not applying, and a blank is read as unknown. Write 0 "
                 "where a label does not apply."
             )
+        unseen = [self.classes[at] for at in np.flatnonzero(~self._is_ever_known)]
+        if unseen and self._rows >= _ENOUGH_ROWS:
+            warn(f"No row says whether {listed(unseen, 5)} applies. Check that it has its column.")
         if self._blank and self._rows and not self._empty:
             warn(
-                f"{self._blank:,} row(s) have a blank for their labels, and so count as "
-                "unlabelled. If a blank means that no label applies, write [] in its place."
+                f"{self._blank:,} row(s) have a blank or `none` for their labels, and so count as "
+                f"unlabelled. If that means that no label applies, {self.blank_advice}."
             )
         super().finish()
 
@@ -127,8 +139,9 @@ class MultilabelMatcher(LabelMatcher):
             )
         if not self._allows_positions:
             raise InputError(
-                "The labels are a list of 0 and 1, but the scores are in another order than the "
-                "classes, so which label each stands for is unclear. Give the labels by name."
+                "The labels are a list of 0 and 1, but the order of the scores is not that of the "
+                "classes, so which label each stands for is unclear. Give the labels by name, or "
+                "list their order in `classes`."
             )
         return _as_indicators(matrix)
 
@@ -154,6 +167,12 @@ class MultilabelMatcher(LabelMatcher):
         )
         lists = [cell for cell in cells if isinstance(cell, list)]
         if lists and all(len(cell) == count and _are_indicators(cell) for cell in lists):
+            self._is_matrix |= count > 2 or any(_cannot_be_positions(cell) for cell in lists)
+            if not self._is_matrix:
+                raise InputError(
+                    "With two labels, [0, 1] may mean the second alone, or both by position. "
+                    "Give the labels by name, or as true and false."
+                )
             matrix = [cell if isinstance(cell, list) else [None] * count for cell in cells]
             found = self._of_matrix(np.array(matrix, float))
             cells = [None if isinstance(cell, list) else cell for cell in cells]
@@ -187,6 +206,7 @@ class MultilabelMatcher(LabelMatcher):
             return [text] if self.index.find(own) is not None else SEPARATOR.split(text)
         if self.index.find(own) is not None:
             return [text]
+        own = _NUMPY_GAP.sub(",", own) if "," not in own else own
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 if isinstance(parsed := parse(own), list | tuple | set | dict):
@@ -209,6 +229,10 @@ def _mentions(row: int, cell: Any) -> Iterator[_Mention]:
         if len(set(names)) < len(names) and _are_indicators(cell):
             raise RowError(row, f"it has {len(cell)} values of 0 and 1. Give one for each label.")
         yield from (_Mention(row, name, 1) for name in names)
+
+
+def _cannot_be_positions(pair: list[Any]) -> bool:
+    return set(map(repr, pair)) != {"0", "1"}
 
 
 def _are_indicators(cell: list[Any]) -> bool:
@@ -243,41 +267,72 @@ def named_labels(rows: Rows) -> tuple[Array, tuple[str, ...]]:
     return label_texts(rows.indicators, rows.schema.classes)
 
 
-def label_texts(indicators: Array, classes: Sequence[str]) -> tuple[Array, tuple[str, ...]]:
-    """As JSON: the list of those that apply or, if some are unknown, a mapping of the others.
+def label_texts(
+    indicators: Array, classes: Sequence[str], as_lists: bool = True
+) -> tuple[Array, tuple[str, ...]]:
+    """As a JSON mapping of the known labels or, where all are known, a list of those that apply.
+
+    A list says that the others do not apply, so a hash of all the labels' names follows it.
 
     >>> label_texts(np.array([[1, 0], [-1, 0], [-1, -1]]), ["b", "a"])
-    (array([ 0,  1, -1]), ('["b"]', '{"a": false}'))
+    (array([ 0,  1, -1]), ('["b"] d26dae36', '{"a": false}'))
     """
-    order, texts = np.argsort(classes), dict[str, int]()
+    order, texts, mark = np.argsort(classes), dict[str, int](), _hash_of(classes)
     names, positions = np.array(classes, object)[order], np.full(len(indicators), NO_LABEL)
     for row in np.flatnonzero((indicators != NO_LABEL).any(axis=1)).tolist():
         is_known, applies = indicators[row, order] != NO_LABEL, indicators[row, order] == 1
-        cell: Any = names[applies].tolist()
-        if not is_known.all():
-            cell = dict(zip(names[is_known], applies[is_known].tolist(), strict=True))
-        positions[row] = texts.setdefault(json.dumps(cell, ensure_ascii=False), len(texts))
+        if as_lists and is_known.all():
+            text = f"{json.dumps(names[applies].tolist(), ensure_ascii=False)} {mark}"
+        else:
+            flags = zip(names[is_known], applies[is_known].tolist(), strict=True)
+            text = json.dumps(dict(flags), ensure_ascii=False)
+        positions[row] = texts.setdefault(text, len(texts))
     return positions, tuple(texts)
 
 
+def as_json(text: str) -> str:
+    """One of `label_texts`, without any hash."""
+    return text if text.endswith("}") else text.rpartition(" ")[0]
+
+
 def from_texts(texts: Sequence[str | None], classes: Sequence[str]) -> Array:
-    """The indicators that `label_texts` were made of, for a model that may lack some labels."""
-    index, found = (
-        NameIndex(classes, class_key),
-        np.full((len(texts), len(classes)), NO_LABEL, "i1"),
-    )
-    others = set[str]()
+    """The indicators in some `label_texts`, for a model that may have other labels."""
+    index, mark, skipped = NameIndex(classes, class_key), f"] {_hash_of(classes)}", 0
+    found = np.full((len(texts), len(classes)), NO_LABEL, np.int8)
     for row, text in enumerate(texts):
-        if text and not text.startswith(("[", "{")):  # a class, from a model with one for each row
-            others.add(text)
-        elif text:
-            if isinstance(cell := json.loads(text), list):
-                found[row], cell = 0, dict.fromkeys(cell, True)
-            for name, applies in cell.items():
-                if (place := index.find(name)) is not None:
-                    found[row, place] = applies
-    if others:
+        if text and text.endswith(mark):
+            found[row], cell = 0, dict.fromkeys(json.loads(as_json(text)), True)
+        elif text and text.startswith('{"'):
+            cell = json.loads(text)
+        else:
+            skipped, cell = skipped + bool(text), {}
+        for name, applies in cell.items():
+            if (place := index.find(name)) is not None:
+                found[row, place] = applies
+    if skipped:
         warn(
-            f"Labels of {listed(sorted(others))} are left out, since they are not lists of labels."
+            f"The labels of {skipped:,} row(s) are left out, since they were given for a model "
+            "with other labels. Send them again, now that this one is live."
         )
     return found
+
+
+def merged_texts(
+    readings: Sequence[tuple[Sequence[str], Array]], source: object
+) -> tuple[Array, tuple[str, ...]]:
+    """The `label_texts` that serve several base models, from each one's labels and rows' texts."""
+    spelt = {class_key(name): name for classes, _ in readings for name in classes}
+    index = NameIndex(every := list(spelt.values()), class_key)
+    found = np.full((len(readings[0][1]), len(every)), NO_LABEL, np.int8)
+    for classes, texts in readings:
+        own, places = from_texts(texts.tolist(), classes), np.array(list(map(index.find, classes)))
+        if (own + found[:, places] == 1).any():
+            raise InputError(
+                f"{source}: The live base models read these labels differently. Give them by name."
+            )
+        found[:, places] = np.maximum(found[:, places], own)
+    return label_texts(found, every, as_lists=len({_hash_of(one) for one, _ in readings}) == 1)
+
+
+def _hash_of(classes: Sequence[str]) -> str:
+    return sha256(ascii(sorted(map(class_key, classes))).encode()).hexdigest()[:8]

@@ -21,6 +21,7 @@ _FAR_BELOW = 0.8  # of chance
 _FAR_BETTER = 2  # times the recall of the classes that another order moves
 _RELATED_Z = 2.33  # which unrelated labels pass one time in a hundred
 _CLEAR_Z = 5  # which none of a thousand labels passes by chance
+_ROWS_TO_CROSS = 5000
 _MOST_ORDERED, _CELLS_OF_A_BATCH = 1000, 200_000
 
 _MANY_UNSEEN = 0.1
@@ -170,7 +171,11 @@ class MultilabelPlausibility(Plausibility):
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._applies, self._is_known = np.zeros((2, 5, len(schema.classes)))
+        self._applies, self._is_known = np.zeros((2, 5, count := len(schema.classes)))
+        self._crossed, self._crossed_rows = (
+            np.zeros((count, count) if count <= _MOST_ORDERED else 0),
+            0,
+        )
 
     def add(self, rows: Rows) -> None:
         for block in row_blocks(rows.logits.shape):
@@ -178,6 +183,9 @@ class MultilabelPlausibility(Plausibility):
             scores, is_known = np.arcsinh(some.logits.astype(np.float64)), some.truth != NO_LABEL
             self._applies += _moments(is_known, some.truth == 1, scores)
             self._is_known += _moments(np.ones_like(is_known), is_known, scores)
+            if self._crossed.size and self._crossed_rows < _ROWS_TO_CROSS and len(some):
+                self._crossed += _standardised(scores).T @ _standardised(some.truth == 1)
+                self._crossed_rows += len(some)
 
     @property
     def repeats_the_prediction(self) -> bool:
@@ -199,11 +207,19 @@ class MultilabelPlausibility(Plausibility):
                 "The scores tell no more of the labels than chance would. Check that both have "
                 "their columns in the same order, and that each row has its own labels."
             )
-        elif reversed_ := self._named(is_tested & (z < -_CLEAR_Z)):
+        elif misplaced := self._named(is_tested & ((z < -_CLEAR_Z) | self._suit_others())):
             yield (
-                f"The scores of {reversed_} are lower where the label applies. Check that the "
-                "labels' columns are in the order of the scores'."
+                f"The scores of {misplaced} do not follow their own labels. Check that the labels' "
+                "columns are in the order of the scores'."
             )
+
+    def _suit_others(self) -> Array | bool:
+        """Where a score follows another label far better, and its label another score."""
+        if not self._crossed_rows:
+            return False
+        z = self._crossed / np.sqrt(self._crossed_rows)
+        others = np.minimum(z.max(axis=0), z.max(axis=1))
+        return others > 2 * np.maximum(z.diagonal(), _CLEAR_Z)
 
     def bias(self) -> str | None:
         """Why the known labels are not representative of those that are unknown, if so."""
@@ -219,6 +235,10 @@ class MultilabelPlausibility(Plausibility):
     def _named(self, which: Array) -> str:
         names = [self._schema.classes[at] for at in np.flatnonzero(which)]
         return listed(names, 3) if names else ""
+
+
+def _standardised(values: Array) -> Array:
+    return (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)
 
 
 def _moments(counted: Array, y: Array, scores: Array) -> Array:

@@ -43,7 +43,9 @@ class Sampling:
         """The design that a guarantee on these rows assumes. Frequency weights are ignored."""
         weights = rows.weights if rows.schema.weight_kind == "sampling" else None
         groups = None if rows.groups is None else hash_text(rows.groups)
-        return cls.of_classes(rows.labels, weights, groups)
+        return (
+            cls(None, groups) if weights is None else cls.of_classes(rows.strata, weights, groups)
+        )
 
     @classmethod
     def of_classes(cls, labels: Array, weights: Array | None, groups: Array | None) -> Self:

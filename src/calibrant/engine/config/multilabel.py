@@ -4,7 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...core.errors import ConfigError
+from ...model.calibrators.auto import DEFAULT_METHODS
+from ...model.calibrators.multilabel import METHOD
 
+BY_SCORE = (
+    "monitor.labels cannot be by_score when task is multilabel. Set decisions.audit_rate, and "
+    "label the rows marked `audit`."
+)
 _PER_LABEL = " To decide each label, set min_recall or min_precision."
 SINGLE_LABEL: dict[str, dict[str, str]] = {
     "data": dict.fromkeys(
@@ -24,6 +30,7 @@ SINGLE_LABEL: dict[str, dict[str, str]] = {
     )
     | dict.fromkeys(("guard", "false_alarm_rate"), " The monitor watches for drift."),
     "evaluate": {"ood": ""},
+    "recalibrate": {"steer": " A multi-label bundle is refitted, and never updated online."},
 }
 """By section, each with any advice."""
 
@@ -41,11 +48,19 @@ def refuse_for_multilabel(given: Mapping[str, Iterable[str]]) -> None:
         raise ConfigError(f"{' and '.join(found)} cannot be set when task is multilabel.{advice}")
 
 
-def changed_keys(sections: Any) -> dict[str, Iterator[str]]:
-    """Those that differ from their defaults, which a `params.yaml` may spell out."""
+def check_multilabel(params: Any) -> None:
+    """Refuse what differs from its default, since a `params.yaml` may spell those out."""
 
     def changed(section: Any) -> Iterator[str]:
         usual = type(section)()
         return (key for key, value in section if value != getattr(usual, key))
 
-    return {name: changed(getattr(sections, name)) for name in SINGLE_LABEL}
+    refuse_for_multilabel({name: changed(getattr(params, name)) for name in SINGLE_LABEL})
+    if params.monitor.labels == "by_score":
+        raise ConfigError(BY_SCORE)
+    methods = {name: options or {} for name, options in params.fit.methods.items()}
+    if methods not in (DEFAULT_METHODS, {METHOD: {}}):
+        raise ConfigError(
+            f"When task is multilabel, the only method is {METHOD}, with no options: the others "
+            "have no multi-label form."
+        )

@@ -15,7 +15,7 @@ from ...model.promises.costs import columns_in
 from .base import Settings, declared_by
 from .data import DataSettings
 from .model import ComputeSettings, ModelSettings
-from .multilabel import changed_keys, refuse_for_multilabel
+from .multilabel import check_multilabel
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -241,7 +241,7 @@ class Params(Settings):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.data.is_multilabel:
-            refuse_for_multilabel(changed_keys(self))
+            check_multilabel(self)
         if self.decisions.max_total_error and not self.data.fallback:
             raise ValueError(
                 "decisions.max_total_error needs data.fallback (--fallback), the column of the "

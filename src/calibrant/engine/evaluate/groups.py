@@ -124,10 +124,15 @@ def worst_gap(gaps: list[Gaps], group: int) -> Gap:
 
 
 def group_table(
-    groups: Array, names: Sequence[str], before: Scored, after: Outcomes, classes: Sequence[str]
+    groups: Array,
+    names: Sequence[str],
+    before: Scored,
+    after: Outcomes,
+    classes: Sequence[str],
+    by_top_label: bool = False,
 ) -> GroupTable:
     """Describe the worst of the numbered groups, including all that are miscalibrated."""
-    gaps = gaps_by_group(groups, len(names), after, len(classes) == 2)
+    gaps = gaps_by_group(groups, len(names), after, len(classes) == 2 and not by_top_label)
     present = np.flatnonzero(np.bincount(groups, after.weight))
     severity = np.max([each.severity for each in gaps], axis=0)[present]
     off = np.any([each.is_off for each in gaps], axis=0).sum()
@@ -135,7 +140,9 @@ def group_table(
     for group in present[np.argsort(-severity, kind="stable")][: max(_MOST_GROUPS, off)].tolist():
         rows = np.flatnonzero(groups == group)
         old, new = before[rows], after[rows]
-        shares = np.bincount(new.label, new.weight) / new.weight.sum()
+        shares = (
+            np.bincount(new.predicted if by_top_label else new.label, new.weight) / new.weight.sum()
+        )
         common = np.argsort(-shares, kind="stable")[:_NAMED]
         records.append(
             {

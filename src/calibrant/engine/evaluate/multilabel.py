@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ...core.errors import listed
 from ...core.inputs.plausibility import MultilabelPlausibility
 from ...core.numerics import Array, row_blocks
 from ...core.rows import NO_LABEL, Rows
@@ -13,10 +14,12 @@ from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import (
     EVALUATION_FORMAT,
     EvaluationRecord,
+    Finding,
     Gap,
     LabelFigures,
     ReliabilityPoint,
     SetFigures,
+    Verdict,
 )
 from ...model.bundle.multilabel import MultilabelBundle
 from ...model.promises.base import Promise, PromiseTest
@@ -25,6 +28,7 @@ from . import figures, findings, groups
 from .outcomes import Outcomes, Scored, calibrate_rows, join, observe, score_raw
 
 _EDGES = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97])
+_FEWEST_KNOWN = 30
 _SIDES = ("uncalibrated", "calibrated")
 
 
@@ -77,15 +81,42 @@ def summarise(
     }
     for column, values in seen["segments"].items():
         names, which = np.unique(values, return_inverse=True)
-        table = groups.group_table(which, names.tolist(), before, after, bundle.classes)
+        table = groups.group_table(
+            which, names.tolist(), before, after, bundle.classes, by_top_label=True
+        )
         evaluation["segments"][column] = table
     size = min(after.weighting.size(len(after)), len(after))
+    known = totals[0] / after.weight.sum() * len(after)
+    untested = [
+        name
+        for name, rows in zip(bundle.classes, known, strict=True)
+        if rows < _FEWEST_KNOWN <= len(after)
+    ]
     evaluation["verdict"], evaluation["findings"] = findings.judge(
         evaluation, _worst_gap(pooled["calibrated"][0], after), size
     )
+    _allow_for_unknown(evaluation, untested, 1 - known.mean() / len(after))
     findings.allow_for_misreading(evaluation, plausibility.misreadings())
     findings.allow_for_label_bias(evaluation, rows.schema.label_bias or plausibility.bias())
     return evaluation
+
+
+def _allow_for_unknown(evaluation: EvaluationRecord, untested: list[str], unknown: float) -> None:
+    if unknown > 1e-6:
+        text = (
+            f"{findings.share(unknown)} of these rows' labels are unknown. For the sets' promise "
+            "they are drawn from the probabilities, so it holds as far as those are calibrated."
+        )
+        evaluation["findings"].append(Finding(severity="note", text=text))
+    if untested:
+        text = (
+            f"Few rows or none say whether {listed(untested, 5)} applies, so its probabilities, "
+            "and with them the sets, are untested. Check that each label has its column."
+        )
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=text))
+        if evaluation["verdict"]["trust"] == "yes":
+            text = "Whether it can be trusted is unknown, since some labels are seldom known."
+            evaluation["verdict"] = Verdict(trust="unknown", text=text)
 
 
 def _score(bundle: Bundle, rows: Rows, others: dict[object, Promise]) -> tuple[Any, Array]:
@@ -126,7 +157,7 @@ def _pooled(binned: Array, weighting: Sampling) -> tuple[groups.Gaps, Array]:
     found = []
     for counts, expected, true in binned.astype(np.float64).transpose(1, 2, 0):
         if total := weighting.weigh(counts).sum():
-            _, trials = weighting.counts(counts, true / np.maximum(counts, 1))
+            _, trials = weighting.counts(counts, true / (some := np.maximum(counts, 1)), some)
             means = (weighting.weigh(values).sum() / total for values in (expected, true))
             found.append((*means, min(trials, counts.sum()), counts.sum()))
     forecast, observed, trials, sizes = np.array(found).T

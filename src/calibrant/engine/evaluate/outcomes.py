@@ -33,7 +33,7 @@ from ...model.bundle.prediction import MultilabelPrediction, Prediction
 from ...model.promises.base import PER_CLASS, Promise, PromiseTest, Tally
 from ...model.promises.capacity import ReviewBudget
 from ...model.promises.evidence import Calibrated
-from ...model.promises.multilabel import missed_shares
+from ...model.promises.multilabel import imputed, missed_shares
 
 NO_CLUSTER = -1
 
@@ -66,13 +66,16 @@ class Scored:
     odds: Array | None = None
     """The forecast's log-odds, which still rank rows where it has rounded to 0 or 1."""
     group: Array | None = None
+    stratum: Array | None = None
+    """The rows' `strata`, if those are not their labels."""
     is_sampled: bool = False
     """Whether the weights are sampling weights, and not counts."""
 
     @cached_property
     def sampling(self) -> Sampling:
         """The sampling design for promises, which ignore frequency weights."""
-        return Sampling.of_classes(self.label, self.weight if self.is_sampled else None, self.group)
+        strata = self.label if self.stratum is None else self.stratum
+        return Sampling.of_classes(strata, self.weight if self.is_sampled else None, self.group)
 
     @cached_property
     def weighting(self) -> Sampling:
@@ -150,6 +153,8 @@ class Outcomes(Scored):
     """What that action cost, if the bundle has costs."""
     drift: Array | None = None
     """The drift scores against the fit's regime, (n, views), if they were asked for."""
+    assigned: Array | None = None
+    """The labels that a multi-label row is assigned, as packed bits."""
     tallies: dict[tuple[object, ...], Tally] = field(default_factory=dict)
     """Each row's result under each promise, by the promise's key."""
     scopes: dict[str, Array] = field(default_factory=dict)
@@ -167,7 +172,9 @@ class Outcomes(Scored):
         sample = self.as_representative()
         stored = (item for item in fields(self) if item.default is item.default_factory is MISSING)
         segments = {_SEGMENT + name: values for name, values in sample.segments.items()}
-        optional = (name for name in ("action", "drift") if getattr(self, name) is not None)
+        optional = (
+            name for name in ("action", "drift", "assigned") if getattr(self, name) is not None
+        )
         names = *(item.name for item in stored), *optional
         return {name: getattr(sample, name) for name in names} | segments
 
@@ -246,6 +253,7 @@ def _score_labels(logits: Array, probabilities: Array, rows: Rows) -> Scored:
         nll=label_losses(logits, truth),
         brier=np.square(probabilities - truth).sum(axis=1, where=is_known),
         odds=at_labels(logits, event).astype(np.float32),
+        stratum=rows.strata,
         **_design(rows),
     )
 
@@ -317,26 +325,28 @@ def observe(
         drift=drift,
         tallies=tallies,
         scopes=scopes,
-        **_decisions(bundle, prediction, rows, scored),
+        **_decisions(bundle, prediction, rows, calibrated.logits),
     )
 
 
 def _decisions(
-    bundle: Bundle, prediction: Prediction | MultilabelPrediction, rows: Rows, scored: Scored
+    bundle: Bundle, prediction: Prediction | MultilabelPrediction, rows: Rows, logits: Array
 ) -> dict[str, Any]:
     if isinstance(prediction, MultilabelPrediction):
         return {
-            "covered": 1 - missed_shares(prediction.sets, rows.truth),
+            "covered": 1 - missed_shares(prediction.sets, imputed(rows.truth, logits)),
+            "assigned": np.packbits(prediction.label, axis=1),
             "accept": ~prediction.review.any(axis=1),
             "unfamiliar": np.zeros(len(rows), bool),
         }
     action, rule = action_numbers(bundle, prediction), bundle.actions
+    labels = np.minimum(rows.labels, len(bundle.classes))
     return {
         "covered": at_own_labels(prediction.sets, rows.labels, False),
         "accept": prediction.accept,
         "unfamiliar": prediction.unfamiliar,
         "action": action,
-        "cost": rule.cost_of(scored.label, action, rows.extra) if rule and rule.costs else None,
+        "cost": rule.cost_of(labels, action, rows.extra) if rule and rule.costs else None,
     }
 
 

@@ -12,6 +12,7 @@ from ...core.numerics import Array
 from ...core.rows import DECLARED_WEIGHTS, Rows, outcome_hashes
 from ...core.statistics.intervals import Interval
 from ...model.bundle.bundle import Bundle
+from ...model.bundle.multilabel import MultilabelBundle
 from ...model.promises import significance
 from ...model.promises.base import Promise, PromiseTest
 from ...model.promises.false_alarms import FalseAlarms
@@ -204,9 +205,10 @@ def _efficiency_loss(test: PromiseTest, before: float | None, most: float) -> st
 
 
 def _entropy(bundle: Bundle, rows: Scored) -> float:
+    if isinstance(bundle, MultilabelBundle):  # as in the NLL, each label counts where it is known
+        rates, known = bundle.class_prior, np.asarray(bundle.label_rates)[2] / bundle.sets.rows_
+        return float(-known @ (rates * np.log(rates) + (1 - rates) * np.log1p(-rates)))
     shares = np.bincount(rows.label, rows.weight) / rows.weight.sum()
-    if bundle.schema.is_multilabel:  # the sum of the labels' own entropies
-        shares = np.append(bundle.class_prior, 1 - bundle.class_prior)
     return max(float(-shares @ np.log(np.maximum(shares, 1e-300))), 1e-6)
 
 

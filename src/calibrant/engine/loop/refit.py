@@ -44,8 +44,7 @@ def _later(window: History, params: Params) -> Array | None:
 
     It can spare the newest labels only because an online update then learns from them.
     """
-    rows = window.rows
-    if not params.recalibrate.steer or rows.groups is not None or rows.schema.is_multilabel:
+    if not params.recalibrate.steer or window.rows.groups is not None:
         return None
     is_later = window.newest(max(params.monitor.min_rows, len(window) // 10))
     return is_later.astype(np.uint8) if is_later.mean() <= _MOST_LATER else None

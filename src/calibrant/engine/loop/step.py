@@ -34,9 +34,6 @@ from .refit import choose_window, corrected_for_priors
 
 _FEWEST_TO_UPDATE = 100  # new labels; fewer wait for the next step, unless they show degradation
 _THRESHOLD_ROWS = 2000  # the fewest recent rows on which an update places its thresholds
-_NO_UPDATES = (
-    "A multi-label bundle is refitted, and never updated online. Set recalibrate.steer to false."
-)
 
 
 class Action(StrEnum):
@@ -109,12 +106,10 @@ class Findings:
             return None
         if not self._outcomes:
             return None
-        labels, estimate = self.labels, None
+        estimate = None
         if not self.champion.schema.is_multilabel:
             estimate = estimate_from(self.champion, self._recent(), self.params.seed)
-        elif self.params.recalibrate.steer:
-            labels = replace(labels, remarks=(*labels.remarks, _NO_UPDATES))
-        return self._monitor.check(self._outcomes, labels, self.production.new_rows, estimate)
+        return self._monitor.check(self._outcomes, self.labels, self.production.new_rows, estimate)
 
     @cached_property
     def window(self) -> Rows:

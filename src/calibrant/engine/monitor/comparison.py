@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -161,6 +161,7 @@ def are_unrelated(rows: Rows, others: Iterable[Rows]) -> bool:
         return False
     from scipy.stats import rankdata
 
-    one, other = (rankdata(log_softmax(np.concatenate(side)), axis=0) for side in (ours, theirs))
+    scale: Any = np.asarray if rows.schema.is_multilabel else log_softmax
+    one, other = (rankdata(scale(np.concatenate(side)), axis=0) for side in (ours, theirs))
     products = ((one - (count + 1) / 2) * (other - (count + 1) / 2)).sum(axis=1)
     return bool(abs(products.mean()) < _RELATED_Z * products.std() / np.sqrt(count))

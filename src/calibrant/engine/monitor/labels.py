@@ -11,6 +11,7 @@ from ...core.inputs.plausibility import MultilabelPlausibility
 from ...core.numerics import Array
 from ...core.statistics.selection import BIAS_LEVEL, Difference
 from ...model.bundle.bundle import Bundle
+from ..config.multilabel import BY_SCORE
 from ..config.params import Params
 from ..estimates.sampling import covers
 from ..evaluate.outcomes import calibrate_rows
@@ -104,9 +105,7 @@ class LabelValidation:
         if history is None:
             return self._none("")
         if declared == "by_score" and self.champion.schema.is_multilabel:
-            raise ConfigError(
-                f"monitor.labels: by_score does not apply when task is multilabel. {_NO_AUDIT}"
-            )
+            raise ConfigError(BY_SCORE)
         if declared == "by_score":
             return self._by_score(history)
         labels = self._tested(history, LabelKind.FAIR)

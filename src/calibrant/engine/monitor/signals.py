@@ -94,6 +94,8 @@ def without_labels(
         yield from _drift_scores(old.drift, new.drift, min_shift)
     if bundle.positive and bundle.schema.scores != "confidence":
         yield _forecast_event_rate(bundle, old, new, min_shift)
+    if old.assigned is not None and new.assigned is not None:
+        yield _label_shares(bundle.classes, old.assigned, new.assigned, min_shift)
     if old.action is not None and new.action is not None:
         yield _action_shares(bundle.action_names, old.action, new.action, min_shift)
 
@@ -185,6 +187,22 @@ def _action_shares(actions: Sequence[str], old: Array, new: Array, least: float)
                 "action_share", f"The share of the action “{actions[n]}”", old == n, new == n, least
             )
             for n in np.union1d(old, new).tolist()
+        ]
+    )
+
+
+def _label_shares(labels: Sequence[str], old: Array, new: Array, least: float) -> Signal:
+    """The share of rows that are assigned the label for which that has changed most."""
+    return _most_significant(
+        [
+            _rate_drift(
+                "action_share",
+                f"The share of rows that are assigned “{name}”",
+                old[:, at // 8] & (128 >> at % 8) > 0,
+                new[:, at // 8] & (128 >> at % 8) > 0,
+                least,
+            )
+            for at, name in enumerate(labels)
         ]
     )
 

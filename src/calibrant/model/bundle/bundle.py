@@ -585,8 +585,9 @@ def _summary(bundle: Bundle) -> Iterator[str]:
     yield from (f"    {line}" for line in describe_online_results(bundle))
     if evaluation := bundle.evaluation:
         before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
+        top = dict.fromkeys(("accuracy", "ece"), "top-label " * bundle.schema.is_multilabel)
         changes = (
-            f"{title} {before[key]:.4f} -> {after[key]:.4f}"
+            f"{top.get(key, '')}{title} {before[key]:.4f} -> {after[key]:.4f}"
             for key, title in _SUMMARY_METRICS.items()
         )
         rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"

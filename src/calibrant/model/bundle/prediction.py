@@ -98,7 +98,7 @@ class Prediction:
         """Each prediction set by name, the most probable class first."""
         return _names(self, self.sets)
 
-    def columns(self) -> dict[str, Any]:
+    def as_columns(self) -> dict[str, Any]:
         """The columns that `calibrant predict` writes, other than those of its input."""
         return {
             "predicted": np.array(self.classes, object)[self.label].tolist(),
@@ -114,8 +114,8 @@ class Prediction:
         }
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame of `columns`, with a row for each row."""
-        return _as_frame(self.columns())
+        """A pandas DataFrame of `as_columns`, with a row for each row."""
+        return _as_frame(self.as_columns())
 
 
 @dataclass(frozen=True)
@@ -165,15 +165,15 @@ class MultilabelPrediction:
         named = {name: _names(self, getattr(self, name)) for name in ("label", "sets", "review")}
         return vars(self) | named | {"classes": list(self.classes)}
 
-    def columns(self) -> dict[str, Any]:
+    def as_columns(self) -> dict[str, Any]:
         """The columns that `calibrant predict` writes, other than those of its input."""
         named = self.by_name()
         lists = {"predicted": named["label"], "set": named["sets"], "review": named["review"]}
         return lists | _probability_columns(self) | {"audit": self.audit}
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame of `columns`, with a row for each row."""
-        return _as_frame(self.columns())
+        """A pandas DataFrame of `as_columns`, with a row for each row."""
+        return _as_frame(self.as_columns())
 
 
 def _names(answer: Prediction | MultilabelPrediction, which: Array) -> list[list[str]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...core.errors import ConfigError, listed, warn
 from ...core.estimator import FRACTION, NONE, Estimator, setting, several
+from ...core.hashing import hash_rows
 from ...core.namespace import namespace_of
 from ...core.numerics import Array
 from ...core.rows import NO_LABEL, Rows
@@ -21,6 +22,13 @@ from .coverage import OTHER_ALPHAS, Coverage
 from .evidence import Calibrated
 from .risk_control import MARGIN, Ranked, Unplanned, highest_for_recall, trials_needed
 
+_OUT_OF_REACH = {
+    "recall": "a row that is not assigned such a label goes to review. It takes {} independent "
+    "rows that have the label.",
+    "precision": "such a label is never assigned. Even with no mistake among a label's highest "
+    "scores, it takes {} of them.",
+}
+
 
 @dataclass(eq=False, kw_only=True)
 class LabelSets(Estimator):
@@ -28,7 +36,7 @@ class LabelSets(Estimator):
 
     That is the highest at which the expected share of a row's true labels that its set misses is
     at most α (Angelopoulos et al. 2022, "Conformal risk control"). Rows with no true label have no
-    such share, and do not count.
+    such share, and do not count. Unknown labels are `imputed`.
     """
 
     name = "risk control"
@@ -43,7 +51,7 @@ class LabelSets(Estimator):
 
     def conformalize(self, logits: Array, indicators: Array, sampling: Sampling) -> Self:
         """Set the thresholds, on rows that the calibrator has not seen."""
-        rows, labels = np.nonzero(indicators == 1)
+        rows, labels = np.nonzero((indicators := imputed(indicators, logits)) == 1)
         counts = np.bincount(rows, minlength=len(logits))
         # A row's true labels share its weight, so the threshold is a weighted conformal quantile.
         cells = Sampling(
@@ -77,6 +85,19 @@ class LabelSets(Estimator):
     def recipe(self, alpha: float | None = None) -> str:
         """The score and its threshold, in words."""
         return f"probability ≥ {np.exp(-np.logaddexp(0, -self.threshold(alpha))):.3g}"
+
+
+def imputed(indicators: Array, logits: Array) -> Array:
+    """The labelled rows' unknown labels are drawn from their calibrated log-odds.
+
+    Leaving them out would weigh each label by how often it is known, and the promise is about all.
+    """
+    is_unknown = indicators == NO_LABEL
+    if not (is_unknown := is_unknown & ~is_unknown.all(axis=1, keepdims=True)).any():
+        return indicators
+    whole, random = indicators.copy(), np.random.default_rng(hash_rows(logits).sum())
+    whole[is_unknown] = random.logistic(size=is_unknown.sum()) < logits[is_unknown]
+    return whole
 
 
 def missed_shares(sets: Array, indicators: Array) -> Array:
@@ -117,7 +138,7 @@ class LabelCoverage(Coverage):
         return {"task": "multilabel", "alpha": rule.alphas}
 
     def tally(self, decided: Array, rows: Calibrated, labels: Array) -> Tally:
-        sizes = decided.sum(axis=1, dtype=np.int32)
+        sizes, labels = decided.sum(axis=1, dtype=np.int32), imputed(labels, rows.logits)
         return Tally((labels == 1).any(axis=1), missed_shares(decided, labels), sizes)
 
     def expected(self, decided: Array, rows: Calibrated) -> Any:
@@ -192,17 +213,13 @@ class LabelThresholds(Estimator):
         return [(name, int(at)) for name, which in unmet.items() for at in np.flatnonzero(which)]
 
     def _warn_if_out_of_reach(self, classes: Sequence[str]) -> None:
-        for name, targets, result, rows in (
-            ("recall", self.recall_, "every row that is not assigned one goes to review", "with"),
-            ("precision", self.precision_, "none is ever assigned", "that are rightly given"),
-        ):
+        for name, targets in (("recall", self.recall_), ("precision", self.precision_)):
             if places := [at for promise, at in self.out_of_reach() if promise == name]:
                 needed = trials_needed(1 - targets[places[0]], self.confidence)
                 warn(
-                    f"min_{name} is out of reach for {len(places):,} label(s), so {result}: "
-                    f"{listed([classes[at] for at in places], 5)}. It takes at least {needed} rows "
-                    f"{rows} the label. Give more, or set it for other labels only, as in "
-                    "{LABEL: share}."
+                    f"min_{name} is out of reach for {listed([classes[at] for at in places], 5)}, "
+                    f"so {_OUT_OF_REACH[name].format(needed)} Give more rows, lower it, or set it "
+                    "for other labels only, as in {LABEL: share}."
                 )
 
 

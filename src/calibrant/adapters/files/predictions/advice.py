@@ -29,6 +29,7 @@ from ....core.inputs.columns import (
     layout_of,
     named_like,
 )
+from ....core.inputs.multilabel import SET_TASK
 from ....core.inputs.plausibility import Plausibility
 from ....core.inputs.replies import NOT_OF_THE_ANSWER, first_mentions
 from ....core.inputs.score_kinds import sums_differ_from_one
@@ -64,7 +65,7 @@ def advising(path: Path, settings: DataSettings, command: Sequence[str] = ()) ->
     try:
         yield
     except InputError as error:
-        if not (guess := _best_guess(path, settings)):
+        if SET_TASK in str(error) or not (guess := _best_guess(path, settings)):
             raise
         blanks = [key for key, value in guess.items() if value is ...]
         guess |= {key: _BLANKS[key] for key in blanks}
@@ -81,7 +82,7 @@ def advising(path: Path, settings: DataSettings, command: Sequence[str] = ()) ->
 
 def _best_guess(path: Path, settings: DataSettings) -> Guess | None:
     """The first guess that reads plausible rows, less its needless settings, or one with blanks."""
-    if settings.ignore_labels or _first_rows(path, settings, {}):
+    if settings.ignore_labels or (settings.is_multilabel) or _first_rows(path, settings, {}):
         return None
     unfinished = list[Guess]()
     with suppress(InputError):

@@ -86,7 +86,7 @@ class Annotator:
         """The columns that a batch must have."""
         matcher: LabelMatcher = LabelReader(classes, settings, positions)
         if settings.is_multilabel:
-            matcher = MultilabelMatcher(
+            matcher = _MultilabelReader(
                 classes, settings.first_label, positions, settings.label_map
             )
         self.reader = RowReader(matcher, extra, keyed, settings.cost_columns)
@@ -200,6 +200,14 @@ class LabelReader(LabelMatcher):
                 "The labels were read as positions that count from 0, yet none is 0. "
                 f"Set {option('first_label')} to 1 if they count from 1, or else to 0."
             )
+
+
+class _MultilabelReader(MultilabelMatcher):
+    name_advice = (
+        f"Check {option('label')} and {option('classes')}. To drop a label that the model lacks, "
+        f"rename it to a blank with {option('label_map')}."
+    )
+    blank_advice = f"write [] in its place, or rename it to that with {option('label_map')}: '=[]'"
 
 
 def distinct_labels(column: Any, settings: DataSettings) -> tuple[list[str], Array]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ....core.errors import InputError, listed, warn
 from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
-from ....core.inputs.multilabel import SET_TASK
+from ....core.inputs.multilabel import SEPARATOR, SET_TASK
 from ....core.inputs.wording import answer_key
 from ....core.names import MISSING, column_key
 from ....core.numerics import Array
@@ -237,7 +237,9 @@ def _label_columns(
     """`is_known` means that a fit has recorded whether `label` held its true classes."""
     scores, convention = (layout.columns, layout.convention) if layout else ([], None)
     if settings.label:
-        return table.expand([settings.label], "label", scores)
+        is_list = settings.is_multilabel and not table.glob(settings.label)
+        names = SEPARATOR.split(settings.label) if is_list else [settings.label]
+        return table.expand(names, "label", scores)
     flags = named_like(FLAGS if guess else "correct", table.columns)
     if layout and layout.is_confidence and flags:
         _require_no_rival(table, settings, flags[0], flags[1:], "label")
@@ -251,8 +253,8 @@ def _label_columns(
         answers = []  # the setting overrules the convention
     taken = [*scores, *settings.segments, *settings.features]
     is_plain = plain and plain not in (*answers, *scores, settings.predicted)
-    one_hot = [name for name in named_like(_ONE_HOT, table.columns) if name not in scores]
-    if settings.is_multilabel and not is_plain and _are_one_each(one_hot, layout, settings):
+    one_hot = _one_for_each(table, settings, layout)
+    if settings.is_multilabel and one_hot and not is_plain:
         return one_hot
     if not (guess or plain):
         return []
@@ -271,14 +273,27 @@ def _label_columns(
         return [truth]
     if plain in answers and plain != settings.predicted and not is_known:
         return [str(plain)]  # the reader refuses it if it repeats the prediction
-    return one_hot if _are_one_each(one_hot, layout, settings) else []
+    return one_hot
 
 
-def _are_one_each(columns: list[str], layout: Layout | None, settings: DataSettings) -> bool:
-    """Whether there is a column for each class. Multi-label rows may have them for only some."""
+def _one_for_each(table: Table, settings: DataSettings, layout: Layout | None) -> list[str]:
+    """The columns that are named after the classes, with a prefix such as `label_` or with none.
+
+    Multi-label rows may have them for only some. Any other column with their prefix is taken too,
+    so that the reader refuses a misspelt name.
+    """
     classes = {*((layout and layout.names) or (settings.is_multilabel and settings.classes) or ())}
-    names = {*distinguishing_parts(columns)} if len(columns) > 1 else set()
-    return bool(names) and (names <= classes if settings.is_multilabel else names == classes)
+    columns = [name for name in table.columns if name not in (layout.columns if layout else ())]
+    found = named_like(_ONE_HOT, columns)
+    if not settings.is_multilabel and found[1:] and {*distinguishing_parts(found)} == classes:
+        return found
+    for prefix in dict.fromkeys(name[: name.index("_") + 1] for name in found if "_" in name):
+        own = [name for name in found if name.startswith(prefix)]
+        names = {name.removeprefix(prefix) for name in own}
+        if settings.is_multilabel and own[1:] and (len(names & classes) > 1 or not classes):
+            return own
+    bare = [name for name in columns if name in classes]
+    return bare if bare[1:] and (settings.is_multilabel or len(bare) == len(classes)) else []
 
 
 def _as_correctness(table: Table, label: str, answer: str, settings: DataSettings) -> str:

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from calibrant import cli
 from calibrant.adapters.system.privacy import STORE_URL, TOKEN, WEBHOOK, switch_off_telemetry
 from tests import postgres as postgresql
+from tests.browser import chromium
 from tests.pipeline.projects import Project, free_port
 
 switch_off_telemetry()
@@ -104,7 +105,8 @@ def undrawn(monkeypatch):
 @pytest.fixture(params=["in process", pytest.param("commands", marks=pytest.mark.release)])
 def runner(request, monkeypatch):
     """Makes the `Project` of a folder, for a test that holds however its stages and flow run."""
-    from tests.pipeline.in_process import InProcess
+    from tests.browser import chromium
+from tests.pipeline.in_process import InProcess
 
     if request.param == "in process":
         request.getfixturevalue("undrawn")
@@ -135,3 +137,9 @@ def run(unrendered, monkeypatch, capsys, tmp_path):
         return err if exit_code else json.loads(out) if "--json" in arguments else out + err
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running

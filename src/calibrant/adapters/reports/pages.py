@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from markupsafe import escape
+from markupsafe import Markup, escape
 
 from ...core.durations import as_date
 from ...engine.config.params import Params
@@ -89,6 +89,17 @@ def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
     return _templates().get_template(template).render(images=images, words=text, **values)
 
 
+def _prose(message: str) -> Markup:
+    """A message as HTML, with what it has in backticks as code.
+
+    >>> print(_prose("Set `per` if a < b."))
+    <bdi>Set <code>per</code> if a &lt; b.</bdi>
+    """
+    return Markup("<bdi>{}</bdi>").format(
+        Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
+    )
+
+
 @cache
 def _templates() -> Any:
     import jinja2
@@ -104,6 +115,7 @@ def _templates() -> Any:
     environment.filters.update(
         percent="{:.1%}".format,
         share=share,
+        prose=_prose,
         target=lambda share: f"{100 * share:g}%",
         figure="{:.4f}".format,
         signed="{:+.4f}".format,

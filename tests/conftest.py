@@ -105,8 +105,7 @@ def undrawn(monkeypatch):
 @pytest.fixture(params=["in process", pytest.param("commands", marks=pytest.mark.release)])
 def runner(request, monkeypatch):
     """Makes the `Project` of a folder, for a test that holds however its stages and flow run."""
-    from tests.browser import chromium
-from tests.pipeline.in_process import InProcess
+    from tests.pipeline.in_process import InProcess
 
     if request.param == "in process":
         request.getfixturevalue("undrawn")

@@ -108,7 +108,7 @@ def test_miscalibration_on_large_amounts_is_told():
 
 def test_a_capacity_keeps_the_reviews_that_save_most(capped):
     uncapped, answer = fit(costs=COSTS), capped.predict(NEW)
-    assert reviewed(uncapped.predict(NEW)) > 0.25 and "set review_capacity" in str(uncapped)
+    assert reviewed(uncapped.predict(NEW)) > 0.25 and "`review_capacity`" in str(uncapped)
     is_reviewed = answer.action == "review"
     assert 0.04 < is_reviewed.mean() < 0.0575
     assert answer.priority[is_reviewed].min() > answer.priority[~is_reviewed].max()

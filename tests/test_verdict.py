@@ -54,18 +54,18 @@ def test_a_small_broken_segment_among_hundreds_comes_first(bundle, tmp_path):
     assert result["segments"]["site"]["groups"][0]["name"] == "<tiny>"
     assert "“<tiny>” (120 rows)" in str(result).splitlines()[1]
     page = page_of(result, tmp_path)
-    assert page.index(result.verdict["text"]) < page.index("“<tiny>”") < page.index("ECE")
+    assert page.index(result.verdict["text"]) < page.index("“<tiny>”") < page.index("Method")
 
 
 def test_a_rare_class_with_low_coverage_is_reported_first(tmp_path):
     scores, labels, _ = rare_events(20_000)
-    with pytest.warns(CalibrantWarning, match="“1” rows.*wrongly accepted.*costs or min_recall"):
+    with pytest.warns(CalibrantWarning, match="“1” rows.*wrongly accepted.*`costs` or"):
         fitted = calibrant.fit(scores, labels, methods=["platt"])
     result = calibrant.evaluate(fitted, *rare_events(20_000, seed=1)[:2])
     assert result.verdict["trust"] == "in part"
     assert "wrongly accepted" in str(result).splitlines()[1]
     page = page_of(result, tmp_path)
-    assert page.index("wrongly accepted") < page.index("ECE")
+    assert page.index("wrongly accepted") < page.index("Method")
 
 
 def test_other_targets_show_their_trade_offs():
@@ -93,3 +93,26 @@ def test_sets_that_hold_every_label_are_called_useless():
     said = np.where(random.random(4000) < 0.9, labels, random.integers(7, size=4000))
     with pytest.warns(CalibrantWarning, match="sets hold every label"):
         calibrant.make_conformal("lac", alpha=0.02).fit(200 * np.eye(7)[said], labels)
+
+
+def test_calibrated_probabilities_on_few_rows_are_distrusted_no_more_often_than_is_stated():
+    fitted = calibrant.fit(*overconfident(4000, temperature=1), methods=["identity"])
+    verdicts = [
+        calibrant.evaluate(fitted, *overconfident(120, temperature=1, seed=seed)).verdict
+        for seed in range(1, 151)
+    ]
+    # At the stated 1%, five or more of 150 come by chance one time in sixty.
+    assert sum("cannot be trusted" in verdict["text"] for verdict in verdicts) <= 4
+
+
+def test_scores_that_are_slightly_reversed_get_a_verdict_and_a_note_but_shuffled_ones_do_not():
+    random = np.random.default_rng(0)
+    scores = random.normal(size=30_000)
+    labels = (random.random(30_000) < 1 / (1 + np.exp(0.15 * scores))).astype(int)
+    logits = np.column_stack([np.zeros(30_000), scores])
+    with pytest.warns(CalibrantWarning, match="slightly worse than chance"):
+        fitted = calibrant.fit(logits, labels, methods=["quadratic"])
+    assert fitted.evaluation["verdict"]["text"].startswith("Its probabilities can be trusted")
+    assert "slightly worse than chance" in str(fitted.evaluation["findings"])
+    shuffled = calibrant.evaluate(fitted, logits, random.permutation(labels))
+    assert shuffled.verdict["trust"] != "yes" and "no more of the labels" in str(shuffled)

@@ -140,6 +140,15 @@ def listed(names: Iterable[object], most: int = 10) -> str:
     return (", ".join(quoted[:most]) or "none") + more
 
 
+def counted(count: int, noun: str) -> str:
+    """A number with its noun.
+
+    >>> counted(1, "row"), counted(2000, "row")
+    ('1 row', '2,000 rows')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def unknown_name(kind: str, given: object, choices: Iterable[str]) -> str:
     """The message for a name that is not among the choices, with its closest match.
 

@@ -7,20 +7,24 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from markupsafe import Markup, escape
 
 from ...core.durations import as_date
 from ...engine.config.params import Params
-from ...engine.evaluate.findings import share
+from ...engine.evaluate.findings import VERDICT_ERROR_RATE, share
 from ...engine.loop.records import ProjectStatus, RunRecord, VersionStatus
 from ...model.bundle.bundle import Bundle, describe_promises
-from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current
+from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current, is_by_default
+from ...model.promises import significance
 from ..system.packages import software
 from . import status as status_text
-from . import text
+from . import terms, text
+from .answers import answers
+
+_ERROR_RATES = {"verdict": VERDICT_ERROR_RATE, "promise": significance.REPORT}
 
 
 def shown_settings(params: Params) -> dict[str, Any]:
@@ -47,7 +51,11 @@ def calibration_page(
         "held_out": held_out,
     }
     facts["today"] = f"{datetime.now(UTC):%Y-%m-%d}"
-    return render("report.html", plots, software=software(), **facts, **current(evaluation))
+    evaluation = current(evaluation)
+    facts |= {"answers": answers(evaluation, settings, status), "software": software()}
+    facts |= {"overall": [t for t in evaluation["promises"] if not t["per"]], "terms": terms}
+    facts |= {"by_default": partial(is_by_default, evaluation), "error_rates": _ERROR_RATES}
+    return render("report.html", plots, **facts, **evaluation)
 
 
 def untested_page(
@@ -55,7 +63,8 @@ def untested_page(
 ) -> str:
     """The report on a bundle that carries no test figures, from its reference rows."""
     promises = list(describe_promises(bundle))
-    return render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
+    facts = {"promises": promises, "meanings": terms.explained([bundle.method])}
+    return render("untested.html", plots, bundle=bundle, figures=figures, **facts)
 
 
 def monitor_page(name: str, situation: ProjectStatus, checks: Sequence[RunRecord]) -> str:
@@ -78,9 +87,11 @@ def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -
 
     def replace(found: re.Match[str]) -> str:
         status = status_of(int(found[2]))
-        return found[1] + str(escape(status_text.describe_status(status))) if status else found[0]
+        return found[1] + str(_prose(status_text.describe_status(status))) if status else found[0]
 
-    return re.sub(r"(<dt>Registry</dt><dd>)Version (\d+) [^<]*", replace, report, count=1)
+    return re.sub(
+        r"(<dt>Registry</dt><dd>)(?:<bdi>)?Version (\d+) .*?(?=</dd>)", replace, report, count=1
+    )
 
 
 def render(template: str, plots: Mapping[str, bytes], **values: Any) -> str:
@@ -95,9 +106,8 @@ def _prose(message: str) -> Markup:
     >>> print(_prose("Set `per` if a < b."))
     <bdi>Set <code>per</code> if a &lt; b.</bdi>
     """
-    return Markup("<bdi>{}</bdi>").format(
-        Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
-    )
+    with_code = re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(message)))
+    return Markup(f"<bdi>{with_code}</bdi>")
 
 
 @cache

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ...core.errors import counted
 from ...engine.evaluate.findings import MAY_BE_MISREAD, is_above_noise, share
 from ...model.bundle.evaluation import (
     Band,
@@ -12,8 +13,10 @@ from ...model.bundle.evaluation import (
     EvaluationRecord,
     ProbabilityFigures,
     current,
+    is_by_default,
 )
 from ...model.promises.base import PromiseRecord, State
+from .terms import explained
 
 if TYPE_CHECKING:
     from ...engine.loop.replay import Backtest
@@ -127,16 +130,18 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
             f"The model {describe_event(before, positive)}",
             f"The bundle's mean probability is {share(after['forecast_rate'])}.",
         ]
+    method = evaluation["bundle"]["method"]
     lines += [
         *_metrics_table({"before": before, "after": after}),
         *[OF_TOP_LABEL] * ("labels" in evaluation),
-        f"Method: {evaluation['bundle']['method']}",
+        f"Method: {method}",
+        *(f"  {name}: {meaning}" for name, meaning in explained([method]).items()),
     ]
     if evaluation["bundle"].get("has_actions") and len(evaluation["bands"]) <= _MOST_BANDS:
         lines += [_describe_band(band, positive) for band in evaluation["bands"]]
     if "costs" in evaluation:
         lines.append(describe_costs(evaluation["costs"]))
-    lines += _describe_promises(evaluation["promises"])
+    lines += _describe_promises(evaluation)
     if empty >= _MANY_EMPTY_SETS:
         lines.append(f"{empty:.1%} of sets are empty, where no label is likely enough.")
     return lines
@@ -154,18 +159,25 @@ def _metrics_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
     ]
 
 
-def _describe_promises(tests: Sequence[PromiseRecord]) -> Iterator[str]:
-    """A line for each marginal promise, and counts for those that are made per group."""
-    per_group: dict[tuple[str, float, str], list[PromiseRecord]] = {}
-    for test in tests:
-        if test["per"] is None:
+def _describe_promises(evaluation: EvaluationRecord) -> Iterator[str]:
+    """A line for each marginal promise that was asked for, and then counts of the others."""
+    for test in evaluation["promises"]:
+        if test["per"] is None and (
+            test["state"] == State.BROKEN or not is_by_default(evaluation, test)
+        ):
             yield f"[{test['state']}] {test['finding']}"
-        else:
-            per_group.setdefault((test["name"], test["target"], test["per"]), []).append(test)
+    yield from describe_per_scope([test for test in evaluation["promises"] if test["per"]])
+
+
+def describe_per_scope(tests: Sequence[PromiseRecord]) -> Iterator[str]:
+    """How many classes, groups or labels keep each promise that is made for each."""
+    per_group: dict[tuple[str, float, str | None], list[PromiseRecord]] = {}
+    for test in tests:
+        per_group.setdefault((test["name"], test["target"], test["per"]), []).append(test)
     for (name, target, per), each in per_group.items():
         states = Counter(test["state"] for test in each)
         counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
-        where = f"for {len(each):,} label(s)" if per == "label" else f"in each {per}"
+        where = f"for {counted(len(each), 'label')}" if per == "label" else f"in each {per}"
         yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% {where}: {counts}."
 
 

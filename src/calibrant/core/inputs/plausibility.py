@@ -78,6 +78,18 @@ class Plausibility:
 
     def problems(self) -> Iterator[str]:
         """Each implausible result, with what to check."""
+        yield from list(self.misreadings()) or filter(None, [self.weakness()])
+
+    def weakness(self) -> str | None:
+        """Whether the scores follow the labels, as misaligned rows would not, but the wrong way."""
+        text = (
+            f"In {self._labels.sum():,} rows, the scores do slightly worse than chance. The model "
+            "may be out of date, or its classes in another order."
+        )
+        return text if self._relation() < -_RELATED_Z else None
+
+    def misreadings(self) -> Iterator[str]:
+        """Any sign that the scores and the labels do not belong together."""
         rows, classes = int(self._labels.sum()), self._schema.classes
         if self._schema.scores == "confidence" and rows >= _FEWEST_ROWS and not self._labels.all():
             yield (
@@ -105,7 +117,7 @@ class Plausibility:
                 f"{np.count_nonzero(self._labels)} classes only. If the scores are an ensemble's, "
                 "give them the shape (rows, members, classes), or (rows, members, 1)."
             )
-        elif self._are_unrelated():
+        elif abs(self._relation()) <= _RELATED_Z:
             yield (
                 f"In {rows:,} rows, the scores tell no more of the labels than chance would. Check "
                 "that the labels are of this task, and that each row has its own."
@@ -135,14 +147,14 @@ class Plausibility:
             f"{classes[own[clearest]]!r} are predicted as {classes[best[clearest]]!r}."
         )
 
-    def _are_unrelated(self) -> bool:
-        """Whether the true class's probability is no higher than with the labels shuffled."""
+    def _relation(self) -> float:
+        """The z-score of the true class's probability, against shuffled labels. NaN on few rows."""
         rows, y, p, squares, both = self._moments
         if rows[0] - y.max() < _FEWEST_ROWS:
-            return False
+            return math.nan
         excess, variances = (both - y * p / rows).sum(), (squares / rows - (p / rows) ** 2).clip(0)
         spread = (y * (1 - y / rows)) @ variances * len(y) / (len(y) - 1)
-        return bool(excess <= _RELATED_Z * math.sqrt(spread))
+        return float(excess / math.sqrt(spread)) if spread else 0.0
 
     def _ranking(self) -> str | None:
         negatives, positives = self._odds.astype(np.float64)
@@ -199,7 +211,6 @@ class MultilabelPlausibility(Plausibility):
         yield from filter(None, [self.bias()])
 
     def misreadings(self) -> Iterator[str]:
-        """Any sign that the scores and the labels do not belong together."""
         z, (rows, events, *_) = _z_scores(self._applies), self._applies
         is_tested = np.minimum(events, rows - events) >= _ENOUGH_ROWS
         if is_tested.any() and z[is_tested].sum() < _RELATED_Z * np.sqrt(is_tested.sum()):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ...core.numerics import Array
+from ...core.statistics import two_sample
 from ...core.statistics.sampling import Sampling
 from ...model.bundle.evaluation import (
     ClassFigures,
@@ -13,14 +14,28 @@ from ...model.bundle.evaluation import (
     Gap,
     GroupFigures,
     ProbabilityFigures,
+    Severity,
+    Topic,
+    Trust,
     Verdict,
 )
 from ...model.promises.base import State
 from ...model.promises.costs import REVIEW
 from .outcomes import Scored
 
-MAY_BE_MISREAD = "Whether it can be trusted is unknown, since the scores or labels may be misread."
+OF_PROBABILITIES: dict[Trust, str] = {
+    "yes": "Its probabilities can be trusted on rows like these.",
+    "in part": "Its probabilities are calibrated on average, but not in every group.",
+    "no": "Its probabilities cannot be trusted on these rows.",
+    "unknown": "There is too little data to say whether its probabilities can be trusted.",
+}
+VERDICT_ERROR_RATE = 0.01
+"""The most often that calibrated probabilities are said not to be trusted."""
+MAY_BE_MISREAD = (
+    "Whether its probabilities can be trusted is unknown: the scores or labels may be misread."
+)
 
+_LEVEL = VERDICT_ERROR_RATE / 5  # for each test, counting both gaps of two classes
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
 _LARGE_ECE = 0.03
@@ -48,43 +63,57 @@ def is_above_noise(figures: ProbabilityFigures) -> bool:
 
 
 def judge(
-    evaluation: EvaluationRecord, overall: Gap, effective_size: float, by_amount: Iterable[str] = ()
+    evaluation: EvaluationRecord,
+    rows: Scored,
+    overall: Gap,
+    effective_size: float,
+    by_amount: Iterable[str] = (),
 ) -> tuple[Verdict, list[Finding]]:
     """The verdict, and the findings with the worst first."""
-    on_average = list(_miscalibrated(evaluation, overall))
+    signs = list(_signs_of_miscalibration(evaluation, rows, overall))
+    clear = [text for text, p_value in signs if p_value < _LEVEL]
+    unclear = [f"{text} That may be chance." for text, p_value in signs if p_value >= _LEVEL]
     in_groups = [*by_amount, *_failing_groups(evaluation)]
-    in_decisions = list(_failing_decisions(evaluation))
-    too_few = [*_small_sample(evaluation, effective_size), *_possibly_worse(evaluation)]
-    notes = list(_neglected_classes(evaluation))
-    if not evaluation["bundle"].get("has_actions"):  # then `label` and `accept` are all there is
-        in_decisions, notes = notes + in_decisions, []
-    failures = [*in_decisions, *on_average, *in_groups]
-    findings = [Finding(severity="harm", text=text) for text in failures]
-    findings += [Finding(severity="doubt", text=text) for text in too_few]
-    notes += [*_many_reviews(evaluation), *_corrected_subgroups(evaluation), *_remedies(evaluation)]
-    findings += [Finding(severity="note", text=text) for text in notes]
-    if on_average:
-        verdict = Verdict(trust="no", text="Its probabilities cannot be trusted on these rows.")
-    elif in_decisions:
-        verdict = Verdict(trust="in part", text="Do not act on its decisions as they stand.")
-    elif in_groups:
-        part = "for every label or group" if "labels" in evaluation else "in every group"
-        verdict = Verdict(trust="in part", text=f"It is calibrated on average, but not {part}.")
-    elif too_few:
-        verdict = Verdict(
-            trust="unknown", text="There is too little data to say whether it can be trusted."
-        )
-    else:
-        verdict = Verdict(trust="yes", text="Its probabilities can be trusted on rows like these.")
-    return verdict, findings
+    too_few = [*_small_sample(evaluation, effective_size), *_possibly_worse(evaluation), *unclear]
+    in_decisions = [
+        *_findings("harm", "promises", _broken_promises(evaluation)),
+        *_findings("harm", "targets", _missed_targets(evaluation)),
+    ]
+    neglected, notes = list(_neglected_classes(evaluation)), list[Finding]()
+    if evaluation["bundle"].get("has_actions"):
+        notes = _findings("note", "classes", neglected)
+    else:  # then `label` and `accept` are all there is
+        in_decisions = _findings("harm", "classes", neglected) + in_decisions
+    findings = [
+        *in_decisions,
+        *_findings("harm", "calibration", clear),
+        *_findings("harm", "groups", in_groups),
+        *_findings("doubt", "sample", too_few),
+        *notes,
+        *_findings("note", "targets", _many_reviews(evaluation)),
+        *_findings("note", "corrected", _corrected_subgroups(evaluation)),
+        *_findings("note", "groups", _remedies(evaluation)),
+    ]
+    trust: Trust = "no" if clear else "in part" if in_groups else "unknown" if too_few else "yes"
+    text = OF_PROBABILITIES[trust]
+    if in_decisions and not clear:
+        text = f"{text} Its decisions need attention."
+        return Verdict(trust="in part", text=text, probabilities=trust), findings
+    return Verdict(trust=trust, text=text), findings
+
+
+def _findings(severity: Severity, topic: Topic, texts: Iterable[str]) -> list[Finding]:
+    return [Finding(severity=severity, text=text, topic=topic) for text in texts]
 
 
 def allow_for_label_bias(evaluation: EvaluationRecord, bias: str | None) -> None:
     """If the labelled rows are not representative, nothing that they show is known of the rest."""
     if bias:
-        text = "Whether it can be trusted is unknown, since the labels are not representative."
+        text = (
+            "Whether its probabilities can be trusted is unknown: the labels are a biased sample."
+        )
         evaluation["verdict"] = Verdict(trust="unknown", text=text)
-        evaluation["findings"].insert(0, Finding(severity="doubt", text=bias))
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=bias, topic="input"))
         for test in (*evaluation["promises"], *evaluation["trade_offs"]):
             test["state"] = str(State.UNKNOWN)
 
@@ -92,7 +121,7 @@ def allow_for_label_bias(evaluation: EvaluationRecord, bias: str | None) -> None
 def allow_for_misreading(evaluation: EvaluationRecord, problems: Iterable[str]) -> None:
     """If the scores and labels are implausible together, figures that look good prove nothing."""
     for problem in problems:
-        evaluation["findings"].insert(0, Finding(severity="doubt", text=problem))
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=problem, topic="input"))
         if evaluation["verdict"]["trust"] != "no":
             evaluation["verdict"] = Verdict(trust="unknown", text=MAY_BE_MISREAD)
 
@@ -118,7 +147,7 @@ def _many_reviews(evaluation: EvaluationRecord) -> Iterator[str]:
     if evaluation["bundle"].get("has_actions") and not names & {"review_share", "total_error"}:
         for band in evaluation["bands"]:
             if band["action"] == REVIEW and band["share"] > _MANY_REVIEWS:
-                yield f"It reviews {band['share']:.0%} of rows. To cap that, set review_capacity."
+                yield f"It reviews {band['share']:.0%} of rows. To cap that, set `review_capacity`."
 
 
 def amounts_as_weights(rows: Scored) -> Iterator[str]:
@@ -153,33 +182,48 @@ def _describe_gap(gap: Gap, positive: str | None) -> str:
     return f"mean confidence is {predicted} and accuracy is {observed} ({interval})"
 
 
-def _miscalibrated(evaluation: EvaluationRecord, overall: Gap) -> Iterator[str]:
-    after, change = evaluation["calibrated"], evaluation["changes"]["nll"]
+def _signs_of_miscalibration(
+    evaluation: EvaluationRecord, rows: Scored, overall: Gap
+) -> Iterator[tuple[str, float]]:
+    """The clearest flaw of the probabilities that is large, and any rise in NLL, with p-values."""
+    from scipy.special import ndtr
+
+    after, change, found = evaluation["calibrated"], evaluation["changes"]["nll"], []
     slope, margin = after.get("slope", 1), after.get("slope_margin", 0)
     if overall["is_off"]:
-        yield f"Over all rows, {_describe_gap(overall, evaluation['bundle']['positive'])}."
-    elif is_above_noise(after) and after["ece"] - after["ece_floor"] > _LARGE_ECE:
-        yield (
+        text = f"Over all rows, {_describe_gap(overall, evaluation['bundle']['positive'])}."
+        found.append((text, overall["p_value"]))
+    if is_above_noise(after) and after["ece"] - after["ece_floor"] > _LARGE_ECE:
+        text = (
             f"Its confidence is off by {100 * after['ece']:.1f} points (ECE), where sampling noise "
             f"alone would give {100 * after['ece_floor']:.1f}."
         )
-    elif abs(slope - 1) > 1.5 * margin and not 1 / _LARGE_SLOPE < slope < _LARGE_SLOPE:
+        some = rows.as_representative()
+        found.append((text, two_sample.calibration_test(some.confidence, some.correct)))
+    if abs(slope - 1) > 1.5 * margin and not 1 / _LARGE_SLOPE < slope < _LARGE_SLOPE:
         how = "overconfident" if slope < 1 else "underconfident"
-        yield f"It is {how}: the calibration slope is {slope:.2f} ± {margin:.2f}, and should be 1."
+        text = f"It is {how}: the calibration slope is {slope:.2f} ± {margin:.2f}, and should be 1."
+        found.append((text, 2 * ndtr(-1.96 * abs(slope - 1) / (margin or 1e-9))))
+    yield from sorted(found, key=lambda sign: sign[1] >= _LEVEL)[:1]
     if change["change"] > max(
         1.5 * change["margin"], _LARGE_RISE * evaluation["uncalibrated"]["nll"]
     ):
-        yield f"It is worse than the uncalibrated model: NLL is higher by {change['change']:.3f}."
+        text = f"It is worse than the uncalibrated model: NLL is higher by {change['change']:.3f}."
+        yield text, ndtr(-1.96 * change["change"] / (change["margin"] or 1e-9))
 
 
-def _failing_decisions(evaluation: EvaluationRecord) -> Iterator[str]:
+def _broken_promises(evaluation: EvaluationRecord) -> Iterator[str]:
     broken = [test for test in evaluation["promises"] if test["state"] == State.BROKEN]
     yield from _first_few(
         [f"A promise is broken. {test['finding']}" for test in broken], "broken promises"
     )
-    bundle, bands = evaluation["bundle"], evaluation["bands"]
-    if broken and bundle.get("weight_kind") == "sampling" and not evaluation["counting"]["weights"]:
+    was_sampled = evaluation["bundle"].get("weight_kind") == "sampling"
+    if broken and was_sampled and not evaluation["counting"]["weights"]:
         yield "It was fitted with sampling weights. If these rows were sampled too, give theirs."
+
+
+def _missed_targets(evaluation: EvaluationRecord) -> Iterator[str]:
+    bundle, bands = evaluation["bundle"], evaluation["bands"]
     unmet = bundle.get("out_of_reach", [])
     results = {"recall": "every row is flagged or reviewed", "precision": "no row is flagged"}
     yield from _first_few(
@@ -210,12 +254,12 @@ def _neglected_classes(evaluation: EvaluationRecord) -> Iterator[str]:
         return
     predicted = [one["name"] for one in classes if one["predicted"]]
     present = [one["name"] for one in classes if one["rows"]]
-    remedy = "Set costs or min_recall, and act on `action`."
+    remedy = "Set `costs` or `min_recall`, and act on `action`."
     if bundle.get("has_actions"):
-        remedy = "Act on `action`, and not on `label`, `sets` or `accept`."
+        remedy = "This affects `label`, `sets` and `accept`, but not `action`."
     only = f"It only ever predicts “{predicted[0]}”. " if len(predicted) == 1 < len(present) else ""
     texts = [
-        f"{only}{_describe_neglect(one)} {remedy} For sets, set per to class."
+        f"{only}{_describe_neglect(one)} {remedy} For sets, set `per` to `class`."
         for one in classes
         if one["is_neglected"]
     ]
@@ -264,7 +308,7 @@ def _remedies(evaluation: EvaluationRecord) -> Iterator[str]:
     groups = (group for table in evaluation["segments"].values() for group in table["groups"])
     is_allowed = evaluation["bundle"].get("corrects_segments", True)
     if not is_allowed and any(group["calibration"]["is_off"] for group in groups):
-        yield "To correct a segment, set select.correct_segments, and send the column to predict."
+        yield "To correct a segment, set `select.correct_segments`, and send its column too."
 
 
 def _subgroups(evaluation: EvaluationRecord) -> list[GroupFigures]:
@@ -277,11 +321,11 @@ def _where(group: GroupFigures) -> str:
 
 def _corrected_subgroups(evaluation: EvaluationRecord) -> Iterator[str]:
     """The subgroups that are miscalibrated with a global calibrator, but not with the bundle."""
-    positive = evaluation["bundle"]["positive"]
     texts = [
-        f"{_where(group)}, a global calibrator is off: "
-        f"{_describe_gap(group['one_map'], positive)}. "
-        f"The bundle predicts {share(group['after']['forecast'])}."
+        f"Corrected: {_where(group)[0].lower()}{_where(group)[1:]}, the observed rate is "
+        f"{share(group['one_map']['observed'])} and the bundle predicts "
+        f"{share(group['after']['forecast'])}. A global calibrator would predict "
+        f"{share(group['one_map']['forecast'])}."
         for group in _subgroups(evaluation)
         if group["one_map"]["is_off"] and not group["calibration"]["is_off"]
     ]

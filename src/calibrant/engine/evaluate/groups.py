@@ -27,6 +27,7 @@ _SIGNIFICANCE = 0.01
 _LARGE_GAP = 0.05
 _LARGE_RATIO = 1.5  # for small rates, whose gaps are never large
 _MOST_GROUPS = 100
+_FEWEST_TO_RANK = 10  # predictions of a class, below which its gap is mostly noise
 _NAMED = 3
 _OTHER = "(another class)"
 
@@ -203,7 +204,7 @@ def scaled_names(scaling: Scaling, schema: Schema) -> list[str]:
 
 
 def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> list[ClassFigures]:
-    """Each class that has rows or is predicted, the most undercovered or miscalibrated first."""
+    """Each class that has rows or is predicted, those with the widest gap first."""
     gaps = Gaps.among(outcomes.predicted, count := len(classes), outcomes, "confidence")
     predicted = np.bincount(outcomes.predicted, minlength=count)
     if not (is_own := outcomes.label < count).all():
@@ -219,19 +220,28 @@ def class_table(outcomes: Outcomes, classes: Sequence[str], alpha: float) -> lis
     is_neglected = (coverage < (1 - alpha) / 2) & (
         binomial_tail(missed, trials, alpha) * count < _SIGNIFICANCE
     )
+    widths = np.abs(gaps.observed - gaps.forecast) * (predicted >= _FEWEST_TO_RANK)
+    wrong = outcomes[~outcomes.correct]
     return [
         {
             "name": classes[k],
             "rows": int(rows[k]),
             "coverage": float(coverage[k]),
+            "coverage_high": 1 - rate_bounds(missed[k], trials[k])[0],
+            "confused_with": _confused_with(k, wrong, classes),
             "mean_size": float(size[k]),
             "accepted_wrongly": float(accepted_wrongly[k]),
             "is_neglected": bool(is_neglected[k]),
             "predicted": int(predicted[k]),
             "calibration": gaps.record(k),
         }
-        for k in np.lexsort(
-            (np.where(rows, coverage, 2), -gaps.severity * gaps.is_off, ~is_neglected)
-        ).tolist()
+        for k in np.lexsort((-widths, ~gaps.is_off, ~is_neglected)).tolist()
         if rows[k] or predicted[k]
     ]
+
+
+def _confused_with(k: int, wrong: Scored, classes: Sequence[str]) -> list[list[Any]]:
+    others = np.append(wrong.predicted[wrong.label == k], wrong.label[wrong.predicted == k])
+    which, counts = np.unique(others, return_counts=True)
+    most = np.argsort(-counts, kind="stable")[:2]
+    return [[classes[which[at]], float(counts[at] / len(others))] for at in most]

@@ -93,7 +93,7 @@ def summarise(
         if rows < _FEWEST_KNOWN <= len(after)
     ]
     evaluation["verdict"], evaluation["findings"] = findings.judge(
-        evaluation, _worst_gap(pooled["calibrated"][0], after), size
+        evaluation, after, _worst_gap(pooled["calibrated"][0], after), size
     )
     _allow_for_unknown(evaluation, untested, 1 - known.mean() / len(after))
     findings.allow_for_misreading(evaluation, plausibility.misreadings())
@@ -113,7 +113,7 @@ def _allow_for_unknown(evaluation: EvaluationRecord, untested: list[str], unknow
             f"Few rows or none say whether {listed(untested, 5)} applies, so its probabilities, "
             "and with them the sets, are untested. Check that each label has its column."
         )
-        evaluation["findings"].insert(0, Finding(severity="doubt", text=text))
+        evaluation["findings"].insert(0, Finding(severity="doubt", text=text, topic="input"))
         if evaluation["verdict"]["trust"] == "yes":
             text = "Whether it can be trusted is unknown, since some labels are seldom known."
             evaluation["verdict"] = Verdict(trust="unknown", text=text)

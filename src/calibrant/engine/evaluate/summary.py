@@ -264,13 +264,16 @@ def _summarise(
         effective_size = min(float(overall[-1].trials[0]), len(after))
     evaluation["verdict"], evaluation["findings"] = findings.judge(
         evaluation,
+        after,
         groups.worst_gap(overall, 0),
         effective_size,
         findings.gaps_by_amount(after, seen.amounts),
     )
-    notes = (*findings.amounts_as_weights(after), *findings.other_classes(after, bundle.classes))
+    misreadings = list(seen.plausibility.misreadings())
+    notes = [*findings.amounts_as_weights(after), *findings.other_classes(after, bundle.classes)]
+    notes += (text for text in seen.plausibility.problems() if text not in misreadings)
     evaluation["findings"] += ({"severity": "note", "text": text} for text in notes)
-    findings.allow_for_misreading(evaluation, seen.plausibility.problems())
+    findings.allow_for_misreading(evaluation, misreadings)
     findings.allow_for_label_bias(evaluation, first.schema.label_bias)
     if out_of_distribution is not None:
         plain = replace(bundle, other_rules={})  # those rows need no amounts
@@ -311,5 +314,6 @@ def _bundle_facts(bundle: Bundle) -> BundleFacts:
         "threshold": escalation.threshold_ if math.isfinite(escalation.threshold_) else None,
         "false_alarm_rate": novelty.false_alarm_rate if novelty.has_energy_ else None,
         "has_actions": bool(bundle.actions or bundle.cascade),
+        "is_default_limit": bundle.has_default_limit,
         "out_of_reach": [[name, bundle.classes[place]] for name, place in unmet],
     }

@@ -1,6 +1,7 @@
 """From a calibrator to a bundle, by certifying each promise on rows that it has not seen."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ from ...model.calibrators.boosted import Subgroups
 from ...model.calibrators.sample import Sample
 from ...model.clustering import Clustering
 from ...model.promises import PROMISES
-from ...model.promises.accepted_error import Escalation
 from ...model.promises.base import PER_CLUSTER, Promise, percent
 from ...model.promises.evidence import Evidence, Labelled
 from ...model.promises.multilabel import MULTILABEL_PROMISES
@@ -209,7 +209,8 @@ def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
         uses_features=bundle.calibrator.needs_features or bundle.correction is not None,
     )
     for kind, rule in bundle.rules.items():
-        kind.certify(rule, evidence)
+        with captured_warnings() if bundle.is_incidental(kind) else nullcontext():
+            kind.certify(rule, evidence)
 
 
 def _baseline(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> Baseline:
@@ -266,13 +267,8 @@ def _warn_about_sample(fit: Rows, held: Rows) -> None:
 
 
 def _warn_if_accepting_needs_more_reviews(bundle: Bundle) -> None:
-    """`max_error` has a default, which is no target of the user's."""
     rule, capacity = bundle.escalation, bundle.review_capacity
-    if (
-        capacity
-        and rule.max_error != Escalation().max_error
-        and 1 - rule.accepted_share_ > capacity
-    ):
+    if capacity and not bundle.has_default_limit and 1 - rule.accepted_share_ > capacity:
         warn(
             f"To hold errors to {percent(rule.max_error)}, {1 - rule.accepted_share_:.1%} of rows "
             f"would need a review, and the capacity is {percent(capacity)}. So `action` also "

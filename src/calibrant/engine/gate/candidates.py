@@ -143,6 +143,8 @@ def efficiency_losses(
     rows, out_of_reach = challenger.outcomes, challenger.out_of_reach()
     for test in challenger.tests:
         promise = test.promise
+        if challenger.bundle.is_incidental(type(promise)):
+            continue
         if text := _efficiency_loss(test, before.get(promise.title), most):
             if (ideal := promise.least_price(rows.confidence, rows.weight)) is None:
                 is_needless = promise in out_of_reach

@@ -29,7 +29,7 @@ from ..calibrators.segments import SegmentCorrection
 from ..clustering import Clustering
 from ..conformal.predictor import SetPredictor
 from ..promises import PROMISES
-from ..promises.accepted_error import Escalation
+from ..promises.accepted_error import AcceptedError, Escalation
 from ..promises.action_promises import queue_of
 from ..promises.actions import Actions, action_names
 from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
@@ -39,7 +39,7 @@ from ..promises.costs import REVIEW, columns_in, is_about_positive
 from ..promises.evidence import Calibrated
 from ..promises.false_alarms import Novelty
 from .contract import Contract
-from .evaluation import EvaluationRecord
+from .evaluation import EvaluationRecord, is_by_default
 from .online_state import OnlineState
 from .prediction import Prediction
 from .saving import load, register_stored, save
@@ -214,6 +214,16 @@ class Bundle:
     def review_capacity(self) -> float | None:
         """The largest share of rows that it sends to review, if it was given one."""
         return self.actions.review_capacity if self.actions else None
+
+    @property
+    def has_default_limit(self) -> bool:
+        """Whether `max_error` has its default value."""
+        return bool(self.escalation) and self.escalation.max_error == Escalation.max_error
+
+    def is_incidental(self, kind: type[Promise]) -> bool:
+        """Whether it makes this kind of promise only by default, and acts by another rule."""
+        has_own_rule = bool(self.actions or self.cascade)
+        return issubclass(kind, AcceptedError) and has_own_rule and self.has_default_limit
 
     @property
     def is_guarded(self) -> bool:
@@ -596,7 +606,7 @@ def _summary(bundle: Bundle) -> Iterator[str]:
         if costs := evaluation.get("costs"):
             yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."
         for test in evaluation["promises"]:
-            if test["per"] is None:
+            if test["per"] is None and not is_by_default(evaluation, test):
                 yield f"    [{test['state']}] {test['finding']}"
     yield from (f"  Warning: {note}" for note in bundle.notes)
 

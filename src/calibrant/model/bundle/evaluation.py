@@ -20,6 +20,14 @@ def _add_verdict(evaluation: Any) -> Any:
 
 EVALUATION_FORMAT = StoredFormat([_add_verdict])
 
+Severity = Literal["harm", "doubt", "note"]
+Topic = Literal[
+    "input", "promises", "targets", "classes", "calibration", "groups", "sample", "corrected"
+]
+"""What a finding is about, which decides the next step. `corrected` is a success."""
+
+Trust = Literal["yes", "in part", "no", "unknown"]
+
 GapKind = Literal["confidence", "event", "labels"]
 """Whose probability a gap is in: the prediction's, one class's, or those of many labels."""
 
@@ -135,6 +143,10 @@ class ClassFigures(TypedDict):
     name: str
     rows: int
     coverage: float
+    coverage_high: NotRequired[float]
+    """The upper end of its 95% interval."""
+    confused_with: NotRequired[list[list[Any]]]
+    """The classes in most of its errors, in either direction, each as its name and share."""
     mean_size: float
     accepted_wrongly: float
     """The share of its rows that were accepted as another class."""
@@ -233,6 +245,8 @@ class BundleFacts(TypedDict):
     false_alarm_rate: NotRequired[float | None]
     warnings: list[str]
     has_actions: NotRequired[bool]
+    is_default_limit: NotRequired[bool]
+    """Whether `max_error` has its default value, and so is no target of the user's."""
     out_of_reach: NotRequired[list[list[str]]]
     """Each unattainable promise of recall or precision, as its name and its class."""
     weight_kind: NotRequired[str]
@@ -275,15 +289,18 @@ class Counting(TypedDict):
 class Finding(TypedDict):
     """Something that a reader must know before relying on the bundle."""
 
-    severity: Literal["harm", "doubt", "note"]
+    severity: Severity
     text: str
+    topic: NotRequired[Topic]
 
 
 class Verdict(TypedDict):
     """Whether the bundle can be trusted."""
 
-    trust: Literal["yes", "in part", "no", "unknown"]
+    trust: Trust
     text: str
+    probabilities: NotRequired[Trust]
+    """The same of its probabilities alone, if its decisions are what lowers `trust`."""
 
 
 class Headline(TypedDict):
@@ -326,6 +343,13 @@ class EvaluationRecord(Headline):
     segments: dict[str, GroupTable]
     subgroups: NotRequired[GroupTable]
     """The groups that a global calibrator leaves miscalibrated, the worst first."""
+
+
+def is_by_default(evaluation: EvaluationRecord, test: PromiseRecord) -> bool:
+    """Whether this is a promise about `accept`, in a bundle that acts by another rule."""
+    bundle = evaluation["bundle"]
+    is_unasked = bundle.get("has_actions", False) and bundle.get("is_default_limit", False)
+    return test["name"] == "accepted_error" and is_unasked
 
 
 def current(evaluation: EvaluationRecord) -> EvaluationRecord:

@@ -152,25 +152,24 @@ def _class_members(name: str, kind: type) -> Iterator[str]:
 
 
 def _link(title: str) -> str:
-    return f"(#{title.replace('.', '').lower()})"
+    anchor = re.sub(r"[^\w ]", "", title).replace(" ", "-").lower()
+    return f"(#{anchor})"
 
 
-def _index(module: str, names: list[str]) -> Iterator[str]:
-    """A link to each name. GitHub numbers headings that differ only in case, as `interval` does."""
-    for place, name in enumerate(names):
-        earlier_matches = [earlier.lower() for earlier in names[:place]].count(name.lower())
-        yield f"[`{name}`]" + _link(
-            f"{module}.{name}" + f"-{earlier_matches}" * bool(earlier_matches)
-        )
+def _titles(module: str, names: dict[str, Any]) -> dict[str, str]:
+    """Each name's heading. Anchors ignore case, so a function named like a class is marked."""
+    classes = {name.lower() for name, thing in names.items() if isinstance(thing, type)}
+    return {name: f"`{module}.{name}`" + " (function)" * (name in classes) for name in names}
 
 
 def _module(module: str) -> Iterator[str]:
     names = public_names(module)
+    titles = _titles(module, names)
     yield from (f"## `{module}`", MODULES[module])
     if len(names) > 1:
-        yield ",\n".join(_index(module, list(names)))
+        yield ",\n".join(f"[`{name}`]{_link(title)}" for name, title in titles.items())
     for name, thing in names.items():
-        yield f"### `{module}.{name}`"
+        yield f"### {titles[name]}"
         if thing.__name__ != name:
             yield f"Another name for [`{thing.__name__}`]{_link(f'{module}.{thing.__name__}')}."
             continue

@@ -28,8 +28,7 @@ def test_the_page_is_up_to_date():
 def test_links_within_the_page_lead_to_different_headings():
     page = write_api.page()
     titles = re.findall(r"^#+ (.*)", page, re.MULTILINE)
-    anchors = [re.sub(r"[^\w -]", "", title).lower() for title in titles]
-    anchors += [f"{anchor}-1" for anchor in anchors if anchors.count(anchor) > 1]
+    anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles]
     links = dict(re.findall(r"\[`([^`]+)`\]\(#([^)]+)\)", page))
     assert links and set(links.values()) <= set(anchors)
     assert len(set(links.values())) == len(links)

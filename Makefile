@@ -9,7 +9,7 @@ LOWEST := .venv/lowest
 # Two workers fill two cores, and any further threads would only spin against each other.
 PYTEST := OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: repro check test test-release lint test-lowest constraints
+.PHONY: repro check test test-release lint docs test-lowest constraints
 
 repro: .venv/for-repro  ## Run the pipeline on the example
 	@echo "Running the stages, which takes about a minute. Their log is .calibrant/repro.log."
@@ -20,7 +20,7 @@ repro: .venv/for-repro  ## Run the pipeline on the example
 check: lint  ## Lint, and run the library's quick tests
 	$(PYTEST) -m 'not slow and not release' --ignore tests/pipeline --ignore tests/releases
 
-test: lint  ## Lint, and run all but the release tests
+test: lint docs  ## Lint, build the manual, and run all but the release tests
 	$(PYTEST) -m 'not release'
 
 test-release: .venv/for-test  ## Run the long simulations and end-to-end runs
@@ -31,6 +31,9 @@ lint: .venv/for-test  ## Check style, types and layers
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	PYTHONPATH=. .venv/bin/lint-imports --no-cache
+
+docs: .venv/for-test  ## Build the manual in dist/manual. A broken link or anchor is an error
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict
 
 test-lowest: | .venv/bin/python  ## Run all but the pipeline's tests at pyproject.toml's lower bounds
 	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)

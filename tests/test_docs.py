@@ -1,25 +1,49 @@
 """The manual's snippets, commands and links are true."""
 
+import json
 import re
+import shutil
 from unittest.mock import patch
 
-import numpy as np
 import pandas as pd
 import pytest
+from ruamel.yaml import YAML
 
-import calibrant
 from calibrant import cli
 from calibrant.adapters.system.packages import LIBRARY
+from calibrant.config import Params
 from calibrant.model.calibrators import CALIBRATORS
 from docs import write_params
+from tests import manual
 from tests.pipeline.projects import Project
-from tests.synthetic import ROOT, make_bundle, overconfident, predictions_table
+from tests.synthetic import ROOT, overconfident
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
+TUTORIAL = ROOT / "docs/tutorial.md"
+NAVIGATION = {
+    title: pages
+    for section in YAML(typ="safe").load(ROOT / "mkdocs.yml")["nav"]
+    for title, pages in section.items()
+}
+GUIDES = [
+    ROOT / "docs" / name
+    for title in ("Calibrate a model", "Run in production")
+    for entry in NAVIGATION[title]
+    for name in entry.values()
+]
+QUICK = {"comparing.md", "language-models.md"}  # the other guides' commands are release tests
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [code for _, code in manual.blocks(page, language)]
+
+
+def continues_the_tutorial(page):
+    return "continues in the [tutorial](tutorial.md)'s" in " ".join(page.read_text("utf-8").split())
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.fixture
@@ -29,29 +53,60 @@ def own_calibrators():
         yield
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and not continues_the_tutorial(p)], ids=name_of
+)
 def test_python_snippets_run(page, tmp_path, monkeypatch, own_calibrators):
     monkeypatch.chdir(tmp_path)
-    calibrant.save(make_bundle(), "bundle")
-    (logits, labels), (new_logits, new_labels) = (
-        overconfident(600, 3),
-        overconfident(2000, 3, seed=1),
-    )
-    for snippet in blocks(page, "python"):
-        exec(snippet, {"__name__": __name__, "features": np.tanh(logits), **locals()})
+    exec("\n".join(blocks(page, "python")), {"__name__": __name__})
 
 
-@pytest.mark.slow
-def test_the_readmes_commands_run_on_a_file(tmp_path):
-    project = Project(tmp_path / "folder")
-    predictions_table(1000).to_csv(project.folder / "scores.csv", index=False)
-    predictions_table(500, 1).drop(columns="label").to_csv(project.folder / "new.csv", index=False)
-    [commands] = [block for block in blocks(PAGES[0], "sh") if "calibrant evaluate" in block]
-    outputs = [project.run(line.split("#")[0]) for line in commands.splitlines()]
-    assert "Its confidence is off by" in outputs[0] and "No shift" in outputs[-2]
-    assert "with 95% intervals" in outputs[-1]
-    assert (project.folder / "bundle/report.html").exists()
+@pytest.mark.parametrize("page", [p for p in PAGES if manual.blocks(p, "yaml")], ids=name_of)
+def test_settings_are_known(page):
+    for code in blocks(page, "yaml"):
+        if "plugins" not in (settings := YAML(typ="safe").load(code)):
+            Params(**settings)
+
+
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    """The folder that the tutorial leaves, and what its commands printed."""
+    folder = tmp_path_factory.mktemp("tutorial") / "folder"
+    with manual.reading(folder) as reader:
+        return folder, reader.follow(TUTORIAL)
+
+
+@pytest.mark.release
+def test_the_tutorial_goes_as_it_says(tutorial):
+    folder, _ = tutorial
+    assert (folder / "bundle/report.html").exists()
+    assert (folder / "my-project/reports/monitor.html").exists()
+    project = Project(folder)
+    assert json.loads(project.ask("monitor shifted.csv --model bundle --json"))["shift"] is True
+    assert json.loads(project.ask("monitor new.csv --model bundle --json"))["shift"] is False
+    assert Project(folder / "my-project").status()["champion"] == 2
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.slow if page.name in QUICK else pytest.mark.release)
+        for page in GUIDES
+        if blocks(page, "sh")
+    ],
+    ids=name_of,
+)
+def test_a_guide_can_be_followed(page, tmp_path, request):
+    folder, variables = tmp_path / "folder", {}
+    if "$DATABASE_URL" in page.read_text("utf-8"):
+        variables["DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
+    if continues_the_tutorial(page):
+        shutil.copytree(request.getfixturevalue("tutorial")[0], folder)
+    with manual.reading(folder, **variables) as reader:
+        if continues_the_tutorial(page):
+            reader.sh("cd my-project; calibrant status")  # which repairs a moved project's paths
+        reader.follow(page)
 
 
 @pytest.mark.slow
@@ -124,7 +179,7 @@ def test_every_command_and_calibrator_is_in_the_manual():
         assert f"`{name}`" in (ROOT / "docs/calibrators.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target

@@ -1,4 +1,4 @@
-"""Single-row requests a second: `calibrant serve` beside the last release's and MLflow's.
+"""Single-row requests a second: `calibrant serve` beside MLflow's server.
 
 If CALIBRANT_STORE_URL is set, one more server logs to that store.
 """
@@ -12,14 +12,13 @@ import subprocess
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import calibrant
 from benchmarks.common import print_table
-from benchmarks.default_path import RELEASE, released
+from benchmarks.default_path import run
 from calibrant.adapters.system.privacy import STORE_URL, switch_off_telemetry
 from calibrant.config import load_params
 
@@ -74,23 +73,16 @@ def main() -> None:
     switch_off_telemetry()
     store = os.environ.pop(STORE_URL, None)
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        then = released(Path(folder))
-        then.run("example", "-m", "calibrant", "init", ".")  # a project that both can serve
-        then.run("example", "-m", "dvc", "repro", "register")
-        stack.enter_context(chdir(then.folder / "example"))
+        stack.enter_context(chdir(folder))
+        run("calibrant", "init", ".")
+        run("dvc", "repro", "register")
         bundle = calibrant.load(uri := f"models:/{load_params().registry.name}@champion")
         rows = (
             np.random.default_rng(0).normal(0, 5, (500, 1, len(bundle.classes))).round(4).tolist()
         )
-        servers = {
-            "In a folder": running("calibrant serve"),
-            **(
-                {"In the shared store": running("calibrant serve", **{STORE_URL: store})}
-                if store
-                else {}
-            ),
-            f"At {RELEASE}": running("calibrant serve", PYTHONPATH=str(then.source / "src")),
-        }
+        servers = {"In a folder": running("calibrant serve")}
+        if store:
+            servers["In the shared store"] = running("calibrant serve", **{STORE_URL: store})
         ports = {name: stack.enter_context(server) for name, server in servers.items()}
         predictions = [json.dumps({"logits": row}).encode() for row in rows]
         sides = {name: (port, "/predict", predictions) for name, port in ports.items()}

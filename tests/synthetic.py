@@ -11,6 +11,7 @@ from calibrant.adapters.project.intake import Intake, Recipient
 from calibrant.core.rows import Rows, Schema, concatenate
 from calibrant.engine.config.data import DataSettings
 from calibrant.engine.config.validation import checked_params
+from calibrant.engine.evaluate.outcomes import calibrate_rows
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.monitor.history import Arrival, Period, Production
 
@@ -160,3 +161,7 @@ def tagged_table(rows, prefix="row", **how):
     table = pd.DataFrame(logits, columns=[f"logit_{tag}" for tag in TAGS])
     lists = ["|".join(np.array(TAGS)[row == 1]) or "[]" for row in marks]
     return table.assign(id=[f"{prefix}{number}" for number in range(rows)], labels=lists)
+
+
+def predict_rows(bundle, rows):
+    return bundle.decide(calibrate_rows(bundle, rows), ids=rows.ids)

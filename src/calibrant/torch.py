@@ -28,7 +28,8 @@ from .api.functions import fit
 from .core.errors import ConfigError, InputError, listed
 from .core.inputs.multilabel import SURE
 from .core.rows import MULTILABEL
-from .model.bundle.bundle import Bundle, Covariates, load_bundle, snapped
+from .model.bundle.bundle import Bundle, Covariates, load_bundle
+from .model.bundle.common_scores import snapped
 from .model.bundle.prediction import Prediction
 
 __all__ = ["CalibratedModule", "calibrate"]

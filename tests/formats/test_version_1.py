@@ -19,11 +19,10 @@ from calibrant.adapters.reports.pages import monitor_page
 from calibrant.adapters.store import local
 from calibrant.config import Params
 from calibrant.core.rows import Schema
-from calibrant.engine.evaluate.outcomes import predict_rows
 from calibrant.engine.fit.splitting import Splitter
 from calibrant.engine.gate.candidates import was_learned
 from calibrant.engine.loop.step import check_once
-from tests.synthetic import stored_rows, unchecked
+from tests.synthetic import predict_rows, stored_rows, unchecked
 
 FOLDER = Path(__file__).with_name("v1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

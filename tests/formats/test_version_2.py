@@ -16,10 +16,10 @@ from calibrant.adapters.store import local
 from calibrant.config import Params
 from calibrant.core.rows import Reading
 from calibrant.engine.config.data import DataSettings
-from calibrant.engine.evaluate.outcomes import predict_rows
 from calibrant.engine.fit.splitting import Splitter
 from calibrant.engine.loop.periods import Lineage
 from calibrant.engine.online import steer
+from tests.synthetic import predict_rows
 
 FOLDER = Path(__file__).with_name("v2")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 
 class BundleDisplay:
-    """A bundle's plot, report and export, whose libraries are imported only when needed."""
+    """A bundle's text, plot, report and export, whose libraries are imported only when needed."""
+
+    def summary(self, bundle: Bundle) -> str:
+        from ..adapters.reports.bundles import describe_bundle
+
+        return "\n".join(describe_bundle(bundle))
 
     def reliability(self, bundle: Bundle, path: str | os.PathLike[str] | None) -> "Figure":
         from ..adapters.reports.display import bundle_reliability

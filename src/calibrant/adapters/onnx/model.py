@@ -17,16 +17,13 @@ from ...core.inputs.multilabel import SURE
 from ...core.inputs.score_kinds import LEAST_MASS, NOT_SHOWN, SHARE_OF_THE_BOUND
 from ...core.names import MISSING, group_key, whole_number
 from ...core.persistence import write_bytes
-from ...model.bundle.bundle import (
-    Bundle,
-    Covariates,
-    describe_promises,
-    snapped,
-)
+from ...model.bundle.bundle import Bundle, Covariates
+from ...model.bundle.common_scores import snapped
 from ...model.bundle.contract import Contract
 from ...model.bundle.multilabel import MultilabelBundle
 from ...model.calibrators.base import plugins_in
 from ...version import __version__
+from ..reports.bundles import describe_promises
 from . import decisions
 from .graph import IR_VERSION, OPSETS, Graph, Value, xp
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypedDict
 from ...core.errors import CalibrantError, ConfigError, RegistryError, unknown_name, warn
 from ...core.inputs.multilabel import as_json
 from ...engine.loop.records import ChampionChange
-from ...model.bundle.bundle import describe_promises
 from ..files.answers import Answers, LoggedAnswer, rows_of_id
 from ..files.params import in_project, project_params
 from ..files.service_logs import model_in
@@ -19,6 +18,7 @@ from ..registry.connection import TRACKING_URI, registry_exists
 from ..registry.promotions import timestamp
 from ..registry.registry import Registry, open_registry
 from ..registry.versions import Version
+from ..reports.bundles import describe_promises
 from ..reports.status import describe_change
 from ..store.opening import has_store, project_store
 from ..store.store import Store
@@ -127,7 +127,7 @@ def _describe_answer(answer: dict[str, Any]) -> Iterator[str]:
             yield f"  {title:<12}{', '.join(answer[key]) or 'none'}"
         return
     verdict = "accepted" if answer["accept"] else "not accepted"
-    yield f"  Predicted:  {answer['label']}, with confidence {answer['confidence']:.4f}"
+    yield f"  Predicted:  {answer['label']}, calibrated confidence {answer['confidence']:.4f}"
     yield f"  Set:        {', '.join(answer['sets']) or 'empty'}"
     yield f"  Action:     {answer['action']} ({'; '.join([verdict, *flags])})"
 

@@ -22,7 +22,7 @@ from ...engine.loop.screening import screen
 from ...engine.loop.step import Action, Alert, Decision, Update, decide
 from ...engine.monitor.check import Check
 from ...engine.monitor.comparison import Answers, answers_to
-from ...model.bundle.bundle import Bundle, describe_online_results
+from ...model.bundle.bundle import Bundle
 from ...model.bundle.contract import Contract
 from ..dvc import track
 from ..files.params import production_settings
@@ -30,6 +30,7 @@ from ..files.rows import write_rows
 from ..registry.base_models import BaseModels, BaseModelState
 from ..registry.registry import Listing, Registry, open_registry
 from ..registry.versions import Version
+from ..reports.bundles import describe_online_results
 from ..reports.status import describe_status
 from ..store.store import Store
 from ..system.console import say

@@ -24,11 +24,11 @@ from ...engine.loop.records import (
     VersionStatus,
 )
 from ...engine.monitor.comparison import Comparison
-from ...model.bundle.bundle import describe_promises
 from ..files.params import read_yaml
 from ..registry.base_models import BaseModelState
 from ..registry.registry import Listing, open_registry
 from ..registry.versions import Gate
+from ..reports.bundles import describe_promises
 from ..reports.pages import digest_of, monitor_page, with_status
 from ..reports.status import describe_change, describe_check
 from ..store.opening import has_store, is_shared, project_store

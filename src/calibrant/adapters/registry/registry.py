@@ -18,8 +18,9 @@ from ...core.errors import InputError
 from ...core.numerics import Array
 from ...engine.config.params import Params
 from ...engine.loop.records import ChampionChange, Overview, RunRecord, VersionStatus
-from ...model.bundle.bundle import Bundle, describe_promises, load_bundle
+from ...model.bundle.bundle import Bundle, load_bundle
 from ...model.bundle.saving import content_hash, save
+from ..reports.bundles import describe_promises
 from ..reports.status import switch_command
 from . import promotions, tracking
 from .base_models import RETIRE, BaseModels, BaseModelState

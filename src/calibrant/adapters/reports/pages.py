@@ -16,13 +16,14 @@ from ...core.durations import as_date
 from ...engine.config.params import Params
 from ...engine.evaluate.findings import VERDICT_ERROR_RATE, share
 from ...engine.loop.records import ProjectStatus, RunRecord, VersionStatus
-from ...model.bundle.bundle import Bundle, describe_promises
+from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current, is_by_default
 from ...model.promises import significance
 from ..system.packages import software
 from . import status as status_text
 from . import terms, text
 from .answers import answers
+from .bundles import describe_promises
 
 _ERROR_RATES = {"verdict": VERDICT_ERROR_RATE, "promise": significance.REPORT}
 

@@ -150,7 +150,9 @@ def describe_figures(evaluation: EvaluationRecord, rows: str = "test rows") -> l
 def _metrics_table(columns: Mapping[str, ProbabilityFigures]) -> list[str]:
     """The main metrics, side by side. With two classes, the positive one's come first."""
     sides = [dict(figures) for figures in columns.values()]
-    titles = _BINARY_METRICS | _METRICS if "events" in sides[0] else _METRICS
+    titles = _METRICS
+    if "events" in sides[0]:
+        titles = _BINARY_METRICS | _METRICS | {"ece": "top-class ECE"}
     width = max(10, *(len(title) + 1 for title in titles.values()))
     return [" " * width + "".join(f"{name:>9}" for name in columns)] + [
         title.ljust(width)

@@ -271,11 +271,6 @@ def score_raw(rows: Rows) -> Scored:
     return score(rows.logits, rows.probabilities, rows)
 
 
-def predict_rows(bundle: Bundle, rows: Rows, alpha: float | None = None) -> Prediction:
-    """Apply a bundle to rows that have been validated against its contract."""
-    return bundle.decide(calibrate_rows(bundle, rows), alpha, rows.ids)
-
-
 def calibrate_rows(bundle: Bundle, rows: Rows) -> Calibrated:
     """Apply a bundle's calibrator, passing it the rows' features and segments."""
     return bundle.calibrate(rows.logits, rows.features, rows.segments, rows.extra)

@@ -11,7 +11,7 @@ import numpy as np
 from ...core.inputs.plausibility import Plausibility
 from ...core.numerics import Array, at_own_labels, softmax
 from ...core.rows import Rows
-from ...model.bundle.bundle import Bundle
+from ...model.bundle.bundle import Bundle, has_default_limit
 from ...model.bundle.evaluation import (
     EVALUATION_FORMAT,
     BundleFacts,
@@ -314,6 +314,6 @@ def _bundle_facts(bundle: Bundle) -> BundleFacts:
         "threshold": escalation.threshold_ if math.isfinite(escalation.threshold_) else None,
         "false_alarm_rate": novelty.false_alarm_rate if novelty.has_energy_ else None,
         "has_actions": bool(bundle.actions or bundle.cascade),
-        "is_default_limit": bundle.has_default_limit,
+        "is_default_limit": has_default_limit(bundle),
         "out_of_reach": [[name, bundle.classes[place]] for name, place in unmet],
     }

@@ -16,7 +16,8 @@ from ...core.rows import Rows, concatenate
 from ...core.statistics.sampling import Sampling
 from ...model.audit_sample import AuditShare
 from ...model.baseline import Baseline, Regime
-from ...model.bundle.bundle import Bundle, common_scores
+from ...model.bundle.bundle import Bundle, has_default_limit, is_incidental
+from ...model.bundle.common_scores import common_scores
 from ...model.bundle.multilabel import MultilabelBundle
 from ...model.bundle.saving import MANIFEST, load
 from ...model.calibrators.base import Calibrator
@@ -209,7 +210,7 @@ def _certify(bundle: Bundle, fit: Rows, held: Rows, params: Params) -> None:
         uses_features=bundle.calibrator.needs_features or bundle.correction is not None,
     )
     for kind, rule in bundle.rules.items():
-        with captured_warnings() if bundle.is_incidental(kind) else nullcontext():
+        with captured_warnings() if is_incidental(bundle, kind) else nullcontext():
             kind.certify(rule, evidence)
 
 
@@ -268,7 +269,7 @@ def _warn_about_sample(fit: Rows, held: Rows) -> None:
 
 def _warn_if_accepting_needs_more_reviews(bundle: Bundle) -> None:
     rule, capacity = bundle.escalation, bundle.review_capacity
-    if capacity and not bundle.has_default_limit and 1 - rule.accepted_share_ > capacity:
+    if capacity and not has_default_limit(bundle) and 1 - rule.accepted_share_ > capacity:
         warn(
             f"To hold errors to {percent(rule.max_error)}, {1 - rule.accepted_share_:.1%} of rows "
             f"would need a review, and the capacity is {percent(capacity)}. So `action` also "

@@ -11,7 +11,7 @@ from ...core.hashing import find_hashes, hash_text, scramble
 from ...core.numerics import Array
 from ...core.rows import DECLARED_WEIGHTS, Rows, outcome_hashes
 from ...core.statistics.intervals import Interval
-from ...model.bundle.bundle import Bundle
+from ...model.bundle.bundle import Bundle, is_incidental
 from ...model.bundle.multilabel import MultilabelBundle
 from ...model.promises import significance
 from ...model.promises.base import Promise, PromiseTest
@@ -143,7 +143,7 @@ def efficiency_losses(
     rows, out_of_reach = challenger.outcomes, challenger.out_of_reach()
     for test in challenger.tests:
         promise = test.promise
-        if challenger.bundle.is_incidental(type(promise)):
+        if is_incidental(challenger.bundle, type(promise)):
             continue
         if text := _efficiency_loss(test, before.get(promise.title), most):
             if (ideal := promise.least_price(rows.confidence, rows.weight)) is None:

@@ -6,7 +6,6 @@ each of its `rules` to the result. ONNX export walks the same transforms.
 
 import copy
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import is_
@@ -17,7 +16,6 @@ import numpy as np
 
 from ...core.errors import InputError, warn
 from ...core.estimator import Estimator
-from ...core.hashing import hash_rows
 from ...core.namespace import namespace_of
 from ...core.numerics import Array, at_labels, softmax
 from ...core.rows import Schema
@@ -35,11 +33,12 @@ from ..promises.actions import Actions, action_names
 from ..promises.base import PER_CLASS, PER_CLUSTER, Promise
 from ..promises.capacity import ReviewBudget
 from ..promises.cascade import Cascade
-from ..promises.costs import REVIEW, columns_in, is_about_positive
+from ..promises.costs import REVIEW, columns_in
 from ..promises.evidence import Calibrated
 from ..promises.false_alarms import Novelty
+from .common_scores import snapped
 from .contract import Contract
-from .evaluation import EvaluationRecord, is_by_default
+from .evaluation import EvaluationRecord
 from .online_state import OnlineState
 from .prediction import Prediction
 from .saving import load, register_stored, save
@@ -47,13 +46,8 @@ from .saving import load, register_stored, save
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SNAP_TOLERANCE = 1e-3
-"""Logits this near to one of a bundle's `common_scores` count as equal to it."""
-
-_LEAST_SHARE, _FEWEST_ROWS = 0.01, 5  # for a row of logits to count as common
 _ALL = slice(None)
 _SPOT_CHECK = 100, 500  # the fewest rows that `predict` checks for drift, and about the most
-_SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
 
 
 class Covariates(NamedTuple):
@@ -69,7 +63,9 @@ Transform = Callable[[Array, Covariates], Array]
 
 
 class Display(Protocol):
-    """Draws, reports on and exports a bundle. A higher layer implements it, in `api/results.py`."""
+    """Describes, draws and exports a bundle. A higher layer implements it, in `api/results.py`."""
+
+    def summary(self, bundle: "Bundle") -> str: ...
 
     def reliability(self, bundle: "Bundle", path: str | os.PathLike[str] | None) -> "Figure": ...
 
@@ -214,16 +210,6 @@ class Bundle:
     def review_capacity(self) -> float | None:
         """The largest share of rows that it sends to review, if it was given one."""
         return self.actions.review_capacity if self.actions else None
-
-    @property
-    def has_default_limit(self) -> bool:
-        """Whether `max_error` has its default value."""
-        return bool(self.escalation) and self.escalation.max_error == Escalation.max_error
-
-    def is_incidental(self, kind: type[Promise]) -> bool:
-        """Whether it makes this kind of promise only by default, and acts by another rule."""
-        has_own_rule = bool(self.actions or self.cascade)
-        return issubclass(kind, AcceptedError) and has_own_rule and self.has_default_limit
 
     @property
     def is_guarded(self) -> bool:
@@ -509,7 +495,7 @@ class Bundle:
         self._display.onnx(self, Path(path))
 
     def __repr__(self) -> str:
-        return "\n".join(_summary(self))
+        return self._display.summary(self)
 
 
 register_stored("bundle", Bundle)
@@ -532,115 +518,12 @@ def predicted_labels(probabilities: Array, schema: Schema) -> Array:
     return probabilities.argmax(axis=1)
 
 
-def common_scores(logits: Array) -> Array | None:
-    """The rows of logits that recur most, in order of `sort_key`, if they are most of the rows."""
-    _, first, counts = np.unique(hash_rows(logits), return_index=True, return_counts=True)
-    is_common = counts >= max(_LEAST_SHARE * len(logits), _FEWEST_ROWS)
-    if counts[is_common].sum() <= len(logits) / 2:
-        return None
-    common = logits[first[is_common]].astype(np.float32)
-    return common[np.argsort(sort_key(common))]
+def has_default_limit(bundle: Bundle) -> bool:
+    """Whether `max_error` has its default value."""
+    return bool(bundle.escalation) and bundle.escalation.max_error == Escalation.max_error
 
 
-def sort_key(logits: Array) -> Array:
-    """A projection of each row to one number, by which the nearest common row is found."""
-    weights = np.sqrt(np.arange(2, logits.shape[1] + 2))
-    xp = namespace_of(logits)
-    return xp.maximum(logits, -1e3) @ xp.asarray(weights)
-
-
-def nearest_common(logits: Array, common: Array) -> Array:
-    """For each row, the common row with the nearest `sort_key`."""
-    xp, keys = namespace_of(logits), sort_key(common)
-    return xp.take(common, xp.searchsorted((keys[1:] + keys[:-1]) / 2, sort_key(logits)))
-
-
-def snapped(logits: Array, common: Array) -> Array:
-    """The logits, with each row that almost equals a common one replaced by it.
-
-    >>> snapped(np.array([[0, 2.0001], [0, 2.1]]), np.array([[0, 1.0], [0, 2.0]]))
-    array([[0. , 2. ],
-           [0. , 2.1]])
-    """
-    xp, nearest = namespace_of(logits), nearest_common(logits, common)
-    with np.errstate(invalid="ignore"):  # both may mask a class
-        is_near = (logits == nearest) | (abs(logits - nearest) <= SNAP_TOLERANCE)
-    return xp.where((xp.sum(xp.where(is_near, 0.0, 1.0)) > 0)[:, None], logits, nearest)
-
-
-def _summary(bundle: Bundle) -> Iterator[str]:
-    """What it takes, does and promises, how it tested, and what its fit warned of."""
-    what = "labels" if bundle.schema.is_multilabel else "classes"
-    yield f"Calibrant bundle of {len(bundle.classes):,} {what}"
-    if bundle.evaluation:
-        yield f"  Verdict: {bundle.evaluation['verdict']['text']}"
-        yield from (f"    {finding['text']}" for finding in bundle.evaluation["findings"])
-    if bundle.model_version:
-        yield f"  Base model: {bundle.model_version}"
-    yield f"  Takes: {bundle.contract}"
-    yield f"  Method: {bundle.method}"
-    if bundle.actions and bundle.actions.costs:
-        yield f"  Costs: {bundle.actions.costs}" + f", with {bundle.positive} as positive" * (
-            is_about_positive(bundle.actions.costs)
-        )
-    if bundle.audit_share:
-        yield f"  Audit: {100 * (bundle.audit_share.audit_rate or 0):g}% of rows, by their ids"
-    if bundle.is_guarded:
-        yield "  Guard: on in the service, the commands and calibrant.Guard"
-    if bundle.steering:
-        yield "  Promises, which online recalibration holds over time and not on each batch:"
-    else:
-        yield "  Promises, on rows like those that it was fitted on:"
-    yield from (f"    {line}" for line in describe_promises(bundle))
-    yield from (f"    {line}" for line in describe_online_results(bundle))
-    if evaluation := bundle.evaluation:
-        before, after = dict(evaluation["uncalibrated"]), dict(evaluation["calibrated"])
-        top = dict.fromkeys(("accuracy", "ece"), "top-label " * bundle.schema.is_multilabel)
-        changes = (
-            f"{top.get(key, '')}{title} {before[key]:.4f} -> {after[key]:.4f}"
-            for key, title in _SUMMARY_METRICS.items()
-        )
-        rows = "cross-fitted rows" if evaluation["counting"]["cross_fitted"] else "test rows"
-        rows += ", weighted" * bool(evaluation["counting"]["weights"])
-        yield f"  On {after['rows']:,} {rows}: {', '.join(changes)}"
-        if costs := evaluation.get("costs"):
-            yield f"    Cost: {costs['bundle']:.4f} a row; {costs['nothing']:.4f} doing nothing."
-        for test in evaluation["promises"]:
-            if test["per"] is None and not is_by_default(evaluation, test):
-                yield f"    [{test['state']}] {test['finding']}"
-    yield from (f"  Warning: {note}" for note in bundle.notes)
-
-
-def describe_promises(bundle: Bundle) -> Iterator[str]:
-    """A line for each promise, which counts any narrower scopes that have it too."""
-    promises = bundle.promises
-    counts = Counter(promise.family for promise in promises)
-    for promise in promises:
-        if promise.scope.per is None:
-            narrower = (
-                f" The same for each {per} that had enough rows ({count:,})."
-                for (*key, per), count in counts.items()
-                if per and tuple(key) == promise.key
-            )
-            is_left = bundle.steering and not promise.has_controller
-            left = " Online updates do not hold this one: it needs a refit." * bool(is_left)
-            yield f"{promise}{''.join(narrower)}{left}"
-        elif promise.is_per_label and (count := counts.pop(promise.family, 0)):
-            yield (
-                str(promise)
-                if count == 1
-                else f"For each of {count:,} labels: {promise.statement()}."
-            )
-
-
-def describe_online_results(bundle: Bundle) -> Iterator[str]:
-    """How each promise about all rows has held as served, since online recalibration began."""
-    states = bundle.steering.controllers if bundle.steering else {}
-    for promise in bundle.promises:
-        if not promise.scope.per and (test := promise.online_result(states)):
-            observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))
-            yield (
-                f"[{test.state}] Since online recalibration began, "
-                f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} "
-                f"labels ({promised:.1%} promised)."
-            )
+def is_incidental(bundle: Bundle, kind: type[Promise]) -> bool:
+    """Whether a bundle makes this kind of promise only by default, and acts by another rule."""
+    has_own_rule = bool(bundle.actions or bundle.cascade)
+    return issubclass(kind, AcceptedError) and has_own_rule and has_default_limit(bundle)

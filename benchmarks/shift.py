@@ -47,7 +47,7 @@ def streams(folder: Path) -> Iterator[list[Any]]:
         rows = read_predictions(path)
         shuffled = rows[np.random.default_rng(0).permutation(len(rows))]
         runs = {
-            "steered": partial(backtest, rows),
+            "online": partial(backtest, rows),
             "refits only": partial(backtest, rows, steer=False),
             "labels 1,000 rows late": partial(backtest, rows, late=1000 // WINDOW),
             "a limit of 5%": partial(backtest, rows, max_error=0.05),

@@ -23,7 +23,7 @@ from ..adapters.reports.text import (
 )
 from ..adapters.system.console import with_progress
 from ..api.one_step import REPORT, fit_to_folder
-from ..core.errors import ConfigError, InputError, warn
+from ..core.errors import ConfigError, InputError, counted, warn
 from ..core.inputs.plausibility import plausibility_of
 from ..core.persistence import write_bytes
 from ..core.rows import MULTILABEL, Rows, concatenate
@@ -238,7 +238,7 @@ def predict(
     scorer = Scorer(bundle, alpha, bool(guard), prefix)
     counts = scorer.write(rows, again, output, params.compute.scheduler)
     if counts.get("guarded") and guard:
-        text = f"The guard held back {counts['guarded']:,} row(s) of {file}: they are {UNLIKE}."
+        text = f"The guard held back {counted(counts['guarded'], 'row')} of {file}, as {UNLIKE}."
         warn(text)
         if model is None:
             from ..adapters.webhook import GUARD_TRIPPED, Webhook, about_model
@@ -246,7 +246,7 @@ def predict(
             Webhook.of(params).post(GUARD_TRIPPED, [about_model(bundle.model_version) + text])
     elif counts.get("guarded"):
         warn(f"{UNGUARDED} To switch it on, add --guard.")
-    line = "Wrote {rows:,} row(s) to {output}: "
+    line = f"Wrote {counted(counts['rows'], 'row')} to {{output}}: "
     if bundle.schema.is_multilabel:
         line += "{reviewed:,} with a label to review"
     else:

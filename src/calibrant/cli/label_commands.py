@@ -6,7 +6,7 @@ import typer
 
 from ..adapters.files.results import write_results
 from ..adapters.late_labels import read_labelled_sample
-from ..core.errors import InputError, warn
+from ..core.errors import InputError, counted, warn
 from ..engine.estimates.sampling import INCLUSION, choose, estimate_with
 from ..engine.estimates.unlabelled import estimate_from
 from .context import base_model_of, params_for, read_for, require_bundle
@@ -37,7 +37,8 @@ def sample(
         )
     write_results(output, [{"id": chosen.ids.tolist(), INCLUSION: chosen.inclusion}])
     line = (
-        f"Wrote {len(chosen.ids):,} row(s) to {output}. Add a `label` column for all of them, and "
+        f"Wrote {counted(len(chosen.ids), 'row')} to {output}. "
+        "Add a `label` column for all of them, and "
         "give the file to `calibrant estimate` as --sample."
     )
     out.show({"rows": len(chosen.ids), "output": str(output)}, [line])

@@ -208,9 +208,9 @@ def describe_backtest(result: "Backtest") -> Iterator[str]:
     yield from (f"[broken] Under the policy: {finding}" for finding in result.policy.broken)
     held = f" {result.held} would have waited for approval." if result.held else ""
     yield (
-        f"The policy recalibrated online {result.steps} time(s), refitted {result.refits}, and "
-        f"promoted {result.promotions}.{held}"
+        f"The policy made {counted(result.steps, 'online update')} and "
+        f"{counted(result.refits, 'refit')}, and promoted {result.promotions}.{held}"
     )
     if windows := result.iterations_without_labels:
-        yield f"After {windows} window(s) it could not learn from the labels:"
+        yield f"After {counted(windows, 'window')} it could not learn from the labels:"
         yield from (f"  {reason}" for reason in result.why_labels_unused)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
+from ...core.errors import counted
 from ...core.numerics import Array
 from ...core.statistics.intervals import Interval
 from ...model.bundle.bundle import Bundle
@@ -134,9 +135,9 @@ class Estimate(Mapping[str, Any]):
         """A line for each figure, and what they rest on."""
         if not self.figures:
             return [self.in_brief()]
-        labels = f"{self.labels:,} label(s)" if self.labels else "no labels"
+        labels = counted(self.labels, "label") if self.labels else "no labels"
         kind = "Estimates" if self.reliable else "Unreliable estimates"
-        head = f"{kind} for {self.rows:,} row(s) from {labels}, with 95% intervals:"
+        head = f"{kind} for {counted(self.rows, 'row')} from {labels}, with 95% intervals:"
         return [head, *(f"  {text}" for text in self._in_words()), self.reason]
 
     def in_brief(self) -> str:

@@ -96,7 +96,7 @@ def _prose(message: str) -> Markup:
     <bdi>Set <code>per</code> if a &lt; b.</bdi>
     """
     return Markup("<bdi>{}</bdi>").format(
-        Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
+        Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(message))))
     )
 
 

@@ -104,6 +104,13 @@ class Answerer:
         kind = LogKind(serving.version or 0, serving.bundle_hash, layout)
         return CheckedRequest(serving, rows, alpha, warnings, kind)
 
+    def rehearse(self, given: Mapping[str, Any]) -> Answer:
+        """The answer to a made-up request, which no log, metric, guard or budget sees."""
+        serving, rows, alpha, *_ = self.check(given)
+        with thread_warnings():
+            prediction = serving.bundle.decide(serving.calibrate(rows), alpha, rows.ids)
+        return Answer(serving.version, rows.ids.tolist(), prediction, [], serving.model_version)
+
     def answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         """Requests of one `kind` are answered in one pass, which costs little more than one."""
         serving, _, alpha, _, kind = requests[0]

@@ -28,6 +28,7 @@ from ..version import __version__
 from .answering import Gatherer
 from .metrics import Metrics
 from .schemas import (
+    EXAMPLE_ID,
     LabelsAnswer,
     LabelsRequest,
     MultilabelAnswer,
@@ -185,7 +186,13 @@ def make_app(service: Service, access: Access, is_ready: Callable[[], bool]) -> 
         """Our own page, since Swagger UI needs the internet and runs a third party's code."""
         health = service.health() if access.allows(request) else None
         bodies = examples(service.bundle.contract) if health else {}
+        answers = {}
+        with suppress(InputError):  # as when the example's segment is not one of the fit's
+            if bodies:
+                answer = service.answerer.rehearse(bodies["/predict"] | {"ids": [EXAMPLE_ID]})
+                answers = {"/predict": answer.as_data(), "/labels": {"labels": 1}}
         facts = {
+            "answers": answers,
             "api": app.openapi(),
             "address": str(request.base_url),
             "has_token": bool(access.token),

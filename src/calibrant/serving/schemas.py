@@ -141,6 +141,9 @@ def parsed(kind: type[Body], body: bytes) -> Body:
     raise InputError(f"{worst['loc'][0]}{place}: {why}.")
 
 
+EXAMPLE_ID = "THE-ANSWERS-ID"
+
+
 def examples(contract: Contract) -> dict[str, Any]:
     """For each route, an example body that is valid for this bundle."""
     classes, kind = contract.schema.classes, contract.schema.scores
@@ -166,4 +169,4 @@ def examples(contract: Contract) -> dict[str, Any]:
     if contract.cost_columns:
         body["extra"] = dict.fromkeys(contract.cost_columns, (100,))
     label = list(classes[:2]) if contract.schema.is_multilabel else classes[0]
-    return {"/predict": body, "/labels": {"ids": ["THE-ANSWERS-ID"], "labels": [label]}}
+    return {"/predict": body, "/labels": {"ids": [EXAMPLE_ID], "labels": [label]}}

@@ -60,6 +60,9 @@ def test_the_run_has_its_params_metrics_plots_and_methods_and_no_pickle(folder):
         files = {item.path for item in store.client.list_artifacts(main.info.run_id)}
     assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {main.info.run_id}
     assert runs["temperature"].data.metrics["cv.nll"] < runs["identity"].data.metrics["cv.nll"]
+    assert runs["temperature"].data.metrics["cv.ece"] < runs["identity"].data.metrics["cv.ece"]
+    assert "cv.error" not in (scores := runs["identity"].data.metrics)
+    assert 0 < scores["cv.excess_loss_standard_error"] < scores["cv.excess_loss"]
     assert main.data.params["conformal.alpha"] == "0.1"
     assert main.data.metrics["calibrated.ece"] < main.data.metrics["uncalibrated.ece"]
     assert files >= {"model", "plots", "report.html"}

@@ -19,6 +19,13 @@ from ...model.calibrators.selection import Selection
 from .connection import Mlflow
 
 _MAX_VALUE_LENGTH, _MAX_NAME_LENGTH = 5000, 200
+_SCORE_NAMES = {"excess": "excess_loss", "error": "excess_loss_standard_error"}
+_ABOUT_A_METHOD = (
+    "One calibration method, scored by cross-validation on the fit rows. Lower is better. `cv.ece` "
+    "is the expected calibration error, and `cv.nll` the log loss. Methods are chosen by "
+    "`cv.loss`, which joins that with the Brier score. `cv.excess_loss` is how much more of it "
+    "this method has than the chosen blend, and `weight` is its share of that blend."
+)
 
 
 @dataclass(frozen=True)
@@ -70,14 +77,15 @@ def start_run(mlflow: Mlflow, experiment: str, name: str, tags: Mapping[str, str
 def log_methods(parent: Run, selection: Selection, options: Mapping[str, Any]) -> None:
     """Log a nested run for each method, with its cross-validated scores or why it was skipped."""
     for method in [*selection["scores"], *selection["skipped"]]:
-        tags = {"mlflow.parentRunId": parent.id}
+        tags = {"mlflow.parentRunId": parent.id, "mlflow.note.content": _ABOUT_A_METHOD}
+        scores = dict(selection["scores"].get(method, {}))
         if method in selection["skipped"]:
             tags["skipped"] = selection["skipped"][method]
         with start_run(parent.mlflow, parent.experiment, method, tags) as run:
             run.log(
                 {"method": method, "options": json.dumps(options.get(method) or {})},
                 {
-                    "cv": selection["scores"].get(method, {}),
+                    "cv": {_SCORE_NAMES.get(key, key): value for key, value in scores.items()},
                     "weight": selection["weights"].get(method, 0),
                 },
             )

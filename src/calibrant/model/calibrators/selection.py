@@ -4,17 +4,19 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from ...core.errors import CalibrantWarning
 from ...core.numerics import Array, at_labels, softmax
+from ...core.statistics.calibration import Bins, equal_width
 from ...core.statistics.sampling import Sampling
 from .adaptive import LOG_LOSS_WEIGHT
 from .base import Calibrator
 from .sample import Sample
 
+_BINS = 15
 _SHARES = (1.0, 0.75, 0.5, 0.25)
 # Rounds of greedy selection: first among methods that keep the predicted class, then among all that
 # need only logits, and last among those that need features.
@@ -37,6 +39,8 @@ class MethodScore(TypedDict):
     """Its loss beyond that of the choice."""
     error: float
     """The standard error of that."""
+    ece: NotRequired[float]
+    """That of its top class, in 15 bins. Earlier releases did not record it."""
 
 
 class Selection(TypedDict):
@@ -57,6 +61,13 @@ class HeldOut:
     weights: Array
     groups: Array | None = None
     segments: Mapping[str, Array] = field(default_factory=dict)
+
+    def ece(self) -> float:
+        """The expected calibration error of their confidence."""
+        predicted = self.probabilities.argmax(axis=1)
+        confidence = at_labels(self.probabilities, predicted)
+        bins = equal_width(confidence, _BINS)
+        return Bins.of(bins, confidence, predicted == self.labels, self.weights).mean_gap()
 
 
 def cross_validate(calibrator: Calibrator, sample: Sample, folds: int, seed: int) -> HeldOut:
@@ -151,7 +162,10 @@ def select(candidates: Mapping[str, Calibrator], held_out: Mapping[str, HeldOut]
             reasons.append("Went back to identity: the model's own probabilities are as good.")
     return {
         "weights": {name: float(share) for name, share in zip(names, blend, strict=True) if share},
-        "scores": {name: blends.summary(alone[name], blend) for name in names},
+        "scores": {
+            name: {**blends.summary(alone[name], blend), "ece": held_out[name].ece()}
+            for name in names
+        },
         "reasons": reasons,
         "skipped": {},
     }

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -155,7 +154,6 @@ def _in_a_new_project(year: Year) -> list[Any]:
         TemporaryDirectory() as folder,
         chdir(folder),
         redirect_stdout(io.StringIO()),
-        patch("calibrant.adapters.reports.timelines.signal_plots", lambda checks: {}),
     ):
         return year.run()
 

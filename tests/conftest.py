@@ -96,19 +96,12 @@ def unrendered(monkeypatch):
     monkeypatch.setattr(plots, "as_png", lambda *_, **__: b"unrendered")
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    """The monitor's page has no charts, which would be most of a small check's time."""
-    monkeypatch.setattr("calibrant.adapters.reports.timelines.signal_plots", lambda checks: {})
-
-
 @pytest.fixture(params=["in process", pytest.param("commands", marks=pytest.mark.release)])
 def runner(request, monkeypatch):
     """Makes the `Project` of a folder, for a test that holds however its stages and flow run."""
     from tests.pipeline.in_process import InProcess
 
     if request.param == "in process":
-        request.getfixturevalue("undrawn")
         monkeypatch.setattr("calibrant.adapters.project.incoming._QUIET_SECONDS", 0)
         return InProcess
 

@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose
 
 import calibrant
 from calibrant.adapters.files.rows import read_rows
-from calibrant.adapters.project.status import ProjectState
+from calibrant.adapters.project.state import ProjectState
+from calibrant.adapters.project.status import situation_of
 from calibrant.adapters.reports.pages import monitor_page
 from calibrant.adapters.store import local
 from calibrant.config import Params
@@ -101,7 +102,7 @@ def test_the_monitors_state(tmp_path, monkeypatch):
     assert unchecked(store) == (0, 1) and store.revisions() == {"monday.csv": "1:2"}
     assert stored_rows(store).labels.tolist() == [*EXPECTED["labels"][:7], 2]
     assert store.has_scored("model", np.array(["row0", "row99"])).tolist() == [True, False]
-    [check] = store.checks(10)
+    [check] = store.timeline(10)
     assert check["time"].startswith("2026-01-05")
-    situation = ProjectState(Params(), checks=[check]).situation()
-    assert "2026-01-05" in monitor_page("model", situation, [check])
+    situation = situation_of(ProjectState(Params(), checks=[check]))
+    assert "2026-01-05" in monitor_page("model", situation, {})

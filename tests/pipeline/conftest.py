@@ -20,7 +20,7 @@ def first_project(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(first_project, undrawn, tmp_path, monkeypatch):
+def folder(first_project, tmp_path, monkeypatch):
     """Each test has a copy of a project whose original is gone, which is to say a moved one."""
     monkeypatch.chdir(folder := shutil.copytree(first_project, tmp_path / "project"))
     monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)

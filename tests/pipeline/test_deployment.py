@@ -120,7 +120,7 @@ def ended(flow):
 
 @pytest.mark.release
 def test_replicas_and_flows_that_share_no_folder_survive_kills_and_match_one_machine(
-    first_run, prefect, tmp_path, undrawn, monkeypatch
+    first_run, prefect, tmp_path, monkeypatch
 ):
     source, days = tmp_path / "source", [list(requests_of(1, 2.5)), list(requests_of(2, 12))]
     state = shutil.ignore_patterns("mlflow.db", "mlruns", ".calibrant", "cache", "build", "models")

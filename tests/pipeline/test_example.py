@@ -52,5 +52,5 @@ def test_drift_alerts_labels_bring_a_refit_and_a_rollback_undoes_it(story):
     assert [version["state"] for version in status["versions"]] == ["champion", "rolled back"]
     page = (project.folder / "reports/monitor.html").read_text()
     assert "Signals over time" in page
-    assert_works_offline(page, images=page.count("<figure>"))
+    assert_works_offline(page, images=0)
     assert calibrant.load(project.folder / "models/bundle").classes[0] == "T-shirt"

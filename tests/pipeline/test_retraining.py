@@ -48,7 +48,7 @@ def templates(tmp_path_factory):
 
 
 @pytest.fixture
-def project(templates, undrawn, unrendered, tmp_path, monkeypatch):
+def project(templates, unrendered, tmp_path, monkeypatch):
     monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)
     monkeypatch.chdir((project := templates[1].copy(tmp_path / "project")).folder)
     return project
@@ -391,7 +391,7 @@ def test_a_service_starts_with_every_model_while_the_registry_is_down(project):
 
 
 def test_a_model_with_no_name_answers_to_the_first_that_its_rows_give(
-    first_run, undrawn, tmp_path, monkeypatch, capsys
+    first_run, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(incoming, "_QUIET_SECONDS", 0)
     project = InProcess(first_run.copy(tmp_path / "project").folder)

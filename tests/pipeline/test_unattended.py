@@ -17,8 +17,6 @@ from calibrant.adapters.project.runs import deadline
 from calibrant.adapters.project.watching import Watch
 from calibrant.adapters.registry.connection import open_mlflow
 from calibrant.adapters.registry.registry import Registry
-from calibrant.adapters.reports import timelines
-from calibrant.adapters.reports.timelines import signal_plots
 from calibrant.adapters.store.local import open_store
 from calibrant.adapters.store.store import RunState
 from calibrant.adapters.system.privacy import WEBHOOK, without_secrets
@@ -261,9 +259,9 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     evaluation = pipeline.evaluate(calibrant.load("bundle"), [SHIFTED])
     REPORT.write_text(pipeline.render_report(evaluation, Path("none"), make_params(), waiting))
     page = PAGE.read_text()
-    assert_works_offline(page, images=page.count("<figure>"))
+    assert_works_offline(page, images=0)
     assert "Version 2 waits for approval." in page and "against" in page
-    assert "Next: <code>calibrant promote 2</code>" in page
+    assert "<b>Next:</b> <bdi><code>calibrant promote 2</code>" in page
     assert "&lt;b&gt;.csv" in page and "Unknown label &#39;toast&#39;" in page
 
     run("promote", 2)
@@ -276,14 +274,6 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     assert "is not promoted again. Version 1 is the champion." in REPORT.read_text()
     Path("data/incoming/rejected/<b>.csv").unlink()
     assert run("status", "--json")["notices"] == []
-
-
-def test_the_monitors_page_has_a_chart_of_each_signal(monkeypatch):
-    monkeypatch.setattr(timelines, "signal_plots", signal_plots)
-    a_day()
-    [check], page = open_store().checks(9), PAGE.read_text()
-    assert page.count("<figure>") == len(signal_plots([check])) > 5
-    assert_works_offline(page, images=page.count("<figure>"))
 
 
 def test_a_version_still_waits_when_the_champion_has_been_steered_past_it(run):
@@ -328,7 +318,7 @@ def test_mlflow_names_runs_by_what_they_found_and_describes_versions():
         names = {run.info.run_name for run in store.client.search_runs(experiments)}
         first, second = (store.client.get_model_version("calibrant", n).description for n in "12")
     assert names >= {
-        "Recalibrated online to v2: no shift",
+        "No drift or degradation was found. Updated online as version 2.",
         "v2: updated online from v1 by 500 labels",
     }
     assert "It was promoted." in first and "in at least 90% of rows" in first

@@ -27,7 +27,7 @@ from .context import advising_on, require_bundle
 from .options import Json, Model, Reading, show, with_reading_options
 
 if TYPE_CHECKING:
-    from ..adapters.project.status import ProjectState
+    from ..adapters.project.state import ProjectState
     from ..adapters.registry.registry import Registry
 
 Reason = Annotated[str, typer.Option(help="Why, for the promotion history.")]
@@ -103,10 +103,11 @@ def status(
         show(as_json, {"projects": projects}, describe_projects(projects))
         return
     state = _refreshed()
-    from ..adapters.project.status import MONITOR_PAGE, REPORT
+    from ..adapters.project.pages import MONITOR_PAGE, REPORT
+    from ..adapters.project.status import situation_of
 
     pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
-    situation, lines = state.situation(), []
+    situation, lines = situation_of(state), []
     if _EVALUATION.exists() and _STATUS.exists():
         made = read_json(_STATUS)
         lines.append(
@@ -274,7 +275,8 @@ def _registry() -> AbstractContextManager["Registry"]:
 def _refreshed() -> "ProjectState":
     """Read the project's state, and rewrite its pages to match."""
     params = load_params()
-    from ..adapters.project.status import ProjectState, refresh_pages
+    from ..adapters.project.pages import refresh_pages
+    from ..adapters.project.state import ProjectState
 
     state = ProjectState.read(params)
     try:

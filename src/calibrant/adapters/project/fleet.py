@@ -9,7 +9,10 @@ from ...engine.loop.records import Notice
 from ..files.params import in_project, project_params
 from ..registry.connection import TRACKING_URI, registry_exists
 from ..store.opening import is_shared, open_shared, shared_projects
-from .status import STATUS, ProjectState
+from .champion_notices import notice
+from .notices import STATUS
+from .state import ProjectState
+from .status import situation_of
 
 
 class ProjectSummary(TypedDict):
@@ -65,19 +68,19 @@ def describe_projects(projects: dict[str, ProjectSummary]) -> Iterator[str]:
         champion = f"version {one['champion']}" if one["champion"] else "no known champion"
         checked = f"last checked {one['last_check']}" if one["last_check"] else "never checked"
         yield f"{name:<{width}}  {state:<9}  {champion}, {checked}"
-        yield from (f"    {notice['text']}" for notice in one["notices"])
+        yield from (f"    {its['text']} {its['step']}".rstrip() for its in one["notices"])
 
 
 def _summary(state: ProjectState) -> ProjectSummary:
-    notices = [*(situation := state.situation())["notices"]]
+    notices = [*(situation := situation_of(state))["notices"]]
     for last in state.checks[-1:] if not state.models else ():
         if last["alert"]:
             text = f"Alert of {last['time']}. {last.get('why', '')}"
-            notices.insert(0, Notice(kind="alert", text=text, command=STATUS))
+            notices.insert(0, notice("alert", text, "", STATUS))
     if not (notices or state.champion):
-        notices.append(Notice(kind="approval", text="No version is the champion.", command=STATUS))
+        notices.append(notice("approval", "No version is the champion.", "", STATUS))
     if not (notices or situation["last_run"]):
-        notices.append(Notice(kind="overdue", text="Its flow has never run.", command=STATUS))
+        notices.append(notice("overdue", "Its flow has never run.", "", STATUS))
     return ProjectSummary(
         needs_attention=bool(notices),
         champion=state.champion,

@@ -20,7 +20,8 @@ from ...engine.loop.records import RunRecord
 from ...engine.loop.refit import CAVEAT, prior_distance
 from ...engine.loop.screening import screen
 from ...engine.loop.step import Action, Alert, Decision, Update, decide
-from ...engine.monitor.check import Check
+from ...engine.monitor.automation import automated_at_fit
+from ...engine.monitor.check import Check, count_scopes
 from ...engine.monitor.comparison import Answers, answers_to
 from ...model.bundle.bundle import Bundle, describe_online_results
 from ...model.bundle.contract import Contract
@@ -29,7 +30,7 @@ from ..files.params import production_settings
 from ..files.rows import write_rows
 from ..registry.base_models import BaseModels, BaseModelState
 from ..registry.registry import Listing, Registry, open_registry
-from ..registry.versions import Version
+from ..registry.versions import Version, fit_behind
 from ..reports.status import describe_status
 from ..store.store import Store
 from ..system.console import say
@@ -171,24 +172,35 @@ class ModelWatch:
             return None
         checked = self._champion
         with locked_registry(self._params, listing) as registry:
-            champion, is_refit, alert = self._carry_out(registry)
+            champion, refitted, alert = self._carry_out(registry)
+            successor = registry.bundle(champion) if champion.number != checked.number else None
         if self._mixups:
             alert = Alert("unnamed rows", " ".join([*self._mixups, *(alert[1:] if alert else ())]))
         lines = [*intake, *self.lines]
         if alert or self._warnings:
             posted = lines if alert else dict.fromkeys([*self._warnings, *lines])
             Webhook.of(self._params).post(alert.event if alert else "price", posted)
+        findings = self.decision.findings
         record: RunRecord = {
             **check.as_data(),
-            "time": as_date(now := self.decision.findings.production.now),
+            "time": as_date(now := findings.production.now),
+            "at": now,
             "summary": lines,
             "checked": checked.number,
             "champion": champion.number,
             "action": str(self.decision.action),
             "alert": alert is not None,
             "why": alert.text if alert else "",
-            "steered": not is_refit and champion.number != checked.number,
+            "steered": not refitted and champion.number != checked.number,
             "model_version": self.model.name,
+            "cause": alert.event if alert else None,
+            "refit": refitted,
+            "new_labels": findings.labels.fresh,
+            "labels_needed": findings.labels_needed,
+            "scopes": count_scopes(check.promises),
+            "automation": findings.automation(self.bundle),
+            "automation_after": findings.automation(successor) if successor else None,
+            "usual_automated": self._usual_automated(),
         }
         self._store.add_check(checked.model, record, now, self._resembles)
         return record
@@ -210,11 +222,8 @@ class ModelWatch:
     @cached_property
     def _published(self) -> str | None:
         """The `params.yaml` of the champion's fit."""
-        fit = self._champion
-        while parent := self._versions.get(fit.parent or 0):
-            fit = parent
         with open_registry(self._params, reading=True) as registry:
-            return published_settings(registry, fit)
+            return published_settings(registry, fit_behind(self._champion, self._versions))
 
     @cached_property
     def _settings(self) -> Params:
@@ -232,6 +241,13 @@ class ModelWatch:
     @property
     def _check(self) -> Check | None:
         return self.decision.findings.check if self._is_checked else None
+
+    def _usual_automated(self) -> float:
+        """It outlasts the loop's own champions, or a refit would make any collapse the norm."""
+        for last in self._store.checks(1, self.model.key):
+            if last["champion"] == self._champion.number and "usual_automated" in last:
+                return last["usual_automated"]
+        return automated_at_fit(self.bundle)
 
     def _screen(self, others: Mapping[str, "ModelWatch"]) -> None:
         name, bundles = self.model.name, {key: other.bundle for key, other in others.items()}
@@ -298,8 +314,8 @@ class ModelWatch:
         model = registry.base_models().by_key.get(self.model.key)
         return model.champion if model and not model.is_retired else None
 
-    def _carry_out(self, registry: Registry) -> tuple[Version, bool, Alert | None]:
-        """The champion afterwards, whether a refit became champion, and any alert."""
+    def _carry_out(self, registry: Registry) -> tuple[Version, int | None, Alert | None]:
+        """The champion afterwards, the number of any refit that became champion, and any alert."""
         decision, checked = self.decision, self._champion
         self._retest_waiting(registry)
         serving = self._serving(registry)
@@ -326,7 +342,7 @@ class ModelWatch:
             self.tell(alert.text)
         elif waiting:
             self.tell(describe_status(registry.status(waiting)))
-        return champion, refitted is not None, alert
+        return champion, parent.number if refitted else None, alert
 
     def _retest_waiting(self, registry: Registry) -> None:
         """Withdraw the latest waiting versions that new labels show to break a promise."""

@@ -20,10 +20,11 @@ from ..files.rows import stream_rows
 from ..registry.base_models import BaseModelState
 from ..registry.registry import Registry
 from ..registry.versions import Gate, Version
+from ..reports.status import for_the_record
+from .pages import refresh_monitor_page
 from .publishing import Fit, guarantees_hash, publish_fit
 from .reports import fit_report
 from .sharing import locked_registry
-from .status import refresh_monitor_page
 
 
 def register_and_judge(
@@ -35,7 +36,7 @@ def register_and_judge(
         if not is_experiment():
             version = _judge(registry, version, fit, params)
         status = registry.status(version)
-        report = fit_report(fit.evaluation, fit.figures, params, status, fit.window)
+        report = fit_report(fit.evaluation, fit.figures, params, for_the_record(status), fit.window)
         registry.attach_page(version, "report.html", report)
         if on_status:
             on_status(status)

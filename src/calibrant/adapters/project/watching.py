@@ -14,24 +14,18 @@ from ...engine.loop.step import Action
 from ...engine.monitor.comparison import WITHOUT_GUARD, Comparison, compare
 from ..dvc import StageError, push
 from ..registry.registry import Listing
-from ..reports.status import describe_check
+from ..reports.checks import describe_check
 from ..store.opening import project_store
 from ..system.console import say
 from ..webhook import Webhook, posted
 from .fingerprints import WINDOWS, model_id
 from .intake import Intake
 from .model_watch import ModelWatch
+from .notices import UNMATCHED_ADVICE, are_many_unmatched, notices_of, where_rows_arrive
+from .pages import MONITOR_PAGE, refresh_pages, showing_failure
 from .pruning import drop_rows
 from .sharing import locked_registry, pair, require_match
-from .status import (
-    MONITOR_PAGE,
-    UNMATCHED_ADVICE,
-    ProjectState,
-    are_many_unmatched,
-    refresh_pages,
-    showing_failure,
-    where_rows_arrive,
-)
+from .state import ProjectState
 
 
 def has_champion(params: Params) -> bool:
@@ -236,9 +230,9 @@ class Watch:
     def _post_if_idle(self, state: ProjectState) -> None:
         """Once for each spell without rows."""
         last_post = max((one.at for one in state.events if one.kind == "idle"), default=0)
-        for notice in state.situation()["notices"]:
+        for notice in notices_of(state):
             if notice["kind"] == "idle" and last_post < (state.last_check or 0):
-                Webhook.of(self._params).post("idle", [notice["text"]])
+                Webhook.of(self._params).post("idle", [f"{notice['text']} {notice['step']}"])
 
     def _tell(self, *lines: str) -> None:
         if lines:

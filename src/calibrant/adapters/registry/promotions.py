@@ -37,7 +37,8 @@ def entry(
 ) -> ChampionChange:
     """An entry for a change that is made now."""
     return {
-        "time": timestamp(time.time()),
+        "time": timestamp(now := time.time()),
+        "at": now,
         "user": "unknown" if action == OUTSIDE else _user(),
         "action": action,
         "from": old,

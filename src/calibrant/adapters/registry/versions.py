@@ -142,3 +142,10 @@ class Version(BaseModel):
             outcome = "It served, and was rolled back."
         parts = [f"Method: {self.method or 'unknown'}.", outcome, *self.reasons, self.promises]
         return html.escape(" ".join(parts).strip(), quote=False)[:_LONGEST_DESCRIPTION]
+
+
+def fit_behind(version: Version, versions: Mapping[int, Version]) -> Version:
+    """The fit that a version was derived from, or the version itself if it is one."""
+    while parent := versions.get(version.parent or 0):
+        version = parent
+    return version

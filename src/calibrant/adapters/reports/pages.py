@@ -8,19 +8,22 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup, escape
 
 from ...core.durations import as_date
 from ...engine.config.params import Params
 from ...engine.evaluate.findings import share
-from ...engine.loop.records import ProjectStatus, RunRecord, VersionStatus
-from ...model.bundle.bundle import Bundle, describe_promises
+from ...engine.loop.records import ProjectStatus, VersionStatus
+from ...model.bundle.bundle import Bundle, describe_online_results, describe_promises
 from ...model.bundle.evaluation import EvaluationRecord, ProbabilityFigures, current
 from ..system.packages import software
 from . import status as status_text
 from . import text
+
+if TYPE_CHECKING:
+    from .trends import Timeline
 
 
 def shown_settings(params: Params) -> dict[str, Any]:
@@ -58,14 +61,21 @@ def untested_page(
     return render("untested.html", plots, bundle=bundle, figures=figures, promises=promises)
 
 
-def monitor_page(name: str, situation: ProjectStatus, checks: Sequence[RunRecord]) -> str:
-    """A project's status, and the monitor's checks over time."""
-    from .timelines import signal_plots
+def derived_page(title: str, bundle: Bundle, reasons: Sequence[str], parent: int, fit: int) -> str:
+    """The report on a version that was made from its `parent`, and goes back to a `fit`."""
+    lines = {
+        "promises": describe_promises(bundle),
+        "results": list(describe_online_results(bundle)),
+    }
+    return render("derived.html", {}, title=title, reasons=reasons, parent=parent, fit=fit, **lines)
 
-    facts = {"now": as_date(time.time()), "mark": digest_of(situation)}
-    return render(
-        "monitor.html", signal_plots(checks), name=name, checks=checks, **facts, **situation
-    )
+
+def monitor_page(name: str, situation: ProjectStatus, timelines: Mapping[str, "Timeline"]) -> str:
+    """A project's status, with each live base model's trends."""
+    from .charts import chart_of
+
+    facts = {"now": as_date(time.time()), "mark": digest_of(situation), "chart_of": chart_of}
+    return render("monitor.html", {}, name=name, timelines=timelines, **facts, **situation)
 
 
 def digest_of(situation: ProjectStatus) -> str:

@@ -1,12 +1,19 @@
-"""The registry, the monitor's checks and the base models, as lines of text."""
+"""The registry, a project's status and its base models, as lines of text."""
 
 import shlex
 from collections.abc import Iterator
 
-from ...engine.loop.records import ChampionChange, Overview, ProjectStatus, RunRecord, VersionStatus
+from ...engine.loop.records import (
+    ChampionChange,
+    ModelStatus,
+    Notice,
+    Overview,
+    ProjectStatus,
+    VersionStatus,
+)
 from ...engine.monitor.comparison import LEVEL, Comparison, Estimate
 
-_LINES_SHOWN = 10
+_LINES_SHOWN, _REGISTERED = 10, "registered"
 _FIGURES = {
     "nll": ("NLL", ".4f", "lower"),
     "error": ("Error", ".2%", "lower"),
@@ -59,6 +66,7 @@ def describe_status(status: VersionStatus) -> str:
         "former champion": f"is a former champion, which `calibrant promote {number}` restores",
         "experiment": "comes from an experiment, so it is tracked and not promoted",
         "rolled back": "was rolled back, and is not promoted again",
+        _REGISTERED: "is registered, and `calibrant status` says whether it serves now",
     }.get(status["state"], "was not promoted")
     is_past = status["state"] in ("rolled back", "former champion", "retired")
     reasons = [*([] if is_past else status["reasons"]), *describe_default(status)]
@@ -67,18 +75,10 @@ def describe_status(status: VersionStatus) -> str:
     return " ".join([f"Version {number} of {status['name']} {state}.", *reasons, *serving])
 
 
-def describe_check(check: RunRecord) -> str:
-    """A check's result and the action that followed, in a few words."""
-    alarms = [one["name"].replace("_", " ") for one in check["signals"] if one["alarm"]]
-    found = check["status"] + (f" in {', '.join(alarms[:2])}" if alarms else "")
-    found += f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
-    outcome = f"Kept v{check['champion']}"
-    if check["champion"] != check["checked"]:
-        how = "Recalibrated online" if check.get("steered") else "Refitted"
-        outcome = f"{how} to v{check['champion']}"
-    if check["alert"] and not alarms:
-        return f"{outcome}: {found}, but an alert on its rows or labels"
-    return f"{outcome}{' and alerted' if check['alert'] else ''}: {found}"
+def for_the_record(status: VersionStatus) -> VersionStatus:
+    """What stays true of a version whatever serves later, for a page that is never rewritten."""
+    name, number = status["name"], status["version"]
+    return VersionStatus(name=name, version=number, state=_REGISTERED, reasons=status["reasons"])
 
 
 def describe_change(entry: ChampionChange) -> str:
@@ -87,10 +87,10 @@ def describe_change(entry: ChampionChange) -> str:
     what = {
         "switch": f"became the default, by {entry['user']}",
         "retire": f"was retired by {entry['user']}",
-        "gate": "passed the gate",
+        "gate": "passed the gate, and became the champion",
         "steer": "became the champion",
         "promote": f"was promoted by {entry['user']}",
-        "rollback": f"was restored by {entry['user']}",
+        "rollback": f"was restored by {entry['user']}, who rolled back version {entry['from']}",
         "outside": "was made champion in MLflow itself",
     }[entry["action"]]
     reason = entry["reason"].split(". ")[0].rstrip(".")
@@ -132,17 +132,39 @@ def describe_situation(situation: ProjectStatus) -> Iterator[str]:
         checked = situation["last_check"]
         rows = f"It last checked new rows at {checked}" if checked else "No rows have arrived"
         yield f"The monitor last completed a run at {situation['last_run']}. {rows}."
-        if situation["promises"]:
-            yield situation["promises_as_of"]
-        for one in situation["promises"]:
-            named = [one["promise"]] * (one["state"] == "unknown" or not one["finding"])
-            yield " ".join([f"  [{one['state']}]", *named, one["finding"]]).rstrip()
+        for name, model in situation["models"].items():
+            yield from _describe_model(f"[{name}] " * (len(situation["models"]) > 1), model)
     else:
         yield "No check has run yet."
-    for notice in situation["notices"]:
+    yield situation["headline"]
+    for place, notice in enumerate(situation["notices"]):
         if notice["kind"] != "fault":  # the command raises a fault as its error
             yield f"Warning: {notice['text']}"
-    yield f"Next: {situation['next_command']}"
+            yield f"{'Also' if place else 'Next'}: {_on_a_terminal(next_step(notice))}"
+    if not situation["notices"]:
+        yield f"Next: {_on_a_terminal(situation['next_step'])}"
+
+
+def next_step(notice: Notice) -> str:
+    """What a person is to do about a notice, with its command in backticks."""
+    command = f"`{notice['command']}`"
+    return f"{notice['step']} Then run {command}." if notice["step"] else command
+
+
+def _on_a_terminal(step: str) -> str:
+    return step.strip("`") if step.startswith("`") else step
+
+
+def _describe_model(about: str, model: ModelStatus) -> Iterator[str]:
+    yield about + model["promises_as_of"]
+    for one in model["promises"]:
+        named = [one["promise"]] * (one["state"] == "unknown" or not one["finding"])
+        yield " ".join([f"  [{one['state']}]", *named, one["finding"]]).rstrip()
+        yield from (f"    {detail}" for detail in one["details"])
+    if model["figures"]:
+        yield f"{about}At the last check:"
+    for figure in model["figures"]:
+        yield f"  {figure['title']}: {figure['shown']}. {figure['note']}".rstrip()
 
 
 def comparison_title(comparison: Comparison) -> str:

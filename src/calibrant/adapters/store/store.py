@@ -7,7 +7,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import Executable, Row, case, delete, func, insert, select, union, update
+from sqlalchemy import (
+    Executable,
+    Integer,
+    Row,
+    case,
+    cast,
+    delete,
+    func,
+    insert,
+    literal_column,
+    or_,
+    select,
+    true,
+    union,
+    update,
+)
 
 from ...core.errors import InputError, listed, warn
 from ...core.inputs.multilabel import from_texts
@@ -37,7 +52,7 @@ from .tables import (
 )
 from .uploads import Receipt, Upload, Uploader
 
-_MOST_EVENTS = 200
+_MOST_EVENTS, _DAY = 200, 86_400
 _SCORED = batches.c.rows > 0
 
 
@@ -293,6 +308,22 @@ class Store:
         query = select(checks.c.record).order_by(checks.c.number.desc()).limit(most)
         query = query if model is None else query.where(checks.c.model == model)
         return [record for (record,) in reversed(self._select(query))]
+
+    def timeline(self, most: int, model: str | None = None, days: int = 0) -> list[RunRecord]:
+        """The same with their exact times, and the last check of each of the latest `days`.
+
+        So it reads a bounded number of records, however long and often the monitor has run.
+        """
+        own = true() if model is None else checks.c.model == model
+        newest_first = select(checks.c.number).where(own).order_by(checks.c.number.desc())
+        chosen = [checks.c.number.in_(newest_first.limit(most))]
+        if days:
+            start = (self.last_check(model) or 0) - days * _DAY
+            daily = select(func.max(checks.c.number)).where(own, checks.c.at > start)
+            day = cast(checks.c.at / literal_column(f"{_DAY}.0"), Integer)
+            chosen.append(checks.c.number.in_(daily.group_by(day)))
+        query = select(checks.c.record, checks.c.at).where(or_(*chosen)).order_by(checks.c.number)
+        return [record | {"at": at} for record, at in self._select(query)]
 
     def last_check(self, model: str | None = None) -> float | None:
         """When the latest check ran, of one base model or of any."""

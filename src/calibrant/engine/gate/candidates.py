@@ -11,7 +11,7 @@ from ...core.hashing import find_hashes, hash_text, scramble
 from ...core.numerics import Array
 from ...core.rows import DECLARED_WEIGHTS, Rows, outcome_hashes
 from ...core.statistics.intervals import Interval
-from ...model.bundle.bundle import Bundle
+from ...model.bundle.bundle import Bundle, out_of_reach
 from ...model.bundle.multilabel import MultilabelBundle
 from ...model.promises import significance
 from ...model.promises.base import Promise, PromiseTest
@@ -106,12 +106,7 @@ class Candidate:
 
     def out_of_reach(self) -> set[Promise]:
         """The promises that it keeps only trivially, as by accepting no row."""
-        return {
-            promise
-            for kind, rule in self.bundle.rules.items()
-            for promise in kind.made_by(rule, self.bundle.classes)
-            if promise.is_out_of_reach(rule)
-        }
+        return set(out_of_reach(self.bundle))
 
     def has_tested(self, promise: Promise) -> bool:
         """Whether any row was at risk under its own promise of the same kind, limit and scope."""
@@ -140,12 +135,12 @@ def efficiency_losses(
     """
     violated = {test.promise.key for test in shortfalls}
     before = {test.promise.title: test.price for test in champion.tests}
-    rows, out_of_reach = challenger.outcomes, challenger.out_of_reach()
+    rows, unmet = challenger.outcomes, challenger.out_of_reach()
     for test in challenger.tests:
         promise = test.promise
         if text := _efficiency_loss(test, before.get(promise.title), most):
             if (ideal := promise.least_price(rows.confidence, rows.weight)) is None:
-                is_needless = promise in out_of_reach
+                is_needless = promise in unmet
             else:
                 is_needless = bool(_efficiency_loss(test, ideal, most))
             yield Regression(text, waits=promise.key not in violated or is_needless)

@@ -2,12 +2,13 @@
 
 from typing import NotRequired, TypedDict
 
-from ..monitor.check import CheckRecord
+from ..monitor.automation import Automation
+from ..monitor.check import CheckRecord, ScopeCounts
 from ..monitor.comparison import Comparison
 
 
 class RunRecord(CheckRecord):
-    """A scheduled run's check, and its outcome."""
+    """A scheduled run's check, and its outcome. Earlier releases' lack the optional keys."""
 
     time: str
     checked: int
@@ -22,6 +23,23 @@ class RunRecord(CheckRecord):
     """Whether an online update became the champion."""
     model_version: NotRequired[str]
     """The base model that was checked."""
+    cause: NotRequired[str | None]
+    """The alert's kind, as the webhook calls it."""
+    refit: NotRequired[int | None]
+    """The refit that became champion, which an online update may have followed."""
+    new_labels: NotRequired[int]
+    labels_needed: NotRequired[int]
+    """How many more usable labels a refit needs."""
+    scopes: NotRequired[list[ScopeCounts]]
+    """The states of all the promises in classes, groups or labels. `promises` may be cut short."""
+    automation: NotRequired[Automation | None]
+    """What the version that was checked does with the latest rows."""
+    automation_after: NotRequired[Automation | None]
+    """What a new champion does with the same rows."""
+    usual_automated: NotRequired[float]
+    """The share at the fit of the last champion that a person chose, and not the loop."""
+    at: NotRequired[float]
+    """Its exact time, in seconds since 1970, which `Store.timeline` gives for any check."""
 
 
 class VersionStatus(TypedDict):
@@ -50,6 +68,7 @@ ChampionChange = TypedDict(
     "ChampionChange",
     {
         "time": str,
+        "at": NotRequired[float],  # the same in seconds since 1970, with their fraction
         "user": str,
         "action": str,
         "from": int | None,
@@ -74,10 +93,11 @@ class Overview(TypedDict):
 
 
 class Notice(TypedDict):
-    """Something that needs attention, and the command to run once it is dealt with."""
+    """Something that needs attention, what to do about it, and the command to run after that."""
 
     kind: str
     text: str
+    step: str
     command: str
 
 
@@ -88,6 +108,7 @@ class HistoryEntry(TypedDict):
     time: str
     kind: str
     text: str
+    details: list[str]
 
 
 class PromiseState(TypedDict):
@@ -96,6 +117,22 @@ class PromiseState(TypedDict):
     promise: str
     state: str
     finding: str
+    details: list[str]
+    """Where it is made for each of many classes, groups or labels, the worst of those."""
+
+
+class LatestFigure(TypedDict):
+    """Where one of a base model's trends stood at its last check."""
+
+    name: str
+    title: str
+    value: float | None
+    shown: str
+    version: int
+    """The one that it was measured on."""
+    is_bad: bool
+    note: str
+    """What to compare it with, or why it is unknown."""
 
 
 class ModelStatus(TypedDict):
@@ -111,12 +148,18 @@ class ModelStatus(TypedDict):
     last_check: str | None
     finding: str
     """The result of that check."""
+    figures: list[LatestFigure]
+    promises: list[PromiseState]
+    promises_as_of: str
 
 
 class ProjectStatus(TypedDict):
     """A project's status, as `calibrant status` and the monitor's page both show it."""
 
     serving: str
+    health: str
+    """`attention` if there are notices, `ok` if labels have tested what serves, or `unknown`."""
+    headline: str
     last_run: str | None
     last_check: str | None
     due: str | None
@@ -128,6 +171,8 @@ class ProjectStatus(TypedDict):
     history: list[HistoryEntry]
     """The newest first."""
     next_command: str
+    next_step: str
+    """What a person is to do first, if anything, and then that command."""
     models: dict[str, ModelStatus]
     unmatched_labels: int
     """How many labels wait for a row with their id."""

@@ -25,6 +25,7 @@ from ..fit.bundling import REFERENCE_ROWS
 from ..fit.splitting import sample_rows
 from ..gate.candidates import Candidate, efficiency_losses
 from ..gate.gate import Champion, why_incomparable
+from ..monitor.automation import Automation, automation_of
 from ..monitor.check import Check
 from ..monitor.history import Arrival, History, Period, Production, latest_rows
 from ..monitor.labels import Labels, LabelValidation, lookback
@@ -33,6 +34,7 @@ from ..online import UpdateBatch, harmless_drift, steer, stopped, unseen, with_s
 from .refit import choose_window, corrected_for_priors
 
 _FEWEST_TO_UPDATE = 100  # new labels; fewer wait for the next step, unless they show degradation
+_AUTOMATION_ROWS = 5000  # the most on which the automated share is measured
 _THRESHOLD_ROWS = 2000  # the fewest recent rows on which an update places its thresholds
 
 
@@ -116,6 +118,17 @@ class Findings:
         """The labelled rows that a refit learns from."""
         return choose_window(self._history, self.champion, self.params)
 
+    @property
+    def labels_needed(self) -> int:
+        """How many more usable labels a refit needs."""
+        return max(self.params.recalibrate.min_labels - len(self.labels.usable or ()), 0)
+
+    def automation(self, bundle: Bundle) -> Automation | None:
+        """What the champion, or its successor, does with the latest rows, if they are enough."""
+        rows = self._latest
+        is_known = rows is not None and len(rows) >= self.params.monitor.min_rows / 2
+        return automation_of(bundle, rows) if rows and is_known else None
+
     def update(self, bundle: Bundle, controller: OnlineState | None, fewest: int) -> Update | None:
         """Recalibrate a bundle online, if at least so many labels are new to its controller.
 
@@ -193,6 +206,17 @@ class Findings:
         """All the new rows, and older ones up to about `monitor.rows` in all."""
         count = max(self.production.new_rows, least or self.params.monitor.rows)
         return latest_rows(self.production, self.champion, count)
+
+    @cached_property
+    def _latest(self) -> Rows | None:
+        """A sample of the new rows, with older ones only if those are few."""
+        most, seed = min(lookback(self.champion), _AUTOMATION_ROWS), self.params.seed
+        kept = list[Rows]()
+        for rows in self._recent(self.params.monitor.min_rows):
+            kept.append(rows)
+            if sum(map(len, kept)) > 2 * most:
+                kept = [sample_rows([joined(kept)], most, seed)]
+        return sample_rows([joined(kept)], most, seed) if kept else None
 
     @cached_property
     def _monitor(self) -> Monitor:

@@ -1,5 +1,7 @@
 """The result of one of the monitor's checks, in words and as JSON."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import NotRequired, TypedDict, cast
@@ -44,6 +46,36 @@ class CheckRecord(TypedDict):
     promises: NotRequired[list[PromiseRecord]]
     estimate: NotRequired[EstimateRecord | None]
     trips_guard: NotRequired[bool]
+
+
+class ScopeCounts(TypedDict):
+    """In how many classes, groups or labels one promise has each state."""
+
+    name: str
+    per: str
+    target: float
+    kept: int
+    broken: int
+    unknown: int
+
+
+def count_scopes(tests: Iterable[PromiseRecord]) -> list[ScopeCounts]:
+    """The counts for each promise that is made in narrower scopes than all rows."""
+    found = defaultdict[tuple[str, str, float], Counter[str]](Counter)
+    for test in tests:
+        if test["per"]:
+            found[test["name"], test["per"], test["target"]][test["state"]] += 1
+    return [
+        ScopeCounts(
+            name=name,
+            per=per,
+            target=target,
+            kept=n["kept"],
+            broken=n["broken"],
+            unknown=n["unknown"],
+        )
+        for (name, per, target), n in found.items()
+    ]
 
 
 @dataclass(frozen=True, repr=False)

@@ -601,6 +601,16 @@ def _summary(bundle: Bundle) -> Iterator[str]:
     yield from (f"  Warning: {note}" for note in bundle.notes)
 
 
+def out_of_reach(bundle: Bundle) -> list[Promise]:
+    """The promises that a bundle keeps only trivially, as by accepting no row."""
+    return [
+        promise
+        for kind, rule in bundle.rules.items()
+        for promise in kind.made_by(rule, bundle.classes)
+        if promise.is_out_of_reach(rule)
+    ]
+
+
 def describe_promises(bundle: Bundle) -> Iterator[str]:
     """A line for each promise, which counts any narrower scopes that have it too."""
     promises = bundle.promises

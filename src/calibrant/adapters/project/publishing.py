@@ -31,7 +31,8 @@ from ..files.params import PARAMS_FILE
 from ..files.rows import read_rows, stream_rows, write_rows
 from ..registry.registry import Registry
 from ..registry.tracking import Run, log_methods
-from ..registry.versions import Gate, Version
+from ..registry.versions import Gate, Version, fit_behind
+from ..reports.pages import derived_page
 from ..system.packages import software
 from .fingerprints import WINDOWS
 
@@ -106,13 +107,18 @@ def publish_update(
         reasons=[reason, *warnings],
         warnings=warnings,
     )
+
+    def attach(_: Run, folder: Path) -> None:
+        write_update_batch(update.batch, folder / _UPDATE_BATCH)
+        _write_report(folder, registry, update.bundle, draft, parent, "Online update")
+
     version = registry.publish(
         update.bundle,
         draft,
         kind="steer",
         title=f"updated online from v{parent.number} by {labels} labels",
         learned=partial(registry.learned, parent),
-        attach=lambda _, folder: write_update_batch(update.batch, folder / _UPDATE_BATCH),
+        attach=attach,
         shares_code=params.registry.share_code,
     )
     for other in registry.versions():
@@ -137,6 +143,9 @@ def publish_prior_correction(registry: Registry, champion: Version, corrected: B
         kind="adapt to class mix",
         title=f"corrected v{champion.number} for label shift",
         learned=partial(registry.learned, champion),
+        attach=lambda _, folder: _write_report(
+            folder, registry, corrected, draft, champion, "Label-shift correction"
+        ),
     )
 
 
@@ -197,6 +206,15 @@ def published_settings(registry: Registry, fit: Version) -> str | None:
         return None
     with registry.artifact(fit, name) as path:
         return path.read_text(encoding="utf-8")
+
+
+def _write_report(
+    folder: Path, registry: Registry, bundle: Bundle, draft: Version, parent: Version, kind: str
+) -> None:
+    fit = fit_behind(parent, {one.number: one for one in registry.versions()})
+    title = f"{kind} of {registry.name}, from version {parent.number}"
+    page = derived_page(title, bundle, draft.reasons, parent.number, fit.number)
+    write_text(folder / "report.html", page)
 
 
 def _name_of_model(registry: Registry, fit: Fit, params: Params) -> str:

@@ -1,11 +1,13 @@
 """The one interface to a registered model: publishing versions, and choosing which ones serve."""
 
+import html
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -20,7 +22,7 @@ from ...engine.config.params import Params
 from ...engine.loop.records import ChampionChange, Overview, RunRecord, VersionStatus
 from ...model.bundle.bundle import Bundle, describe_promises, load_bundle
 from ...model.bundle.saving import content_hash, save
-from ..reports.status import switch_command
+from ..reports.status import describe_change, switch_command
 from . import promotions, tracking
 from .base_models import RETIRE, BaseModels, BaseModelState
 from .connection import Mlflow, open_mlflow, registry_errors
@@ -31,9 +33,11 @@ _ABOUT = (
     "Calibrant's bundles, which turn a model's scores into probabilities, sets and decisions. The "
     "alias `champion` names the version that serves the default base model."
 )
+_CHANGES = "The latest changes of champion (Calibrant rewrites all from here on):"
 _LEARNED, _REVISION = "learned_ids.npy", "revision"
 _STORE, _IS_SHARED = "store", "store_is_shared"
 _PAGE, _MOST_LISTED = 1000, 20
+_MOST_DESCRIBED, _LONGEST_LINE = 8, 300
 
 
 @dataclass
@@ -448,9 +452,20 @@ class Registry:
     def _complete(self, champion: Version, key: str, entry: str) -> Version:
         champion = self.update(champion, served=True, rolled_back=False)
         self._set_tag(key, entry)
+        self._describe_history()
         if default := self.aliased(CHAMPION):
             default = self.update(default, last_change=key)
         return default if default and default.number == champion.number else champion
+
+    def _describe_history(self) -> None:
+        """The tags hold it as JSON, so the description has it in words, after any other text."""
+        about = self._model.description.partition(_CHANGES)[0].strip() if self._model else ""
+        history = self.history()
+        told = [one for one in history[:-1] if one["action"] != "steer"] + history[-1:]
+        lines = (f"- {one['time']}: {describe_change(one)}" for one in reversed(told))
+        lines = (" ".join(line.split())[:_LONGEST_LINE] for line in islice(lines, _MOST_DESCRIBED))
+        changes = html.escape("\n".join(lines), quote=False)
+        self._client.update_registered_model(self.name, f"{about}\n\n{_CHANGES}\n\n{changes}")
 
     def _base_models(self, history: list[ChampionChange], default: int | None) -> BaseModels:
         versions = {version.number: version for version in self.versions()}
@@ -497,12 +512,14 @@ class Registry:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
-        return _Model(dict(found.tags), {alias: int(n) for alias, n in found.aliases.items()})
+        aliases = {alias: int(n) for alias, n in found.aliases.items()}
+        return _Model(dict(found.tags), aliases, found.description or "")
 
 
 class _Model(NamedTuple):
     tags: dict[str, str]
     aliases: dict[str, int]
+    description: str
 
 
 def _version(item: Any) -> Version:

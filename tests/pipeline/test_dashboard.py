@@ -101,6 +101,7 @@ def test_a_refit_that_automates_far_less_does_not_become_the_norm(status):
         found = status()
         assert found["champion"] == 2 and kinds(found) == ["automation"]
     assert found["figures"]["automated"]["is_bad"]
+    assert any("version 2. The new champion automates" in one["text"] for one in found["history"])
 
 
 def test_a_broken_promise_has_one_state_and_the_history_names_the_refit(status, run):

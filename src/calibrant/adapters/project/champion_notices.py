@@ -186,7 +186,7 @@ class ChampionNotices:
                     f"{percent(promise.limit)} is out of reach."
                 )
                 best = bundle.escalation.best_error_
-                text += f" The best that its labels support is {best:.1%}." * (best < 1)
+                text += f" The lowest that its labels support is {best:.1%}." * (best < 1)
                 step = f"Raise `decisions.max_error` {_OTHERWISE}"
                 yield notice("out of reach", text, step, REPRO)
         for name, names in subjects.items():

@@ -127,6 +127,9 @@ def _of_run(run: list[RunRecord], about: str) -> _Line:
     *earlier, last = run
     is_all = _collapse(last) and not (last["shift"] or last["alert"] or broken_promises(last))
     text = about + _collapse(last) + (describe_action if is_all else describe_check)(last)
+    if (after := last.get("automation_after")) and not _collapse(last):
+        is_down = has_collapsed(after["automated"], last["usual_automated"])
+        text += f" The new champion automates {after['automated']:.0%} of rows." * is_down
     if earlier:
         text += f" The last of {len(run):,} such checks since {earlier[0]['time'][:10]}."
     why = [last["why"]] if last.get("why") and last["why"] not in last["summary"] else []

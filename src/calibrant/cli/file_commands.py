@@ -238,7 +238,9 @@ def predict(
     scorer = Scorer(bundle, alpha, bool(guard), prefix)
     counts = scorer.write(rows, again, output, params.compute.scheduler)
     if counts.get("guarded") and guard:
-        text = f"The guard held back {counted(counts['guarded'], 'row')} of {file}, as {UNLIKE}."
+        text = (
+            f"The guard held back {counted(counts['guarded'], 'row')} of {file}. They are {UNLIKE}."
+        )
         warn(text)
         if model is None:
             from ..adapters.webhook import GUARD_TRIPPED, Webhook, about_model

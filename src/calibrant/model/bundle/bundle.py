@@ -527,3 +527,13 @@ def is_incidental(bundle: Bundle, kind: type[Promise]) -> bool:
     """Whether a bundle makes this kind of promise only by default, and acts by another rule."""
     has_own_rule = bool(bundle.actions or bundle.cascade)
     return issubclass(kind, AcceptedError) and has_own_rule and has_default_limit(bundle)
+
+
+def out_of_reach(bundle: Bundle) -> list[Promise]:
+    """The promises that a bundle keeps only trivially, as by accepting no row."""
+    return [
+        promise
+        for kind, rule in bundle.rules.items()
+        for promise in kind.made_by(rule, bundle.classes)
+        if promise.is_out_of_reach(rule)
+    ]

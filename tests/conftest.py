@@ -91,7 +91,7 @@ def prefect(tmp_path_factory):
 @pytest.fixture
 def unrendered(monkeypatch):
     """A report's plots are made but not rendered, which would be most of a small fit's time."""
-    from calibrant.adapters.reports import display, plots, timelines  # noqa: F401 (they keep theirs)
+    from calibrant.adapters.reports import backtests, display, plots  # noqa: F401 (they keep theirs)
 
     monkeypatch.setattr(plots, "as_png", lambda *_, **__: b"unrendered")
 

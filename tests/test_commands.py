@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 import calibrant
 from calibrant import cli
-from calibrant.adapters.reports import timelines
+from calibrant.adapters.reports import backtests
 from calibrant.core.persistence import digest
 from tests.pages import assert_works_offline
 from tests.synthetic import CLASSES, predictions_table
@@ -141,7 +141,7 @@ def test_replay_follows_its_options(run, table, tmp_path, monkeypatch):
     assert result["policy_nll"] == pytest.approx(result["frozen_nll"], rel=0.005)
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr(timelines, "replay_plot", lambda result: b"unrendered")
+    monkeypatch.setattr(backtests, "replay_plot", lambda result: b"unrendered")
     options = "replay scores.csv --initial 2000 --window 500 --max-error 0.15 --json".split()
     for more in (["--no-steer"], ["--only-escalated"], ["--delay", 10_000]):
         result = run(*options, *more)

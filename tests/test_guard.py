@@ -15,7 +15,7 @@ import calibrant
 from benchmarks import corruptions
 from calibrant import CalibrantWarning, Guard, InputError
 from calibrant.adapters.project.publishing import read_update_batch, write_update_batch
-from calibrant.adapters.reports import timelines
+from calibrant.adapters.reports import backtests
 from calibrant.engine.loop.replay import Backtest, replay
 from calibrant.engine.loop.step import decide
 from calibrant.engine.online import steer
@@ -231,7 +231,7 @@ def test_replay_holds_back_a_bad_spell_before_its_labels_come():
         results[guard] = Backtest.of(steps, 3000).as_data()
     assert results[False]["accepted_error"] > 0.3 and results[False]["guarded"] == 0
     assert results[True]["accepted_error"] < 0.17 and 0.33 < results[True]["guarded"] < 0.42
-    assert timelines.replay_plot(Backtest.of(steps, 3000))
+    assert backtests.replay_plot(Backtest.of(steps, 3000))
 
 
 def lowered(table, rows=slice(None)):

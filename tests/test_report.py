@@ -1,5 +1,6 @@
 """The report as a reader meets it: in a browser, on a phone and a desktop, dark and printed."""
 
+import copy
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import calibrant
 from calibrant.adapters.reports import terms
+from calibrant.adapters.reports.answers import answers
 from calibrant.model.calibrators.names import CALIBRATORS
 from tests.browser import SCREENS, first_screen, opened, overflows
 from tests.synthetic import draw, overconfident, rare_events, tagged
@@ -61,7 +63,7 @@ def test_the_first_screen_answers_three_questions_and_nothing_overflows(browser,
         with opened(browser, reports(kind)[1], screen) as page:
             seen = first_screen(page)
             assert all(question in seen for question in QUESTIONS)
-            assert re.search("Its probabilities (can be trusted|are calibrated)", seen)
+            assert re.search("Its probabilities can(not)? be trusted", seen)
             assert not overflows(page)
             assert not re.search(r"`|<code>|\b1 (methods|rows)|raw logits", page.inner_text("body"))
 
@@ -125,3 +127,12 @@ def test_groups_that_the_bundle_corrected_do_not_read_as_faults(browser, tmp_pat
 def test_every_built_in_method_is_explained():
     ours = {name for name, kind in CALIBRATORS.items() if kind.__module__.startswith("calibrant.")}
     assert ours - {"auto"} <= set(terms.METHODS)
+
+
+@pytest.mark.parametrize(("state", "colour"), [("unknown", "unknown"), ("broken", "no")])
+def test_one_promise_that_is_not_kept_is_enough_to_withhold_a_yes(reports, state, colour):
+    evaluation = copy.deepcopy(reports("binary")[0].evaluation)
+    assert [answer.state for answer in answers(evaluation, {}, None)] == ["yes"] * 3
+    next(one for one in evaluation["promises"] if one["name"] == "accepted_error")["state"] = state
+    _, automation, step = answers(evaluation, {}, None)
+    assert automation.state == colour and step.state != "yes"

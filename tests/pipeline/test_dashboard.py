@@ -76,6 +76,23 @@ def test_all_is_well_only_once_labels_have_tested_the_champion(status):
     assert_works_offline(PAGE.read_text(), images=0)
 
 
+def test_all_is_not_known_to_be_well_on_old_labels_or_an_unconfirmed_promise(status):
+    a_day(1)
+    labelled_at = open_store().checks(1)[0]["labelled_at"]
+    unlabelled_day(2)
+    assert open_store().checks(1)[0]["labelled_at"] == labelled_at and status()["health"] == "ok"
+    repeat_last_check(1, change=lambda check, _: check | {"labelled_at": time.time() - 30 * 86_400})
+    found = status()
+    assert found["health"] == "unknown" and "no label has come since" in found["headline"]
+
+    def unconfirmed(check, _):
+        tests = [test | {"state": "unknown"} for test in check["promises"]]
+        return check | {"labelled_at": time.time(), "promises": tests}
+
+    repeat_last_check(1, change=unconfirmed)
+    assert "too few to confirm the coverage" in status()["headline"]
+
+
 def test_a_stop_stands_through_later_checks_and_its_fall_is_charted_with_the_rollback(status, run):
     a_day(1, **STEERED)
     a_day(2, 3000, mislabelled=0.6, **STEERED)

@@ -312,7 +312,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Backtest the recalibration policy on a file in time order, against a frozen bundle."""
-    from ..adapters.reports.timelines import replay_plot
+    from ..adapters.reports.backtests import replay_plot
 
     out = Output(as_json)
     params = params_for(

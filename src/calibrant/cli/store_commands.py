@@ -71,7 +71,10 @@ def migrate(
         typer.Option("--from", help="The URL of the store to move, if not this folder's."),
     ] = None,
     afresh: Annotated[
-        bool, typer.Option("--afresh", help="Move nothing, and go on without the lost history.")
+        bool,
+        typer.Option(
+            "--afresh", help="Go on without a lost store, or delete a lost registry's checks."
+        ),
     ] = False,
 ) -> None:
     """Move this folder's store to CALIBRANT_STORE_URL, and its registry to MLFLOW_TRACKING_URI."""

@@ -7,16 +7,16 @@ from ...core.errors import listed
 from ...engine.loop.records import Notice, RunRecord
 from ...engine.monitor.automation import Automation, has_collapsed
 from ...engine.online import stopped
-from ...model.bundle.bundle import Bundle, out_of_reach
-from ...model.promises.accepted_error import AcceptedError, Escalation
+from ...model.bundle.bundle import Bundle, is_incidental, out_of_reach
+from ...model.promises.accepted_error import AcceptedError
 from ...model.promises.base import percent
 from ...model.promises.cascade import TotalError
 from ..reports.checks import broken_promises, describe_harm, has_doubtful_labels
+from ..reports.status import RECALIBRATE, REPRO, notice
 from ..reports.trends import automation_now
 from ..webhook import GUARD_RESUMED
 from .state import Monitored, ProjectState
 
-RECALIBRATE, REPRO = "python -m flows.recalibrate", "dvc repro"
 AFTER_A_TRIP = (
     "Check the model's inputs. If the change is real, label the rows that `calibrant sample` picks."
 )
@@ -28,11 +28,6 @@ _OUT_OF_REACH = {
 }
 _OTHERWISE = "in params.yaml, or fit on more labels or a better model."
 _UNFIXED = "The data has shifted, and no new champion has fixed it."
-
-
-def notice(kind: str, text: str, step: str, command: str = RECALIBRATE) -> Notice:
-    """A problem, what a person is to do about it, and the command to run after that."""
-    return Notice(kind=kind, text=text, step=step, command=command)
 
 
 @dataclass(frozen=True)
@@ -98,6 +93,8 @@ class ChampionNotices:
                 f"Version {self._number} has stopped deciding rows under a promise that labels "
                 f"showed to be broken: {halted[0]}"
             )
+            if all(is_incidental(bundle, type(promise)) for promise in halted):
+                text += " That affects `accept`, but not `action`."
             return notice("stopped", text, self._until_it_resumes)
         if alert:
             why = (alert.get("why") or _UNFIXED).removeprefix("The data has shifted. ")
@@ -133,7 +130,7 @@ class ChampionNotices:
             return notice("automation", f"{fall} {cause['text']}", cause["step"], cause["command"])
         if self.is_trip_told:
             return notice("automation", f"{fall} The guard holds rows back.", AFTER_A_TRIP)
-        text = f"{fall} To keep its promises, version {self._number} sends the rest to review."
+        text = f"{fall} To keep its promises, version {self._number} decides fewer rows."
         if self.one.model.champion.updated_from:
             return notice("automation", text, self._until_it_resumes)
         step = (
@@ -169,18 +166,19 @@ class ChampionNotices:
 
     def _targets(self, bundle: Bundle) -> Iterator[Notice]:
         """The targets that it meets only trivially, as by accepting no row."""
+        uses_accept = not is_incidental(bundle, AcceptedError)
         halted, subjects = stopped(bundle), dict[str, list[str]]()
         for promise in (one for one in out_of_reach(bundle) if one not in halted):
             if not isinstance(promise, AcceptedError):
                 name = bundle.classes[getattr(promise, "column", 0)]
                 subjects.setdefault(promise.name, []).append(name)
-            elif _uses_accept(bundle) and bundle.escalation.is_steered:
+            elif uses_accept and bundle.escalation.is_steered:
                 text = (
                     f"Version {self._number} accepts no row for now, since online recalibration "
                     f"finds no threshold that holds errors to {percent(promise.limit)}."
                 )
                 yield notice("out of reach", text, self._until_it_resumes)
-            elif _uses_accept(bundle):
+            elif uses_accept:
                 text = (
                     f"Version {self._number} accepts no row, since max_error of "
                     f"{percent(promise.limit)} is out of reach."
@@ -198,9 +196,3 @@ class ChampionNotices:
             text = f"Version {self._number} cannot reach max_total_error, so nothing bounds it."
             step = f"Raise `decisions.max_total_error` {_OTHERWISE}"
             yield notice("out of reach", text, step, REPRO)
-
-
-def _uses_accept(bundle: Bundle) -> bool:
-    """Every bundle has a `max_error`. One that acts on other rules may never have been given it."""
-    has_actions = bundle.actions or bundle.cascade
-    return not has_actions or bundle.escalation.max_error != Escalation().max_error

@@ -8,8 +8,8 @@ from ...engine.config.params import MonitorSettings, Params, RegistrySettings
 from ...engine.loop.records import Notice
 from ..files.params import in_project, project_params
 from ..registry.connection import TRACKING_URI, registry_exists
+from ..reports.status import notice
 from ..store.opening import is_shared, open_shared, shared_projects
-from .champion_notices import notice
 from .notices import STATUS
 from .state import ProjectState
 from .status import situation_of

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ...engine.loop.records import RunRecord
 from ...engine.loop.refit import CAVEAT, prior_distance
 from ...engine.loop.screening import screen
 from ...engine.loop.step import Action, Alert, Decision, Update, decide
-from ...engine.monitor.automation import automated_at_fit
+from ...engine.monitor.automation import Automation, automated_at_fit
 from ...engine.monitor.check import Check, count_scopes
 from ...engine.monitor.comparison import Answers, answers_to
 from ...model.bundle.bundle import Bundle
@@ -182,6 +183,8 @@ class ModelWatch:
             posted = lines if alert else dict.fromkeys([*self._warnings, *lines])
             Webhook.of(self._params).post(alert.event if alert else "price", posted)
         findings = self.decision.findings
+        last: Mapping[str, Any] = next(iter(self._store.checks(1, self.model.key)), {})
+        automation = findings.automation(self.bundle)
         record: RunRecord = {
             **check.as_data(),
             "time": as_date(now := findings.production.now),
@@ -199,9 +202,10 @@ class ModelWatch:
             "new_labels": findings.labels.fresh,
             "labels_needed": findings.labels_needed,
             "scopes": count_scopes(check.promises),
-            "automation": findings.automation(self.bundle),
+            "labelled_at": now if findings.labels.fresh else last.get("labelled_at", now),
+            "automation": automation,
             "automation_after": findings.automation(successor) if successor else None,
-            "usual_automated": self._usual_automated(),
+            "usual_automated": self._usual_automated(last, automation),
         }
         self._store.add_check(checked.model, record, now, self._resembles)
         return record
@@ -243,12 +247,12 @@ class ModelWatch:
     def _check(self) -> Check | None:
         return self.decision.findings.check if self._is_checked else None
 
-    def _usual_automated(self) -> float:
+    def _usual_automated(self, last: Mapping[str, Any], now: Automation | None) -> float | None:
         """It outlasts the loop's own champions, or a refit would make any collapse the norm."""
-        for last in self._store.checks(1, self.model.key):
-            if last["champion"] == self._champion.number and "usual_automated" in last:
-                return last["usual_automated"]
-        return automated_at_fit(self.bundle)
+        is_same = last.get("champion") == self._champion.number
+        usual = last.get("usual_automated") if is_same else None
+        usual = automated_at_fit(self.bundle) if usual is None else usual
+        return now["automated"] if usual is None and now else usual
 
     def _screen(self, others: Mapping[str, "ModelWatch"]) -> None:
         name, bundles = self.model.name, {key: other.bundle for key, other in others.items()}

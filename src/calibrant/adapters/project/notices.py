@@ -8,9 +8,10 @@ from ...core.errors import listed
 from ...engine.config.params import Params
 from ...engine.loop.records import Notice, RunRecord
 from ..registry.versions import Gate
+from ..reports.status import notice
 from ..store.opening import is_shared
 from ..webhook import GUARD_TRIPPED, about_model
-from .champion_notices import AFTER_A_TRIP, ChampionNotices, notice
+from .champion_notices import AFTER_A_TRIP, ChampionNotices
 from .state import IDLE, ProjectState
 
 STATUS = "calibrant status"

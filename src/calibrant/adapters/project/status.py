@@ -2,14 +2,15 @@
 
 from ...core.durations import as_date
 from ...engine.loop.records import ModelStatus, Notice, ProjectStatus
-from ..reports.checks import describe_check
-from ..reports.status import next_step
+from ...model.bundle.bundle import is_incidental
+from ...model.promises.accepted_error import AcceptedError
+from ..reports.checks import describe_check, unconfirmed_promises
+from ..reports.status import REPRO, next_step, notice
 from ..reports.trends import Timeline, Trend, latest_figure, main_trends, signal_trends
-from .champion_notices import RECALIBRATE, REPRO, notice
 from .history import history_of, marks_of
 from .notices import notices_of, where_rows_arrive
 from .promises import promises_of
-from .state import Monitored, ProjectState
+from .state import IDLE, Monitored, ProjectState
 
 
 def situation_of(state: ProjectState) -> ProjectStatus:
@@ -52,26 +53,36 @@ def _trends(one: Monitored) -> list[Trend]:
 
 def _outlook(state: ProjectState, notices: list[Notice]) -> tuple[str, str, Notice]:
     """The health, its headline and the next step. No news is good news only if labels say so."""
-
-    def unknown(why: str, step: str = "", command: str = RECALIBRATE) -> tuple[str, str, Notice]:
-        return "unknown", why, notice("", why, step, command)
-
     if count := len(notices):
         needs = "1 problem needs" if count == 1 else f"{count} problems need"
         return "attention", f"{needs} attention.", notices[0]
     if not state.champion:
-        return unknown("Nothing is serving yet.", command=REPRO)
-    where = where_rows_arrive(state.params)
-    for one in (one for one in state.models if one.is_active):
-        if (check := one.check_of_champion) is None:
-            number = one.model.champion.number
-            why = f"No problem is known, but version {number} has not been checked yet."
-            return unknown(why, f"Wait for new rows in {where}.")
-        if check.get("harm") is None:
-            of = f" of {one.model.name}" * (len(state.models) > 1)
-            why = f"No problem is known, but labels have not tested the promises{of}."
-            return unknown(why, f"Send true labels to {where}.")
+        return "unknown", "Nothing is serving yet.", notice("", "", "", REPRO)
+    for one in state.models:
+        if gap := _unknown_of(one, where_rows_arrive(state.params)):
+            of = f" for {one.model.name}" * (len(state.models) > 1)
+            return "unknown", f"No problem is known, but{of} {gap[0]}.", notice("", "", gap[1])
     return "ok", "Nothing needs attention.", notice("", "", "")
+
+
+def _unknown_of(one: Monitored, where: str) -> tuple[str, str] | None:
+    """Why a base model's champion is not known to be well, and what would show it."""
+    if (check := one.check_of_champion) is None:
+        why = f"version {one.model.champion.number} has not been checked yet"
+        return why, f"Wait for new rows in {where}."
+    if not one.is_active:
+        why = f"no row has come since the alert of {check['time']}"
+        return (why, "If it is out of use, run `calibrant retire`.") if check["alert"] else None
+    step = f"Send true labels to {where}."
+    if check.get("harm") is None:
+        return "labels have not tested the promises", step
+    if check["at"] - check.get("labelled_at", check["at"]) > IDLE:
+        return f"no label has come since {as_date(check['labelled_at'])}", step
+    is_unused = one.bundle and is_incidental(one.bundle, AcceptedError)
+    for test in unconfirmed_promises(check):
+        if not (is_unused and test["name"] == AcceptedError.name):
+            return f"labels are too few to confirm the {test['name'].replace('_', ' ')}", step
+    return None
 
 
 def _model_status(state: ProjectState, one: Monitored) -> ModelStatus:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ...engine.evaluate.findings import OF_PROBABILITIES, share
 from ...engine.loop.records import VersionStatus
 from ...model.bundle.evaluation import EvaluationRecord, Topic, is_by_default
-from ...model.promises.base import State, percent
+from ...model.promises.base import PromiseRecord, State, percent
 from ...model.promises.costs import REVIEW
+from ...model.promises.false_alarms import FalseAlarms
 from . import text
 
 _NEXT_STEPS: dict[Topic, tuple[str, str]] = {
@@ -32,7 +33,7 @@ _NEXT_STEPS: dict[Topic, tuple[str, str]] = {
         "Look at the groups that are marked “off” below.",
         "If they matter, fit again with more of their rows, or with `segments` or `features`.",
     ),
-    "sample": ("Label more rows, and fit again.", "With a few hundred, a verdict is possible."),
+    "sample": ("Label more rows, and fit again.", "The findings below say what is uncertain."),
 }
 """For each topic of a finding, the most urgent first."""
 _ABOUT_SETS = {"alpha": 0.1, "per": None}
@@ -102,12 +103,22 @@ def _automation(evaluation: EvaluationRecord, asks_for_sets: bool) -> Answer:
             else [*_of_accepting(evaluation), sets]
         )
     topics = {one.get("topic") for one in evaluation["findings"] if one["severity"] == "harm"}
-    states = {
-        test["state"] for test in evaluation["promises"] if not is_by_default(evaluation, test)
-    }
-    state = "yes" if State.KEPT in states and not _accepts_nothing(evaluation) else "unknown"
-    state = "no" if topics & {"promises", "targets", "classes"} else state
+    states = {test["state"] for test in _requested(evaluation)}
+    state = "yes" if states == {State.KEPT} and not _accepts_nothing(evaluation) else "unknown"
+    if State.BROKEN in states or topics & {"promises", "targets", "classes"}:
+        state = "no"
     return Answer("How much is automated?", state, lines[0], list(filter(None, lines[1:])))
+
+
+def _requested(evaluation: EvaluationRecord) -> list[PromiseRecord]:
+    """The promises that its sets and decisions rest on, other than in each class or group."""
+    return [
+        test
+        for test in evaluation["promises"]
+        if test["per"] in (None, "label")
+        and test["name"] != FalseAlarms.name
+        and not is_by_default(evaluation, test)
+    ]
 
 
 def _of_labels(evaluation: EvaluationRecord, sets: str) -> list[str]:
@@ -131,15 +142,12 @@ def _of_actions(evaluation: EvaluationRecord) -> Iterator[str]:
         )
     else:
         yield f"{automated:.1%} of rows need no person."
-    for test in (test for test in evaluation["promises"] if not test["per"]):
-        if test["name"] not in ("coverage", "false_alarms") and not is_by_default(evaluation, test):
-            yield test["finding"]
+    yield from (test["finding"] for test in _requested(evaluation) if test["name"] != "coverage")
 
 
 def _of_accepting(evaluation: EvaluationRecord) -> Iterator[str]:
     bundle, decisions = evaluation["bundle"], evaluation["decisions"]
-    whose = "default limit" if bundle.get("is_default_limit") else "limit"
-    limit = f"{whose} of {percent(bundle['max_error'])}"
+    limit = f"limit of {percent(bundle['max_error'])}"
     if "accepted_error" in decisions:
         yield f"{decisions['accepted_rate']:.1%} of rows are accepted without a person."
         yield f"{decisions['accepted_error']:.1%} of those are wrong, against a {limit}."
@@ -164,11 +172,12 @@ def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> An
     if _accepts_nothing(evaluation):
         step = "To automate some rows, raise `max_error` or label more."
         return Answer(question, "unknown", step, list(_first_limit_that_accepts(evaluation)))
-    if status:
-        detail = "Serve the champion with `calibrant serve`, and schedule `flows.recalibrate`."
-        return Answer(
-            question, "yes", "Put it to work, once the registry has promoted it.", [detail]
-        )
+    if untested := [test for test in _requested(evaluation) if test["state"] != State.KEPT]:
+        detail = f"These rows are too few to confirm this promise: {untested[0]['promise']}"
+        return Answer(question, "unknown", "Test it on more labelled rows.", [detail])
+    if status:  # which can change after the page is written, and `with_status` updates one line
+        detail = "If so, run `calibrant serve`, and schedule `flows.recalibrate`."
+        return Answer(question, "yes", "See under Registry whether it is the champion.", [detail])
     detail = "Apply it with `calibrant predict`, and check new rows with `calibrant monitor`."
     return Answer(question, "yes", "Put it to work.", [detail])
 

@@ -63,9 +63,15 @@ def broken_promises(check: RunRecord) -> list[PromiseRecord]:
     return sorted(broken, key=lambda one: (one["name"] in _WITHOUT_LABELS, bool(one["per"])))
 
 
+def unconfirmed_promises(check: RunRecord) -> list[PromiseRecord]:
+    """Those about all rows that need labels, and had too few."""
+    overall = (one for one in check.get("promises", ()) if not one["per"])
+    return [t for t in overall if t["state"] == State.UNKNOWN and t["name"] not in _WITHOUT_LABELS]
+
+
 def has_doubtful_labels(check: RunRecord) -> bool:
     """Whether there were labels, but they were not shown to be representative."""
-    return check.get("labels") in (LabelKind.UNFAIR, LabelKind.UNPROVEN)
+    return LabelKind(check.get("labels", LabelKind.NONE)).is_in_doubt
 
 
 def was_refitted(check: RunRecord) -> bool:

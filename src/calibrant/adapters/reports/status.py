@@ -13,6 +13,8 @@ from ...engine.loop.records import (
 )
 from ...engine.monitor.comparison import LEVEL, Comparison, Estimate
 
+RECALIBRATE, REPRO = "python -m flows.recalibrate", "dvc repro"
+
 _LINES_SHOWN, _REGISTERED = 10, "registered"
 _FIGURES = {
     "nll": ("NLL", ".4f", "lower"),
@@ -21,6 +23,11 @@ _FIGURES = {
     "cost": ("Cost per row", ",.4f", "lower"),
 }
 """Each figure's title and format, and the direction in which it is better."""
+
+
+def notice(kind: str, text: str, step: str, command: str = RECALIBRATE) -> Notice:
+    """A problem, what a person is to do about it, and the command to run after that."""
+    return Notice(kind=kind, text=text, step=step, command=command)
 
 
 def switch_command(name: str) -> str:

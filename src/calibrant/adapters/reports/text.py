@@ -1,11 +1,11 @@
 """Evaluations and replays, as lines of text."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...core.errors import counted
 from ...engine.evaluate.findings import MAY_BE_MISREAD, is_above_noise, share
+from ...engine.monitor.check import count_scopes
 from ...model.bundle.evaluation import (
     Band,
     CostFigures,
@@ -173,14 +173,13 @@ def _describe_promises(evaluation: EvaluationRecord) -> Iterator[str]:
 
 def describe_per_scope(tests: Sequence[PromiseRecord]) -> Iterator[str]:
     """How many classes, groups or labels keep each promise that is made for each."""
-    per_group: dict[tuple[str, float, str | None], list[PromiseRecord]] = {}
-    for test in tests:
-        per_group.setdefault((test["name"], test["target"], test["per"]), []).append(test)
-    for (name, target, per), each in per_group.items():
-        states = Counter(test["state"] for test in each)
-        counts = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
-        where = f"for {counted(len(each), 'label')}" if per == "label" else f"in each {per}"
-        yield f"{name.replace('_', ' ').capitalize()} of {100 * target:g}% {where}: {counts}."
+    for one in count_scopes(tests):
+        found = {"kept": one["kept"], "broken": one["broken"], "unknown": one["unknown"]}
+        states = ", ".join(f"{count:,} {state}" for state, count in found.items() if count)
+        labels = counted(sum(found.values()), "label")
+        where = f"for {labels}" if one["per"] == "label" else f"in each {one['per']}"
+        name = one["name"].replace("_", " ").capitalize()
+        yield f"{name} of {100 * one['target']:g}% {where}: {states}."
 
 
 def _describe_band(band: Band, positive: str | None) -> str:

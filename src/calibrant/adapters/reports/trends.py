@@ -95,7 +95,7 @@ def main_trends(checks: Sequence[RunRecord], is_multilabel: bool) -> list[Trend]
         "usually",
         "Rows in which no label needs review."
         if is_multilabel
-        else "Rows that are decided without review.",
+        else "Rows that go neither to review nor to a fallback model.",
         "There are too few rows." if "automation" in last else "That check did not record it.",
         then=_automated(last, last.get("automation_after")),
     )

@@ -18,14 +18,15 @@ from ...model.bundle.evaluation import (
     Topic,
     Trust,
     Verdict,
+    is_by_default,
 )
-from ...model.promises.base import State
+from ...model.promises.base import PromiseRecord, State
 from ...model.promises.costs import REVIEW
 from .outcomes import Scored
 
 OF_PROBABILITIES: dict[Trust, str] = {
     "yes": "Its probabilities can be trusted on rows like these.",
-    "in part": "Its probabilities are calibrated on average, but not in every group.",
+    "in part": "Its probabilities cannot be trusted in every group.",
     "no": "Its probabilities cannot be trusted on these rows.",
     "unknown": "There is too little data to say whether its probabilities can be trusted.",
 }
@@ -36,6 +37,7 @@ MAY_BE_MISREAD = (
 )
 
 _LEVEL = VERDICT_ERROR_RATE / 5  # for each test, counting both gaps of two classes
+_ONLY_ACCEPT = "Do not use `accept`, whose promise is broken. That does not affect `action`."
 _FEWEST_ROWS, _FEWEST_EVENTS = 200, 30
 _CLEARLY_ABOVE_NOISE = 1.6  # times the floor; a calibrated model seldom shows more
 _LARGE_ECE = 0.03
@@ -79,6 +81,7 @@ def judge(
         *_findings("harm", "promises", _broken_promises(evaluation)),
         *_findings("harm", "targets", _missed_targets(evaluation)),
     ]
+    of_accept = _broken(evaluation, by_default=True)
     neglected, notes = list(_neglected_classes(evaluation)), list[Finding]()
     if evaluation["bundle"].get("has_actions"):
         notes = _findings("note", "classes", neglected)
@@ -90,6 +93,7 @@ def judge(
         *_findings("harm", "groups", in_groups),
         *_findings("doubt", "sample", too_few),
         *notes,
+        *_findings("note", "promises", (f"{_ONLY_ACCEPT} {t['finding']}" for t in of_accept)),
         *_findings("note", "targets", _many_reviews(evaluation)),
         *_findings("note", "corrected", _corrected_subgroups(evaluation)),
         *_findings("note", "groups", _remedies(evaluation)),
@@ -212,8 +216,13 @@ def _signs_of_miscalibration(
         yield text, ndtr(-1.96 * change["change"] / (change["margin"] or 1e-9))
 
 
+def _broken(evaluation: EvaluationRecord, by_default: bool) -> list[PromiseRecord]:
+    broken = (test for test in evaluation["promises"] if test["state"] == State.BROKEN)
+    return [test for test in broken if is_by_default(evaluation, test) == by_default]
+
+
 def _broken_promises(evaluation: EvaluationRecord) -> Iterator[str]:
-    broken = [test for test in evaluation["promises"] if test["state"] == State.BROKEN]
+    broken = _broken(evaluation, by_default=False)
     yield from _first_few(
         [f"A promise is broken. {test['finding']}" for test in broken], "broken promises"
     )

@@ -28,6 +28,8 @@ class RunRecord(CheckRecord):
     refit: NotRequired[int | None]
     """The refit that became champion, which an online update may have followed."""
     new_labels: NotRequired[int]
+    labelled_at: NotRequired[float]
+    """The time of the last check with new labels, or else of the first check."""
     labels_needed: NotRequired[int]
     """How many more usable labels a refit needs."""
     scopes: NotRequired[list[ScopeCounts]]
@@ -36,7 +38,7 @@ class RunRecord(CheckRecord):
     """What the version that was checked does with the latest rows."""
     automation_after: NotRequired[Automation | None]
     """What a new champion does with the same rows."""
-    usual_automated: NotRequired[float]
+    usual_automated: NotRequired[float | None]
     """The share at the fit of the last champion that a person chose, and not the loop."""
     at: NotRequired[float]
     """Its exact time, in seconds since 1970, which `Store.timeline` gives for any check."""

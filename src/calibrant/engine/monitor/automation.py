@@ -10,7 +10,8 @@ from ...model.bundle.bundle import Bundle
 from ...model.bundle.guard import Cusum, drift_scores
 from ..evaluate.outcomes import calibrate_rows, observe, reference_of
 
-_LEAST_FALL = 0.1  # of all rows, which sampling noise on a check's rows does not reach
+_LEAST_FALL = 0.03  # of all rows, below which a fall may be sampling noise
+_LARGE_FALL = 0.1
 
 
 class Automation(TypedDict):
@@ -39,17 +40,21 @@ def automation_of(bundle: Bundle, rows: Rows) -> Automation | None:
     )
 
 
-def automated_at_fit(bundle: Bundle) -> float:
-    """The share on the rows that set its thresholds."""
+def automated_at_fit(bundle: Bundle) -> float | None:
+    """The share on the rows that set its thresholds, unless an earlier release kept no actions."""
     reference = reference_of(bundle)
+    if reference.action is None and (bundle.actions or bundle.cascade):
+        return None
     return reference.mean(reference.automated(bundle))
 
 
-def has_collapsed(automated: float, usual: float) -> bool:
-    """Whether the share is under half of the usual one, and ten points less or nothing at all.
+def has_collapsed(automated: float, usual: float | None) -> bool:
+    """Whether the share has halved and lost ten points, or fallen to a tenth and lost three.
 
-    >>> has_collapsed(0.1, 0.45), has_collapsed(0.3, 0.45), has_collapsed(0.02, 0.06)
-    (True, False, False)
+    >>> list(map(has_collapsed, [0.1, 0.3, 0.02, 0.001], [0.45, 0.45, 0.06, 0.09]))
+    [True, False, False, True]
     """
-    is_large = usual - automated >= (_LEAST_FALL if automated else _LEAST_FALL / 2)
-    return automated < usual / 2 and is_large
+    if usual is None:
+        return False
+    least = _LEAST_FALL if automated < usual / 10 else _LARGE_FALL
+    return automated < usual / 2 and usual - automated >= least

@@ -144,7 +144,7 @@ def test_the_report_names_the_wrong_groups_and_says_by_how_much(bundle, tmp_path
     assert one_map["is_off"] and one_map["observed"] - one_map["forecast"] > 0.2
     assert one_map["low"] < groups[worst]["after"]["forecast"] < one_map["high"]
     assert any(re.search("age.*missing", name) for name in groups)
-    assert f"Where {worst}" in repr(bundle)
+    assert f"Corrected: where {worst}" in repr(bundle)
     assert html.escape(worst) in bundle.write_report(tmp_path / "report.html").read_text()
 
 

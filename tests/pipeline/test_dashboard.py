@@ -90,7 +90,14 @@ def test_all_is_not_known_to_be_well_on_old_labels_or_an_unconfirmed_promise(sta
         return check | {"labelled_at": time.time(), "promises": tests}
 
     repeat_last_check(1, change=unconfirmed)
-    assert "too few to confirm the coverage" in status()["headline"]
+    assert "could not confirm the coverage" in status()["headline"]
+
+
+def test_an_estimate_that_labels_contradict_is_not_called_reliable(status):
+    a_day(1, rows=2000, mislabelled=0.5)
+    estimate = open_store().checks(1)[0]["estimate"]
+    assert not estimate["reliable"] and "Labels show degradation" in estimate["reason"]
+    assert "unreliable" in status()["figures"]["estimated_accuracy"]["note"]
 
 
 def test_a_stop_stands_through_later_checks_and_its_fall_is_charted_with_the_rollback(status, run):
@@ -127,7 +134,7 @@ def test_a_broken_promise_has_one_state_and_the_history_names_the_refit(status, 
     a_day(2, 4000, temperature=9, **STEERED)
     found, [check] = status(), open_store().checks(1)
     assert check["refit"] == 3 and {one["state"] for one in found["promises"]} == {"unknown"}
-    assert "It was version 1 that broke one" in found["promises_as_of"]
+    assert "found a broken promise in version 1" in found["promises_as_of"]
     assert "Broken." not in text_of(PAGE.read_text()) and found["health"] == "unknown"
     assert "On version 1, since replaced" in found["figures"]["coverage"]["note"]
     patterns = [

@@ -12,6 +12,7 @@ from ..adapters.files.params import in_project, load_params, project_params
 from ..adapters.project.scaffold import create_project, upgrade_project
 from ..adapters.reports.status import (
     describe_default,
+    describe_health,
     describe_registry,
     describe_situation,
     of_base_model,
@@ -108,14 +109,16 @@ def status(
 
     pages = {"Report": REPORT, "Monitor": MONITOR_PAGE}
     situation, lines = situation_of(state), []
+    latest = state.overview["versions"][-1:] if state.overview else []
     if _EVALUATION.exists() and _STATUS.exists():
         made = read_json(_STATUS)
-        lines.append(
-            f"The pipeline's latest run made version {made['version']}{of_base_model(made)}."
-        )
-        lines += [*describe_figures(read_json(_EVALUATION)), ""]
+        if all(made["version"] >= one["version"] for one in latest):  # or it is old news
+            run = f"The pipeline's latest run made version {made['version']}{of_base_model(made)}."
+            lines += [run, *describe_figures(read_json(_EVALUATION)), ""]
     lines += describe_registry(state.overview) if state.overview else [situation["serving"]]
     lines += describe_situation(situation)
+    health = list(describe_health(situation))
+    lines = [*health, "", *lines] if situation["notices"] else [*lines, *health]
     lines += [f"{title}: {page}" for title, page in pages.items() if page.exists()]
     show(as_json, {**(state.overview or {}), **situation}, lines)
     if state.faults:

@@ -9,8 +9,9 @@ from ...engine.monitor.automation import Automation, has_collapsed
 from ...engine.online import stopped
 from ...model.bundle.bundle import Bundle, is_incidental, out_of_reach
 from ...model.promises.accepted_error import AcceptedError
-from ...model.promises.base import percent
+from ...model.promises.base import State, percent
 from ...model.promises.cascade import TotalError
+from ..reports.bundles import online_results
 from ..reports.checks import broken_promises, describe_harm, has_doubtful_labels
 from ..reports.status import RECALIBRATE, REPRO, notice
 from ..reports.trends import automation_now
@@ -108,7 +109,19 @@ class ChampionNotices:
             )
             return notice("guard", text, AFTER_A_TRIP)
         check = self.one.check_of_champion if self.one.is_active else None
-        return self._broken(check) if check else None
+        return (self._broken(check) if check else None) or self._broken_over_time(bundle)
+
+    def _broken_over_time(self, bundle: Bundle) -> Notice | None:
+        """Online recalibration promises a rate over all its labels, and not in the latest alone."""
+        broken = [text for state, text in online_results(bundle) if state == State.BROKEN]
+        if not (broken and self.one.is_active):
+            return None
+        step = f"Keep sending labels to {self.incoming}."
+        return notice(
+            "broken promise",
+            f"{' '.join(broken)} Stricter thresholds are making up for that.",
+            step,
+        )
 
     def _broken(self, check: RunRecord) -> Notice | None:
         """The loop raised no alert, but the page must not call this well."""
@@ -127,7 +140,8 @@ class ChampionNotices:
         """A target that is out of reach is its cause, and otherwise the rows have become harder."""
         if targets:
             cause = targets.pop(0)
-            return notice("automation", f"{fall} {cause['text']}", cause["step"], cause["command"])
+            step = f"Check the inputs, and that each row has its own label. {cause['step']}"
+            return notice("automation", f"{fall} {cause['text']}", step, cause["command"])
         if self.is_trip_told:
             return notice("automation", f"{fall} The guard holds rows back.", AFTER_A_TRIP)
         text = f"{fall} To keep its promises, version {self._number} decides fewer rows."
@@ -157,7 +171,11 @@ class ChampionNotices:
             )
         needed = alert.get("labels_needed")
         count = f"{needed:,} more" if needed else "more"
-        how = "at random" if bundle.schema.is_multilabel else "by `calibrant sample`"
+        how = (
+            "at random"
+            if bundle.schema.is_multilabel
+            else "from a file of them by `calibrant sample FILE`"
+        )
         inputs = "Check the model's inputs. " * (not alert.get("harm"))
         return (
             f"{inputs}Label {count} recent rows, chosen {how}, and send them to {self.incoming}, "

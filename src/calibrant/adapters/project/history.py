@@ -21,7 +21,6 @@ from .state import Monitored, ProjectState
 _MOST_ENTRIES, _MOST_DETAILS, _MOST_MARKS = 100, 12, 40
 _LONGEST_LINE = 400
 _OF_CHECKS = ("shift", "labels", "stopped", "unnamed rows")  # alerts that a check's own line tells
-_WARNED = "The new champion came with a warning, such as larger sets or more reviews."
 _MARKED = {"gate": "refit", "promote": "promotion", "outside": "promotion", "rollback": "rollback"}
 
 
@@ -98,7 +97,7 @@ def _of_change(at: float, change: ChampionChange) -> _Line:
 def _of_event(event: Event) -> _Line:
     first, *rest = event.text.splitlines() or [""]
     if event.kind == "price":
-        return _Line(event.at, "alert", _WARNED, [first])
+        return _Line(event.at, "alert", _brief(f"The new champion came with a warning. {first}"))
     details = rest if _brief(first) == first else [first, *rest]
     return _Line(
         event.at, "change" if event.kind == GUARD_RESUMED else "alert", _brief(first), details

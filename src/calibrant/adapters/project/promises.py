@@ -19,15 +19,16 @@ def promises_of(one: Monitored) -> tuple[list[PromiseState], str]:
         if "promises" in check:
             version = check["checked"]
             updated = ", before its online update" * (version != champion)
-            return list(
-                _tested(check)
-            ), f"As checked at {check['time']}, on version {version}{updated}."
+            as_of = f"As checked at {check['time']}, on version {version}{updated}."
+            if check.get("new_labels") == 0 and check["labelled_rows"]:
+                as_of += " No label was new, so coverage and errors are those of earlier rows."
+            return list(_tested(check)), as_of
         as_of = f"The check of {check['time']} did not record them."
     else:
         as_of = f"Version {champion} has not been checked since it became champion."
         for last in one.checks[-1:]:
             if broken_promises(last):
-                as_of += f" It was version {last['checked']} that broke one at the last check."
+                as_of += f" The last check found a broken promise in version {last['checked']}."
     promises = describe_promises(one.bundle) if one.bundle else ()
     return [_state(text, State.UNKNOWN, "") for text in promises], as_of
 

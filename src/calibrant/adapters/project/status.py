@@ -61,7 +61,7 @@ def _outlook(state: ProjectState, notices: list[Notice]) -> tuple[str, str, Noti
     for one in state.models:
         if gap := _unknown_of(one, where_rows_arrive(state.params)):
             of = f" for {one.model.name}" * (len(state.models) > 1)
-            return "unknown", f"No problem is known, but{of} {gap[0]}.", notice("", "", gap[1])
+            return "unknown", f"Health is unknown{of}: {gap[0]}.", notice("", "", gap[1])
     return "ok", "Nothing needs attention.", notice("", "", "")
 
 
@@ -76,12 +76,14 @@ def _unknown_of(one: Monitored, where: str) -> tuple[str, str] | None:
     step = f"Send true labels to {where}."
     if check.get("harm") is None:
         return "labels have not tested the promises", step
+    if check["harm"]:
+        return "no check has yet shown that the last one's degradation is corrected", step
     if check["at"] - check.get("labelled_at", check["at"]) > IDLE:
         return f"no label has come since {as_date(check['labelled_at'])}", step
     is_unused = one.bundle and is_incidental(one.bundle, AcceptedError)
     for test in unconfirmed_promises(check):
         if not (is_unused and test["name"] == AcceptedError.name):
-            return f"labels are too few to confirm the {test['name'].replace('_', ' ')}", step
+            return f"the last check could not confirm the {test['name'].replace('_', ' ')}", step
     return None
 
 

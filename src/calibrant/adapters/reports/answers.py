@@ -97,11 +97,10 @@ def _automation(evaluation: EvaluationRecord, asks_for_sets: bool) -> Answer:
     elif evaluation["bundle"].get("has_actions"):
         lines = list(_of_actions(evaluation))
     else:
-        lines = (
-            [sets, *_of_accepting(evaluation)]
-            if asks_for_sets
-            else [*_of_accepting(evaluation), sets]
-        )
+        share_accepted, *errors = _of_accepting(evaluation)
+        lines = [share_accepted, *errors, sets]
+        if asks_for_sets:
+            lines = [f"{share_accepted} {sets}", *errors] if errors else [sets, share_accepted]
     topics = {one.get("topic") for one in evaluation["findings"] if one["severity"] == "harm"}
     states = {test["state"] for test in _requested(evaluation)}
     state = "yes" if states == {State.KEPT} and not _accepts_nothing(evaluation) else "unknown"
@@ -126,11 +125,16 @@ def _of_labels(evaluation: EvaluationRecord, sets: str) -> list[str]:
         return [sets, "A label is assigned if it is more likely than not, with no guarantee."]
     per_label = [test for test in evaluation["promises"] if test["per"]]
     automated = evaluation["decisions"]["accepted_rate"]
-    return [f"{automated:.1%} of rows need no person.", *text.describe_per_scope(per_label), sets]
+    lines = [f"{automated:.1%} of rows need no person.", *text.describe_per_scope(per_label)]
+    if automated == 1 and all(test["name"] != "precision" for test in per_label):
+        lines[0] = "No label goes to review, and nothing limits wrongly assigned labels."
+        lines.append("For a limit, set `min_precision`.")
+    return [*lines, sets]
 
 
 def _of_actions(evaluation: EvaluationRecord) -> Iterator[str]:
     automated = 1 - sum(band["share"] for band in evaluation["bands"] if band["action"] == REVIEW)
+    targets = [test["finding"] for test in _requested(evaluation) if test["name"] != "coverage"]
     if "cascade" in evaluation:
         yield f"{automated:.1%} of rows stay with this model."
     elif costs := evaluation.get("costs"):
@@ -140,9 +144,13 @@ def _of_actions(evaluation: EvaluationRecord) -> Iterator[str]:
             f"Acting on the model's own probabilities costs {costs['uncalibrated']:,.4g}, "
             f"and doing nothing {costs['nothing']:,.4g}."
         )
+        if costs["bundle"] - costs["margin"] > costs["uncalibrated"] and targets:
+            yield "Unlike that rule, the bundle also has to meet your targets."
+        elif costs["bundle"] > costs["uncalibrated"]:
+            yield f"The 95% interval of the bundle's cost is ± {costs['margin']:,.2g}."
     else:
         yield f"{automated:.1%} of rows need no person."
-    yield from (test["finding"] for test in _requested(evaluation) if test["name"] != "coverage")
+    yield from targets
 
 
 def _of_accepting(evaluation: EvaluationRecord) -> Iterator[str]:
@@ -177,7 +185,7 @@ def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> An
         return Answer(question, "unknown", "Test it on more labelled rows.", [detail])
     if status:  # which can change after the page is written, and `with_status` updates one line
         detail = "If so, run `calibrant serve`, and schedule `flows.recalibrate`."
-        return Answer(question, "yes", "See under Registry whether it is the champion.", [detail])
+        return Answer(question, "yes", "See under Registry whether it serves.", [detail])
     detail = "Apply it with `calibrant predict`, and check new rows with `calibrant monitor`."
     return Answer(question, "yes", "Put it to work.", [detail])
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import is_by_default
+from ...model.promises.base import State
 from ...model.promises.costs import is_about_positive
 
 _SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
@@ -76,13 +77,21 @@ def describe_promises(bundle: Bundle) -> Iterator[str]:
 
 
 def describe_online_results(bundle: Bundle) -> Iterator[str]:
+    """A line for each of `online_results`."""
+    return (f"[{state}] {text}" for state, text in online_results(bundle))
+
+
+def online_results(bundle: Bundle) -> Iterator[tuple[State, str]]:
     """How each promise about all rows has held as served, since online recalibration began."""
     states = bundle.steering.controllers if bundle.steering else {}
     for promise in bundle.promises:
         if not promise.scope.per and (test := promise.online_result(states)):
             observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))
             yield (
-                f"[{test.state}] Since online recalibration began, "
-                f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} "
-                f"labels ({promised:.1%} promised)."
+                test.state,
+                (
+                    "Since online recalibration began, "
+                    f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} "
+                    f"labels ({promised:.1%} promised)."
+                ),
             )

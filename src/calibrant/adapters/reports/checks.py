@@ -38,7 +38,7 @@ def describe_harm(check: RunRecord) -> str:
     alarms = [one for one in check["signals"] if one["alarm"]]
     for one in alarms:
         if one["name"] == "calibration":
-            return f"Calibration error rose to {share(one['current'])}."
+            return f"Calibration error was too high, at {share(one['current'])}."
         if one["name"].startswith(("calibration", "event_rate")):
             return f"Probabilities are miscalibrated. {one['message']}"
     if alarms:

@@ -133,7 +133,7 @@ def describe_registry(overview: Overview) -> Iterator[str]:
 
 
 def describe_situation(situation: ProjectStatus) -> Iterator[str]:
-    """When the monitor ran, the state of each promise, and what needs attention."""
+    """When the monitor ran, the state of each promise, and the latest figures."""
     yield from _describe_models(situation)
     if situation["last_run"]:
         checked = situation["last_check"]
@@ -143,6 +143,10 @@ def describe_situation(situation: ProjectStatus) -> Iterator[str]:
             yield from _describe_model(f"[{name}] " * (len(situation["models"]) > 1), model)
     else:
         yield "No check has run yet."
+
+
+def describe_health(situation: ProjectStatus) -> Iterator[str]:
+    """Whether anything needs attention, and what to do next."""
     yield situation["headline"]
     for place, notice in enumerate(situation["notices"]):
         if notice["kind"] != "fault":  # the command raises a fault as its error

@@ -254,7 +254,7 @@ def _label_promises(checks: Sequence[RunRecord], missing: str) -> Iterator[Trend
             "Per-label promises broken",
             [check["at"] for check in checks],
             list(map(point, checks)),
-            about=f"Of the {total:,} on the recall or precision of one label.",
+            about=f"Out of {total:,}. Each is a target for one label's recall or precision.",
             missing=missing,
             shown="{:,g}".format,
         )

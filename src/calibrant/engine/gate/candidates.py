@@ -198,6 +198,7 @@ def _efficiency_loss(test: PromiseTest, before: float | None, most: float) -> st
     if promise.price_rise(before, test.price) <= most:
         return None
     name, measure = (text.replace("_", " ") for text in (promise.name, promise.price_name))
+    measure = measure if "size" in measure else f"the share {measure}"
     return f"Efficiency drops for {name}: {measure} goes from {before:.2f} to {test.price:.2f}."
 
 

@@ -27,6 +27,7 @@ from .signals import Signal
 _MIN_EFFECTIVE_ROWS = 30
 _MATCH_LEVEL = 0.01  # the significance level for rejecting "these samples match"
 _MAX_PRECEDENTS = 30
+_CONTRADICTED = "Labels show degradation, so the probabilities cannot be relied on to estimate it."
 _UNWEIGHTED = "The fit had sampling weights. If these rows were sampled too, give their weights."
 
 
@@ -74,6 +75,8 @@ class Monitor:
         is_biased = labels.p_value < self.level or (has_degraded and labels.kind.is_in_doubt)
         if not labels.usable:
             found = Degradation(rows=found.rows)
+        if estimate and estimate.reliable and self.alarm(found.signals):
+            estimate = replace(estimate, reliable=False, reason=_CONTRADICTED)
         newest = recent[: max(new_rows, self.settings.min_rows)]
         lacks_weights = has_degraded and self._lacks_weights(labels)
         return Check(

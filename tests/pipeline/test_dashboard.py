@@ -100,6 +100,14 @@ def test_an_estimate_that_labels_contradict_is_not_called_reliable(status):
     assert "unreliable" in status()["figures"]["estimated_accuracy"]["note"]
 
 
+def test_a_promise_that_is_broken_over_time_stands_though_the_latest_rows_keep_it(status):
+    for number, (rows, mislabelled) in enumerate([(1000, 0), (4000, 0.15), (1000, 0.15)], 1):
+        a_day(number, rows, mislabelled=mislabelled, **STEERED)
+    found = status()
+    told = " ".join(one["text"] for one in found["notices"])
+    assert found["health"] == "attention" and "Since online recalibration began, coverage" in told
+
+
 def test_a_stop_stands_through_later_checks_and_its_fall_is_charted_with_the_rollback(status, run):
     a_day(1, **STEERED)
     a_day(2, 3000, mislabelled=0.6, **STEERED)

@@ -11,7 +11,7 @@ from ...model.bundle.bundle import Bundle, is_incidental, out_of_reach
 from ...model.promises.accepted_error import AcceptedError
 from ...model.promises.base import State, percent
 from ...model.promises.cascade import TotalError
-from ..reports.bundles import online_results
+from ..reports.bundles import describe_rate, online_results
 from ..reports.checks import broken_promises, describe_harm, has_doubtful_labels
 from ..reports.status import RECALIBRATE, REPRO, notice
 from ..reports.trends import automation_now
@@ -49,11 +49,12 @@ class ChampionNotices:
             yield notice("failure", text, "Restore its files, or use `calibrant retire`.")
             return
         targets, harm = list(self._targets(bundle)), self._harm(bundle)
+        over_time = None if harm else self._broken_over_time(bundle)
         if harm is None and (fall := self._fall):
             harm = self._collapse(fall, targets)
         elif harm:
             harm["text"] = f"{self._fall} {harm['text']}".lstrip()
-        yield from filter(None, [harm, *targets])
+        yield from filter(None, [harm, *targets, over_time])
 
     @property
     def _number(self) -> int:
@@ -109,19 +110,20 @@ class ChampionNotices:
             )
             return notice("guard", text, AFTER_A_TRIP)
         check = self.one.check_of_champion if self.one.is_active else None
-        return (self._broken(check) if check else None) or self._broken_over_time(bundle)
+        return self._broken(check) if check else None
 
     def _broken_over_time(self, bundle: Bundle) -> Notice | None:
         """Online recalibration promises a rate over all its labels, and not in the latest alone."""
-        broken = [text for state, text in online_results(bundle) if state == State.BROKEN]
-        if not (broken and self.one.is_active):
+        rates = [
+            describe_rate(test)
+            for test in online_results(bundle)
+            if test.state == State.BROKEN and not is_incidental(bundle, type(test.promise))
+        ]
+        if not (rates and self.one.is_active):
             return None
-        step = f"Keep sending labels to {self.incoming}."
-        return notice(
-            "broken promise",
-            f"{' '.join(broken)} Stricter thresholds are making up for that.",
-            step,
-        )
+        text = f"Since online recalibration began, {' and '.join(rates)}."
+        step = f"Keep sending labels to {self.incoming}, so that the thresholds can adapt."
+        return notice("broken promise", text, step)
 
     def _broken(self, check: RunRecord) -> Notice | None:
         """The loop raised no alert, but the page must not call this well."""
@@ -140,7 +142,9 @@ class ChampionNotices:
         """A target that is out of reach is its cause, and otherwise the rows have become harder."""
         if targets:
             cause = targets.pop(0)
-            step = f"Check the inputs, and that each row has its own label. {cause['step']}"
+            step = cause["step"]
+            if cause["command"] == REPRO:  # a laxer target would hide a fault upstream
+                step = f"Check the inputs, and that each row has its own label. {step}"
             return notice("automation", f"{fall} {cause['text']}", step, cause["command"])
         if self.is_trip_told:
             return notice("automation", f"{fall} The guard holds rows back.", AFTER_A_TRIP)

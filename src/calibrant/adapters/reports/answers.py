@@ -184,8 +184,8 @@ def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> An
         detail = f"These rows are too few to confirm this promise: {untested[0]['promise']}"
         return Answer(question, "unknown", "Test it on more labelled rows.", [detail])
     if status:  # which can change after the page is written, and `with_status` updates one line
-        detail = "If so, run `calibrant serve`, and schedule `flows.recalibrate`."
-        return Answer(question, "yes", "See under Registry whether it serves.", [detail])
+        detail = "See Registry below. Then run `calibrant serve`, and schedule the monitor."
+        return Answer(question, "yes", "Put it to work, if it was promoted.", [detail])
     detail = "Apply it with `calibrant predict`, and check new rows with `calibrant monitor`."
     return Answer(question, "yes", "Put it to work.", [detail])
 

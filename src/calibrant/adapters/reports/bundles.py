@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...model.bundle.bundle import Bundle
 from ...model.bundle.evaluation import is_by_default
-from ...model.promises.base import State
+from ...model.promises.base import PromiseTest
 from ...model.promises.costs import is_about_positive
 
 _SUMMARY_METRICS = {"accuracy": "accuracy", "ece": "ECE", "nll": "NLL"}
@@ -78,20 +78,22 @@ def describe_promises(bundle: Bundle) -> Iterator[str]:
 
 def describe_online_results(bundle: Bundle) -> Iterator[str]:
     """A line for each of `online_results`."""
-    return (f"[{state}] {text}" for state, text in online_results(bundle))
+    for test in online_results(bundle):
+        yield f"[{test.state}] Since online recalibration began, {describe_rate(test)}."
 
 
-def online_results(bundle: Bundle) -> Iterator[tuple[State, str]]:
+def online_results(bundle: Bundle) -> Iterator[PromiseTest]:
     """How each promise about all rows has held as served, since online recalibration began."""
     states = bundle.steering.controllers if bundle.steering else {}
-    for promise in bundle.promises:
-        if not promise.scope.per and (test := promise.online_result(states)):
-            observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))
-            yield (
-                test.state,
-                (
-                    "Since online recalibration began, "
-                    f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} "
-                    f"labels ({promised:.1%} promised)."
-                ),
-            )
+    overall = (promise for promise in bundle.promises if not promise.scope.per)
+    return filter(None, (promise.online_result(states) for promise in overall))
+
+
+def describe_rate(test: PromiseTest) -> str:
+    """A promise's figure beside its target, as a clause."""
+    promise = test.promise
+    observed, promised = map(promise.figure, (test.failures / test.at_risk, promise.limit))
+    return (
+        f"{promise.name.replace('_', ' ')} is {observed:.1%} on {test.at_risk:,.0f} labels "
+        f"({promised:.1%} promised)"
+    )

@@ -136,6 +136,19 @@ def test_a_refit_that_automates_far_less_does_not_become_the_norm(status):
     assert any("version 2. The new champion automates" in one["text"] for one in found["history"])
 
 
+def test_each_collapse_of_automation_is_posted_once(status, run, webhook, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_WEBHOOK", webhook.url)
+    a_day(1)
+    posted = []
+    for number in (2, 3, 4):
+        if number == 4:
+            run("rollback")
+        a_day(number, 4000, mislabelled=0.25, registry={"max_price_rise": 100})
+        posted.append([post["text"] for post in webhook.posts if post["event"] == "automation"])
+    assert list(map(len, posted)) == [1, 1, 2]
+    assert posted[-1][-1].startswith(status()["notices"][0]["text"])
+
+
 def test_a_broken_promise_has_one_state_and_the_history_names_the_refit(status, run):
     a_day(1, 2000, **STEERED)
     run("rollback")

@@ -20,7 +20,8 @@ from .state import Monitored, ProjectState
 
 _MOST_ENTRIES, _MOST_DETAILS, _MOST_MARKS = 100, 12, 40
 _LONGEST_LINE = 400
-_OF_CHECKS = ("shift", "labels", "stopped", "unnamed rows")  # alerts that a check's own line tells
+_OF_CHECKS = ("shift", "labels", "stopped", "automation", "unnamed rows")
+"""The alerts that a check's own line tells."""
 _MARKED = {"gate": "refit", "promote": "promotion", "outside": "promotion", "rollback": "rollback"}
 
 

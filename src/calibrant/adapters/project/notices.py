@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from itertools import product
 
 from ...core.durations import as_date, in_words
-from ...core.errors import listed
+from ...core.errors import counted, listed
 from ...engine.config.params import Params
 from ...engine.loop.records import Notice, RunRecord
+from ...engine.monitor.automation import has_collapsed
 from ..registry.versions import Gate
 from ..reports.status import notice
 from ..store.opening import is_shared
@@ -45,6 +47,26 @@ def notices_of(state: ProjectState) -> list[Notice]:
         own = ChampionNotices(one, state, where_rows_arrive(state.params), name in trips, fix)
         found += (_about(state, name, its) for its in own)
     return [*found, *_unread(state), *_unposted(state), *_schedule(state)]
+
+
+def notices_to_post(state: ProjectState) -> Iterator[Notice]:
+    """The problems that no check raises an alert for, unless posted since they began."""
+    began = {("idle", ""): state.last_check or 0}
+    for one in state.models:
+        about = about_model(one.model.name) * (len(state.models) > 1)
+        began["automation", about] = max(map(_when_usual, one.checks), default=0)
+    for found, ((kind, about), since) in product(notices_of(state), began.items()):
+        posts = (one.text for one in state.events if one.kind == kind and one.at >= since)
+        is_its = found["kind"] == kind and found["text"].startswith(about)
+        if is_its and not any(text.startswith(about) for text in posts):
+            yield found
+
+
+def _when_usual(check: RunRecord) -> float:
+    """A check's time, if the champion before or after it automated as usual, and otherwise 0."""
+    found = filter(None, [check.get("automation"), check.get("automation_after")])
+    is_usual = not all(has_collapsed(one["automated"], check["usual_automated"]) for one in found)
+    return check["at"] if is_usual else 0
 
 
 def _about(state: ProjectState, name: str, found: Notice) -> Notice:
@@ -128,7 +150,7 @@ def _unposted(state: ProjectState) -> Iterator[Notice]:
     if unposted := [event for event in recent if event.undelivered]:
         refused = sum(bool(event.is_refused) for event in unposted)
         answer = unposted[-1].undelivered
-        text = f"{len(unposted)} alert(s) have not been posted: the webhook {answer}."
+        text = f"{counted(len(unposted), 'alert')} could not be posted: the webhook {answer}."
         text += f" The {refused} that it refused are set aside." * bool(refused)
         yield notice("webhook", text, "Check the webhook's URL, and that its server is up.")
 

@@ -21,7 +21,7 @@ from ..webhook import Webhook, posted
 from .fingerprints import WINDOWS, model_id
 from .intake import Intake
 from .model_watch import ModelWatch
-from .notices import UNMATCHED_ADVICE, are_many_unmatched, notices_of, where_rows_arrive
+from .notices import UNMATCHED_ADVICE, are_many_unmatched, notices_to_post, where_rows_arrive
 from .pages import MONITOR_PAGE, refresh_pages, showing_failure
 from .pruning import drop_rows
 from .sharing import locked_registry, pair, require_match
@@ -175,7 +175,8 @@ class Watch:
         self._store.set_identity(settings=self._params.monitor.model_dump())
         self._store.set_run_state(finished=time.time(), failure=None)
         refresh_pages(state := ProjectState.read(self._params, listing=self._listing), create=True)
-        self._post_if_idle(state)
+        for notice in notices_to_post(state):
+            Webhook.of(self._params).post(notice["kind"], [f"{notice['text']} {notice['step']}"])
         for record in records.values():
             with locked_registry(self._params) as registry:
                 page = MONITOR_PAGE.read_text(encoding="utf-8")
@@ -226,13 +227,6 @@ class Watch:
                     rows, answers, (costs[0] or None) == (costs[1] or None), remarks
                 ):
                     yield found
-
-    def _post_if_idle(self, state: ProjectState) -> None:
-        """Once for each spell without rows."""
-        last_post = max((one.at for one in state.events if one.kind == "idle"), default=0)
-        for notice in notices_of(state):
-            if notice["kind"] == "idle" and last_post < (state.last_check or 0):
-                Webhook.of(self._params).post("idle", [f"{notice['text']} {notice['step']}"])
 
     def _tell(self, *lines: str) -> None:
         if lines:

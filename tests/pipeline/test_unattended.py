@@ -96,7 +96,7 @@ def test_a_webhook_that_misbehaves_is_retried_then_told_and_later_caught_up(answ
         Webhook.here().post("shift", ["second"])
     assert "s3cret" not in str(caught[0].message) + run("status")
     Webhook(None, "as in a shell without the variable").post_backlog()
-    assert "1 alert(s) have not been posted" in run("status")
+    assert "1 alert could not be posted" in run("status")
     with orchestration.flow_lock():
         assert [post["text"] for post in webhook.posts] == ["first", "second"]
     assert "not been posted" not in run("status")
@@ -131,7 +131,7 @@ def test_rows_dated_in_the_future_are_told_and_hide_no_later_harm(webhook):
         return run_watch(name, table, data={"time": "at"})
 
     dated("ahead", predictions_table(600, seed=1, prefix="a"), days=10)
-    assert "600 row(s) of ahead.csv are dated in the future" in webhook.posts[0]["text"]
+    assert "in the future in 600 rows of ahead.csv" in webhook.posts[0]["text"]
     shifted = predictions_table(3000, seed=2, prefix="b")
     assert dated("today", shifted.assign(label=shifted["label"][::-1].to_numpy()), 0)[0] == "refit"
 
@@ -274,6 +274,18 @@ def test_the_pages_follow_a_promotion_and_a_rollback_and_show_what_needs_a_perso
     assert "is not promoted again. Version 1 is the champion." in REPORT.read_text()
     Path("data/incoming/rejected/<b>.csv").unlink()
     assert run("status", "--json")["notices"] == []
+
+
+def test_the_reports_next_step_follows_the_registry(run):
+    assert submit(SHIFTED, registry={"approval": "manual"}) == (2, "awaiting approval")
+    waiting = {"name": "calibrant", "version": 2, "state": "awaiting approval", "reasons": []}
+    evaluation = calibrant.fit(*calibrant.example_scores(), max_error=0.15).evaluation
+    REPORT.parent.mkdir(exist_ok=True)
+    REPORT.write_text(pipeline.render_report(evaluation, Path("none"), make_params(), waiting))
+    steps = ["Decide whether to approve it.", "Put it to work.", "This version is not in use."]
+    for step, command in zip(steps, [["status"], ["promote", 2], ["rollback"]], strict=True):
+        run(*command)
+        assert [one for one in steps if one in REPORT.read_text()] == [step]
 
 
 def test_a_version_still_waits_when_the_champion_has_been_steered_past_it(run):

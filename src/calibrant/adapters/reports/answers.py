@@ -10,6 +10,7 @@ from ...model.promises.base import PromiseRecord, State, percent
 from ...model.promises.costs import REVIEW
 from ...model.promises.false_alarms import FalseAlarms
 from . import text
+from .status import REGISTERED
 
 _NEXT_STEPS: dict[Topic, tuple[str, str]] = {
     "input": ("Check the input, and fit again.", "The first finding below says what looks wrong."),
@@ -36,6 +37,7 @@ _NEXT_STEPS: dict[Topic, tuple[str, str]] = {
     "sample": ("Label more rows, and fit again.", "The findings below say what is uncertain."),
 }
 """For each topic of a finding, the most urgent first."""
+_WHAT_NEXT = "What should be done next?"
 _ABOUT_SETS = {"alpha": 0.1, "per": None}
 
 
@@ -47,6 +49,8 @@ class Answer(NamedTuple):
     """`yes`, `no` or `unknown`, for its colour."""
     headline: str
     details: list[str]
+    follows_registry: bool = False
+    """Whether it is to be rewritten when the version's state changes."""
 
 
 def answers(
@@ -170,7 +174,7 @@ def _accepts_nothing(evaluation: EvaluationRecord) -> bool:
 
 
 def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> Answer:
-    question = "What should be done next?"
+    question = _WHAT_NEXT
     problems = (one for one in evaluation["findings"] if one["severity"] != "note")
     if topics := [one["topic"] for one in problems if "topic" in one]:
         step, detail = next(_NEXT_STEPS[topic] for topic in _NEXT_STEPS if topic in topics)
@@ -183,11 +187,25 @@ def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> An
     if untested := [test for test in _requested(evaluation) if test["state"] != State.KEPT]:
         detail = f"These rows are too few to confirm this promise: {untested[0]['promise']}"
         return Answer(question, "unknown", "Test it on more labelled rows.", [detail])
-    if status:  # which can change after the page is written, and `with_status` updates one line
-        detail = "See Registry below. Then run `calibrant serve`, and schedule the monitor."
-        return Answer(question, "yes", "Put it to work, if it was promoted.", [detail])
+    if status:
+        return registry_step(status)
     detail = "Apply it with `calibrant predict`, and check new rows with `calibrant monitor`."
     return Answer(question, "yes", "Put it to work.", [detail])
+
+
+def registry_step(status: VersionStatus) -> Answer:
+    """What to do next with a registered version whose test found nothing wrong."""
+    serve = "Run `calibrant serve`, and schedule the monitor."
+    state, step, detail = {
+        "champion": ("yes", "Put it to work.", serve),
+        "awaiting approval": (
+            "unknown",
+            "Decide whether to approve it.",
+            f"Read why it waits under Registry, then run `calibrant promote {status['version']}`.",
+        ),
+        REGISTERED: ("unknown", "See whether it serves.", "Run `calibrant status`."),
+    }.get(status["state"], ("unknown", "This version is not in use.", "Registry, below, says why."))
+    return Answer(_WHAT_NEXT, state, step, [detail], follows_registry=True)
 
 
 def _first_limit_that_accepts(evaluation: EvaluationRecord) -> Iterator[str]:

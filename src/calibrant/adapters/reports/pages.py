@@ -22,7 +22,7 @@ from ...model.promises import significance
 from ..system.packages import software
 from . import status as status_text
 from . import terms, text
-from .answers import answers
+from .answers import answers, registry_step
 from .bundles import describe_online_results, describe_promises
 
 _ERROR_RATES = {"verdict": VERDICT_ERROR_RATE, "promise": significance.REPORT}
@@ -94,14 +94,15 @@ def digest_of(situation: ProjectStatus) -> str:
 
 
 def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -> str:
-    """Update the registry status in a report that is already rendered."""
-
-    def replace(found: re.Match[str]) -> str:
-        status = status_of(int(found[2]))
-        return found[1] + str(_prose(status_text.describe_status(status))) if status else found[0]
-
+    """Update the registry status, and a next step that rests on it, in a rendered report."""
+    line = re.search(r"<dt>Registry</dt><dd>((?:<bdi>)?Version (\d+) .*?)</dd>", report)
+    if not (line and (status := status_of(int(line[2])))):
+        return report
+    told = str(_prose(status_text.describe_status(status)))
+    report = report[: line.start(1)] + told + report[line.end(1) :]
+    step = render("answer.html", {}, answer=registry_step(status))
     return re.sub(
-        r"(<dt>Registry</dt><dd>)(?:<bdi>)?Version (\d+) .*?(?=</dd>)", replace, report, count=1
+        r"(?s)<section [^<>]* data-follows-registry>.*?</section>", lambda _: step, report
     )
 
 

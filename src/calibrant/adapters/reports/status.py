@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from ...core.errors import counted
 from ...engine.loop.records import (
     ChampionChange,
     ModelStatus,
@@ -14,8 +15,10 @@ from ...engine.loop.records import (
 from ...engine.monitor.comparison import LEVEL, Comparison, Estimate
 
 RECALIBRATE, REPRO = "python -m flows.recalibrate", "dvc repro"
+REGISTERED = "registered"
+"""The state that a version is given on a page that is never rewritten."""
 
-_LINES_SHOWN, _REGISTERED = 10, "registered"
+_LINES_SHOWN = 10
 _FIGURES = {
     "nll": ("NLL", ".4f", "lower"),
     "error": ("Error", ".2%", "lower"),
@@ -73,7 +76,7 @@ def describe_status(status: VersionStatus) -> str:
         "former champion": f"is a former champion, which `calibrant promote {number}` restores",
         "experiment": "comes from an experiment, so it is tracked and not promoted",
         "rolled back": "was rolled back, and is not promoted again",
-        _REGISTERED: "is registered, and `calibrant status` says whether it serves now",
+        REGISTERED: "is registered, and `calibrant status` says whether it serves now",
     }.get(status["state"], "was not promoted")
     is_past = status["state"] in ("rolled back", "former champion", "retired")
     reasons = [*([] if is_past else status["reasons"]), *describe_default(status)]
@@ -85,7 +88,7 @@ def describe_status(status: VersionStatus) -> str:
 def for_the_record(status: VersionStatus) -> VersionStatus:
     """What stays true of a version whatever serves later, for a page that is never rewritten."""
     name, number = status["name"], status["version"]
-    return VersionStatus(name=name, version=number, state=_REGISTERED, reasons=status["reasons"])
+    return VersionStatus(name=name, version=number, state=REGISTERED, reasons=status["reasons"])
 
 
 def describe_change(entry: ChampionChange) -> str:
@@ -217,7 +220,7 @@ def _describe_models(situation: ProjectStatus) -> Iterator[str]:
                 f"{model['rows']:,} rows, {model['labels']:,} labelled{aside}. {model['finding']}."
             )
     if situation["unmatched_labels"]:
-        yield f"{situation['unmatched_labels']:,} label(s) wait for a row with their id."
+        yield f"No row has arrived yet for {counted(situation['unmatched_labels'], 'label')}."
     for comparison in situation["comparisons"]:
         yield f"{comparison_title(comparison)}:"
         table = comparison_table(comparison)

@@ -76,7 +76,7 @@ def test_the_commands_read_one_models_rows(run):
     MIXED.to_csv("both.csv", index=False)
     assert "Choose one with --model-version" in run("fit", "both.csv", "-o", "b", exit_code=2)
     told = run("fit", "both.csv", "-o", "b", "--model-version", "m1", "--method", "temperature")
-    assert "base model 'm1'; 500 row(s) with another model_version" in told
+    assert "base model 'm1'; left out 500 rows with another model_version" in told
 
     predict = "predict", "both.csv", "-o", "out.csv", "--model", "b"
     assert "several base models" in run(*predict, exit_code=2)

@@ -154,7 +154,7 @@ def test_a_confidence_with_no_answer_is_told(run):
     table.assign(predicted=table["predicted"][3:]).drop(columns="label").to_csv("b.csv")
     with warnings.catch_warnings(action="always"):
         said = run("predict", "b.csv", "-o", "c.csv", "--model", "bundle")
-    assert "3 row(s) have no answer" in said
+    assert "has no answer in 3 rows" in said
 
 
 def test_reversed_scores_with_few_labels_still_accept_rows():

@@ -43,7 +43,7 @@ def test_evaluate_keeps_the_order_of_classes_and_counts_unlabelled_rows(run, tmp
     figures = run("evaluate", "a.csv", "--json")
     expected = {"rows": 1, "unlabelled": 1, "accuracy": 1, "nll": 0.1054, "brier": 0.02, "ece": 0.1}
     assert {key: figures[key] for key in expected} == pytest.approx(expected, abs=1e-4)
-    assert "1 row(s) of a.csv have no label" in run("evaluate", "a.csv")
+    assert "1 row of a.csv with no label" in run("evaluate", "a.csv")
 
 
 def test_a_bare_confidence_is_evaluated_as_given_even_below_a_half(run):

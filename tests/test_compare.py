@@ -147,7 +147,7 @@ def test_test_rows_that_were_fitted_on_are_left_out_and_counted(run, table, link
     command += ["--group", "patient"] * (link == "group")
     assert "Every test row has the id" in run(*command, exit_code=2)
     [result] = run(*command, "--fit-rows", 50, "--json")["results"]
-    assert result["test_rows"] == [350] * 5 and "Up to 50 test row(s)" in result["notes"][0]
+    assert result["test_rows"] == [350] * 5 and "up to 50 test rows" in result["notes"][0]
 
 
 def test_coarse_scores_that_repeat_by_chance_are_not_taken_for_copies():

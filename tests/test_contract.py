@@ -358,7 +358,7 @@ def test_a_series_is_read_by_its_name_and_a_stray_column_warns():
     table = TABLE[LOGITS].set_axis(CLASSES, axis=1).assign(age=1)
     with pytest.warns(CalibrantWarning) as caught:
         calibrant.fit(table, TABLE["label"], **SETTINGS)
-    assert "No label names the column(s) 'age'" in str(caught[0].message)
+    assert "No label names 'age'" in str(caught[0].message)
 
 
 def test_a_label_that_is_a_name_and_another_position_warns():

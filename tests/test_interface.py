@@ -71,7 +71,7 @@ def test_votes_leave_no_class_impossible():
 def test_labels_by_name_or_position_and_rows_without_one(bundle):
     for labels in (LABELS, NAMES.tolist(), pd.Series(NAMES, dtype="category"), 1.0 * LABELS):
         assert fit(LOGITS, labels, classes=CLASSES).evaluation == bundle.evaluation
-    with pytest.warns(CalibrantWarning, match="100 row.s. have no label"):
+    with pytest.warns(CalibrantWarning, match="100 rows with no label"):
         result = calibrant.evaluate(bundle, LOGITS, [None] * 100 + NAMES[100:].tolist())
     assert result.calibrated["rows"] == 3900
 

@@ -86,7 +86,7 @@ def test_the_same_in_python_but_not_for_labels_on_a_random_share():
         biased = calibrant.fit(confident_only(300), "label", **settings)
     assert biased.evaluation["verdict"]["trust"] == "unknown"
     table = predictions_table(6000)
-    with pytest.warns(CalibrantWarning, match="have no label"):
+    with pytest.warns(CalibrantWarning, match="with no label"):
         fair = calibrant.fit(table.assign(label=table["label"][::2]), "label", **settings)
     assert fair.evaluation["verdict"]["trust"] == "yes"
 

@@ -29,7 +29,7 @@ def migrated(name):
     with pytest.warns(CalibrantWarning) as told:
         store = local.open_store()
     assert "The monitor's state is now in" in str(told[0].message)
-    assert "1 label(s) that wait for their rows, and 1 check(s)" in str(told[1].message)
+    assert "1 unmatched label and 1 check" in str(told[1].message)
     assert not local.pending_migration()
     return store
 

@@ -128,5 +128,5 @@ def test_one_may_also_be_a_feature_and_is_never_a_class(write):
 def test_stored_rows_must_have_been_written_with_them(tmp_path):
     write_rows(path := tmp_path / "rows.parquet", [ROWS])
     assert_extra(next(stream_predictions(path, extra=["amount"])), EXTRA)
-    with pytest.raises(InputError, match=r"without the column.*'price'"):
+    with pytest.raises(InputError, match=r"without these columns: 'price'"):
         next(stream_predictions(path, extra=["price"]))

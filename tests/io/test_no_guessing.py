@@ -151,7 +151,7 @@ def test_a_tensors_elements_are_their_numbers():
 @pytest.mark.parametrize(
     ("values", "told"),
     [
-        (["None", "NA", "gold", "silver"], "'NA', 'None' count.s. as missing"),
+        (["None", "NA", "gold", "silver"], "count as missing: 'NA', 'None'"),
         (["01234", "1234", "77", "78"], "'01234', '1234' count as one"),
     ],
 )

@@ -550,5 +550,7 @@ def test_a_label_files_other_columns_may_hold_anything(with_label_file):
 
 
 def test_ids_that_the_label_file_spells_differently_are_told(with_label_file):
-    with pytest.warns(CalibrantWarning, match=r"such as '7', and 1 row.* such as '007'"):
+    with pytest.warns(
+        CalibrantWarning, match=r"such as '7', and there is no label for 1 row, such as '007'"
+    ):
         assert with_label_file(["007", "x"], "id,label\n7,a\nx,b\n") == [-1, 1]

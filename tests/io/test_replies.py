@@ -193,7 +193,9 @@ def test_json_with_two_answers_needs_its_field_named(read, write):
 def test_a_pattern_settles_text_that_names_several_classes(read):
     texts = ["I prefer B over A.", "A is more accurate than B.", "A clearly beats B.", "B."]
     content = lines({"answers": texts})
-    with pytest.warns(CalibrantWarning, match="3 text.* name several classes.*--answer-pattern"):
+    with pytest.warns(
+        CalibrantWarning, match="Several classes are named in 3 texts.*--answer-pattern"
+    ):
         assert_allclose(np.exp(read(content, classes=["A", "B"]).logits), [[0.5 / 2, 1.5 / 2]])
     rows = read(content, classes=["A", "B"], answer_pattern=r"(?:^|prefer )([AB])\b")
     assert_allclose(np.exp(rows.logits), [[2.5 / 5, 2.5 / 5]])

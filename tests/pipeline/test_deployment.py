@@ -193,7 +193,7 @@ def test_replicas_and_flows_that_share_no_folder_survive_kills_and_match_one_mac
         assert any("was killed" in entry["text"] for entry in status["history"])
         assert "by version 1 of project" in operator.ask("explain 2-1999")
         assert "reproduced to the byte" in operator.ask("reproduce 2")
-        assert "Deleted 4,000 row(s)" in operator.ask("prune --older-than 0s")
+        assert "Deleted 4,000 rows" in operator.ask("prune --older-than 0s")
         assert not list(tmp_path.glob("service-*/*"))
         with monkeypatch.context() as patch:
             patch.setenv("MLFLOW_TRACKING_URI", registry)

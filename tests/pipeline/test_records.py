@@ -139,7 +139,7 @@ def test_prune_keeps_what_serves_can_be_rolled_back_to_or_answered_a_kept_row(an
 
     plan = pruning.prune_project(make_params(), moment, rollbacks=1, dry_run=True)
     assert (plan.rows, plan.deleted, len(plan.check_runs)) == (1800, [4, 5], 6)
-    assert "Keeping version(s) 2 to 3: each answered rows that are kept." in list(
+    assert "Keeping each version that answered rows that are kept: 2 to 3." in list(
         plan.describe(False)
     )
     assert run("prune", "--older-than", "1d", "--json")["versions"] == []

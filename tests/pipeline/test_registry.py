@@ -318,7 +318,7 @@ def test_an_old_ledgers_labels_with_no_rows_are_named_by_their_registered_model(
         ledger.execute("UPDATE deliveries SET model = 'deleted' WHERE file = 'early.csv'")
     assert len(migrate_store()) == 2
     assert stored_rows(open_store(), "second").labels[:2].tolist() == [2, 0]
-    assert "4 label(s) are left out" in migrate_store(Path("lost"))[2]
+    assert "Left out 4 labels" in migrate_store(Path("lost"))[2]
 
 
 def test_a_users_own_tags_never_disable_the_registry():

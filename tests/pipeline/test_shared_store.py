@@ -171,7 +171,7 @@ def test_one_command_moves_a_project_to_shared_servers(store_url, run, tmp_path,
         run_watch()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/team.db")
     told = run("migrate")
-    assert "Copied 3 version(s)" in told and "900 rows, 900 of them labelled" in told
+    assert "Copied 3 versions" in told and "900 rows, 900 of them labelled" in told
     mlflow.MlflowClient().delete_registered_model_alias("calibrant", "champion")  # as by a kill
     assert "The shared MLflow has calibrant" in run("migrate")
     for name in (".calibrant", "data"):
@@ -350,4 +350,4 @@ def test_status_all_says_which_projects_need_attention(
     assert [one["project"] for one in run("explain", "row7", "--json")] == sorted(found)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     told = run("status", "--all")
-    assert "3 of 3 project(s) need attention" in told and told.count("Alert of") == 1
+    assert "needed in 3 of 3 projects" in told and told.count("Alert of") == 1

@@ -7,7 +7,7 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from ..core.errors import InputError, listed, unknown_name, warn
+from ..core.errors import InputError, counted, listed, unknown_name, warn
 from ..core.estimator import one_of
 from ..core.inputs.answers import (
     FREE_TEXT,
@@ -314,7 +314,7 @@ class Arguments:
         seen = NameIndex(names if self.is_multilabel else labels, class_key)
         if unnamed := [c for c, name in zip(rest, names, strict=False) if seen.find(name) is None]:
             warn(
-                f"No label names the column(s) {listed(unnamed)}, yet each is taken for the scores "
+                f"No label names {listed(unnamed)}, yet each such column is taken for the scores "
                 "of a class. If one is not, drop it or pass classes=."
             )
         return Scores.of_table(frame, Layout(rest, None, names), kind, "logits")
@@ -412,7 +412,7 @@ def with_labels_only(rows: Rows) -> Rows:
     if len(labelled) < len(rows):
         from ..engine.fit.splitting import label_bias
 
-        warn(f"{len(rows) - len(labelled):,} row(s) have no label{weightless}, and are left out.")
+        warn(f"Left out {counted(len(rows) - len(labelled), 'row')} with no label{weightless}.")
         labelled = labelled.with_label_bias(label_bias([rows]))
     return labelled
 

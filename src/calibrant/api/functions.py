@@ -177,7 +177,7 @@ def fit(
     data |= {"task": task, "fallback": None if fallback is None else "fallback"}
     params = params_of(settings, FITTING, ("seed", "split"), data)
     if rows.features is None and (unused := sorted(params.cluster.model_fields_set)):
-        warn(f"The setting(s) {listed(unused)} have no effect, since there are no features.")
+        warn(f"There are no features, so setting {listed(unused)} has no effect.")
     bundle = fit_and_test(rows, params, "The input")
     for finding in bundle.evaluation["findings"] if bundle.evaluation else ():
         if finding["severity"] == "harm":

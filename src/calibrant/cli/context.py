@@ -15,7 +15,7 @@ from ..adapters.files.predictions.reader import stream_predictions
 from ..adapters.system.console import with_progress
 from ..adapters.system.packages import require_full_install
 from ..api.functions import REGISTERED
-from ..core.errors import ConfigError, InputError, warn
+from ..core.errors import ConfigError, InputError, counted, warn
 from ..core.rows import MULTILABEL, Rows
 from ..engine.config.data import DataSettings
 from ..engine.config.multilabel import refuse_for_multilabel
@@ -157,5 +157,5 @@ class LabelledBatches:
                 f"{self._source} has no labelled rows. Name their column with --label."
             )
         if self.unlabelled:
-            warn(f"{self.unlabelled:,} row(s) of {self._source} have no label, and are left out.")
+            warn(f"Left out {counted(self.unlabelled, 'row')} of {self._source} with no label.")
         self.bias = check.finish()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TypedDict
 
-from ...core.errors import CalibrantError
+from ...core.errors import CalibrantError, counted
 from ...engine.config.params import MonitorSettings, Params, RegistrySettings
 from ...engine.loop.records import Notice
 from ..files.params import in_project, project_params
@@ -61,7 +61,7 @@ def summaries() -> dict[str, ProjectSummary]:
 def describe_projects(projects: dict[str, ProjectSummary]) -> Iterator[str]:
     """A line for each, with its notices below it."""
     needy = sum(one["needs_attention"] for one in projects.values())
-    yield f"{needy} of {len(projects)} project(s) need attention."
+    yield f"Attention is needed in {needy} of {counted(len(projects), 'project')}."
     width = max(map(len, projects), default=0)
     for name, one in projects.items():
         state = "attention" if one["needs_attention"] else "ok"

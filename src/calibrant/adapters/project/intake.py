@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import InputError, listed, nearest_name
+from ...core.errors import InputError, counted, listed, nearest_name
 from ...core.inputs.labels import require_agreement, require_owner, valid_readings
 from ...core.inputs.multilabel import merged_texts
 from ...core.numerics import Array
@@ -277,8 +277,8 @@ class Intake:
             added = self.store.add_predictions(model.key, upload, rows, answers)
         if added.reused_ids:
             self.refused.append(
-                f"{added.reused_ids:,} row(s) of {what} reuse an id for other scores. They are "
-                "left out, and those ids take no label. Give each prediction an id of its own."
+                f"Left out {counted(added.reused_ids, 'row')} of {what} for reusing an id with "
+                "other scores. Those ids take no label. Give each prediction an id of its own."
             )
         remark = f", of which {added.replaced:,} replace earlier ones" if added.replaced else ""
         remark += f", and {added.withdrawn:,} withdrawn" if added.withdrawn else ""
@@ -286,8 +286,8 @@ class Intake:
         self.taken.append(f"Took in {what}: {counts}{remark}.")
         if added.future_rows:
             self.refused.append(
-                f"{added.future_rows:,} row(s) of {what} are dated in the future, so they count as "
-                "today's. Check their times, and the sender's clock."
+                f"The time is in the future in {counted(added.future_rows, 'row')} of {what}, so "
+                "today's is used. Check the times, and the sender's clock."
             )
 
     def _unnamed_labels(self, path: Path) -> LateLabels:

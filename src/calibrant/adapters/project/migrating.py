@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, counted
 from ...engine.config.params import Params
 from ..registry.connection import (
     DATABASE,
@@ -66,7 +66,7 @@ def start_afresh(params: Params) -> Iterator[str]:
         if registry.versions():
             pair(registry, store)
         elif count := store.forget_checks():
-            yield f"Deleted the store's {count:,} check(s), of versions that this registry lacks."
+            yield f"Deleted {counted(count, 'stored check')} of versions that this registry lacks."
     rows = sum(counts.rows for counts in store.counts().values())
     yield f"{params.registry.name} now goes on from this store, which has {rows:,} rows."
 
@@ -81,7 +81,7 @@ def _move_registry(name: str) -> Iterator[str]:
     with connect_read_only(here) as source, open_mlflow() as target:
         count = copy_registry(source, target, name)
     done = (
-        f"Copied {count:,} version(s) and their history."
+        f"Copied {counted(count, 'version')}, with the history."
         if count
         else f"The shared MLflow has {name}."
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
+from ...core.errors import counted
 from ...engine.config.params import Params
 from ..files.answers import Answers
 from ..files.service_logs import logged_version
@@ -98,9 +99,9 @@ class Pruning:
         """In words."""
         plan, reasons = self.as_data(), defaultdict[str, list[int]](list)
         yield (
-            f"{'Deleted' if is_done else 'Would delete'} {plan['rows']:,} row(s), "
-            f"{len(plan['versions']):,} version(s) and {plan['runs']:,} MLflow run(s) from before "
-            f"{timestamp(self.before)}."
+            f"{'Deleted' if is_done else 'Would delete'} {counted(plan['rows'], 'row')}, "
+            f"{counted(len(plan['versions']), 'version')} and "
+            f"{counted(plan['runs'], 'MLflow run')} from before {timestamp(self.before)}."
         )
         if self.rejected:
             yield f"That is besides {self.rejected:,} logged rows or labels that were rejected."
@@ -109,7 +110,7 @@ class Pruning:
         for number, why in self.kept.items():
             reasons[why].append(number)
         yield from (
-            f"Keeping version(s) {_ranges(numbers)}: each {why}."
+            f"Keeping each version that {why}: {_ranges(numbers)}."
             for why, numbers in reasons.items()
         )
 

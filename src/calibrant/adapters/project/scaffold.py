@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...core.errors import InputError, MissingDependencyError, listed
+from ...core.errors import InputError, MissingDependencyError, counted, listed
 from ...core.persistence import read_json, replacing, write_bytes, write_text
 from ...core.rows import NO_LABEL
 from ...engine.config.data import DataSettings
@@ -201,7 +201,7 @@ def _add_ignore_rules(folder: Path, source: Path, dry_run: bool = False) -> list
             if not (missing := _missing_rules(ours.decode(), own.decode(errors="replace"))):
                 continue
             ours = own + "\n".join(["\n", "# Calibrant", *missing, ""]).encode()
-            notes.append(f"Added {len(missing)} line(s) to {path}.")
+            notes.append(f"Added {counted(len(missing), 'line')} to {path}.")
         elif any((folder / name.strip("/")).exists() for name in _NARROWER_IGNORES):
             ours = "\n".join([*_missing_rules(ours.decode(), ""), ""]).encode()
         if not dry_run:

@@ -21,7 +21,7 @@ import numpy as np
 from sqlalchemy import Connection, func, insert, select, update
 
 from ...core.durations import TIME_FORMAT
-from ...core.errors import InputError
+from ...core.errors import InputError, counted
 from ...core.numerics import Array
 from ...core.persistence import StoredFormat, read_json
 from ...core.rows import NO_LABEL, Rows
@@ -161,8 +161,8 @@ class Importer:
         unmatched = select(func.count(labels.key.distinct())).where(labels.target <= UNMATCHED)
         return (
             f"It holds {rows:,} rows, {labelled:,} of them labelled, "
-            f"{self._connection.scalar(unmatched):,} label(s) that wait for their rows, and "
-            f"{len(self._old.checks):,} check(s)."
+            f"{counted(self._connection.scalar(unmatched) or 0, 'unmatched label')} and "
+            f"{counted(len(self._old.checks), 'check')}."
         )
 
     def _named_labels(self) -> Iterator[tuple[Any, int, NamedLabels]]:
@@ -185,7 +185,7 @@ class Importer:
                     unnamed += len(own)
         if unnamed:
             self.notes.append(
-                f"{unnamed:,} label(s) are left out, since neither the stored rows nor the "
+                f"Left out {counted(unnamed, 'label')}, since neither the stored rows nor the "
                 "registry has the classes of the base model that they came for. Send them again."
             )
 

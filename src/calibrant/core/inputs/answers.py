@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, RowError, listed, warn
+from ..errors import InputError, RowError, counted, listed, warn
 from ..names import MISSING, by_number
 from ..numerics import Array
 from .arrays import ROUNDING, as_names
@@ -109,7 +109,8 @@ class ClassTotals:
             )
         if self._ambiguous:
             yield (
-                f"{self._ambiguous:,} text(s) name several classes, and so count as no answer. Say "
+                f"Several classes are named in {counted(self._ambiguous, 'text')}, which counts as "
+                "no answer. Say "
                 "which is meant with `answer_field` (--answer-field) for JSON, or `answer_pattern` "
                 "(--answer-pattern) for other text."
             )

@@ -90,8 +90,8 @@ def merged_values(texts: Iterable[str], key: Callable[[str], str], column: str) 
     missing = alike.pop("", {})
     if len(missing) > 1 or "none" in missing:
         yield (
-            f"In {column}, {listed(missing.values())} count(s) as missing. If one is a category, "
-            "rename it."
+            f"In {column}, these count as missing: {listed(missing.values())}. If one is a "
+            "category, rename it."
         )
     for same in [one for one in alike.values() if len(one) > 1 and min(one)[0].isdigit()][:1]:
         yield (

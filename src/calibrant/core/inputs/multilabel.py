@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, RowError, listed, unknown_name, warn
+from ..errors import InputError, RowError, counted, listed, unknown_name, warn
 from ..names import MISSING, NameIndex, as_text, class_key
 from ..numerics import Array, row_blocks
 from ..rows import NO_LABEL, Rows
@@ -126,7 +126,7 @@ class MultilabelMatcher(LabelMatcher):
             warn(f"No row says whether {listed(unseen, 5)} applies. Check that it has its column.")
         if self._blank and self._rows and not self._empty:
             warn(
-                f"{self._blank:,} row(s) have a blank or `none` for their labels, and so count as "
+                f"The labels are blank or `none` in {counted(self._blank, 'row')}, which counts as "
                 f"unlabelled. If that means that no label applies, {self.blank_advice}."
             )
         super().finish()
@@ -311,8 +311,8 @@ def from_texts(texts: Sequence[str | None], classes: Sequence[str]) -> Array:
                 found[row, place] = applies
     if skipped:
         warn(
-            f"The labels of {skipped:,} row(s) are left out, since they were given for a model "
-            "with other labels. Send them again, now that this one is live."
+            f"The labels of {counted(skipped, 'row')} are left out, since they were given for a "
+            "model with other labels. Send them again, now that this one is live."
         )
     return found
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ...core.errors import InputError
+from ...core.errors import InputError, counted
 from ...core.hashing import hash_text, uniform
 from ...core.inputs.plausibility import Plausibility
 from ...core.numerics import Array
@@ -65,8 +65,8 @@ class Dataset:
             )
         if seen.all() or not fits.any():
             raise InputError(
-                f"{self.name} has {len(rows):,} labelled row(s), and the split leaves none to "
-                f"{'test' if fits.any() else 'fit'} on. Give more rows or more distinct groups"
+                f"{self.name} has {counted(len(rows), 'labelled row')}, and the split leaves none "
+                f"to {'test' if fits.any() else 'fit'} on. Give more rows or more distinct groups"
                 + f", or lower {_FIT_ROWS}" * (fit_rows is not None)
                 + "."
             )

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from ...core.errors import listed
+from ...core.errors import counted, listed
 from .plan import Plan
 from .runs import Measured, Run
 from .splits import Dataset
@@ -70,7 +70,7 @@ def _result(dataset: Dataset, plan: Plan, runs: list[Run]) -> Result:
     test_rows, notes = [run.test_rows for run in per_seed], list(dataset.notes)
     if dataset.test is not None and (shared := len(dataset.test) - min(test_rows)):
         notes.append(
-            f"Up to {shared:,} test row(s) are left out in a seed, since they have the id, the "
+            f"A seed leaves out up to {counted(shared, 'test row')} with the id, the "
             "group or the scores of a fit row."
         )
     if dataset.test is not None and plan.seeds > 1 and plan.fit_rows in (None, len(dataset.rows)):

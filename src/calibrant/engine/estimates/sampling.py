@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...core.errors import InputError, listed, warn
+from ...core.errors import InputError, counted, listed, warn
 from ...core.hashing import hash_text, uniform
 from ...core.numerics import Array, at_labels, row_sum
 from ...core.rows import NO_LABEL, Rows, joined
@@ -170,7 +170,7 @@ def estimate_with(
     }
     reason = "They hold under any shift."
     if missing := int((rows.labels == NO_LABEL).sum()):
-        reason += f" The intervals allow for the worst in the {missing:,} row(s) with no label."
+        reason += f" The intervals allow for the worst in {counted(missing, 'unlabelled row')}."
     expected = population.shares @ population.calibrated.confidence
     if figures["accuracy"].high < expected / 2 and not population.trips_guard:
         warn(

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...core.errors import InputError, warn
+from ...core.errors import InputError, counted, warn
 from ...core.hashing import hash_rows, hash_text, scramble, uniform
 from ...core.inputs.arrays import as_labels, as_logits, as_names, as_weights
 from ...core.inputs.features import as_features
@@ -86,8 +86,8 @@ class Sample:
             raise InputError(f"Every row's label has a logit of -inf. {advice}")
         if masked.any():
             warn(
-                f"Left out {masked.sum()} row(s) whose label has a logit of -inf, the first "
-                f"being row {masked.argmax()}. {advice}"
+                f"Left out {counted(masked.sum(), 'row')} whose label has a logit of -inf, the "
+                f"first being row {masked.argmax()}. {advice}"
             )
         absent = np.setdiff1d(np.arange(self.classes), self.labels[keep])
         if len(absent):

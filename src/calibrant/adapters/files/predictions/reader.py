@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ....core.errors import InputError, listed, unknown_name, warn
+from ....core.errors import InputError, counted, listed, unknown_name, warn
 from ....core.inputs.columns import Layout, refuse_answers
 from ....core.inputs.score_kinds import DISAGREEMENT, with_disagreement
 from ....core.rows import NO_LABEL, Rows, Schema, concatenate
@@ -155,7 +155,7 @@ def _describe(
         f"ids from {annotator.id!r}" if annotator.id else f"no ids{index}",
         schema.feature_names and f"features {listed(schema.feature_names, 3)}",
         schema.model_version and f"base model {schema.model_version!r}",
-        left_out and f"{left_out:,} row(s) with another model_version, or none, are left out",
+        left_out and f"left out {counted(left_out, 'row')} with another model_version, or none",
     ]
     return f"Read {table.path.name}: {'; '.join(map(str, filter(None, parts)))}."
 
@@ -172,7 +172,7 @@ def _stream_stored(path: Path, settings: DataSettings, extra: Sequence[str]) -> 
             rows = rows[rows.model_versions == settings.model_version]
         rows = replace(rows.of_model(model_version), model_versions=None)
         if absent := [name for name in extra if name not in rows.extra]:
-            raise InputError(f"{path} was written without the column(s) {listed(absent)}.")
+            raise InputError(f"{path} was written without these columns: {listed(absent)}.")
         if settings.weight_kind == "sampling":
             rows = replace(rows, schema=replace(rows.schema, weight_kind="sampling"))
         yield _with_features(path, _with_classes(path, rows, settings), settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ....core.errors import InputError, listed, unknown_name, warn
+from ....core.errors import InputError, counted, listed, unknown_name, warn
 from ....core.inputs.columns import Kind, Layout, are_positions, classes_in, in_number_order
 from ....core.inputs.labels import CONFIDENCE_CLASSES
 from ....core.inputs.multilabel import label_logits
@@ -133,8 +133,8 @@ class ScoreReader:
             self._cells.finish()
         if self._blank_rows:
             warn(
-                f"{path}: {self._blank_rows:,} row(s) have no log-probability for any class, "
-                "and so favour none. If those are calls that failed, remove them."
+                f"{path}: no class has a log-probability in {counted(self._blank_rows, 'row')}, "
+                "so none is favoured. If those are calls that failed, remove them."
             )
         if self._like_probabilities and (not single or self._count >= _ROWS_TO_JUDGE_MARGINS):
             sign = "lies between 0 and 1" if single else "is non-negative and sums to 1"

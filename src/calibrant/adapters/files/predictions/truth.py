@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ....core.errors import InputError, listed, warn
+from ....core.errors import InputError, counted, listed, warn
 from ....core.inputs.answers import NEEDS_CORRECTNESS, check_spellings, correctness
 from ....core.inputs.columns import FLAGS, TRUTHS, Layout, distinguishing_parts, named_like
 from ....core.inputs.multilabel import SEPARATOR, SET_TASK
@@ -72,8 +72,9 @@ def _warn_of_blank_answers(table: Table, column: str) -> None:
     answers = (batch.convert(column, as_strings) for batch in table.batches([column]))
     if count := sum(pc.sum(pc.equal(one, ""), min_count=0).as_py() for one in answers):
         warn(
-            f"{table.path}: {count:,} row(s) have no answer in {column!r}. Only their confidence "
-            "is judged, so they may be accepted: send them to a person or the fallback yourself."
+            f"{table.path}: {column!r} has no answer in {counted(count, 'row')}. Only the "
+            "confidence is judged, so such rows may be accepted: send them to a person or the "
+            "fallback yourself."
         )
 
 
@@ -362,8 +363,8 @@ def _warn_of_unmatched_ids(scored: Any, labelled: Any, scores: Path, labels: Pat
     bare = scored.filter(pc.invert(pc.is_in(scored, labelled)))
     if len(spare) and len(bare):
         warn(
-            f"{len(spare):,} id(s) in {labels} match no row of {scores}, such as "
-            f"{spare[0].as_py()!r}, and {len(bare):,} row(s) get no label, such as "
+            f"{scores} has no row for {counted(len(spare), 'id')} in {labels}, such as "
+            f"{spare[0].as_py()!r}, and there is no label for {counted(len(bare), 'row')}, such as "
             f"{bare[0].as_py()!r}. Check that both files spell their ids alike."
         )
 

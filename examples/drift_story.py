@@ -105,7 +105,7 @@ class Client:
                 is_over.set()
             load.result()
         for version, count in Counter(list(self.versions.values())[before:]).items():
-            print(f"Meanwhile version {version} failed none of its {count:,} requests.")
+            print(f"Meanwhile version {version} answered {count:,} of the requests. None failed.")
 
 
 @contextmanager

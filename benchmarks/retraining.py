@@ -25,6 +25,8 @@ from calibrant.config import Params
 from calibrant.core.rows import Rows, Schema, concatenate
 from calibrant.engine.fit.bundling import fit_bundle
 from calibrant.engine.loop.replay import Figures, Served
+from calibrant.model.bundle.guard import Cusum
+from calibrant.model.promises.capacity import ReviewBudget
 from calibrant.pipeline.registering import register
 from calibrant.pipeline.watching import Action, Watch
 
@@ -58,8 +60,8 @@ class Year:
                     _drop(f"m{month}-{earlier}", _table(_scored(weeks[earlier], month), month))
                 due += LATE * self.backfills
             rows, due = _scored(weeks[week], month), due + 1
-            frozen.append(Served.by(first, rows))
-            looped.append(Served.by(calibrant.load(f"models:/{_PROJECT}@champion"), rows))
+            frozen.append(_served(first, rows))
+            looped.append(_served(calibrant.load(f"models:/{_PROJECT}@champion"), rows))
             _drop(f"m{month}-{week}", _table(rows, month))
             _drop_labels(week - LATE, weeks)
             _run_flow(self._params(month))
@@ -104,6 +106,11 @@ class Year:
         )
         way, change = "yes" if self.backfills else "no", f"{looped.nll / frozen.nll - 1:+.1%}"
         return [self.cell.problem, self.cell.shift, way, change, *pairs, unlabelled]
+
+
+def _served(bundle: Bundle, rows: Rows) -> Served:
+    """These bundles have no guard or review capacity, so no state is kept between weeks."""
+    return Served.by(bundle, rows, Cusum(), ReviewBudget())
 
 
 def _scored(rows: Rows, month: int) -> Rows:

@@ -98,11 +98,8 @@ def test_an_id_that_is_reused_is_told_and_takes_no_label_and_the_rest_are_kept()
         service.predict(LOGITS[3:4], ids=IDS[:1])
         service.label(IDS[:3], ["ham"] * 3)
     store, intake = taken_in()
-    assert "Left out 1 row of" in intake.refused[0] and stored_rows(store).labels.tolist() == [
-        -1,
-        1,
-        1,
-    ]
+    assert "Left out 1 row of" in intake.refused[0]
+    assert stored_rows(store).labels.tolist() == [-1, 1, 1]
 
 
 def test_the_logs_of_another_base_model_wait_for_it_and_old_logs_are_dropped():

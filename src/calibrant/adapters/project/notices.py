@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from itertools import product
 
 from ...core.durations import as_date, in_words
 from ...core.errors import counted, listed
@@ -51,15 +50,20 @@ def notices_of(state: ProjectState) -> list[Notice]:
 
 def notices_to_post(state: ProjectState) -> Iterator[Notice]:
     """The problems that no check raises an alert for, unless posted since they began."""
-    began = {("idle", ""): state.last_check or 0}
-    for one in state.models:
-        about = about_model(one.model.name) * (len(state.models) > 1)
-        began["automation", about] = max(map(_when_usual, one.checks), default=0)
-    for found, ((kind, about), since) in product(notices_of(state), began.items()):
-        posts = (one.text for one in state.events if one.kind == kind and one.at >= since)
-        is_its = found["kind"] == kind and found["text"].startswith(about)
-        if is_its and not any(text.startswith(about) for text in posts):
+    for found in notices_of(state):
+        if found["kind"] == "idle" and not _was_posted(state, "idle", state.last_check or 0):
             yield found
+        elif found["kind"] == "automation":
+            one = next(
+                m for m in state.models if found["text"].startswith(_prefix(state, m.model.name))
+            )
+            since = max(map(_when_usual, one.checks))
+            if not _was_posted(state, "automation", since, _prefix(state, one.model.name)):
+                yield found
+
+
+def _was_posted(state: ProjectState, kind: str, since: float, prefix: str = "") -> bool:
+    return any(e.kind == kind and e.at >= since and e.text.startswith(prefix) for e in state.events)
 
 
 def _when_usual(check: RunRecord) -> float:
@@ -69,8 +73,12 @@ def _when_usual(check: RunRecord) -> float:
     return check["at"] if is_usual else 0
 
 
+def _prefix(state: ProjectState, name: str) -> str:
+    return about_model(name) * (len(state.models) > 1)
+
+
 def _about(state: ProjectState, name: str, found: Notice) -> Notice:
-    found["text"] = about_model(name) * (len(state.models) > 1) + found["text"]
+    found["text"] = _prefix(state, name) + found["text"]
     return found
 
 

@@ -174,23 +174,22 @@ def _accepts_nothing(evaluation: EvaluationRecord) -> bool:
 
 
 def _next_step(evaluation: EvaluationRecord, status: VersionStatus | None) -> Answer:
-    question = _WHAT_NEXT
     problems = (one for one in evaluation["findings"] if one["severity"] != "note")
     if topics := [one["topic"] for one in problems if "topic" in one]:
         step, detail = next(_NEXT_STEPS[topic] for topic in _NEXT_STEPS if topic in topics)
-        return Answer(question, "no", step, [detail])
+        return Answer(_WHAT_NEXT, "no", step, [detail])
     if evaluation["verdict"]["trust"] != "yes":  # an earlier release's findings have no topic
-        return Answer(question, "unknown", "Fit again, for a full report.", [])
+        return Answer(_WHAT_NEXT, "unknown", "Fit again, for a full report.", [])
     if _accepts_nothing(evaluation):
         step = "To automate some rows, raise `max_error` or label more."
-        return Answer(question, "unknown", step, list(_first_limit_that_accepts(evaluation)))
+        return Answer(_WHAT_NEXT, "unknown", step, list(_first_limit_that_accepts(evaluation)))
     if untested := [test for test in _requested(evaluation) if test["state"] != State.KEPT]:
         detail = f"These rows are too few to confirm this promise: {untested[0]['promise']}"
-        return Answer(question, "unknown", "Test it on more labelled rows.", [detail])
+        return Answer(_WHAT_NEXT, "unknown", "Test it on more labelled rows.", [detail])
     if status:
         return registry_step(status)
     detail = "Apply it with `calibrant predict`, and check new rows with `calibrant monitor`."
-    return Answer(question, "yes", "Put it to work.", [detail])
+    return Answer(_WHAT_NEXT, "yes", "Put it to work.", [detail])
 
 
 def registry_step(status: VersionStatus) -> Answer:

@@ -100,9 +100,10 @@ def with_status(report: str, status_of: Callable[[int], VersionStatus | None]) -
         return report
     told = str(_prose(status_text.describe_status(status)))
     report = report[: line.start(1)] + told + report[line.end(1) :]
-    step = render("answer.html", {}, answer=registry_step(status))
     return re.sub(
-        r"(?s)<section [^<>]* data-follows-registry>.*?</section>", lambda _: step, report
+        r"(?s)<section [^<>]* data-follows-registry>.*?</section>",
+        lambda _: render("answer.html", {}, answer=registry_step(status)),
+        report,
     )
 
 

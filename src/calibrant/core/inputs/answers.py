@@ -110,9 +110,8 @@ class ClassTotals:
         if self._ambiguous:
             yield (
                 f"Several classes are named in {counted(self._ambiguous, 'text')}, which counts as "
-                "no answer. Say "
-                "which is meant with `answer_field` (--answer-field) for JSON, or `answer_pattern` "
-                "(--answer-pattern) for other text."
+                "no answer. Say which is meant with `answer_field` (--answer-field) for JSON, or "
+                "`answer_pattern` (--answer-pattern) for other text."
             )
         if self._refused or unmatched > _MANY_UNMATCHED_ROWS * self._rows:
             common = listed((name for name, _ in self._unmatched.most_common(5)), 5)
